@@ -1,0 +1,42 @@
+"""The public names. `warploom` itself exports them."""
+
+from warploom.engine.completion import Completion
+from warploom.engine.inference_engine import InferenceEngine
+from warploom.engine.llm import LLM
+from warploom.engine.params import SamplingParams
+from warploom.ops.attention import attention, paged_attention
+from warploom.ops.embed import embed
+from warploom.ops.linear import linear
+from warploom.ops.rms_norm import rms_norm
+from warploom.ops.rope_store_kv import rope_store_kv
+from warploom.ops.sample import sample
+from warploom.ops.silu_mul import silu_mul
+from warploom.runtime.backends import backend
+from warploom.runtime.errors import (
+    BackendError,
+    CheckpointError,
+    DeviceError,
+    InputError,
+    WarploomError,
+)
+
+__all__ = [
+    "LLM",
+    "BackendError",
+    "CheckpointError",
+    "Completion",
+    "DeviceError",
+    "InferenceEngine",
+    "InputError",
+    "SamplingParams",
+    "WarploomError",
+    "attention",
+    "backend",
+    "embed",
+    "linear",
+    "paged_attention",
+    "rms_norm",
+    "rope_store_kv",
+    "sample",
+    "silu_mul",
+]

@@ -1,0 +1,34 @@
+"""The options that commands share."""
+
+from typing import Annotated, Any
+
+from typer import Option
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_MODEL: dict[str, Any] = {"rich_help_panel": "Model"}
+_SAMPLING: dict[str, Any] = {"rich_help_panel": "Sampling"}
+
+Model = Annotated[str, Option(help="A hub name, a folder, or XingLing's .pth file.", **_MODEL)]
+TokenizerName = Annotated[str | None, Option(help="Default: the model's own.", **_MODEL)]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if any.", **_MODEL)]
+Dtype = Annotated[
+    str | None, Option(help="bfloat16, float16 or float32. Default: as stored.", **_MODEL)
+]
+MaxContext = Annotated[
+    int | None, Option(help="Most tokens of prompt and answer. Default: the model's.", **_MODEL)
+]
+System = Annotated[str | None, Option(help="A system message.")]
+
+MaxTokens = Annotated[int, Option(help="Most tokens of an answer.", **_SAMPLING)]
+Temperature = Annotated[float, Option(help="0 is greedy.", **_SAMPLING)]
+TopP = Annotated[float, Option(help="1 keeps all tokens.", **_SAMPLING)]
+TopK = Annotated[int, Option(help="0 keeps all tokens.", **_SAMPLING)]
+Penalty = Annotated[float, Option(help="1 is none.", **_SAMPLING)]
+Stop = Annotated[
+    list[str] | None, Option(help="Text that ends an answer. Repeatable.", **_SAMPLING)
+]
+Seed = Annotated[int | None, Option(help="Makes answers repeatable.", **_SAMPLING)]
+IgnoreEos = Annotated[
+    bool, Option("--ignore-eos", help="Go on past the end-of-text token.", **_SAMPLING)
+]

@@ -1,0 +1,59 @@
+"""What a command shows while it loads a model and streams an answer."""
+
+import contextlib
+import logging
+import sys
+import time
+from collections.abc import Generator
+
+from warploom.engine.completion import Completion
+from warploom.engine.llm import LLM
+from warploom.engine.params import SamplingParams
+from warploom.runtime.notices import compile_log
+
+
+def note(message: str, end: str = "\n") -> None:
+    print(message, end=end, file=sys.stderr, flush=True)
+
+
+class _CompileNotice(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note("Compiling kernels. Later runs load them from a cache.")
+        self.setLevel(logging.CRITICAL)  # Once is enough.
+
+
+def warm_up(llm: LLM) -> None:
+    """Compiles or loads the kernels now, so that an answer flows and its speed is the model's."""
+    notice, level = _CompileNotice(), compile_log.level
+    compile_log.addHandler(notice)
+    compile_log.setLevel(logging.INFO)
+    try:
+        for length in {2, 40}:  # Either side of where the CPU kernels change schedule.
+            prompt = [0] * max(1, min(length, llm.max_context - 2))
+            llm.generate([prompt], SamplingParams(max_tokens=2, ignore_eos=True, seed=0))
+    finally:
+        compile_log.removeHandler(notice)
+        compile_log.setLevel(level)
+
+
+def show_answer(stream: Generator[Completion, None, None]) -> str:
+    """Prints the text as it comes, then the speed. Returns the text."""
+    pieces, times = [], [time.perf_counter()]
+    with contextlib.closing(stream):
+        for piece in stream:
+            times.append(time.perf_counter())
+            pieces.append(piece)
+            print(piece.text, end="", flush=True)
+    print(flush=True)
+
+    speeds = [_speed("prefill", pieces[0].prompt_tokens, times[1] - times[0])]
+    if len(pieces) > 1:
+        speeds.append(_speed("decode", len(pieces) - 1, times[-1] - times[1]))
+    if pieces[-1].finish_reason == "length":
+        speeds.append("stopped at the length limit")
+    note(" | ".join(speeds))
+    return "".join(piece.text for piece in pieces)
+
+
+def _speed(phase: str, tokens: int, seconds: float) -> str:
+    return f"{phase}: {tokens} tokens, {tokens / seconds:,.0f} tokens/s"

@@ -1,0 +1,1 @@
+"""Turns a decoder into a text generator."""

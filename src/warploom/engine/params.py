@@ -1,0 +1,59 @@
+"""How a request is sampled, and when it ends."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+
+from warploom.ops.sample import check_setting
+from warploom.runtime.errors import InputError
+
+
+def check_whole_number(name: str, value: object, low: int | None = None) -> None:
+    is_whole = isinstance(value, Integral) and not isinstance(value, bool)
+    if not is_whole or (low is not None and value < low):  # type: ignore[operator]
+        bound = "" if low is None else f" from {low}"
+        raise InputError(f"{name}: expected a whole number{bound}, got {value!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """Settings of one request. A value out of range is refused here, before any work.
+
+    Attributes:
+        max_tokens: The most tokens to generate. The context may end a request sooner.
+        temperature: 0 is greedy.
+        top_p: 1 keeps all.
+        top_k: 0 keeps all.
+        repetition_penalty: Covers the prompt and what has been generated. 1 is none.
+        stop: Strings that end the text. They are left out of it.
+        seed: Makes the draws repeatable. None takes one from torch's generator.
+        logprobs: Reports each drawn token's log-probability, and those of this many best tokens.
+        ignore_eos: Goes on past the model's end-of-text tokens.
+    """
+
+    max_tokens: int = 256
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    repetition_penalty: float = 1.0
+    stop: str | Sequence[str] | None = None
+    seed: int | None = None
+    logprobs: int | None = None
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        check_whole_number("max_tokens", self.max_tokens, 1)
+        for name in ("temperature", "top_p", "top_k", "repetition_penalty"):
+            check_setting(name, getattr(self, name))
+        if self.seed is not None:
+            check_whole_number("seed", self.seed)
+        if self.logprobs is not None:
+            check_whole_number("logprobs", self.logprobs, 0)
+        if not all(isinstance(stop, str) and stop for stop in self.stop_strings):
+            raise InputError(f"stop: expected strings that are not empty, got {self.stop!r}")
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        if isinstance(self.stop, str) or not isinstance(self.stop, Sequence | None):
+            return (self.stop,)
+        return tuple(self.stop or ())

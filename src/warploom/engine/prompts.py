@@ -1,0 +1,35 @@
+"""Checks on the token ids that a caller gives."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+from warploom.runtime.errors import InputError
+
+
+def as_python(value: Any) -> Any:
+    """A tensor or an array as a list or a number. Anything else as it is."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def checked_ids(ids: Any, vocabulary: int, limit: int) -> list[int]:
+    """A new list of the ids, of which there may be 1 to `limit`."""
+    ids = as_python(ids)
+    if not isinstance(ids, Sequence) or isinstance(ids, str | bytes):
+        raise InputError(f"expected a list of token ids, got a {type(ids).__name__}")
+    if len(ids) == 0:
+        raise InputError("the prompt is empty")
+    if len(ids) > limit:
+        raise InputError(
+            f"the prompt is too long: it has {len(ids):,} tokens, "
+            f"and the context has room for {limit:,}"
+        )
+    for index, token in enumerate(ids):
+        if not isinstance(token, Integral) or isinstance(token, bool):
+            raise InputError(f"expected a token id at index {index}, got {token!r:.40}")
+        if not 0 <= int(token) < vocabulary:
+            raise InputError(
+                f"token id {token} at index {index} is out of range: "
+                f"the model's ids go from 0 to {vocabulary - 1}"
+            )
+    return [int(token) for token in ids]

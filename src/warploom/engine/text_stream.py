@@ -1,0 +1,58 @@
+"""Turns generated tokens into pieces of text that never have to be taken back."""
+
+from collections.abc import Callable, Sequence
+from os.path import commonprefix
+
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+
+
+class TextStream:
+    """One piece of text for each token. Decoding waits until a piece is asked for.
+
+    A piece leaves out half a character, and whatever may be the start of a stop string, until a
+    later token settles it.
+    """
+
+    def __init__(
+        self, decode: Callable[[list[int]], str], prompt: list[int], stops: Sequence[str] = ()
+    ) -> None:
+        self._decode, self._stops = decode, stops
+        self._pushed: list[tuple[int | None, bool]] = []
+        self._pieces: list[str] = []
+        # How a token is spelled can depend on the one before, so some settled ones are kept.
+        self._settled, self._unsettled = list(prompt), list[int]()
+        self._held = ""
+        self._stopped = False
+
+    def push(self, token: int | None, last: bool) -> bool:
+        """Adds a token, or None for one that has no text. Says if a stop string has appeared."""
+        self._pushed.append((token, last))
+        if self._stops:
+            self.text(len(self._pieces), len(self._pushed))
+        return self._stopped
+
+    def text(self, start: int, end: int) -> str:
+        """The pieces of tokens `start` to `end - 1`, joined."""
+        for token, last in self._pushed[len(self._pieces) : end]:
+            self._pieces.append(self._cut(self._held + self._spell(token, last), last))
+        return "".join(self._pieces[start:end])
+
+    def _spell(self, token: int | None, last: bool) -> str:
+        unsettled = self._unsettled + ([] if token is None else [token])
+        before, after = self._decode(self._settled), self._decode(self._settled + unsettled)
+        new = after[len(commonprefix([before, after])) :]  # noqa: RUF071 (text, not paths)
+        if not new or (new.endswith(_INCOMPLETE) and not last):
+            self._unsettled = unsettled
+            return ""
+        self._settled, self._unsettled = unsettled, []
+        return new
+
+    def _cut(self, text: str, last: bool) -> str:
+        if found := [text.index(stop) for stop in self._stops if stop in text]:
+            self._stopped = True
+            return text[: min(found)]
+        starts = range(len(text)) if self._stops and not last else ()
+        open_ends = (at for at in starts if any(s.startswith(text[at:]) for s in self._stops))
+        cut = next(open_ends, len(text))
+        self._held = text[cut:]
+        return text[:cut]

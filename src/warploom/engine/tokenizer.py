@@ -1,0 +1,152 @@
+"""Text to ids and back, on a transformers tokenizer that loads when it is first needed."""
+
+import functools
+import os
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from warploom.runtime.errors import CheckpointError, InputError
+
+Message = Mapping[str, Any]
+
+_CHATML_MARKS = ("<|im_start|>", "<|im_end|>")
+
+
+class Tokenizer:
+    """`source` is a hub name, a folder, or a tokenizer that transformers has loaded."""
+
+    def __init__(self, source: Any, max_tokens: int, plain_chatml: bool = False) -> None:
+        self._source, self._max_tokens, self._plain_chatml = source, max_tokens, plain_chatml
+
+    @property
+    def has_chat_format(self) -> bool:
+        return self._plain_chatml or self._loaded.chat_template is not None
+
+    def encode(self, text: str) -> list[int]:
+        """A raw prompt. The names of special tokens count as those tokens."""
+        self._check_text(text)
+        ids = self._loaded.encode(text, verbose=False)
+        written_twice = ids[:2] == [self._loaded.bos_token_id] * 2
+        return ids[1:] if written_twice and ids != self._encode(text) else ids
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        """A conversation, up to where the assistant speaks. What messages say stays text."""
+        _check_messages(messages)
+        self._check_text("".join(message["role"] + message["content"] for message in messages))
+        if self._plain_chatml:
+            return self._encode_chatml(messages)
+        if not self.has_chat_format:
+            raise InputError(f"the tokenizer of {self._source} has no chat template")
+
+        # While the template is applied, a mark hides each special token's name in the messages.
+        mark = secrets.token_hex(16)
+        hide = functools.partial(self._special.sub, lambda name: mark.join(name[0]))
+        hidden = [{**m, "role": hide(m["role"]), "content": hide(m["content"])} for m in messages]
+        text = self._render(hidden)
+        if mark not in text:
+            return self._encode(text)  # The template writes BOS itself if the model wants one.
+        ids = []
+        for index, piece in enumerate(self._special.split(text)):
+            is_special = index % 2 == 1
+            ids += self._encode(piece.replace(mark, ""), as_text=not is_special)
+        return ids
+
+    def decode(self, ids: list[int]) -> str:
+        return self._loaded.decode(
+            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+
+    def _encode(self, text: str, as_text: bool = False) -> list[int]:
+        return self._loaded.encode(
+            text, add_special_tokens=False, split_special_tokens=as_text, verbose=False
+        )
+
+    def _render(self, messages: list[dict[str, Any]]) -> str:
+        from jinja2 import TemplateError
+
+        try:
+            return self._loaded.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True
+            )
+        except TemplateError as error:
+            raise InputError(f"the model's chat template refuses the messages: {error}") from error
+
+    def _encode_chatml(self, messages: Sequence[Message]) -> list[int]:
+        """XingLing was trained on turns whose parts were encoded one by one."""
+        start, end, newline = (self._encode(part) for part in (*_CHATML_MARKS, "\n"))
+        if len(start) != 1 or len(end) != 1:
+            raise CheckpointError(
+                f"the tokenizer {self._source} lacks {' or '.join(_CHATML_MARKS)}"
+            )
+        ids = []
+        for message in messages:
+            role, content = (
+                self._encode(message[key], as_text=True) for key in ("role", "content")
+            )
+            ids += [*start, *role, *newline, *content, *end, *newline]
+        return [*ids, *start, *self._encode("assistant"), *newline]
+
+    def _check_text(self, text: str) -> None:
+        if not text:
+            raise InputError("the prompt is empty")
+        # Text that cannot fit even in the longest tokens is refused without being tokenized.
+        if len(text) > self._max_tokens and len(text) > self._max_tokens * self._longest_token:
+            raise InputError(
+                f"the prompt is too long: it has {len(text):,} characters, "
+                f"and the context has room for {self._max_tokens:,} tokens"
+            )
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"the prompt is not valid Unicode at character {error.start}"
+            ) from None
+
+    @functools.cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self._loaded.get_vocab()))
+
+    @functools.cached_property
+    def _special(self) -> re.Pattern[str]:
+        added = self._loaded.added_tokens_decoder.values()
+        names = sorted((token.content for token in added if token.special), key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
+
+    @functools.cached_property
+    def _loaded(self) -> Any:
+        if not isinstance(self._source, str | os.PathLike):
+            return self._source
+        from transformers import AutoTokenizer
+
+        folder = Path(self._source).expanduser()
+        advice = "Name another with `tokenizer`, or work with token ids."
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(
+                folder if folder.is_dir() else self._source, trust_remote_code=False
+            )
+        except Exception as error:  # transformers raises errors of many types.
+            cause = " ".join(str(error).split())[:200]
+            raise CheckpointError(
+                f"cannot load a tokenizer from {self._source} ({cause}). {advice}"
+            ) from error
+        # Given a config but no vocabulary, transformers makes up an empty tokenizer.
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 2:
+            raise CheckpointError(f"{self._source} holds no tokenizer. {advice}")
+        return tokenizer
+
+
+def _check_messages(messages: Sequence[Message]) -> None:
+    if not isinstance(messages, Sequence) or isinstance(messages, str) or not messages:
+        raise InputError(f"messages: expected a list that is not empty, got {messages!r:.60}")
+    for index, message in enumerate(messages):
+        for key in ("role", "content"):
+            if not (isinstance(message, Mapping) and isinstance(message.get(key), str)):
+                raise InputError(
+                    f"messages[{index}]: expected a dict whose {key!r} is a string, "
+                    f"got {message!r:.60}"
+                )
+    if not any(message["content"] for message in messages):
+        raise InputError("the prompt is empty")

@@ -1,0 +1,1 @@
+"""The decoder, and the loaders that fill it from a checkpoint."""

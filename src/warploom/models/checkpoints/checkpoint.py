@@ -1,0 +1,31 @@
+"""What every checkpoint format is reduced to."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from warploom.models.config import DecoderConfig
+
+
+class StoredTensor(NamedTuple):
+    """A tensor that is still in its file."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    read: Callable[[], Tensor]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    source: str  # The name or path, for messages.
+    config: DecoderConfig
+    tensors: Mapping[str, StoredTensor]
+    # From a module's role to its name in `tensors`, with "{}" for the layer, and without the
+    # ".weight" or ".bias" that follows.
+    names: Mapping[str, str]
+    stop_ids: frozenset[int]
+    tokenizer: str
+    plain_chatml: bool = False  # Chat turns take XingLing's form, not the tokenizer's template.

@@ -1,0 +1,103 @@
+"""Checkpoints in transformers' layout, in a folder or on the Hugging Face hub."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from warploom.models.checkpoints import families
+from warploom.models.checkpoints.checkpoint import Checkpoint, StoredTensor
+from warploom.models.checkpoints.tensor_files import list_tensors
+from warploom.runtime.errors import CheckpointError
+
+# Gives the local path of one of the model's files, or None if it has no such file.
+Finder = Callable[[str], Path | None]
+
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+def open_folder(folder: Path) -> Checkpoint:
+    return _open(str(folder), lambda name: folder / name if (folder / name).is_file() else None)
+
+
+def open_hub(repository: str) -> Checkpoint:
+    from huggingface_hub import errors, hf_hub_download
+
+    def find(name: str) -> Path | None:
+        try:
+            return Path(hf_hub_download(repository, name))
+        except errors.EntryNotFoundError:
+            if name != "config.json":
+                return None
+            cause = "the hub has no such model, or cannot be reached"
+        except errors.HFValidationError:
+            cause = "it is no valid hub name either"
+        except errors.GatedRepoError:
+            cause = "the hub's model is gated: accept its terms, then run `hf auth login`"
+        except errors.RepositoryNotFoundError:
+            cause = "the hub has no such model, or it is private"
+        except Exception as error:  # Each release of the hub client has its own HTTP library.
+            raise CheckpointError(f"cannot download {repository}/{name}: {error}") from error
+        raise CheckpointError(f"cannot find {repository}: no such file or folder, and {cause}")
+
+    return _open(repository, find)
+
+
+def _open(source: str, find: Finder) -> Checkpoint:
+    settings = _read_json(find("config.json"))
+    try:
+        config = families.decoder_config(settings)  # Before the weights are downloaded.
+    except CheckpointError as error:
+        raise CheckpointError(f"{source}: config.json: {error}") from error
+    stop_ids = _stop_ids(source, settings, _read_json(find("generation_config.json")))
+    tensors = _list_weights(source, find)
+    # Old checkpoints store RoPE's frequencies, which follow from the config.
+    tensors = {name: t for name, t in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
+    return Checkpoint(source, config, tensors, families.NAMES, stop_ids, tokenizer=source)
+
+
+def _read_json(path: Path | None) -> dict[str, Any]:
+    if path is None:
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path}: expected a JSON object, got a {type(content).__name__}")
+    return content
+
+
+def _stop_ids(source: str, *configs: dict[str, Any]) -> frozenset[int]:
+    ids = []
+    for config in configs:
+        if (eos := config.get("eos_token_id")) is not None:
+            ids += eos if isinstance(eos, list) else [eos]
+    if not all(isinstance(token, int) for token in ids):
+        raise CheckpointError(f"{source}: eos_token_id: expected whole numbers, got {ids}")
+    return frozenset(ids)
+
+
+def _list_weights(source: str, find: Finder) -> dict[str, StoredTensor]:
+    for name in _WEIGHT_FILES:
+        if path := find(name):
+            return list_tensors(path)
+        if index := find(f"{name}.index.json"):
+            return _list_shards(source, index, find)
+    raise CheckpointError(
+        f"{source}: cannot find {' or '.join(_WEIGHT_FILES)}, nor an index of their shards"
+    )
+
+
+def _list_shards(source: str, index: Path, find: Finder) -> dict[str, StoredTensor]:
+    homes = _read_json(index).get("weight_map")
+    if not isinstance(homes, dict):
+        raise CheckpointError(f"{index} has no weight_map")
+    tensors: dict[str, StoredTensor] = {}
+    for shard in sorted(set(map(str, homes.values()))):
+        path = find(shard) if Path(shard).name == shard else None
+        if path is None:
+            raise CheckpointError(f"{source}: cannot find {shard}, which {index.name} lists")
+        listed = list_tensors(path).items()
+        tensors |= {name: tensor for name, tensor in listed if homes.get(name, shard) == shard}
+    return tensors

@@ -1,0 +1,65 @@
+"""Lists the tensors in a weight file, and says so clearly if it is damaged."""
+
+import functools
+import pickle
+import zipfile
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from warploom.models.checkpoints.checkpoint import StoredTensor
+from warploom.runtime.errors import CheckpointError
+
+_SAFETENSORS_FLOATS = {
+    "BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64,
+}  # fmt: skip
+
+
+def list_tensors(path: Path) -> dict[str, StoredTensor]:
+    return _list_safetensors(path) if path.suffix == ".safetensors" else _list_state_dict(path)
+
+
+def _list_safetensors(path: Path) -> dict[str, StoredTensor]:
+    def read(name: str) -> Tensor:
+        # Mapped anew each time: one long-lived mapping would keep the whole file resident.
+        with safe_open(path, "pt") as file:
+            return file.get_tensor(name)
+
+    tensors = {}
+    try:
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118
+                header = file.get_slice(name)
+                if (dtype := _SAFETENSORS_FLOATS.get(header.get_dtype())) is None:
+                    raise _not_a_float(path, name, header.get_dtype())
+                shape = tuple(header.get_shape())
+                tensors[name] = StoredTensor(shape, dtype, functools.partial(read, name))
+    except SafetensorError as error:
+        raise CheckpointError(f"{path} is truncated or damaged: {error}") from error
+    return tensors
+
+
+def _list_state_dict(path: Path) -> dict[str, StoredTensor]:
+    try:
+        state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:
+        raise CheckpointError(
+            f"{path} is damaged, or holds more than tensors. Pickled code is never run: "
+            "save the weights with torch.save(model.state_dict(), path)."
+        ) from error
+    except Exception as error:  # Where a file is cut decides which error torch raises.
+        raise CheckpointError(f"{path} is truncated or damaged: {error}") from error
+    if not isinstance(state, dict):
+        raise CheckpointError(f"{path}: expected a state dict, got a {type(state).__name__}")
+    for name, tensor in state.items():
+        if not isinstance(tensor, Tensor):
+            raise CheckpointError(f"{path}: expected a state dict, but {name!r} is no tensor")
+        if tensor.dtype not in _SAFETENSORS_FLOATS.values():
+            raise _not_a_float(path, name, tensor.dtype)
+    return {str(name): StoredTensor(tuple(t.shape), t.dtype, t.detach) for name, t in state.items()}
+
+
+def _not_a_float(path: Path, name: str, dtype: object) -> CheckpointError:
+    return CheckpointError(f"{path}: {name} is stored as {dtype}; quantised weights do not load")

@@ -1,0 +1,1 @@
+"""One package an operator: its contract in `__init__`, and a module for each backend."""

@@ -1,0 +1,262 @@
+"""Attention on the CPU: online softmax over register tiles. `blocks` defines the units.
+
+Each step widens `_STEP_KEYS` keys and values to float32 once, transposes the keys into panels,
+and then serves every row of the block: scores, softmax and the weighted sum, a tile at a time.
+"""
+
+import math
+
+from torch import Tensor
+
+from warploom.ops.attention.blocks import count_blocks, max_keys, partial_results
+from warploom.primitives.cpu.tiles import TILE_ROWS, multiply_tile, pack_panel
+from warploom.primitives.cpu.vector import (
+    LANES,
+    LOG2_E,
+    exp2,
+    fma,
+    largest,
+    load,
+    load_until,
+    maximum,
+    splat,
+    store,
+    store_until,
+    total,
+)
+from warploom.runtime.checks import MAX_HEAD_DIM
+from warploom.runtime.cpu.compiler import cpu_function
+from warploom.runtime.cpu.kernel import CpuKernel
+from warploom.runtime.cpu.pointer import Pointer, stack_floats
+
+Strides = tuple[int, ...]
+
+_BLOCK_ROWS = 16 * TILE_ROWS
+_STEP_KEYS = 64
+_ROWS_SIZE, _KEYS_SIZE = _BLOCK_ROWS * MAX_HEAD_DIM, _STEP_KEYS * MAX_HEAD_DIM
+_SCORES_SIZE = TILE_ROWS * _STEP_KEYS
+
+# Keys are split until there are this many units. It does not follow the thread count, so that
+# results are the same on every machine of one vector width.
+_ENOUGH_UNITS = 24
+
+
+def run(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None,
+    page_table: Tensor | None, kv_lens: Tensor | None, max_seqlen_q: int, causal: bool,
+    scale: float, window: int, out: Tensor, lse: Tensor | None,
+) -> None:  # fmt: skip
+    if out.numel() == 0:
+        return
+    group, capacity = q.shape[2] // k.shape[2], max_keys(k, page_table)
+    batch, blocks = count_blocks(q, group, cu_seqlens_q, _BLOCK_ROWS)
+    units, splits = blocks * k.shape[2], 1
+    if max_seqlen_q * group <= _BLOCK_ROWS:
+        splits = max(1, min(_ENOUGH_UNITS // max(units, 1), capacity // _STEP_KEYS))
+    results, logs = (out[None], lse) if splits == 1 else partial_results(out, splits)
+    _attend(
+        units * splits, capacity // splits * MAX_HEAD_DIM,
+        q, q.shape, q.stride(), k, k.stride(), v, v.shape, v.stride(), cu_seqlens_q, cu_seqlens_k,
+        page_table, 0 if page_table is None else page_table.stride(0), kv_lens,
+        causal, scale * LOG2_E, window, results, results.stride(), logs, batch, blocks, splits,
+    )  # fmt: skip
+    if splits > 1:
+        rows = out.numel() // out.shape[3]
+        _merge(
+            rows, splits * out.shape[3], results, logs, splits, out, out.shape, out.stride(), lse
+        )
+
+
+@CpuKernel
+def _attend(
+    first: int, last: int, q: Pointer, q_shape: Strides, q_strides: Strides,
+    k: Pointer, k_strides: Strides, v: Pointer, v_shape: Strides, v_strides: Strides,
+    cu_seqlens_q: Pointer | None, cu_seqlens_k: Pointer | None,
+    page_table: Pointer | None, table_stride: int, kv_lens: Pointer | None,
+    causal: bool, scale: float, window: int,
+    out: Pointer, out_strides: Strides, lse: Pointer | None, batch: int, blocks: int, splits: int,
+) -> None:  # fmt: skip
+    queries, sums = stack_floats(_ROWS_SIZE), stack_floats(_ROWS_SIZE)
+    tops, totals = stack_floats(_BLOCK_ROWS), stack_floats(_BLOCK_ROWS)
+    keys, values = stack_floats(_KEYS_SIZE), stack_floats(_KEYS_SIZE)
+    panels, scores = stack_floats(_KEYS_SIZE), stack_floats(_SCORES_SIZE)
+    q_batch, q_length, q_heads, head_dim = q_shape
+    _, page_size, kv_heads, value_dim = v_shape
+    group = q_heads // kv_heads
+    k_width, v_width = _round_up(head_dim, LANES), _round_up(value_dim, LANES)
+
+    for unit in range(first, last):
+        # The last blocks of a causal request are the longest, so they go first.
+        split, piece = divmod(unit, blocks * kv_heads)
+        block, kv_head = blocks - 1 - piece // kv_heads, piece % kv_heads
+        request, top_row, q_item, q_start, q_len = _locate(
+            block, cu_seqlens_q, batch, blocks, q_length, group
+        )
+        rows = min(_BLOCK_ROWS, q_len * group - top_row)
+        if rows <= 0:
+            continue
+        k_item, k_start, kv_len = request, 0, page_size
+        if cu_seqlens_k is not None:
+            k_item, k_start = 0, cu_seqlens_k[request]
+            kv_len = cu_seqlens_k[request + 1] - k_start
+        if kv_lens is not None:
+            kv_len = kv_lens[request]
+
+        # Row r stands at key position `past + r // group`, and sees nothing after it.
+        past, begin, end = kv_len - q_len, 0, kv_len
+        if causal:
+            begin = max(0, past + top_row // group - window + 1)
+            end = past + (top_row + rows - 1) // group + 1
+        span = _round_up((max(end - begin, 0) + splits - 1) // splits, _STEP_KEYS)
+        begin, end = begin + split * span, min(end, begin + (split + 1) * span)
+
+        for row in range(_round_up(rows, TILE_ROWS)):
+            token, member = divmod(top_row + min(row, rows - 1), group)
+            at = _offset(q_strides, q_item, q_start + token, kv_head * group + member)
+            _widen(q + at, head_dim, scale, queries + row * k_width)
+            _clear(sums + row * v_width, v_width)
+            tops[row], totals[row] = -math.inf, 0.0
+
+        for start in range(begin, end, _STEP_KEYS):
+            count = min(_STEP_KEYS, end - start)
+            for key in range(count):
+                item, token = k_item, k_start + start + key
+                if page_table is not None:
+                    page, token = divmod(start + key, page_size)
+                    item = page_table[request * table_stride + page]
+                k_row = k + _offset(k_strides, item, token, kv_head)
+                v_row = v + _offset(v_strides, item, token, kv_head)
+                _widen(k_row, head_dim, 1.0, keys + key * k_width)
+                _widen(v_row, value_dim, 1.0, values + key * v_width)
+            for key in range(count, _round_up(count, LANES)):
+                _clear(keys + key * k_width, k_width)
+            for key in range(0, count, LANES):
+                pack_panel(keys + key * k_width, k_width, LANES, k_width, panels + key * k_width)
+
+            for tile in range(0, rows, TILE_ROWS):
+                for key in range(0, count, LANES):
+                    a, panel = queries + tile * k_width, panels + key * k_width
+                    multiply_tile(
+                        a, k_width, panel, LANES, head_dim, scores + key, _STEP_KEYS, False
+                    )
+                for row in range(tile, min(tile + TILE_ROWS, rows)):
+                    low, high = 0, count
+                    if causal:
+                        own = past + (top_row + row) // group - start
+                        low, high = max(0, own - window + 1), min(count, own + 1)
+                    _softmax_step(
+                        scores + (row - tile) * _STEP_KEYS, low, high,
+                        tops + row, totals + row, sums + row * v_width, v_width,
+                    )  # fmt: skip
+                for at in range(0, v_width, LANES):
+                    c = sums + (tile * v_width + at)
+                    multiply_tile(scores, _STEP_KEYS, values + at, v_width, count, c, v_width, True)
+
+        for row in range(rows):
+            token, member = divmod(top_row + row, group)
+            token, head = q_start + token, kv_head * group + member
+            target = out + (split * out_strides[0] + _offset(out_strides[1:], q_item, token, head))
+            inverse = 0.0 if totals[row] == 0 else 1.0 / totals[row]
+            for at in range(0, value_dim, LANES):
+                store_until(target, at, value_dim, load(sums, row * v_width + at) * inverse)
+            if lse is not None:
+                at = ((split * q_batch + q_item) * q_length + token) * q_heads + head
+                lse[at] = tops[row] / LOG2_E + math.log(totals[row])
+
+
+@cpu_function
+def _locate(
+    block: int, cu_seqlens_q: Pointer | None, batch: int, blocks: int, q_length: int, group: int
+) -> tuple[int, int, int, int, int]:
+    """A block's request and first row; the request's batch index, first token and length in q."""
+    if cu_seqlens_q is None:
+        request, within = divmod(block, blocks // batch)
+        return request, within * _BLOCK_ROWS, request, 0, q_length
+    request, beyond = 0, batch
+    while beyond - request > 1:
+        middle = (request + beyond) // 2
+        if cu_seqlens_q[middle] * group // _BLOCK_ROWS + middle <= block:
+            request = middle
+        else:
+            beyond = middle
+    start = cu_seqlens_q[request]
+    within = block - (start * group // _BLOCK_ROWS + request)
+    return request, within * _BLOCK_ROWS, 0, start, cu_seqlens_q[request + 1] - start
+
+
+@cpu_function
+def _softmax_step(
+    scores: Pointer, low: int, high: int, top: Pointer, mass: Pointer, sums: Pointer, width: int
+) -> None:
+    """Turns scores[low:high] into weights, zeroes the others, and rescales what came before."""
+    if low >= high:
+        _clear(scores, _STEP_KEYS)
+        return
+    for key in range(low):
+        scores[key] = -math.inf
+    for key in range(high, _STEP_KEYS):
+        scores[key] = -math.inf
+    peaks = splat(top[0])
+    for at in range(0, _STEP_KEYS, LANES):
+        peaks = maximum(peaks, load(scores, at))
+    peak, added = largest(peaks), splat(0.0)
+    for at in range(0, _STEP_KEYS, LANES):
+        weights = exp2(load(scores, at) - peak)
+        store(scores, at, weights)
+        added += weights
+    if peak > top[0]:
+        decay = exp2(splat(top[0] - peak))
+        for at in range(0, width, LANES):
+            store(sums, at, load(sums, at) * decay)
+        top[0], mass[0] = peak, mass[0] * largest(decay)
+    mass[0] += total(added)
+
+
+@CpuKernel
+def _merge(
+    first: int, last: int, results: Pointer, logs: Pointer, splits: int,
+    out: Pointer, shape: Strides, strides: Strides, lse: Pointer | None,
+) -> None:  # fmt: skip
+    """A unit is a row: the mean of its splits' results, weighted by their softmax sums."""
+    batch, length, heads, width = shape
+    rows, weights = batch * length * heads, stack_floats(_ENOUGH_UNITS)
+    for row in range(first, last):
+        peak, mass = -3e38, 0.0
+        for split in range(splits):
+            peak = max(peak, logs[split * rows + row])
+        for split in range(splits):
+            weights[split] = math.exp(logs[split * rows + row] - peak)
+            mass += weights[split]
+        inverse = 0.0 if mass == 0 else 1.0 / mass
+        target = out + _offset(strides, row // heads // length, row // heads % length, row % heads)
+        for at in range(0, width, LANES):
+            merged = splat(0.0)
+            for split in range(splits):
+                result = load_until(results + (split * rows + row) * width, at, width)
+                merged = fma(result, weights[split], merged)
+            store_until(target, at, width, merged * inverse)
+        if lse is not None:
+            lse[row] = peak + math.log(mass)
+
+
+@cpu_function
+def _widen(source: Pointer, count: int, scale: float, target: Pointer) -> None:
+    """target = source[:count] * scale, and zeros up to the end of its last vector."""
+    for at in range(0, count, LANES):
+        store(target, at, load_until(source, at, count) * scale)
+
+
+@cpu_function
+def _clear(target: Pointer, count: int) -> None:
+    for at in range(0, count, LANES):
+        store(target, at, splat(0.0))
+
+
+@cpu_function
+def _offset(strides: Strides, item: int, token: int, head: int) -> int:
+    return item * strides[0] + token * strides[1] + head * strides[2]
+
+
+@cpu_function
+def _round_up(count: int, step: int) -> int:
+    return (count + step - 1) // step * step

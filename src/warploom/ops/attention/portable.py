@@ -1,0 +1,230 @@
+"""Attention in Triton: online softmax on tensor cores. `blocks` defines a program's work.
+
+Few rows a request (decode) take blocks of 16 rows, and split the keys until the GPU is full.
+Many rows (prefill) take tall blocks and no split.
+"""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from warploom.ops.attention.blocks import count_blocks, max_keys, partial_results
+from warploom.primitives.gpu.arithmetic import dot, load_wide, narrow, store_narrow
+from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.runtime.device import gpu
+from warploom.runtime.gpu_kernel import dtypes_of, gpu_kernel, run_schedule
+
+DECODE_MAX_ROWS = 64
+_DECODE_ROWS = 16
+_MAX_SPLITS = 32
+_LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+class Schedule(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    splits: int = 1
+
+
+def _schedules(head_bytes: int) -> tuple[Schedule, Schedule]:
+    """For decode and prefill. All fit the 99 KiB of shared memory of sm_86 and sm_89."""
+    if head_bytes <= 128:
+        return Schedule(_DECODE_ROWS, 64, 4, 3), Schedule(128, 64, 8, 3)
+    if head_bytes <= 256:
+        return Schedule(_DECODE_ROWS, 64, 4, 2), Schedule(128, 64, 8, 2)
+    if head_bytes <= 512:
+        return Schedule(_DECODE_ROWS, 32, 4, 2), Schedule(64, 32, 8, 2)
+    return Schedule(_DECODE_ROWS, 16, 4, 2), Schedule(32, 16, 8, 2)
+
+
+def run(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None,
+    page_table: Tensor | None, kv_lens: Tensor | None, max_seqlen_q: int, causal: bool,
+    scale: float, window: int, out: Tensor, lse: Tensor | None,
+) -> None:  # fmt: skip
+    if out.numel() == 0:
+        return
+    (_, q_length, q_heads, head_dim), (_, k_length, kv_heads, value_dim) = q.shape, v.shape
+    group, rows = q_heads // kv_heads, out.numel() // value_dim
+    block_d, block_dv = (max(16, triton.next_power_of_2(dim)) for dim in (head_dim, value_dim))
+
+    def launch(schedule: Schedule) -> None:
+        batch, blocks = count_blocks(q, group, cu_seqlens_q, schedule.rows)
+        splits = schedule.splits
+        results, logs = (out[None], lse) if splits == 1 else partial_results(out, splits)
+        _attend(
+            (blocks * kv_heads, splits),
+            q, q.stride(), k, k.stride(), v, v.stride(), cu_seqlens_q, cu_seqlens_k,
+            page_table, 0 if page_table is None else page_table.stride(0), kv_lens,
+            scale, window, results, results.stride(), logs, batch, q_length, k_length, rows,
+            CAUSAL=causal, KV_HEADS=kv_heads, GROUP=group, HEAD_DIM=head_dim, VALUE_DIM=value_dim,
+            PAGE_SIZE=0 if page_table is None else k_length,
+            BLOCK_M=schedule.rows, BLOCK_N=schedule.keys, BLOCK_D=block_d, BLOCK_DV=block_dv,
+            num_warps=schedule.warps, num_stages=schedule.stages,
+        )  # fmt: skip
+        if splits > 1:
+            _merge(
+                (rows,), results, logs, splits, out, out.stride(), lse, q_length, Q_HEADS=q_heads,
+                VALUE_DIM=value_dim, BLOCK_SPLITS=_MAX_SPLITS, BLOCK_DV=block_dv, num_warps=2,
+            )  # fmt: skip
+
+    decode, prefill = _schedules(max(block_d, block_dv) * q.element_size())
+    chosen = prefill
+    if max_seqlen_q * group <= DECODE_MAX_ROWS:
+        programs = max(1, count_blocks(q, group, cu_seqlens_q, decode.rows)[1] * kv_heads)
+        wanted = 2 * gpu(q.device).multiprocessors // programs
+        useful = triton.cdiv(min(max_keys(k, page_table), window), decode.keys)
+        chosen = decode._replace(splits=max(1, min(wanted, useful, _MAX_SPLITS)))
+    key = (
+        __name__, q.device, q.shape[2:], v.shape[2:], causal, page_table is not None and k_length,
+        dtypes_of(q, cu_seqlens_q, cu_seqlens_k, page_table, kv_lens, lse),
+    )  # fmt: skip
+    run_schedule(launch, chosen, (decode, decode._replace(splits=2), prefill), key)
+
+
+@gpu_kernel(
+    "cu_seqlens_q", "cu_seqlens_k", "page_table", "table_stride", "kv_lens", "window",
+    "batch", "q_length", "k_length", "rows",
+)  # fmt: skip
+def _attend(
+    q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor,
+    v_strides: tl.tuple, cu_seqlens_q: tl.tensor | None, cu_seqlens_k: tl.tensor | None,
+    page_table: tl.tensor | None, table_stride: tl.tensor, kv_lens: tl.tensor | None, scale: float,
+    window: tl.tensor, out: tl.tensor, out_strides: tl.tuple, lse: tl.tensor | None,
+    batch: tl.tensor, q_length: tl.tensor, k_length: tl.tensor, rows: tl.tensor,
+    CAUSAL: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr,
+) -> None:  # fmt: skip
+    # The last blocks of a causal request are the longest, so they go first.
+    block = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
+    kv_head = (tl.program_id(0) % KV_HEADS).to(tl.int64)
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    wait_for_inputs()
+
+    request, top_row, q_item, q_start, q_len = _locate(
+        block, cu_seqlens_q, batch, q_length, GROUP, BLOCK_M
+    )
+    if top_row >= q_len * GROUP:
+        return
+    k += kv_head * k_strides[2]
+    v += kv_head * v_strides[2]
+    if page_table is not None:
+        page_table += request * table_stride
+        kv_len = tl.load(kv_lens + request).to(tl.int32)
+    elif cu_seqlens_k is not None:
+        k_start = tl.load(cu_seqlens_k + request).to(tl.int64)
+        kv_len = (tl.load(cu_seqlens_k + request + 1) - k_start).to(tl.int32)
+        k += k_start * k_strides[1]
+        v += k_start * v_strides[1]
+    else:
+        kv_len = k_length
+        k += request * k_strides[0]
+        v += request * v_strides[0]
+
+    row = top_row + tl.arange(0, BLOCK_M)
+    is_row = row < q_len * GROUP
+    token, head = q_start + row // GROUP, kv_head * GROUP + row % GROUP
+    feature, value_feature = tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_DV)
+    q += q_item * q_strides[0] + token * q_strides[1] + head * q_strides[2]
+    queries = tl.load(q[:, None] + feature, is_row[:, None] & (feature < HEAD_DIM), other=0.0)
+
+    # A row stands at key position `own`, and sees nothing after it.
+    own = kv_len - q_len + row // GROUP
+    begin, end = 0, kv_len
+    if CAUSAL:
+        begin = tl.maximum(0, kv_len - q_len + top_row // GROUP - window + 1)
+        end = tl.minimum(kv_len, kv_len - q_len + (top_row + BLOCK_M - 1) // GROUP + 1)
+    span = tl.cdiv(tl.maximum(end - begin, 0), splits * BLOCK_N) * BLOCK_N
+    begin, end = begin + split * span, tl.minimum(end, begin + (split + 1) * span)
+
+    top = tl.full([BLOCK_M], -1e38, tl.float32)  # Finite, so that an empty row makes no NaN.
+    mass = tl.zeros([BLOCK_M], tl.float32)
+    sums = tl.zeros([BLOCK_M, BLOCK_DV], tl.float32)
+    for start in range(begin, end, BLOCK_N):
+        key = start + tl.arange(0, BLOCK_N)
+        is_key = key < end  # Masks the loads too: an unused slot may hold NaN, and 0 * NaN is NaN.
+        if page_table is not None:
+            page = tl.load(page_table + key // PAGE_SIZE, is_key, other=0).to(tl.int64)
+            k_rows = k + page * k_strides[0] + (key % PAGE_SIZE).to(tl.int64) * k_strides[1]
+            v_rows = v + page * v_strides[0] + (key % PAGE_SIZE).to(tl.int64) * v_strides[1]
+        else:
+            k_rows = k + key.to(tl.int64) * k_strides[1]
+            v_rows = v + key.to(tl.int64) * v_strides[1]
+        keys = tl.load(k_rows[:, None] + feature, is_key[:, None] & (feature < HEAD_DIM), other=0.0)
+        is_value = is_key[:, None] & (value_feature < VALUE_DIM)
+        values = tl.load(v_rows[:, None] + value_feature, is_value, other=0.0)
+
+        scores = dot(queries, tl.trans(keys), tl.zeros([BLOCK_M, BLOCK_N], tl.float32))
+        visible = is_key[None, :]
+        if CAUSAL:
+            visible = visible & (key <= own[:, None]) & (key > own[:, None] - window)
+        scores = tl.where(visible, scores * (scale * _LOG2_E), -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        top, mass = new_top, mass * decay + tl.sum(weights, 1)
+        sums = dot(narrow(weights, values.dtype), values, sums * decay[:, None])
+
+    out += split.to(tl.int64) * out_strides[0] + q_item * out_strides[1]
+    out += token * out_strides[2] + head * out_strides[3]
+    result = sums / tl.where(mass == 0, 1.0, mass)[:, None]
+    is_result = is_row[:, None] & (value_feature < VALUE_DIM)
+    store_narrow(out[:, None] + value_feature, result, is_result)
+    if lse is not None:
+        lse += split.to(tl.int64) * rows + (q_item * q_length + token) * (KV_HEADS * GROUP) + head
+        tl.store(lse, (top + tl.log2(mass)) / _LOG2_E, is_row)
+
+
+@triton.jit
+def _locate(
+    block: tl.tensor, cu_seqlens_q: tl.tensor | None, batch: tl.tensor, q_length: tl.tensor,
+    GROUP: tl.constexpr, BLOCK_M: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """A block's request and first row; the request's batch index, first token and length in q."""
+    zero = tl.zeros([], tl.int64)
+    if cu_seqlens_q is None:
+        blocks = tl.cdiv(q_length * GROUP, BLOCK_M)
+        request = (block // blocks).to(tl.int64)
+        return request, block % blocks * BLOCK_M, request, zero, q_length
+    request, beyond = zero, zero + batch
+    while beyond - request > 1:
+        middle = (request + beyond) // 2
+        reached = tl.load(cu_seqlens_q + middle).to(tl.int64) * GROUP // BLOCK_M + middle
+        request = tl.where(reached <= block, middle, request)
+        beyond = tl.where(reached <= block, beyond, middle)
+    start = tl.load(cu_seqlens_q + request).to(tl.int64)
+    within = (block - (start * GROUP // BLOCK_M + request)).to(tl.int32)
+    length = (tl.load(cu_seqlens_q + request + 1) - start).to(tl.int32)
+    return request, within * BLOCK_M, zero, start, length
+
+
+@gpu_kernel("splits", "q_length")
+def _merge(
+    results: tl.tensor, logs: tl.tensor, splits: tl.tensor, out: tl.tensor, out_strides: tl.tuple,
+    lse: tl.tensor | None, q_length: tl.tensor, Q_HEADS: tl.constexpr, VALUE_DIM: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr, BLOCK_DV: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes a row: the mean of its splits' results, weighted by their softmax sums."""
+    row = tl.program_id(0).to(tl.int64)
+    split, feature = tl.arange(0, BLOCK_SPLITS)[:, None], tl.arange(0, BLOCK_DV)[None, :]
+    piece, token = split.to(tl.int64) * tl.num_programs(0) + row, row // Q_HEADS
+    out += token // q_length * out_strides[0] + token % q_length * out_strides[1]
+    out += row % Q_HEADS * out_strides[2]
+    wait_for_inputs()
+
+    log = tl.load(logs + piece, split < splits, other=-float("inf"))
+    pieces = load_wide(
+        results + piece * VALUE_DIM + feature, (split < splits) & (feature < VALUE_DIM)
+    )
+    peak = tl.maximum(tl.max(log), -1e38)
+    weights = tl.exp(log - peak)
+    mass = tl.sum(weights)
+    merged = tl.sum(pieces * weights, 0, keep_dims=True) / tl.where(mass == 0, 1.0, mass)
+    store_narrow(out + feature, merged, feature < VALUE_DIM)
+    if lse is not None:
+        tl.store(lse + row, peak + tl.log(mass))

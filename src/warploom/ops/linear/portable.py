@@ -1,0 +1,128 @@
+"""`linear` in Triton.
+
+One row of x is bound by memory: `_matvec` gives each program a few whole weight rows, and
+prefetches them while the kernels ahead finish. More rows go to tensor cores in `_matmul`, whose
+tiles grow with the row count.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from warploom.primitives.gpu.arithmetic import dot, load_wide, store_narrow
+from warploom.primitives.gpu.overlap import prefetch, wait_for_inputs
+from warploom.runtime.gpu_kernel import dtypes_of, gpu_kernel, run_schedule
+
+
+class Tiles(NamedTuple):
+    rows: int
+    columns: int
+    depth_bytes: int
+    warps: int
+    stages: int
+
+
+# Each entry serves up to that many rows. All fit the 99 KiB of shared memory of sm_86 and sm_89.
+SCHEDULES: dict[float, Tiles | None] = {
+    1: None,
+    32: Tiles(16, 32, 512, 4, 4),
+    256: Tiles(64, 64, 256, 4, 3),
+    float("inf"): Tiles(128, 128, 128, 8, 3),
+}
+
+
+def run(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    (rows, depth), columns = x.shape, weight.shape[0]
+    operands = (x, weight, bias, out, weight.stride(0), columns)
+
+    def launch(tiles: Tiles | None) -> None:
+        if tiles is None:
+            constants = _matvec_constants(columns, depth)
+            _matvec((triton.cdiv(columns, constants["BLOCK_N"]),), *operands, depth, **constants)
+            return
+        _matmul(
+            (triton.cdiv(rows, tiles.rows) * triton.cdiv(columns, tiles.columns),),
+            *operands, x.stride(0), out.stride(0), rows, depth,
+            BLOCK_M=tiles.rows, BLOCK_N=tiles.columns,
+            BLOCK_K=tiles.depth_bytes // x.element_size(),
+            num_warps=tiles.warps, num_stages=tiles.stages,
+        )  # fmt: skip
+
+    if rows > 0:
+        chosen = next(tiles for limit, tiles in SCHEDULES.items() if rows <= limit)
+        key = (__name__, x.device, weight.shape, dtypes_of(x, bias, out))
+        run_schedule(launch, chosen, SCHEDULES.values(), key)
+
+
+def _matvec_constants(columns: int, depth: int) -> dict[str, int]:
+    return {
+        "BLOCK_N": 8,
+        "BLOCK_K": 512,
+        "PREFETCH": 2048,
+        "STEP": 64,
+        "EARLY": False,
+        "num_warps": 4,
+    }
+
+
+@gpu_kernel("out")
+def _matvec(
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor | None, out: tl.tensor,
+    weight_stride: tl.tensor, columns: tl.tensor, DEPTH: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr, PREFETCH: tl.constexpr, STEP: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    column = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    weight_rows = weight + tl.minimum(column, columns - 1).to(tl.int64)[:, None] * weight_stride
+    if DEPTH > 0 and PREFETCH > 0:
+        prefetch(
+            weight_rows + tl.minimum(tl.arange(0, PREFETCH // STEP) * STEP, DEPTH - 1)[None, :]
+        )
+    wait_for_inputs(NEXT_STARTS_EARLY=EARLY)
+
+    if bias is not None:
+        offset = load_wide(bias + column, column < columns)
+    sums = tl.zeros([BLOCK_N, BLOCK_K], tl.float32)
+    for start in tl.range(0, DEPTH, BLOCK_K, loop_unroll_factor=4):
+        k = start + tl.arange(0, BLOCK_K)[None, :]
+        w = tl.load(weight_rows + k, k < DEPTH, other=0.0, eviction_policy="evict_first")
+        sums += w.to(tl.float32) * load_wide(x + k, k < DEPTH)
+    result = tl.sum(sums, 1)
+    if bias is not None:
+        result += offset
+    store_narrow(out + column, result, column < columns)
+
+
+@gpu_kernel("rows")
+def _matmul(
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor | None, out: tl.tensor,
+    weight_stride: tl.tensor, columns: tl.tensor, x_stride: tl.tensor, out_stride: tl.tensor,
+    rows: tl.tensor, depth: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
+    # Programs walk down bands of 8 row tiles, so that those that run together share their L2 lines.
+    band, within = _divmod(tl.program_id(0), 8 * tl.cdiv(columns, BLOCK_N))
+    column_tile, row_tile = _divmod(within, tl.minimum(8, tl.cdiv(rows, BLOCK_M) - 8 * band))
+    row = (8 * band + row_tile).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    column = column_tile * BLOCK_N + tl.arange(0, BLOCK_N)
+    k = tl.arange(0, BLOCK_K)
+    x_tile = x + tl.minimum(row, rows - 1)[:, None] * x_stride + k[None, :]
+    w_tile = weight + tl.minimum(column, columns - 1).to(tl.int64)[None, :] * weight_stride
+    w_tile += k[:, None]
+    wait_for_inputs(NEXT_STARTS_EARLY=False)
+
+    sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    for start in range(0, depth, BLOCK_K):
+        xs = tl.load(x_tile + start, k[None, :] < depth - start, other=0.0)
+        ws = tl.load(w_tile + start, k[:, None] < depth - start, other=0.0)
+        sums = dot(xs, ws, sums)
+    if bias is not None:
+        sums += load_wide(bias + column, column < columns)[None, :]
+    inside = (row < rows)[:, None] & (column < columns)[None, :]
+    store_narrow(out + row[:, None] * out_stride + column[None, :], sums, inside)
+
+
+@triton.jit
+def _divmod(a: tl.tensor, b: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return a // b, a % b

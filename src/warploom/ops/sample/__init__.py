@@ -1,0 +1,104 @@
+"""Draws the next token from each row of logits.
+
+Every backend takes the largest `score + Gumbel noise` among the tokens that are kept, which is a
+draw from their softmax. The kernels never sort: see `portable`.
+"""
+
+import math
+from numbers import Integral, Real
+
+import torch
+from torch import Tensor
+
+from warploom.ops.sample import reference
+from warploom.runtime.checks import FLOATS, INDICES, check_tensor
+from warploom.runtime.errors import InputError
+from warploom.runtime.operator import Operator
+
+MAX_VOCABULARY = 2**26  # Beyond it, the kernels' fixed-point sums would overflow.
+
+# For each setting: what it may be, as words and as a test.
+_RULES = {
+    "temperature": ("a finite number from 0", lambda x: 0 <= x < math.inf),
+    "top_k": ("a whole number from 0", lambda x: x >= 0 and isinstance(x, Integral)),
+    "top_p": ("a number above 0, up to 1", lambda x: 0 < x <= 1),
+    "repetition_penalty": ("a finite number above 0", lambda x: 0 < x < math.inf),
+}
+
+
+def check_setting(name: str, value: object) -> None:
+    """Checks one value of temperature, top_k, top_p or repetition_penalty."""
+    expected, allows = _RULES[name]
+    if not (isinstance(value, Real) and allows(value)):
+        raise InputError(f"{name}: expected {expected}, got {value!r}")
+
+
+def _check_values(logits: Tensor, *arguments: Tensor) -> None:
+    for name, values in zip(_RULES, arguments, strict=False):
+        for value in set(values.tolist()):
+            check_setting(name, value)
+
+
+_operator = Operator(reference.run, writes=("out",), check_values=_check_values)
+
+
+def sample(
+    logits: Tensor,
+    *,
+    temperature: float | Tensor = 1.0,
+    top_k: int | Tensor = 0,
+    top_p: float | Tensor = 1.0,
+    repetition_penalty: float | Tensor = 1.0,
+    seen: Tensor | None = None,
+    seeds: Tensor | None = None,
+    offsets: Tensor | None = None,
+    noise: Tensor | None = None,
+) -> Tensor:
+    """int64 ids `[batch]`, after penalty, temperature, top-k and top-p, in that order.
+
+    Each of those four is a number, or a tensor with one value a row.
+
+    Args:
+        logits: `[batch, vocabulary]`. NaN counts as -inf, and a row of nothing else gives id 0.
+        temperature: 0, or anything below 1e-6, is greedy; ties go to the lowest id.
+        top_k: Keeps the k best, and any that tie with the last of them. 0 keeps all.
+        top_p: Keeps the fewest best tokens whose share of what top-k left reaches p. Among
+            equals, a lower id is the better.
+        repetition_penalty: Divides the positive logits of `seen` tokens, multiplies the others.
+        seen: bool `[batch, vocabulary]`. Only read. Without it nothing is penalised.
+        seeds: `[batch]`. A row's noise depends on its seed and offset alone, on any device.
+            Without them it follows torch's generator, so each replay of a graph differs.
+        offsets: `[batch]`, such as each row's position. Defaults to 0.
+        noise: float32 `[batch, vocabulary]` of Gumbel noise, used instead of seeds.
+    """
+    check_tensor("logits", logits, ("batch", "vocabulary"), FLOATS)
+    (batch, vocabulary), device = logits.shape, logits.device
+    if not 1 <= vocabulary <= MAX_VOCABULARY:
+        raise InputError(f"logits: expected 1 to {MAX_VOCABULARY} columns, got {vocabulary}")
+    given = (temperature, top_k, top_p, repetition_penalty)
+    settings = [_per_row(name, value, logits) for name, value in zip(_RULES, given, strict=True)]
+    if seen is not None:
+        check_tensor("seen", seen, logits.shape, torch.bool, device)
+    for name, counters in (("seeds", seeds), ("offsets", offsets)):
+        if counters is not None:
+            check_tensor(name, counters, (batch,), INDICES, device)
+            if noise is not None:
+                raise InputError(f"{name}: expected None, since noise is given")
+    if noise is not None:
+        check_tensor("noise", noise, logits.shape, torch.float32, device)
+    elif seeds is None:
+        seeds = torch.randint(2**62, (batch,), device=device)
+    out = logits.new_empty(batch, dtype=torch.int64)
+    _operator(logits, *settings, seen, seeds, offsets, noise, out)
+    return out
+
+
+def _per_row(name: str, value: float | Tensor, logits: Tensor) -> Tensor:
+    is_count = name == "top_k"
+    if isinstance(value, Tensor):
+        check_tensor(name, value, logits.shape[:1], INDICES if is_count else FLOATS, logits.device)
+        return value if is_count else value.to(torch.float32)
+    check_setting(name, value)
+    if is_count:
+        return logits.new_full(logits.shape[:1], min(value, logits.shape[1]), dtype=torch.int64)
+    return logits.new_full(logits.shape[:1], value, dtype=torch.float32)

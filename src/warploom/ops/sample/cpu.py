@@ -1,0 +1,171 @@
+"""`sample` on the CPU, by the rejection method that `portable` explains. A unit is a row.
+
+The scalar loops over a row have no branches, so LLVM vectorises them.
+"""
+
+import math
+
+import numpy as np
+import torch
+from numba.cpython.unsafe.numbers import leading_zeros
+from torch import Tensor
+
+from warploom.ops.sample.constants import (
+    GOLDEN,
+    GREEDY_BELOW,
+    MAX_SCORE,
+    MAX_UNIFORM,
+    MIX_1,
+    MIX_2,
+    UNIT_MASS,
+)
+from warploom.primitives.cpu.vector import (
+    LANES,
+    LOG2_E,
+    exp2,
+    largest,
+    load,
+    maximum,
+    splat,
+    store,
+)
+from warploom.runtime.cpu.compiler import cpu_function
+from warploom.runtime.cpu.kernel import CpuKernel
+from warploom.runtime.cpu.pointer import Pointer
+
+
+def run(
+    logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, penalty: Tensor,
+    seen: Tensor | None, seeds: Tensor | None, offsets: Tensor | None, noise: Tensor | None,
+    out: Tensor,
+) -> None:  # fmt: skip
+    batch, vocabulary = logits.shape
+    padded = -(-vocabulary // LANES) * LANES
+    scratch = logits.new_empty((batch, 2, padded), dtype=torch.float32)
+    _sample(
+        batch, vocabulary, logits, logits.stride(0), temperature, top_k, top_p, penalty,
+        seen, 0 if seen is None else seen.stride(0), seeds, offsets,
+        noise, 0 if noise is None else noise.stride(0), scratch, out, vocabulary, padded,
+    )  # fmt: skip
+
+
+@CpuKernel
+def _sample(
+    first: int, last: int, logits: Pointer, logits_stride: int,
+    temperature: Pointer, top_k: Pointer, top_p: Pointer, penalty: Pointer,
+    seen: Pointer | None, seen_stride: int, seeds: Pointer | None, offsets: Pointer | None,
+    noise: Pointer | None, noise_stride: int, scratch: Pointer, out: Pointer,
+    vocabulary: int, padded: int,
+) -> None:  # fmt: skip
+    for row in range(first, last):
+        scores, weights = scratch + 2 * row * padded, scratch + (2 * row + 1) * padded
+        greedy, factor = temperature[row] < GREEDY_BELOW, penalty[row]
+        divisor = np.float32(1) if greedy else temperature[row]
+        for token in range(vocabulary):
+            score = logits[row * logits_stride + token]
+            if seen is not None:
+                penalised = score / factor if score > 0 else score * factor
+                score = penalised if seen[row * seen_stride + token] else score
+            score /= divisor
+            scores[token] = min(score, np.float32(MAX_SCORE)) if score == score else -math.inf
+        for token in range(vocabulary, padded):
+            scores[token] = -math.inf
+        peaks = splat(-math.inf)
+        for at in range(0, padded, LANES):
+            peaks = maximum(peaks, load(scores, at))
+        peak = largest(peaks)
+
+        pick = 0
+        if greedy or peak == -math.inf:
+            while scores[pick] < peak:
+                pick += 1
+            out[row] = pick
+            continue
+
+        stream = 0
+        if seeds is not None:
+            stream = _mix(seeds[row])
+        if offsets is not None:
+            stream += offsets[row]
+        stream, noise_at = _mix(stream), row * noise_stride
+        floor = np.float32(-math.inf)
+        if 0 < top_k[row] < vocabulary:
+            floor = _kth_largest(scores, vocabulary, top_k[row])
+        pick = _best_ahead(scores, vocabulary, floor, vocabulary, stream, noise, noise_at)
+        if top_p[row] < 1:
+            for at in range(0, padded, LANES):
+                store(weights, at, exp2((load(scores, at) - peak) * LOG2_E) * UNIT_MASS)
+            limit = top_p[row] * _mass_ahead(scores, weights, vocabulary, floor, vocabulary)
+            while _mass_ahead(scores, weights, vocabulary, scores[pick], pick) >= max(limit, 1):
+                pick = _best_ahead(scores, vocabulary, scores[pick], pick, stream, noise, noise_at)
+        out[row] = pick
+
+
+@cpu_function
+def _is_ahead(score: float, token: int, bar: float, bar_token: int) -> bool:
+    return (score > bar) | ((score == bar) & (token < bar_token))
+
+
+@cpu_function
+def _mass_ahead(scores: Pointer, weights: Pointer, count: int, bar: float, bar_token: int) -> int:
+    mass = 0
+    for token in range(count):
+        weight = int(weights[token])
+        mass += weight if _is_ahead(scores[token], token, bar, bar_token) else 0
+    return mass
+
+
+@cpu_function
+def _best_ahead(
+    scores: Pointer, count: int, bar: float, bar_token: int,
+    stream: int, noise: Pointer | None, noise_at: int,
+) -> int:  # fmt: skip
+    """The token with the largest score plus noise among those that rank ahead of the bar."""
+    best, winner = -math.inf, -1
+    for token in range(count):
+        score = scores[token]
+        if noise is not None:
+            gumbel = noise[noise_at + token]
+        else:
+            word = _mix(stream + (token + 1) * GOLDEN)
+            # The noise is at most -log(u), which rules out nearly every token without a logarithm.
+            if score + (leading_zeros(word) + 1) * (1 / LOG2_E) < best:
+                continue
+            uniform = min((_shift_right(word, 33) + 0.5) / 2**31, MAX_UNIFORM)
+            gumbel = np.float32(-math.log(-math.log1p(-uniform)))
+        if (score + gumbel > best or winner < 0) and _is_ahead(score, token, bar, bar_token):
+            best, winner = score + gumbel, token
+    return winner
+
+
+@cpu_function
+def _kth_largest(scores: Pointer, count: int, k: int) -> float:
+    """A score that only the k largest, and their ties, reach. It bisects over all floats."""
+    low, high = -0x7F800000, 0x7F800000  # -inf and +inf, as sign and magnitude.
+    while high - low > 1:
+        middle = (low + high) // 2
+        floor, reached = _from_order(middle), 0
+        for token in range(count):
+            reached += scores[token] >= floor
+        low, high = (middle, high) if reached >= k else (low, middle)
+        if reached == k:
+            break
+    return _from_order(low)
+
+
+@cpu_function
+def _from_order(order: int) -> np.float32:
+    magnitude = np.int32(abs(order)).view(np.float32)
+    return -magnitude if order < 0 else magnitude
+
+
+@cpu_function
+def _mix(z: int) -> int:
+    z = (z ^ _shift_right(z, 30)) * MIX_1
+    z = (z ^ _shift_right(z, 27)) * MIX_2
+    return z ^ _shift_right(z, 31)
+
+
+@cpu_function
+def _shift_right(z: int, bits: int) -> np.int64:
+    return np.int64(np.uint64(z) >> np.uint64(bits))

@@ -1,0 +1,54 @@
+"""`sample` in plain PyTorch, by sorting."""
+
+import torch
+from torch import Tensor
+
+from warploom.ops.sample.constants import GOLDEN, GREEDY_BELOW, MAX_SCORE, MAX_UNIFORM, MIX_1, MIX_2
+from warploom.primitives.reference import widen
+
+
+def run(
+    logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, penalty: Tensor,
+    seen: Tensor | None, seeds: Tensor | None, offsets: Tensor | None, noise: Tensor | None,
+    out: Tensor,
+) -> None:  # fmt: skip
+    temperature, top_k, top_p, penalty = (x[:, None] for x in (temperature, top_k, top_p, penalty))
+    vocabulary, greedy = logits.shape[1], temperature < GREEDY_BELOW
+    scores = widen(logits)
+    if seen is not None:
+        scores = torch.where(
+            seen, torch.where(scores > 0, scores / penalty, scores * penalty), scores
+        )
+    scores = scores / torch.where(greedy, 1.0, temperature)
+    scores = torch.where(scores.isnan(), -torch.inf, scores.clamp(max=MAX_SCORE))
+
+    ranked, order = scores.sort(dim=1, descending=True, stable=True)
+    count = torch.where(top_k > 0, top_k.clamp(max=vocabulary), vocabulary).long()
+    dropped = ranked < ranked.gather(1, count - 1)
+    shares = ranked.double().masked_fill(dropped, -torch.inf).softmax(1)
+    dropped |= (shares.cumsum(1) - shares >= top_p) & (top_p < 1)
+    scores = scores.masked_fill(dropped.scatter(1, order, dropped), -torch.inf)
+
+    if noise is None:
+        assert seeds is not None
+        noise = gumbel_noise(seeds, offsets, vocabulary)
+    out.copy_(torch.where(greedy, scores, scores + noise).argmax(1))
+
+
+def gumbel_noise(seeds: Tensor, offsets: Tensor | None, vocabulary: int) -> Tensor:
+    start = _mix(_mix(seeds.long()) + (0 if offsets is None else offsets))
+    steps = torch.arange(1, vocabulary + 1, device=seeds.device)
+    bits = _shift_right(_mix(start[:, None] + steps * GOLDEN), 33)
+    uniform = ((bits.double() + 0.5) / 2**31).clamp(max=MAX_UNIFORM)
+    return -torch.log(-torch.log1p(-uniform)).float()
+
+
+def _mix(z: Tensor) -> Tensor:
+    z = (z ^ _shift_right(z, 30)) * MIX_1
+    z = (z ^ _shift_right(z, 27)) * MIX_2
+    return z ^ _shift_right(z, 31)
+
+
+def _shift_right(z: Tensor, bits: int) -> Tensor:
+    """As if z were unsigned."""
+    return (z >> bits) & ((1 << (64 - bits)) - 1)

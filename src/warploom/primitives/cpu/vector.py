@@ -1,0 +1,206 @@
+"""A vector of `LANES` float32 values for Numba, on generic LLVM vectors.
+
+One vector is two registers, so every loop has two independent chains of arithmetic. LLVM lowers
+it to AVX-512, AVX2 or NEON. `+ - * /` work between vectors, and between a vector and a number.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from warploom.runtime.cpu.compiler import CPU_FEATURES, cpu_function
+from warploom.runtime.cpu.pointer import F32, I32, I64, call_llvm, narrow, widen
+
+REGISTER_LANES = 16 if "+avx512bw" in CPU_FEATURES else 8
+LANES = 2 * REGISTER_LANES
+LOG2_E = 1.4426950408889634
+
+_FLOATS, _WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+
+
+class Vector(types.Type):
+    def __init__(self) -> None:
+        super().__init__(f"float32x{LANES}")
+
+
+_vector = Vector()
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, _FLOATS)
+
+
+def _broadcast(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
+    empty = ir.Constant(ir.VectorType(scalar.type, LANES), None)
+    return builder.shuffle_vector(
+        builder.insert_element(empty, scalar, I32(0)), empty, _WORDS(None)
+    )
+
+
+def _lanewise(function: Callable[..., ir.Value]) -> Callable[..., ir.Value]:
+    """A code generator that calls `function(builder, *vectors)`, broadcasting any number."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        vectors = [
+            x if kind == _vector else _broadcast(builder, context.cast(builder, x, kind, types.f4))
+            for x, kind in zip(args, signature.args, strict=True)
+        ]
+        return function(builder, *vectors)
+
+    return emit
+
+
+def _define_operator(names: tuple[Any, Any], instruction: Callable[..., ir.Value]) -> None:
+    for name in names:
+        type_callable(name)(lambda _: lambda a, b: _vector if _vector in (a, b) else None)
+        for operands in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+            lower_builtin(name, *operands)(_lanewise(instruction))
+
+
+_define_operator((operator.add, operator.iadd), ir.IRBuilder.fadd)
+_define_operator((operator.sub, operator.isub), ir.IRBuilder.fsub)
+_define_operator((operator.mul, operator.imul), ir.IRBuilder.fmul)
+_define_operator((operator.truediv, operator.itruediv), ir.IRBuilder.fdiv)
+
+
+@intrinsic
+def splat(_context: Any, number: Any) -> Any:
+    return _vector(number), _lanewise(lambda _builder, x: x)
+
+
+@intrinsic
+def fma(_context: Any, x: Any, y: Any, z: Any) -> Any:
+    """x * y + z"""
+    emit = _lanewise(lambda b, *xyz: call_llvm(b, f"llvm.fmuladd.v{LANES}f32", _FLOATS, *xyz))
+    return _vector(x, y, z), emit
+
+
+@intrinsic
+def maximum(_context: Any, x: Any, y: Any) -> Any:
+    """The larger in each lane; x where either is NaN."""
+    return _vector(x, y), _lanewise(lambda b, x, y: b.select(b.fcmp_ordered(">", y, x), y, x))
+
+
+@intrinsic
+def total(_context: Any, x: Any) -> Any:
+    name = f"llvm.vector.reduce.fadd.v{LANES}f32"
+    emit = _lanewise(lambda b, x: call_llvm(b, name, F32, F32(-0.0), x, fastmath=("reassoc",)))
+    return types.float32(x), emit
+
+
+@intrinsic
+def largest(_context: Any, x: Any) -> Any:
+    """The largest lane. No lane may be NaN."""
+    name = f"llvm.vector.reduce.fmax.v{LANES}f32"
+    return types.float32(x), _lanewise(lambda b, x: call_llvm(b, name, F32, x, fastmath=("nnan",)))
+
+
+@intrinsic
+def _as_exponent(_context: Any, x: Any) -> Any:
+    """The float whose exponent field is the low bits of x."""
+
+    def shift(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+        bits = builder.shl(builder.bitcast(x, _WORDS), _WORDS([23] * LANES))
+        return builder.bitcast(bits, _FLOATS)
+
+    return _vector(x), _lanewise(shift)
+
+
+@cpu_function
+def exp2(x: Vector) -> Vector:
+    """2 ** x within 3e-7, relatively. Exactly 0 from -127 down, and infinite from 128 up."""
+    x = 0.0 - maximum(0.0 - maximum(x, -127.0), -128.0)
+    rounder = 1.5 * 2**23 + 127  # Adding this leaves round(x) + 127 in the low bits.
+    shifted = x + rounder
+    fraction = x - (shifted - rounder)
+    series = fma(fraction, 1.5403530393381606e-4, 1.3333558146428441e-3)  # ln(2) ** n / n!
+    series = fma(fraction, series, 9.618129107628477e-3)
+    series = fma(fraction, series, 5.5504108664821576e-2)
+    series = fma(fraction, series, 0.2402265069591007)
+    series = fma(fraction, series, 0.6931471805599453)
+    return fma(fraction, series, 1.0) * _as_exponent(shifted)
+
+
+def _vector_address(builder: ir.IRBuilder, pointer: Any, base: ir.Value, at: ir.Value) -> ir.Value:
+    stored = ir.VectorType(pointer.stored, LANES)
+    return builder.bitcast(builder.gep(base, [at]), stored.as_pointer())
+
+
+@intrinsic
+def load(_context: Any, pointer: Any, at: Any) -> Any:
+    """pointer[at : at + LANES]"""
+
+    def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
+        stored = builder.load(_vector_address(builder, pointer, *args), align=2)
+        return widen(builder, stored, pointer.element)
+
+    return _vector(pointer, types.int64), emit
+
+
+@intrinsic
+def store(_context: Any, pointer: Any, at: Any, x: Any) -> Any:
+    """pointer[at : at + LANES] = x"""
+
+    def emit(context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
+        address = _vector_address(builder, pointer, *args[:2])
+        builder.store(narrow(builder, args[2], pointer.element), address, align=2)
+        return context.get_dummy_value()
+
+    return types.none(pointer, types.int64, _vector), emit
+
+
+@intrinsic
+def _get_lane(_context: Any, x: Any, lane: Any) -> Any:
+    return types.float32(_vector, types.int64), lambda _c, b, _s, args: b.extract_element(*args)
+
+
+@intrinsic
+def _set_lane(_context: Any, x: Any, value: Any, lane: Any) -> Any:
+    signature = _vector(_vector, types.float32, types.int64)
+    return signature, lambda _c, b, _s, args: b.insert_element(*args)
+
+
+@cpu_function
+def load_until(pointer: Any, at: int, end: int) -> Vector:
+    """`load` that reads nothing from index `end` on, and gives 0 there."""
+    if at + LANES <= end:
+        return load(pointer, at)
+    x = splat(0.0)
+    for lane in range(end - at):
+        x = _set_lane(x, pointer[at + lane], lane)
+    return x
+
+
+@cpu_function
+def store_until(pointer: Any, at: int, end: int, x: Vector) -> None:
+    """`store` that writes nothing from index `end` on."""
+    if at + LANES <= end:
+        store(pointer, at, x)
+    else:
+        for lane in range(end - at):
+            pointer[at + lane] = _get_lane(x, lane)
+
+
+@cpu_function
+def copy(source: Any, target: Any, count: int) -> None:
+    """Copies `count` values, converting between the two dtypes."""
+    for at in range(0, count, LANES):
+        store_until(target, at, count, load_until(source, at, count))
+
+
+@intrinsic
+def prefetch(_context: Any, pointer: Any, at: Any) -> Any:
+    """Starts to bring pointer[at] into the L2 cache. Any address is safe."""
+
+    def emit(context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
+        address = builder.bitcast(builder.gep(args[0], [args[1]]), I64.as_pointer())
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+        return context.get_dummy_value()
+
+    return types.none(pointer, types.int64), emit

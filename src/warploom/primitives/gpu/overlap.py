@@ -1,0 +1,38 @@
+"""Lets a kernel start while the one before it still runs (programmatic dependent launch).
+
+The kernel before may be writing anything, weights included, so nothing is read until
+`wait_for_inputs`. A prefetch is safe earlier: it only moves lines into L2, where writes land too.
+Below sm_90 kernels do not overlap, and all of this compiles to nothing.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
+
+from warploom.primitives.gpu.arithmetic import INTERPRETED
+
+
+@triton.jit
+def wait_for_inputs(NEXT_STARTS_EARLY: tl.constexpr = True) -> None:
+    """Waits until earlier kernels have finished, and lets the next kernel start.
+
+    By default the next one starts even before the wait is over, so that a chain of small kernels
+    is resident, and the product behind it is prefetching, while the product ahead still runs.
+    """
+    if not INTERPRETED and cuda_capability_geq(9, 0):
+        if NEXT_STARTS_EARLY:
+            gdc_launch_dependents()
+            gdc_wait()
+        else:
+            gdc_wait()
+            gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Starts to bring the line at each address into L2."""
+    if not INTERPRETED and cuda_capability_geq(9, 0):
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1
+        )

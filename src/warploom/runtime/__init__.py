@@ -1,0 +1,1 @@
+"""Devices, backend choice, and how kernels are compiled, launched and replayed."""

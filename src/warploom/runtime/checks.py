@@ -1,0 +1,87 @@
+"""Argument checks that every operator shares. All but `check_range` trace under torch.compile."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from warploom.runtime.errors import InputError
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+INDICES = (torch.int32, torch.int64)
+MAX_HEAD_DIM = 256
+
+# A number fixes an axis; a name leaves it free. A first entry of "..." admits any leading axes.
+Shape = Sequence[int | str]
+
+
+def check_tensor(
+    name: str,
+    tensor: Tensor,
+    shape: Shape,
+    dtypes: torch.dtype | tuple[torch.dtype, ...],
+    device: torch.device | None = None,
+) -> None:
+    """Checks shape, dtype and device, and that the last axis is dense."""
+    if not isinstance(tensor, Tensor):
+        raise InputError(f"{name}: expected a tensor, got {type(tensor).__name__}")
+    if not _fits(tensor.shape, shape):
+        expected = ", ".join(str(size) for size in shape)
+        raise InputError(f"{name}: expected shape [{expected}], got {list(tensor.shape)}")
+    dtypes = dtypes if isinstance(dtypes, tuple) else (dtypes,)
+    if tensor.dtype not in dtypes:
+        expected = " or ".join(dict.fromkeys(str(dtype) for dtype in dtypes))
+        raise InputError(f"{name}: expected {expected}, got {tensor.dtype}")
+    if device is not None and tensor.device != device:
+        raise InputError(f"{name}: expected a tensor on {device}, got one on {tensor.device}")
+    if tensor.stride(-1) != 1 and tensor.shape[-1] > 1 and tensor.numel() > 0:
+        raise InputError(
+            f"{name}: expected a last axis of stride 1, got strides {list(tensor.stride())}; "
+            "pass a .contiguous() copy"
+        )
+
+
+def _fits(actual: Sequence[int], shape: Shape) -> bool:
+    if isinstance(shape[0], str) and shape[0] == "...":
+        shape = shape[1:]
+        actual = actual[-len(shape) :]
+    if len(actual) != len(shape):
+        return False
+    for size, expected in zip(actual, shape, strict=True):
+        if not isinstance(expected, str) and size != expected:
+            return False
+    return True
+
+
+def check_head_dim(name: str, tensor: Tensor) -> None:
+    if not 1 <= tensor.shape[-1] <= MAX_HEAD_DIM:
+        raise InputError(
+            f"{name}: expected a head dim from 1 to {MAX_HEAD_DIM}, got {tensor.shape[-1]}"
+        )
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """An input as [rows, last axis]: a view where its strides allow one, else a copy."""
+    if tensor.ndim == 2:
+        return tensor
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+def as_writable_rows(name: str, tensor: Tensor) -> Tensor:
+    """An output as [rows, last axis]. It must be a view: a write to a copy would be lost."""
+    try:
+        return tensor.view(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+    except RuntimeError:
+        raise InputError(
+            f"{name}: expected evenly spaced rows, got shape {list(tensor.shape)} "
+            f"with strides {list(tensor.stride())}"
+        ) from None
+
+
+def check_range(name: str, indices: Tensor, low: int, high: int) -> None:
+    """Checks that every index lies in low..high, both included. Waits for the device."""
+    values = indices.numpy(force=True)
+    wrong = values[(values < low) | (values > high)]
+    if wrong.size:
+        raise InputError(f"{name}: expected values from {low} to {high}, got {wrong[0]}")

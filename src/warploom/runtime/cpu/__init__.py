@@ -1,0 +1,1 @@
+"""Compiles Numba kernels and runs them on a team of threads."""

@@ -1,0 +1,77 @@
+"""Facts about devices: which exist, what they can do, and how much memory is free."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from warploom.runtime.errors import DeviceError, InputError
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """What a schedule needs to know about a GPU."""
+
+    capability: int  # 90 for sm_90
+    multiprocessors: int
+
+
+@functools.cache
+def gpu(device: torch.device) -> Gpu:
+    if device.type != "cuda":
+        return Gpu(capability=80, multiprocessors=8)  # Triton's interpreter: a small, plain GPU.
+    facts = torch.cuda.get_device_properties(device)
+    return Gpu(10 * facts.major + facts.minor, facts.multi_processor_count)
+
+
+def resolve_device(name: str | torch.device | None) -> torch.device:
+    """The device that a user named, checked to exist. None means a GPU if there is one."""
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, colon, index = str(name).partition(":")
+    if kind not in ("cpu", "cuda") or (colon and not index.isdecimal()):
+        raise InputError(f"device: expected 'cpu', 'cuda' or 'cuda:N', got {name!r}")
+    if kind == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        cause = "no CUDA device is visible" if torch.version.cuda else "this torch has no CUDA"
+        raise DeviceError(f"device '{name}' is not available: {cause}. Use device 'cpu'.")
+    if index and int(index) >= torch.cuda.device_count():
+        count = torch.cuda.device_count()
+        raise DeviceError(f"device '{name}' is not available: there are {count} CUDA devices")
+    return torch.device("cuda", int(index) if index else torch.cuda.current_device())
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that this process can still allocate on the device."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free: int = psutil.virtual_memory().available
+    # A container is killed at its own limit, however much the host has free.
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            free = min(free, int(Path(limit).read_text()) - psutil.Process().memory_info().rss)
+    return free
+
+
+def format_bytes(count: int) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+
+
+@contextlib.contextmanager
+def needs_memory(what: str, device: torch.device, size: int = 0) -> Iterator[None]:
+    """Refuses at once if `size` bytes are not free, and names `what` if memory runs out inside."""
+    if size and size > (free := free_memory(device)):
+        raise DeviceError(
+            f"not enough memory on {device} for {what}: "
+            f"{format_bytes(size)} needed, {format_bytes(free)} free"
+        )
+    try:
+        yield
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise DeviceError(f"not enough memory on {device} for {what}") from error

@@ -1,0 +1,87 @@
+"""Triton kernels: how they are declared and launched, across the Triton versions we support."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import triton
+from torch import Tensor
+
+from warploom.runtime.device import gpu
+from warploom.runtime.notices import compile_log, report_compiling
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+Schedule = TypeVar("Schedule")
+
+_compile_only: ContextVar[bool] = ContextVar("compile_only", default=False)
+_precompiled: set[Hashable] = set()
+
+
+def gpu_kernel(*varying: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Decorates a Triton kernel, which is then called as `kernel(grid, *args, **constants)`.
+
+    Triton compiles again when an integer becomes 1 or a multiple of 16, or a pointer changes its
+    alignment. `varying` names the arguments that change with lengths, and so must not count.
+
+    From sm_90 on, a kernel may start before the one ahead of it has finished (programmatic
+    dependent launch). Every program must call `wait_for_inputs` before it touches memory.
+    """
+
+    def decorate(function: Callable[..., None]) -> Callable[..., None]:
+        jitted = triton.jit(function, do_not_specialize=varying)
+
+        def launch(grid: tuple[int, ...], first: Tensor, *args: Any, **constants: Any) -> None:
+            if 0 in grid:
+                return
+            overlap = gpu(first.device).capability >= 90
+            # Triton 3.9 warns unless fusing multiplies and adds is chosen explicitly.
+            constants.update(grid=grid, launch_pdl=overlap, enable_fp_fusion=True)
+            with _announcing() if compile_log.isEnabledFor(logging.INFO) else _SILENT:
+                jitted.run(first, *args, warmup=_compile_only.get(), **constants)
+
+        return launch
+
+    return decorate
+
+
+def run_schedule(
+    launch: Callable[[Schedule], None], chosen: Schedule, others: Iterable[Schedule], key: Hashable
+) -> None:
+    """Runs `launch(chosen)`. The first call with a given `key` compiles the others too.
+
+    Lengths choose the schedule, so without this a new length could stall a running service, or
+    a graph capture, on the compiler. `key` holds whatever else decides the compiled code.
+    """
+    if not INTERPRETED and key not in _precompiled:
+        token = _compile_only.set(True)
+        try:
+            for schedule in others:
+                launch(schedule)
+        finally:
+            _compile_only.reset(token)
+        _precompiled.add(key)
+    launch(chosen)
+
+
+def dtypes_of(*tensors: Tensor | None) -> tuple[Hashable, ...]:
+    return tuple(None if tensor is None else tensor.dtype for tensor in tensors)
+
+
+_SILENT = contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _announcing() -> Iterator[None]:
+    def listen(*, src: Any, cache_hit: bool, **_: Any) -> None:
+        if not cache_hit:
+            report_compiling(src.name)
+
+    knobs = triton.knobs.compilation
+    previous, knobs.listener = knobs.listener, knobs.listener or listen
+    try:
+        yield
+    finally:
+        knobs.listener = previous

@@ -1,0 +1,75 @@
+"""Compiles the Triton kernels for a GPU that is not there: `python -m tests.ops.compile_only 90`.
+
+It prints a JSON report. Triton is either interpreted or compiled for a whole process, which is why
+this is a program of its own.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import warploom
+from tests.ops import cases, lengths
+from tests.ops.harness import Target
+from warploom.runtime import backends, device, gpu_kernel
+
+# Between them, every branch of every kernel, and the largest tiles.
+NAMES = [
+    "embed-wide", "linear-aligned", "linear-vector_ragged", "rms_norm-residual", "rms_norm-wide",
+    "silu_mul-ragged", "rope_store_kv-norm_first", "rope_store_kv-norm_last", "attention-dim_256",
+    "attention-ragged_cross", "paged_attention-decode_split",
+]  # fmt: skip
+
+
+class AbsentDriver:
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, _device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+
+def main(capability):
+    kernels = {}
+    run = triton.JITFunction.run
+
+    def compile_instead(self, *args, **kwargs):
+        kernel = run(self, *args, **kwargs | {"warmup": True})
+        kernels[kernel.hash] = kernel
+
+    triton.runtime.driver.set_active(AbsentDriver(capability))
+    triton.JITFunction.run = compile_instead
+    backends.declines = lambda *_: None
+    gpu_kernel.gpu = lambda _: device.Gpu(capability, 132)
+
+    target = Target("portable", "cpu", torch.bfloat16)
+    late = lengths.count_late_compilations(target, lambda: len(kernels))
+    for name in NAMES:
+        target(cases.BY_NAME[name].operator, **cases.BY_NAME[name].make(target))
+    target(warploom.sample, target.randn(2, 300_000), noise=torch.zeros(2, 300_000))
+    wide = target._replace(dtype=torch.float32)
+    wide(warploom.linear, **cases.linear(wide, 1, 64, 64))
+    wide(warploom.attention, **cases.dense(wide, 1, 1, 1, head_dim=256))
+
+    report = [
+        {
+            "name": k.name,
+            "shared": k.metadata.shared,
+            "waits": "griddepcontrol.wait" in k.asm["ptx"],
+        }
+        for k in kernels.values()
+    ]
+    print(json.dumps({"kernels": report, "late": late}))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,97 @@
+"""What operator tests share: where a backend runs, random inputs, and the one tolerance."""
+
+import importlib.util
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import warploom
+
+TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+class Target(NamedTuple):
+    """A backend at one precision, and a maker of inputs for it."""
+
+    backend: str
+    device: str
+    dtype: torch.dtype
+
+    def __str__(self):
+        return f"{self.backend}-{str(self.dtype).removeprefix('torch.')}"
+
+    def __call__(self, operator, *args, **kwargs):
+        with warploom.backend(self.backend):
+            return operator(*args, **kwargs)
+
+    def randn(self, *shape, dtype=None):
+        return torch.randn(shape).to(self.device, dtype or self.dtype)
+
+    def nan(self, *shape, dtype=None):
+        return torch.full(shape, torch.nan, device=self.device, dtype=dtype or self.dtype)
+
+    def tensor(self, values, dtype=torch.int32):
+        return torch.as_tensor(values, dtype=dtype).to(self.device)
+
+
+def targets(*dtypes, backends=("reference", "cpu", "portable")):
+    """Parametrises `target`."""
+    no_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+    params = []
+    for backend in backends:
+        for dtype in dtypes or (torch.bfloat16, torch.float16, torch.float32):
+            is_triton = backend == "portable"
+            target = Target(backend, TRITON_DEVICE if is_triton else "cpu", dtype)
+            params.append(pytest.param(target, id=str(target), marks=[no_triton] * is_triton))
+    return pytest.mark.parametrize("target", params)
+
+
+def in_float64(kwargs):
+    """Copies of the arguments on the CPU, for the reference. `cos_sin` is float32 by contract."""
+
+    def convert(name, value):
+        if not isinstance(value, torch.Tensor):
+            return value
+        widen = value.is_floating_point() and name != "cos_sin"
+        return value.to("cpu", torch.float64 if widen else value.dtype, copy=True)
+
+    return {name: convert(name, value) for name, value in kwargs.items()}
+
+
+def assert_close(actual, expected):
+    """Bounds the largest and the RMS error by the precision of `actual`'s dtype.
+
+    Rounding once costs up to half a unit. float32 results get a wider unit, since there the error
+    of the float32 sums themselves shows. NaN and infinities must match exactly.
+    """
+    unit = max(torch.finfo(actual.dtype).eps, 1e-5)
+    assert actual.shape == expected.shape
+    actual, expected = actual.cpu().double(), expected.cpu().double()
+    finite = expected.isfinite()
+    torch.testing.assert_close(actual[~finite], expected[~finite], equal_nan=True)
+    if not finite.any():
+        return
+    error, size = (actual - expected).where(finite, 0), expected.where(finite, 0)
+    rms = size[finite].square().mean().sqrt()
+    typical = size.square().mean(-1, keepdim=True).sqrt().maximum(rms)
+    assert (error.abs() <= unit * (size.abs() + typical)).all(), error.abs().max()
+    assert error[finite].square().mean().sqrt() <= unit / 2 * rms
+
+
+def assert_matches_reference(target, operator, kwargs):
+    """Compares the results, and every argument afterwards, with the float64 reference."""
+    exact = in_float64(kwargs)
+    with warploom.backend("reference"):
+        expected = operator(**exact)
+    actual = target(operator, **kwargs)
+    if isinstance(actual, torch.Tensor):
+        actual, expected = (actual,), (expected,)
+    for result, wanted in zip(actual, expected, strict=True):
+        assert_close(result, wanted)
+    for name, argument in kwargs.items():
+        if name in ("out", "residual") or (operator is warploom.rope_store_kv and "cache" in name):
+            assert_close(argument, exact[name])
+        elif isinstance(argument, torch.Tensor):
+            unchanged = exact[name].to(argument.dtype)
+            torch.testing.assert_close(argument.cpu(), unchanged, rtol=0, atol=0, equal_nan=True)

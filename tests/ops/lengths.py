@@ -1,0 +1,41 @@
+"""Calls every operator at many lengths and offsets, to count what is compiled after warm-up."""
+
+import torch
+
+import warploom
+from tests.ops import cases
+
+
+def call_all(t, tokens, skip):
+    """`skip` drops that many leading rows, which moves the index tensors off their alignment."""
+
+    def sliced(kwargs, *names):
+        return kwargs | {name: kwargs[name][skip:] for name in names}
+
+    count = tokens + skip
+    t(warploom.embed, **sliced(cases.embed(t, count, 64), "ids"))
+    t(warploom.linear, **sliced(cases.linear(t, count, 67, 64), "x", "out"))
+    t(warploom.rms_norm, **sliced(cases.rms_norm(t, count, 64, residual=True), "x", "residual"))
+    t(warploom.silu_mul, t.randn(count, 64)[skip:])
+    rope = cases.rope_store_kv(t, range(count), (4, 2), 64, page_size=64)
+    t(warploom.rope_store_kv, **sliced(rope, "q", "k", "v", "positions", "slots"))
+    t(warploom.attention, **cases.dense(t, 1 + skip, tokens, tokens, heads=(2, 1), causal=True))
+    paged = cases.paged(t, tokens, [3 * tokens] * (1 + skip), heads=(2, 1), return_lse=False)
+    paged["q"] = paged["q"][skip * tokens :]
+    t(warploom.paged_attention, **sliced(paged, "page_table", "kv_lens"))
+    sampling = {
+        "logits": t.randn(count, 1001),
+        "temperature": t.tensor([1] * count, torch.float32),
+        "seen": t.tensor([[False] * 1001] * count, torch.bool),
+        "seeds": t.tensor(range(count)),
+        "offsets": t.tensor(range(count)),
+    }
+    t(warploom.sample, **sliced(sampling, *sampling))
+
+
+def count_late_compilations(target, count_compiled):
+    call_all(target, 5, 0)
+    warm = count_compiled()
+    for tokens in (1, 2, 3, 16, 17, 32, 33, 64, 100, 256, 257, 300):
+        call_all(target, tokens, tokens % 2)
+    return count_compiled() - warm

@@ -1,0 +1,33 @@
+"""The Triton kernels compile for real GPUs, with or without one at hand."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+pytest.importorskip("triton")
+
+KERNELS = {
+    "_embed", "_matvec", "_matmul", "_rms_norm", "_silu_mul", "_rope_store_kv", "_attend", "_merge",
+    "_summarize", "_shortlist", "_pick",
+}  # fmt: skip
+
+
+# sm_86 and sm_89 run the code of sm_80, with less shared memory.
+@pytest.mark.parametrize(("capability", "shared_kib"), [(80, 99), (90, 227)])
+def test_kernels_compile_once_and_fit(capability, shared_kib, pytestconfig):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.ops.compile_only", str(capability)]
+    done = subprocess.run(
+        command, cwd=pytestconfig.rootpath, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-2000:]
+    report = json.loads(done.stdout)
+
+    assert {kernel["name"] for kernel in report["kernels"]} == KERNELS
+    assert report["late"] == 0, "a change of length compiled a kernel"
+    for kernel in report["kernels"]:
+        assert kernel["shared"] <= shared_kib * 1024, kernel
+        assert kernel["waits"] == (capability >= 90), kernel
