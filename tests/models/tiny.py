@@ -1,0 +1,68 @@
+"""Small random checkpoints, in which every weight, bias and norm gain changes the logits."""
+
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+SETTINGS = {
+    "vocab_size": 300,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "tie_word_embeddings": False,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+
+
+def save_tiny(folder, model_type="llama", dtype=torch.float32, **config_overrides):
+    """Saves a transformers model, with no tokenizer and no stop id, and returns it."""
+    settings = SETTINGS | config_overrides
+    settings.setdefault("head_dim", settings["hidden_size"] // settings["num_attention_heads"])
+    config = AutoConfig.for_model(model_type, **settings)
+    model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        parameter.copy_(_random(name, parameter.shape, generator))
+    model.save_pretrained(folder)
+    return model
+
+
+def save_xingling(
+    path_or_folder, exported=False, vocabulary=300, width=128, mlp_width=192, layers=2, prefix=""
+):
+    """Saves a `.pth` file, or the exported folder, and returns the state dict without `prefix`."""
+    shapes = {"embedding.weight": (vocabulary, width), "norm.weight": (width,)}
+    products = {f"attn.{name}": (width, width) for name in "QKVW"}
+    products |= {"ffn.W1": (mlp_width, width), "ffn.V": (mlp_width, width)}
+    products |= {"ffn.W2": (width, mlp_width)}
+    for layer in range(layers):
+        shapes |= {f"blocks.{layer}.{norm}.weight": (width,) for norm in ("norm1", "norm2")}
+        for name, shape in products.items():
+            shapes[f"blocks.{layer}.{name}.weight"] = shape
+            shapes[f"blocks.{layer}.{name}.bias"] = shape[:1]
+    generator = torch.Generator().manual_seed(0)
+    state = {name: _random(name, shape, generator) for name, shape in shapes.items()}
+
+    path = Path(path_or_folder)
+    if exported:
+        for name, tensor in state.items():
+            file = path / f"{name.replace('.', '/')}.bin"
+            file.parent.mkdir(parents=True, exist_ok=True)
+            tensor.numpy().tofile(file)
+    else:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.save({prefix + name: tensor for name, tensor in state.items()}, path)
+    return state
+
+
+def _random(name, shape, generator):
+    """Scaled so that activations, attention scores and logits all stay near 1."""
+    noise = torch.randn(shape, generator=generator)
+    if "norm" in name:
+        return 1 + 0.3 * noise
+    return 0.3 * noise if name.endswith(".bias") else noise / shape[-1] ** 0.5
