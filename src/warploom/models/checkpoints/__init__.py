@@ -12,14 +12,16 @@ def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
     """A folder or hub name in transformers' layout, or XingLing's `.pth` file or export."""
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise InputError(f"model: expected a hub name or a path, got {model!r}")
-    path = Path(model).expanduser()
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib's raises for an unknown user)
     try:
         if path.is_file():
             if path.suffix in (".pth", ".pt"):
                 return xingling.open_state_dict(path)
             raise CheckpointError(f"{path}: expected a model's folder, or XingLing's .pth file")
         if not path.is_dir():
-            return huggingface.open_hub(os.fspath(model))
+            if isinstance(model, str) and model[0] != "~" and path.suffix != ".pth":
+                return huggingface.open_hub(model)
+            raise CheckpointError(f"cannot find {model}: no such file or folder")
         if (path / "config.json").exists():
             return huggingface.open_folder(path)
         if (path / "blocks").is_dir() or (path / "embedding").is_dir():

@@ -5,6 +5,7 @@ that would change the model, and that the decoder does not do, is refused by nam
 """
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -53,6 +54,7 @@ _FOREIGN_SETTINGS = (
 
 _SIZES = (
     "vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers",
+    "num_key_value_heads", "max_position_embeddings",
 )  # fmt: skip
 
 
@@ -61,12 +63,15 @@ def decoder_config(settings: dict[str, Any]) -> DecoderConfig:
     from transformers import AutoConfig
 
     family = _family(settings)
+    _check_features(settings)
+    _check_positive(settings, *_SIZES, "rms_norm_eps")  # transformers divides by some of them.
     try:
         config = AutoConfig.for_model(**copy.deepcopy(settings))
         head_dim = getattr(config, "head_dim", None) or (
             config.hidden_size // config.num_attention_heads
         )
         _check_shape(config, head_dim)
+        _check_theta_was_kept(settings, config)
         rope, context = _rope(config, head_dim)
     except CheckpointError:
         raise
@@ -98,8 +103,13 @@ def _family(settings: dict[str, Any]) -> Family:
     if family is None:
         raise _unsupported("model_type", settings.get("model_type"), ", ".join(FAMILIES))
     architectures = settings.get("architectures") or [family.architecture]
-    if family.architecture.lower() not in str(architectures).lower():
+    listed = architectures if isinstance(architectures, list) else [architectures]
+    if family.architecture.lower() not in [str(name).lower() for name in listed]:
         raise _unsupported("architectures", architectures, family.architecture)
+    return family
+
+
+def _check_features(settings: dict[str, Any]) -> None:
     if "AutoModelForCausalLM" in (settings.get("auto_map") or ()):
         raise _unsupported("auto_map", settings["auto_map"], "models without code of their own")
     for name in _FOREIGN_SETTINGS:
@@ -114,13 +124,26 @@ def _family(settings: dict[str, Any]) -> Family:
                 raise _unsupported(f"{name}.rope_type", kind, ", ".join(_ROPE_TYPES))
             if any(isinstance(value, dict) for value in rope.values()):
                 raise _unsupported(name, rope, "one RoPE for all layers")
-    return family
+
+
+def _check_positive(settings: dict[str, Any], *names: str) -> None:
+    """Types, and settings that are left out, are for transformers to judge."""
+    for name in names:
+        if isinstance(value := settings.get(name), int | float) and not 0 < value < math.inf:
+            raise _unsupported(name, value, "more than 0")
+
+
+def _check_theta_was_kept(settings: dict[str, Any], config: Any) -> None:
+    """transformers lets `rope_scaling` replace all of `rope_parameters`, even its theta."""
+    stated = (settings.get("rope_parameters") or {}).get("rope_theta")
+    if stated not in (None, config.rope_parameters["rope_theta"]):
+        raise CheckpointError(
+            f"rope_scaling hides rope_parameters and its rope_theta of {stated}: "
+            "move the scaling settings into rope_parameters"
+        )
 
 
 def _check_shape(config: Any, head_dim: int) -> None:
-    for name in (*_SIZES, "num_key_value_heads", "max_position_embeddings"):
-        if getattr(config, name) < 1:
-            raise _unsupported(name, getattr(config, name), "1 or more")
     if config.hidden_act not in ("silu", "swish"):
         raise _unsupported("hidden_act", config.hidden_act, "silu")
     if head_dim % 2 or not 2 <= head_dim <= MAX_HEAD_DIM:
@@ -136,6 +159,9 @@ def _rope(config: Any, head_dim: int) -> tuple[Rope, int]:
 
     parameters, context = config.rope_parameters, config.max_position_embeddings
     kind = parameters["rope_type"]
+    if not isinstance(parameters["rope_theta"], int | float):
+        raise _unsupported("rope_theta", parameters["rope_theta"], "a number")
+    _check_positive(parameters, "rope_theta", "factor", "original_max_position_embeddings")
     if parameters.get("partial_rotary_factor", 1.0) != 1.0:
         raise _unsupported("partial_rotary_factor", parameters["partial_rotary_factor"], 1.0)
     if kind == "default":

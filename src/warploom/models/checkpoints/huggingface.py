@@ -16,17 +16,30 @@ Finder = Callable[[str], Path | None]
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
+class _MissingWeightsError(CheckpointError):
+    """A weight file that the `Finder` did not find."""
+
+
 def open_folder(folder: Path) -> Checkpoint:
-    return _open(str(folder), lambda name: folder / name if (folder / name).is_file() else None)
+    def find(name: str) -> Path | None:
+        return folder / name if (folder / name).is_file() else None
+
+    # The tokenizer loads later, when the working directory may be another.
+    return _open(str(folder), find, tokenizer=str(folder.absolute()))
 
 
 def open_hub(repository: str) -> Checkpoint:
     from huggingface_hub import errors, hf_hub_download
 
+    unreachable = False
+
     def find(name: str) -> Path | None:
+        nonlocal unreachable
         try:
             return Path(hf_hub_download(repository, name))
-        except errors.EntryNotFoundError:
+        except errors.EntryNotFoundError as error:
+            # Offline, a file that is not cached looks like one that the model does not have.
+            unreachable |= isinstance(error, errors.LocalEntryNotFoundError)
             if name != "config.json":
                 return None
             cause = "the hub has no such model, or cannot be reached"
@@ -40,10 +53,15 @@ def open_hub(repository: str) -> Checkpoint:
             raise CheckpointError(f"cannot download {repository}/{name}: {error}") from error
         raise CheckpointError(f"cannot find {repository}: no such file or folder, and {cause}")
 
-    return _open(repository, find)
+    try:
+        return _open(repository, find, tokenizer=repository)
+    except _MissingWeightsError as error:
+        if unreachable:
+            raise CheckpointError(f"{error}; the hub cannot be reached") from None
+        raise
 
 
-def _open(source: str, find: Finder) -> Checkpoint:
+def _open(source: str, find: Finder, tokenizer: str) -> Checkpoint:
     settings = _read_json(find("config.json"))
     try:
         config = families.decoder_config(settings)  # Before the weights are downloaded.
@@ -53,7 +71,7 @@ def _open(source: str, find: Finder) -> Checkpoint:
     tensors = _list_weights(source, find)
     # Old checkpoints store RoPE's frequencies, which follow from the config.
     tensors = {name: t for name, t in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
-    return Checkpoint(source, config, tensors, families.NAMES, stop_ids, tokenizer=source)
+    return Checkpoint(source, config, tensors, families.NAMES, stop_ids, tokenizer)
 
 
 def _read_json(path: Path | None) -> dict[str, Any]:
@@ -84,7 +102,7 @@ def _list_weights(source: str, find: Finder) -> dict[str, StoredTensor]:
             return list_tensors(path)
         if index := find(f"{name}.index.json"):
             return _list_shards(source, index, find)
-    raise CheckpointError(
+    raise _MissingWeightsError(
         f"{source}: cannot find {' or '.join(_WEIGHT_FILES)}, nor an index of their shards"
     )
 
@@ -97,7 +115,7 @@ def _list_shards(source: str, index: Path, find: Finder) -> dict[str, StoredTens
     for shard in sorted(set(map(str, homes.values()))):
         path = find(shard) if Path(shard).name == shard else None
         if path is None:
-            raise CheckpointError(f"{source}: cannot find {shard}, which {index.name} lists")
+            raise _MissingWeightsError(f"{source}: cannot find {shard}, which {index.name} lists")
         listed = list_tensors(path).items()
         tensors |= {name: tensor for name, tensor in listed if homes.get(name, shard) == shard}
     return tensors

@@ -50,12 +50,15 @@ def _list_state_dict(path: Path) -> dict[str, StoredTensor]:
             "save the weights with torch.save(model.state_dict(), path)."
         ) from error
     except Exception as error:  # Where a file is cut decides which error torch raises.
-        raise CheckpointError(f"{path} is truncated or damaged: {error}") from error
+        cause = str(error) or "it ends too early"
+        raise CheckpointError(f"{path} is truncated or damaged: {cause}") from error
     if not isinstance(state, dict):
         raise CheckpointError(f"{path}: expected a state dict, got a {type(state).__name__}")
     for name, tensor in state.items():
         if not isinstance(tensor, Tensor):
             raise CheckpointError(f"{path}: expected a state dict, but {name!r} is no tensor")
+        if tensor.is_meta or tensor.layout != torch.strided:
+            raise CheckpointError(f"{path}: {name} holds no dense data")
         if tensor.dtype not in _SAFETENSORS_FLOATS.values():
             raise _not_a_float(path, name, tensor.dtype)
     return {str(name): StoredTensor(tuple(t.shape), t.dtype, t.detach) for name, t in state.items()}

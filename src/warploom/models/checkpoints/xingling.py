@@ -4,6 +4,7 @@ Neither holds a config, so the sizes come from the tensors. The model is a Llama
 every product, heads of 64 and a tied head, whose RoPE turns the other way.
 """
 
+import dataclasses
 import functools
 import math
 import re
@@ -49,11 +50,16 @@ def open_state_dict(path: Path) -> Checkpoint:
 
 
 def open_export(folder: Path) -> Checkpoint:
+    _check_whole(folder)
     files = {
         ".".join(file.relative_to(folder).with_suffix("").parts): file
         for file in [*folder.glob("*/**/weight.bin"), *folder.glob("*/**/bias.bin")]
     }
     config = _config(folder, {name: file.stat().st_size // 4 for name, file in files.items()})
+    if (config.layers, config.width, config.mlp_width) == _RELEASED_SHAPE:
+        # An embedding cut between two rows would otherwise pass for a smaller vocabulary.
+        vocabulary = max(config.vocabulary, _RELEASED_VOCABULARY)
+        config = dataclasses.replace(config, vocabulary=vocabulary)
     tensors = {}
     for name, file in files.items():
         shape, size = _exported_shape(name, config), file.stat().st_size
@@ -64,6 +70,22 @@ def open_export(folder: Path) -> Checkpoint:
             )
         tensors[name] = StoredTensor(shape, torch.float32, functools.partial(_map, file, shape))
     return _checkpoint(folder, config, tensors)
+
+
+def _check_whole(folder: Path) -> None:
+    """Each numbered folder in blocks/ counts as a layer, even an empty one."""
+    layers = sum(block.name.isdecimal() for block in folder.glob("blocks/*"))
+    for layer in range(max(1, layers)):
+        for module in _NAMES.values():
+            has_bias = ".attn." in module or ".ffn." in module
+            for leaf in ("weight.bin", "bias.bin") if has_bias else ("weight.bin",):
+                name = f"{module.format(layer).replace('.', '/')}/{leaf}"
+                if not (folder / name).is_file():
+                    raise _not_whole(folder, name)
+
+
+def _not_whole(source: Path, missing: str) -> CheckpointError:
+    return CheckpointError(f"{source} is no whole XingLing model: it lacks {missing}")
 
 
 def _map(file: Path, shape: tuple[int, ...]) -> Tensor:
@@ -83,7 +105,7 @@ def _config(source: Path, sizes: Mapping[str, int]) -> DecoderConfig:
     """`sizes` holds each tensor's element count. Several vote, so one cut file is outvoted."""
     for name in ("embedding.weight", "norm.weight", "blocks.0.ffn.W1.weight"):
         if name not in sizes:
-            raise CheckpointError(f"{source} is no whole XingLing model: it lacks {name}")
+            raise _not_whole(source, name)
     width = statistics.mode(size for name, size in sizes.items() if "norm" in name)
     if width == 0 or width % _HEAD_DIM:
         raise CheckpointError(f"{source}: expected heads of {_HEAD_DIM}, got a width of {width}")
@@ -92,9 +114,6 @@ def _config(source: Path, sizes: Mapping[str, int]) -> DecoderConfig:
     numbers = [re.match(r"blocks\.(\d+)\.", name) for name in sizes]
     layers = len({int(number[1]) for number in numbers if number})
     vocabulary = max(1, math.ceil(sizes["embedding.weight"] / width))
-    if (layers, width, mlp_width) == _RELEASED_SHAPE:
-        # An export cut between two rows would otherwise pass for a smaller vocabulary.
-        vocabulary = max(vocabulary, _RELEASED_VOCABULARY)
 
     frequencies = Rope.plain(_ROPE_THETA, _HEAD_DIM).frequencies
     return DecoderConfig(
