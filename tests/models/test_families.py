@@ -1,0 +1,87 @@
+"""Every family and feature against transformers, on small random models."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import warploom
+from tests.models.harness import ABSENT, IDS, assert_same_logits, edit_config, greedy, logits_of
+from tests.models.tiny import save_tiny
+
+
+def rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, "factor": 4.0} | parameters}
+
+
+ORIGINAL = {"original_max_position_embeddings": 64}
+WINDOW = {"use_sliding_window": True, "sliding_window": 9}
+SLIDING_FIRST = ["sliding_attention", "full_attention"]
+
+CASES = {
+    "llama": ("llama", {}),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {}),
+    "tied head": ("llama", {"tie_word_embeddings": True}),
+    "attention bias": ("llama", {"attention_bias": True}),
+    "mlp bias": ("llama", {"mlp_bias": True}),
+    "bias before the qk norm": ("qwen3", {"attention_bias": True}),
+    "large eps": ("qwen3", {"rms_norm_eps": 0.1}),
+    "one kv head": ("llama", {"num_key_value_heads": 1}),
+    "no shared kv heads": ("llama", {"num_key_value_heads": 4}),
+    "wide heads": ("qwen3", {"head_dim": 64}),
+    "narrow heads": ("mistral", {"head_dim": 10}),
+    "window in all layers": ("mistral", {"sliding_window": 9}),
+    "window in the last layer": ("qwen2", WINDOW | {"max_window_layers": 1}),
+    "window in the first layer": ("qwen3", WINDOW | {"layer_types": SLIDING_FIRST}),
+    "linear rope": ("llama", rope("linear")),
+    "llama3 rope": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)),
+    "yarn": ("qwen2", rope("yarn", **ORIGINAL)),
+    "tuned yarn": ("qwen3", rope("yarn", attention_factor=0.8, beta_fast=4.0, **ORIGINAL)),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_logits_match_transformers(case, device, tmp_path):
+    family, settings = CASES[case]
+    assert_same_logits(tmp_path, save_tiny(tmp_path, family, **settings), device)
+
+
+@pytest.mark.parametrize("case", ["llama", "window in the first layer", "yarn"])
+def test_greedy_decoding_matches_transformers(case, device, tmp_path):
+    family, settings = CASES[case]
+    model = save_tiny(tmp_path, family, **settings)
+    prompt = IDS[:50]  # The answer crosses into a second page.
+    expected = model.generate(torch.tensor([prompt]), max_new_tokens=30, do_sample=False)
+    assert prompt + greedy(warploom.LLM(tmp_path, device), prompt, 30) == expected[0].tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_16_bits_lose_no_more_than_in_transformers(dtype, device, tmp_path):
+    model = save_tiny(tmp_path, "qwen3", dtype, attention_bias=True)
+    exact = logits_of(AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32))
+    llm = warploom.LLM(tmp_path, device)
+    assert llm.dtype == dtype
+    assert (llm.logits(IDS).cpu() - exact).norm() <= (logits_of(model) - exact).norm()
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen2", {"sliding_window": 9, "max_window_layers": 0, "layer_types": None}),
+        ("mistral", {"sliding_window": 9, "layer_types": SLIDING_FIRST}),
+        ("qwen2", {"head_dim": ABSENT} | rope("yarn", **ORIGINAL)),
+        ("mistral", {"head_dim": None} | rope("yarn", **ORIGINAL)),
+    ],
+    ids=["window switched off", "mistral with layer types", "no head_dim", "null head_dim"],
+)
+def test_settings_are_read_as_transformers_reads_them(family, settings, device, tmp_path):
+    save_tiny(tmp_path, family)
+    edit_config(tmp_path, **settings)
+    assert_same_logits(tmp_path, AutoModelForCausalLM.from_pretrained(tmp_path), device)
+
+
+def test_yarn_extends_a_context_that_the_config_leaves_unscaled(device, tmp_path):
+    model = save_tiny(tmp_path, "qwen3", max_position_embeddings=64, **rope("yarn", **ORIGINAL))
+    assert warploom.LLM(tmp_path, device).max_context == 256
+    assert_same_logits(tmp_path, model, device)
