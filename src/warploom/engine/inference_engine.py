@@ -46,7 +46,10 @@ class InferenceEngine:
         """Moves the model. A sequence goes on where it was: its next step rebuilds the cache."""
         target = resolve_device(device)
         if target != self._device and self._runner is not None:
-            self._runner = Runner(move_decoder(self._runner.decoder, target))
+            runner = Runner(move_decoder(self._runner.decoder, target))
+            if self._sequence is not None:
+                self._sequence.lease.release()
+            self._runner = runner
         self._device = target
         return self
 
@@ -88,13 +91,10 @@ class InferenceEngine:
         else:
             sequence = Sequence(checked_ids(given, vocabulary, runner.context), [], random_seed())
             if current is not None:
-                runner.cache.release(current.lease)
+                current.lease.release()
 
-        try:
-            drawn = runner.draw(sequence, params).token
-        except BaseException:
-            runner.cache.release(sequence.lease)  # It may hold a token that was not accepted.
-            raise
+        # If this raises, the cache may hold the new token. The next step overwrites it.
+        drawn = runner.draw(sequence, params).token
         sequence.penalised.append(drawn)
         self._sequence = sequence
         return drawn

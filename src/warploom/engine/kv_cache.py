@@ -3,7 +3,6 @@
 import itertools
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 
 from warploom.models.decoder import Cache, Decoder
@@ -11,17 +10,17 @@ from warploom.runtime.device import free_memory, needs_memory
 
 PAGE_SIZE = 64
 
-_FREE = 0
-_lease_numbers = itertools.count(1)
 
-
-@dataclass
+@dataclass(eq=False)
 class Lease:
     """One sequence's pages, in order, and how many of its tokens they hold."""
 
     pages: list[int] = field(default_factory=list)
-    filled: int = 0
-    number: int = field(default_factory=lambda: next(_lease_numbers))
+    filled: int = 0  # Means nothing while there are no pages.
+
+    def release(self) -> None:
+        """Gives the pages back. One assignment, so any thread or finaliser may, with no lock."""
+        self.pages = []
 
 
 def affordable_context(decoder: Decoder) -> int:
@@ -39,7 +38,8 @@ def _page_bytes(decoder: Decoder) -> int:
 class KVCache:
     """Pages for one whole context, shared by the sequences that are open.
 
-    Each page records its holder and nothing else does, so an interrupt cannot leak one.
+    A page is free unless a lease lists it. With no second record, an interrupt cannot leave two
+    that disagree.
     """
 
     def __init__(self, decoder: Decoder, context: int) -> None:
@@ -54,30 +54,26 @@ class KVCache:
             )
             cos_sin = config.rope.table(context).to(device)
         self.tensors = Cache(keys.unbind(), values.unbind(), cos_sin)
-        self._holders = np.full(self.pages, _FREE)
+        self._leases: list[Lease] = []
 
-    @property
-    def free_pages(self) -> int:
-        return int((self._holders == _FREE).sum())
+    def free_pages(self) -> list[int]:
+        held = set(itertools.chain.from_iterable(lease.pages for lease in self._leases))
+        return [page for page in range(self.pages) if page not in held]
 
-    def reserve(self, lease: Lease, tokens: int) -> Lease:
-        """A lease with room for `tokens`: this one, or an empty one if its pages were taken.
+    def reserve(self, lease: Lease, tokens: int) -> None:
+        """Makes room for `tokens` in a lease of this cache, or in one that has no pages.
 
-        When pages run out, every sequence loses its own, and computes them again at its next step.
+        When pages run out, the sequences that have gone longest without a new one lose theirs,
+        and compute them again at their next step. Only one thread at a time may call this.
         """
-        if lease.pages and self._holders[lease.pages[0] % self.pages] != lease.number:
-            lease = Lease()
         missing = -(-tokens // PAGE_SIZE) - len(lease.pages)
         if missing <= 0:
-            return lease
-        if missing > self.free_pages:
-            assert tokens <= self.pages * PAGE_SIZE
-            self._holders[:] = _FREE
-            return self.reserve(Lease(), tokens)
-        pages = np.flatnonzero(self._holders == _FREE)[:missing]
-        self._holders[pages] = lease.number
-        lease.pages += pages.tolist()
-        return lease
-
-    def release(self, lease: Lease) -> None:
-        self._holders[self._holders == lease.number] = _FREE
+            return
+        assert tokens <= self.pages * PAGE_SIZE
+        if not lease.pages:
+            lease.filled = 0
+        others = [other for other in self._leases if other.pages and other is not lease]
+        self._leases = [*others, lease]
+        while len(free := self.free_pages()) < missing:
+            others.pop(0).release()
+        lease.pages = lease.pages + free[:missing]

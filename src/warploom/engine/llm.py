@@ -91,7 +91,13 @@ class LLM:
         return self._runner.logits(checked_ids(token_ids, self._vocabulary, self.max_context))
 
     def _encode(self, prompt: Prompt) -> list[int]:
-        ids = self._tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        ids = self._tokenizer.encode(prompt) if isinstance(prompt, str) else as_python(prompt)
+        if isinstance(ids, bytes | Mapping) or not isinstance(ids, Iterable):
+            advice = " (messages go to `chat`)" if isinstance(ids, Mapping) else ""
+            raise InputError(
+                f"prompt: expected a string or a list of token ids, "
+                f"got a {type(ids).__name__}{advice}"
+            )
         return checked_ids(ids, self._vocabulary, self.max_context - 1)
 
     def _stream(self, ids: list[int], params: SamplingParams) -> Generator[Completion, None, None]:
@@ -114,7 +120,7 @@ class LLM:
                 if reason is not None:
                     return
         finally:
-            self._runner.cache.release(sequence.lease)
+            sequence.lease.release()
 
 
 def _checked(params: SamplingParams | None) -> SamplingParams:

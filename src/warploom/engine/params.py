@@ -7,6 +7,8 @@ from numbers import Integral
 from warploom.ops.sample import check_setting
 from warploom.runtime.errors import InputError
 
+_FLOAT32_MIN, _FLOAT32_MAX = 2.0**-126, 2.0**127  # The kernels read settings as float32.
+
 
 def check_whole_number(name: str, value: object, low: int | None = None) -> None:
     is_whole = isinstance(value, Integral) and not isinstance(value, bool)
@@ -43,14 +45,19 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         check_whole_number("max_tokens", self.max_tokens, 1)
-        for name in ("temperature", "top_p", "top_k", "repetition_penalty"):
-            check_setting(name, getattr(self, name))
+        check_setting("top_k", self.top_k)
+        for name in ("temperature", "top_p", "repetition_penalty"):
+            check_setting(name, value := getattr(self, name))
+            if value and not _FLOAT32_MIN <= value <= _FLOAT32_MAX:
+                raise InputError(f"{name}: expected a number in float32's range, got {value!r}")
         if self.seed is not None:
             check_whole_number("seed", self.seed)
         if self.logprobs is not None:
             check_whole_number("logprobs", self.logprobs, 0)
         if not all(isinstance(stop, str) and stop for stop in self.stop_strings):
-            raise InputError(f"stop: expected strings that are not empty, got {self.stop!r}")
+            raise InputError(
+                f"stop: expected a string or a list of strings, none empty, got {self.stop!r}"
+            )
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

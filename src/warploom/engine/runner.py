@@ -30,7 +30,10 @@ def random_seed() -> int:
 
 @dataclass(eq=False)
 class Sequence:
-    """All that is needed to go on with a text, on any runner. Both lists only ever grow."""
+    """All that is needed to go on with a text, on any runner.
+
+    Both lists only ever grow. The lease must be released before another runner takes over.
+    """
 
     tokens: list[int]
     penalised: list[int]
@@ -69,8 +72,8 @@ class Runner:
         If this is interrupted, calling it again gives the same result.
         """
         with self._turn, needs_memory("the model's activations", self.decoder.device):
-            tokens = sequence.tokens
-            lease = sequence.lease = self.cache.reserve(sequence.lease, len(tokens))
+            tokens, lease = sequence.tokens, sequence.lease
+            self.cache.reserve(lease, len(tokens))
             lease.filled = min(lease.filled, len(tokens) - 1)
             self._inputs.write(tokens, lease.pages, sequence.seed, params)
             if params.repetition_penalty != 1:
@@ -101,14 +104,15 @@ class Runner:
         with self._turn, needs_memory(what, device, 4 * shape[0] * shape[1]):
             with torch.inference_mode(False):  # The caller may want to change them in place.
                 logits = torch.empty(shape, dtype=torch.float32, device=device)
-            lease = self.cache.reserve(Lease(), len(tokens))
+            lease = Lease()
             try:
+                self.cache.reserve(lease, len(tokens))
                 chunks = logits.split(PREFILL_CHUNK[device.type])
                 for hidden, out in zip(self._prefill(tokens, lease), chunks, strict=True):
                     self.decoder.logits(hidden, out)
                 self._check_finite(logits[-1])  # Also waits, before the pages are given back.
             finally:
-                self.cache.release(lease)
+                lease.release()
             return logits
 
     def _prefill(self, tokens: list[int], lease: Lease) -> Iterator[Tensor]:

@@ -1,9 +1,13 @@
 """Turns generated tokens into pieces of text that never have to be taken back."""
 
+import threading
 from collections.abc import Callable, Sequence
 from os.path import commonprefix
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+
+# Any thread may ask for text. A lock in each stream would keep a Completion from being pickled.
+_spelling = threading.RLock()
 
 
 class TextStream:
@@ -33,8 +37,9 @@ class TextStream:
 
     def text(self, start: int, end: int) -> str:
         """The pieces of tokens `start` to `end - 1`, joined."""
-        for token, last in self._pushed[len(self._pieces) : end]:
-            self._pieces.append(self._cut(self._held + self._spell(token, last), last))
+        with _spelling:
+            for token, last in self._pushed[len(self._pieces) : end]:
+                self._pieces.append(self._cut(self._held + self._spell(token, last), last))
         return "".join(self._pieces[start:end])
 
     def _spell(self, token: int | None, last: bool) -> str:

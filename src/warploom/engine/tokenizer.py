@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import secrets
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,25 @@ Message = Mapping[str, Any]
 
 _CHATML_MARKS = ("<|im_start|>", "<|im_end|>")
 
+# transformers stores `split_special_tokens` on the tokenizer, which several models may share, for
+# the length of a call. Its lazy imports are not safe from threads either.
+_one_thread = threading.RLock()
+
 
 class Tokenizer:
     """`source` is a hub name, a folder, or a tokenizer that transformers has loaded."""
 
     def __init__(self, source: Any, max_tokens: int, plain_chatml: bool = False) -> None:
-        self._source, self._max_tokens, self._plain_chatml = source, max_tokens, plain_chatml
+        if isinstance(source, str | os.PathLike):
+            self._name, self._tokenizer = os.fspath(source), None
+        elif hasattr(source, "apply_chat_template"):
+            self._name, self._tokenizer = source.name_or_path or type(source).__name__, source
+        else:
+            raise InputError(
+                f"tokenizer: expected a hub name, a folder or a transformers tokenizer, "
+                f"got a {type(source).__module__}.{type(source).__name__}"
+            )
+        self._max_tokens, self._plain_chatml = max_tokens, plain_chatml
 
     @property
     def has_chat_format(self) -> bool:
@@ -28,7 +42,7 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """A raw prompt. The names of special tokens count as those tokens."""
         self._check_text(text)
-        ids = self._loaded.encode(text, verbose=False)
+        ids = self._encode(text, add_special=True)
         written_twice = ids[:2] == [self._loaded.bos_token_id] * 2
         return ids[1:] if written_twice and ids != self._encode(text) else ids
 
@@ -39,7 +53,7 @@ class Tokenizer:
         if self._plain_chatml:
             return self._encode_chatml(messages)
         if not self.has_chat_format:
-            raise InputError(f"the tokenizer of {self._source} has no chat template")
+            raise InputError(f"the tokenizer {self._name} has no chat template")
 
         # While the template is applied, a mark hides each special token's name in the messages.
         mark = secrets.token_hex(16)
@@ -59,10 +73,11 @@ class Tokenizer:
             ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
 
-    def _encode(self, text: str, as_text: bool = False) -> list[int]:
-        return self._loaded.encode(
-            text, add_special_tokens=False, split_special_tokens=as_text, verbose=False
-        )
+    def _encode(self, text: str, as_text: bool = False, add_special: bool = False) -> list[int]:
+        with _one_thread:
+            return self._loaded.encode(
+                text, add_special_tokens=add_special, split_special_tokens=as_text, verbose=False
+            )
 
     def _render(self, messages: list[dict[str, Any]]) -> str:
         from jinja2 import TemplateError
@@ -78,9 +93,7 @@ class Tokenizer:
         """XingLing was trained on turns whose parts were encoded one by one."""
         start, end, newline = (self._encode(part) for part in (*_CHATML_MARKS, "\n"))
         if len(start) != 1 or len(end) != 1:
-            raise CheckpointError(
-                f"the tokenizer {self._source} lacks {' or '.join(_CHATML_MARKS)}"
-            )
+            raise CheckpointError(f"the tokenizer {self._name} lacks {' or '.join(_CHATML_MARKS)}")
         ids = []
         for message in messages:
             role, content = (
@@ -115,27 +128,31 @@ class Tokenizer:
         names = sorted((token.content for token in added if token.special), key=len, reverse=True)
         return re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
 
-    @functools.cached_property
+    @property
     def _loaded(self) -> Any:
-        if not isinstance(self._source, str | os.PathLike):
-            return self._source
-        from transformers import AutoTokenizer
+        if self._tokenizer is None:
+            with _one_thread:
+                if self._tokenizer is None:
+                    self._tokenizer = _load(self._name)
+        return self._tokenizer
 
-        folder = Path(self._source).expanduser()
-        advice = "Name another with `tokenizer`, or work with token ids."
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(
-                folder if folder.is_dir() else self._source, trust_remote_code=False
-            )
-        except Exception as error:  # transformers raises errors of many types.
-            cause = " ".join(str(error).split())[:200]
-            raise CheckpointError(
-                f"cannot load a tokenizer from {self._source} ({cause}). {advice}"
-            ) from error
-        # Given a config but no vocabulary, transformers makes up an empty tokenizer.
-        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 2:
-            raise CheckpointError(f"{self._source} holds no tokenizer. {advice}")
-        return tokenizer
+
+def _load(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    folder = Path(name).expanduser()
+    advice = "Name another with `tokenizer`, or work with token ids."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder if folder.is_dir() else name, trust_remote_code=False
+        )
+    except Exception as error:  # transformers raises errors of many types.
+        cause = " ".join(str(error).split())[:200]
+        raise CheckpointError(f"cannot load a tokenizer from {name} ({cause}). {advice}") from error
+    # Given a config but no vocabulary, transformers makes up an empty tokenizer.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 2:
+        raise CheckpointError(f"{name} holds no tokenizer. {advice}")
+    return tokenizer
 
 
 def _check_messages(messages: Sequence[Message]) -> None:

@@ -1,0 +1,122 @@
+"""Bad input gets one line that names the cause, before any work."""
+
+import contextlib
+import math
+
+import pytest
+import torch
+
+from tests.engine.helpers import greedy, pages_held, script, user
+from tests.models.tiny import save_tiny
+from warploom import LLM, CheckpointError, DeviceError, InferenceEngine, InputError, SamplingParams
+
+
+@contextlib.contextmanager
+def refused(message, kind=InputError):
+    with pytest.raises(kind, match=message) as caught:
+        yield
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("method", "argument", "message"),
+    [
+        ("generate", "", "the prompt is empty"),
+        ("generate", [[5], []], "the prompt is empty"),
+        ("stream", [], "the prompt is empty"),
+        ("logits", [], "the prompt is empty"),
+        ("chat", user(""), "the prompt is empty"),
+        ("generate", "x" * 300, "too long: it has 301 tokens"),
+        ("generate", ["x" * 10_000], "too long: it has 10,000 characters"),
+        ("chat", user("x" * 250), "too long"),
+        ("logits", [5] * 257, "too long: it has 257 tokens"),
+        ("generate", [[5], [5, 260]], "id 260 at index 1 is out of range.* 0 to 259"),
+        ("stream", [-1], "id -1 at index 0 is out of range"),
+        ("logits", [2**70], "out of range"),
+        ("generate", [5, 1.0], "expected a token id at index 1, got 1.0"),
+        ("generate", [True], "expected a token id at index 0, got True"),
+        ("generate", None, "expected a string or a list of token ids, got a NoneType"),
+        ("generate", b"Hi", "expected a string or a list of token ids, got a bytes"),
+        ("generate", user("Hi"), "messages go to `chat`"),
+        ("generate", "Hi\udcff", "not valid Unicode at character 2"),
+        ("logits", "Hi", "expected a list of token ids, got a str"),
+        ("chat", "Hi", "messages: expected a list"),
+        ("chat", [], "messages: expected a list"),
+        ("stream", [{"role": "user"}], r"messages\[0\]: expected a dict whose 'content'"),
+        ("chat", [{"role": "narrator", "content": "Hi"}], "template refuses.*no narrators"),
+    ],
+    ids=lambda value: ascii(value)[:24],
+)
+def test_a_bad_prompt(talker, monkeypatch, method, argument, message):
+    started = script(monkeypatch, [1])
+    with refused(message):
+        getattr(LLM(talker, "cpu"), method)(argument)
+    assert started == []
+
+
+BAD_SETTINGS = {
+    "max_tokens": [0, 1.5, None, True],
+    "temperature": [-1, math.nan, math.inf, 1e60, "1"],
+    "top_p": [0, 1.1, 1e-60],
+    "top_k": [-1, 2.5],
+    "repetition_penalty": [0, 1e-60, 1e60],
+    "stop": ["", ["a", ""], [1], 1],
+    "seed": [1.5],
+    "logprobs": [-1, True],
+}
+
+
+@pytest.mark.parametrize(("name", "value"), [(n, v) for n, vs in BAD_SETTINGS.items() for v in vs])
+def test_a_bad_setting(name, value):
+    with refused(f"^{name}: expected .*, got "):
+        SamplingParams(**{name: value})
+
+
+def test_settings_of_the_wrong_type(tiny):
+    with refused("params: expected SamplingParams, got a dict"):
+        LLM(tiny, "cpu").generate([5], {"max_tokens": 1})
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("device", "tpu"),
+        ("device", "cuda:x"),
+        ("dtype", "int8"),
+        ("tokenizer", 5),
+        ("max_context", 1),
+        ("max_context", 4097),
+    ],
+)
+def test_a_bad_option(tiny, name, value):
+    with refused(f"^{name}: expected .*, got "):
+        LLM(tiny, **{name: value})
+
+
+def test_no_cuda(tiny, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert LLM(tiny).device.type == "cpu"
+    for ask in (lambda device: LLM(tiny, device), InferenceEngine, InferenceEngine().to):
+        with refused("'cuda' is not available.*Use device 'cpu'", DeviceError):
+            ask("cuda")
+
+
+def test_a_cache_too_large_for_memory(tmp_path, device, monkeypatch):
+    save_tiny(tmp_path, max_position_embeddings=2**40)
+    with refused("not enough memory.*KV cache.*max_context", DeviceError):
+        LLM(tmp_path, device, max_context=2**40)
+    monkeypatch.setattr("warploom.engine.kv_cache.free_memory", lambda _: 2**20)
+    assert LLM(tmp_path, device).max_context == 1408  # 80% of it, at 576 bytes a token.
+
+
+def test_nan_is_reported_and_does_not_reach_the_next_request(tmp_path, device):
+    model = save_tiny(tmp_path)
+    expected = LLM(tmp_path, device).generate([5, 6], greedy(4))
+    model.model.embed_tokens.weight[7] = math.nan
+    model.save_pretrained(tmp_path)
+    llm = LLM(tmp_path, device)
+    for run in (llm.generate, llm.logits):
+        with refused("output is NaN", CheckpointError):
+            run([7] * 20)
+    assert pages_held(llm) == 0
+    assert llm.generate([5, 6], greedy(4)) == expected

@@ -1,0 +1,25 @@
+"""The scripts in examples/."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+from tests.models.tiny import save_xingling
+
+
+def run_example(monkeypatch, name, *arguments):
+    monkeypatch.setattr("sys.argv", [name, *map(str, arguments)])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / name), run_name="__main__")
+
+
+@pytest.mark.hub
+def test_stream(smollm2, monkeypatch, capsys):
+    run_example(monkeypatch, "stream.py", smollm2)
+    assert "Paris" in capsys.readouterr().out
+
+
+def test_next_token(tmp_path, monkeypatch, capsys):
+    save_xingling(tmp_path, exported=True)
+    run_example(monkeypatch, "next_token.py", tmp_path, 5, 6, 7)
+    assert [0 <= int(token) < 300 for token in capsys.readouterr().out.split()] == [True] * 16
