@@ -1,6 +1,7 @@
 """What a command shows while it loads a model and streams an answer."""
 
 import contextlib
+import io
 import logging
 import sys
 import time
@@ -9,6 +10,7 @@ from collections.abc import Generator
 from warploom.engine.completion import Completion
 from warploom.engine.llm import LLM
 from warploom.engine.params import SamplingParams
+from warploom.runtime.errors import WarploomError
 from warploom.runtime.notices import compile_log
 
 
@@ -38,13 +40,15 @@ def warm_up(llm: LLM) -> None:
 
 def show_answer(stream: Generator[Completion, None, None]) -> str:
     """Prints the text as it comes, then the speed. Returns the text."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # Its encoding may lack a character.
     pieces, times = [], [time.perf_counter()]
     with contextlib.closing(stream):
         for piece in stream:
             times.append(time.perf_counter())
             pieces.append(piece)
-            print(piece.text, end="", flush=True)
-    print(flush=True)
+            _write(piece.text)
+    _write("\n")
 
     speeds = [_speed("prefill", pieces[0].prompt_tokens, times[1] - times[0])]
     if len(pieces) > 1:
@@ -53,6 +57,17 @@ def show_answer(stream: Generator[Completion, None, None]) -> str:
         speeds.append("stopped at the length limit")
     note(" | ".join(speeds))
     return "".join(piece.text for piece in pieces)
+
+
+def _write(text: str) -> None:
+    try:
+        print(text, end="", flush=True)
+    except BrokenPipeError:
+        raise  # The reader has seen enough. typer exits quietly.
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            sys.stdout.close()  # Or Python would try the same write again as it exits.
+        raise WarploomError(f"cannot write the answer: {error.strerror}") from error
 
 
 def _speed(phase: str, tokens: int, seconds: float) -> str:
