@@ -38,19 +38,13 @@ class AbsentDriver:
         return GPUTarget("cuda", self.capability, 32)
 
 
-def main(capability):
-    kernels = {}
-    run = triton.JITFunction.run
-
-    def compile_instead(self, *args, **kwargs):
-        kernel = run(self, *args, **kwargs | {"warmup": True})
-        kernels[kernel.hash] = kernel
-
+def pretend(capability):
     triton.runtime.driver.set_active(AbsentDriver(capability))
-    triton.JITFunction.run = compile_instead
     backends.declines = lambda *_: None
     gpu_kernel.gpu = lambda _: device.Gpu(capability, 132)
 
+
+def main(kernels):
     target = Target("portable", "cpu", torch.bfloat16)
     late = lengths.count_late_compilations(target, lambda: len(kernels))
     for name in NAMES:
@@ -66,10 +60,12 @@ def main(capability):
             "shared": k.metadata.shared,
             "waits": "griddepcontrol.wait" in k.asm["ptx"],
         }
-        for k in kernels.values()
+        for k in kernels
     ]
     print(json.dumps({"kernels": report, "late": late}))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    pretend(int(sys.argv[1]))
+    with gpu_kernel.compile_only() as compiled:
+        main(compiled)

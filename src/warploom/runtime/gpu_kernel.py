@@ -1,11 +1,15 @@
 """Triton kernels: how they are declared and launched, across the Triton versions we support."""
 
 import contextlib
+import inspect
 import logging
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
 import triton
 from torch import Tensor
 
@@ -16,7 +20,7 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 
 Schedule = TypeVar("Schedule")
 
-_compile_only: ContextVar[bool] = ContextVar("compile_only", default=False)
+_compiled_only: ContextVar[set[Any] | None] = ContextVar("compiled_only", default=None)
 _precompiled: set[Hashable] = set()
 
 
@@ -32,19 +36,55 @@ def gpu_kernel(*varying: str) -> Callable[[Callable[..., None]], Callable[..., N
 
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
         jitted = triton.jit(function, do_not_specialize=varying)
+        names = list(inspect.signature(function).parameters)
 
-        def launch(grid: tuple[int, ...], first: Tensor, *args: Any, **constants: Any) -> None:
+        def launch(grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
             if 0 in grid:
                 return
-            overlap = gpu(first.device).capability >= 90
+            overlap = gpu(args[0].device).capability >= 90
             # Triton 3.9 warns unless fusing multiplies and adds is chosen explicitly.
             constants.update(grid=grid, launch_pdl=overlap, enable_fp_fusion=True)
+            if INTERPRETED:
+                jitted.run(*args, warmup=False, **constants)
+                return
             with _announcing() if compile_log.isEnabledFor(logging.INFO) else _SILENT:
-                jitted.run(first, *args, warmup=_compile_only.get(), **constants)
+                kernel = jitted.run(*map(_as_compiled, args), warmup=True, **constants)
+            if (kernels := _compiled_only.get()) is not None:
+                kernels.add(kernel)
+            else:
+                kernel[(*grid, 1, 1)](*args, *[constants[name] for name in names[len(args) :]])
 
         return launch
 
     return decorate
+
+
+@dataclass(frozen=True)
+class _Unaligned:
+    """Stands in for a tensor while Triton chooses the code for it."""
+
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return 1
+
+
+def _as_compiled(argument: Any) -> Any:
+    """A tensor with unaligned rows is never aligned, so that its slices share one kernel."""
+    if isinstance(argument, Tensor) and math.gcd(*argument.stride()[:-1]) * argument.itemsize % 16:
+        return _Unaligned(argument.dtype)
+    return argument
+
+
+@contextlib.contextmanager
+def compile_only() -> Iterator[set[Any]]:
+    """Launches inside compile, and run nothing. Gives the compiled kernels."""
+    kernels = _compiled_only.get()
+    token = _compiled_only.set(kernels := set() if kernels is None else kernels)
+    try:
+        yield kernels
+    finally:
+        _compiled_only.reset(token)
 
 
 def run_schedule(
@@ -56,12 +96,9 @@ def run_schedule(
     a graph capture, on the compiler. `key` holds whatever else decides the compiled code.
     """
     if not INTERPRETED and key not in _precompiled:
-        token = _compile_only.set(True)
-        try:
+        with compile_only():
             for schedule in others:
                 launch(schedule)
-        finally:
-            _compile_only.reset(token)
         _precompiled.add(key)
     launch(chosen)
 

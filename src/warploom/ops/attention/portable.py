@@ -184,23 +184,24 @@ def _attend(
 def _locate(
     block: tl.tensor, cu_seqlens_q: tl.tensor | None, batch: tl.tensor, q_length: tl.tensor,
     GROUP: tl.constexpr, BLOCK_M: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
+) -> tl.tuple:  # fmt: skip
     """A block's request and first row; the request's batch index, first token and length in q."""
     zero = tl.zeros([], tl.int64)
     if cu_seqlens_q is None:
         blocks = tl.cdiv(q_length * GROUP, BLOCK_M)
         request = (block // blocks).to(tl.int64)
         return request, block % blocks * BLOCK_M, request, zero, q_length
-    request, beyond = zero, zero + batch
-    while beyond - request > 1:
-        middle = (request + beyond) // 2
-        reached = tl.load(cu_seqlens_q + middle).to(tl.int64) * GROUP // BLOCK_M + middle
-        request = tl.where(reached <= block, middle, request)
-        beyond = tl.where(reached <= block, beyond, middle)
-    start = tl.load(cu_seqlens_q + request).to(tl.int64)
-    within = (block - (start * GROUP // BLOCK_M + request)).to(tl.int32)
-    length = (tl.load(cu_seqlens_q + request + 1) - start).to(tl.int32)
-    return request, within * BLOCK_M, zero, start, length
+    else:
+        request, beyond = zero, zero + batch
+        while beyond - request > 1:
+            middle = (request + beyond) // 2
+            reached = tl.load(cu_seqlens_q + middle).to(tl.int64) * GROUP // BLOCK_M + middle
+            request = tl.where(reached <= block, middle, request)
+            beyond = tl.where(reached <= block, beyond, middle)
+        start = tl.load(cu_seqlens_q + request).to(tl.int64)
+        within = (block - (start * GROUP // BLOCK_M + request)).to(tl.int32)
+        length = (tl.load(cu_seqlens_q + request + 1) - start).to(tl.int32)
+        return request, within * BLOCK_M, zero, start, length
 
 
 @gpu_kernel("splits", "q_length")

@@ -1,8 +1,7 @@
 """`linear` in Triton.
 
-One row of x is bound by memory: `_matvec` gives each program a few whole weight rows, and
-prefetches them while the kernels ahead finish. More rows go to tensor cores in `_matmul`, whose
-tiles grow with the row count.
+One row of x is bound by memory: `_matvec` gives each program two whole weight rows. More rows go
+to tensor cores in `_matmul`, whose tiles grow with the row count.
 """
 
 from typing import NamedTuple
@@ -12,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from warploom.primitives.gpu.arithmetic import dot, load_wide, store_narrow
-from warploom.primitives.gpu.overlap import prefetch, wait_for_inputs
+from warploom.primitives.gpu.overlap import wait_for_inputs
 from warploom.runtime.gpu_kernel import dtypes_of, gpu_kernel, run_schedule
 
 
@@ -32,6 +31,10 @@ SCHEDULES: dict[float, Tiles | None] = {
     float("inf"): Tiles(128, 128, 128, 8, 3),
 }
 
+# The best tile of a sweep on an H200, for a decode step at XingLing's shape: 569 us, against 666
+# with 4 x 512. Prefetching the weights into L2 before `wait_for_inputs` made the step 35 us slower.
+_MATVEC_COLUMNS, _MATVEC_DEPTH = 2, 1024
+
 
 def run(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
     (rows, depth), columns = x.shape, weight.shape[0]
@@ -39,8 +42,9 @@ def run(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
 
     def launch(tiles: Tiles | None) -> None:
         if tiles is None:
-            constants = _matvec_constants(columns, depth)
-            _matvec((triton.cdiv(columns, constants["BLOCK_N"]),), *operands, depth, **constants)
+            steps = min(max(triton.cdiv(depth, _MATVEC_DEPTH), 1), 8)
+            grid = (triton.cdiv(columns, _MATVEC_COLUMNS),)
+            _matvec(grid, *operands, depth, _MATVEC_COLUMNS, _MATVEC_DEPTH, steps)
             return
         _matmul(
             (triton.cdiv(rows, tiles.rows) * triton.cdiv(columns, tiles.columns),),
@@ -56,38 +60,24 @@ def run(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
         run_schedule(launch, chosen, SCHEDULES.values(), key)
 
 
-def _matvec_constants(columns: int, depth: int) -> dict[str, int]:
-    return {
-        "BLOCK_N": 8,
-        "BLOCK_K": 512,
-        "PREFETCH": 2048,
-        "STEP": 64,
-        "EARLY": False,
-        "num_warps": 4,
-    }
-
-
-@gpu_kernel("out")
+@gpu_kernel()
 def _matvec(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor | None, out: tl.tensor,
     weight_stride: tl.tensor, columns: tl.tensor, DEPTH: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr, PREFETCH: tl.constexpr, STEP: tl.constexpr, EARLY: tl.constexpr,
+    BLOCK_K: tl.constexpr, STEPS: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     weight_rows = weight + tl.minimum(column, columns - 1).to(tl.int64)[:, None] * weight_stride
-    if DEPTH > 0 and PREFETCH > 0:
-        prefetch(
-            weight_rows + tl.minimum(tl.arange(0, PREFETCH // STEP) * STEP, DEPTH - 1)[None, :]
-        )
-    wait_for_inputs(NEXT_STARTS_EARLY=EARLY)
+    wait_for_inputs()
 
     if bias is not None:
         offset = load_wide(bias + column, column < columns)
     sums = tl.zeros([BLOCK_N, BLOCK_K], tl.float32)
-    for start in tl.range(0, DEPTH, BLOCK_K, loop_unroll_factor=4):
-        k = start + tl.arange(0, BLOCK_K)[None, :]
-        w = tl.load(weight_rows + k, k < DEPTH, other=0.0, eviction_policy="evict_first")
-        sums += w.to(tl.float32) * load_wide(x + k, k < DEPTH)
+    for start in range(0, DEPTH, STEPS * BLOCK_K):
+        for step in tl.static_range(STEPS):  # Unrolled, so that these loads are in flight together.
+            k = start + step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+            w = tl.load(weight_rows + k, k < DEPTH, other=0.0, eviction_policy="evict_first")
+            sums += w.to(tl.float32) * load_wide(x + k, k < DEPTH)
     result = tl.sum(sums, 1)
     if bias is not None:
         result += offset

@@ -23,7 +23,8 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         bits = x.to(tl.uint32, bitcast=True)
         bits = tl.where(x == x, bits + 0x7FFF + ((bits >> 16) & 1), 0x7FC00000)
         return (bits >> 16).to(tl.uint16).to(dtype, bitcast=True)
-    return x.to(dtype)
+    else:
+        return x.to(dtype)
 
 
 @triton.jit

@@ -18,7 +18,7 @@ def wait_for_inputs(NEXT_STARTS_EARLY: tl.constexpr = True) -> None:
     """Waits until earlier kernels have finished, and lets the next kernel start.
 
     By default the next one starts even before the wait is over, so that a chain of small kernels
-    is resident, and the product behind it is prefetching, while the product ahead still runs.
+    is already resident when its turn comes.
     """
     if not INTERPRETED and cuda_capability_geq(9, 0):
         if NEXT_STARTS_EARLY:

@@ -1,0 +1,37 @@
+"""Machines unlike this one, each as a process of its own."""
+
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+
+
+def python(*arguments, **environment):
+    done = subprocess.run(
+        [sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
+    return done.stdout
+
+
+def test_the_cpu_needs_no_triton_and_importing_needs_no_compiler():
+    program = """
+import sys
+sys.modules["triton"] = None
+import torch, warploom
+warploom.LLM
+assert "numba" not in sys.modules and "transformers" not in sys.modules
+print(warploom.linear(torch.ones(1, 3), torch.ones(2, 3)).tolist())
+"""
+    assert python("-c", program).strip() == "[[3.0, 3.0]]"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 processor")
+def test_the_avx2_code_is_right(pytestconfig):
+    avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+    lanes = python("-c", "from warploom.primitives.cpu.vector import LANES; print(LANES)", **avx2)
+    assert int(lanes) == 16
+    files = [pytestconfig.rootpath / f"tests/ops/test_{name}.py" for name in ("backends", "sample")]
+    assert " passed" in python("-m", "pytest", "-q", "-k", "cpu-bfloat16", *files, **avx2)
