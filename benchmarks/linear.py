@@ -1,0 +1,29 @@
+"""`linear` in bf16 against torch: cuBLAS on a GPU, oneDNN on the CPU."""
+
+import functools
+
+import torch
+
+import warploom
+from benchmarks.report import Report
+
+# Columns and depth: Llama-3.1-8B's QKV and down products, and SmolLM2's gate-up and down.
+SHAPES = {"cuda": [(6144, 4096), (4096, 14336)], "cpu": [(3072, 576), (576, 1536)]}
+ROWS = {"cuda": [1, 16, 200, 4096], "cpu": [1, 4, 35, 256]}
+
+
+def main():
+    report = Report("linear", __doc__)
+
+    def make(rows, columns, depth):
+        return {"x": report.randn(rows, depth), "weight": report.randn(columns, depth)}
+
+    contenders = {"warploom": warploom.linear, "torch": lambda x, weight: torch.mm(x, weight.T)}
+    for columns, depth in SHAPES[report.device]:
+        for rows in ROWS[report.device]:
+            maker = functools.partial(make, rows, columns, depth)
+            report.race(f"{rows} x {depth} -> {columns}", maker, contenders)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""A benchmark's command line, its check of results, and its table and JSON file."""
+
+import argparse
+import datetime
+import json
+import platform
+import re
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from benchmarks import timer
+
+
+class Report:
+    """Collects rows, prints each as it comes, and keeps `results/<name>-<device>.json` current."""
+
+    def __init__(self, name, description, unit="us"):
+        parser = argparse.ArgumentParser(description=description)
+        default = "cuda" if torch.cuda.is_available() else "cpu"
+        parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
+        parser.add_argument("--threads", type=int, default=2, help="CPU threads of all contenders")
+        parser.add_argument("--out", type=Path, default=Path(__file__).with_name("results"))
+        options = parser.parse_args()
+        torch.set_num_threads(options.threads)
+        torch.manual_seed(0)
+        self.device = options.device
+        self._path = options.out / f"{name}-{self.device}.json"
+        self._content = {"unit": unit, **_environment(self.device), "rows": []}
+        print(f"{name} on {self._content['hardware']}, in {unit}")
+
+    def add(self, case, figures):
+        figures = {name: float(f"{value:.4g}") for name, value in figures.items()}
+        self._content["rows"].append({"case": case, **figures})
+        self._path.write_text(json.dumps(self._content, indent=1) + "\n")
+        print(f"{case:40}", *(f"{name} {value:<8g}" for name, value in figures.items()), flush=True)
+
+    def race(self, case, make, contenders, expected=None, tolerance=0.02):
+        """Checks every contender against `expected`, by default the last one, then times them."""
+        inputs = timer.cold_inputs(make)
+        expected = (expected or [*contenders.values()][-1])(**inputs[0])
+        for name, function in contenders.items():
+            check(f"{case}: {name}", function(**inputs[0]), expected, tolerance)
+        self.add(case, timer.microseconds(contenders, inputs, self.device))
+
+    def randn(self, *shape):
+        return torch.randn(shape, device=self.device, dtype=torch.bfloat16)
+
+
+def check(what, actual, expected, tolerance):
+    """Stops the benchmark unless every row's error is within `tolerance` of the row's size."""
+    actual, expected = actual.float().reshape(expected.shape), expected.float()
+    error, size = (actual - expected).norm(dim=-1), expected.norm(dim=-1)
+    if not (error <= tolerance * size).all():
+        raise SystemExit(f"{what} is wrong: a row is off by {(error / size).max():.3g}")
+
+
+def _environment(device):
+    packages = ("torch", "triton" if device == "cuda" else "numba", "transformers")
+    return {
+        "hardware": torch.cuda.get_device_name() if device == "cuda" else _processor(),
+        "date": str(datetime.date.today()),
+        "versions": {package: metadata.version(package) for package in packages},
+    }
+
+
+def _processor():
+    facts = Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else ""
+    name = match[1] if (match := re.search(r"model name\s*: (.*)", facts)) else platform.machine()
+    return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"

@@ -1,0 +1,43 @@
+"""`sample` over 120,832 float32 logits a row, against sorting in torch. Both get the same noise."""
+
+import functools
+
+import torch
+
+import warploom
+from benchmarks.report import Report
+
+VOCABULARY = 120_832
+SETTINGS = {"temperature": (0, 1.0), "top-p 0.9": (0, 0.9), "top-k 20, top-p 0.9": (20, 0.9)}
+
+
+def make(device, batch):
+    logits = 3 * torch.randn(batch, VOCABULARY, device=device)
+    return {"logits": logits, "noise": -torch.empty_like(logits).exponential_().log()}
+
+
+def by_sorting(logits, noise, temperature, top_k, top_p):
+    scores = logits / temperature
+    if top_p == 1:
+        return (scores + noise).argmax(1)
+    ranked, order = scores.topk(top_k) if top_k else scores.sort(descending=True)
+    shares = ranked.softmax(1)
+    ranked = ranked.masked_fill(shares.cumsum(1) - shares >= top_p, -torch.inf)
+    return order.gather(1, (ranked + noise.gather(1, order)).argmax(1, keepdim=True))[:, 0]
+
+
+def main():
+    report = Report("sample", __doc__)
+    for name, (top_k, top_p) in SETTINGS.items():
+        settings = {"temperature": 0.8, "top_k": top_k, "top_p": top_p}
+        contenders = {
+            "warploom": functools.partial(warploom.sample, **settings),
+            "torch": functools.partial(by_sorting, **settings),
+        }
+        for batch in (1, 64 if report.device == "cuda" else 8):
+            maker = functools.partial(make, report.device, batch)
+            report.race(f"{name}, batch {batch}", maker, contenders, tolerance=0)
+
+
+if __name__ == "__main__":
+    main()
