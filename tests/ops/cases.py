@@ -4,14 +4,12 @@ Inputs are views with odd strides where the contract allows it, and outputs and 
 start as NaN.
 """
 
-import functools
-import itertools
-from collections.abc import Callable
-from typing import NamedTuple
-
 import torch
 
 import warploom
+from tests.ops import attention_cases
+from tests.ops.attention_cases import dense, offsets, packed, paged  # noqa: F401
+from tests.ops.harness import cases_of
 
 
 def embed(t, tokens, width):
@@ -62,76 +60,9 @@ def rope_store_kv(t, slots, heads, head_dim, value_dim=None, page_size=4, norm_f
     return kwargs | norms | {"norm_first": norm_first, "eps": 1e-2}
 
 
-def offsets(t, lengths):
-    return t.tensor([0, *itertools.accumulate(lengths)])
-
-
-def dense(t, batch, q_len, kv_len, heads=(4, 2), head_dim=64, value_dim=None, **options):
-    return {
-        "q": t.randn(batch, heads[0], q_len, head_dim).transpose(1, 2),
-        "k": t.randn(batch, kv_len + 1, heads[1], head_dim)[:, 1:],
-        "v": t.randn(batch, kv_len, heads[1], value_dim or head_dim),
-        "out": t.nan(batch, heads[0], q_len, value_dim or head_dim).transpose(1, 2),
-        "return_lse": True,
-        **options,
-    }
-
-
-def packed(t, q_lens, kv_lens=None, heads=(4, 2), head_dim=64, **options):
-    q, k, v = t.randn(sum(q_lens), heads[0] + 2 * heads[1], head_dim).split([*heads, heads[1]], 1)
-    if kv_lens is not None:
-        k, v = t.randn(2, sum(kv_lens), heads[1], head_dim)
-        options["cu_seqlens_k"] = offsets(t, kv_lens)
-    return {"q": q, "k": k, "v": v, "cu_seqlens_q": offsets(t, q_lens), **options}
-
-
-def paged(t, q_lens, kv_lens, heads=(4, 2), head_dim=64, page_size=16, **options):
-    """`q_lens` is one count for all requests, or a list that becomes offsets."""
-    used = [-(-length // page_size) for length in kv_lens]
-    order = torch.randperm(sum(used) + 2)
-    cache = torch.full((len(order), 2, heads[1], page_size, head_dim), torch.nan).transpose(2, 3)
-    table = torch.full((len(kv_lens), max(used, default=0) + 1), 10**9)  # Far out of range.
-    for row, pages, length in zip(table, order[2:].split(used), kv_lens, strict=True):
-        row[: len(pages)], key = pages, torch.arange(length)
-        cache[row[key // page_size], :, key % page_size] = torch.randn(
-            length, 2, heads[1], head_dim
-        )
-    k_cache, v_cache = cache.to(t.device, t.dtype).unbind(1)
-    if isinstance(q_lens, list):
-        options["cu_seqlens_q"] = offsets(t, q_lens)
-    tokens = sum(q_lens) if isinstance(q_lens, list) else q_lens * len(kv_lens)
-    return {
-        "q": t.randn(tokens, heads[0] + 1, head_dim)[:, 1:], "k_cache": k_cache, "v_cache": v_cache,
-        "page_table": t.tensor(table), "kv_lens": t.tensor(kv_lens), "return_lse": True, **options,
-    }  # fmt: skip
-
-
-class Case(NamedTuple):
-    name: str
-    operator: Callable
-    make: Callable
-
-    def __str__(self):
-        return self.name
-
-
-def _cases(operator, make, **variants):
-    return [
-        Case(f"{operator.__name__}-{name}", operator, functools.partial(_call, make, arguments))
-        for name, arguments in variants.items()
-    ]
-
-
-def _call(make, arguments, target):
-    *args, last = arguments
-    return make(target, *args, **last) if isinstance(last, dict) else make(target, *arguments)
-
-
-CAUSAL = {"causal": True}
-
 CASES = [
-    *_cases(warploom.embed, embed, none=(0, 8), narrow=(5, 7), wide=(3, 1100)),
-    *_cases(
+    *cases_of(warploom.embed, embed, none=(0, 8), narrow=(5, 7), wide=(3, 1100)),
+    *cases_of(
         warploom.linear,
         linear,
         no_rows=(0, 8, 16),
@@ -150,7 +81,7 @@ CASES = [
         aligned=(300, 256, 448),
         many_bands=(1160, 130, 24),
     ),
-    *_cases(
+    *cases_of(
         warploom.rms_norm,
         rms_norm,
         none=(0, 64),
@@ -161,7 +92,7 @@ CASES = [
         wide=(2, 17000),
         wide_residual=(2, 8193, {"residual": True}),
     ),
-    *_cases(
+    *cases_of(
         warploom.silu_mul,
         silu_mul,
         none=(0, 8),
@@ -169,7 +100,7 @@ CASES = [
         ragged=(5, 1025),
         extreme=(3, 256, 50),
     ),
-    *_cases(
+    *cases_of(
         warploom.rope_store_kv,
         rope_store_kv,
         none=([], (2, 1), 64),
@@ -179,45 +110,7 @@ CASES = [
         norm_last=([2, 9], (2, 1), 256, {"norm_first": False}),
         odd_sizes=([4, 1], (1, 1), 2, {"value_dim": 33, "page_size": 1}),
     ),
-    *_cases(
-        warploom.attention,
-        dense,
-        no_batch=(0, 3, 3),
-        no_keys=(2, 3, 0),
-        full=(2, 70, 130),
-        causal=(1, 200, 200, CAUSAL),
-        causal_end_aligned=(2, 65, 129, CAUSAL),
-        queries_over_one_key=(1, 34, 1, CAUSAL),
-        window=(1, 150, 190, CAUSAL | {"window": 70}),
-        window_of_one=(1, 20, 20, CAUSAL | {"window": 1}),
-        decode_split=(1, 1, 700, CAUSAL),
-        odd_dims=(1, 40, 50, {"heads": (3, 1), "head_dim": 5, "value_dim": 37, "scale": 0.9}),
-        dim_256=(1, 70, 70, CAUSAL | {"heads": (1, 1), "head_dim": 256}),
-        dim_192_128=(1, 9, 80, {"heads": (2, 2), "head_dim": 192, "value_dim": 128}),
-    ),
-    *_cases(
-        warploom.attention,
-        packed,
-        ragged=([1, 0, 130, 63, 17], CAUSAL),
-        ragged_wrong_hint=([1, 0, 130, 63, 17], CAUSAL | {"max_seqlen_q": 1}),
-        ragged_cross=([5, 70, 3], [90, 2, 0], {"return_lse": True}),
-    ),
-    *_cases(
-        warploom.paged_attention,
-        paged,
-        decode=(1, [13, 32, 48, 96]),
-        decode_empty_request=(1, [5, 9, 17, 0]),
-        decode_split=(1, [1000, 3], {"heads": (8, 1), "head_dim": 128, "page_size": 64}),
-        decode_ratio_7=(1, [77], {"heads": (14, 2), "head_dim": 96, "page_size": 1}),
-        decode_ratio_40=(1, [77, 5], {"heads": (40, 1), "head_dim": 32, "page_size": 7}),
-        decode_window=(1, [500, 40], {"window": 100}),
-        drafts=(4, [4, 130]),
-        drafts_ragged=(list(range(1, 9)), [1, 70, 3, 64, 65, 6, 200, 16]),
-        chunk=(100, [260], {"heads": (9, 3), "page_size": 64}),
-        chunk_window=(100, [260], {"window": 33}),
-        mixed=([1, 90, 1, 0], [50, 200, 1, 9]),
-        not_causal=(3, [2, 100], {"causal": False}),
-    ),
+    *attention_cases.CASES,
 ]
 
 BY_NAME = {case.name: case for case in CASES}

@@ -1,6 +1,8 @@
 """What operator tests share: where a backend runs, random inputs, and the one tolerance."""
 
+import functools
 import importlib.util
+from collections.abc import Callable
 from typing import NamedTuple
 
 import pytest
@@ -45,6 +47,28 @@ def targets(*dtypes, backends=("reference", "cpu", "portable")):
             target = Target(backend, TRITON_DEVICE if is_triton else "cpu", dtype)
             params.append(pytest.param(target, id=str(target), marks=[no_triton] * is_triton))
     return pytest.mark.parametrize("target", params)
+
+
+class Case(NamedTuple):
+    name: str
+    operator: Callable
+    make: Callable
+
+    def __str__(self):
+        return self.name
+
+
+def cases_of(operator, make, **variants):
+    """A case for each variant: `make`'s arguments, with any keywords in a last dict."""
+    return [
+        Case(f"{operator.__name__}-{name}", operator, functools.partial(_call, make, arguments))
+        for name, arguments in variants.items()
+    ]
+
+
+def _call(make, arguments, target):
+    *args, last = arguments
+    return make(target, *args, **last) if isinstance(last, dict) else make(target, *arguments)
 
 
 def in_float64(kwargs):

@@ -1,0 +1,101 @@
+"""The attention cases that every backend runs. Each maker returns a call's keyword arguments.
+
+Inputs are views with odd strides where the contract allows it, and outputs and unused cache slots
+start as NaN.
+"""
+
+import itertools
+
+import torch
+
+import warploom
+from tests.ops.harness import cases_of
+
+
+def offsets(t, lengths):
+    return t.tensor([0, *itertools.accumulate(lengths)])
+
+
+def dense(t, batch, q_len, kv_len, heads=(4, 2), head_dim=64, value_dim=None, **options):
+    return {
+        "q": t.randn(batch, heads[0], q_len, head_dim).transpose(1, 2),
+        "k": t.randn(batch, kv_len + 1, heads[1], head_dim)[:, 1:],
+        "v": t.randn(batch, kv_len, heads[1], value_dim or head_dim),
+        "out": t.nan(batch, heads[0], q_len, value_dim or head_dim).transpose(1, 2),
+        "return_lse": True,
+        **options,
+    }
+
+
+def packed(t, q_lens, kv_lens=None, heads=(4, 2), head_dim=64, **options):
+    q, k, v = t.randn(sum(q_lens), heads[0] + 2 * heads[1], head_dim).split([*heads, heads[1]], 1)
+    if kv_lens is not None:
+        k, v = t.randn(2, sum(kv_lens), heads[1], head_dim)
+        options["cu_seqlens_k"] = offsets(t, kv_lens)
+    return {"q": q, "k": k, "v": v, "cu_seqlens_q": offsets(t, q_lens), **options}
+
+
+def paged(t, q_lens, kv_lens, heads=(4, 2), head_dim=64, page_size=16, **options):
+    """`q_lens` is one count for all requests, or a list that becomes offsets."""
+    used = [-(-length // page_size) for length in kv_lens]
+    order = torch.randperm(sum(used) + 2)
+    cache = torch.full((len(order), 2, heads[1], page_size, head_dim), torch.nan).transpose(2, 3)
+    table = torch.full((len(kv_lens), max(used, default=0) + 1), 10**9)  # Far out of range.
+    for row, pages, length in zip(table, order[2:].split(used), kv_lens, strict=True):
+        row[: len(pages)], key = pages, torch.arange(length)
+        cache[row[key // page_size], :, key % page_size] = torch.randn(
+            length, 2, heads[1], head_dim
+        )
+    k_cache, v_cache = cache.to(t.device, t.dtype).unbind(1)
+    if isinstance(q_lens, list):
+        options["cu_seqlens_q"] = offsets(t, q_lens)
+    tokens = sum(q_lens) if isinstance(q_lens, list) else q_lens * len(kv_lens)
+    return {
+        "q": t.randn(tokens, heads[0] + 1, head_dim)[:, 1:], "k_cache": k_cache, "v_cache": v_cache,
+        "page_table": t.tensor(table), "kv_lens": t.tensor(kv_lens), "return_lse": True, **options,
+    }  # fmt: skip
+
+
+CAUSAL = {"causal": True}
+
+CASES = [
+    *cases_of(
+        warploom.attention,
+        dense,
+        no_batch=(0, 3, 3),
+        no_keys=(2, 3, 0),
+        full=(2, 70, 130),
+        causal=(1, 200, 200, CAUSAL),
+        causal_end_aligned=(2, 65, 129, CAUSAL),
+        queries_over_one_key=(1, 34, 1, CAUSAL),
+        window=(1, 150, 190, CAUSAL | {"window": 70}),
+        window_of_one=(1, 20, 20, CAUSAL | {"window": 1}),
+        decode_split=(1, 1, 700, CAUSAL),
+        odd_dims=(1, 40, 50, {"heads": (3, 1), "head_dim": 5, "value_dim": 37, "scale": 0.9}),
+        dim_256=(1, 70, 70, CAUSAL | {"heads": (1, 1), "head_dim": 256}),
+        dim_192_128=(1, 9, 80, {"heads": (2, 2), "head_dim": 192, "value_dim": 128}),
+    ),
+    *cases_of(
+        warploom.attention,
+        packed,
+        ragged=([1, 0, 130, 63, 17], CAUSAL),
+        ragged_wrong_hint=([1, 0, 130, 63, 17], CAUSAL | {"max_seqlen_q": 1}),
+        ragged_cross=([5, 70, 3], [90, 2, 0], {"return_lse": True}),
+    ),
+    *cases_of(
+        warploom.paged_attention,
+        paged,
+        decode=(1, [13, 32, 48, 96]),
+        decode_empty_request=(1, [5, 9, 17, 0]),
+        decode_split=(1, [1000, 3], {"heads": (8, 1), "head_dim": 128, "page_size": 64}),
+        decode_ratio_7=(1, [77], {"heads": (14, 2), "head_dim": 96, "page_size": 1}),
+        decode_ratio_40=(1, [77, 5], {"heads": (40, 1), "head_dim": 32, "page_size": 7}),
+        decode_window=(1, [500, 40], {"window": 100}),
+        drafts=(4, [4, 130]),
+        drafts_ragged=(list(range(1, 9)), [1, 70, 3, 64, 65, 6, 200, 16]),
+        chunk=(100, [260], {"heads": (9, 3), "page_size": 64}),
+        chunk_window=(100, [260], {"window": 33}),
+        mixed=([1, 90, 1, 0], [50, 200, 1, 9]),
+        not_causal=(3, [2, 100], {"causal": False}),
+    ),
+]
