@@ -9,6 +9,8 @@ from torch import Tensor
 from warploom.runtime.errors import InputError
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
 INDICES = (torch.int32, torch.int64)
 MAX_HEAD_DIM = 256
 

@@ -75,7 +75,7 @@ def _transpose(_context: Any, source: Any, stride: Any, panel: Any) -> Any:
             return builder.bitcast(builder.gep(base, [at]), register.as_pointer())
 
         starts = [builder.mul(args[1], I64(row)) for row in range(_SIDE)]
-        rows = [builder.load(address(args[0], at, source.stored), align=2) for at in starts]
+        rows = [builder.load(address(args[0], at, source.stored), align=1) for at in starts]
         rows = [widen(builder, row, source.element) for row in rows]
         for _ in range(_SIDE.bit_length() - 1):
             pairs = zip(rows[:half], rows[half:], strict=True)

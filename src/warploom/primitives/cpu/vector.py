@@ -137,7 +137,7 @@ def load(_context: Any, pointer: Any, at: Any) -> Any:
     """pointer[at : at + LANES]"""
 
     def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
-        stored = builder.load(_vector_address(builder, pointer, *args), align=2)
+        stored = builder.load(_vector_address(builder, pointer, *args), align=1)
         return widen(builder, stored, pointer.element)
 
     return _vector(pointer, types.int64), emit
@@ -149,7 +149,7 @@ def store(_context: Any, pointer: Any, at: Any, x: Any) -> Any:
 
     def emit(context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
         address = _vector_address(builder, pointer, *args[:2])
-        builder.store(narrow(builder, args[2], pointer.element), address, align=2)
+        builder.store(narrow(builder, args[2], pointer.element), address, align=1)
         return context.get_dummy_value()
 
     return types.none(pointer, types.int64, _vector), emit

@@ -1,9 +1,10 @@
 """The Numba type of a tensor inside a CPU kernel: a pointer that knows its torch dtype.
 
 `p + n` moves it by n elements. `p[i]` reads any float as float32 and any integer as int64, and
-`p[i] = value` rounds to nearest even. Nothing checks bounds.
+`p[i] = value` rounds to nearest even, saturating in FP8. Nothing checks bounds.
 """
 
+import functools
 import operator
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,16 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-F32, I16, I32, I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
+from warploom.runtime.checks import FP8
+
+F32 = ir.FloatType()
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+
+# FP8 has 3 of float32's 23 fraction bits, and an exponent bias of 7 where float32 has 127.
+_FP8_DROPPED_BITS = 20
+_FP8_REBIAS = (127 - 7) << 3
+_FP8_FIRST_NORMAL, _FP8_LARGEST, _FP8_NAN, _FP8_SIGN = 0x08, 0x7E, 0x7F, 0x80
+_FP8_SUBNORMAL_STEP = 2.0**-9
 
 
 class Pointer(types.Type):
@@ -45,7 +55,7 @@ def _like(value: ir.Value, element: ir.Type) -> ir.Type:
     return ir.VectorType(element, value.type.count) if is_vector else element
 
 
-def _constant(like: ir.Value, number: int) -> ir.Constant:
+def _constant(like: ir.Value, number: float) -> ir.Constant:
     is_vector = isinstance(like.type, ir.VectorType)
     return ir.Constant(like.type, [number] * like.type.count if is_vector else number)
 
@@ -58,6 +68,8 @@ def widen(builder: ir.IRBuilder, stored: ir.Value, dtype: torch.dtype) -> ir.Val
     if dtype == torch.float16:
         half = builder.bitcast(stored, _like(stored, ir.HalfType()))
         return builder.fpext(half, _like(stored, F32))
+    if dtype == FP8:
+        return _widen_fp8(builder, stored)
     return stored if dtype == torch.float32 else builder.sext(stored, I64)
 
 
@@ -73,7 +85,43 @@ def narrow(builder: ir.IRBuilder, value: ir.Value, dtype: torch.dtype) -> ir.Val
     if dtype == torch.float16:
         half = builder.fptrunc(value, _like(value, ir.HalfType()))
         return builder.bitcast(half, _like(value, I16))
+    if dtype == FP8:
+        return _narrow_fp8(builder, value)
     return value if dtype == torch.float32 else builder.trunc(value, ir.IntType(8 * dtype.itemsize))
+
+
+def _widen_fp8(builder: ir.IRBuilder, stored: ir.Value) -> ir.Value:
+    """No float32 subnormal arises on the way: they are slow, and a thread may flush them."""
+    bits = builder.zext(stored, _like(stored, I32))
+    word = functools.partial(_constant, bits)
+    code = builder.and_(bits, word(_FP8_SIGN - 1))
+    normal = builder.shl(builder.add(code, word(_FP8_REBIAS)), word(_FP8_DROPPED_BITS))
+    steps = builder.sitofp(code, _like(stored, F32))
+    subnormal = builder.fmul(steps, _constant(steps, _FP8_SUBNORMAL_STEP))
+    is_subnormal = builder.icmp_signed("<", code, word(_FP8_FIRST_NORMAL))
+    size = builder.select(is_subnormal, builder.bitcast(subnormal, bits.type), normal)
+    size = builder.select(builder.icmp_signed("==", code, word(_FP8_NAN)), word(0x7FC00000), size)
+    sign = builder.shl(builder.xor(bits, code), word(24))
+    return builder.bitcast(builder.or_(size, sign), steps.type)
+
+
+def _narrow_fp8(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    bits = builder.bitcast(value, _like(value, I32))
+    word = functools.partial(_constant, bits)
+    size = builder.and_(bits, word(0x7FFFFFFF))
+    odd = builder.and_(builder.lshr(size, word(_FP8_DROPPED_BITS)), word(1))
+    rounded = builder.add(size, builder.add(odd, word(2 ** (_FP8_DROPPED_BITS - 1) - 1)))
+    normal = builder.sub(builder.lshr(rounded, word(_FP8_DROPPED_BITS)), word(_FP8_REBIAS))
+    # The last bit of this sum is worth one subnormal step, so the addition does the rounding.
+    rounder = _constant(value, _FP8_SUBNORMAL_STEP * 2**23)
+    subnormal = builder.bitcast(builder.fadd(builder.bitcast(size, value.type), rounder), bits.type)
+    is_subnormal = builder.icmp_signed("<", normal, word(_FP8_FIRST_NORMAL))
+    code = builder.select(is_subnormal, builder.and_(subnormal, word(0xF)), normal)
+    overflows = builder.icmp_signed(">", code, word(_FP8_LARGEST))
+    code = builder.select(overflows, word(_FP8_LARGEST), code)
+    code = builder.select(builder.fcmp_unordered("uno", value, value), word(_FP8_NAN), code)
+    sign = builder.lshr(builder.xor(bits, size), word(24))
+    return builder.trunc(builder.or_(code, sign), _like(value, I8))
 
 
 def call_llvm(builder: ir.IRBuilder, name: str, result: ir.Type, *args: Any, **flags: Any) -> Any:
