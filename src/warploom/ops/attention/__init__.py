@@ -1,21 +1,18 @@
-"""Softmax attention over dense, packed or paged keys.
-
-Both public calls reduce to one form, which is all that a backend sees:
-
-- `q [batch, length, q_heads, head_dim]`. With `cu_seqlens_q`, batch is 1 and the offsets cut it.
-- `k` and `v` likewise with `cu_seqlens_k`; or, with a page table, `[pages, page_size, ...]`.
-"""
+"""Softmax attention over dense, packed or paged keys. Both public calls reduce to a `Call`."""
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from warploom.ops.attention import reference
-from warploom.runtime.checks import FLOATS, INDICES, check_head_dim, check_range, check_tensor
+from warploom.ops.attention import checks, reference
+from warploom.ops.attention.call import NO_WINDOW
+from warploom.ops.attention.checks import Scale
+from warploom.runtime.checks import FLOATS, FP8, INDICES, check_head_dim, check_tensor
 from warploom.runtime.errors import InputError
 from warploom.runtime.operator import Operator
+
+_QUERY_DTYPES = (*FLOATS, FP8)
 
 
 def attention(
@@ -29,10 +26,18 @@ def attention(
     causal: bool = False,
     scale: float | None = None,
     window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    q_scale: Scale = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
     return_lse: bool = False,
     out: Tensor | None = None,
 ) -> Any:
     """`softmax(q @ k.T * scale) @ v` for each request and head. A row that sees no key gives 0.
+
+    q, k and v share one dtype, or k and v are FP8 (`float8_e4m3fn`) beside a 16-bit q. The result
+    has q's dtype, or is bfloat16 if q is FP8.
 
     Args:
         q: `[batch, q_len, q_heads, head_dim]`, or packed `[tokens, q_heads, head_dim]`.
@@ -46,18 +51,25 @@ def attention(
         causal: Hides later keys. The last query lines up with the last key.
         scale: Defaults to `head_dim ** -0.5`.
         window: Keeps a query's own position and the `window - 1` before it. Needs `causal`.
+        softcap: Replaces each scaled score s by `softcap * tanh(s / softcap)`.
+        sinks: `[q_heads]`, float32 or 16-bit: a logit for each head that joins the softmax's sum
+            and brings no value. It is neither scaled nor capped; -inf means none.
+        q_scale: For an FP8 q, whose real value is stored value x scale. Positive: a number, or a
+            float32 tensor of one element or of q's shape without its last axis. Any strides.
+        k_scale: The same for k. It may also be `[kv_heads]`.
+        v_scale: Like `k_scale`, for v.
         return_lse: Returns `(out, lse)`: each row's natural log of the softmax's sum, float32,
-            shaped like q without its last axis, and -inf where no key is seen.
+            shaped like q without its last axis. The sum includes the sink; if empty, it gives -inf.
         out: Shaped like q with v's head dim; filled and returned. It must not overlap an input.
     """
     packed = cu_seqlens_q is not None
     leading = ("tokens",) if packed else ("batch", "length")
-    check_tensor("q", q, (*leading, "q_heads", "head_dim"), FLOATS)
+    check_tensor("q", q, (*leading, "q_heads", "head_dim"), _QUERY_DTYPES)
     k_leading = ("tokens",) if packed else (q.shape[0], "length")
-    check_tensor("k", k, (*k_leading, "kv_heads", q.shape[-1]), q.dtype, q.device)
-    check_tensor("v", v, (*k.shape[:-1], "value_dim"), q.dtype, q.device)
+    check_tensor("k", k, (*k_leading, "kv_heads", q.shape[-1]), checks.key_dtypes(q), q.device)
+    check_tensor("v", v, (*k.shape[:-1], "value_dim"), k.dtype, q.device)
     if cu_seqlens_q is not None:
-        _check_offsets(cu_seqlens_q, "batch + 1", q.device)
+        checks.check_offsets(cu_seqlens_q, "batch + 1", q.device)
         if cu_seqlens_k is None:
             if k.shape[0] != q.shape[0]:
                 raise InputError(
@@ -66,13 +78,13 @@ def attention(
                 )
             cu_seqlens_k = cu_seqlens_q
         check_tensor("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape, INDICES, q.device)
-        k, v = k[None], v[None]
     elif cu_seqlens_k is not None:
         raise InputError("cu_seqlens_q: expected offsets, since cu_seqlens_k is given, got None")
     batch_shape = (1, q.shape[0]) if packed else (q.shape[0], q.shape[1])
     return _attend(
         q, k, v, batch_shape, cu_seqlens_q, cu_seqlens_k, None, None,
-        max_seqlen_q, causal, scale, window, return_lse, out,
+        q_scale, k_scale, v_scale, sinks,
+        max_seqlen_q, causal, scale, window, softcap, return_lse, out,
     )  # fmt: skip
 
 
@@ -88,6 +100,11 @@ def paged_attention(
     causal: bool = True,
     scale: float | None = None,
     window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    q_scale: Scale = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
     return_lse: bool = False,
     out: Tensor | None = None,
 ) -> Any:
@@ -97,7 +114,7 @@ def paged_attention(
         q: `[tokens, q_heads, head_dim]`. Without `cu_seqlens_q`, each request has
             `tokens // batch` rows.
         k_cache: `[pages, page_size, kv_heads, head_dim]`, with any strides on the first three
-            axes. Unused slots are never read.
+            axes. Unused slots, and their scales, may hold anything.
         v_cache: The same, with a head dim of its own.
         page_table: `[batch, max_pages]`. Key j of request b lies in page
             `page_table[b, j // page_size]`. Entries past a request's length are never read.
@@ -105,17 +122,17 @@ def paged_attention(
 
     The other arguments are those of `attention`.
     """
-    check_tensor("q", q, ("tokens", "q_heads", "head_dim"), FLOATS)
+    check_tensor("q", q, ("tokens", "q_heads", "head_dim"), _QUERY_DTYPES)
     cache_shape = ("pages", "page_size", "kv_heads", q.shape[-1])
-    check_tensor("k_cache", k_cache, cache_shape, q.dtype, q.device)
-    check_tensor("v_cache", v_cache, (*k_cache.shape[:-1], "value_dim"), q.dtype, q.device)
+    check_tensor("k_cache", k_cache, cache_shape, checks.key_dtypes(q), q.device)
+    check_tensor("v_cache", v_cache, (*k_cache.shape[:-1], "value_dim"), k_cache.dtype, q.device)
     if k_cache.shape[1] == 0:
         raise InputError("k_cache: expected a page size of at least 1, got 0")
     check_tensor("page_table", page_table, ("batch", "max_pages"), INDICES, q.device)
     tokens, batch = q.shape[0], page_table.shape[0]
     check_tensor("kv_lens", kv_lens, (batch,), INDICES, q.device)
     if cu_seqlens_q is not None:
-        _check_offsets(cu_seqlens_q, batch + 1, q.device)
+        checks.check_offsets(cu_seqlens_q, batch + 1, q.device)
         batch_shape = (1, tokens)
     else:
         batch_shape = (batch, tokens // max(batch, 1))
@@ -126,70 +143,58 @@ def paged_attention(
             )
     return _attend(
         q, k_cache, v_cache, batch_shape, cu_seqlens_q, None, page_table, kv_lens,
-        max_seqlen_q, causal, scale, window, return_lse, out,
+        q_scale, k_scale, v_scale, sinks,
+        max_seqlen_q, causal, scale, window, softcap, return_lse, out,
     )  # fmt: skip
-
-
-def _check_offsets(cu_seqlens_q: Tensor, length: int | str, device: torch.device) -> None:
-    check_tensor("cu_seqlens_q", cu_seqlens_q, (length,), INDICES, device)
-    if cu_seqlens_q.shape[0] == 0:
-        raise InputError("cu_seqlens_q: expected batch + 1 offsets, got none")
 
 
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, batch_shape: tuple[int, int],
     cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None,
-    page_table: Tensor | None, kv_lens: Tensor | None, max_seqlen_q: int | None, causal: bool,
-    scale: float | None, window: int | None, return_lse: bool, out: Tensor | None,
+    page_table: Tensor | None, kv_lens: Tensor | None,
+    q_scale: Scale, k_scale: Scale, v_scale: Scale, sinks: Tensor | None,
+    max_seqlen_q: int | None, causal: bool, scale: float | None, window: int | None,
+    softcap: float | None, return_lse: bool, out: Tensor | None,
 ) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
+    """Checks what both calls share, and runs them as a `Call`. `batch_shape` cuts q's tokens."""
     (q_heads, head_dim), (kv_heads, value_dim) = q.shape[-2:], v.shape[-2:]
     check_head_dim("q", q)
     check_head_dim("v", v)
     if kv_heads == 0 or q_heads == 0 or q_heads % kv_heads:
         raise InputError(f"q: expected a multiple of k's {kv_heads} heads, got {q_heads}")
-    if window is not None and not (isinstance(window, int) and window >= 1):
-        raise InputError(f"window: expected a whole number from 1, or None, got {window!r}")
-    if window is not None and not causal:
-        raise InputError("causal: expected True, since a window is given, got False")
-    if out is None:
-        out = q.new_empty((*q.shape[:-1], value_dim))
-    else:
-        check_tensor("out", out, (*q.shape[:-1], value_dim), q.dtype, q.device)
-    lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if return_lse else None
-    if cu_seqlens_q is None:
-        max_seqlen_q = batch_shape[1]
-    elif max_seqlen_q is None:
-        max_seqlen_q = -(-q.shape[0] // max(cu_seqlens_q.shape[0] - 1, 1))
+    if window is not None:
+        checks.check_window(window, causal)
+    if softcap is not None:
+        checks.check_positive("softcap", softcap)
+    if sinks is not None:
+        check_tensor("sinks", sinks, (q_heads,), checks.SINK_DTYPES, q.device)
 
     rows = (*batch_shape, q_heads)
+    keys, values = (k, v) if cu_seqlens_k is None else (k[None], v[None])
+    if q_scale is not None:
+        q_scale = checks.scale_of("q_scale", q_scale, q, rows, per_head=False)
+    if k_scale is not None:
+        k_scale = checks.scale_of("k_scale", k_scale, k, keys.shape[:-1], per_head=True)
+    if v_scale is not None:
+        v_scale = checks.scale_of("v_scale", v_scale, v, keys.shape[:-1], per_head=True)
+
+    out_dtype = torch.bfloat16 if q.dtype == FP8 else q.dtype
+    if out is None:
+        out = q.new_empty((*q.shape[:-1], value_dim), dtype=out_dtype)
+    else:
+        check_tensor("out", out, (*q.shape[:-1], value_dim), out_dtype, q.device)
+    lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if return_lse else None
+
     _operator(
-        q.view(*rows, head_dim), k, v, cu_seqlens_q, cu_seqlens_k, page_table, kv_lens,
-        max_seqlen_q, bool(causal), head_dim**-0.5 if scale is None else float(scale),
-        min(window or _NO_WINDOW, _NO_WINDOW),
+        q.view(*rows, head_dim), keys, values, cu_seqlens_q, cu_seqlens_k, page_table, kv_lens,
+        q_scale, k_scale, v_scale, sinks,
+        batch_shape[1] if cu_seqlens_q is None else max_seqlen_q or 0,
+        bool(causal), head_dim**-0.5 if scale is None else float(scale),
+        NO_WINDOW if window is None else min(window, NO_WINDOW),
+        0.0 if softcap is None else float(softcap),
         out.view(*rows, value_dim), None if lse is None else lse.view(rows),
     )  # fmt: skip
     return out if lse is None else (out, lse)
 
 
-def _check_values(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None,
-    page_table: Tensor | None, kv_lens: Tensor | None, *_: object,
-) -> None:  # fmt: skip
-    for name, offsets, x in (("cu_seqlens_q", cu_seqlens_q, q), ("cu_seqlens_k", cu_seqlens_k, k)):
-        if offsets is not None:
-            check_range(name, offsets, 0, x.shape[1])
-            values = offsets.numpy(force=True)
-            if values[0] != 0 or (np.diff(values) < 0).any():
-                raise InputError(f"{name}: expected offsets that rise from 0, got {values}")
-    if page_table is not None and kv_lens is not None:
-        (pages, page_size), max_pages = k.shape[:2], page_table.shape[1]
-        check_range("kv_lens", kv_lens, 0, max_pages * page_size)
-        used = np.arange(max_pages) * page_size < kv_lens.numpy(force=True)[:, None]
-        check_range(
-            "page_table", torch.from_numpy(page_table.numpy(force=True)[used]), 0, pages - 1
-        )
-
-
-_NO_WINDOW = 2**30  # Longer than any request, and safe to subtract in 32 bits.
-
-_operator = Operator(reference.run, writes=("out", "lse"), check_values=_check_values)
+_operator = Operator(reference.run, writes=("out", "lse"), check_values=checks.check_indices)

@@ -12,21 +12,20 @@ planning on the host, and a kernel finds its request by bisection.
 import torch
 from torch import Tensor
 
-
-def count_blocks(
-    q: Tensor, group: int, cu_seqlens_q: Tensor | None, block_rows: int
-) -> tuple[int, int]:
-    """The number of requests, and of block numbers that they span."""
-    batch, rows = q.shape[0], q.shape[1] * group
-    if cu_seqlens_q is None:
-        return batch, batch * -(-rows // block_rows)
-    batch = cu_seqlens_q.shape[0] - 1
-    return batch, rows // block_rows + batch if batch else 0
+from warploom.ops.attention.call import Call
 
 
-def max_keys(k: Tensor, page_table: Tensor | None) -> int:
-    """The most keys that a request can have, known without reading a length."""
-    return k.shape[1] if page_table is None else k.shape[1] * page_table.shape[1]
+def count_blocks(call: Call, block_rows: int) -> int:
+    """How many block numbers the requests span."""
+    batch, rows = call.batch, call.q.shape[1] * call.group
+    if call.cu_seqlens_q is None:
+        return batch * -(-rows // block_rows)
+    return rows // block_rows + batch if batch else 0
+
+
+def expected_rows(call: Call) -> int:
+    """The rows of a request to schedule for: by the caller's hint, or else the mean."""
+    return (call.max_seqlen_q or -(-call.q.shape[1] // max(call.batch, 1))) * call.group
 
 
 def partial_results(out: Tensor, splits: int) -> tuple[Tensor, Tensor]:

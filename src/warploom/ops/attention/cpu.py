@@ -5,10 +5,10 @@ and then serves every row of the block: scores, softmax and the weighted sum, a 
 """
 
 import math
+from typing import Any
 
-from torch import Tensor
-
-from warploom.ops.attention.blocks import count_blocks, max_keys, partial_results
+from warploom.ops.attention.blocks import count_blocks, expected_rows, partial_results
+from warploom.ops.attention.call import Call
 from warploom.primitives.cpu.tiles import TILE_ROWS, multiply_tile, pack_panel
 from warploom.primitives.cpu.vector import (
     LANES,
@@ -41,17 +41,23 @@ _SCORES_SIZE = TILE_ROWS * _STEP_KEYS
 _ENOUGH_UNITS = 24
 
 
-def run(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None,
-    page_table: Tensor | None, kv_lens: Tensor | None, max_seqlen_q: int, causal: bool,
-    scale: float, window: int, out: Tensor, lse: Tensor | None,
-) -> None:  # fmt: skip
+def declines(*args: Any) -> str | None:
+    call = Call(*args)
+    if call.k.itemsize == 1 or call.softcap or call.sinks is not None:
+        return "it has no kernel for FP8, a soft cap or sinks"
+    return None
+
+
+def run(*args: Any) -> None:
+    call = Call(*args)
+    q, k, v, cu_seqlens_q, cu_seqlens_k, page_table, kv_lens = call[:7]
+    causal, scale, window, out, lse = call.causal, call.scale, call.window, call.out, call.lse
     if out.numel() == 0:
         return
-    group, capacity = q.shape[2] // k.shape[2], max_keys(k, page_table)
-    batch, blocks = count_blocks(q, group, cu_seqlens_q, _BLOCK_ROWS)
+    capacity = call.max_keys
+    batch, blocks = call.batch, count_blocks(call, _BLOCK_ROWS)
     units, splits = blocks * k.shape[2], 1
-    if max_seqlen_q * group <= _BLOCK_ROWS:
+    if expected_rows(call) <= _BLOCK_ROWS:
         splits = max(1, min(_ENOUGH_UNITS // max(units, 1), capacity // _STEP_KEYS))
     results, logs = (out[None], lse) if splits == 1 else partial_results(out, splits)
     _attend(

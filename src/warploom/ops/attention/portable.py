@@ -5,13 +5,13 @@ Many rows (prefill) take tall blocks and no split.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from warploom.ops.attention.blocks import count_blocks, max_keys, partial_results
+from warploom.ops.attention.blocks import count_blocks, expected_rows, partial_results
+from warploom.ops.attention.call import Call
 from warploom.primitives.gpu.arithmetic import dot, load_wide, narrow, store_narrow
 from warploom.primitives.gpu.overlap import wait_for_inputs
 from warploom.runtime.device import gpu
@@ -42,11 +42,17 @@ def _schedules(head_bytes: int) -> tuple[Schedule, Schedule]:
     return Schedule(_DECODE_ROWS, 16, 4, 2), Schedule(32, 16, 8, 2)
 
 
-def run(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None,
-    page_table: Tensor | None, kv_lens: Tensor | None, max_seqlen_q: int, causal: bool,
-    scale: float, window: int, out: Tensor, lse: Tensor | None,
-) -> None:  # fmt: skip
+def declines(*args: Any) -> str | None:
+    call = Call(*args)
+    if call.k.itemsize == 1 or call.softcap or call.sinks is not None:
+        return "it has no kernel for FP8, a soft cap or sinks"
+    return None
+
+
+def run(*args: Any) -> None:
+    call = Call(*args)
+    q, k, v, cu_seqlens_q, cu_seqlens_k, page_table, kv_lens = call[:7]
+    causal, scale, window, out, lse = call.causal, call.scale, call.window, call.out, call.lse
     if out.numel() == 0:
         return
     (_, q_length, q_heads, head_dim), (_, k_length, kv_heads, value_dim) = q.shape, v.shape
@@ -54,7 +60,7 @@ def run(
     block_d, block_dv = (max(16, triton.next_power_of_2(dim)) for dim in (head_dim, value_dim))
 
     def launch(schedule: Schedule) -> None:
-        batch, blocks = count_blocks(q, group, cu_seqlens_q, schedule.rows)
+        batch, blocks = call.batch, count_blocks(call, schedule.rows)
         splits = schedule.splits
         results, logs = (out[None], lse) if splits == 1 else partial_results(out, splits)
         _attend(
@@ -75,10 +81,10 @@ def run(
 
     decode, prefill = _schedules(max(block_d, block_dv) * q.element_size())
     chosen = prefill
-    if max_seqlen_q * group <= DECODE_MAX_ROWS:
-        programs = max(1, count_blocks(q, group, cu_seqlens_q, decode.rows)[1] * kv_heads)
+    if expected_rows(call) <= DECODE_MAX_ROWS:
+        programs = max(1, count_blocks(call, decode.rows) * kv_heads)
         wanted = 2 * gpu(q.device).multiprocessors // programs
-        useful = triton.cdiv(min(max_keys(k, page_table), window), decode.keys)
+        useful = triton.cdiv(min(call.max_keys, window), decode.keys)
         chosen = decode._replace(splits=max(1, min(wanted, useful, _MAX_SPLITS)))
     key = (
         __name__, q.device, q.shape[2:], v.shape[2:], causal, page_table is not None and k_length,
