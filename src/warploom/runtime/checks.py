@@ -11,6 +11,7 @@ from warploom.runtime.errors import InputError
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
+MIN_SCALE = 2.0**-60  # Of computed FP8 scales. A product of two is still a normal float32.
 INDICES = (torch.int32, torch.int64)
 MAX_HEAD_DIM = 256
 

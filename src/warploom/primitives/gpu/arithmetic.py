@@ -2,35 +2,88 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from warploom.runtime import gpu_kernel
+from warploom.runtime import checks, gpu_kernel
+from warploom.runtime.device import gpu
 
 INTERPRETED = tl.constexpr(gpu_kernel.INTERPRETED)
+FP8_MAX = tl.constexpr(checks.FP8_MAX)
+_MIN_SCALE = tl.constexpr(checks.MIN_SCALE)
+
+
+def declines_fp8(tensor: Tensor) -> str | None:
+    """Why no kernel can read or write this tensor, if it is FP8 on a GPU that lacks FP8."""
+    if tensor.dtype != checks.FP8 or gpu_kernel.INTERPRETED:
+        return None
+    capability = gpu(tensor.device).capability
+    return None if capability >= 89 else f"FP8 needs sm_89 or later, not sm_{capability}"
 
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
     """sums + a @ b. float32 operands keep all their bits, where the default would use tf32."""
     if INTERPRETED:  # It would multiply bfloat16 as raw bits.
-        a, b = a.to(tl.float32), b.to(tl.float32)
+        a, b = widen(a), widen(b)
     return tl.dot(a, b, sums, input_precision="ieee")
 
 
 @triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    """Any float to float32, exactly."""
+    if INTERPRETED and x.dtype == tl.float8e4nv:  # It would read NaN as 480.
+        is_nan = (x.to(tl.uint8, bitcast=True) & 0x7F) == 0x7F
+        return tl.where(is_nan, float("nan"), x.to(tl.float32))
+    else:
+        return x.to(tl.float32)
+
+
+@triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """float32 to `dtype`, rounding to nearest even."""
+    """float32 to `dtype`, rounding to nearest even. FP8 saturates, and keeps NaN."""
     if INTERPRETED and dtype == tl.bfloat16:  # It would truncate.
         bits = x.to(tl.uint32, bitcast=True)
         bits = tl.where(x == x, bits + 0x7FFF + ((bits >> 16) & 1), 0x7FC00000)
         return (bits >> 16).to(tl.uint16).to(dtype, bitcast=True)
+    elif INTERPRETED and dtype == tl.float8e4nv:  # It would lose carries, ties, NaN and overflow.
+        return _fp8_code(x).to(dtype, bitcast=True)
     else:
         return x.to(dtype)
 
 
 @triton.jit
+def _fp8_code(x: tl.tensor) -> tl.tensor:
+    size = tl.minimum(tl.abs(x), FP8_MAX)
+    bits = size.to(tl.int32, bitcast=True)
+    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - ((127 - 7) << 3)
+    # The last bit of this sum is worth one subnormal step, so the addition does the rounding.
+    subnormal = (size + 2.0**14).to(tl.int32, bitcast=True) & 0xF
+    code = tl.where(x == x, tl.where(normal < 8, subnormal, normal), 0x7F)
+    return (code | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
+
+
+@triton.jit
+def magnitude(x: tl.tensor) -> tl.tensor:
+    """|x|, with 0 for NaN: what a value counts for in an FP8 scale."""
+    return tl.where(x == x, tl.abs(x), 0.0)
+
+
+@triton.jit
+def scale_for(amax: tl.tensor, limit: float) -> tl.tensor:
+    """The FP8 scale that stores `amax` as `limit`."""
+    return tl.maximum(divide(amax, limit), _MIN_SCALE)
+
+
+@triton.jit
+def divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """x / y, correctly rounded. On a GPU `/` may be two units off, which can move an FP8 tie."""
+    return tl.div_rn(x, tl.full(x.shape, 1.0, tl.float32) * y)
+
+
+@triton.jit
 def load_wide(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """A masked load as float32, with zeros elsewhere."""
-    return tl.load(pointers, mask, other=0.0).to(tl.float32)
+    return widen(tl.load(pointers, mask, other=0.0))
 
 
 @triton.jit
