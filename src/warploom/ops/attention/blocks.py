@@ -3,6 +3,7 @@
 A *row* is one query token with one of the `group` query heads that share a KV head; the token is
 the slower axis. A piece is a *block* of one request's rows, for one KV head and one *split* of the
 keys that those rows see. Each split gives a result and an LSE, and a second kernel merges them.
+A sink counts as one more key of the first split.
 
 Packed lengths live on the device, so request r's blocks are numbered from
 `cu_seqlens_q[r] * group // block_rows + r`. That wastes at most one number a request, needs no

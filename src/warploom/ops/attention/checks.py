@@ -1,6 +1,5 @@
 """Checks of the arguments that both attention calls share."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,8 @@ from warploom.runtime.errors import InputError
 Scale = Tensor | float | None
 
 SINK_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+_SMALLEST, _LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
 
 def key_dtypes(q: Tensor) -> tuple[torch.dtype, ...]:
@@ -35,8 +36,10 @@ def check_window(window: int, causal: bool) -> None:
 
 
 def check_positive(name: str, number: object) -> None:
-    if not (isinstance(number, int | float) and 0 < number < math.inf):
-        raise InputError(f"{name}: expected a finite number above 0, or None, got {number!r}")
+    if not (isinstance(number, int | float) and _SMALLEST <= number <= _LARGEST):
+        raise InputError(
+            f"{name}: expected a positive number in float32's range, or None, got {number!r}"
+        )
 
 
 def scale_of(

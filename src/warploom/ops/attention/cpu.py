@@ -1,11 +1,15 @@
 """Attention on the CPU: online softmax over register tiles. `blocks` defines the units.
 
-Each step widens `_STEP_KEYS` keys and values to float32 once, transposes the keys into panels,
-and then serves every row of the block: scores, softmax and the weighted sum, a tile at a time.
+Each step widens `_STEP_KEYS` keys and values to their real values in float32 once, transposes the
+keys into panels, and then serves every row of the block: scores, softmax and the weighted sum, a
+tile at a time.
 """
 
 import math
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from warploom.ops.attention.blocks import count_blocks, expected_rows, partial_results
 from warploom.ops.attention.call import Call
@@ -13,6 +17,7 @@ from warploom.primitives.cpu.tiles import TILE_ROWS, multiply_tile, pack_panel
 from warploom.primitives.cpu.vector import (
     LANES,
     LOG2_E,
+    Vector,
     exp2,
     fma,
     largest,
@@ -40,31 +45,28 @@ _SCORES_SIZE = TILE_ROWS * _STEP_KEYS
 # results are the same on every machine of one vector width.
 _ENOUGH_UNITS = 24
 
-
-def declines(*args: Any) -> str | None:
-    call = Call(*args)
-    if call.k.itemsize == 1 or call.softcap or call.sinks is not None:
-        return "it has no kernel for FP8, a soft cap or sinks"
-    return None
+# These stand in for missing options, with strides of 0, so that no option costs a compilation.
+_ONE, _NO_SINK = torch.tensor([1.0, -math.inf], dtype=torch.float32, device="cpu")
 
 
 def run(*args: Any) -> None:
     call = Call(*args)
-    q, k, v, cu_seqlens_q, cu_seqlens_k, page_table, kv_lens = call[:7]
-    causal, scale, window, out, lse = call.causal, call.scale, call.window, call.out, call.lse
+    q, k, v, table, out, lse = call.q, call.k, call.v, call.page_table, call.out, call.lse
     if out.numel() == 0:
         return
-    capacity = call.max_keys
-    batch, blocks = call.batch, count_blocks(call, _BLOCK_ROWS)
+    blocks = count_blocks(call, _BLOCK_ROWS)
     units, splits = blocks * k.shape[2], 1
     if expected_rows(call) <= _BLOCK_ROWS:
-        splits = max(1, min(_ENOUGH_UNITS // max(units, 1), capacity // _STEP_KEYS))
+        splits = max(1, min(_ENOUGH_UNITS // max(units, 1), call.max_keys // _STEP_KEYS))
+    sinks, sink_stride = (_NO_SINK, 0) if call.sinks is None else (call.sinks, 1)
     results, logs = (out[None], lse) if splits == 1 else partial_results(out, splits)
     _attend(
-        units * splits, capacity // splits * MAX_HEAD_DIM,
-        q, q.shape, q.stride(), k, k.stride(), v, v.shape, v.stride(), cu_seqlens_q, cu_seqlens_k,
-        page_table, 0 if page_table is None else page_table.stride(0), kv_lens,
-        causal, scale * LOG2_E, window, results, results.stride(), logs, batch, blocks, splits,
+        units * splits, call.max_keys // splits * MAX_HEAD_DIM,
+        q, q.shape, q.stride(), k, k.stride(), v, v.shape, v.stride(),
+        call.cu_seqlens_q, call.cu_seqlens_k, table, 0 if table is None else table.stride(0),
+        call.kv_lens, *_strided(call.q_scale), *_strided(call.k_scale), *_strided(call.v_scale),
+        sinks, sink_stride, call.causal, call.scale, call.window, call.softcap,
+        results, results.stride(), logs, call.batch, blocks, splits,
     )  # fmt: skip
     if splits > 1:
         rows = out.numel() // out.shape[3]
@@ -73,13 +75,19 @@ def run(*args: Any) -> None:
         )
 
 
+def _strided(scale: Tensor | None) -> tuple[Tensor, Strides]:
+    return (_ONE, (0, 0, 0)) if scale is None else (scale, scale.stride())
+
+
 @CpuKernel
 def _attend(
     first: int, last: int, q: Pointer, q_shape: Strides, q_strides: Strides,
     k: Pointer, k_strides: Strides, v: Pointer, v_shape: Strides, v_strides: Strides,
     cu_seqlens_q: Pointer | None, cu_seqlens_k: Pointer | None,
     page_table: Pointer | None, table_stride: int, kv_lens: Pointer | None,
-    causal: bool, scale: float, window: int,
+    q_scale: Pointer, q_scale_strides: Strides, k_scale: Pointer, k_scale_strides: Strides,
+    v_scale: Pointer, v_scale_strides: Strides, sinks: Pointer, sink_stride: int,
+    causal: bool, scale: float, window: int, softcap: float,
     out: Pointer, out_strides: Strides, lse: Pointer | None, batch: int, blocks: int, splits: int,
 ) -> None:  # fmt: skip
     queries, sums = stack_floats(_ROWS_SIZE), stack_floats(_ROWS_SIZE)
@@ -118,10 +126,13 @@ def _attend(
 
         for row in range(_round_up(rows, TILE_ROWS)):
             token, member = divmod(top_row + min(row, rows - 1), group)
-            at = _offset(q_strides, q_item, q_start + token, kv_head * group + member)
-            _widen(q + at, head_dim, scale, queries + row * k_width)
+            token, head = q_start + token, kv_head * group + member
+            q_row = q + _offset(q_strides, q_item, token, head)
+            factor = q_scale[_offset(q_scale_strides, q_item, token, head)] * scale * LOG2_E
+            _widen(q_row, head_dim, factor, queries + row * k_width)
             _clear(sums + row * v_width, v_width)
-            tops[row], totals[row] = -math.inf, 0.0
+            sink = sinks[head * sink_stride] if split == 0 else -math.inf
+            tops[row], totals[row] = sink * LOG2_E, 0.0 if sink == -math.inf else 1.0
 
         for start in range(begin, end, _STEP_KEYS):
             count = min(_STEP_KEYS, end - start)
@@ -132,8 +143,10 @@ def _attend(
                     item = page_table[request * table_stride + page]
                 k_row = k + _offset(k_strides, item, token, kv_head)
                 v_row = v + _offset(v_strides, item, token, kv_head)
-                _widen(k_row, head_dim, 1.0, keys + key * k_width)
-                _widen(v_row, value_dim, 1.0, values + key * v_width)
+                k_factor = k_scale[_offset(k_scale_strides, item, token, kv_head)]
+                v_factor = v_scale[_offset(v_scale_strides, item, token, kv_head)]
+                _widen(k_row, head_dim, k_factor, keys + key * k_width)
+                _widen(v_row, value_dim, v_factor, values + key * v_width)
             for key in range(count, _round_up(count, LANES)):
                 _clear(keys + key * k_width, k_width)
             for key in range(0, count, LANES):
@@ -150,8 +163,11 @@ def _attend(
                     if causal:
                         own = past + (top_row + row) // group - start
                         low, high = max(0, own - window + 1), min(count, own + 1)
+                    row_scores = scores + (row - tile) * _STEP_KEYS
+                    if softcap:
+                        _cap(row_scores, count, softcap)
                     _softmax_step(
-                        scores + (row - tile) * _STEP_KEYS, low, high,
+                        row_scores, low, high,
                         tops + row, totals + row, sums + row * v_width, v_width,
                     )  # fmt: skip
                 for at in range(0, v_width, LANES):
@@ -188,6 +204,24 @@ def _locate(
     start = cu_seqlens_q[request]
     within = block - (start * group // _BLOCK_ROWS + request)
     return request, within * _BLOCK_ROWS, 0, start, cu_seqlens_q[request + 1] - start
+
+
+@cpu_function
+def _cap(scores: Pointer, count: int, softcap: float) -> None:
+    """Applies the soft cap to scores[:count], which are logs to base 2."""
+    inverse = 1.0 / (softcap * LOG2_E)
+    for at in range(0, count, LANES):
+        store(scores, at, _tanh(load(scores, at) * inverse) * softcap * LOG2_E)
+
+
+@cpu_function
+def _tanh(x: Vector) -> Vector:
+    """Within 5e-7, relatively: a Padé fraction for tanh(x / 8), whose angle is doubled thrice."""
+    x = maximum(0.0 - maximum(0.0 - x, -10.0), -10.0) * 0.125
+    above, below = x * fma(x, x, 15.0), fma(x * 6.0, x, 15.0)
+    for _ in range(3):
+        above, below = above * below * 2.0, fma(above, above, below * below)
+    return above / below
 
 
 @cpu_function

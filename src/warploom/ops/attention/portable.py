@@ -2,6 +2,9 @@
 
 Few rows a request (decode) take blocks of 16 rows, and split the keys until the GPU is full.
 Many rows (prefill) take tall blocks and no split.
+
+FP8 is widened to 16 bits, which is exact. The scales of q and k multiply the scores, and that of v
+the weights.
 """
 
 import math
@@ -9,10 +12,19 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from warploom.ops.attention.blocks import count_blocks, expected_rows, partial_results
 from warploom.ops.attention.call import Call
-from warploom.primitives.gpu.arithmetic import dot, load_wide, narrow, store_narrow
+from warploom.primitives.gpu.arithmetic import (
+    INTERPRETED,
+    declines_fp8,
+    dot,
+    load_wide,
+    narrow,
+    store_narrow,
+    widen,
+)
 from warploom.primitives.gpu.overlap import wait_for_inputs
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import dtypes_of, gpu_kernel, run_schedule
@@ -21,6 +33,10 @@ DECODE_MAX_ROWS = 64
 _DECODE_ROWS = 16
 _MAX_SPLITS = 32
 _LOG2_E = tl.constexpr(math.log2(math.e))
+
+# Weights are at most 1, and float16 drops those under 2 ** -25, of which a long request has enough
+# to matter. This moves them to the top of its range.
+_FLOAT16_LIFT = tl.constexpr(2.0**15)
 
 
 class Schedule(NamedTuple):
@@ -43,33 +59,30 @@ def _schedules(head_bytes: int) -> tuple[Schedule, Schedule]:
 
 
 def declines(*args: Any) -> str | None:
-    call = Call(*args)
-    if call.k.itemsize == 1 or call.softcap or call.sinks is not None:
-        return "it has no kernel for FP8, a soft cap or sinks"
-    return None
+    return declines_fp8(Call(*args).k)
 
 
 def run(*args: Any) -> None:
     call = Call(*args)
-    q, k, v, cu_seqlens_q, cu_seqlens_k, page_table, kv_lens = call[:7]
-    causal, scale, window, out, lse = call.causal, call.scale, call.window, call.out, call.lse
+    q, k, v, table, out, lse = call.q, call.k, call.v, call.page_table, call.out, call.lse
     if out.numel() == 0:
         return
     (_, q_length, q_heads, head_dim), (_, k_length, kv_heads, value_dim) = q.shape, v.shape
-    group, rows = q_heads // kv_heads, out.numel() // value_dim
+    rows, page_size = out.numel() // value_dim, 0 if table is None else k_length
     block_d, block_dv = (max(16, triton.next_power_of_2(dim)) for dim in (head_dim, value_dim))
 
     def launch(schedule: Schedule) -> None:
-        batch, blocks = call.batch, count_blocks(call, schedule.rows)
         splits = schedule.splits
         results, logs = (out[None], lse) if splits == 1 else partial_results(out, splits)
         _attend(
-            (blocks * kv_heads, splits),
-            q, q.stride(), k, k.stride(), v, v.stride(), cu_seqlens_q, cu_seqlens_k,
-            page_table, 0 if page_table is None else page_table.stride(0), kv_lens,
-            scale, window, results, results.stride(), logs, batch, q_length, k_length, rows,
-            CAUSAL=causal, KV_HEADS=kv_heads, GROUP=group, HEAD_DIM=head_dim, VALUE_DIM=value_dim,
-            PAGE_SIZE=0 if page_table is None else k_length,
+            (count_blocks(call, schedule.rows) * kv_heads, splits),
+            q, q.stride(), k, k.stride(), v, v.stride(), call.cu_seqlens_q, call.cu_seqlens_k,
+            table, 0 if table is None else table.stride(0), call.kv_lens,
+            *_strided(call.q_scale), *_strided(call.k_scale), *_strided(call.v_scale),
+            call.sinks, call.scale, call.window, call.softcap or None,
+            results, results.stride(), logs, call.batch, q_length, k_length, rows,
+            CAUSAL=call.causal, KV_HEADS=kv_heads, GROUP=call.group, HEAD_DIM=head_dim,
+            VALUE_DIM=value_dim, PAGE_SIZE=page_size,
             BLOCK_M=schedule.rows, BLOCK_N=schedule.keys, BLOCK_D=block_d, BLOCK_DV=block_dv,
             num_warps=schedule.warps, num_stages=schedule.stages,
         )  # fmt: skip
@@ -79,29 +92,41 @@ def run(*args: Any) -> None:
                 VALUE_DIM=value_dim, BLOCK_SPLITS=_MAX_SPLITS, BLOCK_DV=block_dv, num_warps=2,
             )  # fmt: skip
 
-    decode, prefill = _schedules(max(block_d, block_dv) * q.element_size())
+    decode, prefill = _schedules(max(block_d, block_dv) * out.element_size())
     chosen = prefill
     if expected_rows(call) <= DECODE_MAX_ROWS:
         programs = max(1, count_blocks(call, decode.rows) * kv_heads)
         wanted = 2 * gpu(q.device).multiprocessors // programs
-        useful = triton.cdiv(min(call.max_keys, window), decode.keys)
+        useful = triton.cdiv(min(call.max_keys, call.window), decode.keys)
         chosen = decode._replace(splits=max(1, min(wanted, useful, _MAX_SPLITS)))
     key = (
-        __name__, q.device, q.shape[2:], v.shape[2:], causal, page_table is not None and k_length,
-        dtypes_of(q, cu_seqlens_q, cu_seqlens_k, page_table, kv_lens, lse),
+        __name__, q.device, q.shape[2:], v.shape[2:], call.causal, page_size, bool(call.softcap),
+        dtypes_of(q, k, call.cu_seqlens_q, call.cu_seqlens_k, table, call.kv_lens, lse),
+        dtypes_of(call.q_scale, call.k_scale, call.v_scale, call.sinks),
     )  # fmt: skip
     run_schedule(launch, chosen, (decode, decode._replace(splits=2), prefill), key)
 
 
+def _strided(scale: Tensor | None) -> tuple[Tensor | int | None, ...]:
+    """A scale and its three strides. They change with lengths, and a tuple cannot be `varying`."""
+    return (None, None, None, None) if scale is None else (scale, *scale.stride())
+
+
 @gpu_kernel(
-    "cu_seqlens_q", "cu_seqlens_k", "page_table", "table_stride", "kv_lens", "window",
-    "batch", "q_length", "k_length", "rows",
+    "cu_seqlens_q", "cu_seqlens_k", "page_table", "table_stride", "kv_lens",
+    "q_scale", "qs_item", "qs_token", "qs_head", "k_scale", "ks_item", "ks_token", "ks_head",
+    "v_scale", "vs_item", "vs_token", "vs_head",
+    "sinks", "window", "batch", "q_length", "k_length", "rows",
 )  # fmt: skip
 def _attend(
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor,
     v_strides: tl.tuple, cu_seqlens_q: tl.tensor | None, cu_seqlens_k: tl.tensor | None,
-    page_table: tl.tensor | None, table_stride: tl.tensor, kv_lens: tl.tensor | None, scale: float,
-    window: tl.tensor, out: tl.tensor, out_strides: tl.tuple, lse: tl.tensor | None,
+    page_table: tl.tensor | None, table_stride: tl.tensor, kv_lens: tl.tensor | None,
+    q_scale: tl.tensor | None, qs_item: tl.tensor, qs_token: tl.tensor, qs_head: tl.tensor,
+    k_scale: tl.tensor | None, ks_item: tl.tensor, ks_token: tl.tensor, ks_head: tl.tensor,
+    v_scale: tl.tensor | None, vs_item: tl.tensor, vs_token: tl.tensor, vs_head: tl.tensor,
+    sinks: tl.tensor | None, scale: float, window: tl.tensor, softcap: tl.tensor | None,
+    out: tl.tensor, out_strides: tl.tuple, lse: tl.tensor | None,
     batch: tl.tensor, q_length: tl.tensor, k_length: tl.tensor, rows: tl.tensor,
     CAUSAL: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
@@ -118,20 +143,14 @@ def _attend(
     )
     if top_row >= q_len * GROUP:
         return
-    k += kv_head * k_strides[2]
-    v += kv_head * v_strides[2]
     if page_table is not None:
         page_table += request * table_stride
         kv_len = tl.load(kv_lens + request).to(tl.int32)
     elif cu_seqlens_k is not None:
-        k_start = tl.load(cu_seqlens_k + request).to(tl.int64)
+        k_item, k_start = 0, tl.load(cu_seqlens_k + request).to(tl.int64)
         kv_len = (tl.load(cu_seqlens_k + request + 1) - k_start).to(tl.int32)
-        k += k_start * k_strides[1]
-        v += k_start * v_strides[1]
     else:
-        kv_len = k_length
-        k += request * k_strides[0]
-        v += request * v_strides[0]
+        k_item, k_start, kv_len = request, 0, k_length
 
     row = top_row + tl.arange(0, BLOCK_M)
     is_row = row < q_len * GROUP
@@ -139,6 +158,12 @@ def _attend(
     feature, value_feature = tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_DV)
     q += q_item * q_strides[0] + token * q_strides[1] + head * q_strides[2]
     queries = tl.load(q[:, None] + feature, is_row[:, None] & (feature < HEAD_DIM), other=0.0)
+    if queries.dtype.is_fp8():
+        queries = _widen_fp8(queries, tl.float16)
+    factor = scale
+    if q_scale is not None:
+        q_scale += q_item * qs_item + token * qs_token + head * qs_head
+        factor = scale * load_wide(q_scale, is_row)[:, None]
 
     # A row stands at key position `own`, and sees nothing after it.
     own = kv_len - q_len + row // GROUP
@@ -152,29 +177,46 @@ def _attend(
     top = tl.full([BLOCK_M], -1e38, tl.float32)  # Finite, so that an empty row makes no NaN.
     mass = tl.zeros([BLOCK_M], tl.float32)
     sums = tl.zeros([BLOCK_M, BLOCK_DV], tl.float32)
+    if sinks is not None:
+        sink = tl.where(split == 0, widen(tl.load(sinks + head)) * _LOG2_E, -float("inf"))
+        top, mass = tl.maximum(top, sink), tl.where(sink < top, 0.0, 1.0)
     for start in range(begin, end, BLOCK_N):
         key = start + tl.arange(0, BLOCK_N)
         is_key = key < end  # Masks the loads too: an unused slot may hold NaN, and 0 * NaN is NaN.
         if page_table is not None:
-            page = tl.load(page_table + key // PAGE_SIZE, is_key, other=0).to(tl.int64)
-            k_rows = k + page * k_strides[0] + (key % PAGE_SIZE).to(tl.int64) * k_strides[1]
-            v_rows = v + page * v_strides[0] + (key % PAGE_SIZE).to(tl.int64) * v_strides[1]
+            item = tl.load(page_table + key // PAGE_SIZE, is_key, other=0).to(tl.int64)
+            slot = (key % PAGE_SIZE).to(tl.int64)
         else:
-            k_rows = k + key.to(tl.int64) * k_strides[1]
-            v_rows = v + key.to(tl.int64) * v_strides[1]
+            item, slot = k_item, k_start + key.to(tl.int64)
+        k_rows = k + kv_head * k_strides[2] + item * k_strides[0] + slot * k_strides[1]
+        v_rows = v + kv_head * v_strides[2] + item * v_strides[0] + slot * v_strides[1]
         keys = tl.load(k_rows[:, None] + feature, is_key[:, None] & (feature < HEAD_DIM), other=0.0)
         is_value = is_key[:, None] & (value_feature < VALUE_DIM)
         values = tl.load(v_rows[:, None] + value_feature, is_value, other=0.0)
+        if keys.dtype.is_fp8():
+            keys = _widen_fp8(keys, queries.dtype)
 
         scores = dot(queries, tl.trans(keys), tl.zeros([BLOCK_M, BLOCK_N], tl.float32))
+        if k_scale is not None:
+            k_scales = k_scale + kv_head * ks_head + item * ks_item + slot * ks_token
+            scores *= load_wide(k_scales, is_key)[None, :]
+        if softcap is None:
+            scores *= factor * _LOG2_E
+        else:
+            scores = _tanh(scores * (factor / softcap)) * softcap * _LOG2_E
         visible = is_key[None, :]
         if CAUSAL:
             visible = visible & (key <= own[:, None]) & (key > own[:, None] - window)
-        scores = tl.where(visible, scores * (scale * _LOG2_E), -float("inf"))
+        scores = tl.where(visible, scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         top, mass = new_top, mass * decay + tl.sum(weights, 1)
-        sums = dot(narrow(weights, values.dtype), values, sums * decay[:, None])
+        if v_scale is not None:
+            v_scales = v_scale + kv_head * vs_head + item * vs_item + slot * vs_token
+            weights *= load_wide(v_scales, is_key)[None, :]
+        sums = _add_weighted(weights, values, sums * decay[:, None], q.dtype.element_ty)
+    if v.dtype.element_ty == tl.float16:
+        sums /= _FLOAT16_LIFT
 
     out += split.to(tl.int64) * out_strides[0] + q_item * out_strides[1]
     out += token * out_strides[2] + head * out_strides[3]
@@ -184,6 +226,45 @@ def _attend(
     if lse is not None:
         lse += split.to(tl.int64) * rows + (q_item * q_length + token) * (KV_HEADS * GROUP) + head
         tl.store(lse, (top + tl.log2(mass)) / _LOG2_E, is_row)
+
+
+@triton.jit
+def _add_weighted(
+    weights: tl.tensor, values: tl.tensor, sums: tl.tensor, q_dtype: tl.constexpr
+) -> tl.tensor:
+    """sums + weights @ values, as precise as q. For float16 values, the weights are lifted."""
+    if values.dtype.is_fp8():
+        # Weights that carry scales need bfloat16's range. It has fewer bits than float16, which a
+        # second product makes up for.
+        values, rounded = _widen_fp8(values, tl.bfloat16), narrow(weights, tl.bfloat16)
+        if q_dtype == tl.float16:
+            sums = dot(narrow(weights - widen(rounded), tl.bfloat16), values, sums)
+    elif values.dtype == tl.float16:
+        rounded = narrow(weights * _FLOAT16_LIFT, tl.float16)
+    else:
+        rounded = narrow(weights, values.dtype)
+    return dot(rounded, values, sums)
+
+
+@triton.jit
+def _widen_fp8(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """FP8 to a 16-bit float, exactly. A GPU has no need to pass through float32."""
+    if INTERPRETED:
+        x = widen(x)
+    return x.to(dtype)
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Within 5e-7, relatively: a Padé fraction for tanh(x / 8), whose angle is doubled thrice.
+
+    The hardware's tanh is off by up to 2 ** -11, which a cap of 50 makes 2% of a weight.
+    """
+    x = tl.clamp(x, -10.0, 10.0, propagate_nan=tl.PropagateNan.ALL) * 0.125
+    above, below = x * (x * x + 15), x * x * 6 + 15
+    for _ in tl.static_range(3):
+        above, below = above * below * 2, above * above + below * below
+    return above / below
 
 
 @triton.jit

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from warploom.primitives.reference import widen
-from warploom.runtime.checks import FP8
 
 
 def run(
@@ -52,5 +51,5 @@ def _tokens(request: int, offsets: Tensor | None) -> tuple[Any, Any]:
 
 def _real(x: Tensor, scale: Tensor | None, tokens: tuple[Any, Any]) -> Tensor:
     """The values that `x[tokens]` stands for."""
-    stored = x[tokens].float() if x.dtype == FP8 else widen(x[tokens])
+    stored = widen(x[tokens])
     return stored if scale is None else stored * scale[tokens][..., None]
