@@ -72,15 +72,25 @@ def _call(make, arguments, target):
 
 
 def in_float64(kwargs):
-    """Copies of the arguments on the CPU, for the reference. `cos_sin` is float32 by contract."""
+    """Copies of the arguments on the CPU, for the reference. `cos_sin` and `sinks` stay narrow."""
 
     def convert(name, value):
         if not isinstance(value, torch.Tensor):
             return value
-        widen = value.is_floating_point() and name != "cos_sin"
+        widen = value.is_floating_point() and name not in ("cos_sin", "sinks")
         return value.to("cpu", torch.float64 if widen else value.dtype, copy=True)
 
     return {name: convert(name, value) for name, value in kwargs.items()}
+
+
+def dequantized(kwargs):
+    """Attention's float64 arguments, with each scale multiplied into its tensor."""
+    kwargs = dict(kwargs)
+    for letter in "qkv":
+        if (scale := kwargs.pop(f"{letter}_scale", None)) is not None:
+            name = letter if letter in kwargs else f"{letter}_cache"
+            kwargs[name] = kwargs[name] * torch.as_tensor(scale, dtype=torch.float64)[..., None]
+    return kwargs
 
 
 def assert_close(actual, expected):
@@ -106,8 +116,9 @@ def assert_close(actual, expected):
 def assert_matches_reference(target, operator, kwargs):
     """Compares the results, and every argument afterwards, with the float64 reference."""
     exact = in_float64(kwargs)
+    is_attention = operator in (warploom.attention, warploom.paged_attention)
     with warploom.backend("reference"):
-        expected = operator(**exact)
+        expected = operator(**(dequantized(exact) if is_attention else exact))
     actual = target(operator, **kwargs)
     if isinstance(actual, torch.Tensor):
         actual, expected = (actual,), (expected,)
@@ -117,5 +128,5 @@ def assert_matches_reference(target, operator, kwargs):
         if name in ("out", "residual") or (operator is warploom.rope_store_kv and "cache" in name):
             assert_close(argument, exact[name])
         elif isinstance(argument, torch.Tensor):
-            unchanged = exact[name].to(argument.dtype)
-            torch.testing.assert_close(argument.cpu(), unchanged, rtol=0, atol=0, equal_nan=True)
+            after = argument.cpu().to(exact[name].dtype)
+            torch.testing.assert_close(after, exact[name], rtol=0, atol=0, equal_nan=True)

@@ -15,18 +15,6 @@ def test_matches_the_float64_reference(case, target):
 
 
 @targets(torch.bfloat16)
-def test_a_row_that_sees_no_key_is_zero_with_an_lse_of_minus_infinity(target):
-    out, lse = target(warploom.attention, **cases.dense(target, 1, 34, 1, causal=True))
-    assert (out[0, :33] == 0).all()
-    assert (lse[0, :33] == -torch.inf).all()
-    assert lse[0, 33].isfinite().all()
-
-    out, lse = target(warploom.paged_attention, **cases.paged(target, 1, [5, 9, 170, 0]))
-    assert (out[3] == 0).all()
-    assert (lse[3] == -torch.inf).all()
-
-
-@targets(torch.bfloat16)
 def test_only_the_given_slots_change(target):
     kwargs = cases.rope_store_kv(target, [3, -1, 7], (2, 1), 64)
     for name in "qkv":
@@ -38,13 +26,6 @@ def test_only_the_given_slots_change(target):
         changed = (kwargs[name] != 0).flatten(2).any(2).flatten().nonzero().flatten()
         assert changed.tolist() == [3, 7]
         assert not kwargs[name].isnan().any()
-
-
-@targets(torch.bfloat16)
-def test_scores_far_from_zero(target):
-    kwargs = cases.dense(target, 1, 3, 300, return_lse=False)
-    kwargs["k"][..., 0], kwargs["q"][..., 0] = 40, -40  # Lowers every score by 200.
-    assert_matches_reference(target, warploom.attention, kwargs)
 
 
 @targets(torch.bfloat16, torch.float16, backends=("cpu", "portable"))

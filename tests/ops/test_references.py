@@ -1,5 +1,7 @@
 """The references themselves, against code that we did not write."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.nn import functional
@@ -10,6 +12,8 @@ from transformers import (
     TopKLogitsWarper,
     TopPLogitsWarper,
 )
+from transformers.models.gemma2 import modeling_gemma2
+from transformers.models.gpt_oss import modeling_gpt_oss
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import warploom
@@ -65,6 +69,19 @@ def test_attention(window):
     lengths = torch.tensor([9, 9])
     out = warploom.paged_attention(q.flatten(0, 1), k_cache, v_cache, table, lengths, window=window)
     torch.testing.assert_close(out, expected.flatten(0, 1))
+
+
+@pytest.mark.parametrize("option", ["softcap", "sinks"])
+def test_attention_options(option):
+    q, k, v = EXACT.randn(2, 5, 4, 8), EXACT.randn(2, 9, 2, 8), EXACT.randn(2, 9, 2, 6)
+    mask = torch.full((1, 1, 5, 9), -torch.inf).triu(5)
+    layer = SimpleNamespace(num_key_value_groups=2, training=False, sinks=torch.randn(4))
+    options = {"softcap": 1.5} if option == "softcap" else {"sinks": layer.sinks}
+    model = modeling_gemma2 if option == "softcap" else modeling_gpt_oss
+    heads_first = (x.transpose(1, 2) for x in (q, k, v))
+    expected, _ = model.eager_attention_forward(layer, *heads_first, mask, scaling=0.7, **options)
+    actual = warploom.attention(q, k, v, causal=True, scale=0.7, **options)
+    torch.testing.assert_close(actual.float(), expected.float())  # Gemma's softmax is in float32.
 
 
 def test_sample():
