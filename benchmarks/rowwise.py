@@ -1,4 +1,4 @@
-"""`rms_norm`, `silu_mul` and `rope_store_kv` in bf16 at Llama-8B's sizes, against eager torch."""
+"""Norm, activation, RoPE and FP8 quantisation at Llama-8B's sizes in bf16, against eager torch."""
 
 import functools
 
@@ -48,16 +48,38 @@ def torch_rope_store_kv(q, k, v, cos_sin, positions, k_cache, v_cache, slots):
     return rotate(q)
 
 
+def quantize_fp8(report, tokens, granularity):
+    return {"x": report.randn(tokens, 4096), "granularity": granularity}
+
+
+def warploom_quantize_fp8(x, granularity):
+    return warploom.quantize_fp8(x, granularity)[0]
+
+
+def torch_quantize_fp8(x, granularity):
+    shared = {"tensor": x.numel(), "token": x.shape[-1], "block": 128}[granularity]
+    groups = x.view(-1, shared).float()
+    scale = groups.abs().amax(1, keepdim=True) / 448
+    return (groups / scale).to(torch.float8_e4m3fn).view(x.shape)
+
+
 PEERS = {rms_norm: torch_rms_norm, silu_mul: torch_silu_mul, rope_store_kv: torch_rope_store_kv}
 
 
 def main():
     report = Report("rowwise", __doc__)
+    sizes = (1, 4096 if report.device == "cuda" else 256)
     for make, peer in PEERS.items():
         contenders = {"warploom": getattr(warploom, make.__name__), "torch": peer}
-        for tokens in (1, 4096 if report.device == "cuda" else 256):
+        for tokens in sizes:
             maker = functools.partial(make, report, tokens)
             report.race(f"{make.__name__}, {tokens} tokens", maker, contenders)
+
+    contenders = {"warploom": warploom_quantize_fp8, "torch": torch_quantize_fp8}
+    for granularity in ("tensor", "token", "block"):
+        for tokens in sizes:
+            maker = functools.partial(quantize_fp8, report, tokens, granularity)
+            report.race(f"quantize_fp8 by {granularity}, {tokens} tokens", maker, contenders)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ from warploom.engine.params import SamplingParams
 from warploom.ops.attention import attention, paged_attention
 from warploom.ops.embed import embed
 from warploom.ops.linear import linear
+from warploom.ops.merge_attention import merge_attention
+from warploom.ops.quantize_fp8 import quantize_fp8
 from warploom.ops.rms_norm import rms_norm
 from warploom.ops.rope_store_kv import rope_store_kv
 from warploom.ops.sample import sample
@@ -34,7 +36,9 @@ __all__ = [
     "backend",
     "embed",
     "linear",
+    "merge_attention",
     "paged_attention",
+    "quantize_fp8",
     "rms_norm",
     "rope_store_kv",
     "sample",

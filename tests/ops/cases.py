@@ -41,6 +41,15 @@ def silu_mul(t, rows, width, spread=1):
     return {"gate_up": (t.randn(rows, 2 * width + 1) * spread)[:, 1:]}
 
 
+def merge_attention(t, leading, heads, head_dim, spread=3, level=0):
+    return {
+        "out_a": t.randn(*leading, heads + 1, head_dim)[..., 1:, :],
+        "lse_a": (t.randn(*leading, heads + 1, dtype=torch.float32) * spread + level)[..., 1:],
+        "out_b": t.randn(*leading, heads, head_dim),
+        "lse_b": t.randn(*leading, heads, dtype=torch.float32) * spread + level,
+    }
+
+
 def rope_store_kv(t, slots, heads, head_dim, value_dim=None, page_size=4, norm_first=None):
     (q_heads, kv_heads), tokens = heads, len(slots)
     fused = t.randn(tokens, q_heads + 2 * kv_heads, head_dim)
@@ -109,6 +118,15 @@ CASES = [
         norm_first=([2, 9], (12, 2), 80, {"norm_first": True}),
         norm_last=([2, 9], (2, 1), 256, {"norm_first": False}),
         odd_sizes=([4, 1], (1, 1), 2, {"value_dim": 33, "page_size": 1}),
+    ),
+    *cases_of(
+        warploom.merge_attention,
+        merge_attention,
+        none=((0,), 3, 128),
+        packed=((7,), 3, 128),
+        far_apart=((7,), 3, 128, {"spread": 200}),
+        far_from_zero=((7,), 3, 128, {"level": -3000}),
+        dense_odd_dim=((2, 3), 1, 37),
     ),
     *attention_cases.CASES,
 ]

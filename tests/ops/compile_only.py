@@ -12,15 +12,24 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import warploom
-from tests.ops import cases, lengths
+from tests.ops import attention_cases, cases, fp8_cases, lengths
 from tests.ops.harness import Target
+from warploom.primitives.gpu import arithmetic
 from warploom.runtime import backends, device, gpu_kernel
+
+BY_NAME = cases.BY_NAME | attention_cases.BY_NAME | fp8_cases.BY_NAME
 
 # Between them, every branch of every kernel, and the largest tiles.
 NAMES = [
     "embed-wide", "linear-aligned", "linear-vector_ragged", "rms_norm-residual", "rms_norm-wide",
     "silu_mul-ragged", "rope_store_kv-norm_first", "rope_store_kv-norm_last", "attention-dim_256",
-    "attention-ragged_cross", "paged_attention-decode_split",
+    "attention-ragged_cross", "paged_attention-decode_split", "merge_attention-dense_odd_dim",
+    "attention-cap_sinks",
+]  # fmt: skip
+FP8_NAMES = [
+    "quantize_fp8-tensor_wide", "quantize_fp8-token_wide", "quantize_fp8-token_no_columns",
+    "rms_norm-fp8_wide", "silu_mul-fp8", "rope_store_kv-fp8_written", "rope_store_kv-fp8_odd_sizes",
+    "paged_attention-fp8_cache_everything_split", "paged_attention-fp8_token_mixed",
 ]  # fmt: skip
 
 
@@ -41,14 +50,21 @@ class AbsentDriver:
 def pretend(capability):
     triton.runtime.driver.set_active(AbsentDriver(capability))
     backends.declines = lambda *_: None
-    gpu_kernel.gpu = lambda _: device.Gpu(capability, 132)
+    gpu_kernel.gpu = arithmetic.gpu = lambda _: device.Gpu(capability, 132)
 
 
-def main(kernels):
+def main(kernels, capability):
     target = Target("portable", "cpu", torch.bfloat16)
-    late = lengths.count_late_compilations(target, lambda: len(kernels))
+    late = lengths.count_late_compilations(target, lambda: len(kernels), fp8=capability >= 89)
     for name in NAMES:
-        target(cases.BY_NAME[name].operator, **cases.BY_NAME[name].make(target))
+        target(BY_NAME[name].operator, **BY_NAME[name].make(target))
+    refusals = []
+    for name in FP8_NAMES:
+        try:
+            target(BY_NAME[name].operator, **BY_NAME[name].make(target))
+        except warploom.BackendError as error:
+            refusals.append(str(error))
+    target(warploom.silu_mul, target.randn(1, 64), round_steps=True)
     target(warploom.sample, target.randn(2, 300_000), noise=torch.zeros(2, 300_000))
     wide = target._replace(dtype=torch.float32)
     wide(warploom.linear, **cases.linear(wide, 1, 64, 64))
@@ -62,10 +78,10 @@ def main(kernels):
         }
         for k in kernels
     ]
-    print(json.dumps({"kernels": report, "late": late}))
+    print(json.dumps({"kernels": report, "late": late, "refusals": refusals}))
 
 
 if __name__ == "__main__":
     pretend(int(sys.argv[1]))
     with gpu_kernel.compile_only() as compiled:
-        main(compiled)
+        main(compiled, int(sys.argv[1]))

@@ -1,18 +1,20 @@
 """Calls every operator at many lengths and offsets, to count what is compiled after warm-up."""
 
+import functools
+
 import torch
 
 import warploom
-from tests.ops import cases
+from tests.ops import cases, fp8_cases
+
+
+def without_rows(skip, kwargs, *names):
+    return kwargs | {name: kwargs[name][skip:] for name in names}
 
 
 def call_all(t, tokens, skip):
     """`skip` drops that many leading rows, which moves the index tensors off their alignment."""
-
-    def sliced(kwargs, *names):
-        return kwargs | {name: kwargs[name][skip:] for name in names}
-
-    count = tokens + skip
+    count, sliced = tokens + skip, functools.partial(without_rows, skip)
     t(warploom.embed, **sliced(cases.embed(t, count, 64), "ids"))
     t(warploom.linear, **sliced(cases.linear(t, count, 67, 64), "x", "out"))
     t(warploom.rms_norm, **sliced(cases.rms_norm(t, count, 64, residual=True), "x", "residual"))
@@ -23,6 +25,8 @@ def call_all(t, tokens, skip):
     paged = cases.paged(t, tokens, [3 * tokens] * (1 + skip), heads=(2, 1), return_lse=False)
     paged["q"] = paged["q"][skip * tokens :]
     t(warploom.paged_attention, **sliced(paged, "page_table", "kv_lens"))
+    halves = cases.merge_attention(t, (count,), 3, 128)
+    t(warploom.merge_attention, **sliced(halves, *halves))
     sampling = {
         "logits": t.randn(count, 1001),
         "temperature": t.tensor([1] * count, torch.float32),
@@ -33,9 +37,26 @@ def call_all(t, tokens, skip):
     t(warploom.sample, **sliced(sampling, *sampling))
 
 
-def count_late_compilations(target, count_compiled):
-    call_all(target, 5, 0)
+def call_fp8(t, tokens, skip):
+    count, sliced = tokens + skip, functools.partial(without_rows, skip)
+    x, scale = t.randn(count, 128)[skip:], fp8_cases.scales(t, count, 1)[skip:]
+    for granularity in ("tensor", "token", "block"):
+        t(warploom.quantize_fp8, x, granularity)
+    t(warploom.quantize_fp8, x, "token", scale=scale)
+    t(warploom.rms_norm, x, t.randn(128), out_scale=scale[0])
+    t(warploom.silu_mul, x, out_scale=scale[0])
+    rope = fp8_cases.rope_store_kv(t, range(count), (4, 2), 64, "slot", "head", page_size=64)
+    t(warploom.rope_store_kv, **sliced(rope, "q", "k", "v", "positions", "slots"))
+
+
+def count_late_compilations(target, count_compiled, fp8=True):
+    def call(tokens, skip):
+        call_all(target, tokens, skip)
+        if fp8:
+            call_fp8(target, tokens, skip)
+
+    call(5, 0)
     warm = count_compiled()
     for tokens in (1, 2, 3, 16, 17, 32, 33, 64, 100, 256, 257, 300):
-        call_all(target, tokens, tokens % 2)
+        call(tokens, tokens % 2)
     return count_compiled() - warm

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 import warploom
-from tests.ops.cases import BY_NAME
+from tests.ops import cases, fp8_cases
 from tests.ops.harness import Target
 
 CPU = Target("cpu", "cpu", torch.bfloat16)
+BY_NAME = cases.BY_NAME | fp8_cases.BY_NAME
 
 WRONG = [
     (
@@ -30,6 +31,23 @@ WRONG = [
     ("rope_store_kv-plain", "slots", lambda s: s + 1, "values from -1 to 19, got 20"),
     ("rope_store_kv-plain", "positions", lambda p: p - 30, "values from 0 to 29"),
     ("rope_store_kv-plain", "cos_sin", lambda t: t.bfloat16(), "torch.float32"),
+    ("rope_store_kv-plain", "out", lambda _: CPU.nan(4, 9, 32), r"shape \[4, 9, 64\]"),
+    ("rope_store_kv-fp8_read", "k_cache", lambda c: c.bfloat16(), ".*fn, since k_scale is given"),
+    ("rope_store_kv-fp8_read", "k_scale", lambda s: s[1:], r"one value or shape \[9\] or shape"),
+    ("rope_store_kv-fp8_written", "v_scale", lambda s: s.half(), "torch.float32, got"),
+    ("rms_norm-fp8", "out_scale", lambda s: s.repeat(2), r"one value, got shape \[2\]"),
+    ("rms_norm-fp8", "out_scale", lambda s: s.to("meta"), "a tensor on cpu, got one on meta"),
+    ("silu_mul-fp8", "out_scale", lambda _: 0.0, "a positive number"),
+    ("silu_mul-fp8", "out_scale", lambda _: [1.0], "a tensor or a number, got list"),
+    ("silu_mul-fp8", "out", lambda _: CPU.nan(5, 1025), "torch.float8_e4m3fn, got"),
+    ("quantize_fp8-block", "x", lambda x: x.to(fp8_cases.FP8), "torch.bfloat16 or"),
+    ("quantize_fp8-block", "granularity", lambda _: "row", "'tensor', 'token' or 'block'"),
+    ("quantize_fp8-block", "limit", lambda _: 449, "a number above 0, up to 448"),
+    ("quantize_fp8-block_given", "scale", lambda s: s.T, r"shape \[17, 3\], got shape \[3, 17\]"),
+    ("quantize_fp8-block_given", "scale", lambda _: 1.0, r"shape \[17, 3\], got one value"),
+    ("merge_attention-packed", "lse_a", lambda x: x.bfloat16(), "torch.float32, got"),
+    ("merge_attention-packed", "out_b", lambda x: x[1:], r"shape \[7, 3, 128\]"),
+    ("merge_attention-packed", "lse_b", lambda x: x.T, r"shape \[7, 3\]"),
     ("attention-full", "q", lambda q: q[:, :, :3], "a multiple of k's 2 heads, got 3"),
     ("attention-full", "v", lambda v: v.repeat(1, 1, 1, 5), "a head dim from 1 to 256, got 320"),
     ("attention-window", "causal", lambda _: False, "True, since a window is given"),
@@ -52,7 +70,7 @@ def test_the_error_names_the_argument(name, argument, spoil, expected):
     with pytest.raises(warploom.InputError, match=f"^{argument}: expected {expected}"):
         case.operator(**kwargs)
     if "out" in kwargs:
-        assert kwargs["out"].isnan().all()
+        assert kwargs["out"].float().isnan().all()
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,12 @@ pytest.importorskip("triton")
 
 KERNELS = {
     "_embed", "_matvec", "_matmul", "_rms_norm", "_silu_mul", "_rope_store_kv", "_attend", "_merge",
-    "_summarize", "_shortlist", "_pick",
+    "_summarize", "_shortlist", "_pick", "_merge_halves",
 }  # fmt: skip
+FP8_KERNELS = {"_measure", "_choose_scale", "_quantize"}
 
 
-# sm_86 and sm_89 run the code of sm_80, with less shared memory.
+# Apart from FP8, sm_86 and sm_89 run the code of sm_80, with less shared memory.
 @pytest.mark.parametrize(("capability", "shared_kib"), [(80, 99), (90, 227)])
 def test_kernels_compile_once_and_fit(capability, shared_kib, pytestconfig):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -26,7 +27,14 @@ def test_kernels_compile_once_and_fit(capability, shared_kib, pytestconfig):
     assert done.returncode == 0, done.stderr[-2000:]
     report = json.loads(done.stdout)
 
-    assert {kernel["name"] for kernel in report["kernels"]} == KERNELS
+    names = {kernel["name"] for kernel in report["kernels"]}
+    if capability >= 89:
+        assert names == KERNELS | FP8_KERNELS
+        assert report["refusals"] == []
+    else:
+        assert names == KERNELS
+        reasons = {refusal.rpartition(": ")[2] for refusal in report["refusals"]}
+        assert reasons == {"FP8 needs sm_89 or later, not sm_80"}
     assert report["late"] == 0, "a change of length compiled a kernel"
     for kernel in report["kernels"]:
         assert kernel["shared"] <= shared_kib * 1024, kernel

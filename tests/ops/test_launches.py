@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import warploom
-from tests.ops import cases, lengths
+from tests.ops import cases, fp8_cases, lengths
 from tests.ops.harness import Target, assert_close
 from warploom.runtime.graph import Graph
 
@@ -14,6 +14,12 @@ GPU = Target("portable", "cuda", torch.bfloat16)
 @pytest.fixture
 def target(device):
     return GPU if device == "cuda" else Target("cpu", "cpu", torch.bfloat16)
+
+
+def snapshot(results, kwargs):
+    """Copies of a call's results and tensor arguments."""
+    values = [*(results if isinstance(results, tuple) else [results]), *kwargs.values()]
+    return [value.cpu().double() for value in values if isinstance(value, torch.Tensor)]
 
 
 def test_a_graph_follows_lengths_that_change_in_place(target):
@@ -37,11 +43,13 @@ def test_a_graph_follows_offsets_that_change_in_place(target):
     [
         "embed-wide", "linear-batched", "rms_norm-residual", "silu_mul-ragged",
         "rope_store_kv-norm_first", "attention-causal", "attention-ragged", "paged_attention-mixed",
+        "merge_attention-packed", "quantize_fp8-tensor", "quantize_fp8-block_given",
+        "rms_norm-fp8", "silu_mul-fp8", "rope_store_kv-fp8_read", "rope_store_kv-fp8_written",
     ],
 )  # fmt: skip
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_traces_as_one_graph(target, name, dynamic):
-    case, outcomes = cases.BY_NAME[name], []
+    case, outcomes = (cases.BY_NAME | fp8_cases.BY_NAME)[name], []
     compiler = "inductor" if target.device == "cuda" else "aot_eager"
     torch.compiler.reset()
     compiled = torch.compile(case.operator, fullgraph=True, dynamic=dynamic, backend=compiler)
@@ -52,9 +60,26 @@ def test_traces_as_one_graph(target, name, dynamic):
             kwargs[cache] = kwargs[
                 cache
             ].clone()  # torch cannot trace inputs that alias, if dynamic.
-        tensors = [value for value in kwargs.values() if isinstance(value, torch.Tensor)]
-        outcomes.append((operator(**kwargs), tensors))
+        outcomes.append(snapshot(operator(**kwargs), kwargs))
     torch.testing.assert_close(*outcomes, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "changed"),
+    [
+        ("quantize_fp8-tensor", "x"), ("quantize_fp8-block", "x"), ("silu_mul-fp8", "out_scale"),
+        ("rope_store_kv-fp8_read", "k_scale"), ("rope_store_kv-fp8_written", "v"),
+        ("merge_attention-packed", "lse_a"),
+    ],
+)  # fmt: skip
+def test_a_graph_follows_values_and_scales_that_change_in_place(target, name, changed):
+    case = (cases.BY_NAME | fp8_cases.BY_NAME)[name]
+    kwargs = case.make(target)
+    graph = Graph(lambda: case.operator(**kwargs), torch.device(target.device))
+    kwargs[changed].mul_(0.3)
+    replayed = snapshot(graph.replay(), kwargs)
+    eager = snapshot(case.operator(**kwargs), kwargs)
+    torch.testing.assert_close(replayed, eager, rtol=0, atol=0, equal_nan=True)
 
 
 def test_sample_traces_as_one_graph(target):
@@ -102,6 +127,18 @@ def test_weights_that_the_kernel_before_writes_are_not_read_early():
 
 
 @pytest.mark.gpu
+def test_a_scale_that_the_kernel_before_writes_is_not_read_early():
+    x, gate_up = GPU.randn(4096, 128), GPU.randn(3, 128)
+    graph = Graph(
+        lambda: warploom.silu_mul(gate_up, out_scale=warploom.quantize_fp8(x)[1]), x.device
+    )
+    gate, up = gate_up.double().chunk(2, dim=1)
+    for spread in range(1, 50):
+        scale = x.normal_(0, spread).abs().max().double() / 448
+        fp8_cases.assert_rounds_to(graph.replay(), gate * gate.sigmoid() * up / scale)
+
+
+@pytest.mark.gpu
 def test_new_lengths_compile_nothing(monkeypatch):
     import triton
 
@@ -112,7 +149,9 @@ def test_new_lengths_compile_nothing(monkeypatch):
 
 @pytest.mark.gpu
 def test_no_call_waits_for_the_device():
-    calls = [(case.operator, case.make(GPU)) for case in cases.CASES[::4]]
+    calls = [(case.operator, case.make(GPU)) for case in cases.CASES[::4] + fp8_cases.CASES]
+    calls.append((warploom.merge_attention, cases.merge_attention(GPU, (7,), 3, 128)))
+    calls.append((warploom.quantize_fp8, {"x": GPU.randn(3, 128), "scale": 0.5}))
     calls.append((warploom.sample, {"logits": GPU.randn(3, 999), "top_k": 5, "top_p": 0.5}))
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -14,6 +14,7 @@ FP8_MAX = 448.0
 MIN_SCALE = 2.0**-60  # Of computed FP8 scales. A product of two is still a normal float32.
 INDICES = (torch.int32, torch.int64)
 MAX_HEAD_DIM = 256
+ONE_VALUE = (1,)  # The shape of a scale that a whole tensor shares.
 
 # A number fixes an axis; a name leaves it free. A first entry of "..." admits any leading axes.
 Shape = Sequence[int | str]
@@ -73,6 +74,8 @@ def as_rows(tensor: Tensor) -> Tensor:
 
 def as_writable_rows(name: str, tensor: Tensor) -> Tensor:
     """An output as [rows, last axis]. It must be a view: a write to a copy would be lost."""
+    if tensor.ndim == 2:
+        return tensor
     try:
         return tensor.view(math.prod(tensor.shape[:-1]), tensor.shape[-1])
     except RuntimeError:
@@ -80,6 +83,41 @@ def as_writable_rows(name: str, tensor: Tensor) -> Tensor:
             f"{name}: expected evenly spaced rows, got shape {list(tensor.shape)} "
             f"with strides {list(tensor.stride())}"
         ) from None
+
+
+def as_scale(
+    name: str, scale: Tensor | float, device: torch.device, *shapes: tuple[int, ...]
+) -> Tensor:
+    """A float32 scale of one of `shapes`, with any strides. A number or `[]` counts as `[1]`."""
+    if not isinstance(scale, (Tensor, int, float)):
+        raise InputError(f"{name}: expected a tensor or a number, got {type(scale).__name__}")
+    actual = tuple(scale.shape) if isinstance(scale, Tensor) and scale.ndim else ONE_VALUE
+    if not any(actual == shape for shape in shapes):
+        expected = " or ".join(_describe_scale(shape) for shape in shapes)
+        raise InputError(f"{name}: expected {expected}, got {_describe_scale(actual)}")
+    if not isinstance(scale, Tensor):
+        if not scale > 0:
+            raise InputError(f"{name}: expected a positive number, got {scale}")
+        return torch.full(ONE_VALUE, scale, dtype=torch.float32, device=device)
+    if scale.dtype != torch.float32:
+        raise InputError(f"{name}: expected torch.float32, got {scale.dtype}")
+    if scale.device != device:
+        raise InputError(f"{name}: expected a tensor on {device}, got one on {scale.device}")
+    return scale if scale.ndim else scale[None]
+
+
+def _describe_scale(shape: tuple[int, ...]) -> str:
+    return "one value" if shape == ONE_VALUE else f"shape {list(shape)}"
+
+
+def make_output(
+    out: Tensor | None, shape: Sequence[int], dtype: torch.dtype, like: Tensor
+) -> Tensor:
+    """The caller's `out`, checked, or a new tensor. float32 may stand in for all but FP8."""
+    if out is None:
+        return like.new_empty(shape, dtype=dtype)
+    check_tensor("out", out, shape, dtype if dtype == FP8 else (dtype, torch.float32), like.device)
+    return out
 
 
 def check_range(name: str, indices: Tensor, low: int, high: int) -> None:

@@ -4,7 +4,17 @@ import torch
 from torch import Tensor
 
 from warploom.ops.rope_store_kv import reference
-from warploom.runtime.checks import FLOATS, INDICES, check_head_dim, check_range, check_tensor
+from warploom.runtime.checks import (
+    FLOATS,
+    FP8,
+    INDICES,
+    ONE_VALUE,
+    as_scale,
+    check_head_dim,
+    check_range,
+    check_tensor,
+    make_output,
+)
 from warploom.runtime.errors import InputError
 from warploom.runtime.operator import Operator
 
@@ -18,7 +28,9 @@ def _check_values(
 
 
 _operator = Operator(
-    reference.run, writes=("k_cache", "v_cache", "out"), check_values=_check_values
+    reference.run,
+    writes=("k_cache", "v_cache", "k_slot_scale", "v_slot_scale", "out"),
+    check_values=_check_values,
 )
 
 
@@ -36,8 +48,11 @@ def rope_store_kv(
     k_norm: Tensor | None = None,
     norm_first: bool = True,
     eps: float = 1e-6,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """Rotates q and k, writes k and v into the caches, and returns the rotated q as a new tensor.
+    """Rotates q and k, writes k and v into the caches, and returns the rotated q.
 
     The halves `(a, b)` of a head become `(a cos - b sin, b cos + a sin)`, as in Llama.
 
@@ -47,14 +62,19 @@ def rope_store_kv(
         v: `[tokens, kv_heads, value_dim]`.
         cos_sin: float32 `[positions, head_dim]`: the cosines, then the sines.
         positions: `[tokens]`, each token's row of `cos_sin`.
-        k_cache: `[pages, page_size, kv_heads, head_dim]`, written in place.
-        v_cache: `[pages, page_size, kv_heads, value_dim]`, written in place.
+        k_cache: `[pages, page_size, kv_heads, head_dim]`, in q's dtype or FP8, written in place.
+        v_cache: `[pages, page_size, kv_heads, value_dim]`, likewise.
         slots: `[tokens]`, each `page * page_size + position in the page`, or -1 to store nothing.
             No slot may be given twice.
         q_norm: `[head_dim]`, the weight of an RMSNorm over each head of q.
         k_norm: The same for k.
         norm_first: Whether those norms come before the rotation or after it.
         eps: Their epsilon.
+        k_scale: For an FP8 cache, which holds k divided by it; 1 by default. One value, or
+            `[kv_heads]`, is read. `[pages, page_size, kv_heads]`, with any strides, is **written**:
+            each stored head gets the scale that `quantize_fp8` would compute for it.
+        v_scale: The same for v.
+        out: Like q, or float32; filled and returned. It must not overlap an input.
     """
     check_tensor("q", q, ("tokens", "q_heads", "head_dim"), FLOATS)
     (tokens, _, head_dim), dtype, device = q.shape, q.dtype, q.device
@@ -66,15 +86,32 @@ def rope_store_kv(
     check_head_dim("v", v)
     check_tensor("cos_sin", cos_sin, ("positions", head_dim), torch.float32, device)
     check_tensor("positions", positions, (tokens,), INDICES, device)
-    check_tensor("k_cache", k_cache, ("pages", "page_size", *k.shape[1:]), dtype, device)
-    check_tensor("v_cache", v_cache, (*k_cache.shape[:2], *v.shape[1:]), dtype, device)
+    check_tensor("k_cache", k_cache, ("pages", "page_size", *k.shape[1:]), (dtype, FP8), device)
+    check_tensor("v_cache", v_cache, (*k_cache.shape[:2], *v.shape[1:]), (dtype, FP8), device)
     check_tensor("slots", slots, (tokens,), INDICES, device)
     for name, weight in (("q_norm", q_norm), ("k_norm", k_norm)):
         if weight is not None:
             check_tensor(name, weight, (head_dim,), (dtype, torch.float32), device)
-    out = q.new_empty(q.shape)
+    k_scales, v_scales = _scales("k", k_scale, k_cache), _scales("v", v_scale, v_cache)
+    out = make_output(out, q.shape, dtype, q)
     _operator(
         q, k, v, cos_sin, positions, k_cache, v_cache, slots,
-        q_norm, k_norm, bool(norm_first), float(eps), out,
+        q_norm, k_norm, bool(norm_first), float(eps), *k_scales, *v_scales, out,
     )  # fmt: skip
     return out
+
+
+def _scales(
+    kind: str, scale: Tensor | float | None, cache: Tensor
+) -> tuple[Tensor | None, Tensor | None]:
+    """The scale to read, `[1]` or `[kv_heads]`, and the scale to write. At most one is there."""
+    if scale is None:
+        return None, None
+    if cache.dtype != FP8:
+        raise InputError(
+            f"{kind}_cache: expected {FP8}, since {kind}_scale is given, got {cache.dtype}"
+        )
+    pages, page_size, kv_heads, _ = cache.shape
+    shapes = ONE_VALUE, (kv_heads,), (pages, page_size, kv_heads)
+    scale = as_scale(f"{kind}_scale", scale, cache.device, *shapes)
+    return (scale, None) if scale.ndim == 1 else (None, scale)

@@ -2,9 +2,11 @@
 
 from torch import Tensor
 
+from warploom.ops.rope_store_kv import scales
+from warploom.primitives.cpu.fp8 import scale_for, store_scaled
 from warploom.primitives.cpu.norm import normalize
 from warploom.primitives.cpu.vector import LANES, copy, load_until, store_until
-from warploom.runtime.checks import MAX_HEAD_DIM
+from warploom.runtime.checks import FP8_MAX, MAX_HEAD_DIM
 from warploom.runtime.cpu.compiler import cpu_function
 from warploom.runtime.cpu.kernel import CpuKernel
 from warploom.runtime.cpu.pointer import Pointer, stack_floats
@@ -15,7 +17,9 @@ Strides = tuple[int, ...]
 def run(
     q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, positions: Tensor,
     k_cache: Tensor, v_cache: Tensor, slots: Tensor,
-    q_norm: Tensor | None, k_norm: Tensor | None, norm_first: bool, eps: float, out: Tensor,
+    q_norm: Tensor | None, k_norm: Tensor | None, norm_first: bool, eps: float,
+    k_scale: Tensor | None, k_slot_scale: Tensor | None,
+    v_scale: Tensor | None, v_slot_scale: Tensor | None, out: Tensor,
 ) -> None:  # fmt: skip
     tokens, q_heads, head_dim = q.shape
     _, page_size, kv_heads, value_dim = v_cache.shape
@@ -23,7 +27,9 @@ def run(
         tokens, (q_heads + 2 * kv_heads) * head_dim,
         q, q.stride(), k, k.stride(), v, v.stride(), cos_sin, cos_sin.stride(0), positions,
         k_cache, k_cache.stride(), v_cache, v_cache.stride(), slots, q_norm, k_norm, norm_first,
-        eps, out, q_heads, kv_heads, head_dim, value_dim, page_size,
+        eps, k_scale, k_slot_scale, scales.strides(k_scale, k_slot_scale),
+        v_scale, v_slot_scale, scales.strides(v_scale, v_slot_scale),
+        out, out.stride(), q_heads, kv_heads, head_dim, value_dim, page_size,
     )  # fmt: skip
 
 
@@ -33,34 +39,58 @@ def _rope_store_kv(
     v: Pointer, v_strides: Strides, cos_sin: Pointer, cos_sin_stride: int, positions: Pointer,
     k_cache: Pointer, k_cache_strides: Strides, v_cache: Pointer, v_cache_strides: Strides,
     slots: Pointer, q_norm: Pointer | None, k_norm: Pointer | None, norm_first: bool, eps: float,
-    out: Pointer, q_heads: int, kv_heads: int, head_dim: int, value_dim: int, page_size: int,
+    k_scale: Pointer | None, k_slot_scale: Pointer | None, k_scale_strides: Strides,
+    v_scale: Pointer | None, v_slot_scale: Pointer | None, v_scale_strides: Strides,
+    out: Pointer, out_strides: Strides, q_heads: int, kv_heads: int, head_dim: int, value_dim: int,
+    page_size: int,
 ) -> None:  # fmt: skip
+    rotated = stack_floats(MAX_HEAD_DIM)
     for token in range(first, last):
         angles = cos_sin + positions[token] * cos_sin_stride
         for head in range(q_heads):
-            source = q + (token * q_strides[0] + head * q_strides[1])
-            target = out + (token * q_heads + head) * head_dim
-            _rotate(source, target, angles, q_norm, norm_first, eps, head_dim)
+            query = q + (token * q_strides[0] + head * q_strides[1])
+            _rotate(query, rotated, angles, q_norm, norm_first, eps, head_dim)
+            copy(rotated, out + (token * out_strides[0] + head * out_strides[1]), head_dim)
         if slots[token] < 0:
             continue
         page, offset = divmod(slots[token], page_size)
-        keys = k_cache + (page * k_cache_strides[0] + offset * k_cache_strides[1])
-        values = v_cache + (page * v_cache_strides[0] + offset * v_cache_strides[1])
         for head in range(kv_heads):
+            place = (page, offset, head)
             key = k + (token * k_strides[0] + head * k_strides[1])
+            _rotate(key, rotated, angles, k_norm, norm_first, eps, head_dim)
+            target, at = k_cache + _index(place, k_cache_strides), _index(place, k_scale_strides)
+            _store(rotated, target, head_dim, k_scale, k_slot_scale, at)
             value = v + (token * v_strides[0] + head * v_strides[1])
-            _rotate(
-                key, keys + head * k_cache_strides[2], angles, k_norm, norm_first, eps, head_dim
-            )
-            copy(value, values + head * v_cache_strides[2], value_dim)
+            target, at = v_cache + _index(place, v_cache_strides), _index(place, v_scale_strides)
+            _store(value, target, value_dim, v_scale, v_slot_scale, at)
+
+
+@cpu_function
+def _index(place: tuple[int, int, int], strides: Strides) -> int:
+    return place[0] * strides[0] + place[1] * strides[1] + place[2] * strides[2]
+
+
+@cpu_function
+def _store(
+    x: Pointer, target: Pointer, width: int,
+    scale: Pointer | None, slot_scale: Pointer | None, scale_at: int,
+) -> None:  # fmt: skip
+    if slot_scale is not None:
+        slot_scale[scale_at] = scale_for(x, width, FP8_MAX)
+        store_scaled(x, slot_scale[scale_at], target, width)
+    elif scale is not None:
+        store_scaled(x, scale[scale_at], target, width)
+    else:
+        copy(x, target, width)
 
 
 @cpu_function
 def _rotate(
-    source: Pointer, target: Pointer, angles: Pointer,
+    source: Pointer, x: Pointer, angles: Pointer,
     norm: Pointer | None, norm_first: bool, eps: float, head_dim: int,
 ) -> None:  # fmt: skip
-    x, half = stack_floats(MAX_HEAD_DIM), head_dim // 2
+    """Leaves the result in the float32 scratch `x`."""
+    half = head_dim // 2
     copy(source, x, head_dim)
     if norm is not None and norm_first:
         normalize(x, norm, eps, x, head_dim)
@@ -71,4 +101,3 @@ def _rotate(
         store_until(x + half, at, half, b * cos + a * sin)
     if norm is not None and not norm_first:
         normalize(x, norm, eps, x, head_dim)
-    copy(x, target, head_dim)

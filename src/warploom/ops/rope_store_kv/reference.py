@@ -3,13 +3,15 @@
 import torch
 from torch import Tensor
 
-from warploom.primitives.reference import normalize, widen
+from warploom.primitives.reference import narrow, normalize, scale_for, widen
 
 
 def run(
     q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, positions: Tensor,
     k_cache: Tensor, v_cache: Tensor, slots: Tensor,
-    q_norm: Tensor | None, k_norm: Tensor | None, norm_first: bool, eps: float, out: Tensor,
+    q_norm: Tensor | None, k_norm: Tensor | None, norm_first: bool, eps: float,
+    k_scale: Tensor | None, k_slot_scale: Tensor | None,
+    v_scale: Tensor | None, v_slot_scale: Tensor | None, out: Tensor,
 ) -> None:  # fmt: skip
     cos, sin = cos_sin[positions, None].chunk(2, dim=-1)
 
@@ -21,10 +23,19 @@ def run(
         x = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
         if norm is not None and not norm_first:
             x = normalize(x, norm, eps)
-        return x.to(out.dtype)
+        return x
+
+    stored = slots >= 0
+    places = slots[stored] // k_cache.shape[1], slots[stored] % k_cache.shape[1]
+
+    def store(x: Tensor, cache: Tensor, scale: Tensor | None, slot_scale: Tensor | None) -> None:
+        if scale is not None:
+            scale = scale[:, None]
+        if slot_scale is not None:
+            scale = scale_for(x)
+            slot_scale[places] = scale[..., 0]
+        cache[places] = narrow(x, cache.dtype, scale)
 
     out.copy_(rotate(q, q_norm))
-    stored = slots >= 0
-    pages, offsets = slots[stored] // k_cache.shape[1], slots[stored] % k_cache.shape[1]
-    k_cache[pages, offsets] = rotate(k, k_norm)[stored]
-    v_cache[pages, offsets] = v[stored]
+    store(rotate(k, k_norm)[stored], k_cache, k_scale, k_slot_scale)
+    store(widen(v)[stored], v_cache, v_scale, v_slot_scale)

@@ -156,6 +156,16 @@ def store(_context: Any, pointer: Any, at: Any, x: Any) -> Any:
 
 
 @intrinsic
+def round_like(_context: Any, pointer: Any, x: Any) -> Any:
+    """x as it would read back after a store through `pointer`, which is not touched."""
+
+    def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
+        return widen(builder, narrow(builder, args[1], pointer.element), pointer.element)
+
+    return _vector(pointer, _vector), emit
+
+
+@intrinsic
 def _get_lane(_context: Any, x: Any, lane: Any) -> Any:
     return types.float32(_vector, types.int64), lambda _c, b, _s, args: b.extract_element(*args)
 

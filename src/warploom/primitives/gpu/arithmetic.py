@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from warploom.runtime import checks, gpu_kernel
 from warploom.runtime.device import gpu
@@ -47,6 +48,12 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         return (bits >> 16).to(tl.uint16).to(dtype, bitcast=True)
     elif INTERPRETED and dtype == tl.float8e4nv:  # It would lose carries, ties, NaN and overflow.
         return _fp8_code(x).to(dtype, bitcast=True)
+    elif dtype == tl.float8e4nv and not cuda_capability_geq(9, 0):
+        # Triton 3.6 passes through float16. Its last bit must tell that more bits were set, or a
+        # value just past a tie would become that tie.
+        bits = x.to(tl.int32, bitcast=True)
+        bits = (bits | ((bits & 0x1FFF) + 0x1FFF)) & ~0x1FFF
+        return bits.to(tl.float32, bitcast=True).to(dtype)
     else:
         return x.to(dtype)
 
@@ -71,13 +78,23 @@ def magnitude(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def scale_for(amax: tl.tensor, limit: float) -> tl.tensor:
     """The FP8 scale that stores `amax` as `limit`."""
-    return tl.maximum(divide(amax, limit), _MIN_SCALE)
+    return tl.maximum(tl.div_rn(amax, tl.full(amax.shape, limit, tl.float32)), _MIN_SCALE)
 
 
 @triton.jit
-def divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """x / y, correctly rounded. On a GPU `/` may be two units off, which can move an FP8 tie."""
-    return tl.div_rn(x, tl.full(x.shape, 1.0, tl.float32) * y)
+def divide(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """x / scale, for a scale that many values share, without moving a tie between two FP8 codes.
+
+    On a GPU `/` may be two units off, and `div_rn` is slow on zeros. This corrects a product with
+    the reciprocal by its exact remainder.
+    """
+    if INTERPRETED:  # Its fma rounds twice.
+        return x / scale
+    else:
+        inverse = tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
+        rough = x * inverse
+        corrected = tl.fma(tl.fma(rough, scale, -x), -inverse, rough)
+        return tl.where(corrected == corrected, corrected, rough)  # An infinity has no remainder.
 
 
 @triton.jit
