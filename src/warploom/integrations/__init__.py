@@ -1,0 +1,1 @@
+"""Warploom behind the interfaces of other libraries."""

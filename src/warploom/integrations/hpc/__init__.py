@@ -1,0 +1,42 @@
+"""The calls of Tencent's HPC-Ops, on Warploom's operators: `from warploom.integrations import hpc`.
+
+Names, argument order and layouts are theirs. Arguments that only steer their kernels are accepted
+and ignored. No call waits for the device.
+"""
+
+from warploom.integrations.hpc.activation import (
+    act_mul_and_quant,
+    masked_act_mul_and_blockwise_quant,
+    masked_act_mul_and_quant,
+    scaled_fp8_quant,
+)
+from warploom.integrations.hpc.attention import (
+    QuantType,
+    assign_attention_decode_task,
+    attention_decode_bf16,
+    attention_decode_fp8,
+    attention_prefill_bf16,
+    attention_with_kvcache_prefill_bf16,
+    attention_with_kvcache_prefill_fp8,
+    get_attention_decode_task_workspace,
+)
+from warploom.integrations.hpc.norm import fused_rmsnorm_with_scale
+from warploom.integrations.hpc.rope import rope_norm_store_kv, rope_norm_store_kv_fp8
+
+__all__ = [
+    "QuantType",
+    "act_mul_and_quant",
+    "assign_attention_decode_task",
+    "attention_decode_bf16",
+    "attention_decode_fp8",
+    "attention_prefill_bf16",
+    "attention_with_kvcache_prefill_bf16",
+    "attention_with_kvcache_prefill_fp8",
+    "fused_rmsnorm_with_scale",
+    "get_attention_decode_task_workspace",
+    "masked_act_mul_and_blockwise_quant",
+    "masked_act_mul_and_quant",
+    "rope_norm_store_kv",
+    "rope_norm_store_kv_fp8",
+    "scaled_fp8_quant",
+]

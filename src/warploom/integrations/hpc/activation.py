@@ -1,0 +1,47 @@
+"""HPC-Ops' gated activation and quantisation.
+
+The masked calls define only the first `num_per_expert[e]` rows of each expert's slab. Rows are
+independent, so these compute them all.
+"""
+
+import torch
+from torch import Tensor
+
+from warploom.ops.quantize_fp8 import quantize_fp8
+from warploom.ops.silu_mul import silu_mul
+from warploom.runtime.checks import check_tensor
+
+
+def act_mul_and_quant(
+    gate_up: Tensor, scale: Tensor, use_bf16_mul: bool = True, output: Tensor | None = None
+) -> Tensor:
+    """`fp8(silu(gate) * up * scale)`: this scale multiplies."""
+    return silu_mul(gate_up, out_scale=scale.reciprocal(), round_steps=use_bf16_mul, out=output)
+
+
+def masked_act_mul_and_quant(
+    gate_up: Tensor, scale: Tensor, num_per_expert: Tensor, output: Tensor | None = None
+) -> Tensor:
+    """`act_mul_and_quant` in float32."""
+    return act_mul_and_quant(gate_up, scale, use_bf16_mul=False, output=output)
+
+
+def masked_act_mul_and_blockwise_quant(
+    gate_up: Tensor, num_per_expert: Tensor,
+    output: Tensor | None = None, output_scale: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`(fp8(a / (s + 1e-8)), s)`: a is `silu(gate) * up`, and s is `amax / 448` of 128 columns."""
+    shape = (*gate_up.shape[:-1], gate_up.shape[-1] // 2)
+    activation = silu_mul(gate_up, out=gate_up.new_empty(shape, dtype=torch.float32))
+    _, scale = quantize_fp8(activation, "block")
+    if output_scale is not None:
+        check_tensor("output_scale", output_scale, scale.shape, scale.dtype, scale.device)
+        scale = output_scale.copy_(scale)
+    return quantize_fp8(activation, "block", scale=scale + 1e-8, out=output)[0], scale
+
+
+def scaled_fp8_quant(
+    input: Tensor, scale: Tensor | None = None, output: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """`(fp8(input / scale), scale)`. Without a scale, it is `amax / 448`."""
+    return quantize_fp8(input, scale=scale, out=output)
