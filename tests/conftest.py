@@ -11,10 +11,32 @@ if not torch.cuda.is_available():
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "hopper: needs an sm_90 device")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("hopper") and not _has_hopper():
+        pytest.skip("needs an sm_90 device")
     torch.manual_seed(0)
+
+
+def _has_hopper():
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+
+
+class _Everything(set):
+    def __contains__(self, _key):
+        return True
+
+
+@pytest.fixture(autouse=True)
+def _compile_only_what_runs(monkeypatch):
+    """A first call also compiles for other lengths, which would triple the time of the tests."""
+    if torch.cuda.is_available():
+        monkeypatch.setattr("warploom.runtime.gpu_kernel._precompiled", _Everything())
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -53,6 +53,18 @@ def pretend(capability):
     gpu_kernel.gpu = arithmetic.gpu = lambda _: device.Gpu(capability, 132)
 
 
+def compile_hopper(target, kernels):
+    """The two forms that take the most shared memory. Returns what new lengths then compiled."""
+    forms = [{}, {"k": "token", "v": "token", "softcap": 2.0, "sinks": torch.float32}]
+    counts = []
+    for q_lens, kv_lens in (([1], [5]), ([3, 3], [64, 16]), ([9], [9]), ([200, 1, 0], [300, 1, 7])):
+        for form in forms:
+            kwargs = attention_cases.paged_with(target, q_lens, kv_lens, **form)
+            target(warploom.paged_attention, **kwargs)
+        counts.append(len(kernels))
+    return counts[-1] - counts[0]
+
+
 def main(kernels, capability):
     target = Target("portable", "cpu", torch.bfloat16)
     late = lengths.count_late_compilations(target, lambda: len(kernels), fp8=capability >= 89)
@@ -69,6 +81,9 @@ def main(kernels, capability):
     wide = target._replace(dtype=torch.float32)
     wide(warploom.linear, **cases.linear(wide, 1, 64, 64))
     wide(warploom.attention, **cases.dense(wide, 1, 1, 1, head_dim=256))
+
+    if capability == 90:
+        late += compile_hopper(target._replace(backend="hopper"), kernels)
 
     report = [
         {

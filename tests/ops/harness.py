@@ -25,7 +25,12 @@ class Target(NamedTuple):
 
     def __call__(self, operator, *args, **kwargs):
         with warploom.backend(self.backend):
-            return operator(*args, **kwargs)
+            try:
+                return operator(*args, **kwargs)
+            except warploom.BackendError as error:
+                if self.backend == "hopper" and "needs" in str(error):
+                    pytest.skip(str(error))  # Such a call falls to the portable backend.
+                raise
 
     def randn(self, *shape, dtype=None):
         return torch.randn(shape).to(self.device, dtype or self.dtype)
@@ -43,9 +48,10 @@ def targets(*dtypes, backends=("reference", "cpu", "portable")):
     params = []
     for backend in backends:
         for dtype in dtypes or (torch.bfloat16, torch.float16, torch.float32):
-            is_triton = backend == "portable"
+            is_triton = backend in ("portable", "hopper")
+            marks = [no_triton] * is_triton + [pytest.mark.hopper] * (backend == "hopper")
             target = Target(backend, TRITON_DEVICE if is_triton else "cpu", dtype)
-            params.append(pytest.param(target, id=str(target), marks=[no_triton] * is_triton))
+            params.append(pytest.param(target, id=str(target), marks=marks))
     return pytest.mark.parametrize("target", params)
 
 

@@ -11,7 +11,8 @@ from tests.ops.harness import Target, assert_close, assert_matches_reference, ta
 from warploom.runtime.checks import FP8
 from warploom.runtime.graph import Graph
 
-KERNELS = ("cpu", "portable")
+KERNELS = ("cpu", "portable", "hopper")
+ALL = ("reference", *KERNELS)
 CACHES = pytest.mark.parametrize("forms", [{}, cases.ALL_TOKEN], ids=["16-bit", "fp8"])
 
 
@@ -43,9 +44,15 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-@targets(torch.bfloat16)
+@targets(torch.bfloat16, backends=ALL)
 @pytest.mark.parametrize("case", cases.OPTION_CASES, ids=str)
 def test_matches_the_float64_reference(case, target):
+    assert_matches_reference(target, case.operator, case.make(target))
+
+
+@targets(torch.bfloat16, backends=("hopper",))
+@pytest.mark.parametrize("case", cases.CASES, ids=str)
+def test_hopper_matches_the_float64_reference_on_the_plain_cases(case, target):
     assert_matches_reference(target, case.operator, case.make(target))
 
 
@@ -64,14 +71,14 @@ def test_the_dtype_of_the_result(options, dtype):
     assert out.dtype == dtype
 
 
-@targets(torch.float32, backends=KERNELS)
+@targets(torch.float32, backends=("cpu", "portable"))
 @pytest.mark.parametrize("softcap", [0.01, 2, 50, 1e6])
 def test_the_soft_cap_is_as_precise_as_float32(target, softcap):
     kwargs = cases.dense_with(target, 1, 20, 60, head_dim=16, scale=1.0, softcap=softcap)
     assert_matches_reference(target, warploom.attention, kwargs)
 
 
-@targets(torch.bfloat16)
+@targets(torch.bfloat16, backends=ALL)
 def test_a_row_that_sees_no_key_is_zero_with_an_lse_of_minus_infinity(target):
     out, lse = target(warploom.attention, **cases.dense(target, 1, 34, 1, causal=True))
     assert (out[0, :33] == 0).all()
@@ -84,7 +91,7 @@ def test_a_row_that_sees_no_key_is_zero_with_an_lse_of_minus_infinity(target):
         assert (lse[3] == -torch.inf).all()
 
 
-@targets(torch.bfloat16)
+@targets(torch.bfloat16, backends=ALL)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_row_that_sees_only_its_sink_counts_it_once(target, dtype):
     kwargs = cases.paged_with(target, 1, [1000, 0], sinks=dtype)
@@ -93,7 +100,7 @@ def test_a_row_that_sees_only_its_sink_counts_it_once(target, dtype):
     assert_close(lse[1], kwargs["sinks"])
 
 
-@targets(torch.bfloat16)
+@targets(torch.bfloat16, backends=ALL)
 def test_scores_far_from_zero(target):
     kwargs = cases.dense(target, 1, 3, 300, return_lse=False)
     kwargs["k"][..., 0], kwargs["q"][..., 0] = 40, -40  # Lowers every score by 200.

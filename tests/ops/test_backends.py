@@ -39,18 +39,18 @@ def test_nan_and_infinity_come_through(target):
     assert_matches_reference(target, warploom.attention, kwargs)
 
 
-@targets(torch.bfloat16, backends=("cpu", "portable"))
+@targets(torch.bfloat16, backends=("cpu", "portable", "hopper"))
 def test_a_cache_of_over_two_billion_elements(target):
     page_size, pages = 16, 2**31 // (16 * 2 * 64) + 8
     # On the CPU, only the pages that are touched take memory.
     cache = torch.empty((pages, page_size, 2, 64), dtype=target.dtype, device=target.device)
     kwargs = cases.rope_store_kv(target, range(40), (4, 2), 64)
-    results = []
+    writer, results = target._replace(backend=target.backend.replace("hopper", "portable")), []
     for first in (0, pages - 7):
         k_cache, v_cache = cache[:-4], cache[4:]
         kwargs |= {"k_cache": k_cache, "v_cache": v_cache}
         kwargs["slots"] = target.tensor(range(first * page_size, first * page_size + 40))
-        q = target(warploom.rope_store_kv, **kwargs)
+        q = writer(warploom.rope_store_kv, **kwargs)
         table, length = target.tensor([range(first, first + 3)]), target.tensor([40])
         results.append(target(warploom.paged_attention, q, k_cache, v_cache, table, length))
     assert torch.equal(*results)

@@ -14,6 +14,7 @@ KERNELS = {
     "_summarize", "_shortlist", "_pick", "_merge_halves",
 }  # fmt: skip
 FP8_KERNELS = {"_measure", "_choose_scale", "_quantize"}
+HOPPER_KERNELS = {"_decode", "_merge_pieces", "_list_blocks", "_prefill"}
 
 
 # Apart from FP8, sm_86 and sm_89 run the code of sm_80, with less shared memory.
@@ -29,7 +30,7 @@ def test_kernels_compile_once_and_fit(capability, shared_kib, pytestconfig):
 
     names = {kernel["name"] for kernel in report["kernels"]}
     if capability >= 89:
-        assert names == KERNELS | FP8_KERNELS
+        assert names == KERNELS | FP8_KERNELS | HOPPER_KERNELS
         assert report["refusals"] == []
     else:
         assert names == KERNELS

@@ -11,6 +11,11 @@ from warploom.runtime.graph import Graph
 GPU = Target("portable", "cuda", torch.bfloat16)
 
 
+class Unforced(Target):
+    def __call__(self, operator, *args, **kwargs):
+        return operator(*args, **kwargs)
+
+
 @pytest.fixture
 def target(device):
     return GPU if device == "cuda" else Target("cpu", "cpu", torch.bfloat16)
@@ -144,7 +149,8 @@ def test_new_lengths_compile_nothing(monkeypatch):
 
     compiled = []
     monkeypatch.setattr(triton.knobs.compilation, "listener", lambda **k: compiled.append(k["src"]))
-    assert lengths.count_late_compilations(GPU, lambda: len(compiled)) == 0
+    monkeypatch.setattr("warploom.runtime.gpu_kernel._precompiled", set())
+    assert lengths.count_late_compilations(Unforced(*GPU), lambda: len(compiled)) == 0
 
 
 @pytest.mark.gpu

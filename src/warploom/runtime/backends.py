@@ -56,8 +56,11 @@ def declines(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
         return "Triton is not installed"
     if device.type != "cuda":
         interpreted = os.environ.get("TRITON_INTERPRET") == "1" and device.type == "cpu"
-        return None if interpreted else f"it needs tensors on a CUDA device, not on {device}"
+        runs = interpreted and name == "portable"  # Gluon has no interpreter.
+        return None if runs else f"it needs tensors on a CUDA device, not on {device}"
     capability = gpu(device).capability
+    if name == "hopper" and capability != 90:
+        return f"it needs sm_90, not sm_{capability}"
     return None if capability >= 80 else f"it needs sm_80 or later, not sm_{capability}"
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from warploom.runtime.device import gpu
 from warploom.runtime.notices import compile_log, report_compiling
+from warploom.runtime.plans import note_launch, remade
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -24,35 +25,43 @@ _compiled_only: ContextVar[set[Any] | None] = ContextVar("compiled_only", defaul
 _precompiled: set[Hashable] = set()
 
 
-def gpu_kernel(*varying: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Decorates a Triton kernel, which is then called as `kernel(grid, *args, **constants)`.
+def gpu_kernel(
+    *varying: str, language: Any = triton
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Decorates a Triton or Gluon kernel, which is called as `kernel(grid, *args, **constants)`.
 
     Triton compiles again when an integer becomes 1 or a multiple of 16, or a pointer changes its
-    alignment. `varying` names the arguments that change with lengths, and so must not count.
+    alignment. `varying` names the arguments that change with lengths, and so must not count. An
+    argument may be a tuple of others. The first is, or starts with, a tensor.
 
     From sm_90 on, a kernel may start before the one ahead of it has finished (programmatic
     dependent launch). Every program must call `wait_for_inputs` before it touches memory.
     """
 
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
-        jitted = triton.jit(function, do_not_specialize=varying)
+        jitted = language.jit(function)
         names = list(inspect.signature(function).parameters)
+        varies = [name in varying for name in names]
 
         def launch(grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
             if 0 in grid:
                 return
-            overlap = gpu(args[0].device).capability >= 90
+            first = args[0][0] if isinstance(args[0], tuple) else args[0]
+            overlap = gpu(first.device).capability >= 90
             # Triton 3.9 warns unless fusing multiplies and adds is chosen explicitly.
             constants.update(grid=grid, launch_pdl=overlap, enable_fp_fusion=True)
             if INTERPRETED:
                 jitted.run(*args, warmup=False, **constants)
                 return
             with _announcing() if compile_log.isEnabledFor(logging.INFO) else _SILENT:
-                kernel = jitted.run(*map(_as_compiled, args), warmup=True, **constants)
+                kernel = jitted.run(*map(_as_compiled, args, varies), warmup=True, **constants)
             if (kernels := _compiled_only.get()) is not None:
                 kernels.add(kernel)
-            else:
-                kernel[(*grid, 1, 1)](*args, *[constants[name] for name in names[len(args) :]])
+                return
+            args += tuple(constants[name] for name in names[len(args) :])
+            grid = (*grid, 1, 1)[:3]
+            kernel[grid](*args)
+            note_launch(kernel, grid, args)
 
         return launch
 
@@ -69,10 +78,16 @@ class _Unaligned:
         return 1
 
 
-def _as_compiled(argument: Any) -> Any:
-    """A tensor with unaligned rows is never aligned, so that its slices share one kernel."""
-    if isinstance(argument, Tensor) and math.gcd(*argument.stride()[:-1]) * argument.itemsize % 16:
-        return _Unaligned(argument.dtype)
+def _as_compiled(argument: Any, varies: bool) -> Any:
+    """The argument, without the traits that Triton must not rely on."""
+    if isinstance(argument, Tensor):
+        # A tensor with unaligned rows never counts as aligned, so that its slices share a kernel.
+        if varies or math.gcd(*argument.stride()[:-1]) * argument.itemsize % 16:
+            return _Unaligned(argument.dtype)
+    elif isinstance(argument, tuple):
+        return remade(argument, [_as_compiled(part, varies) for part in argument])
+    elif varies and type(argument) is int:
+        return argument | 3  # As wide, and neither 1 nor a multiple of 16.
     return argument
 
 

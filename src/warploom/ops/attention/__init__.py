@@ -11,10 +11,12 @@ from warploom.ops.attention.checks import Scale
 from warploom.runtime.checks import FLOATS, FP8, INDICES, check_head_dim, check_tensor
 from warploom.runtime.errors import InputError
 from warploom.runtime.operator import Operator
+from warploom.runtime.plans import planned
 
 _QUERY_DTYPES = (*FLOATS, FP8)
 
 
+@planned
 def attention(
     q: Tensor,
     k: Tensor,
@@ -88,6 +90,7 @@ def attention(
     )  # fmt: skip
 
 
+@planned
 def paged_attention(
     q: Tensor,
     k_cache: Tensor,

@@ -41,7 +41,8 @@ def _rms_norm(
     out += row * out_stride
     if residual is not None:
         residual += row * residual_stride
-    prefetch(weight + tl.minimum(tl.arange(0, (BLOCK + 31) // 32) * 32, WIDTH - 1))
+    line = tl.arange(0, (BLOCK + 31) // 32) * 32
+    prefetch(weight + line, line < WIDTH)
     wait_for_inputs()
 
     if out_scale is not None:

@@ -1,0 +1,184 @@
+"""A call as the Hopper kernels receive it, and how they address it."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from warploom.ops.attention.call import NO_WINDOW, Call
+from warploom.primitives.gpu.overlap import prefetch
+
+
+class View(NamedTuple):
+    """A tensor, and the strides of its item (or page), token and head axes."""
+
+    pointer: Any
+    strides: Any
+
+
+class Batch(NamedTuple):
+    """Where each request's queries and keys lie, and which keys a query sees."""
+
+    cu_seqlens_q: Any
+    cu_seqlens_k: Any
+    kv_lens: Any
+    page_table: Any
+    table_stride: Any
+    requests: Any
+    q_length: Any
+    k_length: Any
+    q_heads: Any
+    group: Any
+    behind: Any  # A query sees from this many keys before its own position
+    ahead: Any  # to this many after it.
+
+
+class Scoring(NamedTuple):
+    """What turns products into scores, and weighted sums into results. Each may be None."""
+
+    scale: Any
+    softcap: Any
+    sinks: Any
+    q_scale: Any
+    k_scale: Any
+    v_scale: Any
+
+
+@dataclass(frozen=True)
+class Form:
+    """What is fixed when a kernel is compiled, besides dtypes and which arguments are None."""
+
+    head_dim: int
+    page_size: int  # 0 without a page table.
+    k_per_token: bool  # Whether each key has a scale of its own,
+    v_per_token: bool  # and each value.
+    widens_k: bool  # Whether `prefill` multiplies FP8 keys in 16 bits.
+    widens_v: bool  # Whether the values are FP8.
+
+    @property
+    def per_token(self) -> bool:
+        return self.k_per_token or self.v_per_token
+
+    @property
+    def stages_out(self) -> bool:
+        """Whether `prefill` has the shared memory to store by TMA, which is faster."""
+        return self.head_dim <= 128 and not self.widens_k
+
+
+def form_of(call: Call) -> Form:
+    is_fp8 = call.k.itemsize == 1
+    return Form(
+        head_dim=call.q.shape[3],
+        page_size=0 if call.page_table is None else call.k.shape[1],
+        k_per_token=_is_per_token(call.k_scale),
+        v_per_token=_is_per_token(call.v_scale),
+        # FP8 tensor cores sum in about 13 bits: enough for the result, but not for a float32 LSE.
+        widens_k=is_fp8 and (call.q.itemsize > 1 or call.lse is not None),
+        widens_v=is_fp8,
+    )
+
+
+def _is_per_token(scale: Tensor | None) -> bool:
+    return scale is not None and scale.stride()[:2] != (0, 0)
+
+
+def view_of(x: Tensor) -> View:
+    return View(x, x.stride()[:3])
+
+
+def batch_of(call: Call) -> Batch:
+    return Batch(
+        call.cu_seqlens_q, call.cu_seqlens_k, call.kv_lens, call.page_table,
+        0 if call.page_table is None else call.page_table.stride(0),
+        call.batch, call.q.shape[1], call.k.shape[1], call.q.shape[2], call.group,
+        call.window - 1, 0 if call.causal else NO_WINDOW,
+    )  # fmt: skip
+
+
+def scoring_of(call: Call) -> Scoring:
+    scales = (call.q_scale, call.k_scale, call.v_scale)
+    return Scoring(
+        call.scale, call.softcap or None, call.sinks,
+        *(None if scale is None else view_of(scale) for scale in scales),
+    )  # fmt: skip
+
+
+@gluon.jit
+def at(view: View, item: gl.tensor, token: gl.tensor, head: gl.tensor) -> gl.tensor:
+    offset = item.to(gl.int64) * view.strides[0] + token.to(gl.int64) * view.strides[1]
+    return view.pointer + (offset + head.to(gl.int64) * view.strides[2])
+
+
+@gluon.jit
+def lse_at(
+    lse: gl.tensor, batch: Batch, item: gl.tensor, token: gl.tensor, head: gl.tensor
+) -> gl.tensor:
+    return lse + (item.to(gl.int64) * batch.q_length + token) * batch.q_heads + head
+
+
+@gluon.jit
+def prefetch_indices(batch: Batch) -> None:
+    """Between them, the programs start to bring lengths and page table into L2."""
+    THREADS: gl.constexpr = 32 * gl.num_warps()
+    thread = gl.arange(0, THREADS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    programs = gl.num_programs(0) * gl.num_programs(1)
+    line = thread * programs + gl.program_id(1) * gl.num_programs(0) + gl.program_id(0)
+    if batch.cu_seqlens_q is not None:
+        _prefetch_line(batch.cu_seqlens_q, line, batch.requests)
+    if batch.page_table is not None:
+        _prefetch_line(batch.kv_lens, line, batch.requests)
+        _prefetch_line(batch.page_table, line, batch.requests * batch.table_stride.to(gl.int64))
+
+
+@gluon.jit
+def _prefetch_line(indices: gl.tensor, line: gl.tensor, count: gl.tensor) -> None:
+    prefetch(indices + 8 * line, 8 * line < count)
+
+
+@gluon.jit
+def queries_of(batch: Batch, request: gl.tensor) -> gl.tuple:
+    """The item, first token and count of one or many requests' queries. None past the batch."""
+    real = request < batch.requests
+    if batch.cu_seqlens_q is None:
+        return request, request * 0, gl.where(real, batch.q_length, 0)
+    else:
+        start = gl.load(batch.cu_seqlens_q + request, real, other=0).to(gl.int32)
+        end = gl.load(batch.cu_seqlens_q + request + 1, real, other=0).to(gl.int32)
+        return request * 0, start, end - start
+
+
+@gluon.jit
+def keys_of(batch: Batch, request: gl.tensor) -> gl.tuple:
+    """The same for keys. With a page table, the item is its row."""
+    real = request < batch.requests
+    if batch.kv_lens is not None:
+        return request, request * 0, gl.load(batch.kv_lens + request, real, other=0).to(gl.int32)
+    elif batch.cu_seqlens_k is None:
+        return request, request * 0, gl.where(real, batch.k_length, 0)
+    else:
+        start = gl.load(batch.cu_seqlens_k + request, real, other=0).to(gl.int32)
+        end = gl.load(batch.cu_seqlens_k + request + 1, real, other=0).to(gl.int32)
+        return request * 0, start, end - start
+
+
+@gluon.jit
+def locate(
+    batch: Batch, item: gl.tensor, start: gl.tensor, key: gl.tensor, real: gl.tensor,
+    FORM: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """Where keys lie on the first two axes of k and v. Those that are not `real` get page 0."""
+    if batch.page_table is None:
+        return item, start + key
+    else:
+        key = key.to(gl.uint32)
+        row = batch.page_table + item.to(gl.int64) * batch.table_stride
+        page = gl.load(row + (key // FORM.page_size).to(gl.int32), real, other=0)
+        return page.to(gl.int32), (key % FORM.page_size).to(gl.int32)
+
+
+@gluon.constexpr_function
+def widened(dtype: gl.dtype) -> gl.dtype:
+    """FP8 becomes fp16, in one instruction for two values."""
+    return gl.float16 if dtype.is_fp8() else dtype

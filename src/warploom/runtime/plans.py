@@ -1,0 +1,190 @@
+"""Takes the Python out of a GPU call that repeats an earlier one in all but its addresses.
+
+What a call checks, chooses, allocates and launches follows from the *signature* of its arguments:
+shapes, strides, dtypes, alignment, aliasing, and the values of the rest. The second call with a
+signature is watched. If all it does is to allocate, take views and launch our kernels, that is kept
+as a *plan*, and later calls only allocate and launch.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
+from operator import itemgetter
+from types import SimpleNamespace
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from warploom.runtime.backends import forced_backend
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+# Makes a launch's argument from the addresses of the call's tensors.
+Filler = Callable[[list[int]], Any]
+
+_MAX_SIGNATURES = 4096  # An operator.
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+_ALLOCATIONS = (torch.ops.aten.empty.memory_format, torch.ops.aten.new_empty.default)
+
+_watcher: ContextVar["_Watcher | None"] = ContextVar("watcher", default=None)
+
+
+def planned(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Decorates an operator's public call."""
+    plans: dict[Hashable, _Plan | bool] = {}  # True: seen once. False: it cannot be planned.
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        signature, tensors, addresses = _sign(args, kwargs)
+        plan = signature is not None and plans.get(signature)
+        if isinstance(plan, _Plan):
+            return plan.run(tensors, addresses)
+        if plan is True:
+            with _Watcher(tensors) as watcher:
+                result = function(*args, **kwargs)
+            plans[signature] = watcher.plan(result) or False
+            return result
+        result = function(*args, **kwargs)
+        if plan is None:
+            if len(plans) >= _MAX_SIGNATURES:
+                plans.clear()
+            plans[signature] = True
+        return result
+
+    return call
+
+
+def _sign(args: tuple, kwargs: dict[str, Any]) -> tuple[Hashable, list[Tensor], list[int]]:
+    """A call's signature, or None if it is not one to plan; its tensors, and their addresses."""
+    traits: list[Any] = [*kwargs]
+    tensors, addresses = [], []
+    for value in (*args, *kwargs.values()):
+        kind = type(value)
+        if kind in _PLAIN_TENSORS and value.is_cuda:
+            tensors.append(value)
+            addresses.append(address := value.data_ptr())
+            traits += (value.shape, value.stride(), value.dtype, value.get_device(), address % 16)
+        elif value is None or kind in (int, float, bool, str):
+            traits += (kind, value)
+        else:
+            return None, [], []
+    if not tensors or tensors[0].get_device() != torch._C._cuda_getDevice():
+        return None, [], []
+    aliases = map(addresses.index, addresses)
+    settings = forced_backend(), os.environ.get("WARPLOOM_CHECK")
+    return (*traits, *aliases, settings), tensors, addresses
+
+
+def note_launch(kernel: Any, grid: tuple[int, ...], args: tuple) -> None:
+    if (watcher := _watcher.get()) is not None:
+        watcher.launches.append((kernel, grid, args))
+
+
+def remade(like: tuple, parts: Sequence[Any]) -> tuple:
+    """A tuple of `parts`, named if `like` is."""
+    return tuple.__new__(type(like), parts) if hasattr(like, "_fields") else tuple(parts)
+
+
+class _Watcher(TorchDispatchMode):
+    """Sees every torch operator and every launch of a call."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        super().__init__()
+        self.launches: list[tuple[Any, tuple[int, ...], tuple]] = []
+        self._given, self._made = tensors, list[Tensor]()
+        self._did_more = False
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping would import it, which takes seconds.
+
+    def __enter__(self) -> "_Watcher":
+        self._token = _watcher.set(self)
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        _watcher.reset(self._token)
+        super().__exit__(*error)
+
+    def __torch_dispatch__(self, op: Any, _types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        if op in _ALLOCATIONS:
+            self._made.append(result)
+        elif not op.is_view:
+            self._did_more = True
+        return result
+
+    def plan(self, result: Any) -> "_Plan | None":
+        if self._did_more or not self.launches:
+            return None
+        try:
+            return _Plan(self._given, self._made, self.launches, result)
+        except ValueError:  # It used a tensor that starts at none of the known addresses.
+            return None
+
+
+class _Plan:
+    """Holds no tensor: one is known by its place among the arguments, then the allocations."""
+
+    def __init__(
+        self, given: list[Tensor], made: list[Tensor], launches: list, result: Any
+    ) -> None:
+        tensors = given + made
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        self._device = given[0].device
+        self._allocations = [(tensor.shape, tensor.dtype) for tensor in made]
+        self._launches = [
+            (kernel, grid, _filler(args, addresses)) for kernel, grid, args in launches
+        ]
+        layouts = [_layout(tensor) for tensor in tensors]
+        self._is_single = isinstance(result, Tensor)
+        self._results = [
+            layouts.index(_layout(r)) for r in ([result] if self._is_single else result)
+        ]
+
+    def run(self, tensors: list[Tensor], addresses: list[int]) -> Any:
+        for shape, dtype in self._allocations:
+            tensors.append(tensor := torch.empty(shape, dtype=dtype, device=self._device))
+            addresses.append(tensor.data_ptr())
+        stream = torch._C._cuda_getCurrentRawStream(self._device.index)
+        for kernel, grid, fill in self._launches:
+            no_hooks = (None, None, None)
+            kernel.run(
+                *grid, stream, kernel.function, kernel.packed_metadata, *no_hooks, *fill(addresses)
+            )
+        results = [tensors[index] for index in self._results]
+        return results[0] if self._is_single else tuple(results)
+
+
+def _layout(tensor: Tensor) -> tuple:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _filler(argument: Any, known: list[int]) -> Any:
+    """The `Filler` of an argument that holds a tensor, else None."""
+    if isinstance(argument, Tensor):
+        return itemgetter(known.index(argument.data_ptr()))
+    if hasattr(argument, "block_shape"):  # A TMA descriptor, of which a launch reads the fields.
+        index, fields = known.index(argument.base.data_ptr()), dict(vars(argument))
+        del fields["base"]
+        return lambda now: SimpleNamespace(
+            base=SimpleNamespace(data_ptr=now[index].__int__), **fields
+        )
+    if not isinstance(argument, tuple):
+        return None
+    fillers = [(at, fill) for at, part in enumerate(argument) if (fill := _filler(part, known))]
+    fixed = [None if at in dict(fillers) else part for at, part in enumerate(argument)]
+
+    def fill_tuple(now: list[int]) -> tuple:
+        parts = fixed.copy()
+        for at, fill in fillers:
+            parts[at] = fill(now)
+        return tuple(parts)
+
+    return fill_tuple if fillers else None
