@@ -108,7 +108,7 @@ def test_any_number_of_pieces(keys):
 @pytest.mark.parametrize("rise", [0.5, 30])
 def test_scores_that_rise_towards_the_first_key(form, rise):
     """`prefill` meets the first key last, and each of its hopes is dashed, soon or at once."""
-    kwargs = paged_with(HOPPER, [150], [1200], **FORMS[form] | {"softcap": None})
+    kwargs = paged_with(HOPPER, [150], [2000], **FORMS[form] | {"softcap": None})
     q, keys, pages = kwargs["q"].float(), kwargs["k_cache"].float(), kwargs["page_table"][0, :-1]
     keys[pages, ..., 0] = torch.linspace(400, 0, len(pages), device="cuda")[:, None, None]
     q[..., 0] = rise

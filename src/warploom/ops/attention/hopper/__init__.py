@@ -14,8 +14,9 @@ from warploom.ops.attention.hopper.operands import form_of
 from warploom.runtime.gpu_kernel import dtypes_of, run_schedule
 
 HEAD_DIMS = (64, 128, 256)
-_FEW_TILES = 48
-_MANY_KEYS = 2048
+
+# An estimate: a third of the SMs, as `decode` has about a third of `prefill`'s arithmetic rate.
+_FEW_TILES, _MANY_KEYS = 48, 2048
 
 
 class Route(NamedTuple):

@@ -13,13 +13,20 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from warploom.ops.attention.hopper import softmax, worklist
-from warploom.ops.attention.hopper.operands import Batch, Scoring, View, at, lse_at
-from warploom.ops.attention.hopper.stages import HALF_ROWS, Stages, as_boxes, clear_rows, next_tile
-from warploom.ops.attention.hopper.weighing import Rows, start_rows, weigh_exactly, weigh_hopefully
+from warploom.ops.attention.hopper import worklist
+from warploom.ops.attention.hopper.operands import Batch, Scoring, View
+from warploom.ops.attention.hopper.stages import HALF_ROWS, Stages, clear_rows, next_tile
+from warploom.ops.attention.hopper.storing import store_half
+from warploom.ops.attention.hopper.weighing import (
+    Rows,
+    each_row,
+    start_rows,
+    weigh_exactly,
+    weigh_hopefully,
+)
 from warploom.ops.attention.hopper.worklist import Tile
 from warploom.primitives.gpu.ring import release, stage_of, wait_full
-from warploom.runtime.renames import barrier, tma_store
+from warploom.runtime.renames import barrier
 
 
 @gluon.jit
@@ -31,47 +38,43 @@ def attend_tiles(
     WIDTH: gl.constexpr = FORM.head_dim
     qk: gl.constexpr = _accumulator(KEYS, stages.k.buffer.dtype.primitive_bitwidth)
     pv: gl.constexpr = _accumulator(min(WIDTH, 128), 16)
+    # An exact step's largest weight is a power of two, and a hopeful step's is rounded. In a short
+    # row one weight can matter so much that this shows, unless weights are finer than results.
+    EXACT_STEPS: gl.constexpr = 1024 // KEYS if stages.v.buffer.dtype == out_boxes.dtype else 1
     number, step = 0, 0
     tile, goes_on, key, steps, queries = _open_tile(stages, batch, number, qk, HALF)
     products = warpgroup_mma_wait(0, deps=[_multiply_keys(stages, queries, step, qk)])
+    release(stages.k, stage_of(stages.k, step))
     rows = start_rows(batch, scoring, tile, qk, FORM)
     weights, decay, rows = weigh_exactly(
         stages, batch, scoring, tile, rows, products, key, step, FORM
     )
-    operand = _hand_over(stages, weights, step, pv, FORM)
+    packed = _hand_over(stages, weights, step, FORM)
 
     while goes_on:
         if not FORM.widens_v:
             _clear_unused_values(stages, tile.kv_len - key, step)
         sums = gl.zeros([HALF_ROWS, WIDTH], gl.float32, pv)
-        for _ in range(steps - 1):
+        for _ in range(gl.minimum(steps, EXACT_STEPS) - 1 if EXACT_STEPS > 1 else 0):
             key, step = key - KEYS, step + 1
-            products, pending = _start_turn(stages, queries, operand, sums, step, qk)
-            weights, added, fits = weigh_hopefully(
-                stages, batch, scoring, tile, rows, products, key, step, FORM
+            sums, packed, decay, rows = _exact_turn(
+                stages, batch, scoring, tile, rows, queries, packed, sums, key, step, qk, FORM
             )
-            sums = _end_turn(stages, pending, operand, step)
-            if fits:
-                rows = Rows(rows.factor, rows.top, rows.mass + added, rows.gain)
-            else:
-                products = warpgroup_mma_wait(0, deps=[_multiply_keys(stages, queries, step, qk)])
-                weights, decay, rows = weigh_exactly(
-                    stages, batch, scoring, tile, rows, products, key, step, FORM
-                )
-                sums *= _each_row(decay, sums)
-            operand = _hand_over(stages, weights, step, pv, FORM)
+            sums *= each_row(decay, sums)
+        for _ in range(steps - EXACT_STEPS):
+            key, step = key - KEYS, step + 1
+            sums, packed, rows = _hopeful_turn(
+                stages, batch, scoring, tile, rows, queries, packed, sums, key, step, qk, FORM
+            )
         release(stages.q, stage_of(stages.q, number))
 
         done, done_rows, number, step = tile, rows, number + 1, step + 1
         tile, goes_on, key, steps, queries = _open_tile(stages, batch, number, qk, HALF)
         rows = start_rows(batch, scoring, tile, qk, FORM)
-        products, pending = _start_turn(stages, queries, operand, sums, step, qk)
-        weights, decay, rows = weigh_exactly(
-            stages, batch, scoring, tile, rows, products, key, step, FORM
+        sums, packed, decay, rows = _exact_turn(
+            stages, batch, scoring, tile, rows, queries, packed, sums, key, step, qk, FORM
         )
-        sums = _end_turn(stages, pending, operand, step)
-        operand = _hand_over(stages, weights, step, pv, FORM)
-        _store(stages, out, out_boxes, lse, batch, done, done_rows, sums, FORM, HALF)
+        store_half(stages, out, out_boxes, lse, batch, done, done_rows, sums, FORM, HALF)
 
     # No copy may still be under way when the program ends.
     wait_full(stages.v, step)
@@ -111,6 +114,46 @@ def _clear_unused_values(stages: Stages, used: gl.tensor, step: gl.tensor) -> No
 
 
 @gluon.jit
+def _exact_turn(
+    stages: Stages, batch: Batch, scoring: Scoring, tile: Tile, rows: Rows, queries: gl.base_value,
+    packed: gl.tensor, sums: gl.tensor, key: gl.tensor, step: gl.tensor, qk: gl.constexpr,
+    FORM: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """The sums up to the step before; this step's weights, their decay of those sums, and rows."""
+    products, pending = _start_turn(stages, queries, packed, sums, step, qk)
+    release(stages.k, stage_of(stages.k, step))
+    weights, decay, rows = weigh_exactly(
+        stages, batch, scoring, tile, rows, products, key, step, FORM
+    )
+    sums = _end_turn(stages, pending, step)
+    return sums, _hand_over(stages, weights, step, FORM), decay, rows
+
+
+@gluon.jit
+def _hopeful_turn(
+    stages: Stages, batch: Batch, scoring: Scoring, tile: Tile, rows: Rows, queries: gl.base_value,
+    packed: gl.tensor, sums: gl.tensor, key: gl.tensor, step: gl.tensor, qk: gl.constexpr,
+    FORM: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """The same, with any decay applied."""
+    products, pending = _start_turn(stages, queries, packed, sums, step, qk)
+    weights, added, fits = weigh_hopefully(
+        stages, batch, scoring, tile, rows, products, key, step, FORM
+    )
+    sums = _end_turn(stages, pending, step)
+    if fits:
+        rows = Rows(rows.factor, rows.top, rows.mass + added, rows.gain)
+    else:
+        products = warpgroup_mma_wait(0, deps=[_multiply_keys(stages, queries, step, qk)])
+        weights, decay, rows = weigh_exactly(
+            stages, batch, scoring, tile, rows, products, key, step, FORM
+        )
+        sums *= each_row(decay, sums)
+    release(stages.k, stage_of(stages.k, step))
+    return sums, _hand_over(stages, weights, step, FORM), rows
+
+
+@gluon.jit
 def _multiply_keys(
     stages: Stages, queries: gl.base_value, step: gl.tensor, qk: gl.constexpr
 ) -> gl.base_value:
@@ -122,73 +165,43 @@ def _multiply_keys(
 
 @gluon.jit
 def _start_turn(
-    stages: Stages, queries: gl.base_value, operand: gl.tensor, sums: gl.tensor, step: gl.tensor,
+    stages: Stages, queries: gl.base_value, packed: gl.tensor, sums: gl.tensor, step: gl.tensor,
     qk: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """This step's products, and the sums with the step before added, which are not ready yet."""
+    """This step's products; and the step before's weighted values, which are not ready yet."""
+    even, odd = packed.to(gl.int16), (packed >> 16).to(gl.int16)
+    operand = gl.join(even, odd).reshape([HALF_ROWS, 2 * packed.shape[1]])
+    operand = operand.to(stages.v.buffer.dtype, bitcast=True)
+    operand = gl.convert_layout(operand, gl.DotOperandLayout(0, sums.type.layout, 2), True)
     products = _multiply_keys(stages, queries, step, qk)
     values = stages.v.buffer.index(wait_full(stages.v, step - 1))
     pending = warpgroup_mma(operand, values, sums, is_async=True)
-    return warpgroup_mma_wait(1, deps=[products]), pending
+    return warpgroup_mma_wait(1, deps=[products]), (pending, operand)
+
+
+@gluon.constexpr_function
+def _narrowing(dtype: gl.dtype) -> str:
+    return f"cvt.rn.{'f16' if dtype.is_fp16() else 'bf16'}x2.f32 $0, $2, $1;"
 
 
 @gluon.jit
-def _end_turn(
-    stages: Stages, pending: gl.base_value, operand: gl.tensor, step: gl.tensor
-) -> gl.tensor:
-    # Naming `operand` keeps its registers for the product that still reads them.
-    sums, operand = warpgroup_mma_wait(0, deps=[pending, operand])
+def _end_turn(stages: Stages, pending: gl.tuple, step: gl.tensor) -> gl.tensor:
+    # Naming the weights too keeps their registers for the product that still reads them.
+    sums = warpgroup_mma_wait(0, deps=[pending[0], pending[1]])[0]
     release(stages.v, stage_of(stages.v, step - 1))
     return sums
 
 
 @gluon.jit
 def _hand_over(
-    stages: Stages, weights: gl.tensor, step: gl.tensor, pv: gl.constexpr, FORM: gl.constexpr
+    stages: Stages, weights: gl.tensor, step: gl.tensor, FORM: gl.constexpr
 ) -> gl.tensor:
-    """A step's weights are final: frees what they came from, and makes them a product's operand."""
-    release(stages.k, stage_of(stages.k, step))
+    """A step's weights are final: frees its scales, and packs the weights, two to an int32.
+
+    As 16-bit values, the compiler would unpack and repack them wherever loops meet.
+    """
     if FORM.per_token:
         release(stages.scales, stage_of(stages.scales, step))
-    weights = weights.to(stages.v.buffer.dtype)
-    return gl.convert_layout(weights, gl.DotOperandLayout(0, pv, 2), assert_trivial=True)
-
-
-@gluon.jit
-def _each_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(x, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
-
-
-@gluon.jit
-def _store(
-    stages: Stages, out: View, boxes: tma.tensor_descriptor, lse: gl.tensor | None, batch: Batch,
-    tile: Tile, rows: Rows, sums: gl.tensor, FORM: gl.constexpr, HALF: gl.constexpr,
-) -> None:  # fmt: skip
-    mass = gl.sum(rows.mass, 1)
-    if lse is not None:
-        row = gl.arange(0, HALF_ROWS, mass.type.layout)
-        pointers = lse_at(lse, batch, tile.q_item, tile.token + row, tile.head)
-        gl.store(pointers, (rows.top + gl.log2(mass)) / softmax.LOG2_E, row < tile.rows)
-    results = (sums * _each_row(softmax.inverse(mass) * rows.gain, sums)).to(boxes.dtype)
-    # TMA would write a half that is not full over the next request's rows.
-    if not FORM.stages_out or tile.rows < HALF_ROWS:
-        _store_from_registers(out, tile, results)
-    else:
-        COLUMNS: gl.constexpr = FORM.head_dim // boxes.block_shape[3]
-        tma.store_wait(0)  # The last tile's copy may still be reading this memory,
-        barrier()  # and only one thread has waited.
-        stages.out.index(HALF).store(results)
-        fence_async_shared()  # TMA must see that store,
-        barrier()  # from every warp.
-        for column in gl.static_range(COLUMNS):
-            box = as_boxes(stages.out, boxes).index(HALF * COLUMNS + column)
-            tma_store(boxes, [tile.q_item, tile.token, tile.head, column * box.shape[3]], box)
-
-
-@gluon.jit
-def _store_from_registers(out: View, tile: Tile, results: gl.tensor) -> None:
-    layout: gl.constexpr = gl.DotOperandLayout(0, results.type.layout, 4)  # Whole 32-byte sectors.
-    row = gl.arange(0, HALF_ROWS, gl.SliceLayout(1, layout))[:, None]
-    feature = gl.arange(0, results.shape[1], gl.SliceLayout(0, layout))[None, :]
-    pointers = at(out, tile.q_item, tile.token + row, tile.head) + feature
-    gl.store(pointers, gl.convert_layout(results, layout), row < tile.rows)
+    narrow: gl.constexpr = _narrowing(stages.v.buffer.dtype)
+    even, odd = weights.reshape([HALF_ROWS, weights.shape[1] // 2, 2]).split()
+    return gl.inline_asm_elementwise(narrow, "=r,r,r", [even, odd], gl.int32, is_pure=True, pack=1)

@@ -56,7 +56,7 @@ class Schedule:
 def schedule(rows: int, key_bytes: int) -> Schedule:
     """Two programs an SM, with two stages of 32 KiB each, were the fastest on an H200.
 
-    One program is 25% slower on FP8, and three or four are 5 to 20% slower.
+    One program is up to 25% slower, and three or four are 5 to 20% slower.
     """
     return Schedule(rows, 128 if key_bytes <= 128 else 64, 2, 2 if key_bytes <= 256 else 1)
 
@@ -190,6 +190,7 @@ def _attend(
         )  # fmt: skip
         stage = gl.where(stage == STAGES - 1, 0, stage + 1)
 
+    stages.padding._keep_alive()
     if stored.is_fp8():  # Undoes `_unzip`.
         sums = sums.reshape([SLICES, 2, WIDTH // 2, ROWS]).permute((0, 2, 1, 3))
         sums = sums.reshape([SLICES, WIDTH, ROWS])

@@ -16,12 +16,17 @@ from warploom.runtime.renames import async_load
 
 WARPS = gl.constexpr(4)
 
+# A program holds at least this much, so that no SM takes a third and leaves another SM with one.
+# Where that happened, a call took 20% longer (H200).
+_LEAST_KIB = gl.constexpr(78)
+
 
 class Stages(NamedTuple):
     k: Any
     v: Any  # FP8 as int16 pairs, since shared memory is read transposed only in 16-bit units.
     k_scales: Any
     v_scales: Any
+    padding: Any
 
 
 class Keys(NamedTuple):
@@ -42,11 +47,13 @@ def allocate_stages(
     k_layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([SLICES, KEYS, WIDTH], dtype)
     v_layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([SLICES, KEYS, V_WIDTH], v_dtype)
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
+    PADDING: gl.constexpr = max(1, _LEAST_KIB - STAGES * SLICES * KEYS * V_WIDTH * 4 // 1024)
     return Stages(
         gl.allocate_shared_memory(dtype, [STAGES, SLICES, KEYS, WIDTH], k_layout),
         gl.allocate_shared_memory(v_dtype, [STAGES, SLICES, KEYS, V_WIDTH], v_layout),
         gl.allocate_shared_memory(gl.float32, [STAGES, SLICES, KEYS], plain),
         gl.allocate_shared_memory(gl.float32, [STAGES, SLICES, KEYS], plain),
+        gl.allocate_shared_memory(gl.float32, [PADDING, 16, 16], plain),
     )
 
 

@@ -20,6 +20,7 @@ from warploom.runtime.gpu_kernel import gpu_kernel
 RECORD = gl.constexpr(8)
 _LOG_MAX_PIECES = gl.constexpr(8)
 MAX_PIECES = 2**_LOG_MAX_PIECES.value
+_WARPS = gl.constexpr(2)
 _TILE = gl.constexpr(2048)  # Values that a program loads at once.
 
 
@@ -50,7 +51,9 @@ def allocate_pieces(q: Tensor, kv_heads: int, shares: int, rows: int) -> Pieces:
 
 def run(pieces: Pieces, out: View, lse: Tensor | None, batch: Batch) -> None:
     kv_heads, _, shares, rows, width = pieces.results.shape
-    _merge_pieces((kv_heads, shares, 2), pieces, out, lse, batch, rows, width, num_warps=4)
+    _merge_pieces(
+        (kv_heads, shares, 2), pieces, out, lse, batch, rows, width, num_warps=_WARPS.value
+    )
 
 
 @gluon.jit
@@ -135,11 +138,11 @@ def _merge_part(
     WIDTH: gl.constexpr,
 ) -> None:  # fmt: skip
     """Takes every `count`-th run of the item's elements, as [pieces, quads, 4 features]."""
-    QUADS: gl.constexpr = _TILE // PIECES // 4
-    LANES: gl.constexpr = min(32, max(2, QUADS // 4))
-    WARPS: gl.constexpr = min(4, QUADS // LANES)
+    QUADS: gl.constexpr = max(2, min(_TILE // PIECES // 4, ROWS * WIDTH // 8))
+    LANES: gl.constexpr = min(32, max(2, QUADS // _WARPS))
+    WARPS: gl.constexpr = min(_WARPS, QUADS // LANES)
     layout: gl.constexpr = gl.BlockedLayout(
-        [1, 1, 4], [32 // LANES, LANES, 1], [4 // WARPS, WARPS, 1], [2, 1, 0]
+        [1, 1, 4], [32 // LANES, LANES, 1], [_WARPS // WARPS, WARPS, 1], [2, 1, 0]
     )
     piece = gl.arange(0, PIECES, gl.SliceLayout(1, gl.SliceLayout(2, layout)))[:, None]
     quad = gl.arange(0, QUADS, gl.SliceLayout(0, gl.SliceLayout(2, layout)))[None, :]

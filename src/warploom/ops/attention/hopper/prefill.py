@@ -1,20 +1,18 @@
 """Many queries a request: bound by the tensor cores, so what matters is that they never wait.
 
 One persistent program an SM takes *tiles* (128 queries of one head) from the `worklist`, and walks
-each tile's keys in *steps*, from the last to the first. Its warps have roles, joined by rings:
-
-A program's last tile is an empty one of a single step, which tells every partition to stop.
+each tile's keys in *steps*, from the last to the first. Its last tile is an empty one of a single
+step, which tells every partition to stop. Its warps have roles, joined by rings:
 
 | Partition | Warps | Registers | Work |
 |---|---|---|---|
 | `attend_tiles`, twice | 4 each | 232 (FP8: 208) | 64 rows each: both products, softmax, output |
 | `load_keys` | 1 | 40 | Claims tiles, and copies q and k by TMA |
 | `load_values` | 1 | 40 | Copies v by TMA |
-| `widen_tiles`, for FP8 only | 4 | 56 | Widens v, and k if q is bf16; gathers per-token scales |
+| `widen_tiles`, for FP8 only | 4 | 56 | Widens v, and k if need be; gathers per-token scales |
 
-With FP8 queries, q @ k runs on the FP8 tensor cores, unless the LSE is wanted.
-weights @ v always runs in 16 bits: FP8 would
-need v transposed, keep three bits of each weight, and sum in less than float32.
+With FP8 queries, q @ k runs on the FP8 tensor cores, unless the LSE is wanted. weights @ v always
+runs in 16 bits: FP8 would need v transposed, keep three bits of each weight, and sum in about 13.
 
 Shared memory, for head dim 128 in bf16: two stages each of q, k and v, and one of the output,
 224 KiB.

@@ -1,6 +1,6 @@
 """The softmax of `prefill`: from a step's products, [64 rows, keys], to its weights.
 
-What this takes, and not the tensor cores, sets the pace. So after a tile's first step it *hopes*
+What this takes, and not the tensor cores, sets the pace. So after a tile's first steps it *hopes*
 that `top` is still high enough, which saves finding the maximum and rescaling the sums. The sum of
 the weights shows when that was wrong, and the step is then done again, exactly.
 """
@@ -15,6 +15,9 @@ from warploom.ops.attention.hopper.operands import Batch, Scoring
 from warploom.ops.attention.hopper.stages import HALF_ROWS, Stages
 from warploom.ops.attention.hopper.worklist import Tile
 from warploom.primitives.gpu.ring import wait_full
+
+_LIMIT = gl.constexpr(65000.0)  # fp16 holds this.
+_EVERY_THREAD = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 
 
 class Rows(NamedTuple):
@@ -62,21 +65,23 @@ def weigh_hopefully(
     stages: Stages, batch: Batch, scoring: Scoring, tile: Tile, rows: Rows, products: gl.tensor,
     key: gl.tensor, step: gl.tensor, FORM: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """The weights, what they add to the mass, and whether all of them fit the values' dtype."""
-    LIMIT: gl.constexpr = 65000.0 if stages.v.buffer.dtype.is_fp16() else 2.0**24
+    """The weights, what they add to the mass, and whether all of them are small enough."""
     products, factor = _score(stages, batch, scoring, tile, rows, products, key, step, FORM)
     weights = gl.exp2(products * factor[:, None] - rows.top[:, None])
     added = _thread_sums(weights)
-    fits = added < LIMIT
+    fits = added < _LIMIT
     if FORM.v_per_token:
         weights *= _scales(stages, step, 1, products) * (1.0 / rows.gain)[:, None]
-        fits &= _thread_sums(weights) < LIMIT
+        fits &= _thread_sums(weights) < _LIMIT
     # By warp first: a reduction across warps in one go takes two barriers.
     by_warp = gl.min(fits.to(gl.int32).reshape([4, HALF_ROWS * 2]), 1)
     return weights, added, gl.min(gl.convert_layout(by_warp, _EVERY_THREAD), 0) != 0
 
 
-_EVERY_THREAD = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
+@gluon.jit
+def each_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """A value a row, as a column for a product of another width."""
+    return gl.convert_layout(x, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
 
 
 @gluon.jit
