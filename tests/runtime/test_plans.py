@@ -5,7 +5,8 @@ import torch
 
 import warploom
 from tests.ops import attention_cases as cases
-from tests.ops.harness import Target
+from tests.ops.cases import BY_NAME
+from tests.ops.harness import Target, assert_matches_reference
 from warploom.runtime import plans
 
 pytestmark = pytest.mark.gpu
@@ -41,6 +42,16 @@ def test_a_plan_fills_and_returns_out(replays):
         kwargs = cases.dense_with(GPU, 2, 70, 90)
         assert warploom.attention(**kwargs)[0] is kwargs["out"]
         assert not kwargs["out"].isnan().any()
+    assert replays
+
+
+@pytest.mark.parametrize(
+    "name", ["linear-batched", "rms_norm-residual", "silu_mul-ragged", "rope_store_kv-norm_first"]
+)
+def test_the_other_operators_plans_match_the_reference(name, replays):
+    target = GPU._replace(backend="portable")
+    for _ in range(4):
+        assert_matches_reference(target, BY_NAME[name].operator, BY_NAME[name].make(target))
     assert replays
 
 

@@ -7,6 +7,7 @@ as a *plan*, and later calls only allocate and launch.
 """
 
 import functools
+import itertools
 import os
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
@@ -23,10 +24,9 @@ from warploom.runtime.backends import forced_backend
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-# Makes a launch's argument from the addresses of the call's tensors.
-Filler = Callable[[list[int]], Any]
-
-_MAX_SIGNATURES = 4096  # An operator.
+_MAX_SIGNATURES = 1024  # An operator.
+_MAX_ADDRESS_SETS = 128  # A plan.
+_NO_HOOKS = (None, None, None)
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _ALLOCATIONS = (torch.ops.aten.empty.memory_format, torch.ops.aten.new_empty.default)
 
@@ -130,36 +130,43 @@ class _Watcher(TorchDispatchMode):
 
 
 class _Plan:
-    """Holds no tensor: one is known by its place among the arguments, then the allocations."""
+    """Holds no tensor. One is known by its place: arguments, then new results, then scratch."""
 
     def __init__(
         self, given: list[Tensor], made: list[Tensor], launches: list, result: Any
     ) -> None:
-        tensors = given + made
-        addresses = [tensor.data_ptr() for tensor in tensors]
-        self._device = given[0].device
-        self._allocations = [(tensor.shape, tensor.dtype) for tensor in made]
-        self._launches = [
-            (kernel, grid, _filler(args, addresses)) for kernel, grid, args in launches
-        ]
-        layouts = [_layout(tensor) for tensor in tensors]
         self._is_single = isinstance(result, Tensor)
-        self._results = [
-            layouts.index(_layout(r)) for r in ([result] if self._is_single else result)
-        ]
+        results = [_layout(tensor) for tensor in ([result] if self._is_single else result)]
+        returned = [tensor for tensor in made if _layout(tensor) in results]
+        scratch = [tensor for tensor in made if _layout(tensor) not in results]
+        layouts = [_layout(tensor) for tensor in given + returned]
+        self._results = [layouts.index(layout) for layout in results]
+        self._device = given[0].device
+        self._allocations = [(tensor.shape, tensor.dtype) for tensor in returned]
+        # All scratch is one allocation, cut at multiples of 256 bytes.
+        sizes = [-(-tensor.nbytes // 256) * 256 for tensor in scratch]
+        *self._offsets, self._scratch_bytes = itertools.accumulate(sizes, initial=0)
+
+        known = [tensor.data_ptr() for tensor in given + returned + scratch]
+        fillers = [(kernel, grid, _filler(args, known)) for kernel, grid, args in launches]
+        # A model comes back to the same few addresses, layer by layer and step by step.
+        self._launches = functools.lru_cache(_MAX_ADDRESS_SETS)(
+            lambda *now: [(kernel, grid, fill(now)) for kernel, grid, fill in fillers]
+        )
 
     def run(self, tensors: list[Tensor], addresses: list[int]) -> Any:
         for shape, dtype in self._allocations:
             tensors.append(tensor := torch.empty(shape, dtype=dtype, device=self._device))
             addresses.append(tensor.data_ptr())
+        if self._offsets:
+            scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
+            addresses += map(scratch.data_ptr().__add__, self._offsets)
         stream = torch._C._cuda_getCurrentRawStream(self._device.index)
-        for kernel, grid, fill in self._launches:
-            no_hooks = (None, None, None)
-            kernel.run(
-                *grid, stream, kernel.function, kernel.packed_metadata, *no_hooks, *fill(addresses)
-            )
-        results = [tensors[index] for index in self._results]
-        return results[0] if self._is_single else tuple(results)
+        for kernel, grid, args in self._launches(*addresses):
+            kernel.run(*grid, stream, kernel.function, kernel.packed_metadata, *_NO_HOOKS, *args)
+        if self._is_single:
+            return tensors[self._results[0]]
+        return tuple(tensors[index] for index in self._results)
 
 
 def _layout(tensor: Tensor) -> tuple:
@@ -167,7 +174,7 @@ def _layout(tensor: Tensor) -> tuple:
 
 
 def _filler(argument: Any, known: list[int]) -> Any:
-    """The `Filler` of an argument that holds a tensor, else None."""
+    """If the argument holds a tensor, a function that makes it anew from a call's addresses."""
     if isinstance(argument, Tensor):
         return itemgetter(known.index(argument.data_ptr()))
     if hasattr(argument, "block_shape"):  # A TMA descriptor, of which a launch reads the fields.
@@ -181,7 +188,7 @@ def _filler(argument: Any, known: list[int]) -> Any:
     fillers = [(at, fill) for at, part in enumerate(argument) if (fill := _filler(part, known))]
     fixed = [None if at in dict(fillers) else part for at, part in enumerate(argument)]
 
-    def fill_tuple(now: list[int]) -> tuple:
+    def fill_tuple(now: Sequence[int]) -> tuple:
         parts = fixed.copy()
         for at, fill in fillers:
             parts[at] = fill(now)

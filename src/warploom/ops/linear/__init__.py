@@ -7,10 +7,12 @@ from warploom.ops.linear import reference
 from warploom.runtime.checks import FLOATS, as_rows, as_writable_rows, check_tensor
 from warploom.runtime.errors import InputError
 from warploom.runtime.operator import Operator
+from warploom.runtime.plans import planned
 
 _operator = Operator(reference.run, writes=("out",))
 
 
+@planned
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None
 ) -> Tensor:

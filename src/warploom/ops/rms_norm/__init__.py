@@ -15,10 +15,12 @@ from warploom.runtime.checks import (
     make_output,
 )
 from warploom.runtime.operator import Operator
+from warploom.runtime.plans import planned
 
 _operator = Operator(reference.run, writes=("residual", "out"))
 
 
+@planned
 def rms_norm(
     x: Tensor,
     weight: Tensor,

@@ -17,6 +17,7 @@ from warploom.runtime.checks import (
 )
 from warploom.runtime.errors import InputError
 from warploom.runtime.operator import Operator
+from warploom.runtime.plans import planned
 
 
 def _check_values(
@@ -34,6 +35,7 @@ _operator = Operator(
 )
 
 
+@planned
 def rope_store_kv(
     q: Tensor,
     k: Tensor,

@@ -15,10 +15,12 @@ from warploom.runtime.checks import (
 )
 from warploom.runtime.errors import InputError
 from warploom.runtime.operator import Operator
+from warploom.runtime.plans import planned
 
 _operator = Operator(reference.run, writes=("out",))
 
 
+@planned
 def silu_mul(
     gate_up: Tensor,
     *,
