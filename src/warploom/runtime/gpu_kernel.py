@@ -1,6 +1,7 @@
 """Triton kernels: how they are declared and launched, across the Triton versions we support."""
 
 import contextlib
+import functools
 import inspect
 import logging
 import math
@@ -13,6 +14,7 @@ import torch
 import triton
 from torch import Tensor
 
+from warploom.runtime import native_launch
 from warploom.runtime.device import gpu
 from warploom.runtime.notices import compile_log, report_compiling
 from warploom.runtime.plans import note_launch, remade
@@ -61,7 +63,7 @@ def gpu_kernel(
             args += tuple(constants[name] for name in names[len(args) :])
             grid = (*grid, 1, 1)[:3]
             kernel[grid](*args)
-            note_launch(kernel, grid, args)
+            note_launch(functools.partial(native_launch.prepare, kernel, grid), args)
 
         return launch
 

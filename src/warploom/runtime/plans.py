@@ -26,9 +26,12 @@ Result = TypeVar("Result")
 
 _MAX_SIGNATURES = 1024  # An operator.
 _MAX_ADDRESS_SETS = 128  # A plan.
-_NO_HOOKS = (None, None, None)
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+_PLAIN_VALUES = (int, float, bool, str)
 _ALLOCATIONS = (torch.ops.aten.empty.memory_format, torch.ops.aten.new_empty.default)
+
+# How torch.compile's own code allocates on the current device: without the dispatcher.
+_empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 _watcher: ContextVar["_Watcher | None"] = ContextVar("watcher", default=None)
 
@@ -66,24 +69,25 @@ def _sign(args: tuple, kwargs: dict[str, Any]) -> tuple[Hashable, list[Tensor], 
     tensors, addresses = [], []
     for value in (*args, *kwargs.values()):
         kind = type(value)
-        if kind in _PLAIN_TENSORS and value.is_cuda:
+        if kind in _PLAIN_TENSORS and (device := value.get_device()) >= 0:
             tensors.append(value)
             addresses.append(address := value.data_ptr())
-            traits += (value.shape, value.stride(), value.dtype, value.get_device(), address % 16)
-        elif value is None or kind in (int, float, bool, str):
+            traits += (value.shape, value.stride(), value.dtype, device, address % 16)
+        elif value is None or kind in _PLAIN_VALUES:
             traits += (kind, value)
         else:
             return None, [], []
-    if not tensors or tensors[0].get_device() != torch._C._cuda_getDevice():
+    if not tensors or not tensors[0].is_cuda or device != torch._C._cuda_getDevice():
         return None, [], []
     aliases = map(addresses.index, addresses)
     settings = forced_backend(), os.environ.get("WARPLOOM_CHECK")
     return (*traits, *aliases, settings), tensors, addresses
 
 
-def note_launch(kernel: Any, grid: tuple[int, ...], args: tuple) -> None:
+def note_launch(prepare: Callable[[int, tuple], Callable[[], None]], args: tuple) -> None:
+    """`prepare(stream, args)` gives a function that repeats this launch with other arguments."""
     if (watcher := _watcher.get()) is not None:
-        watcher.launches.append((kernel, grid, args))
+        watcher.launches.append((prepare, args))
 
 
 def remade(like: tuple, parts: Sequence[Any]) -> tuple:
@@ -96,7 +100,7 @@ class _Watcher(TorchDispatchMode):
 
     def __init__(self, tensors: list[Tensor]) -> None:
         super().__init__()
-        self.launches: list[tuple[Any, tuple[int, ...], tuple]] = []
+        self.launches: list[tuple[Any, tuple]] = []
         self._given, self._made = tensors, list[Tensor]()
         self._did_more = False
 
@@ -141,29 +145,28 @@ class _Plan:
         scratch = [tensor for tensor in made if _layout(tensor) not in results]
         layouts = [_layout(tensor) for tensor in given + returned]
         self._results = [layouts.index(layout) for layout in results]
-        self._device = given[0].device
-        self._allocations = [(tensor.shape, tensor.dtype) for tensor in returned]
+        self._device = given[0].get_device()
+        self._allocations = [(tuple(t.shape), t.stride(), t.dtype) for t in returned]
         # All scratch is one allocation, cut at multiples of 256 bytes.
         sizes = [-(-tensor.nbytes // 256) * 256 for tensor in scratch]
         *self._offsets, self._scratch_bytes = itertools.accumulate(sizes, initial=0)
 
         known = [tensor.data_ptr() for tensor in given + returned + scratch]
-        fillers = [(kernel, grid, _filler(args, known)) for kernel, grid, args in launches]
+        fillers = [(prepare, _filler(args, known)) for prepare, args in launches]
         # A model comes back to the same few addresses, layer by layer and step by step.
         self._launches = functools.lru_cache(_MAX_ADDRESS_SETS)(
-            lambda *now: [(kernel, grid, fill(now)) for kernel, grid, fill in fillers]
+            lambda stream, *now: [prepare(stream, fill(now)) for prepare, fill in fillers]
         )
 
     def run(self, tensors: list[Tensor], addresses: list[int]) -> Any:
-        for shape, dtype in self._allocations:
-            tensors.append(tensor := torch.empty(shape, dtype=dtype, device=self._device))
+        for allocation in self._allocations:
+            tensors.append(tensor := _empty(*allocation))
             addresses.append(tensor.data_ptr())
         if self._offsets:
-            scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
+            scratch = _empty((self._scratch_bytes,), (1,), torch.uint8)
             addresses += map(scratch.data_ptr().__add__, self._offsets)
-        stream = torch._C._cuda_getCurrentRawStream(self._device.index)
-        for kernel, grid, args in self._launches(*addresses):
-            kernel.run(*grid, stream, kernel.function, kernel.packed_metadata, *_NO_HOOKS, *args)
+        for launch in self._launches(torch._C._cuda_getCurrentRawStream(self._device), *addresses):
+            launch()
         if self._is_single:
             return tensors[self._results[0]]
         return tuple(tensors[index] for index in self._results)

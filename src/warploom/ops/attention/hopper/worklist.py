@@ -13,7 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from warploom.ops.attention.call import Call
-from warploom.ops.attention.hopper.operands import Batch, keys_of, queries_of
+from warploom.ops.attention.hopper.operands import Batch, keys_of, prefetch_indices, queries_of
 from warploom.primitives.gpu.overlap import wait_for_inputs
 from warploom.runtime.gpu_kernel import gpu_kernel
 
@@ -60,6 +60,7 @@ def _list_blocks(
 ) -> None:  # fmt: skip
     """A program lists one request's blocks, after those of the requests that rank ahead of it."""
     request = gl.program_id(0)
+    prefetch_indices(batch)
     wait_for_inputs()
     q_item, q_start, q_len = queries_of(batch, request)
     k_item, k_start, kv_len = keys_of(batch, request)
