@@ -11,10 +11,6 @@ if not torch.cuda.is_available():
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "hopper: needs an sm_90 device")
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

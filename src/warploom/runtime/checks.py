@@ -33,17 +33,26 @@ def check_tensor(
     if not _fits(tensor.shape, shape):
         expected = ", ".join(str(size) for size in shape)
         raise InputError(f"{name}: expected shape [{expected}], got {list(tensor.shape)}")
+    check_dtype_and_device(name, tensor, dtypes, device)
+    if tensor.stride(-1) != 1 and tensor.shape[-1] > 1 and tensor.numel() > 0:
+        raise InputError(
+            f"{name}: expected a last axis of stride 1, got strides {list(tensor.stride())}; "
+            "pass a .contiguous() copy"
+        )
+
+
+def check_dtype_and_device(
+    name: str,
+    tensor: Tensor,
+    dtypes: torch.dtype | tuple[torch.dtype, ...],
+    device: torch.device | None,
+) -> None:
     dtypes = dtypes if isinstance(dtypes, tuple) else (dtypes,)
     if tensor.dtype not in dtypes:
         expected = " or ".join(dict.fromkeys(str(dtype) for dtype in dtypes))
         raise InputError(f"{name}: expected {expected}, got {tensor.dtype}")
     if device is not None and tensor.device != device:
         raise InputError(f"{name}: expected a tensor on {device}, got one on {tensor.device}")
-    if tensor.stride(-1) != 1 and tensor.shape[-1] > 1 and tensor.numel() > 0:
-        raise InputError(
-            f"{name}: expected a last axis of stride 1, got strides {list(tensor.stride())}; "
-            "pass a .contiguous() copy"
-        )
 
 
 def _fits(actual: Sequence[int], shape: Shape) -> bool:
@@ -99,10 +108,7 @@ def as_scale(
         if not scale > 0:
             raise InputError(f"{name}: expected a positive number, got {scale}")
         return torch.full(ONE_VALUE, scale, dtype=torch.float32, device=device)
-    if scale.dtype != torch.float32:
-        raise InputError(f"{name}: expected torch.float32, got {scale.dtype}")
-    if scale.device != device:
-        raise InputError(f"{name}: expected a tensor on {device}, got one on {scale.device}")
+    check_dtype_and_device(name, scale, torch.float32, device)
     return scale if scale.ndim else scale[None]
 
 

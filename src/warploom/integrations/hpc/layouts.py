@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from warploom.runtime.checks import INDICES, check_tensor
+from warploom.runtime.checks import FP8, INDICES, check_tensor
 from warploom.runtime.errors import InputError
 
 _QUERY_PADDING = 128
@@ -19,7 +19,7 @@ def locate_rows(offsets: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
 
 def unpad_query_scales(qscale: Tensor, cu_seqlens_q: Tensor, q: Tensor) -> Tensor:
     """`[batch, heads, padded length]` to `[tokens, heads]`."""
-    check_tensor("q", q, ("tokens", "q_heads", "head_dim"), torch.float8_e4m3fn)
+    check_tensor("q", q, ("tokens", "q_heads", "head_dim"), FP8)
     check_tensor("cu_seqlens_q", cu_seqlens_q, ("batch + 1",), INDICES, q.device)
     shape = (cu_seqlens_q.shape[0] - 1, q.shape[1], "padded length")
     check_tensor("qscale", qscale, shape, torch.float32, q.device)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from warploom.ops.attention.call import Call
-from warploom.runtime.checks import FP8, INDICES, check_range, check_tensor
+from warploom.runtime.checks import FP8, INDICES, check_dtype_and_device, check_range, check_tensor
 from warploom.runtime.errors import InputError
 
 Scale = Tensor | float | None
@@ -51,10 +51,7 @@ def scale_of(
     if not isinstance(scale, Tensor):
         check_positive(name, scale)
         return x.new_full((), scale, dtype=torch.float32).expand(shape)
-    if scale.dtype != torch.float32:
-        raise InputError(f"{name}: expected torch.float32, got {scale.dtype}")
-    if scale.device != x.device:
-        raise InputError(f"{name}: expected a tensor on {x.device}, got one on {scale.device}")
+    check_dtype_and_device(name, scale, torch.float32, x.device)
     if scale.shape == x.shape[:-1]:
         return scale if scale.ndim == 3 else scale.view(shape)
     batch, length, heads = shape

@@ -108,7 +108,7 @@ def run(*args: Any) -> None:
 
 
 def _strided(scale: Tensor | None) -> tuple[Tensor | int | None, ...]:
-    """A scale and its three strides. They change with lengths, and a tuple cannot be `varying`."""
+    """A scale and its three strides, which change with lengths."""
     return (None, None, None, None) if scale is None else (scale, *scale.stride())
 
 

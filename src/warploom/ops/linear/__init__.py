@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from warploom.ops.linear import reference
-from warploom.runtime.checks import FLOATS, as_rows, as_writable_rows, check_tensor
+from warploom.runtime.checks import FLOATS, as_rows, as_writable_rows, check_tensor, make_output
 from warploom.runtime.errors import InputError
 from warploom.runtime.operator import Operator
 from warploom.runtime.plans import planned
@@ -30,11 +30,8 @@ def linear(
     shape = (*x.shape[:-1], weight.shape[0])
     if bias is not None:
         check_tensor("bias", bias, shape[-1:], (x.dtype, torch.float32), x.device)
-    if out is None:
-        out = x.new_empty(shape)
-    else:
-        check_tensor("out", out, shape, (x.dtype, torch.float32), x.device)
-        if out is x or out is weight:
-            raise InputError("out: expected a tensor of its own, got one of the inputs")
+    out = make_output(out, shape, x.dtype, x)
+    if out is x or out is weight:
+        raise InputError("out: expected a tensor of its own, got one of the inputs")
     _operator(as_rows(x), weight, bias, as_writable_rows("out", out))
     return out
