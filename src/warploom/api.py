@@ -6,6 +6,8 @@ from warploom.engine.llm import LLM
 from warploom.engine.params import SamplingParams
 from warploom.ops.attention import attention, paged_attention
 from warploom.ops.embed import embed
+from warploom.ops.fused_moe import fused_moe
+from warploom.ops.grouped_gemm import grouped_gemm
 from warploom.ops.linear import linear
 from warploom.ops.merge_attention import merge_attention
 from warploom.ops.quantize_fp8 import quantize_fp8
@@ -35,6 +37,8 @@ __all__ = [
     "attention",
     "backend",
     "embed",
+    "fused_moe",
+    "grouped_gemm",
     "linear",
     "merge_attention",
     "paged_attention",

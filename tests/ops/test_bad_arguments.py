@@ -17,7 +17,7 @@ WRONG = [
         lambda w: w[:, 1:],
         r"shape \[out_features, 576\], got \[96, 575\]",
     ),
-    ("linear-vector", "weight", lambda w: w.half(), "torch.bfloat16, got torch.float16"),
+    ("linear-vector", "weight", lambda w: w.half(), "torch.bfloat16 or .*, got torch.float16"),
     ("linear-vector", "weight", lambda w: w.T.contiguous().T, "a last axis of stride 1"),
     ("linear-vector", "weight", lambda w: w.to("meta"), "a tensor on cpu, got one on meta"),
     ("linear-vector", "x", lambda x: x.tolist(), "a tensor, got list"),

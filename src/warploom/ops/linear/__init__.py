@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
+from warploom.ops.grouped_gemm.dtypes import HALVES, OPERANDS, make_result, result_dtypes
+from warploom.ops.grouped_gemm.scales import Scale, scale_of_rows, scale_of_weight
 from warploom.ops.linear import reference
-from warploom.runtime.checks import FLOATS, as_rows, as_writable_rows, check_tensor, make_output
+from warploom.runtime.checks import FP8, as_rows, as_writable_rows, check_tensor
 from warploom.runtime.errors import InputError
 from warploom.runtime.operator import Operator
 from warploom.runtime.plans import planned
@@ -14,24 +16,40 @@ _operator = Operator(reference.run, writes=("out",))
 
 @planned
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    x_scale: Scale = None,
+    w_scale: Scale = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`x @ weight.T + bias`, summed in float32 and rounded once.
 
     Args:
-        x: `[..., in_features]`.
-        weight: `[out_features, in_features]`, in x's dtype.
-        bias: `[out_features]`, in x's dtype or float32.
+        x: `[..., in_features]`, a float or FP8. The result has its dtype, or is bfloat16 if x is
+            FP8.
+        weight: `[out_features, in_features]`, in x's dtype or FP8. A float x over FP8 weights is
+            not quantised. Under a 16-bit x it may also be float32, as a router's is: it then
+            keeps its precision, and the result is float32.
+        bias: `[out_features]`, in x's dtype or float32; if x is FP8, in any dtype that `out` takes.
+        x_scale: Of an FP8 x: one value, `[..., 1]`, or `[..., in_features / 128]`.
+        w_scale: Of FP8 weights: one value, `[out_features, 1]`, `[out_features / 128,
+            in_features / 128]` or `[out_features, in_features / 128]`. Block counts round up. For
+            either scale, None stands for 1.
         out: `[..., out_features]`, filled and returned. It may be float32, which skips the
-            rounding. It must not overlap an input.
+            rounding, or float16 if x is FP8. It must not overlap an input.
     """
-    check_tensor("x", x, ("...", "in_features"), FLOATS)
-    check_tensor("weight", weight, ("out_features", x.shape[-1]), x.dtype, x.device)
+    check_tensor("x", x, ("...", "in_features"), OPERANDS)
+    dtypes = (x.dtype, torch.float32, FP8) if x.dtype in HALVES else (x.dtype, FP8)
+    check_tensor("weight", weight, ("out_features", x.shape[-1]), dtypes, x.device)
     shape = (*x.shape[:-1], weight.shape[0])
     if bias is not None:
-        check_tensor("bias", bias, shape[-1:], (x.dtype, torch.float32), x.device)
-    out = make_output(out, shape, x.dtype, x)
+        check_tensor("bias", bias, shape[-1:], result_dtypes(x.dtype), x.device)
+    x_scale = scale_of_rows(x_scale, x)
+    w_scale = scale_of_weight("w_scale", w_scale, "weight", weight)
+    out = make_result(out, shape, x.dtype if weight.dtype == FP8 else weight.dtype, x)
     if out is x or out is weight:
         raise InputError("out: expected a tensor of its own, got one of the inputs")
-    _operator(as_rows(x), weight, bias, as_writable_rows("out", out))
+    _operator(as_rows(x), weight, bias, x_scale, w_scale, as_writable_rows("out", out))
     return out

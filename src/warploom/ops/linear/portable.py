@@ -36,7 +36,10 @@ SCHEDULES: dict[float, Tiles | None] = {
 _MATVEC_COLUMNS, _MATVEC_DEPTH = 2, 1024
 
 
-def run(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+def run(
+    x: Tensor, weight: Tensor, bias: Tensor | None, x_scale: Tensor | None, w_scale: Tensor | None,
+    out: Tensor,
+) -> None:  # fmt: skip
     (rows, depth), columns = x.shape, weight.shape[0]
     operands = (x, weight, bias, out, weight.stride(0), columns)
 
