@@ -10,8 +10,8 @@ import pytest
 pytest.importorskip("triton")
 
 KERNELS = {
-    "_embed", "_matvec", "_matmul", "_rms_norm", "_silu_mul", "_rope_store_kv", "_attend", "_merge",
-    "_summarize", "_shortlist", "_pick", "_merge_halves",
+    "_embed", "_matvec", "_multiply", "_rms_norm", "_silu_mul", "_rope_store_kv", "_attend", "_merge",
+    "_summarize", "_shortlist", "_pick", "_merge_halves", "_route",
 }  # fmt: skip
 FP8_KERNELS = {"_measure", "_choose_scale", "_quantize"}
 HOPPER_KERNELS = {"_decode", "_merge_pieces", "_list_blocks", "_prefill"}

@@ -10,7 +10,7 @@ from warploom.runtime.device import gpu
 
 INTERPRETED = tl.constexpr(gpu_kernel.INTERPRETED)
 FP8_MAX = tl.constexpr(checks.FP8_MAX)
-_MIN_SCALE = tl.constexpr(checks.MIN_SCALE)
+MIN_SCALE = tl.constexpr(checks.MIN_SCALE)
 
 
 def declines_fp8(tensor: Tensor) -> str | None:
@@ -23,10 +23,40 @@ def declines_fp8(tensor: Tensor) -> str | None:
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    """sums + a @ b. float32 operands keep all their bits, where the default would use tf32."""
+    """sums + a @ b. float32 operands keep all their bits, where the default would use tf32.
+
+    b may be FP8 where a is not.
+    """
     if INTERPRETED:  # It would multiply bfloat16 as raw bits.
         a, b = widen(a), widen(b)
-    return tl.dot(a, b, sums, input_precision="ieee")
+    return tl.dot(a, b.to(a.dtype), sums, input_precision="ieee")
+
+
+@triton.jit
+def dot_in_pieces(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """a @ b on tensor cores, for a float32 a and a 16-bit b.
+
+    a is cut into three bfloat16 pieces, which hold all its bits. A float16 b is exact in tf32
+    instead, of which two pieces hold 22 bits.
+    """
+    sums = tl.zeros([a.shape[0], b.shape[1]], tl.float32)
+    if b.dtype == tl.bfloat16:
+        high, rest = _cut(a, 16)
+        middle, low = _cut(rest, 16)
+        sums = dot(narrow(low, tl.bfloat16), b, sums)
+        sums = dot(narrow(middle, tl.bfloat16), b, sums)
+        return dot(narrow(high, tl.bfloat16), b, sums)
+    else:
+        high, low = _cut(a, 13)
+        sums = tl.dot(low, widen(b), sums, input_precision="tf32")
+        return tl.dot(high, widen(b), sums, input_precision="tf32")
+
+
+@triton.jit
+def _cut(x: tl.tensor, BITS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """x without its last `BITS` bits, and what they are worth."""
+    high = (x.to(tl.int32, bitcast=True) & -(1 << BITS)).to(tl.float32, bitcast=True)
+    return high, x - high
 
 
 @triton.jit
@@ -78,7 +108,7 @@ def magnitude(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def scale_for(amax: tl.tensor, limit: float) -> tl.tensor:
     """The FP8 scale that stores `amax` as `limit`."""
-    return tl.maximum(tl.div_rn(amax, tl.full(amax.shape, limit, tl.float32)), _MIN_SCALE)
+    return tl.maximum(tl.div_rn(amax, tl.full(amax.shape, limit, tl.float32)), MIN_SCALE)
 
 
 @triton.jit
