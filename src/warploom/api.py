@@ -13,6 +13,7 @@ from warploom.ops.merge_attention import merge_attention
 from warploom.ops.quantize_fp8 import quantize_fp8
 from warploom.ops.rms_norm import rms_norm
 from warploom.ops.rope_store_kv import rope_store_kv
+from warploom.ops.route import route
 from warploom.ops.sample import sample
 from warploom.ops.silu_mul import silu_mul
 from warploom.runtime.backends import backend
@@ -45,6 +46,7 @@ __all__ = [
     "quantize_fp8",
     "rms_norm",
     "rope_store_kv",
+    "route",
     "sample",
     "silu_mul",
 ]

@@ -78,6 +78,8 @@ def main(kernels, capability):
             refusals.append(str(error))
     target(warploom.silu_mul, target.randn(1, 64), round_steps=True)
     target(warploom.sample, target.randn(2, 300_000), noise=torch.zeros(2, 300_000))
+    steered = {"scoring": "sigmoid", "selection_bias": target.randn(24), "groups": 3}
+    target(warploom.route, target.randn(2, 24), 5, **steered)
     wide = target._replace(dtype=torch.float32)
     wide(warploom.linear, **cases.linear(wide, 1, 64, 64))
     wide(warploom.attention, **cases.dense(wide, 1, 1, 1, head_dim=256))

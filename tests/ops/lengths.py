@@ -19,6 +19,7 @@ def call_all(t, tokens, skip):
     t(warploom.linear, **sliced(cases.linear(t, count, 67, 64), "x", "out"))
     t(warploom.rms_norm, **sliced(cases.rms_norm(t, count, 64, residual=True), "x", "residual"))
     t(warploom.silu_mul, t.randn(count, 64)[skip:])
+    t(warploom.route, t.randn(count, 24, dtype=torch.float32)[skip:], 5)
     rope = cases.rope_store_kv(t, range(count), (4, 2), 64, page_size=64)
     t(warploom.rope_store_kv, **sliced(rope, "q", "k", "v", "positions", "slots"))
     t(warploom.attention, **cases.dense(t, 1 + skip, tokens, tokens, heads=(2, 1), causal=True))

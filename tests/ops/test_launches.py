@@ -158,6 +158,7 @@ def test_no_call_waits_for_the_device():
     calls = [(case.operator, case.make(GPU)) for case in cases.CASES[::4] + fp8_cases.CASES]
     calls.append((warploom.merge_attention, cases.merge_attention(GPU, (7,), 3, 128)))
     calls.append((warploom.quantize_fp8, {"x": GPU.randn(3, 128), "scale": 0.5}))
+    calls.append((warploom.route, {"logits": GPU.randn(3, 24, dtype=torch.float32), "top_k": 5}))
     calls.append((warploom.sample, {"logits": GPU.randn(3, 999), "top_k": 5, "top_p": 0.5}))
     torch.cuda.set_sync_debug_mode("error")
     try:
