@@ -16,6 +16,7 @@ def rope(kind, **parameters):
 ORIGINAL = {"original_max_position_embeddings": 64}
 WINDOW = {"use_sliding_window": True, "sliding_window": 9}
 SLIDING_FIRST = ["sliding_attention", "full_attention"]
+SPARSE = {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
 
 CASES = {
     "llama": ("llama", {}),
@@ -38,6 +39,16 @@ CASES = {
     "llama3 rope": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)),
     "yarn": ("qwen2", rope("yarn", **ORIGINAL)),
     "tuned yarn": ("qwen3", rope("yarn", attention_factor=0.8, beta_fast=4.0, **ORIGINAL)),
+    "mixtral": ("mixtral", {}),
+    "mixtral with a window": ("mixtral", {"sliding_window": 9}),
+    "qwen3 moe": ("qwen3_moe", {}),
+    "renormalised qwen3 moe": ("qwen3_moe", {"norm_topk_prob": True}),
+    "experts in one layer of four": ("qwen3_moe", SPARSE),
+    "qwen3 moe with a window": ("qwen3_moe", WINDOW | {"max_window_layers": 1}),
+    "granite": ("granite", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1}),
+    "granite moe": ("granitemoe", {"tie_word_embeddings": True}),
+    "shared expert": ("granitemoeshared", {}),
+    "shared expert of no width": ("granitemoeshared", {"shared_intermediate_size": 0}),
 }
 
 
@@ -47,7 +58,9 @@ def test_logits_match_transformers(case, device, tmp_path):
     assert_same_logits(tmp_path, save_tiny(tmp_path, family, **settings), device)
 
 
-@pytest.mark.parametrize("case", ["llama", "window in the first layer", "yarn"])
+@pytest.mark.parametrize(
+    "case", ["llama", "window in the first layer", "yarn", "mixtral", "qwen3 moe", "shared expert"]
+)
 def test_greedy_decoding_matches_transformers(case, device, tmp_path):
     family, settings = CASES[case]
     model = save_tiny(tmp_path, family, **settings)

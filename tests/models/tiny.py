@@ -18,10 +18,25 @@ SETTINGS = {
     "eos_token_id": None,
 }
 
+EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2}
+GRANITE = {
+    "attention_multiplier": 0.1,
+    "embedding_multiplier": 6.0,
+    "residual_multiplier": 0.3,
+    "logits_scaling": 1.7,
+}
+FAMILY_SETTINGS = {
+    "mixtral": EXPERTS,
+    "qwen3_moe": EXPERTS | {"moe_intermediate_size": 96, "intermediate_size": 64},
+    "granite": GRANITE,
+    "granitemoe": EXPERTS | GRANITE,
+    "granitemoeshared": EXPERTS | GRANITE | {"shared_intermediate_size": 64},
+}
+
 
 def save_tiny(folder, model_type="llama", dtype=torch.float32, **config_overrides):
     """Saves a transformers model, with no tokenizer and no stop id, and returns it."""
-    settings = SETTINGS | config_overrides
+    settings = SETTINGS | FAMILY_SETTINGS.get(model_type, {}) | config_overrides
     settings.setdefault("head_dim", settings["hidden_size"] // settings["num_attention_heads"])
     config = AutoConfig.for_model(model_type, **settings)
     model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)

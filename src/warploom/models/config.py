@@ -26,6 +26,18 @@ class Rope:
 
 
 @dataclass(frozen=True)
+class Experts:
+    """The mixture of experts that some layers have in place of their MLP."""
+
+    count: int
+    per_token: int
+    width: int
+    renormalize: bool  # A token's routing weights add up to 1.
+    layers: frozenset[int]
+    shared: bool = False  # Those layers keep their MLP too, as an expert that every token takes.
+
+
+@dataclass(frozen=True)
 class DecoderConfig:
     vocabulary: int
     width: int
@@ -42,7 +54,15 @@ class DecoderConfig:
     o_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    experts: Experts | None = None
+    attention_scale: float | None = None  # By default `head_dim ** -0.5`.
+    # Loading multiplies these into the embedding and into the last norm's weight.
+    embedding_gain: float = 1.0
+    logits_gain: float = 1.0
 
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+    def experts_of(self, layer: int) -> Experts | None:
+        return self.experts if self.experts and layer in self.experts.layers else None

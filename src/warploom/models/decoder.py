@@ -1,33 +1,69 @@
-"""The one decoder that serves every family: pre-norm attention and a gated MLP."""
+"""The one decoder that serves every family: pre-norm attention, then a gated MLP or experts."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from warploom.models.config import DecoderConfig
+from warploom.models.config import DecoderConfig, Experts
 from warploom.ops.attention import paged_attention
 from warploom.ops.embed import embed
+from warploom.ops.fused_moe import fused_moe
 from warploom.ops.linear import linear
 from warploom.ops.rms_norm import rms_norm
 from warploom.ops.rope_store_kv import rope_store_kv
+from warploom.ops.route import route
 from warploom.ops.silu_mul import silu_mul
 
+Weights = dict[str, Tensor]
 
-@dataclass(frozen=True)
+
+class Matrix(NamedTuple):
+    """A weight, its bias, and its scales if it is FP8."""
+
+    weight: Tensor
+    bias: Tensor | None
+    scale: Tensor | None
+
+    @classmethod
+    def of(cls, weights: Weights, name: str) -> "Matrix":
+        return cls(weights[name], weights.get(f"{name}_bias"), weights.get(f"{name}_scale"))
+
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        return linear(x, self.weight, self.bias, w_scale=self.scale, out=out)
+
+
+class MLP:
+    def __init__(self, weights: Weights) -> None:
+        self.gate_up, self.down = Matrix.of(weights, "gate_up"), Matrix.of(weights, "down")
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down(silu_mul(self.gate_up(x)))
+
+
+class Mixture:
+    def __init__(self, weights: Weights, experts: Experts) -> None:
+        self.experts, self.router = experts, Matrix.of(weights, "router")
+        self.gate_up = Matrix.of(weights, "experts_gate_up")
+        self.down = Matrix.of(weights, "experts_down")
+        self.shared = MLP(weights) if experts.shared else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        logits = self.router(x, x.new_empty((x.shape[0], self.experts.count), dtype=torch.float32))
+        ids, shares = route(logits, self.experts.per_token, renormalize=self.experts.renormalize)
+        return fused_moe(
+            x, self.gate_up.weight, self.down.weight, ids, shares,
+            gate_up_scale=self.gate_up.scale, down_scale=self.down.scale,
+            shared_output=None if self.shared is None else self.shared(x),
+        )  # fmt: skip
+
+
 class Layer:
-    attention_norm: Tensor
-    qkv: Tensor
-    o: Tensor
-    mlp_norm: Tensor
-    gate_up: Tensor
-    down: Tensor
-    qkv_bias: Tensor | None = None
-    o_bias: Tensor | None = None
-    gate_up_bias: Tensor | None = None
-    down_bias: Tensor | None = None
-    q_norm: Tensor | None = None
-    k_norm: Tensor | None = None
+    def __init__(self, weights: Weights, experts: Experts | None) -> None:
+        self.attention_norm, self.mlp_norm = weights["attention_norm"], weights["mlp_norm"]
+        self.q_norm, self.k_norm = weights.get("q_norm"), weights.get("k_norm")
+        self.qkv, self.o = Matrix.of(weights, "qkv"), Matrix.of(weights, "o")
+        self.mlp = MLP(weights) if experts is None else Mixture(weights, experts)
 
 
 class Batch(NamedTuple):
@@ -49,14 +85,17 @@ class Cache(NamedTuple):
 
 
 class Decoder:
-    """`weights` holds "embedding", "norm", "head" unless it is tied, and "<layer>.<field>"."""
+    """`weights` holds "embedding", "norm", "head" unless it is tied, and "<layer>.<role>"."""
 
-    def __init__(self, config: DecoderConfig, weights: dict[str, Tensor]) -> None:
+    def __init__(self, config: DecoderConfig, weights: Weights) -> None:
         self.config, self.weights = config, weights
         self.embedding, self.norm = weights["embedding"], weights["norm"]
-        self.head = weights.get("head", self.embedding)
+        self.head = Matrix.of(weights, "head" if "head" in weights else "embedding")
         self.device, self.dtype = self.embedding.device, self.embedding.dtype
-        self.layers = [Layer(**_within(weights, f"{index}.")) for index in range(config.layers)]
+        self.layers = [
+            Layer(_within(weights, f"{index}."), config.experts_of(index))
+            for index in range(config.layers)
+        ]
 
     def hidden_states(self, batch: Batch, cache: Cache) -> Tensor:
         """Runs the new tokens, storing their keys and values. Returns `[tokens, width]`."""
@@ -69,28 +108,28 @@ class Decoder:
             x = rms_norm(
                 self._attend(index, x, batch, cache), layer.mlp_norm, eps, residual=residual
             )
-            x = silu_mul(linear(x, layer.gate_up, layer.gate_up_bias))
-            x = rms_norm(linear(x, layer.down, layer.down_bias), next_norm, eps, residual=residual)
+            x = rms_norm(layer.mlp(x), next_norm, eps, residual=residual)
         return x
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
         """Fills and returns `out`, float32 `[tokens, vocabulary]`."""
-        return linear(hidden, self.head, out=out)
+        return self.head(hidden, out)
 
     def _attend(self, index: int, x: Tensor, batch: Batch, cache: Cache) -> Tensor:
         config, layer = self.config, self.layers[index]
         keys, values = cache.keys[index], cache.values[index]
-        heads = linear(x, layer.qkv, layer.qkv_bias).view(x.shape[0], -1, config.head_dim)
+        heads = layer.qkv(x).view(x.shape[0], -1, config.head_dim)
         q, k, v = heads.split([config.q_heads, config.kv_heads, config.kv_heads], dim=1)
         q = rope_store_kv(
             q, k, v, cache.cos_sin, batch.positions, keys, values, batch.slots,
             q_norm=layer.q_norm, k_norm=layer.k_norm, eps=config.norm_eps,
         )  # fmt: skip
         attended = paged_attention(
-            q, keys, values, batch.page_table, batch.kv_lens, window=config.windows[index]
-        )
-        return linear(attended.flatten(1), layer.o, layer.o_bias)
+            q, keys, values, batch.page_table, batch.kv_lens,
+            scale=config.attention_scale, window=config.windows[index],
+        )  # fmt: skip
+        return layer.o(attended.flatten(1))
 
 
-def _within(weights: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+def _within(weights: Weights, prefix: str) -> Weights:
     return {name.removeprefix(prefix): w for name, w in weights.items() if name.startswith(prefix)}

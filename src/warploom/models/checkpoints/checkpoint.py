@@ -23,9 +23,10 @@ class Checkpoint:
     source: str  # The name or path, for messages.
     config: DecoderConfig
     tensors: Mapping[str, StoredTensor]
-    # From a module's role to its name in `tensors`, with "{}" for the layer, and without the
-    # ".weight" or ".bias" that follows.
+    # From a module's role to its name in `tensors`, with "{}" for the layer and for the expert,
+    # and without the ".weight" or ".bias" that follows.
     names: Mapping[str, str]
     stop_ids: frozenset[int]
     tokenizer: str
     plain_chatml: bool = False  # Chat turns take XingLing's form, not the tokenizer's template.
+    blockwise_fp8: bool = False  # A matrix may be FP8, with its scales in "<its name>_scale_inv".

@@ -1,56 +1,122 @@
-"""Turns the config of a Llama, Mistral, Qwen2 or Qwen3 checkpoint into a `DecoderConfig`.
+"""Turns the config of a checkpoint in transformers' layout into a `DecoderConfig`.
 
 transformers fills in defaults, reads old spellings and computes scaled RoPE frequencies. Anything
 that would change the model, and that the decoder does not do, is refused by name.
 """
 
 import copy
+import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, NamedTuple
 
-from warploom.models.config import DecoderConfig, Rope
+from warploom.models.checkpoints import names
+from warploom.models.config import DecoderConfig, Experts, Rope
 from warploom.runtime.checks import MAX_HEAD_DIM
 from warploom.runtime.errors import CheckpointError
+
+Fields = dict[str, Any]
 
 
 class Family(NamedTuple):
     architecture: str
-    features: Callable[[Any], dict[str, bool]]  # DecoderConfig's flags, from transformers' config.
+    features: Callable[[Any], Fields]  # Fields of DecoderConfig, from transformers' config.
+    windows: Literal["none", "all layers", "by layer"]  # How transformers reads `sliding_window`.
+    spellings: tuple[names.Names, ...] = (names.DENSE,)
 
 
-def _attention_bias(config: Any) -> dict[str, bool]:
+def _attention_bias(config: Any) -> Fields:
     return {"qkv_bias": config.attention_bias, "o_bias": config.attention_bias}
 
 
-FAMILIES = {
-    "llama": Family("LlamaForCausalLM", lambda c: {**_attention_bias(c), "mlp_bias": c.mlp_bias}),
-    "mistral": Family("MistralForCausalLM", lambda c: {}),
-    "qwen2": Family("Qwen2ForCausalLM", lambda c: {"qkv_bias": True}),
-    "qwen3": Family("Qwen3ForCausalLM", lambda c: {**_attention_bias(c), "qk_norm": True}),
-}
+def _llama(config: Any) -> Fields:
+    return _attention_bias(config) | {"mlp_bias": config.mlp_bias}
 
-NAMES = {
-    "embedding": "model.embed_tokens",
-    "norm": "model.norm",
-    "head": "lm_head",
-    "attention_norm": "model.layers.{}.input_layernorm",
-    "mlp_norm": "model.layers.{}.post_attention_layernorm",
-    **{role: f"model.layers.{{}}.self_attn.{role}_proj" for role in ("q", "k", "v", "o")},
-    **{role: f"model.layers.{{}}.self_attn.{role}" for role in ("q_norm", "k_norm")},
-    **{role: f"model.layers.{{}}.mlp.{role}_proj" for role in ("gate", "up", "down")},
+
+def _qwen3(config: Any) -> Fields:
+    return _attention_bias(config) | {"qk_norm": True}
+
+
+def _qwen3_moe(config: Any) -> Fields:
+    _check_numbers(config, "decoder_sparse_step", "moe_intermediate_size")
+    step, dense = config.decoder_sparse_step, config.mlp_only_layers
+    layers = set(range(step - 1, config.num_hidden_layers, step)) - set(dense)
+    if config.num_experts == 0:
+        return _qwen3(config)
+    experts = _experts(config, config.moe_intermediate_size, config.norm_topk_prob, layers)
+    return _qwen3(config) | {"experts": experts}
+
+
+def _mixtral(config: Any, shared: bool = False) -> Fields:
+    layers = range(config.num_hidden_layers)
+    return {"experts": _experts(config, config.intermediate_size, True, layers, shared)}
+
+
+def _granite_multipliers(config: Any) -> Fields:
+    """Granite multiplies each block's output by r before it adds it into the residual stream.
+
+    The decoder holds that stream divided by r. Blocks then add in as they are, and the norms that
+    read the stream give the same, with their epsilon divided by r squared.
+    """
+    _check_numbers(config, *_MULTIPLIERS)
+    if (positions := getattr(config, "position_embedding_type", None)) not in (None, "rope"):
+        raise _unsupported("position_embedding_type", positions, "rope")
+    return {
+        "attention_scale": float(config.attention_multiplier),
+        "embedding_gain": config.embedding_multiplier / config.residual_multiplier,
+        "norm_eps": config.rms_norm_eps / config.residual_multiplier**2,
+        "logits_gain": 1 / config.logits_scaling,
+    }
+
+
+def _granite(config: Any) -> Fields:
+    return _llama(config) | _granite_multipliers(config)
+
+
+def _granite_moe(config: Any) -> Fields:
+    shared = getattr(config, "shared_intermediate_size", 0)
+    if shared:
+        _check_numbers(config, "shared_intermediate_size")
+    fields = _attention_bias(config) | _granite_multipliers(config) | {"mlp_width": shared}
+    return fields | _mixtral(config, shared=bool(shared))
+
+
+FAMILIES = {
+    "llama": Family("LlamaForCausalLM", _llama, "none"),
+    "mistral": Family("MistralForCausalLM", lambda _: {}, "by layer"),
+    "mixtral": Family("MixtralForCausalLM", _mixtral, "all layers", names.MIXTRAL),
+    "qwen2": Family("Qwen2ForCausalLM", lambda _: {"qkv_bias": True}, "by layer"),
+    "qwen3": Family("Qwen3ForCausalLM", _qwen3, "by layer"),
+    "qwen3_moe": Family("Qwen3MoeForCausalLM", _qwen3_moe, "all layers", names.QWEN3_MOE),
+    "granite": Family("GraniteForCausalLM", _granite, "none"),
+    "granitemoe": Family("GraniteMoeForCausalLM", _granite_moe, "none", names.GRANITE_MOE),
+    "granitemoeshared": Family(
+        "GraniteMoeSharedForCausalLM", _granite_moe, "none", names.GRANITE_MOE
+    ),
 }
 
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
-# Settings of related architectures. transformers would ignore them here, and run another model.
-_FOREIGN_SETTINGS = (
-    "alibi", "attention_chunk_size", "attention_multiplier", "attn_logit_softcapping", "clip_qkv",
-    "dual_chunk_attention_config", "embedding_multiplier", "final_logit_softcapping",
-    "logit_scale", "logits_scaling", "no_rope_layers", "num_experts", "num_local_experts",
-    "quantization_config", "query_pre_attn_scalar", "residual_multiplier", "rope_interleaved",
-    "use_bidirectional_attention",
+_MULTIPLIERS = (
+    "attention_multiplier", "embedding_multiplier", "logits_scaling", "residual_multiplier",
 )  # fmt: skip
+
+# Settings of related architectures. In a family whose config has no such field, transformers would
+# ignore them, and run another model.
+_FOREIGN_SETTINGS = (
+    "alibi", "attention_chunk_size", "attn_logit_softcapping", "clip_qkv",
+    "dual_chunk_attention_config", "final_logit_softcapping", "logit_scale", "n_shared_experts",
+    "no_rope_layers", "num_experts", "num_local_experts", "query_pre_attn_scalar",
+    "rope_interleaved", "shared_expert_intermediate_size", "shared_intermediate_size",
+    "use_bidirectional_attention", *_MULTIPLIERS,
+)  # fmt: skip
+
+# What a `quantization_config` must say. None stands for a setting that is left out.
+_BLOCKWISE_FP8: dict[str, tuple] = {
+    "quant_method": ("fp8",), "weight_block_size": ([128, 128],), "fmt": ("e4m3", None),
+    "activation_scheme": ("dynamic", None), "scale_fmt": ("float", None),
+    "expert_dtype": ("fp8", None),
+}  # fmt: skip
 
 _SIZES = (
     "vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers",
@@ -77,20 +143,33 @@ def decoder_config(settings: dict[str, Any]) -> DecoderConfig:
         raise
     except Exception as error:  # transformers' validation raises errors of many types.
         raise CheckpointError(f"invalid setting: {' '.join(str(error).split())}") from error
-    return DecoderConfig(
+    plain = DecoderConfig(
         vocabulary=config.vocab_size,
         width=config.hidden_size,
         mlp_width=config.intermediate_size,
         q_heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
         head_dim=head_dim,
-        windows=_windows(config),
+        windows=_windows(config, family),
         context=context,
         rope=rope,
         norm_eps=config.rms_norm_eps,
         tied_head=config.tie_word_embeddings,
-        **family.features(config),
     )
+    return dataclasses.replace(plain, **family.features(config))
+
+
+def is_blockwise_fp8(settings: dict[str, Any]) -> bool:
+    """Whether config.json announces FP8 matrices. Any other quantisation is refused."""
+    quantization = settings.get("quantization_config")
+    if not quantization:
+        return False
+    if not isinstance(quantization, dict):
+        raise _unsupported("quantization_config", quantization, "blockwise FP8")
+    for name, allowed in _BLOCKWISE_FP8.items():
+        if quantization.get(name) not in allowed:
+            raise _unsupported(f"quantization_config.{name}", quantization.get(name), allowed[0])
+    return True
 
 
 def _unsupported(name: str, value: object, supported: object = None) -> CheckpointError:
@@ -110,10 +189,15 @@ def _family(settings: dict[str, Any]) -> Family:
 
 
 def _check_features(settings: dict[str, Any]) -> None:
+    from transformers import CONFIG_MAPPING
+
+    config_class = CONFIG_MAPPING[settings["model_type"]]
+    aliases = config_class.attribute_map
+    own = {field.name for field in dataclasses.fields(config_class)} | {*aliases, *aliases.values()}
     if "AutoModelForCausalLM" in (settings.get("auto_map") or ()):
         raise _unsupported("auto_map", settings["auto_map"], "models without code of their own")
     for name in _FOREIGN_SETTINGS:
-        if settings.get(name):
+        if settings.get(name) and name not in own:
             raise _unsupported(name, settings[name])
     if settings.get("is_causal") is False:
         raise _unsupported("is_causal", False)
@@ -131,6 +215,24 @@ def _check_positive(settings: dict[str, Any], *names: str) -> None:
     for name in names:
         if isinstance(value := settings.get(name), int | float) and not 0 < value < math.inf:
             raise _unsupported(name, value, "more than 0")
+
+
+def _check_numbers(config: Any, *fields: str) -> None:
+    """For settings that transformers allows to be 0, negative or None."""
+    for name in fields:
+        value = getattr(config, name)
+        if value is None or not 0 < value < math.inf:
+            raise _unsupported(name, value, "more than 0")
+
+
+def _experts(
+    config: Any, width: int, renormalize: bool, layers: Iterable[int], shared: bool = False
+) -> Experts:
+    _check_numbers(config, "num_local_experts", "num_experts_per_tok")
+    count, per_token = config.num_local_experts, config.num_experts_per_tok
+    if per_token > count:
+        raise _unsupported("num_experts_per_tok", per_token, f"up to the {count} experts")
+    return Experts(count, per_token, width, renormalize, frozenset(layers), shared)
 
 
 def _check_theta_was_kept(settings: dict[str, Any], config: Any) -> None:
@@ -175,14 +277,18 @@ def _rope(config: Any, head_dim: int) -> tuple[Rope, int]:
     return Rope(tuple(frequencies.tolist()), gain), context
 
 
-def _windows(config: Any) -> tuple[int | None, ...]:
+def _windows(config: Any, family: Family) -> tuple[int | None, ...]:
     window = getattr(config, "sliding_window", None)
-    if window is not None and (config.model_type == "llama" or window < 1):
-        raise _unsupported("sliding_window", window, "1 or more, in Mistral and Qwen models")
+    if window is not None and (family.windows == "none" or window < 1):
+        raise _unsupported(
+            "sliding_window", window, "1 or more, in Mistral, Mixtral and Qwen models"
+        )
     kinds = getattr(config, "layer_types", None)
     if kinds is None:
         return (window,) * config.num_hidden_layers
     allowed = ["full_attention"] if window is None else ["full_attention", "sliding_attention"]
+    if family.windows == "all layers":
+        allowed = allowed[-1:]
     if len(kinds) != config.num_hidden_layers or not set(kinds) <= set(allowed):
         raise _unsupported("layer_types", kinds, f"{' or '.join(allowed)} for each layer")
     return tuple(window if kind == "sliding_attention" else None for kind in kinds)

@@ -7,6 +7,7 @@ from typing import Any
 
 from warploom.models.checkpoints import families
 from warploom.models.checkpoints.checkpoint import Checkpoint, StoredTensor
+from warploom.models.checkpoints.names import best_spelling
 from warploom.models.checkpoints.tensor_files import list_tensors
 from warploom.runtime.errors import CheckpointError
 
@@ -64,6 +65,7 @@ def open_hub(repository: str) -> Checkpoint:
 def _open(source: str, find: Finder, tokenizer: str) -> Checkpoint:
     settings = _read_json(find("config.json"))
     try:
+        fp8 = families.is_blockwise_fp8(settings)
         config = families.decoder_config(settings)  # Before the weights are downloaded.
     except CheckpointError as error:
         raise CheckpointError(f"{source}: config.json: {error}") from error
@@ -71,7 +73,8 @@ def _open(source: str, find: Finder, tokenizer: str) -> Checkpoint:
     tensors = _list_weights(source, find)
     # Old checkpoints store RoPE's frequencies, which follow from the config.
     tensors = {name: t for name, t in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
-    return Checkpoint(source, config, tensors, families.NAMES, stop_ids, tokenizer)
+    names = best_spelling(families.FAMILIES[settings["model_type"]].spellings, tensors)
+    return Checkpoint(source, config, tensors, names, stop_ids, tokenizer, blockwise_fp8=fp8)
 
 
 def _read_json(path: Path | None) -> dict[str, Any]:

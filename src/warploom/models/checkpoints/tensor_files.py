@@ -1,6 +1,7 @@
 """Lists the tensors in a weight file, and says so clearly if it is damaged."""
 
 import functools
+import math
 import pickle
 import zipfile
 from pathlib import Path
@@ -10,11 +11,15 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from warploom.models.checkpoints.checkpoint import StoredTensor
+from warploom.runtime.checks import FP8
 from warploom.runtime.errors import CheckpointError
 
 _SAFETENSORS_FLOATS = {
     "BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64,
+    "F8_E4M3": FP8,
 }  # fmt: skip
+
+_BYTES_WORTH_MAPPING = 2**24
 
 
 def list_tensors(path: Path) -> dict[str, StoredTensor]:
@@ -22,20 +27,27 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
 
 
 def _list_safetensors(path: Path) -> dict[str, StoredTensor]:
-    def read(name: str) -> Tensor:
-        # Mapped anew each time: one long-lived mapping would keep the whole file resident.
+    """A large tensor is mapped, each anew: one lasting mapping would keep the whole file resident.
+
+    Small ones are read through one handle. Opening a file parses its header, which takes
+    milliseconds if it lists thousands of experts' matrices.
+    """
+
+    def mapped(name: str) -> Tensor:
         with safe_open(path, "pt") as file:
             return file.get_tensor(name)
 
     tensors = {}
     try:
-        with safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118
-                header = file.get_slice(name)
-                if (dtype := _SAFETENSORS_FLOATS.get(header.get_dtype())) is None:
-                    raise _not_a_float(path, name, header.get_dtype())
-                shape = tuple(header.get_shape())
-                tensors[name] = StoredTensor(shape, dtype, functools.partial(read, name))
+        file = safe_open(path, "pt", backend="pread")
+        for name in file.keys():  # noqa: SIM118
+            header = file.get_slice(name)
+            if (dtype := _SAFETENSORS_FLOATS.get(header.get_dtype())) is None:
+                raise _not_a_float(path, name, header.get_dtype())
+            shape = tuple(header.get_shape())
+            is_large = math.prod(shape) * dtype.itemsize >= _BYTES_WORTH_MAPPING
+            read = functools.partial(mapped if is_large else file.get_tensor, name)
+            tensors[name] = StoredTensor(shape, dtype, read)
     except SafetensorError as error:
         raise CheckpointError(f"{path} is truncated or damaged: {error}") from error
     return tensors
@@ -65,4 +77,6 @@ def _list_state_dict(path: Path) -> dict[str, StoredTensor]:
 
 
 def _not_a_float(path: Path, name: str, dtype: object) -> CheckpointError:
-    return CheckpointError(f"{path}: {name} is stored as {dtype}; quantised weights do not load")
+    return CheckpointError(
+        f"{path}: {name} is stored as {dtype}; of quantised weights, only blockwise FP8 loads"
+    )
