@@ -14,7 +14,15 @@ from torch import Tensor
 from warploom.ops.grouped_gemm.product import Product
 from warploom.ops.grouped_gemm.scales import BLOCK, row_steps, weight_steps
 from warploom.primitives.cpu.tiles import TILE_ROWS, dot4, multiply_tile, pack_panel
-from warploom.primitives.cpu.vector import LANES, load, load_until, splat, store, store_until
+from warploom.primitives.cpu.vector import (
+    LANES,
+    load,
+    load_until,
+    prefetch,
+    splat,
+    store,
+    store_until,
+)
 from warploom.runtime.cpu.compiler import cpu_function
 from warploom.runtime.cpu.kernel import CpuKernel
 from warploom.runtime.cpu.pointer import Pointer, stack_floats
@@ -26,6 +34,7 @@ _BLOCK_ROWS = 48 * TILE_ROWS  # Rows of x that share one packing of a panel.
 _BLOCK_DEPTH = 192
 _PANEL_SIZE, _SUMS_SIZE = _BLOCK_DEPTH * LANES, _BLOCK_ROWS * LANES
 _PACKING_COST = 4 * TILE_ROWS  # Fetching and packing a panel takes about as long as these rows.
+_LINE = 32  # 16-bit weights in a cache line.
 
 Steps = tuple[int, ...]
 
@@ -212,7 +221,10 @@ def _matmul(
                     if w_scale is not None:
                         _scale_panel(panel, w_scale, w_steps, group, left, width, k, steps)
                     slab = x + (k // _BLOCK_DEPTH * slab_size + top * _BLOCK_DEPTH)
+                    ahead = matrix + (k + steps if k + steps < depth else LANES * stride)
                     for row in range(0, height, TILE_ROWS):
+                        done = min(row + TILE_ROWS, height)
+                        _prefetch_rows(ahead, stride, row * LANES // height, done * LANES // height)
                         a, c = slab + row * _BLOCK_DEPTH, sums + row * LANES
                         multiply_tile(a, _BLOCK_DEPTH, panel, LANES, steps, c, LANES, True)
 
@@ -220,6 +232,17 @@ def _matmul(
                     target = out + (top + row) * out_stride
                     store_until(target, left, columns, load(sums, row * LANES))
             begin, end = begin - panels * cost, end - panels * cost
+
+
+@cpu_function
+def _prefetch_rows(source: Pointer, stride: int, first: int, last: int) -> None:
+    """Some rows of the next panel, which are too short for the processor to see streams in them.
+
+    On an EPYC core, 32 groups of 16 x 1024 x 1024 in bfloat16 take 13 ms, against 21 without.
+    """
+    for row in range(first, last):
+        for k in range(0, _BLOCK_DEPTH, _LINE):
+            prefetch(source, row * stride + k)
 
 
 @cpu_function

@@ -78,6 +78,8 @@ def multiply(product: Product) -> None:
     def launch(tiles: Tiles) -> None:
         if computes:  # A program needs all columns that share a scale, and the registers for them.
             tiles = Tiles(min(tiles.rows, 64), halves * scales.BLOCK, 128, 8, 3)
+        elif x.element_size() == 4 and weight.dtype == FP8:  # Larger tiles spill their registers.
+            tiles = Tiles(16, 64, 128, 4, 3)
         block_n, block_k = tiles.columns // halves, tiles.depth_bytes // x.element_size()
         row_tiles = (rows + min(groups, rows) * (tiles.rows - 1)) // tiles.rows
         _multiply(
