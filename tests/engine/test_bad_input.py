@@ -8,7 +8,15 @@ import torch
 
 from tests.engine.helpers import greedy, pages_held, script, user
 from tests.models.tiny import save_tiny
-from warploom import LLM, CheckpointError, DeviceError, InferenceEngine, InputError, SamplingParams
+from warploom import (
+    LLM,
+    CheckpointError,
+    DeviceError,
+    InferenceEngine,
+    InputError,
+    SamplingParams,
+    sample,
+)
 
 
 @contextlib.contextmanager
@@ -70,6 +78,19 @@ BAD_SETTINGS = {
 def test_a_bad_setting(name, value):
     with refused(f"^{name}: expected .*, got "):
         SamplingParams(**{name: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("temperature", 1e60), ("top_p", 1e-60), ("repetition_penalty", 1e-60)]
+)
+def test_sample_also_refuses_what_float32_cannot_hold(name, value):
+    with refused(f"^{name}: expected a number in float32's range"):
+        sample(torch.zeros(1, 5), **{name: value})
+
+
+def test_a_temperature_that_underflows_is_greedy():
+    params = SamplingParams(temperature=1e-60)
+    assert sample(torch.arange(50.0)[None] / 1000, temperature=params.temperature).item() == 49
 
 
 def test_settings_of_the_wrong_type(tiny):

@@ -7,8 +7,6 @@ from numbers import Integral
 from warploom.ops.sample import check_setting
 from warploom.runtime.errors import InputError
 
-_FLOAT32_MIN, _FLOAT32_MAX = 2.0**-126, 2.0**127  # The kernels read settings as float32.
-
 
 def check_whole_number(name: str, value: object, low: int | None = None) -> None:
     is_whole = isinstance(value, Integral) and not isinstance(value, bool)
@@ -45,11 +43,8 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         check_whole_number("max_tokens", self.max_tokens, 1)
-        check_setting("top_k", self.top_k)
-        for name in ("temperature", "top_p", "repetition_penalty"):
-            check_setting(name, value := getattr(self, name))
-            if value and not _FLOAT32_MIN <= value <= _FLOAT32_MAX:
-                raise InputError(f"{name}: expected a number in float32's range, got {value!r}")
+        for name in ("top_k", "temperature", "top_p", "repetition_penalty"):
+            check_setting(name, getattr(self, name))
         if self.seed is not None:
             check_whole_number("seed", self.seed)
         if self.logprobs is not None:

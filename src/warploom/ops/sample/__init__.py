@@ -25,12 +25,18 @@ _RULES = {
     "repetition_penalty": ("a finite number above 0", lambda x: 0 < x < math.inf),
 }
 
+# The kernels read these as float32. A temperature may underflow: that small, it is greedy anyway.
+_FLOAT32 = torch.finfo(torch.float32)
+_SMALLEST = {"temperature": 0.0, "top_p": _FLOAT32.tiny, "repetition_penalty": _FLOAT32.tiny}
+
 
 def check_setting(name: str, value: object) -> None:
     """Checks one value of temperature, top_k, top_p or repetition_penalty."""
     expected, allows = _RULES[name]
     if not (isinstance(value, Real) and allows(value)):
         raise InputError(f"{name}: expected {expected}, got {value!r}")
+    if name in _SMALLEST and not _SMALLEST[name] <= value <= _FLOAT32.max:  # type: ignore[operator]
+        raise InputError(f"{name}: expected a number in float32's range, got {value!r}")
 
 
 def _check_values(logits: Tensor, *arguments: Tensor) -> None:
