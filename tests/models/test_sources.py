@@ -1,6 +1,7 @@
 """How a name or a path becomes a checkpoint. The hub here is a folder."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import errors
@@ -9,6 +10,8 @@ import warploom
 from tests.models.harness import assert_refused, assert_same_logits, edit_config
 from tests.models.tiny import save_tiny
 from warploom.models.checkpoints import open_checkpoint
+
+GENERATION, COMMIT = "generation_config.json", "a" * 40
 
 
 class Hub:
@@ -67,6 +70,37 @@ def test_weights_that_are_not_cached_while_the_hub_is_away(hub):
     (hub.folder / "model.safetensors").unlink()
     hub.error = errors.LocalEntryNotFoundError("no connection")
     assert_refused("owner/model", "model.safetensors.*cannot be reached")
+
+
+@pytest.fixture
+def cached(hub, monkeypatch, tmp_path):
+    """The model's entry in the hub's cache. The hub is away, and generation_config.json absent."""
+    save_tiny(hub.folder)
+    (hub.folder / GENERATION).unlink()
+    hub.error = errors.LocalEntryNotFoundError("no connection")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    entry = tmp_path / "cache" / "models--owner--model"
+    (entry / "refs").mkdir(parents=True)
+    (entry / "refs" / "main").write_text(COMMIT)
+    return entry
+
+
+def test_stop_ids_are_not_lost_while_the_hub_is_away(cached):
+    assert_refused("owner/model", f"{GENERATION}, which may list stop ids, is not cached")
+
+
+def test_a_file_that_the_cache_has_recorded_as_absent(cached):
+    (cached / ".no_exist" / COMMIT).mkdir(parents=True)
+    (cached / ".no_exist" / COMMIT / GENERATION).touch()
+    assert open_checkpoint("owner/model").stop_ids == set()
+
+
+def test_a_file_that_the_cached_listing_lacks(cached, monkeypatch):
+    files = [SimpleNamespace(path="config.json")]
+    monkeypatch.setattr("huggingface_hub.get_cached_repo_tree", lambda _: files, raising=False)
+    assert open_checkpoint("owner/model").stop_ids == set()
+    files.append(SimpleNamespace(path=GENERATION))
+    assert_refused("owner/model", f"{GENERATION}.* is not cached")
 
 
 @pytest.mark.parametrize("path", ["model_sft.pth", Path("out/model"), "~no-such-user/model"])

@@ -14,6 +14,7 @@ from warploom.runtime.errors import CheckpointError
 # Gives the local path of one of the model's files, or None if it has no such file.
 Finder = Callable[[str], Path | None]
 
+_GENERATION = "generation_config.json"
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
@@ -40,7 +41,14 @@ def open_hub(repository: str) -> Checkpoint:
             return Path(hf_hub_download(repository, name))
         except errors.EntryNotFoundError as error:
             # Offline, a file that is not cached looks like one that the model does not have.
-            unreachable |= isinstance(error, errors.LocalEntryNotFoundError)
+            offline = isinstance(error, errors.LocalEntryNotFoundError)
+            unreachable |= offline
+            if offline and name == _GENERATION and not _known_to_lack(repository, name):
+                raise CheckpointError(
+                    f"{repository}: {name}, which may list stop ids, is not cached, and the hub "
+                    "cannot be reached. Load the model once online; or, if it has no such file, "
+                    "pass the folder of its cached snapshot"
+                ) from None
             if name != "config.json":
                 return None
             cause = "the hub has no such model, or cannot be reached"
@@ -62,6 +70,23 @@ def open_hub(repository: str) -> Checkpoint:
         raise
 
 
+def _known_to_lack(repository: str, name: str) -> bool:
+    """Whether the hub's cache has a record that the model has no such file.
+
+    Asking for the file online leaves one, and so does a download of the whole model.
+    """
+    import huggingface_hub as hub
+
+    if hub.try_to_load_from_cache(repository, name) is hub._CACHED_NO_EXIST:
+        return True
+    if not hasattr(hub, "get_cached_repo_tree"):  # Older clients keep no list of a model's files.
+        return False
+    try:
+        return all(file.path != name for file in hub.get_cached_repo_tree(repository))
+    except hub.errors.CachedRepoTreeNotFoundError:
+        return False
+
+
 def _open(source: str, find: Finder, tokenizer: str) -> Checkpoint:
     settings = _read_json(find("config.json"))
     try:
@@ -69,7 +94,7 @@ def _open(source: str, find: Finder, tokenizer: str) -> Checkpoint:
         config = families.decoder_config(settings)  # Before the weights are downloaded.
     except CheckpointError as error:
         raise CheckpointError(f"{source}: config.json: {error}") from error
-    stop_ids = _stop_ids(source, settings, _read_json(find("generation_config.json")))
+    stop_ids = _stop_ids(source, settings, _read_json(find(_GENERATION)))
     tensors = _list_weights(source, find)
     # Old checkpoints store RoPE's frequencies, which follow from the config.
     tensors = {name: t for name, t in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
