@@ -20,6 +20,22 @@ from warploom.integrations.hpc.attention import (
     attention_with_kvcache_prefill_fp8,
     get_attention_decode_task_workspace,
 )
+from warploom.integrations.hpc.gemm import (
+    gemm_bf16xfp32,
+    get_gemm_bf16xfp32_workspace,
+    group_gemm_blockwise_fp8,
+    group_gemm_fp8,
+    group_gemm_pertensor_fp8,
+    reformat_x_scale,
+)
+from warploom.integrations.hpc.moe import (
+    count_and_gather,
+    fuse_moe,
+    fuse_moe_blockwise,
+    fuse_moe_blockwise_fp8,
+    fuse_moe_pertensor_fp8,
+    reduce,
+)
 from warploom.integrations.hpc.norm import fused_rmsnorm_with_scale
 from warploom.integrations.hpc.rope import rope_norm_store_kv, rope_norm_store_kv_fp8
 
@@ -32,10 +48,22 @@ __all__ = [
     "attention_prefill_bf16",
     "attention_with_kvcache_prefill_bf16",
     "attention_with_kvcache_prefill_fp8",
+    "count_and_gather",
+    "fuse_moe",
+    "fuse_moe_blockwise",
+    "fuse_moe_blockwise_fp8",
+    "fuse_moe_pertensor_fp8",
     "fused_rmsnorm_with_scale",
+    "gemm_bf16xfp32",
     "get_attention_decode_task_workspace",
+    "get_gemm_bf16xfp32_workspace",
+    "group_gemm_blockwise_fp8",
+    "group_gemm_fp8",
+    "group_gemm_pertensor_fp8",
     "masked_act_mul_and_blockwise_quant",
     "masked_act_mul_and_quant",
+    "reduce",
+    "reformat_x_scale",
     "rope_norm_store_kv",
     "rope_norm_store_kv_fp8",
     "scaled_fp8_quant",

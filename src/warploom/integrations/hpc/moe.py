@@ -1,0 +1,97 @@
+"""HPC-Ops' fused mixture of experts.
+
+Ids are global. With E experts in the weights, this rank owns `rank_ep * E` and the E - 1 after it.
+Other ids add nothing, and nothing is communicated.
+"""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from warploom.integrations.hpc.block_scales import unpad_weight_scales
+from warploom.ops.fused_moe import fused_moe
+from warploom.runtime.checks import FP8, INDICES, check_range, check_tensor
+from warploom.runtime.errors import InputError, WarploomError
+
+
+def fuse_moe(
+    x: Tensor, gate_up_weight: Tensor, down_weight: Tensor, gate_up_scale: Tensor,
+    down_scale: Tensor, act_and_mul_scale: Tensor, topk_ids: Tensor, topk_scale: Tensor,
+    rank_ep: int, num_expert_total: int, use_bf16_mul: bool = True,
+    shared_output: Tensor | None = None, output: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """With one scale an expert, which includes that of the product's input.
+
+    The activation is stored as `fp8(a * act_and_mul_scale[0])`. `use_bf16_mul` is ignored.
+    """
+    shard = _shard(x, gate_up_weight, rank_ep, num_expert_total)
+    check_tensor("down_scale", down_scale, gate_up_weight.shape[:1], torch.float32, x.device)
+    check_tensor("act_and_mul_scale", act_and_mul_scale, ("scales",), torch.float32, x.device)
+    # `fused_moe` undoes the activation's scale itself, so that comes out of `down_scale`.
+    multiplier = act_and_mul_scale[:1]
+    return fused_moe(
+        x, gate_up_weight, down_weight, topk_ids, topk_scale,
+        gate_up_scale=gate_up_scale, down_scale=down_scale * multiplier,
+        act_scale=multiplier.reciprocal(), shared_output=shared_output, out=output, **shard,
+    )  # fmt: skip
+
+
+def fuse_moe_blockwise(
+    x: Tensor, x_scale: Tensor, gate_up_weight: Tensor, gate_up_weight_scale: Tensor,
+    down_weight: Tensor, down_weight_scale: Tensor, topk_ids: Tensor, topk_scale: Tensor,
+    rank_ep: int, num_expert_total: int, shared_output: Tensor | None = None,
+    output: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """With `x_scale [T, H / 128]`, and a scale for each 128 x 128 block of a weight."""
+    shard = _shard(x, gate_up_weight, rank_ep, num_expert_total)
+    first = unpad_weight_scales(
+        "gate_up_weight_scale", gate_up_weight_scale, "gate_up_weight", gate_up_weight
+    )
+    second = unpad_weight_scales("down_weight_scale", down_weight_scale, "down_weight", down_weight)
+    return fused_moe(
+        x, gate_up_weight, down_weight, topk_ids, topk_scale, x_scale=x_scale,
+        gate_up_scale=first, down_scale=second, shared_output=shared_output, out=output, **shard,
+    )  # fmt: skip
+
+
+fuse_moe_pertensor_fp8, fuse_moe_blockwise_fp8 = fuse_moe, fuse_moe_blockwise
+
+
+def reduce(
+    x: Tensor, topk_pos: Tensor, topk_scale: Tensor, shared_output: Tensor | None = None
+) -> Tensor:
+    """For each token, the float32 sum of `topk_scale * x[topk_pos]`, plus `shared_output`.
+
+    A position of -1 adds nothing.
+    """
+    check_tensor("x", x, ("rows", "H"), torch.bfloat16)
+    check_tensor("topk_pos", topk_pos, ("T", "k"), INDICES, x.device)
+    check_tensor("topk_scale", topk_scale, topk_pos.shape, torch.float32, x.device)
+    total = x.new_zeros((topk_pos.shape[0], x.shape[1]), dtype=torch.float32)
+    if shared_output is not None:
+        check_tensor("shared_output", shared_output, total.shape, x.dtype, x.device)
+    if x.is_cpu and not torch.compiler.is_compiling():
+        check_range("topk_pos", topk_pos, -1, x.shape[0] - 1)
+    for slot in range(topk_pos.shape[1] if x.shape[0] else 0):
+        row = topk_pos[:, slot]
+        total += (x[row] * topk_scale[:, slot, None]).where(row[:, None] >= 0, 0.0)
+    return (total if shared_output is None else total + shared_output).to(x.dtype)
+
+
+def count_and_gather(*arguments: Any, **keywords: Any) -> NoReturn:
+    """Not offered: its results include the tile counts and descriptors of HPC-Ops' own kernels."""
+    raise WarploomError(
+        "count_and_gather is not offered: it returns the tile counts and TMA descriptors of "
+        "HPC-Ops' own kernels. Call fuse_moe, which sorts and gathers inside."
+    )
+
+
+def _shard(x: Tensor, gate_up_weight: Tensor, rank_ep: int, total: int) -> dict[str, Any]:
+    check_tensor("x", x, ("T", "H"), FP8)
+    check_tensor("gate_up_weight", gate_up_weight, ("E", "2 * I", x.shape[1]), FP8, x.device)
+    for name, count in (("rank_ep", rank_ep), ("num_expert_total", total)):
+        if not isinstance(count, int) or count < 0:
+            raise InputError(f"{name}: expected a whole number from 0, got {count!r}")
+    experts = gate_up_weight.shape[0]
+    return {"first_expert": rank_ep * experts, "num_experts": max(total, (rank_ep + 1) * experts)}

@@ -1,0 +1,90 @@
+"""HPC-Ops' fused MoE calls, against float64 formulas of their contract."""
+
+import pytest
+import torch
+from torch.nn.functional import silu
+
+import warploom
+from tests.integrations.products import by_block, fp8, padded_block_scales, uniform
+from tests.ops.fp8_cases import to_fp8
+from tests.ops.harness import assert_close
+from warploom.integrations import hpc
+
+# Rank 1 of 3, with four experts each: its own ids, a repeat, other ranks' ids, and -1.
+IDS, RANK, TOTAL = [[4, 7, 5], [6, 6, -1], [3, 8, 11], [0, 4, 9], [7, 5, 6]], 1, 12
+
+
+@pytest.fixture
+def operands(t):
+    """Small whole numbers, so that the first product is exact in a GPU's FP8 accumulator."""
+    x, gate_up = (to_fp8(torch.randn(s).round()).to(t.device) for s in ((5, 256), (4, 256, 256)))
+    return x, gate_up, fp8(t, 4, 256, 128)
+
+
+def mixture(x, gate_up, down, stored, topk_scale, shared):
+    """`stored` gives the activation as the second product sees it."""
+    total = torch.zeros(x.shape, dtype=torch.float64) + (0 if shared is None else shared.cpu())
+    for token, ids in enumerate(IDS):
+        for slot, expert in enumerate(number - 4 * RANK for number in ids):
+            if 0 <= expert < 4:
+                gate, up = (gate_up[expert] @ x[token]).chunk(2)
+                result = down[expert] @ stored(silu(gate) * up)
+                total[token] += topk_scale[token, slot].item() * result
+    return total
+
+
+@pytest.mark.parametrize("multiplier", [90.0, -3.0], ids=["saturating", "negative"])
+def test_pertensor(t, no_waiting, operands, multiplier):
+    scales = uniform(t, 4) / 16, uniform(t, 4) / (12 * multiplier)
+    routing, shared, output = (t.tensor(IDS), uniform(t, 5, 3)), t.randn(5, 256), t.nan(5, 256)
+    arguments = (*operands, *scales, t.tensor([multiplier], torch.float32), *routing, RANK, TOTAL)
+    with no_waiting():
+        assert hpc.fuse_moe(*arguments, False, shared, output) is output
+        alone = hpc.fuse_moe_pertensor_fp8(*arguments)
+
+    x, *weights = (operand.cpu().double() for operand in operands)
+    real = [w * scale.cpu()[:, None, None] for w, scale in zip(weights, scales, strict=True)]
+    for result, added in ((output, shared), (alone, None)):
+        expected = mixture(x, *real, lambda a: to_fp8(a * multiplier).double(), routing[1], added)
+        assert_close(result, expected)
+
+
+def test_blockwise(t, no_waiting, operands):
+    x, gate_up, down = operands
+    x_scale, first, second = uniform(t, 5, 2), *(padded_block_scales(t, w) for w in (gate_up, down))
+    routing, shared, output = (t.tensor(IDS), uniform(t, 5, 3)), t.randn(5, 256), t.nan(5, 256)
+    arguments = (x, x_scale, gate_up, first, down, second, *routing, RANK, TOTAL)
+    with no_waiting():
+        assert hpc.fuse_moe_blockwise(*arguments, shared, output) is output
+        alone = hpc.fuse_moe_blockwise_fp8(*arguments)
+
+    def stored(activation):
+        scale = activation.abs().max() / 448
+        return to_fp8(activation / scale).double() * scale
+
+    real = by_block(x, x_scale, rows=1), by_block(gate_up, first), by_block(down, second)
+    for result, added in ((output, shared), (alone, None)):
+        assert_close(result, mixture(*real, stored, routing[1], added))
+
+
+def test_reduce(t, no_waiting):
+    x, scale, shared = t.randn(6, 64), uniform(t, 3, 2), t.randn(3, 64)
+    x[[0, 5]] = torch.nan
+    positions = t.tensor([[4, 1], [-1, 2], [-1, -1]])
+    with no_waiting():
+        alone, added = hpc.reduce(x, positions, scale), hpc.reduce(x, positions, scale, shared)
+    x, expected = x.double(), torch.zeros_like(shared, dtype=torch.float64)
+    expected[0], expected[1] = scale[0, 0] * x[4] + scale[0, 1] * x[1], scale[1, 1] * x[2]
+    assert alone.dtype == torch.bfloat16
+    assert_close(alone, expected)
+    assert_close(added, expected + shared)
+
+
+def test_reduce_checks_positions_on_the_cpu():
+    with pytest.raises(warploom.InputError, match="topk_pos: expected values from -1 to 1, got 2"):
+        hpc.reduce(torch.ones(2, 8).bfloat16(), torch.tensor([[2]]), torch.ones(1, 1))
+
+
+def test_count_and_gather_says_what_to_call():
+    with pytest.raises(warploom.WarploomError, match=r"count_and_gather is not offered.*fuse_moe"):
+        hpc.count_and_gather(torch.ones(1, 8), torch.zeros(1, 1), 4, 0, 8, 32)
