@@ -12,12 +12,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import warploom
-from tests.ops import attention_cases, cases, fp8_cases, lengths
+from tests.ops import attention_cases, cases, fp8_cases, gemm_cases, lengths
 from tests.ops.harness import Target
+from warploom.ops.linear import router
 from warploom.primitives.gpu import arithmetic
 from warploom.runtime import backends, device, gpu_kernel
 
-BY_NAME = cases.BY_NAME | attention_cases.BY_NAME | fp8_cases.BY_NAME
+BY_NAME = cases.BY_NAME | attention_cases.BY_NAME | fp8_cases.BY_NAME | gemm_cases.BY_NAME
 
 # Between them, every branch of every kernel, and the largest tiles.
 NAMES = [
@@ -30,6 +31,7 @@ FP8_NAMES = [
     "quantize_fp8-tensor_wide", "quantize_fp8-token_wide", "quantize_fp8-token_no_columns",
     "rms_norm-fp8_wide", "silu_mul-fp8", "rope_store_kv-fp8_written", "rope_store_kv-fp8_odd_sizes",
     "paged_attention-fp8_cache_everything_split", "paged_attention-fp8_token_mixed",
+    "linear-fp8_weights",
 ]  # fmt: skip
 
 
@@ -50,7 +52,7 @@ class AbsentDriver:
 def pretend(capability):
     triton.runtime.driver.set_active(AbsentDriver(capability))
     backends.declines = lambda *_: None
-    gpu_kernel.gpu = arithmetic.gpu = lambda _: device.Gpu(capability, 132)
+    gpu_kernel.gpu = arithmetic.gpu = router.gpu = lambda _: device.Gpu(capability, 132)
 
 
 def compile_hopper(target, kernels):

@@ -5,7 +5,7 @@ import functools
 import torch
 
 import warploom
-from tests.ops import cases, fp8_cases
+from tests.ops import cases, fp8_cases, gemm_cases
 
 
 def without_rows(skip, kwargs, *names):
@@ -17,6 +17,11 @@ def call_all(t, tokens, skip):
     count, sliced = tokens + skip, functools.partial(without_rows, skip)
     t(warploom.embed, **sliced(cases.embed(t, count, 64), "ids"))
     t(warploom.linear, **sliced(cases.linear(t, count, 67, 64), "x", "out"))
+    t(warploom.linear, **sliced(gemm_cases.router(t, count, 32, 256), "x", "out"))
+    grouped = gemm_cases.grouped_gemm(t, [0] * skip + [tokens, 0, 2 * tokens], 64, 64)
+    t(warploom.grouped_gemm, **sliced(grouped, "weight", "offsets"))
+    moe = gemm_cases.fused_moe(t, count, 3, 2, 64, 64)
+    t(warploom.fused_moe, **sliced(moe, "x", "topk_ids", "topk_weights", "out"))
     t(warploom.rms_norm, **sliced(cases.rms_norm(t, count, 64, residual=True), "x", "residual"))
     t(warploom.silu_mul, t.randn(count, 64)[skip:])
     t(warploom.route, t.randn(count, 24, dtype=torch.float32)[skip:], 5)
@@ -46,6 +51,10 @@ def call_fp8(t, tokens, skip):
     t(warploom.quantize_fp8, x, "token", scale=scale)
     t(warploom.rms_norm, x, t.randn(128), out_scale=scale[0])
     t(warploom.silu_mul, x, out_scale=scale[0])
+    linear = gemm_cases.linear(t, count, 64, 256, "xw", **gemm_cases.BLOCKWISE)
+    t(warploom.linear, **sliced(linear, "x", "x_scale", "out"))
+    moe = gemm_cases.fused_moe(t, count, 3, 2, 256, 256, True, **gemm_cases.BLOCKWISE)
+    t(warploom.fused_moe, **sliced(moe, "x", "x_scale", "topk_ids", "topk_weights", "out"))
     rope = fp8_cases.rope_store_kv(t, range(count), (4, 2), 64, "slot", "head", page_size=64)
     t(warploom.rope_store_kv, **sliced(rope, "q", "k", "v", "positions", "slots"))
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import warploom
-from tests.ops import cases, fp8_cases
+from tests.ops import cases, fp8_cases, gemm_cases
 from tests.ops.harness import Target
 
 CPU = Target("cpu", "cpu", torch.bfloat16)
-BY_NAME = cases.BY_NAME | fp8_cases.BY_NAME
+BY_NAME = cases.BY_NAME | fp8_cases.BY_NAME | gemm_cases.BY_NAME
 
 WRONG = [
     (
@@ -24,6 +24,38 @@ WRONG = [
     ("linear-vector", "x", lambda x: x[0, 0], r"shape \[..., in_features\], got \[\]"),
     ("linear-vector", "bias", lambda _: CPU.randn(95), r"shape \[96\]"),
     ("linear-batched", "out", lambda _: CPU.nan(3, 2, 40).transpose(0, 1), "evenly spaced rows"),
+    ("linear-vector", "x_scale", lambda _: 1.0, "None, since x is torch.bfloat16 and not FP8"),
+    ("linear-router", "w_scale", lambda _: 1.0, "None, since weight is torch.float32 and not FP8"),
+    ("linear-router", "out", lambda out: out.bfloat16(), "torch.float32, got torch.bfloat16"),
+    ("linear-fp8", "weight", lambda w: w.bfloat16(), "torch.float8_e4m3fn, got torch.bfloat16"),
+    ("linear-fp8", "x_scale", lambda s: s[0], r"one value or shape \[2, 3, 1\] or shape \[2, 3, 3"),
+    ("linear-fp8", "w_scale", lambda s: s.T, r"one value or shape \[144, 1\] or .*got shape \[3,"),
+    ("grouped_gemm-plain", "x", lambda x: x[None], r"shape \[M, K\]"),
+    ("grouped_gemm-plain", "weight", lambda w: w.float(), ".*fn, got torch.float32"),
+    ("grouped_gemm-plain", "offsets", lambda o: o[1:], r"shape \[7\], got \[6\]"),
+    ("grouped_gemm-plain", "offsets", lambda o: o + 1, "values from 0 to 137, got 138"),
+    ("grouped_gemm-plain", "offsets", lambda o: o.flip(0), "offsets that never fall"),
+    ("grouped_gemm-plain", "expected_rows", lambda _: -1, "a number from 0, or None, got -1"),
+    ("grouped_gemm-counts", "counts", lambda c: c + 1, "0 to 0 rows in group 1, got 1"),
+    ("grouped_gemm-counts", "counts", lambda c: c - 1, "0 to 64 rows in group 0, got -1"),
+    ("grouped_gemm-counts", "counts", lambda c: c.float(), "torch.int32 or torch.int64"),
+    ("grouped_gemm-fp8", "x_scale", lambda s: s[:, 0], r"one value or shape \[137, 1\] or"),
+    ("grouped_gemm-fp8", "w_scale", lambda s: s[0], r"one value or shape \[6\] or shape \[6, 144"),
+    ("grouped_gemm-fp8", "w_scale", lambda s: s.double(), "torch.float32, got torch.float64"),
+    ("fused_moe-plain", "gate_up", lambda w: w[:, 1:], "an even number of rows"),
+    ("fused_moe-plain", "down", lambda w: w.mT.contiguous(), r"shape \[2, 144, 192\]"),
+    ("fused_moe-plain", "down", lambda w: w.to(fp8_cases.FP8), "torch.bfloat16, got"),
+    ("fused_moe-plain", "topk_ids", lambda ids: ids[1:], r"shape \[9, k\], got \[8, 2\]"),
+    ("fused_moe-plain", "topk_weights", lambda w: w[:, :1], r"shape \[9, 2\]"),
+    ("fused_moe-plain", "topk_weights", lambda w: w.half(), "torch.bfloat16 or torch.float32"),
+    ("fused_moe-plain", "x_scale", lambda _: 1.0, "None, since gate_up is torch.bfloat16"),
+    ("fused_moe-plain", "act_scale", lambda _: 1.0, "None, since down is torch.bfloat16"),
+    ("fused_moe-plain", "first_expert", lambda _: -1, "a whole number from 0 to .*, got -1"),
+    ("fused_moe-shard", "num_experts", lambda _: 5, "a whole number from 6 to .*, got 5"),
+    ("fused_moe-shard", "shared_output", lambda x: x[0], r"shape \[3, 3, 48\]"),
+    ("fused_moe-fp8", "gate_up", lambda w: w.bfloat16(), "torch.float8_e4m3fn, got"),
+    ("fused_moe-fp8", "gate_up_scale", lambda s: s.mT, r".*\[2, 3, 2\].*, got shape \[2, 2, 3\]"),
+    ("fused_moe-fp8", "act_scale", lambda _: torch.ones(4), r"one value, got shape \[4\]"),
     ("rms_norm-residual", "residual", lambda r: r[1:], r"shape \[7, 1536\]"),
     ("silu_mul-ragged", "gate_up", lambda x: x[:, 1:], "an even last axis"),
     ("embed-narrow", "ids", lambda ids: ids + 50, "values from 0 to 49"),
@@ -67,6 +99,8 @@ def test_the_error_names_the_argument(name, argument, spoil, expected):
     case = BY_NAME[name]
     kwargs = case.make(CPU)
     kwargs[argument] = spoil(kwargs.get(argument))
+    if name.startswith("grouped_gemm"):
+        kwargs["out"].fill_(torch.nan)
     with pytest.raises(warploom.InputError, match=f"^{argument}: expected {expected}"):
         case.operator(**kwargs)
     if "out" in kwargs:

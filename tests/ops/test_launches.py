@@ -4,11 +4,13 @@ import pytest
 import torch
 
 import warploom
-from tests.ops import cases, fp8_cases, lengths
+from tests.ops import cases, fp8_cases, gemm_cases, lengths
 from tests.ops.harness import Target, assert_close
+from warploom.runtime import plans
 from warploom.runtime.graph import Graph
 
 GPU = Target("portable", "cuda", torch.bfloat16)
+BY_NAME = cases.BY_NAME | fp8_cases.BY_NAME | gemm_cases.BY_NAME
 
 
 class Unforced(Target):
@@ -43,6 +45,80 @@ def test_a_graph_follows_offsets_that_change_in_place(target):
     assert torch.equal(graph.replay(), warploom.attention(**kwargs))
 
 
+def test_a_graph_follows_groups_that_change_in_place(target):
+    kwargs = gemm_cases.grouped_gemm(target, [100, 100, 100], 48, 144)
+    graph = Graph(lambda: warploom.grouped_gemm(**kwargs), torch.device(target.device))
+    for sizes in ([1, 0, 299], [0, 0, 0], [200, 3, 7]):
+        kwargs["offsets"].copy_(cases.offsets(target, sizes))
+        kwargs["out"].zero_()
+        assert_close(graph.replay(), gemm_cases.exact_grouped_gemm(**kwargs)[0])
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_graph_follows_routing_that_changes_in_place(target, tokens, fp8):
+    kwargs = gemm_cases.fused_moe(target, tokens, 4, 6, 144, 192, fp8, w="block" if fp8 else None)
+    kwargs |= {"x": target.randn(tokens, 144), "out": None}
+    graph = Graph(lambda: warploom.fused_moe(**kwargs), torch.device(target.device))
+    for low, high in ((3, 4), (-1, 0), (-1, 6)):
+        kwargs["topk_ids"].random_(low, high), kwargs["x"].normal_()
+        assert torch.equal(graph.replay(), warploom.fused_moe(**kwargs))
+
+
+def test_one_trace_serves_any_number_of_tokens(target):
+    """It quantises x inside, adds in place, and works out the default hint."""
+    moe = gemm_cases.fused_moe(target, 40, 3, 2, 144, 192, True, w="block")
+    weights = {name: moe[name] for name in ("gate_up", "down", "gate_up_scale", "down_scale")}
+    weight, offsets = target.randn(1, 144, 144), target.tensor([0, 0])
+
+    def layer(x, topk_ids, topk_weights):
+        y = warploom.grouped_gemm(x, weight, offsets)
+        routing = {"topk_ids": topk_ids, "topk_weights": topk_weights}
+        return warploom.fused_moe(x, **weights, **routing, shared_output=y, out=y)
+
+    torch.compiler.reset()
+    compiler = "inductor" if target.device == "cuda" else "aot_eager"
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=compiler)
+    for tokens, stance in ((5, "default"), (9, "fail_on_recompile"), (40, "fail_on_recompile")):
+        offsets[1] = tokens
+        routing = [moe[name][:tokens].clone() for name in ("topk_ids", "topk_weights")]
+        x = target.randn(tokens, 144)
+        with torch.compiler.set_stance(stance):
+            assert torch.equal(compiled(x, *routing), layer(x, *routing))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["linear-router", "grouped_gemm-fp8", "fused_moe-fp8"])
+def test_products_run_on_the_current_stream(name):
+    case = BY_NAME[name]
+    kwargs = case.make(GPU)
+    source, expected = kwargs["x"].clone(), case.operator(**kwargs).clone()
+    for _ in range(3):  # The last calls run from a plan.
+        kwargs["x"].fill_(torch.nan), kwargs["out"].fill_(torch.nan)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(50_000_000)  # A launch on any other stream would overtake the copy.
+            kwargs["x"].copy_(source)
+            case.operator(**kwargs)
+        torch.cuda.synchronize()
+        assert torch.equal(kwargs["out"], expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [*gemm_cases.BY_NAME, "fused_moe-fp8-of_a_float_x"])
+def test_a_product_s_plan_runs_on_new_tensors(name, monkeypatch):
+    ran, run = [], plans._Plan.run
+    monkeypatch.setattr(plans._Plan, "run", lambda plan, *a: (ran.append(plan), run(plan, *a))[1])
+    case = BY_NAME[name.removesuffix("-of_a_float_x")]
+    calls = [case.make(GPU) for _ in range(4)]
+    for kwargs in calls:
+        if case.name != name:
+            kwargs |= {"x": GPU.randn(*kwargs["x"].shape), "x_scale": None}
+        actual = case.operator(**kwargs).clone()
+        assert torch.equal(actual, case.operator.__wrapped__(**kwargs))
+    assert len(ran) >= 2
+
+
 @pytest.mark.parametrize(
     "name",
     [
@@ -50,11 +126,12 @@ def test_a_graph_follows_offsets_that_change_in_place(target):
         "rope_store_kv-norm_first", "attention-causal", "attention-ragged", "paged_attention-mixed",
         "merge_attention-packed", "quantize_fp8-tensor", "quantize_fp8-block_given",
         "rms_norm-fp8", "silu_mul-fp8", "rope_store_kv-fp8_read", "rope_store_kv-fp8_written",
+        "linear-fp8", "grouped_gemm-fp8", "fused_moe-shard", "fused_moe-fp8_static",
     ],
 )  # fmt: skip
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_traces_as_one_graph(target, name, dynamic):
-    case, outcomes = (cases.BY_NAME | fp8_cases.BY_NAME)[name], []
+    case, outcomes = BY_NAME[name], []
     compiler = "inductor" if target.device == "cuda" else "aot_eager"
     torch.compiler.reset()
     compiled = torch.compile(case.operator, fullgraph=True, dynamic=dynamic, backend=compiler)
@@ -74,11 +151,12 @@ def test_traces_as_one_graph(target, name, dynamic):
     [
         ("quantize_fp8-tensor", "x"), ("quantize_fp8-block", "x"), ("silu_mul-fp8", "out_scale"),
         ("rope_store_kv-fp8_read", "k_scale"), ("rope_store_kv-fp8_written", "v"),
-        ("merge_attention-packed", "lse_a"),
+        ("merge_attention-packed", "lse_a"), ("linear-fp8_weights_vector", "w_scale"),
+        ("fused_moe-fp8", "x_scale"), ("fused_moe-fp8_static", "act_scale"),
     ],
 )  # fmt: skip
 def test_a_graph_follows_values_and_scales_that_change_in_place(target, name, changed):
-    case = (cases.BY_NAME | fp8_cases.BY_NAME)[name]
+    case = BY_NAME[name]
     kwargs = case.make(target)
     graph = Graph(lambda: case.operator(**kwargs), torch.device(target.device))
     kwargs[changed].mul_(0.3)
@@ -156,6 +234,7 @@ def test_new_lengths_compile_nothing(monkeypatch):
 @pytest.mark.gpu
 def test_no_call_waits_for_the_device():
     calls = [(case.operator, case.make(GPU)) for case in cases.CASES[::4] + fp8_cases.CASES]
+    calls += [(case.operator, case.make(GPU)) for case in gemm_cases.CASES]
     calls.append((warploom.merge_attention, cases.merge_attention(GPU, (7,), 3, 128)))
     calls.append((warploom.quantize_fp8, {"x": GPU.randn(3, 128), "scale": 0.5}))
     calls.append((warploom.route, {"logits": GPU.randn(3, 24, dtype=torch.float32), "top_k": 5}))
