@@ -67,6 +67,17 @@ def compile_hopper(target, kernels):
     return counts[-1] - counts[0]
 
 
+def compile_hopper_products(target, kernels):
+    """A gathered FP8 product, a shallow one, and one in 16 bits. Returns what compiled late."""
+    counts = []
+    for tokens in (1, 16, 100, 3000):
+        moe = gemm_cases.fused_moe(target, tokens, 4, 2, 1024, 256, True, **gemm_cases.BLOCKWISE)
+        target(warploom.fused_moe, **moe)
+        target(warploom.linear, **gemm_cases.linear(target, tokens, 8192, 512, bias=True))
+        counts.append(len(kernels))
+    return counts[-1] - counts[0]
+
+
 def main(kernels, capability):
     target = Target("portable", "cpu", torch.bfloat16)
     late = lengths.count_late_compilations(target, lambda: len(kernels), fp8=capability >= 89)
@@ -87,7 +98,8 @@ def main(kernels, capability):
     wide(warploom.attention, **cases.dense(wide, 1, 1, 1, head_dim=256))
 
     if capability == 90:
-        late += compile_hopper(target._replace(backend="hopper"), kernels)
+        hopper = target._replace(backend="hopper")
+        late += compile_hopper(hopper, kernels) + compile_hopper_products(hopper, kernels)
 
     report = [
         {

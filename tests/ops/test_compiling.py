@@ -15,7 +15,15 @@ KERNELS = {
     "_add_splits", "_sort", "_combine",
 }  # fmt: skip
 FP8_KERNELS = {"_measure", "_choose_scale", "_quantize", "_matvec_fp8"}
-HOPPER_KERNELS = {"_decode", "_merge_pieces", "_list_blocks", "_prefill"}
+HOPPER_KERNELS = {
+    "_decode",
+    "_merge_pieces",
+    "_list_blocks",
+    "_prefill",
+    "_products",
+    "_finish",
+    "_clear",
+}
 
 
 # Apart from FP8, sm_86 and sm_89 run the code of sm_80, with less shared memory.

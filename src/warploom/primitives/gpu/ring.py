@@ -18,13 +18,14 @@ class Ring(NamedTuple):
 
 @gluon.jit
 def make_ring(
-    buffer: gl.shared_memory_descriptor, STAGES: gl.constexpr, READERS: gl.constexpr
-) -> Ring:
-    """`READERS` partitions must each release a stage before it is filled again."""
+    buffer: gl.shared_memory_descriptor, STAGES: gl.constexpr, READERS: gl.constexpr,
+    ARRIVALS: gl.constexpr = 1,
+) -> Ring:  # fmt: skip
+    """A stage is full after `ARRIVALS` signals, and empty once `READERS` partitions release it."""
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), 1)
+        mbarrier.init(full.index(stage), ARRIVALS)
         mbarrier.init(empty.index(stage), READERS)
     return Ring(buffer, full, empty)
 

@@ -1,0 +1,155 @@
+"""The grouped product on tensor cores.
+
+Persistent programs take *tiles* of one or two *halves* (64 rows of x) by one or two *panels* (128
+rows of the weights), and walk K in *steps* of 128 bytes. Their warps have roles, joined by rings:
+
+| Partition | Warps | Registers | Work |
+|---|---|---|---|
+| `multiply_tiles`, one a half | 4 each | 232 | Products, scales, activation, output |
+| `load_tiles` | 4 | 40 | Finds tiles; copies weights by TMA, x by TMA or row by row, and scales |
+
+A half that has no rows is neither copied nor multiplied. So a group of a few rows costs what its
+weights take to read, while a large one in the same launch runs at the tensor cores' speed.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from warploom.ops.grouped_gemm.hopper.loading import load_tiles
+from warploom.ops.grouped_gemm.hopper.multiplying import multiply_tiles
+from warploom.ops.grouped_gemm.hopper.operands import (
+    HALF_ROWS,
+    PANEL,
+    STEP_BYTES,
+    Finish,
+    Form,
+    Groups,
+    Sizes,
+    View,
+    allocate_stages,
+    view_of,
+)
+from warploom.ops.grouped_gemm.product import Product
+from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.runtime.device import gpu
+from warploom.runtime.gpu_kernel import gpu_kernel
+
+
+class Tiles(NamedTuple):
+    halves: int
+    panels: int
+    stages: int
+    programs: int = 1  # On an SM.
+    v: int = 0
+
+
+def launch(product: Product, tiles: Tiles, claims: bool) -> None:
+    """If `product.out` has a third axis in front, each entry gets the sums of one part of K."""
+    x, weight, out, w_scale = product.x, product.weight, product.out, product.w_scale
+    count, height, depth = weight.shape
+    rows, width = out.shape[-2:]
+    by_row = w_scale is not None and w_scale.shape[1] == height
+    computes_scale = product.out_scale is not None and product.out_scale.ndim == 2
+    form = Form(
+        tiles.halves, tiles.panels, tiles.stages, max(triton.next_power_of_2(count), 128),
+        product.gated, computes_scale, tiles.v,
+    )  # fmt: skip
+    splits = out.shape[0] if out.ndim == 3 else 1
+    most_blocks = triton.cdiv(rows, tiles.halves * HALF_ROWS.value) + count - 1
+    most_tiles = min(most_blocks, rows) * triton.cdiv(width, form.columns) * splits
+    counter = product.counter
+    if counter is None:
+        counter = x.new_empty(1, dtype=torch.int32)
+        if claims:
+            _clear((1,), counter, num_warps=1)
+    stages_out = out.itemsize <= 2 and is_aligned(out) and tiles.programs == 1
+    step = STEP_BYTES.value // x.itemsize
+    _products(
+        (min(gpu(x.device).multiprocessors * tiles.programs, most_tiles),),
+        View(out, (out.stride(-2),)),
+        _boxes(out, [HALF_ROWS.value, PANEL.value]) if stages_out else None,
+        _boxes(x, [HALF_ROWS.value, step]) if product.sources is None else View(x, (x.stride(0),)),
+        _boxes(weight, [1, PANEL.value, step]),
+        view_of(product.x_scale), None if by_row else view_of(w_scale),
+        Groups(product.offsets, product.counts, count, product.sources),
+        Finish(view_of(w_scale) if by_row else None, product.bias, view_of(product.out_scale)),
+        depth, rows, width, splits, counter, claims, form, num_warps=4,
+        maxnreg=168 if tiles.halves == 2 else 128 if tiles.programs == 2 else 168,
+    )  # fmt: skip
+
+
+@gpu_kernel(language=gluon)
+def _clear(counter: gl.tensor) -> None:
+    wait_for_inputs()
+    gl.store(counter, 0)
+
+
+def is_aligned(x: Tensor) -> bool:
+    """Whether x can be copied 16 bytes at a time. Triton only sees multiples of 16 elements."""
+    steps = (*x.stride()[:-1], x.shape[-1])
+    return x.data_ptr() % 16 == 0 and all(step > 0 and step % 16 == 0 for step in steps)
+
+
+def _boxes(x: Tensor, shape: list[int]) -> TensorDescriptor:
+    layout = gl.NVMMASharedLayout(128, 8 * x.itemsize, rank=len(shape))
+    return TensorDescriptor.from_tensor(x, shape, layout)
+
+
+@gpu_kernel("x_scale", "w_scale", "groups", "finish", "rows", "splits", "counter", language=gluon)
+def _products(
+    out: View, out_boxes: tma.tensor_descriptor | None, x: tma.tensor_descriptor | View,
+    weight: tma.tensor_descriptor, x_scale: View | None, w_scale: View | None, groups: Groups,
+    finish: Finish, depth: gl.tensor, rows: gl.tensor, width: gl.tensor, splits: gl.tensor,
+    counter: gl.tensor, claims: gl.tensor, FORM: gl.constexpr,
+) -> None:  # fmt: skip
+    SCALES_X: gl.constexpr = x_scale is not None
+    SCALES_W: gl.constexpr = w_scale is not None
+    # Each thread of the loader signals for its own copies, if it makes any.
+    ARRIVALS: gl.constexpr = 129 if SCALES_X or SCALES_W or groups.sources is not None else 1
+    stages, sizes = (
+        allocate_stages(weight.dtype, out_boxes, ARRIVALS, FORM),
+        Sizes(depth, rows, width, splits),
+    )
+    fence_async_shared()  # TMA must see the barriers initialised.
+    wait_for_inputs(NEXT_STARTS_EARLY=False)
+    if FORM.halves == 2:
+        gl.warp_specialize(
+            [
+                (
+                    multiply_tiles,
+                    (stages, out, out_boxes, finish, sizes, SCALES_X, SCALES_W, FORM, 0),
+                ),
+                (
+                    multiply_tiles,
+                    (stages, out, out_boxes, finish, sizes, SCALES_X, SCALES_W, FORM, 1),
+                ),
+                (
+                    load_tiles,
+                    (stages, x, weight, x_scale, w_scale, groups, sizes, counter, claims, FORM),
+                ),
+            ],
+            [4, 4],
+            [232, 40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (
+                    multiply_tiles,
+                    (stages, out, out_boxes, finish, sizes, SCALES_X, SCALES_W, FORM, 0),
+                ),
+                (
+                    load_tiles,
+                    (stages, x, weight, x_scale, w_scale, groups, sizes, counter, claims, FORM),
+                ),
+            ],
+            [4],
+            [80],
+        )

@@ -1,0 +1,109 @@
+"""A product as the Hopper kernel receives it, and the shared memory of a program."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from warploom.primitives.gpu.ring import make_ring
+
+HALF_ROWS = gl.constexpr(64)  # Of x: what one warpgroup multiplies.
+PANEL = gl.constexpr(128)  # Weight rows that are copied together, and share a block scale.
+STEP_BYTES = gl.constexpr(128)  # Of each row, along K.
+FIELDS = gl.constexpr(8)
+
+_UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+class View(NamedTuple):
+    pointer: Any
+    strides: Any
+
+
+class Groups(NamedTuple):
+    offsets: Any
+    counts: Any
+    count: Any
+    sources: Any
+
+
+class Sizes(NamedTuple):
+    depth: Any
+    rows: Any  # Of the output,
+    width: Any  # as is this.
+    splits: Any
+
+
+class Finish(NamedTuple):
+    """What is applied to finished sums. Each may be None."""
+
+    row_scale: Any  # Of the weights' rows.
+    bias: Any
+    out_scale: Any
+
+
+@dataclass(frozen=True)
+class Form:
+    """What is fixed when the kernel is compiled, besides dtypes and which arguments are None."""
+
+    halves: int
+    panels: int
+    stages: int
+    groups: int  # A power of two, and no less than their count.
+    gated: bool
+    computes_scale: bool
+    v: int = 0
+
+    @property
+    def columns(self) -> int:
+        """Of the output, in a tile."""
+        return PANEL.value * (1 if self.gated else self.panels)
+
+
+class Stages(NamedTuple):
+    ring: Any  # Its buffer holds a step's weights. Its barriers also stand for
+    x: Any  # the step's halves of x,
+    x_scales: Any  # their scales,
+    w_scales: Any  # and the panels'.
+    tiles: Any  # A ring of its own.
+    out: Any  # A panel for each half, on its way out.
+
+
+def view_of(x: Tensor | None) -> View | None:
+    """An axis of one entry gets stride 0: it applies to every index."""
+    if x is None:
+        return None
+    return View(
+        x, tuple(0 if size == 1 else by for size, by in zip(x.shape, x.stride(), strict=True))
+    )
+
+
+@gluon.jit
+def allocate_stages(
+    dtype: gl.constexpr, out: tma.tensor_descriptor | None, ARRIVALS: gl.constexpr,
+    FORM: gl.constexpr,
+) -> Stages:  # fmt: skip
+    DEPTH: gl.constexpr = STEP_BYTES * 8 // dtype.primitive_bitwidth
+    STAGES: gl.constexpr = FORM.stages
+    HALVES: gl.constexpr = FORM.halves
+    PANELS: gl.constexpr = FORM.panels
+    weights = _allocate(dtype, STAGES * PANELS, PANEL, DEPTH)
+    return Stages(
+        make_ring(weights, STAGES, HALVES, ARRIVALS),
+        _allocate(dtype, STAGES * HALVES, HALF_ROWS, DEPTH),
+        gl.allocate_shared_memory(gl.float32, [STAGES, HALVES * HALF_ROWS], _UNSWIZZLED),
+        gl.allocate_shared_memory(gl.float32, [STAGES, PANELS], _UNSWIZZLED),
+        make_ring(gl.allocate_shared_memory(gl.int32, [4, FIELDS], _UNSWIZZLED), 4, HALVES),
+        () if out is None else _allocate(out.dtype, HALVES, HALF_ROWS, PANEL),
+    )
+
+
+@gluon.jit
+def _allocate(
+    dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, WIDTH], dtype)
+    return gl.allocate_shared_memory(dtype, [COUNT, ROWS, WIDTH], layout)

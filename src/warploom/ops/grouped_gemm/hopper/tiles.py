@@ -1,0 +1,132 @@
+"""Which tiles there are, from the groups' sizes on the device, and how a program hands them on.
+
+A group is cut into *blocks* of rows, and each block into tiles: one for each range of columns and
+each *split* of K. Tiles are numbered group by group, and programs take them in turn.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from warploom.ops.grouped_gemm.hopper.operands import FIELDS, HALF_ROWS, Groups, Sizes
+from warploom.primitives.gpu.ring import Ring, publish, release, wait_empty, wait_full
+from warploom.runtime.renames import barrier
+
+# Numbers run down a band of this many blocks first, so that tiles that run together share L2 lines.
+_BAND = gl.constexpr(16)
+_ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+_EVERY_THREAD = gl.constexpr(gl.BlockedLayout([FIELDS], [32], [4], [0]))
+
+
+class Tile(NamedTuple):
+    rows: Any  # 0 once no work is left.
+    row: Any
+    column: Any
+    group: Any
+    split: Any
+    steps: Any
+
+
+@gluon.jit
+def index_groups(groups: Groups, sizes: Sizes, FORM: gl.constexpr) -> gl.tuple:
+    """Each group's key, which orders by first block and then by group; and the count of blocks."""
+    GROUPS: gl.constexpr = FORM.groups
+    if groups.offsets is None:
+        return 0, gl.cdiv(sizes.rows, FORM.halves * HALF_ROWS)
+    else:
+        group = gl.arange(0, GROUPS, gl.BlockedLayout([max(GROUPS // 128, 1)], [32], [4], [0]))
+        blocks = gl.cdiv(_rows_of(groups, group)[1], FORM.halves * HALF_ROWS)
+        first = gl.associative_scan(blocks, 0, _add) - blocks
+        return first * GROUPS + group, gl.sum(blocks, 0)
+
+
+@gluon.jit
+def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return a + b
+
+
+@gluon.jit
+def _rows_of(groups: Groups, group: gl.tensor) -> gl.tuple:
+    """The first row and the count of rows of one or many groups. None past the last group."""
+    real = group < groups.count
+    start = gl.load(groups.offsets + group, real, other=0).to(gl.int32)
+    if groups.counts is None:
+        return start, gl.load(groups.offsets + group + 1, real, other=0).to(gl.int32) - start
+    else:
+        return start, gl.load(groups.counts + group, real, other=0).to(gl.int32)
+
+
+@gluon.jit
+def tiles_a_block(sizes: Sizes, FORM: gl.constexpr) -> gl.tensor:
+    return gl.cdiv(sizes.width, FORM.columns) * sizes.splits
+
+
+@gluon.jit
+def claim(counter: gl.tensor, claims: gl.tensor) -> gl.tensor:
+    """Starts to count one more tile as taken. Nothing waits for that until `next_number`."""
+    thread = gl.arange(0, 128, _ONE_EACH)
+    return gl.atomic_add(counter + thread * 0, thread * 0 + 1, claims & (thread == 0), "relaxed")
+
+
+@gluon.jit
+def next_number(number: gl.tensor, claimed: gl.tensor, claims: gl.tensor) -> gl.tensor:
+    """The tile after `number`, less the count of programs: each starts with a tile of its own."""
+    taken = gl.sum(gl.where(gl.arange(0, 128, _ONE_EACH) == 0, claimed, 0), 0)
+    return gl.where(claims, taken, number)
+
+
+@gluon.jit
+def look_up(
+    groups: Groups, keys: gl.tensor, sizes: Sizes, number: gl.tensor, steps: gl.tensor,
+    FORM: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """A tile, and its first step out of the `steps` that K has."""
+    BLOCK_ROWS: gl.constexpr = FORM.halves * HALF_ROWS
+    across = tiles_a_block(sizes, FORM)
+    if groups.offsets is None:
+        group, start, rows = number * 0, 0, sizes.rows
+    else:
+        # An empty group shares its first block with a later one, whose key is higher.
+        key = gl.max(gl.where(keys < (number // across + 1) * FORM.groups, keys, 0), 0)
+        group, number = key % FORM.groups, number - key // FORM.groups * across
+        start, rows = _rows_of(groups, group)
+    band, within = _divmod(number, _BAND * across)
+    place, block = _divmod(within, gl.minimum(gl.cdiv(rows, BLOCK_ROWS) - band * _BAND, _BAND))
+    column, split = _divmod(place, sizes.splits)
+    row, most = (band * _BAND + block) * BLOCK_ROWS, gl.cdiv(steps, sizes.splits)
+    tile = Tile(
+        gl.minimum(rows - row, BLOCK_ROWS), start + row, column * FORM.columns, group, split,
+        gl.minimum(steps - split * most, most),
+    )  # fmt: skip
+    return tile, split * most
+
+
+@gluon.jit
+def _divmod(a: gl.tensor, b: gl.tensor) -> gl.tuple:
+    quotient = (a.to(gl.uint32) // b.to(gl.uint32)).to(gl.int32)
+    return quotient, a - quotient * b
+
+
+@gluon.jit
+def post(ring: Ring, turn: gl.tensor, tile: Tile) -> None:
+    index = gl.arange(0, FIELDS, _ONE_EACH)
+    fields = index * 0
+    for at in gl.static_range(len(tile)):
+        fields = gl.where(index == at, tile[at], fields)
+    stage = wait_empty(ring, turn)
+    ring.buffer.index(stage).store(fields)
+    barrier()  # The thread that signals the stage may not be the one that stored.
+    publish(ring, stage)
+
+
+@gluon.jit
+def receive(ring: Ring, turn: gl.tensor) -> Tile:
+    stage = wait_full(ring, turn)
+    index, fields = (
+        gl.arange(0, FIELDS, _EVERY_THREAD),
+        ring.buffer.index(stage).load(_EVERY_THREAD),
+    )
+    barrier()  # Every warp has read them.
+    release(ring, stage)
+    return Tile(*[gl.sum(gl.where(index == at, fields, 0), 0) for at in (0, 1, 2, 3, 4, 5)])
