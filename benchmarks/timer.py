@@ -7,24 +7,26 @@ import torch
 
 ROUNDS = 11
 COLD_BYTES = 200 * 2**20  # Four times a Hopper's L2.
+_HEAD_START = 500_000  # GPU cycles before a burst, in which the host launches its graph.
 
 
-def seconds(contenders, device, rounds=ROUNDS, rest=0.0):
+def seconds(contenders, device, rounds=ROUNDS, rest=0.0, head_start=0):
     """The median time of each function in a dict. On a GPU that is the time between two events."""
     times = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         for name, function in contenders.items():
             time.sleep(rest)
-            times[name].append(_once(function, device))
+            times[name].append(_once(function, device, head_start))
     return {name: statistics.median(values[1:]) for name, values in times.items()}
 
 
-def _once(function, device):
+def _once(function, device, head_start):
     if device == "cpu":
         start = time.perf_counter()
         function()
         return time.perf_counter() - start
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(head_start)
     start.record()
     function()
     end.record()
@@ -56,7 +58,7 @@ def microseconds(contenders, inputs, device):
     rough = seconds({name: burst(f, 1) for name, f in contenders.items()}, device, rounds=1)
     laps = {name: max(1, min(int(1e-3 / lap), 256 // len(inputs))) for name, lap in rough.items()}
     bursts = {name: burst(function, laps[name]) for name, function in contenders.items()}
-    times = seconds(bursts, device, rest=0.005)
+    times = seconds(bursts, device, rest=0.005, head_start=_HEAD_START)
     return {name: 1e6 * times[name] / (laps[name] * len(inputs)) for name in contenders}
 
 
