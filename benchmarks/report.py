@@ -42,7 +42,9 @@ class Report:
         expected = (expected or [*contenders.values()][-1])(**inputs[0])
         for name, function in contenders.items():
             check(f"{case}: {name}", function(**inputs[0]), expected, tolerance)
-        self.add(case, timer.microseconds(contenders, inputs, self.device))
+        times = timer.microseconds(contenders, inputs, self.device)
+        self.add(case, times)
+        return times
 
     def randn(self, *shape):
         return torch.randn(shape, device=self.device, dtype=torch.bfloat16)
