@@ -3,6 +3,7 @@
 An *entry* is a block for one KV head, and stands for a tile for each query head of that group.
 Requests with more keys come first. Within a request come *sections* of as many KV heads as fit in
 L2, and within a section the later, longer blocks come first, so that the last tiles are short.
+Blocks of a single step are *fillers*: they come after all requests, to even out the programs' ends.
 """
 
 from typing import Any, NamedTuple
@@ -64,37 +65,49 @@ def _list_blocks(
     wait_for_inputs()
     q_item, q_start, q_len = queries_of(batch, request)
     k_item, k_start, kv_len = keys_of(batch, request)
-    ahead, total = 0, 0
+    ahead, total, fillers_ahead, fillers = 0, 0, 0, 0
     for start in range(0, batch.requests, _SCAN):
         other = start + gl.arange(0, _SCAN, gl.BlockedLayout([1], [32], [1], [0]))
-        blocks = _count_blocks(queries_of(batch, other)[2], shortest)
         length = keys_of(batch, other)[2]
+        blocks, fills = _count_blocks(batch, queries_of(batch, other)[2], length, shortest)
         is_ahead = (length > kv_len) | ((length == kv_len) & (other < request))
         ahead, total = ahead + gl.sum(gl.where(is_ahead, blocks, 0), 0), total + gl.sum(blocks, 0)
+        fillers_ahead += gl.sum(gl.where(is_ahead, fills, 0), 0)
+        fillers += gl.sum(fills, 0)
     if request == 0:
-        gl.store(worklist + _ENTRIES, total * kv_heads)
+        gl.store(worklist + _ENTRIES, (total + fillers) * kv_heads)
         gl.store(worklist + _CLAIMED, 0)
 
-    count = _count_blocks(q_len, shortest)
+    count, filler = _count_blocks(batch, q_len, kv_len, shortest)
     fitting = gl.maximum(section_keys // gl.maximum(kv_len, 1), 1)
     section_heads = gl.cdiv(kv_heads, gl.cdiv(kv_heads, fitting))
-    for start in range(0, count * kv_heads, 32):
+    for start in range(0, (count + filler) * kv_heads, 32):
         rank = start + gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
-        first_head = rank // (count * section_heads) * section_heads
+        past = rank - count * kv_heads  # From 0 on, the filler's head.
+        first_head = rank // gl.maximum(count * section_heads, 1) * section_heads
         within, heads = rank - first_head * count, gl.minimum(section_heads, kv_heads - first_head)
-        row = (count - 1 - within // heads) * BLOCK_ROWS
+        heads = gl.maximum(heads, 1)
+        row = gl.where(past < 0, filler + count - 1 - within // heads, 0) * BLOCK_ROWS
         tile = Tile(
             gl.minimum(q_len - row, BLOCK_ROWS), q_item, q_start + row, kv_len - q_len + row,
-            k_item, k_start, kv_len, (first_head + within % heads) * batch.group,
+            k_item, k_start, kv_len,
+            gl.where(past < 0, first_head + within % heads, past) * batch.group,
         )  # fmt: skip
-        entry = worklist + (1 + ahead * kv_heads + rank) * FIELDS
+        place = gl.where(
+            past < 0, ahead * kv_heads + rank, (total + fillers_ahead) * kv_heads + past
+        )
         for field in gl.static_range(FIELDS):
-            gl.store(entry + field, tile[field], rank < count * kv_heads)
+            gl.store(worklist + (1 + place) * FIELDS + field, tile[field], past < filler * kv_heads)
 
 
 @gluon.jit
-def _count_blocks(q_len: gl.tensor, shortest: gl.tensor) -> gl.tensor:
-    return gl.where(q_len >= shortest, gl.cdiv(q_len, BLOCK_ROWS), 0)
+def _count_blocks(
+    batch: Batch, q_len: gl.tensor, kv_len: gl.tensor, shortest: gl.tensor
+) -> gl.tuple:
+    """A request's blocks but its filler, and 1 if it has one. Only its first block can be."""
+    blocks = gl.where(q_len >= shortest, gl.cdiv(q_len, BLOCK_ROWS), 0)
+    filler = ((blocks > 0) & (kv_len <= q_len) & (batch.ahead == 0)).to(gl.int32)
+    return blocks - filler, filler
 
 
 @gluon.jit
