@@ -40,6 +40,7 @@ FORMS = {
         "v": "token",
         "return_lse": False,
     },
+    "fp8-cache-256": {"page_size": 64, "head_dim": 256, "k": "one", "v": "one"},
     "fp8-cache": {"k": "token", "v": "token", "softcap": 2.0, "sinks": torch.float32},
 }
 EDGES = (0, 1, 2, 63, 64, 65, 127, 128, 129, 256)

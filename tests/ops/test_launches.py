@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import warploom
-from tests.ops import cases, fp8_cases, gemm_cases, lengths
+from tests.ops import attention_cases, cases, fp8_cases, gemm_cases, lengths
 from tests.ops.harness import Target, assert_close
 from warploom.runtime import plans
 from warploom.runtime.graph import Graph
@@ -219,6 +219,32 @@ def test_a_scale_that_the_kernel_before_writes_is_not_read_early():
     for spread in range(1, 50):
         scale = x.normal_(0, spread).abs().max().double() / 448
         fp8_cases.assert_rounds_to(graph.replay(), gate * gate.sigmoid() * up / scale)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("q_lens", [[1] * 4, [70, 1, 1, 1]])
+def test_lengths_and_routing_that_the_kernel_before_writes_are_not_read_early(q_lens):
+    batch = attention_cases.paged_with(GPU, q_lens, [256] * 4, page_size=64, return_lse=False)
+    moe = gemm_cases.fused_moe(GPU, 4, 256, 1, 128, 128) | {"out": None}
+    x, router = GPU.randn(4, 8192), GPU.randn(256, 8192)
+
+    def choose():
+        return warploom.route(warploom.linear(x, router), 1)[0]
+
+    def attend(ids):
+        return warploom.paged_attention(**batch | {"kv_lens": ids[:, 0], "out": None})
+
+    def mix(ids):
+        return warploom.fused_moe(**moe | {"topk_ids": ids})
+
+    graph = Graph(lambda: (attend(choose()), mix(choose())), x.device)
+    for _ in range(20):
+        x.normal_()
+        attended, mixed = graph.replay()
+        ids = choose()
+        torch.cuda.synchronize()
+        assert torch.equal(attended, attend(ids))
+        assert torch.equal(mixed, mix(ids))
 
 
 @pytest.mark.gpu

@@ -78,7 +78,7 @@ def run(*args: Any) -> None:
             (count_blocks(call, schedule.rows) * kv_heads, splits),
             q, q.stride(), k, k.stride(), v, v.stride(), call.cu_seqlens_q, call.cu_seqlens_k,
             table, 0 if table is None else table.stride(0), call.kv_lens,
-            *_strided(call.q_scale), *_strided(call.k_scale), *_strided(call.v_scale),
+            _strided(call.q_scale), _strided(call.k_scale), _strided(call.v_scale),
             call.sinks, call.scale, call.window, call.softcap or None,
             results, results.stride(), logs, call.batch, q_length, k_length, rows,
             CAUSAL=call.causal, KV_HEADS=kv_heads, GROUP=call.group, HEAD_DIM=head_dim,
@@ -107,24 +107,21 @@ def run(*args: Any) -> None:
     run_schedule(launch, chosen, (decode, decode._replace(splits=2), prefill), key)
 
 
-def _strided(scale: Tensor | None) -> tuple[Tensor | int | None, ...]:
+def _strided(scale: Tensor | None) -> tuple[Tensor | int, ...] | None:
     """A scale and its three strides, which change with lengths."""
-    return (None, None, None, None) if scale is None else (scale, *scale.stride())
+    return None if scale is None else (scale, *scale.stride())
 
 
 @gpu_kernel(
     "cu_seqlens_q", "cu_seqlens_k", "page_table", "table_stride", "kv_lens",
-    "q_scale", "qs_item", "qs_token", "qs_head", "k_scale", "ks_item", "ks_token", "ks_head",
-    "v_scale", "vs_item", "vs_token", "vs_head",
+    "q_scale", "k_scale", "v_scale",
     "sinks", "window", "batch", "q_length", "k_length", "rows",
 )  # fmt: skip
 def _attend(
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor,
     v_strides: tl.tuple, cu_seqlens_q: tl.tensor | None, cu_seqlens_k: tl.tensor | None,
     page_table: tl.tensor | None, table_stride: tl.tensor, kv_lens: tl.tensor | None,
-    q_scale: tl.tensor | None, qs_item: tl.tensor, qs_token: tl.tensor, qs_head: tl.tensor,
-    k_scale: tl.tensor | None, ks_item: tl.tensor, ks_token: tl.tensor, ks_head: tl.tensor,
-    v_scale: tl.tensor | None, vs_item: tl.tensor, vs_token: tl.tensor, vs_head: tl.tensor,
+    q_scale: tl.tuple | None, k_scale: tl.tuple | None, v_scale: tl.tuple | None,
     sinks: tl.tensor | None, scale: float, window: tl.tensor, softcap: tl.tensor | None,
     out: tl.tensor, out_strides: tl.tuple, lse: tl.tensor | None,
     batch: tl.tensor, q_length: tl.tensor, k_length: tl.tensor, rows: tl.tensor,
@@ -162,8 +159,7 @@ def _attend(
         queries = _widen_fp8(queries, tl.float16)
     factor = scale
     if q_scale is not None:
-        q_scale += q_item * qs_item + token * qs_token + head * qs_head
-        factor = scale * load_wide(q_scale, is_row)[:, None]
+        factor = scale * _load_scales(q_scale, q_item, token, head, is_row)[:, None]
 
     # A row stands at key position `own`, and sees nothing after it.
     own = kv_len - q_len + row // GROUP
@@ -198,8 +194,7 @@ def _attend(
 
         scores = dot(queries, tl.trans(keys), tl.zeros([BLOCK_M, BLOCK_N], tl.float32))
         if k_scale is not None:
-            k_scales = k_scale + kv_head * ks_head + item * ks_item + slot * ks_token
-            scores *= load_wide(k_scales, is_key)[None, :]
+            scores *= _load_scales(k_scale, item, slot, kv_head, is_key)[None, :]
         if softcap is None:
             scores *= factor * _LOG2_E
         else:
@@ -212,8 +207,7 @@ def _attend(
         weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         top, mass = new_top, mass * decay + tl.sum(weights, 1)
         if v_scale is not None:
-            v_scales = v_scale + kv_head * vs_head + item * vs_item + slot * vs_token
-            weights *= load_wide(v_scales, is_key)[None, :]
+            weights *= _load_scales(v_scale, item, slot, kv_head, is_key)[None, :]
         sums = _add_weighted(weights, values, sums * decay[:, None], q.dtype.element_ty)
     if v.dtype.element_ty == tl.float16:
         sums /= _FLOAT16_LIFT
@@ -252,6 +246,13 @@ def _widen_fp8(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     if INTERPRETED:
         x = widen(x)
     return x.to(dtype)
+
+
+@triton.jit
+def _load_scales(
+    scale: tl.tuple, item: tl.tensor, token: tl.tensor, head: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    return load_wide(scale[0] + head * scale[3] + item * scale[1] + token * scale[2], mask)
 
 
 @triton.jit

@@ -140,13 +140,7 @@ def _prefetch_line(indices: gl.tensor, line: gl.tensor, count: gl.tensor) -> Non
 @gluon.jit
 def queries_of(batch: Batch, request: gl.tensor) -> gl.tuple:
     """The item, first token and count of one or many requests' queries. None past the batch."""
-    real = request < batch.requests
-    if batch.cu_seqlens_q is None:
-        return request, request * 0, gl.where(real, batch.q_length, 0)
-    else:
-        start = gl.load(batch.cu_seqlens_q + request, real, other=0).to(gl.int32)
-        end = gl.load(batch.cu_seqlens_q + request + 1, real, other=0).to(gl.int32)
-        return request * 0, start, end - start
+    return _span(batch.cu_seqlens_q, batch.q_length, request, request < batch.requests)
 
 
 @gluon.jit
@@ -155,11 +149,19 @@ def keys_of(batch: Batch, request: gl.tensor) -> gl.tuple:
     real = request < batch.requests
     if batch.kv_lens is not None:
         return request, request * 0, gl.load(batch.kv_lens + request, real, other=0).to(gl.int32)
-    elif batch.cu_seqlens_k is None:
-        return request, request * 0, gl.where(real, batch.k_length, 0)
     else:
-        start = gl.load(batch.cu_seqlens_k + request, real, other=0).to(gl.int32)
-        end = gl.load(batch.cu_seqlens_k + request + 1, real, other=0).to(gl.int32)
+        return _span(batch.cu_seqlens_k, batch.k_length, request, real)
+
+
+@gluon.jit
+def _span(
+    offsets: gl.tensor | None, length: gl.tensor, request: gl.tensor, real: gl.tensor
+) -> gl.tuple:
+    if offsets is None:
+        return request, request * 0, gl.where(real, length, 0)
+    else:
+        start = gl.load(offsets + request, real, other=0).to(gl.int32)
+        end = gl.load(offsets + request + 1, real, other=0).to(gl.int32)
         return request * 0, start, end - start
 
 
