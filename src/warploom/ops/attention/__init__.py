@@ -8,12 +8,9 @@ from torch import Tensor
 from warploom.ops.attention import checks, reference
 from warploom.ops.attention.call import NO_WINDOW
 from warploom.ops.attention.checks import Scale
-from warploom.runtime.checks import FLOATS, FP8, INDICES, check_head_dim, check_tensor
-from warploom.runtime.errors import InputError
+from warploom.runtime.checks import FP8, check_head_dim, check_tensor
 from warploom.runtime.operator import Operator
 from warploom.runtime.plans import planned
-
-_QUERY_DTYPES = (*FLOATS, FP8)
 
 
 @planned
@@ -33,6 +30,7 @@ def attention(
     q_scale: Scale = None,
     k_scale: Scale = None,
     v_scale: Scale = None,
+    block_mask: Tensor | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
 ) -> Any:
@@ -60,32 +58,18 @@ def attention(
             float32 tensor of one element or of q's shape without its last axis. Any strides.
         k_scale: The same for k. It may also be `[kv_heads]`.
         v_scale: Like `k_scale`, for v.
+        block_mask: bool `[batch, q_heads, query blocks, key blocks]`, with any strides. False hides
+            a tile of 128 queries and 128 keys, counted from each request's first query and its
+            key 0. It must cover every request, and may be larger. See `pick_blocks`.
         return_lse: Returns `(out, lse)`: each row's natural log of the softmax's sum, float32,
             shaped like q without its last axis. The sum includes the sink; if empty, it gives -inf.
         out: Shaped like q with v's head dim; filled and returned. It must not overlap an input.
     """
-    packed = cu_seqlens_q is not None
-    leading = ("tokens",) if packed else ("batch", "length")
-    check_tensor("q", q, (*leading, "q_heads", "head_dim"), _QUERY_DTYPES)
-    k_leading = ("tokens",) if packed else (q.shape[0], "length")
-    check_tensor("k", k, (*k_leading, "kv_heads", q.shape[-1]), checks.key_dtypes(q), q.device)
+    batch_shape, cu_seqlens_k = checks.check_unpaged(q, k, cu_seqlens_q, cu_seqlens_k)
     check_tensor("v", v, (*k.shape[:-1], "value_dim"), k.dtype, q.device)
-    if cu_seqlens_q is not None:
-        checks.check_offsets(cu_seqlens_q, "batch + 1", q.device)
-        if cu_seqlens_k is None:
-            if k.shape[0] != q.shape[0]:
-                raise InputError(
-                    f"cu_seqlens_k: expected offsets, since q has {q.shape[0]} tokens "
-                    f"and k has {k.shape[0]}, got None"
-                )
-            cu_seqlens_k = cu_seqlens_q
-        check_tensor("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape, INDICES, q.device)
-    elif cu_seqlens_k is not None:
-        raise InputError("cu_seqlens_q: expected offsets, since cu_seqlens_k is given, got None")
-    batch_shape = (1, q.shape[0]) if packed else (q.shape[0], q.shape[1])
     return _attend(
         q, k, v, batch_shape, cu_seqlens_q, cu_seqlens_k, None, None,
-        q_scale, k_scale, v_scale, sinks,
+        q_scale, k_scale, v_scale, sinks, block_mask,
         max_seqlen_q, causal, scale, window, softcap, return_lse, out,
     )  # fmt: skip
 
@@ -108,6 +92,7 @@ def paged_attention(
     q_scale: Scale = None,
     k_scale: Scale = None,
     v_scale: Scale = None,
+    block_mask: Tensor | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
 ) -> Any:
@@ -125,28 +110,11 @@ def paged_attention(
 
     The other arguments are those of `attention`.
     """
-    check_tensor("q", q, ("tokens", "q_heads", "head_dim"), _QUERY_DTYPES)
-    cache_shape = ("pages", "page_size", "kv_heads", q.shape[-1])
-    check_tensor("k_cache", k_cache, cache_shape, checks.key_dtypes(q), q.device)
+    batch_shape = checks.check_paged(q, "k_cache", k_cache, page_table, kv_lens, cu_seqlens_q)
     check_tensor("v_cache", v_cache, (*k_cache.shape[:-1], "value_dim"), k_cache.dtype, q.device)
-    if k_cache.shape[1] == 0:
-        raise InputError("k_cache: expected a page size of at least 1, got 0")
-    check_tensor("page_table", page_table, ("batch", "max_pages"), INDICES, q.device)
-    tokens, batch = q.shape[0], page_table.shape[0]
-    check_tensor("kv_lens", kv_lens, (batch,), INDICES, q.device)
-    if cu_seqlens_q is not None:
-        checks.check_offsets(cu_seqlens_q, batch + 1, q.device)
-        batch_shape = (1, tokens)
-    else:
-        batch_shape = (batch, tokens // max(batch, 1))
-        if batch * batch_shape[1] != tokens:
-            raise InputError(
-                f"q: expected a multiple of {batch} tokens, the same number for each request, "
-                f"or cu_seqlens_q; got {tokens} tokens"
-            )
     return _attend(
         q, k_cache, v_cache, batch_shape, cu_seqlens_q, None, page_table, kv_lens,
-        q_scale, k_scale, v_scale, sinks,
+        q_scale, k_scale, v_scale, sinks, block_mask,
         max_seqlen_q, causal, scale, window, softcap, return_lse, out,
     )  # fmt: skip
 
@@ -156,21 +124,27 @@ def _attend(
     cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None,
     page_table: Tensor | None, kv_lens: Tensor | None,
     q_scale: Scale, k_scale: Scale, v_scale: Scale, sinks: Tensor | None,
-    max_seqlen_q: int | None, causal: bool, scale: float | None, window: int | None,
-    softcap: float | None, return_lse: bool, out: Tensor | None,
+    block_mask: Tensor | None, max_seqlen_q: int | None, causal: bool, scale: float | None,
+    window: int | None, softcap: float | None, return_lse: bool, out: Tensor | None,
 ) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
     """Checks what both calls share, and runs them as a `Call`. `batch_shape` cuts q's tokens."""
-    (q_heads, head_dim), (kv_heads, value_dim) = q.shape[-2:], v.shape[-2:]
-    check_head_dim("q", q)
+    (q_heads, head_dim), value_dim = q.shape[-2:], v.shape[-1]
+    checks.check_heads(q, k)
     check_head_dim("v", v)
-    if kv_heads == 0 or q_heads == 0 or q_heads % kv_heads:
-        raise InputError(f"q: expected a multiple of k's {kv_heads} heads, got {q_heads}")
     if window is not None:
         checks.check_window(window, causal)
     if softcap is not None:
         checks.check_positive("softcap", softcap)
     if sinks is not None:
         check_tensor("sinks", sinks, (q_heads,), checks.SINK_DTYPES, q.device)
+    if block_mask is not None:
+        batch = batch_shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
+        checks.check_block_mask(block_mask, batch, q_heads, q.device)
+        # Lengths that are not shapes wait for `check_indices`.
+        if cu_seqlens_q is None:
+            checks.check_covers(block_mask, "queries", batch_shape[1])
+        if cu_seqlens_k is None and page_table is None:
+            checks.check_covers(block_mask, "keys", k.shape[1])
 
     rows = (*batch_shape, q_heads)
     keys, values = (k, v) if cu_seqlens_k is None else (k[None], v[None])
@@ -190,7 +164,7 @@ def _attend(
 
     _operator(
         q.view(*rows, head_dim), keys, values, cu_seqlens_q, cu_seqlens_k, page_table, kv_lens,
-        q_scale, k_scale, v_scale, sinks,
+        q_scale, k_scale, v_scale, sinks, block_mask,
         batch_shape[1] if cu_seqlens_q is None else max_seqlen_q or 0,
         bool(causal), head_dim**-0.5 if scale is None else float(scale),
         NO_WINDOW if window is None else min(window, NO_WINDOW),

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 NO_WINDOW = 2**30  # Longer than any request, and safe to subtract in 32 bits.
+MASK_BLOCK = 128  # The queries, and the keys, that one entry of a block mask stands for.
 
 
 class Call(NamedTuple):
@@ -25,6 +26,8 @@ class Call(NamedTuple):
     k_scale: Tensor | None
     v_scale: Tensor | None
     sinks: Tensor | None  # [q_heads], dense; float32 or a 16-bit float.
+    # bool [batch, q_heads, query blocks, key blocks], with any strides. It hides what it lacks.
+    block_mask: Tensor | None
     max_seqlen_q: int  # Exact without offsets. With them a hint, or 0 if none was given.
     causal: bool
     scale: float

@@ -1,31 +1,119 @@
-"""Checks of the arguments that both attention calls share."""
+"""Checks of the arguments that the attention calls and `pick_blocks` share."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from warploom.ops.attention.call import Call
-from warploom.runtime.checks import FP8, INDICES, check_dtype_and_device, check_range, check_tensor
+from warploom.ops.attention.call import MASK_BLOCK, Call
+from warploom.runtime.checks import (
+    FLOATS,
+    FP8,
+    INDICES,
+    check_dtype_and_device,
+    check_head_dim,
+    check_range,
+    check_tensor,
+)
 from warploom.runtime.errors import InputError
 
 Scale = Tensor | float | None
 
 SINK_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
+_QUERY_DTYPES = (*FLOATS, FP8)
 _SMALLEST, _LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
 
-def key_dtypes(q: Tensor) -> tuple[torch.dtype, ...]:
+def check_unpaged(
+    q: Tensor, k: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None
+) -> tuple[tuple[int, int], Tensor | None]:
+    """Checks a dense or packed layout. Returns q's first two axes in a `Call`, and k's offsets."""
+    packed = cu_seqlens_q is not None
+    leading = ("tokens",) if packed else ("batch", "length")
+    check_tensor("q", q, (*leading, "q_heads", "head_dim"), _QUERY_DTYPES)
+    k_leading = ("tokens",) if packed else (q.shape[0], "length")
+    check_tensor("k", k, (*k_leading, "kv_heads", q.shape[-1]), _key_dtypes(q), q.device)
+    if cu_seqlens_q is None:
+        if cu_seqlens_k is not None:
+            raise InputError(
+                "cu_seqlens_q: expected offsets, since cu_seqlens_k is given, got None"
+            )
+        return (q.shape[0], q.shape[1]), None
+    _check_offsets(cu_seqlens_q, "batch + 1", q.device)
+    if cu_seqlens_k is None:
+        if k.shape[0] != q.shape[0]:
+            raise InputError(
+                f"cu_seqlens_k: expected offsets, since q has {q.shape[0]} tokens "
+                f"and k has {k.shape[0]}, got None"
+            )
+        cu_seqlens_k = cu_seqlens_q
+    check_tensor("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape, INDICES, q.device)
+    return (1, q.shape[0]), cu_seqlens_k
+
+
+def check_paged(
+    q: Tensor, k_name: str, k: Tensor, page_table: Tensor, kv_lens: Tensor,
+    cu_seqlens_q: Tensor | None,
+) -> tuple[int, int]:  # fmt: skip
+    """Checks a paged layout. Returns q's first two axes in a `Call`."""
+    check_tensor("q", q, ("tokens", "q_heads", "head_dim"), _QUERY_DTYPES)
+    cache_shape = ("pages", "page_size", "kv_heads", q.shape[-1])
+    check_tensor(k_name, k, cache_shape, _key_dtypes(q), q.device)
+    if k.shape[1] == 0:
+        raise InputError(f"{k_name}: expected a page size of at least 1, got 0")
+    check_tensor("page_table", page_table, ("batch", "max_pages"), INDICES, q.device)
+    tokens, batch = q.shape[0], page_table.shape[0]
+    check_tensor("kv_lens", kv_lens, (batch,), INDICES, q.device)
+    if cu_seqlens_q is not None:
+        _check_offsets(cu_seqlens_q, batch + 1, q.device)
+        return 1, tokens
+    length = tokens // max(batch, 1)
+    if batch * length != tokens:
+        raise InputError(
+            f"q: expected a multiple of {batch} tokens, the same number for each request, "
+            f"or cu_seqlens_q; got {tokens} tokens"
+        )
+    return batch, length
+
+
+def _key_dtypes(q: Tensor) -> tuple[torch.dtype, ...]:
     """What k may be, beside this q."""
     return (q.dtype, FP8) if q.dtype in (torch.bfloat16, torch.float16) else (q.dtype,)
 
 
-def check_offsets(cu_seqlens_q: Tensor, length: int | str, device: torch.device) -> None:
+def _check_offsets(cu_seqlens_q: Tensor, length: int | str, device: torch.device) -> None:
     check_tensor("cu_seqlens_q", cu_seqlens_q, (length,), INDICES, device)
     if cu_seqlens_q.shape[0] == 0:
         raise InputError("cu_seqlens_q: expected batch + 1 offsets, got none")
+
+
+def check_heads(q: Tensor, k: Tensor) -> None:
+    check_head_dim("q", q)
+    q_heads, kv_heads = q.shape[-2], k.shape[-2]
+    if kv_heads == 0 or q_heads == 0 or q_heads % kv_heads:
+        raise InputError(f"q: expected a multiple of k's {kv_heads} heads, got {q_heads}")
+
+
+def check_block_mask(mask: Tensor, batch: int, q_heads: int, device: torch.device) -> None:
+    if not isinstance(mask, Tensor):
+        raise InputError(f"block_mask: expected a tensor, got {type(mask).__name__}")
+    if mask.ndim != 4 or mask.shape[0] != batch or mask.shape[1] != q_heads:
+        raise InputError(
+            f"block_mask: expected shape [{batch}, {q_heads}, query blocks, key blocks], "
+            f"got {list(mask.shape)}"
+        )
+    check_dtype_and_device("block_mask", mask, torch.bool, device)
+
+
+def check_covers(mask: Tensor, tokens: Literal["queries", "keys"], length: int) -> None:
+    axis = 2 if tokens == "queries" else 3
+    if mask.shape[axis] * MASK_BLOCK < length:
+        raise InputError(
+            f"block_mask: expected {-(-length // MASK_BLOCK)} or more blocks on axis {axis}, "
+            f"since a request has {length} {tokens}, got shape {list(mask.shape)}"
+        )
 
 
 def check_window(window: int, causal: bool) -> None:
@@ -67,17 +155,34 @@ def scale_of(
 def check_indices(*args: Any) -> None:
     """Checks the values in a `Call`'s index tensors. Waits for the device."""
     call = Call(*args)
-    for name, offsets, x in (
-        ("cu_seqlens_q", call.cu_seqlens_q, call.q),
-        ("cu_seqlens_k", call.cu_seqlens_k, call.k),
-    ):
+    check_layout(
+        call.q, call.k, call.cu_seqlens_q, call.cu_seqlens_k, call.page_table, call.kv_lens
+    )
+    if call.block_mask is not None:
+        check_covers(call.block_mask, "queries", longest(call.q, call.cu_seqlens_q))
+        check_covers(call.block_mask, "keys", longest(call.k, call.cu_seqlens_k, call.kv_lens))
+
+
+def check_layout(
+    q: Tensor, k: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None,
+    page_table: Tensor | None, kv_lens: Tensor | None,
+) -> None:  # fmt: skip
+    """Checks offsets, lengths and pages, as a `Call` holds them. Waits for the device."""
+    for name, offsets, x in (("cu_seqlens_q", cu_seqlens_q, q), ("cu_seqlens_k", cu_seqlens_k, k)):
         if offsets is not None:
             check_range(name, offsets, 0, x.shape[1])
             values = offsets.numpy(force=True)
             if values[0] != 0 or (np.diff(values) < 0).any():
                 raise InputError(f"{name}: expected offsets that rise from 0, got {values}")
-    if call.page_table is not None and call.kv_lens is not None:
-        check_range("kv_lens", call.kv_lens, 0, call.max_keys)
-        (pages, page_size), table = call.k.shape[:2], call.page_table.numpy(force=True)
-        used = np.arange(table.shape[1]) * page_size < call.kv_lens.numpy(force=True)[:, None]
+    if page_table is not None and kv_lens is not None:
+        (pages, page_size), table = k.shape[:2], page_table.numpy(force=True)
+        check_range("kv_lens", kv_lens, 0, table.shape[1] * page_size)
+        used = np.arange(table.shape[1]) * page_size < kv_lens.numpy(force=True)[:, None]
         check_range("page_table", torch.from_numpy(table[used]), 0, pages - 1)
+
+
+def longest(x: Tensor, offsets: Tensor | None, lengths: Tensor | None = None) -> int:
+    """The most tokens that a request has in a `Call`'s q or k. Waits for the device."""
+    if lengths is not None:
+        return int(lengths.numpy(force=True).max(initial=0))
+    return x.shape[1] if offsets is None else int(np.diff(offsets.numpy(force=True)).max(initial=0))

@@ -2,7 +2,7 @@
 
 Each step widens `_STEP_KEYS` keys and values to their real values in float32 once, transposes the
 keys into panels, and then serves every row of the block: scores, softmax and the weighted sum, a
-tile at a time.
+tile at a time. With a block mask, a step is skipped if no row of the block keeps it.
 """
 
 import math
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from warploom.ops.attention.blocks import count_blocks, expected_rows, partial_results
-from warploom.ops.attention.call import Call
+from warploom.ops.attention.call import MASK_BLOCK, Call
 from warploom.primitives.cpu.tiles import TILE_ROWS, multiply_tile, pack_panel
 from warploom.primitives.cpu.vector import (
     LANES,
@@ -47,6 +47,7 @@ _ENOUGH_UNITS = 24
 
 # These stand in for missing options, with strides of 0, so that no option costs a compilation.
 _ONE, _NO_SINK = torch.tensor([1.0, -math.inf], dtype=torch.float32, device="cpu")
+_NO_MASK = torch.ones((), dtype=torch.bool, device="cpu").expand(0, 0, 0, 0)
 
 
 def run(*args: Any) -> None:
@@ -59,13 +60,15 @@ def run(*args: Any) -> None:
     if expected_rows(call) <= _BLOCK_ROWS:
         splits = max(1, min(_ENOUGH_UNITS // max(units, 1), call.max_keys // _STEP_KEYS))
     sinks, sink_stride = (_NO_SINK, 0) if call.sinks is None else (call.sinks, 1)
+    mask = _NO_MASK if call.block_mask is None else call.block_mask
     results, logs = (out[None], lse) if splits == 1 else partial_results(out, splits)
     _attend(
         units * splits, call.max_keys // splits * MAX_HEAD_DIM,
         q, q.shape, q.stride(), k, k.stride(), v, v.shape, v.stride(),
         call.cu_seqlens_q, call.cu_seqlens_k, table, 0 if table is None else table.stride(0),
         call.kv_lens, *_strided(call.q_scale), *_strided(call.k_scale), *_strided(call.v_scale),
-        sinks, sink_stride, call.causal, call.scale, call.window, call.softcap,
+        sinks, sink_stride, mask is not _NO_MASK, mask, mask.shape, mask.stride(),
+        call.causal, call.scale, call.window, call.softcap,
         results, results.stride(), logs, call.batch, blocks, splits,
     )  # fmt: skip
     if splits > 1:
@@ -87,11 +90,13 @@ def _attend(
     page_table: Pointer | None, table_stride: int, kv_lens: Pointer | None,
     q_scale: Pointer, q_scale_strides: Strides, k_scale: Pointer, k_scale_strides: Strides,
     v_scale: Pointer, v_scale_strides: Strides, sinks: Pointer, sink_stride: int,
+    masked: bool, mask: Pointer, mask_shape: Strides, mask_strides: Strides,
     causal: bool, scale: float, window: int, softcap: float,
     out: Pointer, out_strides: Strides, lse: Pointer | None, batch: int, blocks: int, splits: int,
 ) -> None:  # fmt: skip
     queries, sums = stack_floats(_ROWS_SIZE), stack_floats(_ROWS_SIZE)
     tops, totals = stack_floats(_BLOCK_ROWS), stack_floats(_BLOCK_ROWS)
+    kept = stack_floats(_BLOCK_ROWS)
     keys, values = stack_floats(_KEYS_SIZE), stack_floats(_KEYS_SIZE)
     panels, scores = stack_floats(_KEYS_SIZE), stack_floats(_SCORES_SIZE)
     q_batch, q_length, q_heads, head_dim = q_shape
@@ -134,8 +139,17 @@ def _attend(
             sink = sinks[head * sink_stride] if split == 0 else -math.inf
             tops[row], totals[row] = sink * LOG2_E, 0.0 if sink == -math.inf else 1.0
 
-        for start in range(begin, end, _STEP_KEYS):
-            count = min(_STEP_KEYS, end - start)
+        # A step must lie within one of the mask's blocks.
+        for step in range(begin - begin % _STEP_KEYS if masked else begin, end, _STEP_KEYS):
+            start = max(step, begin)
+            count = min(step + _STEP_KEYS, end) - start
+            if count <= 0:
+                continue
+            if masked and not _find_kept(
+                mask + request * mask_strides[0] + kv_head * group * mask_strides[1],
+                mask_shape, mask_strides, top_row, rows, group, start, kept,
+            ):  # fmt: skip
+                continue
             for key in range(count):
                 item, token = k_item, k_start + start + key
                 if page_table is not None:
@@ -163,6 +177,8 @@ def _attend(
                     if causal:
                         own = past + (top_row + row) // group - start
                         low, high = max(0, own - window + 1), min(count, own + 1)
+                    if masked and not kept[row]:
+                        high = 0
                     row_scores = scores + (row - tile) * _STEP_KEYS
                     if softcap:
                         _cap(row_scores, count, softcap)
@@ -204,6 +220,25 @@ def _locate(
     start = cu_seqlens_q[request]
     within = block - (start * group // _BLOCK_ROWS + request)
     return request, within * _BLOCK_ROWS, 0, start, cu_seqlens_q[request + 1] - start
+
+
+@cpu_function
+def _find_kept(
+    mask: Pointer, shape: Strides, strides: Strides, top_row: int, rows: int, group: int, key: int,
+    kept: Pointer,
+) -> bool:  # fmt: skip
+    """Notes which rows a block mask lets see this key, and returns whether any does.
+
+    `mask` points at the group's first head.
+    """
+    column, found = key // MASK_BLOCK, False
+    for row in range(rows):
+        token, member = divmod(top_row + row, group)
+        block, kept[row] = token // MASK_BLOCK, 0.0
+        inside = block < shape[2] and column < shape[3]
+        if inside and mask[_offset(strides[1:], member, block, column)]:
+            kept[row], found = 1.0, True
+    return found
 
 
 @cpu_function

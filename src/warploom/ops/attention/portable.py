@@ -5,6 +5,8 @@ Many rows (prefill) take tall blocks and no split.
 
 FP8 is widened to 16 bits, which is exact. The scales of q and k multiply the scores, and that of v
 the weights.
+
+With a block mask, a step of keys is skipped if no row of the block keeps it.
 """
 
 import math
@@ -15,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from warploom.ops.attention.blocks import count_blocks, expected_rows, partial_results
-from warploom.ops.attention.call import Call
+from warploom.ops.attention.call import MASK_BLOCK, Call
 from warploom.primitives.gpu.arithmetic import (
     INTERPRETED,
     declines_fp8,
@@ -32,6 +34,7 @@ from warploom.runtime.gpu_kernel import dtypes_of, gpu_kernel, run_schedule
 DECODE_MAX_ROWS = 64
 _DECODE_ROWS = 16
 _MAX_SPLITS = 32
+_MASK_BLOCK = tl.constexpr(MASK_BLOCK)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 # Weights are at most 1, and float16 drops those under 2 ** -25, of which a long request has enough
@@ -79,7 +82,7 @@ def run(*args: Any) -> None:
             q, q.stride(), k, k.stride(), v, v.stride(), call.cu_seqlens_q, call.cu_seqlens_k,
             table, 0 if table is None else table.stride(0), call.kv_lens,
             _strided(call.q_scale), _strided(call.k_scale), _strided(call.v_scale),
-            call.sinks, call.scale, call.window, call.softcap or None,
+            call.sinks, _sized(call.block_mask), call.scale, call.window, call.softcap or None,
             results, results.stride(), logs, call.batch, q_length, k_length, rows,
             CAUSAL=call.causal, KV_HEADS=kv_heads, GROUP=call.group, HEAD_DIM=head_dim,
             VALUE_DIM=value_dim, PAGE_SIZE=page_size,
@@ -102,7 +105,7 @@ def run(*args: Any) -> None:
     key = (
         __name__, q.device, q.shape[2:], v.shape[2:], call.causal, page_size, bool(call.softcap),
         dtypes_of(q, k, call.cu_seqlens_q, call.cu_seqlens_k, table, call.kv_lens, lse),
-        dtypes_of(call.q_scale, call.k_scale, call.v_scale, call.sinks),
+        dtypes_of(call.q_scale, call.k_scale, call.v_scale, call.sinks, call.block_mask),
     )  # fmt: skip
     run_schedule(launch, chosen, (decode, decode._replace(splits=2), prefill), key)
 
@@ -112,18 +115,23 @@ def _strided(scale: Tensor | None) -> tuple[Tensor | int, ...] | None:
     return None if scale is None else (scale, *scale.stride())
 
 
+def _sized(mask: Tensor | None) -> tuple[Tensor | int, ...] | None:
+    """A block mask, its four strides, and how many blocks of queries and of keys it has."""
+    return None if mask is None else (mask, *mask.stride(), *mask.shape[2:])
+
+
 @gpu_kernel(
     "cu_seqlens_q", "cu_seqlens_k", "page_table", "table_stride", "kv_lens",
     "q_scale", "k_scale", "v_scale",
-    "sinks", "window", "batch", "q_length", "k_length", "rows",
+    "sinks", "block_mask", "window", "batch", "q_length", "k_length", "rows",
 )  # fmt: skip
 def _attend(
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor,
     v_strides: tl.tuple, cu_seqlens_q: tl.tensor | None, cu_seqlens_k: tl.tensor | None,
     page_table: tl.tensor | None, table_stride: tl.tensor, kv_lens: tl.tensor | None,
     q_scale: tl.tuple | None, k_scale: tl.tuple | None, v_scale: tl.tuple | None,
-    sinks: tl.tensor | None, scale: float, window: tl.tensor, softcap: tl.tensor | None,
-    out: tl.tensor, out_strides: tl.tuple, lse: tl.tensor | None,
+    sinks: tl.tensor | None, block_mask: tl.tuple | None, scale: float, window: tl.tensor,
+    softcap: tl.tensor | None, out: tl.tensor, out_strides: tl.tuple, lse: tl.tensor | None,
     batch: tl.tensor, q_length: tl.tensor, k_length: tl.tensor, rows: tl.tensor,
     CAUSAL: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
@@ -167,6 +175,9 @@ def _attend(
     if CAUSAL:
         begin = tl.maximum(0, kv_len - q_len + top_row // GROUP - window + 1)
         end = tl.minimum(kv_len, kv_len - q_len + (top_row + BLOCK_M - 1) // GROUP + 1)
+    if block_mask is not None:
+        first_key = begin
+        begin = begin // BLOCK_N * BLOCK_N  # A step must lie within one of the mask's blocks.
     span = tl.cdiv(tl.maximum(end - begin, 0), splits * BLOCK_N) * BLOCK_N
     begin, end = begin + split * span, tl.minimum(end, begin + (split + 1) * span)
 
@@ -177,38 +188,47 @@ def _attend(
         sink = tl.where(split == 0, widen(tl.load(sinks + head)) * _LOG2_E, -float("inf"))
         top, mass = tl.maximum(top, sink), tl.where(sink < top, 0.0, 1.0)
     for start in range(begin, end, BLOCK_N):
-        key = start + tl.arange(0, BLOCK_N)
-        is_key = key < end  # Masks the loads too: an unused slot may hold NaN, and 0 * NaN is NaN.
-        if page_table is not None:
-            item = tl.load(page_table + key // PAGE_SIZE, is_key, other=0).to(tl.int64)
-            slot = (key % PAGE_SIZE).to(tl.int64)
-        else:
-            item, slot = k_item, k_start + key.to(tl.int64)
-        k_rows = k + kv_head * k_strides[2] + item * k_strides[0] + slot * k_strides[1]
-        v_rows = v + kv_head * v_strides[2] + item * v_strides[0] + slot * v_strides[1]
-        keys = tl.load(k_rows[:, None] + feature, is_key[:, None] & (feature < HEAD_DIM), other=0.0)
-        is_value = is_key[:, None] & (value_feature < VALUE_DIM)
-        values = tl.load(v_rows[:, None] + value_feature, is_value, other=0.0)
-        if keys.dtype.is_fp8():
-            keys = _widen_fp8(keys, queries.dtype)
+        if block_mask is not None:
+            kept = _load_kept(block_mask, request, head, row // GROUP, start, is_row)
+        if block_mask is None or tl.max(kept.to(tl.int32)) > 0:
+            key = start + tl.arange(0, BLOCK_N)
+            # This masks the loads too: an unused slot may hold NaN, and 0 * NaN is NaN.
+            is_key = key < end
+            if block_mask is not None:
+                is_key &= key >= first_key
+            if page_table is not None:
+                item = tl.load(page_table + key // PAGE_SIZE, is_key, other=0).to(tl.int64)
+                slot = (key % PAGE_SIZE).to(tl.int64)
+            else:
+                item, slot = k_item, k_start + key.to(tl.int64)
+            k_rows = k + kv_head * k_strides[2] + item * k_strides[0] + slot * k_strides[1]
+            v_rows = v + kv_head * v_strides[2] + item * v_strides[0] + slot * v_strides[1]
+            at, is_feature = k_rows[:, None] + feature, is_key[:, None] & (feature < HEAD_DIM)
+            keys = tl.load(at, is_feature, other=0.0)
+            is_value = is_key[:, None] & (value_feature < VALUE_DIM)
+            values = tl.load(v_rows[:, None] + value_feature, is_value, other=0.0)
+            if keys.dtype.is_fp8():
+                keys = _widen_fp8(keys, queries.dtype)
 
-        scores = dot(queries, tl.trans(keys), tl.zeros([BLOCK_M, BLOCK_N], tl.float32))
-        if k_scale is not None:
-            scores *= _load_scales(k_scale, item, slot, kv_head, is_key)[None, :]
-        if softcap is None:
-            scores *= factor * _LOG2_E
-        else:
-            scores = _tanh(scores * (factor / softcap)) * softcap * _LOG2_E
-        visible = is_key[None, :]
-        if CAUSAL:
-            visible = visible & (key <= own[:, None]) & (key > own[:, None] - window)
-        scores = tl.where(visible, scores, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        top, mass = new_top, mass * decay + tl.sum(weights, 1)
-        if v_scale is not None:
-            weights *= _load_scales(v_scale, item, slot, kv_head, is_key)[None, :]
-        sums = _add_weighted(weights, values, sums * decay[:, None], q.dtype.element_ty)
+            scores = dot(queries, tl.trans(keys), tl.zeros([BLOCK_M, BLOCK_N], tl.float32))
+            if k_scale is not None:
+                scores *= _load_scales(k_scale, item, slot, kv_head, is_key)[None, :]
+            if softcap is None:
+                scores *= factor * _LOG2_E
+            else:
+                scores = _tanh(scores * (factor / softcap)) * softcap * _LOG2_E
+            visible = is_key[None, :]
+            if CAUSAL:
+                visible = visible & (key <= own[:, None]) & (key > own[:, None] - window)
+            if block_mask is not None:
+                visible = visible & kept[:, None]
+            scores = tl.where(visible, scores, -float("inf"))
+            new_top = tl.maximum(top, tl.max(scores, 1))
+            weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+            top, mass = new_top, mass * decay + tl.sum(weights, 1)
+            if v_scale is not None:
+                weights *= _load_scales(v_scale, item, slot, kv_head, is_key)[None, :]
+            sums = _add_weighted(weights, values, sums * decay[:, None], q.dtype.element_ty)
     if v.dtype.element_ty == tl.float16:
         sums /= _FLOAT16_LIFT
 
@@ -253,6 +273,18 @@ def _load_scales(
     scale: tl.tuple, item: tl.tensor, token: tl.tensor, head: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
     return load_wide(scale[0] + head * scale[3] + item * scale[1] + token * scale[2], mask)
+
+
+@triton.jit
+def _load_kept(
+    mask: tl.tuple, request: tl.tensor, head: tl.tensor, query: tl.tensor, key: tl.tensor,
+    is_row: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """Whether a block mask lets each row see this key. What the mask lacks is hidden."""
+    row, column = (query // _MASK_BLOCK).to(tl.int64), tl.cast(key // _MASK_BLOCK, tl.int64)
+    at = request * mask[1] + head * mask[2] + row * mask[3] + column * mask[4]
+    rows = tl.where(column < mask[6], mask[5], 0)
+    return tl.load(mask[0] + at, is_row & (row < rows), other=0) != 0
 
 
 @triton.jit
