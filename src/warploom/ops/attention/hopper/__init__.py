@@ -61,10 +61,13 @@ def run(*args: Any) -> None:
 
     tensors = [field for field in call if field is None or isinstance(field, torch.Tensor)]
     key = (__name__, call.q.device, form_of(call), dtypes_of(*tensors), bool(call.softcap))
-    run_schedule(launch, route(call), (NARROW, MEDIUM, TALL, PREFILL), key)
+    routes = (NARROW, MEDIUM, TALL, PREFILL) if call.block_mask is None else ()
+    run_schedule(launch, route(call), routes, key)
 
 
 def route(call: Call) -> Route:
+    if call.block_mask is not None:  # Only `prefill` reads one.
+        return PREFILL
     tokens, q_heads = call.q.shape[0] * call.q.shape[1], call.q.shape[2]
     longest = call.max_seqlen_q or tokens
     for decoding in (NARROW, MEDIUM, TALL):

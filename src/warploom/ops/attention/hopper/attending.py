@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from warploom.ops.attention.hopper import worklist
+from warploom.ops.attention.hopper import walk, worklist
 from warploom.ops.attention.hopper.operands import Batch, Scoring, View
 from warploom.ops.attention.hopper.stages import HALF_ROWS, Stages, clear_rows, next_tile
 from warploom.ops.attention.hopper.storing import store_half
@@ -42,7 +42,7 @@ def attend_tiles(
     # row one weight can matter so much that this shows, unless weights are finer than results.
     EXACT_STEPS: gl.constexpr = 1024 // KEYS if stages.v.buffer.dtype == out_boxes.dtype else 1
     number, step = 0, 0
-    tile, goes_on, key, steps, queries = _open_tile(stages, batch, number, qk, HALF)
+    tile, goes_on, key, steps, links, queries = _open_tile(stages, batch, number, qk, HALF)
     products = warpgroup_mma_wait(0, deps=[_multiply_keys(stages, queries, step, qk)])
     release(stages.k, stage_of(stages.k, step))
     rows = start_rows(batch, scoring, tile, qk, FORM)
@@ -56,20 +56,20 @@ def attend_tiles(
             _clear_unused_values(stages, tile.kv_len - key, step)
         sums = gl.zeros([HALF_ROWS, WIDTH], gl.float32, pv)
         for _ in range(gl.minimum(steps, EXACT_STEPS) - 1 if EXACT_STEPS > 1 else 0):
-            key, step = key - KEYS, step + 1
+            key, step = walk.after(key, links, batch, KEYS), step + 1
             sums, packed, decay, rows = _exact_turn(
                 stages, batch, scoring, tile, rows, queries, packed, sums, key, step, qk, FORM
             )
             sums *= each_row(decay, sums)
         for _ in range(steps - EXACT_STEPS):
-            key, step = key - KEYS, step + 1
+            key, step = walk.after(key, links, batch, KEYS), step + 1
             sums, packed, rows = _hopeful_turn(
                 stages, batch, scoring, tile, rows, queries, packed, sums, key, step, qk, FORM
             )
         release(stages.q, stage_of(stages.q, number))
 
         done, done_rows, number, step = tile, rows, number + 1, step + 1
-        tile, goes_on, key, steps, queries = _open_tile(stages, batch, number, qk, HALF)
+        tile, goes_on, key, steps, links, queries = _open_tile(stages, batch, number, qk, HALF)
         rows = start_rows(batch, scoring, tile, qk, FORM)
         sums, packed, decay, rows = _exact_turn(
             stages, batch, scoring, tile, rows, queries, packed, sums, key, step, qk, FORM
@@ -90,18 +90,18 @@ def _accumulator(width: int, bits: int) -> gl.NVMMADistributedLayout:
 def _open_tile(
     stages: Stages, batch: Batch, number: gl.tensor, qk: gl.constexpr, HALF: gl.constexpr
 ) -> gl.tuple:
-    """Waits for a tile. Returns this half, whether the tile is real, its steps, and the queries."""
+    """Waits for a tile. Returns this half, whether the tile is real, its walk, and the queries."""
     KEYS: gl.constexpr = stages.k.buffer.shape[1]
     whole = worklist.unpack(next_tile(stages, number))
-    key, steps = worklist.steps_of(whole, batch, KEYS)
+    key, steps, links = walk.start(whole, batch, KEYS)
     half = Tile(
         whole.rows - HALF * HALF_ROWS, whole.q_item, whole.token + HALF * HALF_ROWS,
-        whole.own + HALF * HALF_ROWS, whole.k_item, whole.k_start, whole.kv_len, whole.head,
+        whole.own + HALF * HALF_ROWS, whole.request, whole.k_start, whole.kv_len, whole.head,
     )  # fmt: skip
     queries = stages.q.buffer.index(2 * stage_of(stages.q, number) + HALF)
     if queries.dtype != stages.k.buffer.dtype:
         queries = queries.load(gl.DotOperandLayout(0, qk, 2)).to(stages.k.buffer.dtype)
-    return half, whole.rows > 0, key, steps, queries
+    return half, whole.rows > 0, key, steps, links, queries
 
 
 @gluon.jit

@@ -130,8 +130,8 @@ def _attend(
     by_key: gl.constexpr = gl.SliceLayout(2, mma)  # [slices, keys]
     by_row: gl.constexpr = gl.SliceLayout(1, mma)  # [slices, rows]
     PACKED: gl.constexpr = 32 // stored.primitive_bitwidth
-    k_item, k_start, kv_len = keys_of(batch, request)
-    keys = fetching.Keys(k_item, k_start, kv_len)
+    _, k_start, kv_len = keys_of(batch, request)
+    keys = fetching.Keys(request, k_start, kv_len)
     stages = fetching.allocate_stages(stored, STAGES, SLICES, KEYS, WIDTH)
 
     # The small loads go first: behind the tiles of every SM, they would wait for microseconds.

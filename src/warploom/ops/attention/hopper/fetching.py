@@ -32,7 +32,7 @@ class Stages(NamedTuple):
 class Keys(NamedTuple):
     """A request's keys, as `keys_of` gives them, up to `end`."""
 
-    item: Any
+    request: Any
     start: Any
     end: Any
 
@@ -77,7 +77,7 @@ def find_tile(
     runs: gl.constexpr = _run_layout(SLICES, stages.v.shape[3])
     by_key: gl.constexpr = gl.SliceLayout(2, _copy_layout(SLICES, stages.v.shape[3], 16))
     key = first_key + count_from(0, SLICES, KEYS // RUN, gl.SliceLayout(2, runs)) * RUN
-    item, token = locate(batch, keys.item + key * 0, keys.start, key, key < keys.end, FORM)
+    item, token = locate(batch, keys.request + key * 0, keys.start, key, key < keys.end, FORM)
     within = gl.arange(0, RUN, gl.SliceLayout(0, gl.SliceLayout(1, runs)))[None, :][:, None, :]
     item, token = gl.broadcast(item[:, :, None], token[:, :, None] + within)
     item, token = item.reshape([SLICES, KEYS]), token.reshape([SLICES, KEYS])
@@ -99,7 +99,7 @@ def fetch_tile(
                 [1, 1], [1, 32], [SLICES, WARPS // SLICES], [1, 0]
             )
             key = count_from(first_key, SLICES, stages.k.shape[2], layout)
-            item, token = locate(batch, keys.item, keys.start, key, key < keys.end, FORM)
+            item, token = locate(batch, keys.request, keys.start, key, key < keys.end, FORM)
         if FORM.k_per_token:
             pointers = at(scoring.k_scale, item, token, gl.program_id(0))
             async_load(stages.k_scales.index(stage), pointers, key < keys.end)

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from warploom.ops.attention.hopper import worklist
+from warploom.ops.attention.hopper import walk, worklist
 from warploom.ops.attention.hopper.operands import Batch, Scoring, at, locate
 from warploom.ops.attention.hopper.stages import (
     HALF_ROWS,
@@ -61,14 +61,15 @@ def _load_steps(
     """Copies a tile's keys or values. Returns the step after its last."""
     KEYS: gl.constexpr = ring.buffer.shape[1]
     BOX_KEYS: gl.constexpr = x.block_shape[1]
-    key, steps = worklist.steps_of(tile, batch, KEYS)
-    for _ in range(steps):
+    key, steps, links = walk.start(tile, batch, KEYS)
+    for index in range(steps):
         places: gl.tuple = ()
         for row in gl.static_range(0, KEYS, BOX_KEYS):
             real = key + row < tile.kv_len
-            places += (locate(batch, tile.k_item, tile.k_start, key + row, real, FORM),)
+            places += (locate(batch, tile.request, tile.k_start, key + row, real, FORM),)
+        key = walk.after(key, links, batch, KEYS, index + 1 < steps)
         _copy(ring, wait_empty(ring, step), x, places, tile.head // batch.group)
-        key, step = key - KEYS, step + 1
+        step += 1
     return step
 
 
@@ -96,14 +97,14 @@ def widen_tiles(stages: Stages, batch: Batch, scoring: Scoring, FORM: gl.constex
     number, step, rows = 0, 0, 1
     while rows > 0:
         tile = _follow(stages, number)
-        key, steps = worklist.steps_of(tile, batch, KEYS)
-        for _ in range(steps):
+        key, steps, links = walk.start(tile, batch, KEYS)
+        for index in range(steps):
             if FORM.per_token:
                 _gather_scales(stages.scales, batch, scoring, tile, key, step, FORM)
             if FORM.widens_k:
                 _widen(stages.stored_k, stages.k, step, None)
             _widen(stages.stored_v, stages.v, step, tile.kv_len - key)
-            key, step = key - KEYS, step + 1
+            key, step = walk.after(key, links, batch, KEYS, index + 1 < steps), step + 1
         number, rows = number + 1, tile.rows
 
 
@@ -134,7 +135,7 @@ def _gather_scales(
 ) -> None:  # fmt: skip
     key = first_key + gl.arange(0, ring.buffer.shape[1], gl.BlockedLayout([1], [32], [4], [0]))
     real, head = key < tile.kv_len, tile.head // batch.group
-    item, token = locate(batch, tile.k_item, tile.k_start, key, real, FORM)
+    item, token = locate(batch, tile.request, tile.k_start, key, real, FORM)
     if FORM.k_per_token:
         k_scales = gl.load(at(scoring.k_scale, item, token, head), real, other=0.0)
     if FORM.v_per_token:

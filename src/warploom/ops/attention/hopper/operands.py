@@ -32,7 +32,8 @@ class Batch(NamedTuple):
     q_heads: Any
     group: Any
     behind: Any  # A query sees from this many keys before its own position
-    ahead: Any  # to this many after it.
+    ahead: Any  # to this many after it,
+    links: Any  # but only the steps that these lead through, if there is a block mask.
 
 
 class Scoring(NamedTuple):
@@ -93,7 +94,7 @@ def batch_of(call: Call) -> Batch:
         call.cu_seqlens_q, call.cu_seqlens_k, call.kv_lens, call.page_table,
         0 if call.page_table is None else call.page_table.stride(0),
         call.batch, call.q.shape[1], call.k.shape[1], call.q.shape[2], call.group,
-        call.window - 1, 0 if call.causal else NO_WINDOW,
+        call.window - 1, 0 if call.causal else NO_WINDOW, None,
     )  # fmt: skip
 
 
@@ -145,12 +146,13 @@ def queries_of(batch: Batch, request: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def keys_of(batch: Batch, request: gl.tensor) -> gl.tuple:
-    """The same for keys. With a page table, the item is its row."""
+    """The same for keys, but with the request itself in the place of the item: see `locate`."""
     real = request < batch.requests
     if batch.kv_lens is not None:
         return request, request * 0, gl.load(batch.kv_lens + request, real, other=0).to(gl.int32)
     else:
-        return _span(batch.cu_seqlens_k, batch.k_length, request, real)
+        _, start, length = _span(batch.cu_seqlens_k, batch.k_length, request, real)
+        return request, start, length
 
 
 @gluon.jit
@@ -167,15 +169,15 @@ def _span(
 
 @gluon.jit
 def locate(
-    batch: Batch, item: gl.tensor, start: gl.tensor, key: gl.tensor, real: gl.tensor,
+    batch: Batch, request: gl.tensor, start: gl.tensor, key: gl.tensor, real: gl.tensor,
     FORM: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """Where keys lie on the first two axes of k and v. Those that are not `real` get page 0."""
     if batch.page_table is None:
-        return item, start + key
+        return request if batch.cu_seqlens_k is None else request * 0, start + key
     else:
         key = key.to(gl.uint32)
-        row = batch.page_table + item.to(gl.int64) * batch.table_stride
+        row = batch.page_table + request.to(gl.int64) * batch.table_stride
         page = gl.load(row + (key // FORM.page_size).to(gl.int32), real, other=0)
         return page.to(gl.int32), (key % FORM.page_size).to(gl.int32)
 

@@ -27,7 +27,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from warploom.ops.attention.call import Call
-from warploom.ops.attention.hopper import worklist
+from warploom.ops.attention.hopper import walk, worklist
 from warploom.ops.attention.hopper.attending import attend_tiles
 from warploom.ops.attention.hopper.loading import load_keys, load_values, widen_tiles
 from warploom.ops.attention.hopper.operands import (
@@ -51,6 +51,7 @@ def run(call: Call, shortest: int) -> None:
     tiles = worklist.make(call, batch, shortest)
     room = tiles.shape[0] - 1
     keys = 64 if form.head_dim == 256 else 128  # The accumulators must fit the registers.
+    batch = walk.with_links(call, batch, tiles, keys)
     box_keys = math.gcd(keys, form.page_size)
     _prefill(
         (min(gpu(call.q.device).multiprocessors, room * call.group),), tiles, room,

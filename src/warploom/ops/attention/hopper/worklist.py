@@ -34,7 +34,7 @@ class Tile(NamedTuple):
     q_item: Any
     token: Any  # The first row's, in q,
     own: Any  # and its position among the request's keys.
-    k_item: Any
+    request: Any
     k_start: Any
     kv_len: Any
     head: Any
@@ -64,7 +64,7 @@ def _list_blocks(
     prefetch_indices(batch)
     wait_for_inputs()
     q_item, q_start, q_len = queries_of(batch, request)
-    k_item, k_start, kv_len = keys_of(batch, request)
+    _, k_start, kv_len = keys_of(batch, request)
     ahead, total, fillers_ahead, fillers = 0, 0, 0, 0
     for start in range(0, batch.requests, _SCAN):
         other = start + gl.arange(0, _SCAN, gl.BlockedLayout([1], [32], [1], [0]))
@@ -90,7 +90,7 @@ def _list_blocks(
         row = gl.where(past < 0, filler + count - 1 - within // heads, 0) * BLOCK_ROWS
         tile = Tile(
             gl.minimum(q_len - row, BLOCK_ROWS), q_item, q_start + row, kv_len - q_len + row,
-            k_item, k_start, kv_len,
+            request, k_start, kv_len,
             gl.where(past < 0, first_head + within % heads, past) * batch.group,
         )  # fmt: skip
         place = gl.where(
@@ -136,11 +136,3 @@ def unpack(fields: gl.tensor) -> Tile:
 def every_thread(warps: int) -> gl.BlockedLayout:
     """The layout that gives each thread all of a tile's fields."""
     return gl.BlockedLayout([FIELDS], [32], [warps], [0])
-
-
-@gluon.jit
-def steps_of(tile: Tile, batch: Batch, KEYS: gl.constexpr) -> gl.tuple:
-    """The first key of the last step that a tile sees, and how many it sees: at least one."""
-    highest = gl.minimum(tile.own + tile.rows - 1 + batch.ahead, tile.kv_len - 1)
-    last, first = gl.maximum(highest, 0) // KEYS, gl.maximum(tile.own - batch.behind, 0) // KEYS
-    return last * KEYS, last - first + 1
