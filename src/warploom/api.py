@@ -5,6 +5,7 @@ from warploom.engine.inference_engine import InferenceEngine
 from warploom.engine.llm import LLM
 from warploom.engine.params import SamplingParams
 from warploom.ops.attention import attention, paged_attention
+from warploom.ops.attention.pick_blocks import pick_blocks
 from warploom.ops.embed import embed
 from warploom.ops.fused_moe import fused_moe
 from warploom.ops.grouped_gemm import grouped_gemm
@@ -43,6 +44,7 @@ __all__ = [
     "linear",
     "merge_attention",
     "paged_attention",
+    "pick_blocks",
     "quantize_fp8",
     "rms_norm",
     "rope_store_kv",

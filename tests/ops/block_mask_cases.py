@@ -1,5 +1,7 @@
 """Attention with seeded random block masks. Each maker returns a call's keyword arguments."""
 
+import inspect
+
 import torch
 
 import warploom
@@ -24,6 +26,13 @@ def lengths_of(kwargs):
     if "cu_seqlens_q" in kwargs:
         return kwargs["cu_seqlens_q"].diff().tolist(), kv_lens
     return [len(q) // len(kv_lens)] * len(kv_lens), kv_lens
+
+
+def picking(kwargs):
+    """Those of an attention call's arguments that `pick_blocks` takes."""
+    names = inspect.signature(warploom.pick_blocks).parameters
+    kwargs = {name.removesuffix("_cache"): value for name, value in kwargs.items()}
+    return {name: value for name, value in kwargs.items() if name in names}
 
 
 def with_mask(make):

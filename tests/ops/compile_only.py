@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import warploom
-from tests.ops import attention_cases, cases, fp8_cases, gemm_cases, lengths
+from tests.ops import attention_cases, block_mask_cases, cases, fp8_cases, gemm_cases, lengths
 from tests.ops.harness import Target
 from warploom.ops.linear import router
 from warploom.primitives.gpu import arithmetic
@@ -25,7 +25,6 @@ NAMES = [
     "embed-wide", "linear-aligned", "linear-vector_ragged", "rms_norm-residual", "rms_norm-wide",
     "silu_mul-ragged", "rope_store_kv-norm_first", "rope_store_kv-norm_last", "attention-dim_256",
     "attention-ragged_cross", "paged_attention-decode_split", "merge_attention-dense_odd_dim",
-    "attention-cap_sinks",
 ]  # fmt: skip
 FP8_NAMES = [
     "quantize_fp8-tensor_wide", "quantize_fp8-token_wide", "quantize_fp8-token_no_columns",
@@ -78,9 +77,21 @@ def compile_hopper_products(target, kernels):
     return counts[-1] - counts[0]
 
 
+def compile_block_masks(target, kernels):
+    """A mask beside the soft cap and sinks, and its picker. Returns what compiled late."""
+    options, counts = attention_cases.CAP_SINKS | {"heads": (2, 2), "page_size": 64}, []
+    for q_lens, kv_lens in (([3, 3], [300, 16]), ([1], [1]), ([2048, 0], [2048, 128])):
+        kwargs = block_mask_cases.paged_masked(target, q_lens, kv_lens, **options)
+        target(warploom.paged_attention, **kwargs)
+        target(warploom.pick_blocks, **block_mask_cases.picking(kwargs), budget=1 / len(q_lens))
+        counts.append(len(kernels))
+    return counts[-1] - counts[0]
+
+
 def main(kernels, capability):
     target = Target("portable", "cpu", torch.bfloat16)
     late = lengths.count_late_compilations(target, lambda: len(kernels), fp8=capability >= 89)
+    late += compile_block_masks(target, kernels)
     for name in NAMES:
         target(BY_NAME[name].operator, **BY_NAME[name].make(target))
     refusals = []

@@ -61,7 +61,7 @@ def test_matches_the_float64_reference(case, target):
 )
 def test_random_masks_over_random_batches(target, call, make, form):
     skip_if_interpreted(target)
-    for seed in range(8 if target.backend == "hopper" else 3):
+    for seed in range(2 if target.device == "cpu" else 8):
         draw = random.Random(seed)
         count, causal = draw.randint(1, 3), draw.random() < 0.8
         q_lens, kv_lens = (
@@ -123,7 +123,7 @@ def test_many_kept_blocks_in_a_row(target, kept):
 
 @targets(torch.bfloat16, backends=("reference", *KERNELS))
 def test_unchecked_what_the_mask_lacks_is_hidden(target, monkeypatch):
-    kwargs = paged(target, [130], [300], share=1)
+    kwargs = paged(target, [130], [260], share=1)
     small = kwargs["block_mask"].clone()[..., :1, :2]  # True lies beyond it on both axes.
     kwargs["block_mask"][..., 1:, :] = kwargs["block_mask"][..., 2:] = False
     expected = target(warploom.paged_attention, **kwargs)
