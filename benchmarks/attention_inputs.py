@@ -5,6 +5,7 @@ import itertools
 import torch
 
 from benchmarks.report import check
+from warploom.ops.attention.call import MASK_BLOCK
 
 FP8 = torch.float8_e4m3fn
 
@@ -54,6 +55,9 @@ def check_rows(what, out, batch, q_lens, kv_lens, tolerance=0.02):
             token, end = sum(q_lens[:request]) + row, kv_len - q_len + row + 1
             seen = slice(end)
             q = batch["q"][token].float().unflatten(0, (k.shape[1], -1))
-            weights = (torch.einsum("hgd,khd->hgk", q, k[seen]) / q.shape[-1] ** 0.5).softmax(-1)
-            expected = torch.einsum("hgk,khd->hgd", weights, v[seen])
+            scores = torch.einsum("hgd,khd->hgk", q, k[seen]) / q.shape[-1] ** 0.5
+            if (mask := batch.get("block_mask")) is not None:
+                kept = mask[request, :, row // MASK_BLOCK].repeat_interleave(MASK_BLOCK, 1)
+                scores.masked_fill_(~kept[:, seen].reshape(scores.shape), -torch.inf)
+            expected = torch.einsum("hgk,khd->hgd", scores.softmax(-1), v[seen])
             check(what, out[token], expected.flatten(0, 1), tolerance)
