@@ -28,6 +28,7 @@ from warploom.ops.grouped_gemm.hopper.operands import (
     HALF_ROWS,
     PANEL,
     STEP_BYTES,
+    Claims,
     Finish,
     Form,
     Groups,
@@ -47,20 +48,16 @@ class Tiles(NamedTuple):
     panels: int
     stages: int
     programs: int = 1  # On an SM.
-    v: int = 0
+    burst: int = 1  # Steps that are loaded together.
+    w: int = -1
 
 
 def launch(product: Product, tiles: Tiles, claims: bool) -> None:
     """If `product.out` has a third axis in front, each entry gets the sums of one part of K."""
-    x, weight, out, w_scale = product.x, product.weight, product.out, product.w_scale
-    count, height, depth = weight.shape
+    x, weight, out, w_scale = product.x, product.weight, product.out, view_of(product.w_scale)
+    count, _, depth = weight.shape
     rows, width = out.shape[-2:]
-    by_row = w_scale is not None and w_scale.shape[1] == height
-    computes_scale = product.out_scale is not None and product.out_scale.ndim == 2
-    form = Form(
-        tiles.halves, tiles.panels, tiles.stages, max(triton.next_power_of_2(count), 128),
-        product.gated, computes_scale, tiles.v,
-    )  # fmt: skip
+    form = _form_of(product, tiles)
     splits = out.shape[0] if out.ndim == 3 else 1
     most_blocks = triton.cdiv(rows, tiles.halves * HALF_ROWS.value) + count - 1
     most_tiles = min(most_blocks, rows) * triton.cdiv(width, form.columns) * splits
@@ -70,6 +67,7 @@ def launch(product: Product, tiles: Tiles, claims: bool) -> None:
         if claims:
             _clear((1,), counter, num_warps=1)
     stages_out = out.itemsize <= 2 and is_aligned(out) and tiles.programs == 1
+    panel_scale, row_scale = (w_scale, None) if form.scales_w else (None, w_scale)
     step = STEP_BYTES.value // x.itemsize
     _products(
         (min(gpu(x.device).multiprocessors * tiles.programs, most_tiles),),
@@ -77,12 +75,41 @@ def launch(product: Product, tiles: Tiles, claims: bool) -> None:
         _boxes(out, [HALF_ROWS.value, PANEL.value]) if stages_out else None,
         _boxes(x, [HALF_ROWS.value, step]) if product.sources is None else View(x, (x.stride(0),)),
         _boxes(weight, [1, PANEL.value, step]),
-        view_of(product.x_scale), None if by_row else view_of(w_scale),
+        view_of(product.x_scale), panel_scale,
         Groups(product.offsets, product.counts, count, product.sources),
-        Finish(view_of(w_scale) if by_row else None, product.bias, view_of(product.out_scale)),
-        depth, rows, width, splits, counter, claims, form, num_warps=4,
-        maxnreg=168 if tiles.halves == 2 else 128 if tiles.programs == 2 else 168,
+        Finish(row_scale, product.bias, view_of(product.out_scale)),
+        depth, rows, width, splits, Claims(claims, counter), form, num_warps=4,
+        maxnreg=168 if tiles.programs == 1 else 128,
     )  # fmt: skip
+
+
+def _form_of(product: Product, tiles: Tiles) -> Form:
+    count, height, _ = product.weight.shape
+    return Form(
+        tiles.halves, tiles.panels, tiles.stages, tiles.burst,
+        groups=max(triton.next_power_of_2(count), 128),
+        gathers=product.sources is not None,
+        scales_x=product.x_scale is not None,
+        scales_w=product.w_scale is not None and product.w_scale.shape[1] != height,
+        fetched_steps=_fetched_steps(product, tiles),
+        gated=product.gated,
+        computes_scale=product.out_scale is not None and product.out_scale.ndim == 2,
+    )  # fmt: skip
+
+
+def _fetched_steps(product: Product, tiles: Tiles) -> int:
+    scale = product.x_scale
+    if tiles.w >= 0:
+        return tiles.w
+    if scale is None or tiles.panels == 1:
+        return 0
+    decided = __import__("os").environ.get("FETCH", "111")
+    if product.sources is not None and decided[1] == "0":
+        return 0
+    if scale.shape[1] == 1:
+        return int(decided[2]) * (product.x.shape[1] > 512)
+    in_fours = not (scale.shape[1] % 4 or scale.stride(0) % 4 or scale.data_ptr() % 16)
+    return 4 * int(decided[0]) if in_fours and scale.stride(1) == 1 else 0
 
 
 @gpu_kernel(language=gluon)
@@ -102,38 +129,23 @@ def _boxes(x: Tensor, shape: list[int]) -> TensorDescriptor:
     return TensorDescriptor.from_tensor(x, shape, layout)
 
 
-@gpu_kernel("x_scale", "w_scale", "groups", "finish", "rows", "splits", "counter", language=gluon)
+@gpu_kernel("x_scale", "w_scale", "groups", "finish", "rows", "splits", "claims", language=gluon)
 def _products(
     out: View, out_boxes: tma.tensor_descriptor | None, x: tma.tensor_descriptor | View,
     weight: tma.tensor_descriptor, x_scale: View | None, w_scale: View | None, groups: Groups,
     finish: Finish, depth: gl.tensor, rows: gl.tensor, width: gl.tensor, splits: gl.tensor,
-    counter: gl.tensor, claims: gl.tensor, FORM: gl.constexpr,
+    claims: Claims, FORM: gl.constexpr,
 ) -> None:  # fmt: skip
-    SCALES_X: gl.constexpr = x_scale is not None
-    SCALES_W: gl.constexpr = w_scale is not None
-    # Each thread of the loader signals for its own copies, if it makes any.
-    ARRIVALS: gl.constexpr = 129 if SCALES_X or SCALES_W or groups.sources is not None else 1
-    stages, sizes = (
-        allocate_stages(weight.dtype, out_boxes, ARRIVALS, FORM),
-        Sizes(depth, rows, width, splits),
-    )
+    stages = allocate_stages(weight.dtype, out_boxes, FORM)
+    sizes = Sizes(depth, rows, width, splits)
     fence_async_shared()  # TMA must see the barriers initialised.
     wait_for_inputs(NEXT_STARTS_EARLY=False)
     if FORM.halves == 2:
         gl.warp_specialize(
             [
-                (
-                    multiply_tiles,
-                    (stages, out, out_boxes, finish, sizes, SCALES_X, SCALES_W, FORM, 0),
-                ),
-                (
-                    multiply_tiles,
-                    (stages, out, out_boxes, finish, sizes, SCALES_X, SCALES_W, FORM, 1),
-                ),
-                (
-                    load_tiles,
-                    (stages, x, weight, x_scale, w_scale, groups, sizes, counter, claims, FORM),
-                ),
+                (multiply_tiles, (stages, out, out_boxes, finish, sizes, FORM, 0)),
+                (multiply_tiles, (stages, out, out_boxes, finish, sizes, FORM, 1)),
+                (load_tiles, (stages, x, weight, x_scale, w_scale, groups, sizes, claims, FORM)),
             ],
             [4, 4],
             [232, 40],
@@ -141,14 +153,8 @@ def _products(
     else:
         gl.warp_specialize(
             [
-                (
-                    multiply_tiles,
-                    (stages, out, out_boxes, finish, sizes, SCALES_X, SCALES_W, FORM, 0),
-                ),
-                (
-                    load_tiles,
-                    (stages, x, weight, x_scale, w_scale, groups, sizes, counter, claims, FORM),
-                ),
+                (multiply_tiles, (stages, out, out_boxes, finish, sizes, FORM, 0)),
+                (load_tiles, (stages, x, weight, x_scale, w_scale, groups, sizes, claims, FORM)),
             ],
             [4],
             [80],

@@ -4,28 +4,28 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
-from warploom.ops.grouped_gemm.hopper import tiles
+from warploom.ops.grouped_gemm.hopper import scaling, tiles
 from warploom.ops.grouped_gemm.hopper.operands import (
     HALF_ROWS,
+    ONE_EACH,
     PANEL,
     STEP_BYTES,
+    Claims,
     Groups,
     Sizes,
     Stages,
     View,
 )
 from warploom.ops.grouped_gemm.hopper.tiles import Tile
-from warploom.primitives.gpu.ring import wait_empty
-from warploom.runtime.renames import async_load, reinterpret, tma_load
-
-_ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+from warploom.primitives.gpu.ring import publish, wait_empty
+from warploom.runtime.renames import async_load, barrier, reinterpret, tma_load
 
 
 @gluon.jit
 def load_tiles(
     stages: Stages, x: tma.tensor_descriptor | View, weight: tma.tensor_descriptor,
     x_scale: View | None, w_scale: View | None, groups: Groups, sizes: Sizes,
-    counter: gl.tensor, claims: gl.tensor, FORM: gl.constexpr,
+    claims: Claims, FORM: gl.constexpr,
 ) -> None:  # fmt: skip
     keys, blocks = tiles.index_groups(groups, sizes, FORM)
     steps = gl.cdiv(sizes.depth, weight.block_shape[2])
@@ -36,11 +36,10 @@ def load_tiles(
         tile, first = tiles.look_up(groups, keys, sizes, number, steps, FORM)
         tiles.post(stages.tiles, turn, tile)
         _load_steps(stages, x, weight, x_scale, w_scale, groups, sizes, tile, first, step, FORM)
-        claimed = tiles.claim(counter, claims)
         turn, step = turn + 1, step + tile.steps
-        number = gl.num_programs(0) + tiles.next_number(number, claimed, claims)
+        number = tiles.claim(number, claims)
     tiles.post(stages.tiles, turn, Tile(0, 0, 0, 0, 0, 0))
-    async_copy.commit_group()
+    async_copy.commit_group()  # No copy may still be under way when the program ends.
     async_copy.wait_group(0)
 
 
@@ -50,66 +49,82 @@ def _load_steps(
     x_scale: View | None, w_scale: View | None, groups: Groups, sizes: Sizes, tile: Tile,
     first: gl.tensor, step: gl.tensor, FORM: gl.constexpr,
 ) -> None:  # fmt: skip
-    DEPTH: gl.constexpr = weight.block_shape[2]
-    GATHERS: gl.constexpr = groups.sources is not None
-    PANELS: gl.constexpr = FORM.panels
-    HALVES: gl.constexpr = FORM.halves
-    panel_stride = sizes.width if FORM.gated else PANEL
-    if GATHERS:
-        layout: gl.constexpr = gl.BlockedLayout([1, DEPTH // 8], [4, 8], [4, 1], [1, 0])
-        row = gl.arange(0, HALF_ROWS, gl.SliceLayout(1, layout))
+    """Fills the stages from `step` on with the tile's steps of K from `first` on."""
+    X_STEPS: gl.constexpr = FORM.fetched_steps
+    W_STEPS: gl.constexpr = min(FORM.fetched_steps, 1)
+    apart = sizes.width if FORM.gated else PANEL  # The panels' first rows.
+    if FORM.gathers:
+        row = gl.arange(0, HALF_ROWS, gl.SliceLayout(1, _pieces(weight.block_shape[2])))
         sources = (_source(groups, tile, row), _source(groups, tile, row + HALF_ROWS))
-        within = gl.arange(0, DEPTH, gl.SliceLayout(0, layout))[None, :]
-    if x_scale is not None:
-        source = _source(groups, tile, gl.arange(0, HALVES * HALF_ROWS, _ONE_EACH))
-        x_scales = x_scale.pointer + source.to(gl.int64) * x_scale.strides[0]
-        x_scales += first.to(gl.int64) * x_scale.strides[1]
-    if w_scale is not None:
-        top = tile.column + gl.arange(0, PANELS, _ONE_EACH) * panel_stride
-        block = gl.minimum(top, weight.shape[1] - 1) // PANEL
-        w_scales = w_scale.pointer + tile.group.to(gl.int64) * w_scale.strides[0]
-        w_scales += (
-            block.to(gl.int64) * w_scale.strides[1] + first.to(gl.int64) * w_scale.strides[2]
-        )
+    if FORM.scales_x:
+        source = _source(groups, tile, gl.arange(0, FORM.halves * HALF_ROWS, ONE_EACH))
+        pointers = x_scale.pointer + source.to(gl.int64) * x_scale.strides[0]
+        of_x = scaling.open_scales(pointers, x_scale.strides[1], first, X_STEPS)
+    if FORM.scales_w:
+        top = tile.column + gl.arange(0, FORM.panels, ONE_EACH) * apart
+        block = (gl.minimum(top, weight.shape[1] - 1) // PANEL).to(gl.int64)
+        offsets = tile.group.to(gl.int64) * w_scale.strides[0] + block * w_scale.strides[1]
+        of_w = scaling.open_scales(w_scale.pointer + offsets, w_scale.strides[2], first, W_STEPS)
 
-    layout_of_boxes: gl.constexpr = weight.layout
-    COUNT: gl.constexpr = stages.ring.buffer.shape[0]
-    boxes = reinterpret(stages.ring.buffer, weight.dtype, [COUNT, 1, PANEL, DEPTH], layout_of_boxes)
-    for k in range(first, first + tile.steps):
-        if FORM.v:
-            wait_empty(stages.ring, step + gl.minimum(k | FORM.v, first + tile.steps - 1) - first)
+    last = first + tile.steps - 1
+    for k in range(first, last + 1):
+        if FORM.burst > 1:  # Steps that are asked for together find their DRAM pages open.
+            wait_empty(stages.ring, step + gl.minimum(k | (FORM.burst - 1), last) - first)
         stage = wait_empty(stages.ring, step + k - first)
-        full = stages.ring.full.index(stage)
-        if GATHERS:
-            mbarrier.expect(full, PANELS * PANEL * STEP_BYTES)
-        else:
-            mbarrier.expect(
-                full, (PANELS * PANEL + HALF_ROWS) * STEP_BYTES, pred=tile.rows <= HALF_ROWS
-            )
-            if HALVES == 2:
-                mbarrier.expect(
-                    full, (PANELS * PANEL + 2 * HALF_ROWS) * STEP_BYTES, pred=tile.rows > HALF_ROWS
-                )
-        for panel in gl.static_range(PANELS):
-            corner = [tile.group, tile.column + panel * panel_stride, k * DEPTH]
-            tma_load(weight, corner, full, boxes.index(stage * PANELS + panel))
-        for half in gl.static_range(HALVES):
-            target = stages.x.index(stage * HALVES + half)
-            if not GATHERS:
-                corner = [tile.row + half * HALF_ROWS, k * DEPTH]
-                tma_load(x, corner, full, target, pred=tile.rows > half * HALF_ROWS)
-            elif tile.rows > half * HALF_ROWS:
-                at = k * DEPTH + within
-                rows = x.pointer + at + sources[half].to(gl.int64)[:, None] * x.strides[0]
-                async_load(target, rows, at < sizes.depth)
-        if x_scale is not None:
-            async_load(stages.x_scales.index(stage), x_scales)
-            x_scales += x_scale.strides[1]
-        if w_scale is not None:
-            async_load(stages.w_scales.index(stage), w_scales)
-            w_scales += w_scale.strides[2]
-        if GATHERS or x_scale is not None or w_scale is not None:
-            async_copy.mbarrier_arrive(full, increment_count=False)
+        _copy_boxes(stages, stage, x, weight, tile, apart, k, FORM)
+        if FORM.gathers:
+            _gather(stages, stage, x, sources, sizes, tile, k, FORM)
+        if FORM.scales_x:
+            of_x = scaling.put(stages.x_scales.index(stage), of_x, k, k == last, X_STEPS)
+        if FORM.scales_w:
+            of_w = scaling.put(stages.w_scales.index(stage), of_w, k, k == last, W_STEPS)
+        if FORM.threads_copy:
+            async_copy.mbarrier_arrive(stages.ring.full.index(stage), increment_count=False)
+        if FORM.fetched_steps:
+            barrier()  # One thread signals for the stores of all.
+            publish(stages.ring, stage)
+
+
+@gluon.jit
+def _copy_boxes(
+    stages: Stages, stage: gl.tensor, x: tma.tensor_descriptor | View,
+    weight: tma.tensor_descriptor, tile: Tile, apart: gl.tensor, k: gl.tensor, FORM: gl.constexpr,
+) -> None:  # fmt: skip
+    DEPTH: gl.constexpr = weight.block_shape[2]
+    COUNT: gl.constexpr = stages.ring.buffer.shape[0]
+    HALVES: gl.constexpr = 0 if FORM.gathers else FORM.halves
+    PANELS: gl.constexpr = FORM.panels
+    layout: gl.constexpr = weight.layout
+    boxes = reinterpret(stages.ring.buffer, weight.dtype, [COUNT, 1, PANEL, DEPTH], layout)
+    full = stages.ring.full.index(stage)
+    used = gl.minimum(gl.cdiv(tile.rows, HALF_ROWS), HALVES)
+    for halves in gl.static_range(min(HALVES, 1), HALVES + 1):  # The count must be a constant.
+        mbarrier.expect(full, (PANELS * PANEL + halves * HALF_ROWS) * STEP_BYTES, used == halves)
+    for panel in gl.static_range(PANELS):
+        corner = [tile.group, tile.column + panel * apart, k * DEPTH]
+        tma_load(weight, corner, full, boxes.index(stage * PANELS + panel))
+    for half in gl.static_range(HALVES):
+        corner = [tile.row + half * HALF_ROWS, k * DEPTH]
+        tma_load(x, corner, full, stages.x.index(stage * HALVES + half), pred=half < used)
+
+
+@gluon.constexpr_function
+def _pieces(depth: int) -> gl.BlockedLayout:
+    """Gives each thread 16 bytes of a step's row."""
+    return gl.BlockedLayout([1, depth // 8], [4, 8], [4, 1], [1, 0])
+
+
+@gluon.jit
+def _gather(
+    stages: Stages, stage: gl.tensor, x: View, sources: gl.tuple, sizes: Sizes, tile: Tile,
+    k: gl.tensor, FORM: gl.constexpr,
+) -> None:  # fmt: skip
+    DEPTH: gl.constexpr = stages.x.shape[2]
+    at = k * DEPTH + gl.arange(0, DEPTH, gl.SliceLayout(0, _pieces(DEPTH)))[None, :]
+    for half in gl.static_range(len(sources)):
+        if tile.rows > half * HALF_ROWS:
+            pointers = x.pointer + at + sources[half].to(gl.int64)[:, None] * x.strides[0]
+            async_load(stages.x.index(stage * FORM.halves + half), pointers, at < sizes.depth)
 
 
 @gluon.jit

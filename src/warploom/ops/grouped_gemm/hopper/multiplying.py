@@ -20,15 +20,14 @@ from warploom.runtime.renames import reinterpret
 @gluon.jit
 def multiply_tiles(
     stages: Stages, out: View, out_boxes: tma.tensor_descriptor | None, finish: Finish,
-    sizes: Sizes, SCALES_X: gl.constexpr, SCALES_W: gl.constexpr, FORM: gl.constexpr,
-    HALF: gl.constexpr,
+    sizes: Sizes, FORM: gl.constexpr, HALF: gl.constexpr,
 ) -> None:  # fmt: skip
     turn, step = 0, 0
     tile = tiles.receive(stages.tiles, turn)
     while tile.rows > 0:
         if tile.rows > HALF * HALF_ROWS:
             if stages.x.dtype.is_fp8():
-                sums = _sum_fp8(stages, step, tile.steps, SCALES_X, SCALES_W, FORM, HALF)
+                sums = _sum_fp8(stages, step, tile.steps, FORM, HALF)
             else:
                 sums = _sum_16_bits(stages, step, tile.steps, FORM, HALF)
             half = Tile(
@@ -83,9 +82,8 @@ def _sum_16_bits(
 
 @gluon.jit
 def _sum_fp8(
-    stages: Stages, first: gl.tensor, steps: gl.tensor, SCALES_X: gl.constexpr,
-    SCALES_W: gl.constexpr, FORM: gl.constexpr, HALF: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
+    stages: Stages, first: gl.tensor, steps: gl.tensor, FORM: gl.constexpr, HALF: gl.constexpr
+) -> gl.tuple:
     """The sums of each panel. FP8 tensor cores keep about 14 bits, so they sum one step at a time.
 
     While one half scales a product and adds it in float32, the other half has the tensor cores.
@@ -96,11 +94,11 @@ def _sum_fp8(
     zeros = gl.zeros([HALF_ROWS, PANEL], gl.float32, layout)
     sums, stage = (zeros,) * PANELS, wait_full(stages.ring, first)
     pending = _start(stages, stage, 0, zeros, FORM, HALF)
-    scales = _scales(stages, stage, layout, SCALES_X, SCALES_W, FORM, HALF)
+    scales = _scales(stages, stage, layout, FORM, HALF)
     for step in range(first + 1, first + steps):
         earlier, pending = _up_to_last_panel(stages, stage, pending, sums, scales, FORM, HALF)
         done, stage = stage, wait_full(stages.ring, step)
-        following = _scales(stages, stage, layout, SCALES_X, SCALES_W, FORM, HALF)
+        following = _scales(stages, stage, layout, FORM, HALF)
         last, product = _add(pending, sums, scales, FORM.panels - 1)
         pending = _start(stages, stage, 0, product, FORM, HALF)
         release(stages.ring, done)
@@ -149,18 +147,17 @@ def _up_to_last_panel(
 
 @gluon.jit
 def _scales(
-    stages: Stages, stage: gl.tensor, layout: gl.constexpr, SCALES_X: gl.constexpr,
-    SCALES_W: gl.constexpr, FORM: gl.constexpr, HALF: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
+    stages: Stages, stage: gl.tensor, layout: gl.constexpr, FORM: gl.constexpr, HALF: gl.constexpr
+) -> gl.tuple:
     """A step's scales: of the half's rows, and of the panels."""
     PANELS: gl.constexpr = FORM.panels
     rows: gl.constexpr = gl.SliceLayout(1, layout)
-    if SCALES_X:
+    if FORM.scales_x:
         of_rows = stages.x_scales.index(stage).slice(HALF * HALF_ROWS, HALF_ROWS).load(rows)
     else:
         of_rows = gl.full([HALF_ROWS], 1.0, gl.float32, rows)
     every_thread: gl.constexpr = gl.BlockedLayout([PANELS], [32], [4], [0])
-    if SCALES_W:
+    if FORM.scales_w:
         return of_rows, stages.w_scales.index(stage).load(every_thread)
     else:
         return of_rows, gl.full([PANELS], 1.0, gl.float32, every_thread)

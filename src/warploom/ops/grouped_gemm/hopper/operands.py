@@ -14,6 +14,7 @@ HALF_ROWS = gl.constexpr(64)  # Of x: what one warpgroup multiplies.
 PANEL = gl.constexpr(128)  # Weight rows that are copied together, and share a block scale.
 STEP_BYTES = gl.constexpr(128)  # Of each row, along K.
 FIELDS = gl.constexpr(8)
+ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 _UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
@@ -37,6 +38,11 @@ class Sizes(NamedTuple):
     splits: Any
 
 
+class Claims(NamedTuple):
+    are_made: Any  # If not, programs take tiles in turn, and the counter is not touched.
+    counter: Any
+
+
 class Finish(NamedTuple):
     """What is applied to finished sums. Each may be None."""
 
@@ -52,10 +58,24 @@ class Form:
     halves: int
     panels: int
     stages: int
+    burst: int
     groups: int  # A power of two, and no less than their count.
+    gathers: bool
+    scales_x: bool
+    scales_w: bool  # By panel. Scales of the weights' rows are applied at the end.
+    fetched_steps: int  # Of x's scales in the loader's registers, or 0: see `scaling`.
     gated: bool
     computes_scale: bool
-    v: int = 0
+
+    @property
+    def threads_copy(self) -> bool:
+        """Whether the loader's threads make asynchronous copies of their own."""
+        return self.gathers or ((self.scales_x or self.scales_w) and not self.fetched_steps)
+
+    @property
+    def arrivals(self) -> int:
+        """The signals that fill a stage: TMA's, each copying thread's, and one for plain stores."""
+        return 1 + 128 * self.threads_copy + bool(self.fetched_steps)
 
     @property
     def columns(self) -> int:
@@ -83,16 +103,15 @@ def view_of(x: Tensor | None) -> View | None:
 
 @gluon.jit
 def allocate_stages(
-    dtype: gl.constexpr, out: tma.tensor_descriptor | None, ARRIVALS: gl.constexpr,
-    FORM: gl.constexpr,
-) -> Stages:  # fmt: skip
+    dtype: gl.constexpr, out: tma.tensor_descriptor | None, FORM: gl.constexpr
+) -> Stages:
     DEPTH: gl.constexpr = STEP_BYTES * 8 // dtype.primitive_bitwidth
     STAGES: gl.constexpr = FORM.stages
     HALVES: gl.constexpr = FORM.halves
     PANELS: gl.constexpr = FORM.panels
     weights = _allocate(dtype, STAGES * PANELS, PANEL, DEPTH)
     return Stages(
-        make_ring(weights, STAGES, HALVES, ARRIVALS),
+        make_ring(weights, STAGES, HALVES, FORM.arrivals),
         _allocate(dtype, STAGES * HALVES, HALF_ROWS, DEPTH),
         gl.allocate_shared_memory(gl.float32, [STAGES, HALVES * HALF_ROWS], _UNSWIZZLED),
         gl.allocate_shared_memory(gl.float32, [STAGES, PANELS], _UNSWIZZLED),

@@ -14,8 +14,8 @@ from warploom.ops.grouped_gemm.hopper.operands import HALF_ROWS, PANEL, STEP_BYT
 from warploom.ops.grouped_gemm.product import Product
 
 WIDE = Tiles(halves=2, panels=2, stages=4)
-MEDIUM = Tiles(halves=2, panels=1, stages=5, v=1)
-SKINNY = Tiles(halves=1, panels=1, stages=8, v=1)
+MEDIUM = Tiles(halves=2, panels=1, stages=5, burst=2)
+SKINNY = Tiles(halves=1, panels=1, stages=8, burst=2)
 SHALLOW = Tiles(halves=1, panels=1, stages=4, programs=2)  # One stores while the other loads.
 
 _STEP_TIMES = {WIDE: 1.0, MEDIUM: 0.56, SKINNY: 0.4}

@@ -1,7 +1,8 @@
 """Which tiles there are, from the groups' sizes on the device, and how a program hands them on.
 
 A group is cut into *blocks* of rows, and each block into tiles: one for each range of columns and
-each *split* of K. Tiles are numbered group by group, and programs take them in turn.
+each *split* of K. Tiles are numbered group by group. Programs take them in turn, or each claims the
+next from a counter.
 """
 
 from typing import Any, NamedTuple
@@ -9,13 +10,19 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from warploom.ops.grouped_gemm.hopper.operands import FIELDS, HALF_ROWS, Groups, Sizes
+from warploom.ops.grouped_gemm.hopper.operands import (
+    FIELDS,
+    HALF_ROWS,
+    ONE_EACH,
+    Claims,
+    Groups,
+    Sizes,
+)
 from warploom.primitives.gpu.ring import Ring, publish, release, wait_empty, wait_full
 from warploom.runtime.renames import barrier
 
 # Numbers run down a band of this many blocks first, so that tiles that run together share L2 lines.
 _BAND = gl.constexpr(16)
-_ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 _EVERY_THREAD = gl.constexpr(gl.BlockedLayout([FIELDS], [32], [4], [0]))
 
 
@@ -63,17 +70,13 @@ def tiles_a_block(sizes: Sizes, FORM: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def claim(counter: gl.tensor, claims: gl.tensor) -> gl.tensor:
-    """Starts to count one more tile as taken. Nothing waits for that until `next_number`."""
-    thread = gl.arange(0, 128, _ONE_EACH)
-    return gl.atomic_add(counter + thread * 0, thread * 0 + 1, claims & (thread == 0), "relaxed")
-
-
-@gluon.jit
-def next_number(number: gl.tensor, claimed: gl.tensor, claims: gl.tensor) -> gl.tensor:
-    """The tile after `number`, less the count of programs: each starts with a tile of its own."""
-    taken = gl.sum(gl.where(gl.arange(0, 128, _ONE_EACH) == 0, claimed, 0), 0)
-    return gl.where(claims, taken, number)
+def claim(number: gl.tensor, claims: Claims) -> gl.tensor:
+    """The tile to do after `number`. Each program starts with its own number."""
+    thread = gl.arange(0, 128, ONE_EACH)
+    asks = claims.are_made & (thread == 0)
+    taken = gl.atomic_add(claims.counter + thread * 0, thread * 0 + 1, asks, "relaxed")
+    taken = gl.sum(gl.where(asks, taken, 0), 0)
+    return gl.num_programs(0) + gl.where(claims.are_made, taken, number)
 
 
 @gluon.jit
@@ -110,7 +113,7 @@ def _divmod(a: gl.tensor, b: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def post(ring: Ring, turn: gl.tensor, tile: Tile) -> None:
-    index = gl.arange(0, FIELDS, _ONE_EACH)
+    index = gl.arange(0, FIELDS, ONE_EACH)
     fields = index * 0
     for at in gl.static_range(len(tile)):
         fields = gl.where(index == at, tile[at], fields)
