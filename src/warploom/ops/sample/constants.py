@@ -5,11 +5,6 @@ output number t + 1, whose top 31 bits give `u = (bits + 0.5) / 2 ** 31`, and fr
 value `-log(-log(1 - u))`. Winners have a small u, which is where a float32 is finest.
 """
 
-# SplitMix64's increment and multipliers, as signed 64-bit integers.
-GOLDEN = 0x9E3779B97F4A7C15 - 2**64
-MIX_1 = 0xBF58476D1CE4E5B9 - 2**64
-MIX_2 = 0x94D049BB133111EB - 2**64
-
 MAX_UNIFORM = 1 - 2**-24  # The last float32 below 1.
 MAX_SCORE = 1e38  # Stands in for +inf, whose differences are NaN.
 GREEDY_BELOW = 1e-6

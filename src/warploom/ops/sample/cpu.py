@@ -10,15 +10,8 @@ import torch
 from numba.cpython.unsafe.numbers import leading_zeros
 from torch import Tensor
 
-from warploom.ops.sample.constants import (
-    GOLDEN,
-    GREEDY_BELOW,
-    MAX_SCORE,
-    MAX_UNIFORM,
-    MIX_1,
-    MIX_2,
-    UNIT_MASS,
-)
+from warploom.ops.sample.constants import GREEDY_BELOW, MAX_SCORE, MAX_UNIFORM, UNIT_MASS
+from warploom.primitives.cpu.splitmix import mix, shift_right
 from warploom.primitives.cpu.vector import (
     LANES,
     LOG2_E,
@@ -29,6 +22,7 @@ from warploom.primitives.cpu.vector import (
     splat,
     store,
 )
+from warploom.primitives.splitmix import GOLDEN
 from warploom.runtime.cpu.compiler import cpu_function
 from warploom.runtime.cpu.kernel import CpuKernel
 from warploom.runtime.cpu.pointer import Pointer
@@ -84,10 +78,10 @@ def _sample(
 
         stream = 0
         if seeds is not None:
-            stream = _mix(seeds[row])
+            stream = mix(seeds[row])
         if offsets is not None:
             stream += offsets[row]
-        stream, noise_at = _mix(stream), row * noise_stride
+        stream, noise_at = mix(stream), row * noise_stride
         floor = np.float32(-math.inf)
         if 0 < top_k[row] < vocabulary:
             floor = _kth_largest(scores, vocabulary, top_k[row])
@@ -127,11 +121,11 @@ def _best_ahead(
         if noise is not None:
             gumbel = noise[noise_at + token]
         else:
-            word = _mix(stream + (token + 1) * GOLDEN)
+            word = mix(stream + (token + 1) * GOLDEN)
             # The noise is at most -log(u), which rules out nearly every token without a logarithm.
             if score + (leading_zeros(word) + 1) * (1 / LOG2_E) < best:
                 continue
-            uniform = min((_shift_right(word, 33) + 0.5) / 2**31, MAX_UNIFORM)
+            uniform = min((shift_right(word, 33) + 0.5) / 2**31, MAX_UNIFORM)
             gumbel = np.float32(-math.log(-math.log1p(-uniform)))
         if (score + gumbel > best or winner < 0) and _is_ahead(score, token, bar, bar_token):
             best, winner = score + gumbel, token
@@ -157,15 +151,3 @@ def _kth_largest(scores: Pointer, count: int, k: int) -> float:
 def _from_order(order: int) -> np.float32:
     magnitude = np.int32(abs(order)).view(np.float32)
     return -magnitude if order < 0 else magnitude
-
-
-@cpu_function
-def _mix(z: int) -> int:
-    z = (z ^ _shift_right(z, 30)) * MIX_1
-    z = (z ^ _shift_right(z, 27)) * MIX_2
-    return z ^ _shift_right(z, 31)
-
-
-@cpu_function
-def _shift_right(z: int, bits: int) -> np.int64:
-    return np.int64(np.uint64(z) >> np.uint64(bits))

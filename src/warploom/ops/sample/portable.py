@@ -17,10 +17,9 @@ from torch import Tensor
 
 from warploom.ops.sample import constants
 from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.primitives.gpu.splitmix import GOLDEN, mix
 from warploom.runtime.gpu_kernel import gpu_kernel
 
-_GOLDEN = tl.constexpr(constants.GOLDEN % 2**64)
-_MIX_1, _MIX_2 = tl.constexpr(constants.MIX_1 % 2**64), tl.constexpr(constants.MIX_2 % 2**64)
 _MAX_UNIFORM, _MAX_SCORE = tl.constexpr(constants.MAX_UNIFORM), tl.constexpr(constants.MAX_SCORE)
 _GREEDY_BELOW, _UNIT_MASS = tl.constexpr(constants.GREEDY_BELOW), tl.constexpr(constants.UNIT_MASS)
 _NOBODY = tl.constexpr(-(2**63))  # Below every entry of `_race`.
@@ -76,10 +75,10 @@ def _summarize(
     divisor, factor = tl.load(temperature + row), tl.load(penalty + row)
     greedy = divisor < _GREEDY_BELOW
     if seeds is not None:
-        stream = _mix(tl.load(seeds + row).to(tl.int64).to(tl.uint64))
+        stream = mix(tl.load(seeds + row).to(tl.int64).to(tl.uint64))
         if offsets is not None:
             stream += tl.load(offsets + row).to(tl.int64).to(tl.uint64)
-        stream = _mix(stream)
+        stream = mix(stream)
 
     top = tl.full([_GROUPS], -float("inf"), tl.float32)
     mass = tl.zeros([_GROUPS], tl.float32)
@@ -275,14 +274,7 @@ def _mass(score: tl.tensor, peak: tl.tensor, counted: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _gumbel(stream: tl.tensor, token: tl.tensor) -> tl.tensor:
-    bits = (_mix(stream + (token + 1).to(tl.uint64) * _GOLDEN) >> 33).to(tl.int32)
+    bits = (mix(stream + (token + 1).to(tl.uint64) * GOLDEN) >> 33).to(tl.int32)
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-31, _MAX_UNIFORM)
     series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))  # -log(1 - u)
     return -tl.log(tl.where(u < 1 / 16, series, -tl.log(1 - u)))
-
-
-@triton.jit
-def _mix(z: tl.tensor) -> tl.tensor:
-    z = (z ^ (z >> 30)) * _MIX_1
-    z = (z ^ (z >> 27)) * _MIX_2
-    return z ^ (z >> 31)

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from warploom.ops.sample.constants import GOLDEN, GREEDY_BELOW, MAX_SCORE, MAX_UNIFORM, MIX_1, MIX_2
+from warploom.ops.sample.constants import GREEDY_BELOW, MAX_SCORE, MAX_UNIFORM
 from warploom.primitives.reference import widen
+from warploom.primitives.splitmix import GOLDEN, mix, shift_right
 
 
 def run(
@@ -36,19 +37,8 @@ def run(
 
 
 def gumbel_noise(seeds: Tensor, offsets: Tensor | None, vocabulary: int) -> Tensor:
-    start = _mix(_mix(seeds.long()) + (0 if offsets is None else offsets))
+    start = mix(mix(seeds.long()) + (0 if offsets is None else offsets))
     steps = torch.arange(1, vocabulary + 1, device=seeds.device)
-    bits = _shift_right(_mix(start[:, None] + steps * GOLDEN), 33)
+    bits = shift_right(mix(start[:, None] + steps * GOLDEN), 33)
     uniform = ((bits.double() + 0.5) / 2**31).clamp(max=MAX_UNIFORM)
     return -torch.log(-torch.log1p(-uniform)).float()
-
-
-def _mix(z: Tensor) -> Tensor:
-    z = (z ^ _shift_right(z, 30)) * MIX_1
-    z = (z ^ _shift_right(z, 27)) * MIX_2
-    return z ^ _shift_right(z, 31)
-
-
-def _shift_right(z: Tensor, bits: int) -> Tensor:
-    """As if z were unsigned."""
-    return (z >> bits) & ((1 << (64 - bits)) - 1)
