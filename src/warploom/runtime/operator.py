@@ -25,7 +25,8 @@ class Operator:
     A backend is a module beside the reference, named after the backend and imported on first
     use. Its `run` takes the reference's arguments and fills the tensors named in `writes`. An
     optional `declines`, with the same arguments, returns the reason why it cannot. The first
-    argument decides device and dtype.
+    argument decides device and dtype. If the reference has another name, such as `backward`, it
+    is a second operator of the same package, and the backends' functions have that name too.
 
     `check_values` also takes those arguments, and checks the indices in them. It runs on the CPU
     always, and on a GPU, where it has to wait for the device, under WARPLOOM_CHECK=1.
@@ -40,7 +41,9 @@ class Operator:
     ) -> None:
         self._package = reference.__module__.rpartition(".")[0]
         self._check_values = check_values
-        self.name = name = self._package.rpartition(".")[2]
+        self._function = reference.__name__
+        suffix = "" if self._function == "run" else f"_{self._function}"
+        self.name = name = self._package.rpartition(".")[2] + suffix
         OPERATORS[name] = self
 
         _LIBRARY.define(name + torch.library.infer_schema(reference, mutates_args=writes))
@@ -77,15 +80,15 @@ class Operator:
         if self._check_values is not None and _should_check_values(device):
             self._check_values(*args)
         module = _backend_module(self._package, backend)
-        assert module is not None
+        run = getattr(module, self._function)
         if backend == "reference":
             with torch.no_grad():
-                module.run(*args)
+                run(*args)
         elif device.type == "cuda" and device.index != torch.cuda.current_device():
             with torch.cuda.device(device):  # Triton launches on the current device.
-                module.run(*args)
+                run(*args)
         else:
-            module.run(*args)
+            run(*args)
 
 
 @functools.cache
