@@ -16,6 +16,7 @@ from warploom.ops.rope_store_kv import rope_store_kv
 from warploom.ops.route import route
 from warploom.ops.sample import sample
 from warploom.ops.silu_mul import silu_mul
+from warploom.ops.sparse_attention import SparseMask, sparse_attention
 from warploom.runtime.backends import backend
 from warploom.runtime.errors import (
     BackendError,
@@ -34,6 +35,7 @@ __all__ = [
     "InferenceEngine",
     "InputError",
     "SamplingParams",
+    "SparseMask",
     "WarploomError",
     "attention",
     "backend",
@@ -49,4 +51,5 @@ __all__ = [
     "route",
     "sample",
     "silu_mul",
+    "sparse_attention",
 ]

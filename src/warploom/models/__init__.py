@@ -1,1 +1,1 @@
-"""The decoder, and the loaders that fill it from a checkpoint."""
+"""The decoder, and the loaders that fill it from a checkpoint; the graph transformer."""

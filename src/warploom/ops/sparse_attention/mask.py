@@ -1,0 +1,191 @@
+"""The graph that `sparse_attention` runs on, and the checks of what it is made from."""
+
+import functools
+from collections.abc import Callable, Sequence
+from numbers import Integral
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warploom.runtime import backends
+from warploom.runtime.checks import INDICES, check_dtype_and_device
+from warploom.runtime.device import resolve_device
+from warploom.runtime.errors import InputError
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+MAX_COUNT = 2_000_000_000  # Of rows, columns or edges. Kernels step past them in 32 bits.
+
+
+def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`torch.compiler.disable`, without the seconds that importing the compiler takes."""
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(function)(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return call
+
+
+class SparseMask:
+    """Which columns each row attends to. Make one with a `from_` method, and use it many times.
+
+    Edges may come in any order, and a repeated edge counts each time. They are copied, and a mask
+    never changes. Making one on a GPU waits for the device once.
+    """
+
+    def __init__(self, edges: Tensor, shape: tuple[int, int]) -> None:
+        self._edges, self._shape = edges, shape
+
+    @staticmethod
+    @untraced
+    def from_edge_index(edge_index: Tensor, size: int | tuple[int, int]) -> "SparseMask":
+        """As in PyG: each target `edge_index[1, e]` attends to its source `edge_index[0, e]`.
+
+        Args:
+            edge_index: `[2, edges]`, int32 or int64, with any strides. The mask is on its device.
+            size: The number of nodes, or `(sources, targets)`.
+        """
+        edge_index = _as_indices("edge_index", edge_index, leading=(2,))
+        sizes = size if isinstance(size, Sequence) else (size, size)
+        sources, targets = _as_counts("size", sizes, size, "a node count or (sources, targets)")
+        edges = _new_edges(edge_index).copy_(edge_index)
+        mask = SparseMask(edges, (targets, sources))
+        if extremes := mask._lay_out(edge_index.aminmax(dim=1) if mask.num_edges else ()):
+            _check_extremes("edge_index", "sources", extremes[0::2], sources)
+            _check_extremes("edge_index", "targets", extremes[1::2], targets)
+        return mask
+
+    @staticmethod
+    @untraced
+    def from_csr(
+        indptr: Tensor | np.ndarray, indices: Tensor | np.ndarray, shape: tuple[int, int]
+    ) -> "SparseMask":
+        """Row i attends to the columns `indices[indptr[i] : indptr[i + 1]]`.
+
+        Args:
+            indptr: `[rows + 1]`, int32 or int64. It rises from 0 to the length of `indices`.
+            indices: `[edges]`, int32 or int64. The mask is on the device of these two.
+            shape: `(rows, columns)`.
+        """
+        rows, columns = _as_counts("shape", shape, shape, "(rows, columns)")
+        indices = _as_indices("indices", indices)
+        indptr = _as_indices("indptr", indptr, device=indices.device)
+        if len(indptr) != rows + 1:
+            raise InputError(f"indptr: expected shape [{rows + 1}], got {list(indptr.shape)}")
+        edges, count = _new_edges(indices), len(indices)
+        edges[0] = indices
+        numbers = torch.arange(count, dtype=indptr.dtype, device=indptr.device)
+        edges[1] = torch.searchsorted(indptr[1:].contiguous(), numbers, right=True, out_int32=True)
+        falls = indptr[1:] < indptr[:-1]
+        mask = SparseMask(edges, (rows, columns))
+        facts = [indptr[:1], indptr[-1:], falls.sum(0, keepdim=True)]
+        facts += indices.aminmax(dim=0, keepdim=True) if count else ()
+        first, last, has_falls, *extremes = mask._lay_out(facts)
+        if first != 0 or last != count:
+            raise InputError(
+                f"indptr: expected it to run from 0 to {count}, the length of indices, "
+                f"got {first} to {last}"
+            )
+        if has_falls:
+            at = int(falls.nonzero()[0])
+            raise InputError(
+                f"indptr: expected values that never fall, got {int(indptr[at])} "
+                f"and then {int(indptr[at + 1])} at position {at + 1}"
+            )
+        _check_extremes("indices", "columns", extremes, columns)
+        return mask
+
+    @staticmethod
+    @untraced
+    def from_scipy(matrix: Any) -> "SparseMask":
+        """Each stored entry of a SciPy sparse matrix is an edge, whatever its value, 0 included.
+
+        The mask is on the CPU. Its edges are in the order of `matrix.tocoo()`.
+        """
+        if not hasattr(matrix, "tocoo") or len(matrix.shape) != 2:
+            got = f"shape {matrix.shape}" if hasattr(matrix, "tocoo") else type(matrix).__name__
+            raise InputError(f"matrix: expected a SciPy sparse matrix with two axes, got {got}")
+        if matrix.format == "csr":
+            return SparseMask.from_csr(matrix.indptr, matrix.indices, matrix.shape)
+        entries = matrix.tocoo()
+        edge_index = torch.from_numpy(np.stack([entries.col, entries.row]))
+        return SparseMask.from_edge_index(edge_index, matrix.shape[::-1])
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """`(rows, columns)`, which is `(targets, sources)`."""
+        return self._shape
+
+    @property
+    def num_edges(self) -> int:
+        return self._edges.shape[1]
+
+    @property
+    def device(self) -> torch.device:
+        return self._edges.device
+
+    @untraced
+    def to(self, device: str | torch.device) -> "SparseMask":
+        """This mask on another device, or itself if it is there."""
+        device = resolve_device(device)
+        if device == self.device:
+            return self
+        mask = SparseMask(self._edges.to(device), self._shape)
+        mask._lay_out(())
+        return mask
+
+    def __repr__(self) -> str:
+        return f"SparseMask(shape={self.shape}, num_edges={self.num_edges}, device='{self.device}')"
+
+    def _lay_out(self, facts: Sequence[Tensor]) -> list[int]:
+        """Builds what a GPU's forward pass needs. The one wait also fetches `facts`, joined."""
+        is_wanted = "portable" in backends.candidates(self.device)
+        if is_wanted and backends.declines("portable", self.device, torch.float16) is None:
+            from warploom.ops.sparse_attention.portable.windows import prepare  # Imports Triton.
+
+            with torch.cuda.device_of(self._edges):
+                return prepare(self._edges, self._shape, facts)
+        return torch.cat([*facts]).tolist() if facts else []
+
+
+def _as_indices(
+    name: str, indices: object, leading: tuple[int, ...] = (), device: torch.device | None = None
+) -> Tensor:
+    if isinstance(indices, np.ndarray) and indices.dtype.kind in "iuf":
+        indices = torch.from_numpy(np.require(indices, requirements=["C", "W"]))
+    if not isinstance(indices, Tensor) or indices.layout != torch.strided:
+        got = indices.layout if isinstance(indices, Tensor) else type(indices).__name__
+        raise InputError(f"{name}: expected a dense tensor of indices, got {got}")
+    if indices.ndim == 0 or indices.shape[:-1] != leading:
+        expected = ", ".join([*map(str, leading), "length"])
+        raise InputError(f"{name}: expected shape [{expected}], got {list(indices.shape)}")
+    check_dtype_and_device(name, indices, INDICES, device)
+    if indices.shape[-1] > MAX_COUNT:
+        raise InputError(f"{name}: expected a length up to {MAX_COUNT}, got {indices.shape[-1]}")
+    return indices
+
+
+def _as_counts(name: str, pair: Any, given: object, expected: str) -> tuple[int, int]:
+    def is_count(value: Any) -> bool:
+        is_whole = isinstance(value, Integral) and not isinstance(value, bool)
+        return is_whole and 0 <= value <= MAX_COUNT
+
+    if not (isinstance(pair, Sequence) and len(pair) == 2 and all(map(is_count, pair))):
+        raise InputError(f"{name}: expected {expected}, from 0 to {MAX_COUNT}, got {given!r}")
+    return int(pair[0]), int(pair[1])
+
+
+def _new_edges(indices: Tensor) -> Tensor:
+    return torch.empty((2, indices.shape[-1]), dtype=torch.int32, device=indices.device)
+
+
+def _check_extremes(name: str, what: str, extremes: list[int], count: int) -> None:
+    for value in extremes:
+        if not 0 <= value < count:
+            raise InputError(f"{name}: expected {what} from 0 to below {count}, got {value}")

@@ -1,0 +1,70 @@
+"""The forward pass. A program takes one head of one piece, with an online softmax over its steps.
+
+A step gathers the keys and values of its slots, and both products run on tensor cores. If `out`
+is wider than q, it is meant for the backward pass, and the weights are not rounded either.
+"""
+
+import triton.language as tl
+
+from warploom.ops.sparse_attention.portable import tiles
+from warploom.ops.sparse_attention.portable.tiles import LOG2_E
+from warploom.ops.sparse_attention.portable.windows import WINDOW_ROWS
+from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.runtime.gpu_kernel import gpu_kernel
+
+# Weights are at most 1, and float16 drops those under 2 ** -25, of which a hub has enough to
+# matter. This moves them to the top of its range.
+_FLOAT16_LIFT = tl.constexpr(2.0**15)
+
+
+@gpu_kernel("bias", "dropout", "nodes", "heads", "logs", "part_logs")
+def _attend_windows(
+    q: tl.tuple, k: tl.tuple, v: tl.tuple, columns: tl.tensor, bits: tl.tensor, pieces: tl.tensor,
+    numbering: tl.tuple | None, bias: tl.tuple | None, dropout: tl.tuple | None, scale: float,
+    nodes: tl.tensor, heads: tl.tensor, out: tl.tensor, logs: tl.tensor, parts: tl.tensor,
+    part_logs: tl.tensor, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_DV: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
+    PRECISE: tl.constexpr = out.dtype.element_ty == tl.float32
+    LIFT: tl.constexpr = _FLOAT16_LIFT if v[0].dtype.element_ty == tl.float16 else 1.0
+    wait_for_inputs()
+
+    head, row, first, length, part = tiles.find_piece(pieces, heads)
+    if length < 0:
+        return
+    is_row = row < nodes
+    queries = tiles.load_rows(q, row, head, is_row, HEAD_DIM, BLOCK_D)
+    top = tl.full([WINDOW_ROWS], -1e38, tl.float32)  # Finite, so that an empty row makes no NaN.
+    mass = tl.full([WINDOW_ROWS], 0.0, tl.float32)
+    sums = tl.full([WINDOW_ROWS, BLOCK_DV], 0.0, tl.float32)
+    for step in range(0, length, BLOCK_N):
+        slot = first + step + tl.arange(0, BLOCK_N)
+        is_slot = slot < first + length
+        column, is_edge = tiles.load_slots(columns, bits, slot, is_slot)
+        keys = tiles.load_rows(k, column, head, is_slot, HEAD_DIM, BLOCK_D)
+        values = tiles.load_rows(v, column, head, is_slot, VALUE_DIM, BLOCK_DV)
+        if numbering is not None:
+            edge = tiles.number_edges(numbering, bits, slot, is_slot, is_edge)
+
+        scores = tiles.dots(queries, keys) * (scale * LOG2_E)
+        if bias is not None:
+            scores += tiles.load_bias(bias, edge, head, is_edge)
+        scores = tl.where(is_edge, scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        top, mass = new_top, mass * decay + tl.sum(weights, 1)
+        if dropout is not None:
+            weights = tl.where(tiles.is_kept(dropout, edge, heads, head), weights, 0.0)
+        sums = tiles.add_weighted(sums, decay[:, None], weights * LIFT, values, PRECISE)
+
+    is_empty = mass == 0
+    mass = tl.where(is_empty, 1.0, mass)
+    factor = 1 / (mass * LIFT)
+    if dropout is not None:
+        factor *= dropout[2]
+    result = tl.where(is_empty[:, None], 0.0, sums * factor[:, None])
+    tiles.store_rows(result, out, parts, part, row, is_row, heads, head, VALUE_DIM)
+    if part < 0:
+        tl.store(logs + row.to(tl.int64) * heads + head, top + tl.log2(mass), is_row)
+    else:
+        tl.store(part_logs + tiles.part_rows(part, heads, head), top + tl.log2(mass), is_row)

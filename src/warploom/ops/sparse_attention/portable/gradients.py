@@ -1,0 +1,133 @@
+"""The backward pass, in two kernels that each compute the weights again from the saved logs.
+
+A score's gradient is `weight * (the weight's gradient - the row's mean of those)`. The first kernel
+takes the mask's pieces, and sums over a row's edges for q. The second takes the transposed mask's,
+and sums over a column's edges for k and v. Nothing is added atomically.
+"""
+
+import triton
+import triton.language as tl
+
+from warploom.ops.sparse_attention.portable import tiles
+from warploom.ops.sparse_attention.portable.tiles import LOG2_E
+from warploom.ops.sparse_attention.portable.windows import WINDOW_ROWS
+from warploom.primitives.gpu.arithmetic import store_narrow, widen
+from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.runtime.gpu_kernel import gpu_kernel
+
+_VARYING = ("bias", "dropout", "nodes", "heads", "logs", "means")
+_FLOAT16_TOP, _SMALLEST_UNIT = tl.constexpr(2.0**15), tl.constexpr(2.0**-100)
+
+
+@gpu_kernel(*_VARYING, "bias_grad")
+def _row_gradients(
+    q: tl.tuple, k: tl.tuple, v: tl.tuple, columns: tl.tensor, bits: tl.tensor, pieces: tl.tensor,
+    numbering: tl.tuple | None, bias: tl.tuple | None, dropout: tl.tuple | None, scale: float,
+    nodes: tl.tensor, heads: tl.tensor, out_grad: tl.tuple, logs: tl.tensor, means: tl.tensor,
+    out: tl.tuple, q_grad: tl.tensor, parts: tl.tensor, bias_grad: tl.tensor | None,
+    HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
+    """Also fills `means`. The pieces of a cut window all write the same values there."""
+    wait_for_inputs()
+
+    head, row, first, length, part = tiles.find_piece(pieces, heads)
+    if length < 0:
+        return
+    is_row, at = row < nodes, row.to(tl.int64) * heads + head
+    queries = tiles.load_rows(q, row, head, is_row, HEAD_DIM, BLOCK_D)
+    upstream = tiles.load_rows(out_grad, row, head, is_row, VALUE_DIM, BLOCK_DV)
+    mean = tl.sum(widen(upstream) * tiles.load_rows(out, row, head, is_row, VALUE_DIM, BLOCK_DV), 1)
+    tl.store(means + at, mean, is_row)
+    log = tl.load(logs + at, is_row, other=0.0)
+    sums, unit = _start_sums(BLOCK_D, queries.dtype)
+    for step in range(0, length, BLOCK_N):
+        slot = first + step + tl.arange(0, BLOCK_N)
+        is_slot = slot < first + length
+        column, is_edge = tiles.load_slots(columns, bits, slot, is_slot)
+        keys = tiles.load_rows(k, column, head, is_slot, HEAD_DIM, BLOCK_D)
+        values = tiles.load_rows(v, column, head, is_slot, VALUE_DIM, BLOCK_DV)
+        if numbering is not None:
+            edge = tiles.number_edges(numbering, bits, slot, is_slot, is_edge)
+
+        scores = tiles.dots(queries, keys) * (scale * LOG2_E)
+        if bias is not None:
+            scores += tiles.load_bias(bias, edge, head, is_edge)
+        grads = tiles.dots(upstream, values)
+        if dropout is not None:
+            grads *= tl.where(tiles.is_kept(dropout, edge, heads, head), dropout[2], 0.0)
+        grads = tl.where(is_edge, tl.exp2(scores - log[:, None]) * (grads - mean[:, None]), 0.0)
+        if bias_grad is not None:
+            store_narrow(bias_grad + edge * heads + head, grads, is_edge)
+        sums, unit = _accumulate(sums, unit, grads, keys)
+    tiles.store_rows(sums * (unit * scale), q_grad, parts, part, row, is_row, heads, head, HEAD_DIM)
+
+
+@gpu_kernel(*_VARYING)
+def _column_gradients(
+    q: tl.tuple, k: tl.tuple, v: tl.tuple, rows: tl.tensor, bits: tl.tensor, pieces: tl.tensor,
+    numbering: tl.tuple | None, bias: tl.tuple | None, dropout: tl.tuple | None, scale: float,
+    nodes: tl.tensor, heads: tl.tensor, out_grad: tl.tuple, logs: tl.tensor, means: tl.tensor,
+    k_grad: tl.tensor, k_parts: tl.tensor, v_grad: tl.tensor, v_parts: tl.tensor,
+    HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
+    """Its tiles are transposed: 16 keys by a step's queries."""
+    wait_for_inputs()
+
+    head, column, first, length, part = tiles.find_piece(pieces, heads)
+    if length < 0:
+        return
+    is_column = column < nodes
+    keys = tiles.load_rows(k, column, head, is_column, HEAD_DIM, BLOCK_D)
+    values = tiles.load_rows(v, column, head, is_column, VALUE_DIM, BLOCK_DV)
+    k_sums, k_unit = _start_sums(BLOCK_D, keys.dtype)
+    v_sums, v_unit = _start_sums(BLOCK_DV, keys.dtype)
+    for step in range(0, length, BLOCK_N):
+        slot = first + step + tl.arange(0, BLOCK_N)
+        is_slot = slot < first + length
+        row, is_edge = tiles.load_slots(rows, bits, slot, is_slot)
+        queries = tiles.load_rows(q, row, head, is_slot, HEAD_DIM, BLOCK_D)
+        upstream = tiles.load_rows(out_grad, row, head, is_slot, VALUE_DIM, BLOCK_DV)
+        at = row.to(tl.int64) * heads + head
+        log, mean = tl.load(logs + at, is_slot, other=0.0), tl.load(means + at, is_slot, other=0.0)
+        if numbering is not None:
+            edge = tiles.number_edges(numbering, bits, slot, is_slot, is_edge)
+
+        scores = tiles.dots(keys, queries) * (scale * LOG2_E)
+        if bias is not None:
+            scores += tiles.load_bias(bias, edge, head, is_edge)
+        weights = tl.where(is_edge, tl.exp2(scores - log[None, :]), 0.0)
+        kept, grads = weights, tiles.dots(values, upstream)
+        if dropout is not None:
+            factors = tl.where(tiles.is_kept(dropout, edge, heads, head), dropout[2], 0.0)
+            kept, grads = weights * factors, grads * factors
+        grads = tl.where(is_edge, weights * (grads - mean[None, :]), 0.0)
+        v_sums, v_unit = _accumulate(v_sums, v_unit, kept, upstream)
+        k_sums, k_unit = _accumulate(k_sums, k_unit, grads, queries)
+    k_sums, v_sums = k_sums * (k_unit * scale), v_sums * v_unit
+    tiles.store_rows(k_sums, k_grad, k_parts, part, column, is_column, heads, head, HEAD_DIM)
+    tiles.store_rows(v_sums, v_grad, v_parts, part, column, is_column, heads, head, VALUE_DIM)
+
+
+@triton.jit
+def _start_sums(BLOCK: tl.constexpr, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Sums of 0, and the unit in which each row of them counts."""
+    UNIT: tl.constexpr = _SMALLEST_UNIT if dtype == tl.float16 else 1.0
+    sums = tl.full([WINDOW_ROWS, BLOCK], 0.0, tl.float32)
+    return sums, tl.full([WINDOW_ROWS, 1], UNIT, tl.float32)
+
+
+@triton.jit
+def _accumulate(
+    sums: tl.tensor, unit: tl.tensor, weights: tl.tensor, gathered: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Adds weights @ gathered. Gradients have any size, so for float16 the unit follows them."""
+    if gathered.dtype == tl.float16:
+        needed = tl.max(tl.abs(weights), 1, keep_dims=True) / _FLOAT16_TOP
+        new_unit = tl.maximum(unit, needed)
+        inverse = 1 / new_unit
+        decay = tl.where(new_unit == unit, 1.0, unit * inverse)
+        return tiles.add_weighted(sums, decay, weights * inverse, gathered, True), new_unit
+    else:
+        return tiles.add_weighted(sums, 1.0, weights, gathered, True), unit

@@ -1,0 +1,78 @@
+"""`sparse_attention` in plain PyTorch, edge by edge."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from warploom.ops.sparse_attention.call import DROPOUT_BITS, Call
+from warploom.primitives.reference import widen
+from warploom.primitives.splitmix import GOLDEN, mix, shift_right
+
+_CHUNK = 2**14  # Edges whose features are gathered at once.
+
+
+def run(
+    q: Tensor, k: Tensor, v: Tensor, edges: Tensor, bias: Tensor | None, seed: Tensor | None,
+    scale: float, dropout: float, out: Tensor, logs: Tensor,
+) -> None:  # fmt: skip
+    call = Call(q, k, v, edges, bias, seed, scale, dropout, out, logs)
+    columns, rows = edges.long()
+    weights, log_sums = _softmax(call, rows, columns)
+    out.copy_(_weighted_sums(weights * _dropout_factors(call), v, columns, rows, len(q)))
+    logs.copy_(log_sums / math.log(2))
+
+
+def backward(
+    q: Tensor, k: Tensor, v: Tensor, edges: Tensor, bias: Tensor | None, seed: Tensor | None,
+    scale: float, dropout: float, out: Tensor, logs: Tensor, out_grad: Tensor,
+    q_grad: Tensor, k_grad: Tensor, v_grad: Tensor, bias_grad: Tensor | None,
+) -> None:  # fmt: skip
+    call = Call(q, k, v, edges, bias, seed, scale, dropout, out, logs)
+    columns, rows = edges.long()
+    weights, factors = _softmax(call, rows, columns)[0], _dropout_factors(call)
+    weight_grads = _dots(out_grad, rows, v, columns) * factors
+    means = (widen(out_grad) * out).sum(-1)  # Of a row's weight gradients, under its weights.
+    score_grads = weights * (weight_grads - means[rows])
+    q_grad.copy_(_weighted_sums(score_grads * scale, k, columns, rows, len(q)))
+    k_grad.copy_(_weighted_sums(score_grads * scale, q, rows, columns, len(k)))
+    v_grad.copy_(_weighted_sums(weights * factors, out_grad, rows, columns, len(k)))
+    if bias_grad is not None:
+        bias_grad.copy_(score_grads)
+
+
+def _softmax(call: Call, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights `[edges, heads]`, and the log of each row's sum."""
+    scores = _dots(call.q, rows, call.k, columns) * call.scale
+    if call.bias is not None:
+        scores += call.bias
+    tops = scores.new_full(call.logs.shape, -1e38)  # Finite, so that an empty row makes no NaN.
+    tops.scatter_reduce_(0, rows[:, None].expand_as(scores), scores, "amax")
+    weights = (scores - tops[rows]).exp()
+    masses = torch.zeros_like(tops).index_add_(0, rows, weights)
+    masses = masses.masked_fill(masses == 0, 1.0)
+    return weights / masses[rows], tops + masses.log()
+
+
+def _dropout_factors(call: Call) -> Tensor | float:
+    if call.seed is None:
+        return 1.0
+    shape = (call.edges.shape[1], call.q.shape[1])
+    numbers = torch.arange(math.prod(shape), device=call.q.device).view(shape)
+    draws = shift_right(mix(call.seed + numbers * GOLDEN), 64 - DROPOUT_BITS)
+    return (draws >= call.threshold).to(call.logs.dtype) * call.gain
+
+
+def _dots(a: Tensor, a_nodes: Tensor, b: Tensor, b_nodes: Tensor) -> Tensor:
+    chunks = zip(a_nodes.split(_CHUNK), b_nodes.split(_CHUNK), strict=True)
+    return torch.cat([(widen(a[i]) * widen(b[j])).sum(-1) for i, j in chunks])
+
+
+def _weighted_sums(
+    weights: Tensor, x: Tensor, sources: Tensor, targets: Tensor, count: int
+) -> Tensor:
+    sums = weights.new_zeros((count, *x.shape[1:]))
+    for start in range(0, len(weights), _CHUNK):
+        chunk = slice(start, start + _CHUNK)
+        sums.index_add_(0, targets[chunk], weights[chunk, :, None] * x[sources[chunk]])
+    return sums
