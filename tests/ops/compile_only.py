@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import warploom
-from tests.ops import attention_cases, cases, fp8_cases, gemm_cases, lengths
+from tests.ops import attention_cases, cases, fp8_cases, gemm_cases, lengths, sparse_cases
 from tests.ops.harness import Target
 from warploom.ops.linear import router
 from warploom.primitives.gpu import arithmetic
@@ -78,6 +78,23 @@ def compile_hopper_products(target, kernels):
     return counts[-1] - counts[0]
 
 
+def compile_sparse(target, kernels, capability):
+    """Training with every option, on graphs of all kinds. Returns what compiled late."""
+    # Below sm_90, the form that takes the most shared memory.
+    t, dim = (target, 64) if capability >= 90 else (target._replace(dtype=torch.float32), 256)
+    counts = []
+    for edges, heads in sparse_cases.graphs_of_all_kinds():
+        kwargs = sparse_cases.inputs(t, edges, heads, dim, bias=t.dtype, dropout=0.1)
+        sparse_cases.step(t, edges.mask(t), kwargs)
+        counts.append(len(kernels))
+    if capability >= 90:
+        half, edges = target._replace(dtype=torch.float16), sparse_cases.scattered(5, 5, 9)
+        kwargs = sparse_cases.inputs(half, edges, 1, 32)
+        sparse_cases.step(half, edges.mask(half), kwargs)
+        half(warploom.sparse_attention, mask=edges.mask(half), **kwargs)
+    return counts[-1] - counts[0]
+
+
 def main(kernels, capability):
     target = Target("portable", "cpu", torch.bfloat16)
     late = lengths.count_late_compilations(target, lambda: len(kernels), fp8=capability >= 89)
@@ -96,6 +113,7 @@ def main(kernels, capability):
     wide = target._replace(dtype=torch.float32)
     wide(warploom.linear, **cases.linear(wide, 1, 64, 64))
     wide(warploom.attention, **cases.dense(wide, 1, 1, 1, head_dim=256))
+    late += compile_sparse(target, kernels, capability)
 
     if capability == 90:
         hopper = target._replace(backend="hopper")

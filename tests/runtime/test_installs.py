@@ -22,7 +22,8 @@ import sys
 sys.modules["triton"] = None
 import torch, warploom
 warploom.LLM
-assert "numba" not in sys.modules and "transformers" not in sys.modules
+import warploom.integrations.pyg
+assert not {"numba", "transformers", "scipy", "torch_geometric"} & sys.modules.keys()
 print(warploom.linear(torch.ones(1, 3), torch.ones(2, 3)).tolist())
 """
     assert python("-c", program).strip() == "[[3.0, 3.0]]"
