@@ -16,8 +16,8 @@ from benchmarks import timer
 class Report:
     """Collects rows, prints each as it comes, and keeps `results/<name>-<device>.json` current."""
 
-    def __init__(self, name, description, unit="us"):
-        parser = argparse.ArgumentParser(description=description)
+    def __init__(self, name, description, unit="us", parents=()):
+        parser = argparse.ArgumentParser(description=description, parents=parents)
         default = "cuda" if torch.cuda.is_available() else "cpu"
         parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
         parser.add_argument("--threads", type=int, default=2, help="CPU threads of all contenders")
