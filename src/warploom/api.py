@@ -17,6 +17,7 @@ from warploom.ops.rope_store_kv import rope_store_kv
 from warploom.ops.route import route
 from warploom.ops.sample import sample
 from warploom.ops.silu_mul import silu_mul
+from warploom.ops.sparse_attention import SparseMask, sparse_attention
 from warploom.runtime.backends import backend
 from warploom.runtime.errors import (
     BackendError,
@@ -35,6 +36,7 @@ __all__ = [
     "InferenceEngine",
     "InputError",
     "SamplingParams",
+    "SparseMask",
     "WarploomError",
     "attention",
     "backend",
@@ -51,4 +53,5 @@ __all__ = [
     "route",
     "sample",
     "silu_mul",
+    "sparse_attention",
 ]

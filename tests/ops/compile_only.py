@@ -12,7 +12,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import warploom
-from tests.ops import attention_cases, block_mask_cases, cases, fp8_cases, gemm_cases, lengths
+from tests.ops import (
+    attention_cases,
+    block_mask_cases,
+    cases,
+    fp8_cases,
+    gemm_cases,
+    lengths,
+    sparse_cases,
+)
 from tests.ops.harness import Target
 from warploom.ops.linear import router
 from warploom.primitives.gpu import arithmetic
@@ -55,13 +63,15 @@ def pretend(capability):
 
 
 def compile_hopper(target, kernels):
-    """The two forms that take the most shared memory. Returns what new lengths then compiled."""
+    """The forms that take the most shared memory, and a mask. Returns what compiled late."""
     forms = [{}, {"k": "token", "v": "token", "softcap": 2.0, "sinks": torch.float32}]
     counts = []
     for q_lens, kv_lens in (([1], [5]), ([3, 3], [64, 16]), ([9], [9]), ([200, 1, 0], [300, 1, 7])):
         for form in forms:
             kwargs = attention_cases.paged_with(target, q_lens, kv_lens, **form)
             target(warploom.paged_attention, **kwargs)
+        masked = block_mask_cases.paged_masked(target, q_lens, kv_lens, page_size=64)
+        target(warploom.paged_attention, **masked)
         counts.append(len(kernels))
     return counts[-1] - counts[0]
 
@@ -88,6 +98,23 @@ def compile_block_masks(target, kernels):
     return counts[-1] - counts[0]
 
 
+def compile_sparse(target, kernels, capability):
+    """Training with every option, on graphs of all kinds. Returns what compiled late."""
+    # Below sm_90, the form that takes the most shared memory.
+    t, dim = (target, 64) if capability >= 90 else (target._replace(dtype=torch.float32), 256)
+    counts = []
+    for edges, heads in sparse_cases.graphs_of_all_kinds():
+        kwargs = sparse_cases.inputs(t, edges, heads, dim, bias=t.dtype, dropout=0.1)
+        sparse_cases.step(t, edges.mask(t), kwargs)
+        counts.append(len(kernels))
+    if capability >= 90:
+        half, edges = target._replace(dtype=torch.float16), sparse_cases.scattered(5, 5, 9)
+        kwargs = sparse_cases.inputs(half, edges, 1, 32)
+        sparse_cases.step(half, edges.mask(half), kwargs)
+        half(warploom.sparse_attention, mask=edges.mask(half), **kwargs)
+    return counts[-1] - counts[0]
+
+
 def main(kernels, capability):
     target = Target("portable", "cpu", torch.bfloat16)
     late = lengths.count_late_compilations(target, lambda: len(kernels), fp8=capability >= 89)
@@ -107,6 +134,7 @@ def main(kernels, capability):
     wide = target._replace(dtype=torch.float32)
     wide(warploom.linear, **cases.linear(wide, 1, 64, 64))
     wide(warploom.attention, **cases.dense(wide, 1, 1, 1, head_dim=256))
+    late += compile_sparse(target, kernels, capability)
 
     if capability == 90:
         hopper = target._replace(backend="hopper")
