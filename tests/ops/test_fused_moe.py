@@ -87,8 +87,7 @@ def test_a_float_x_is_quantised_first(given, w, granularity, target):
     kwargs = cases.fused_moe(target, (2, 1), 1, 1, 144, 16, True, given, w) | {"out": None}
     x = target.randn(2, 1, 144)
     actual = target(warploom.fused_moe, **kwargs | {"x": x})
-    quantizer = target._replace(backend=target.backend.replace("hopper", "portable"))
-    stored, scale = quantizer(warploom.quantize_fp8, x, granularity, scale=kwargs["x_scale"])
+    stored, scale = target(warploom.quantize_fp8, x, granularity, scale=kwargs["x_scale"])
     expected = target(warploom.fused_moe, **kwargs | {"x": stored, "x_scale": scale})
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
