@@ -56,11 +56,11 @@ def _load_steps(
     if FORM.gathers:
         row = gl.arange(0, HALF_ROWS, gl.SliceLayout(1, _pieces(weight.block_shape[2])))
         sources = (_source(groups, tile, row), _source(groups, tile, row + HALF_ROWS))
-    if FORM.scales_x:
+    if x_scale is not None:
         source = _source(groups, tile, gl.arange(0, FORM.halves * HALF_ROWS, ONE_EACH))
         pointers = x_scale.pointer + source.to(gl.int64) * x_scale.strides[0]
         of_x = scaling.open_scales(pointers, x_scale.strides[1], first, X_STEPS)
-    if FORM.scales_w:
+    if w_scale is not None:
         top = tile.column + gl.arange(0, FORM.panels, ONE_EACH) * apart
         block = (gl.minimum(top, weight.shape[1] - 1) // PANEL).to(gl.int64)
         offsets = tile.group.to(gl.int64) * w_scale.strides[0] + block * w_scale.strides[1]
@@ -74,9 +74,9 @@ def _load_steps(
         _copy_boxes(stages, stage, x, weight, tile, apart, k, FORM)
         if FORM.gathers:
             _gather(stages, stage, x, sources, sizes, tile, k, FORM)
-        if FORM.scales_x:
+        if x_scale is not None:
             of_x = scaling.put(stages.x_scales.index(stage), of_x, k, k == last, X_STEPS)
-        if FORM.scales_w:
+        if w_scale is not None:
             of_w = scaling.put(stages.w_scales.index(stage), of_w, k, k == last, W_STEPS)
         if FORM.threads_copy:
             async_copy.mbarrier_arrive(stages.ring.full.index(stage), increment_count=False)
