@@ -112,6 +112,8 @@ def test_a_product_s_plan_runs_on_new_tensors(name, monkeypatch):
     case = BY_NAME[name.removesuffix("-of_a_float_x")]
     calls = [case.make(GPU) for _ in range(4)]
     for kwargs in calls:
+        if kwargs["x"].ndim > 2 and kwargs["x_scale"] is not None:  # Else its rows need a copy.
+            kwargs["x_scale"] = kwargs["x_scale"].contiguous()
         if case.name != name:
             kwargs |= {"x": GPU.randn(*kwargs["x"].shape), "x_scale": None}
         actual = case.operator(**kwargs).clone()

@@ -39,7 +39,10 @@ def test_matches_transformers(target, name):
     router.weight.normal_(0, 0.1)
     if (bias := getattr(router, "e_score_correction_bias", None)) is not None:
         options = options | {"selection_bias": bias.normal_(-1, 0.3).to(target.device)}
-    logits, their_weights, their_ids = router(torch.randn(9, 128))
+    outputs = router(torch.randn(9, 128))  # Their order differs between versions.
+    their_ids, their_weights, logits = sorted(
+        outputs, key=lambda x: (x.is_floating_point(), x.shape[1])
+    )
 
     ids, weights = target(warploom.route, logits.to(target.device), 5, **options)
     assert (ids.dtype, weights.dtype) == (torch.int32, torch.float32)

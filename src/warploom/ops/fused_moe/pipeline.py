@@ -26,16 +26,17 @@ def run_stages(call: Call, multiply: Callable[[Product], None]) -> None:
     x, pairs, (experts, width, inner) = call.x, call.topk_ids.numel(), call.down.shape
     offsets, sources, places, *counters = sort_pairs(call.topk_ids, call.first_expert, experts)
 
-    activations, written, read = x.new_empty((pairs, inner)), None, None
+    # Hopper copies 64 rows at a time, and is slower if they do not exist.
+    activations, written, read = x.new_empty((max(pairs, 64), inner)), None, None
     if call.act_scale is not None:
         written, read = call.act_scale, call.act_scale.expand(pairs, 1)
     elif x.dtype == FP8:
         written = read = x.new_empty((pairs, blocks(inner)), dtype=torch.float32)
     multiply(
         Product(
-            x, call.gate_up, activations, offsets, x_scale=call.x_scale, w_scale=call.gate_up_scale,
-            sources=sources, gated=True, out_scale=written, expected_rows=call.expected_rows,
-            counter=counters[0],
+            x, call.gate_up, activations[:pairs], offsets, x_scale=call.x_scale,
+            w_scale=call.gate_up_scale, sources=sources, gated=True, out_scale=written,
+            expected_rows=call.expected_rows, counter=counters[0],
         )
     )  # fmt: skip
 

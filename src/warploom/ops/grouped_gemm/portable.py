@@ -73,7 +73,7 @@ def multiply(product: Product) -> None:
     x, weight, out, offsets = product[:4]
     (groups, height, depth), (rows, columns) = weight.shape, out.shape
     out_scale, halves = product.out_scale, 2 if product.gated else 1
-    computes = out_scale is not None and out_scale.ndim == 2
+    computes = product.computes_scale
 
     def launch(tiles: Tiles) -> None:
         if computes:  # A program needs all columns that share a scale, and the registers for them.

@@ -25,3 +25,7 @@ class Product(NamedTuple):
     out_scale: Tensor | None = None  # [1] is given. [M, blocks of out's width] is computed.
     expected_rows: float = 0.0  # A group's, on average over all groups. A hint.
     counter: Tensor | None = None  # [1] int32 scratch that holds 0. It saves a launch to clear one.
+
+    @property
+    def computes_scale(self) -> bool:
+        return self.out_scale is not None and self.out_scale.ndim == 2

@@ -14,17 +14,14 @@ def declines(*arguments: Tensor) -> str | None:
     return refusal or hopper.declines_weight(weight, product.w_scale)
 
 
-def run(
-    x: Tensor, weight: Tensor, bias: Tensor | None, x_scale: Tensor | None, w_scale: Tensor | None,
-    out: Tensor,
-) -> None:  # fmt: skip
-    arguments = (x, weight, bias, x_scale, w_scale, out)
+def run(*arguments: Tensor) -> None:
+    x, weight, *_ = product = as_product(*arguments)
 
     def launch(one_row: bool) -> None:
         if one_row:
             matvec.run(*arguments)
         else:
-            hopper.multiply(as_product(*arguments))
+            hopper.multiply(product)
 
     key = (__name__, x.device, weight.shape, dtypes_of(*arguments))
     run_schedule(launch, x.shape[0] == 1, (True, False), key)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from warploom.ops.grouped_gemm.hopper import finishing, kernel, schedules
-from warploom.ops.grouped_gemm.hopper.schedules import Schedule
+from warploom.ops.grouped_gemm.hopper.kernel import Schedule
 from warploom.ops.grouped_gemm.product import Product
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import dtypes_of, run_schedule
@@ -54,7 +54,7 @@ def run(
 def multiply(product: Product) -> None:
     x, weight, out, w_scale = product.x, product.weight, product.out, product.w_scale
     chosen = schedules.choose(product, gpu(x.device).multiprocessors)
-    scales = (w_scale is not None and w_scale.shape[1], schedules.computes_scale(product))
+    scales = (w_scale is not None and w_scale.shape[1], product.computes_scale)
     dtypes = dtypes_of(*product[:9], product.out_scale)
     key = (__name__, x.device, weight.shape, dtypes, scales, kernel.is_aligned(out))
 
@@ -66,12 +66,11 @@ def multiply(product: Product) -> None:
 
 
 def launch(product: Product, schedule: Schedule) -> None:
-    tiles, splits, claims = schedule
-    if not splits:
-        kernel.launch(product, tiles, claims)
+    if not schedule.splits:
+        kernel.launch(product, schedule)
         return
-    shape = (splits, product.out.shape[0], product.weight.shape[1])
+    shape = (schedule.splits, product.out.shape[0], product.weight.shape[1])
     parts = product.x.new_empty(shape, dtype=torch.float32)
     unfinished = product._replace(out=parts, bias=None, gated=False, out_scale=None)
-    kernel.launch(unfinished, tiles, claims)
+    kernel.launch(unfinished, schedule)
     finishing.launch(product, parts)

@@ -27,7 +27,7 @@ def launch(product: Product, parts: Tensor) -> None:
         (triton.cdiv(rows, _ROWS.value) * triton.cdiv(width, _COLUMNS.value),), parts,
         parts.shape[0], rows, width, product.offsets, product.counts, groups, product.bias, scale,
         product.out, product.out.stride(0), GROUPS=max(triton.next_power_of_2(groups), 32),
-        GATED=product.gated, COMPUTES_SCALE=scale is not None and scale.ndim == 2,
+        GATED=product.gated, COMPUTES_SCALE=product.computes_scale,
     )  # fmt: skip
 
 

@@ -28,10 +28,10 @@ from warploom.ops.grouped_gemm.hopper.operands import (
     HALF_ROWS,
     PANEL,
     STEP_BYTES,
-    Claims,
     Finish,
     Form,
     Groups,
+    Pace,
     Sizes,
     View,
     allocate_stages,
@@ -48,23 +48,29 @@ class Tiles(NamedTuple):
     panels: int
     stages: int
     programs: int = 1  # On an SM.
-    burst: int = 1  # Steps that are loaded together.
-    w: int = -1
 
 
-def launch(product: Product, tiles: Tiles, claims: bool) -> None:
+class Schedule(NamedTuple):
+    tiles: Tiles
+    splits: int = 0  # If above 0, K is cut into so many parts, and a second kernel finishes.
+    claims: bool = True  # Whether programs claim tiles as they go, rather than take turns.
+    in_pairs: bool = False  # Whether tiles of one half load two steps at a time.
+    fetches: bool = False  # See `scaling`.
+
+
+def launch(product: Product, schedule: Schedule) -> None:
     """If `product.out` has a third axis in front, each entry gets the sums of one part of K."""
     x, weight, out, w_scale = product.x, product.weight, product.out, view_of(product.w_scale)
     count, _, depth = weight.shape
     rows, width = out.shape[-2:]
-    form = _form_of(product, tiles)
+    tiles, form = schedule.tiles, _form_of(product, schedule)
     splits = out.shape[0] if out.ndim == 3 else 1
     most_blocks = triton.cdiv(rows, tiles.halves * HALF_ROWS.value) + count - 1
     most_tiles = min(most_blocks, rows) * triton.cdiv(width, form.columns) * splits
     counter = product.counter
     if counter is None:
         counter = x.new_empty(1, dtype=torch.int32)
-        if claims:
+        if schedule.claims:
             _clear((1,), counter, num_warps=1)
     stages_out = out.itemsize <= 2 and is_aligned(out) and tiles.programs == 1
     panel_scale, row_scale = (w_scale, None) if form.scales_w else (None, w_scale)
@@ -78,38 +84,23 @@ def launch(product: Product, tiles: Tiles, claims: bool) -> None:
         view_of(product.x_scale), panel_scale,
         Groups(product.offsets, product.counts, count, product.sources),
         Finish(row_scale, product.bias, view_of(product.out_scale)),
-        depth, rows, width, splits, Claims(claims, counter), form, num_warps=4,
-        maxnreg=168 if tiles.programs == 1 else 128,
+        depth, rows, width, splits, Pace(schedule.claims, counter, schedule.in_pairs), form,
+        num_warps=4, maxnreg=168 if tiles.programs == 1 else 128,
     )  # fmt: skip
 
 
-def _form_of(product: Product, tiles: Tiles) -> Form:
-    count, height, _ = product.weight.shape
+def _form_of(product: Product, schedule: Schedule) -> Form:
+    (count, height, _), tiles = product.weight.shape, schedule.tiles
     return Form(
-        tiles.halves, tiles.panels, tiles.stages, tiles.burst,
+        tiles.halves, tiles.panels, tiles.stages,
         groups=max(triton.next_power_of_2(count), 128),
         gathers=product.sources is not None,
         scales_x=product.x_scale is not None,
         scales_w=product.w_scale is not None and product.w_scale.shape[1] != height,
-        fetched_steps=_fetched_steps(product, tiles),
+        fetches=schedule.fetches,
         gated=product.gated,
-        computes_scale=product.out_scale is not None and product.out_scale.ndim == 2,
+        computes_scale=product.computes_scale,
     )  # fmt: skip
-
-
-def _fetched_steps(product: Product, tiles: Tiles) -> int:
-    scale = product.x_scale
-    if tiles.w >= 0:
-        return tiles.w
-    if scale is None or tiles.panels == 1:
-        return 0
-    decided = __import__("os").environ.get("FETCH", "111")
-    if product.sources is not None and decided[1] == "0":
-        return 0
-    if scale.shape[1] == 1:
-        return int(decided[2]) * (product.x.shape[1] > 512)
-    in_fours = not (scale.shape[1] % 4 or scale.stride(0) % 4 or scale.data_ptr() % 16)
-    return 4 * int(decided[0]) if in_fours and scale.stride(1) == 1 else 0
 
 
 @gpu_kernel(language=gluon)
@@ -129,12 +120,12 @@ def _boxes(x: Tensor, shape: list[int]) -> TensorDescriptor:
     return TensorDescriptor.from_tensor(x, shape, layout)
 
 
-@gpu_kernel("x_scale", "w_scale", "groups", "finish", "rows", "splits", "claims", language=gluon)
+@gpu_kernel("x_scale", "w_scale", "groups", "finish", "rows", "splits", "pace", language=gluon)
 def _products(
     out: View, out_boxes: tma.tensor_descriptor | None, x: tma.tensor_descriptor | View,
     weight: tma.tensor_descriptor, x_scale: View | None, w_scale: View | None, groups: Groups,
     finish: Finish, depth: gl.tensor, rows: gl.tensor, width: gl.tensor, splits: gl.tensor,
-    claims: Claims, FORM: gl.constexpr,
+    pace: Pace, FORM: gl.constexpr,
 ) -> None:  # fmt: skip
     stages = allocate_stages(weight.dtype, out_boxes, FORM)
     sizes = Sizes(depth, rows, width, splits)
@@ -145,7 +136,7 @@ def _products(
             [
                 (multiply_tiles, (stages, out, out_boxes, finish, sizes, FORM, 0)),
                 (multiply_tiles, (stages, out, out_boxes, finish, sizes, FORM, 1)),
-                (load_tiles, (stages, x, weight, x_scale, w_scale, groups, sizes, claims, FORM)),
+                (load_tiles, (stages, x, weight, x_scale, w_scale, groups, sizes, pace, FORM)),
             ],
             [4, 4],
             [232, 40],
@@ -154,7 +145,7 @@ def _products(
         gl.warp_specialize(
             [
                 (multiply_tiles, (stages, out, out_boxes, finish, sizes, FORM, 0)),
-                (load_tiles, (stages, x, weight, x_scale, w_scale, groups, sizes, claims, FORM)),
+                (load_tiles, (stages, x, weight, x_scale, w_scale, groups, sizes, pace, FORM)),
             ],
             [4],
             [80],

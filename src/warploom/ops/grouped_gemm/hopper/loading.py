@@ -10,8 +10,8 @@ from warploom.ops.grouped_gemm.hopper.operands import (
     ONE_EACH,
     PANEL,
     STEP_BYTES,
-    Claims,
     Groups,
+    Pace,
     Sizes,
     Stages,
     View,
@@ -25,7 +25,7 @@ from warploom.runtime.renames import async_load, barrier, reinterpret, tma_load
 def load_tiles(
     stages: Stages, x: tma.tensor_descriptor | View, weight: tma.tensor_descriptor,
     x_scale: View | None, w_scale: View | None, groups: Groups, sizes: Sizes,
-    claims: Claims, FORM: gl.constexpr,
+    pace: Pace, FORM: gl.constexpr,
 ) -> None:  # fmt: skip
     keys, blocks = tiles.index_groups(groups, sizes, FORM)
     steps = gl.cdiv(sizes.depth, weight.block_shape[2])
@@ -35,9 +35,11 @@ def load_tiles(
     while number < count:
         tile, first = tiles.look_up(groups, keys, sizes, number, steps, FORM)
         tiles.post(stages.tiles, turn, tile)
-        _load_steps(stages, x, weight, x_scale, w_scale, groups, sizes, tile, first, step, FORM)
+        _load_steps(
+            stages, x, weight, x_scale, w_scale, groups, sizes, pace, tile, first, step, FORM
+        )
         turn, step = turn + 1, step + tile.steps
-        number = tiles.claim(number, claims)
+        number = tiles.claim(number, pace)
     tiles.post(stages.tiles, turn, Tile(0, 0, 0, 0, 0, 0))
     async_copy.commit_group()  # No copy may still be under way when the program ends.
     async_copy.wait_group(0)
@@ -46,41 +48,45 @@ def load_tiles(
 @gluon.jit
 def _load_steps(
     stages: Stages, x: tma.tensor_descriptor | View, weight: tma.tensor_descriptor,
-    x_scale: View | None, w_scale: View | None, groups: Groups, sizes: Sizes, tile: Tile,
-    first: gl.tensor, step: gl.tensor, FORM: gl.constexpr,
+    x_scale: View | None, w_scale: View | None, groups: Groups, sizes: Sizes, pace: Pace,
+    tile: Tile, first: gl.tensor, step: gl.tensor, FORM: gl.constexpr,
 ) -> None:  # fmt: skip
     """Fills the stages from `step` on with the tile's steps of K from `first` on."""
-    X_STEPS: gl.constexpr = FORM.fetched_steps
-    W_STEPS: gl.constexpr = min(FORM.fetched_steps, 1)
     apart = sizes.width if FORM.gated else PANEL  # The panels' first rows.
     if FORM.gathers:
         row = gl.arange(0, HALF_ROWS, gl.SliceLayout(1, _pieces(weight.block_shape[2])))
         sources = (_source(groups, tile, row), _source(groups, tile, row + HALF_ROWS))
     if x_scale is not None:
-        source = _source(groups, tile, gl.arange(0, FORM.halves * HALF_ROWS, ONE_EACH))
+        slot = gl.arange(0, FORM.halves * HALF_ROWS, ONE_EACH)
+        if FORM.gathers:
+            source = _source(groups, tile, slot)
+        else:
+            source = tiles.origin(tile.row + (slot & HALF_ROWS), sizes, FORM) + slot % HALF_ROWS
+            source = gl.minimum(source, sizes.rows - 1)
         pointers = x_scale.pointer + source.to(gl.int64) * x_scale.strides[0]
-        of_x = scaling.open_scales(pointers, x_scale.strides[1], first, X_STEPS)
+        of_x = scaling.at_step(pointers, x_scale.strides[1], first, FORM)
     if w_scale is not None:
         top = tile.column + gl.arange(0, FORM.panels, ONE_EACH) * apart
         block = (gl.minimum(top, weight.shape[1] - 1) // PANEL).to(gl.int64)
         offsets = tile.group.to(gl.int64) * w_scale.strides[0] + block * w_scale.strides[1]
-        of_w = scaling.open_scales(w_scale.pointer + offsets, w_scale.strides[2], first, W_STEPS)
+        of_w = scaling.at_step(w_scale.pointer + offsets, w_scale.strides[2], first, FORM)
 
     last = first + tile.steps - 1
     for k in range(first, last + 1):
-        if FORM.burst > 1:  # Steps that are asked for together find their DRAM pages open.
-            wait_empty(stages.ring, step + gl.minimum(k | (FORM.burst - 1), last) - first)
+        if FORM.halves == 1:  # noqa: SIM102 (decided when compiling, unlike the next line)
+            if pace.in_pairs:  # Two steps that are asked for together share their DRAM pages.
+                wait_empty(stages.ring, step + gl.minimum(k | 1, last) - first)
         stage = wait_empty(stages.ring, step + k - first)
-        _copy_boxes(stages, stage, x, weight, tile, apart, k, FORM)
+        _copy_boxes(stages, stage, x, weight, sizes, tile, apart, k, FORM)
         if FORM.gathers:
             _gather(stages, stage, x, sources, sizes, tile, k, FORM)
         if x_scale is not None:
-            of_x = scaling.put(stages.x_scales.index(stage), of_x, k, k == last, X_STEPS)
+            of_x = scaling.put(stages.x_scales.index(stage), of_x, k < last, FORM)
         if w_scale is not None:
-            of_w = scaling.put(stages.w_scales.index(stage), of_w, k, k == last, W_STEPS)
+            of_w = scaling.put(stages.w_scales.index(stage), of_w, k < last, FORM)
         if FORM.threads_copy:
             async_copy.mbarrier_arrive(stages.ring.full.index(stage), increment_count=False)
-        if FORM.fetched_steps:
+        if FORM.fetches:
             barrier()  # One thread signals for the stores of all.
             publish(stages.ring, stage)
 
@@ -88,7 +94,8 @@ def _load_steps(
 @gluon.jit
 def _copy_boxes(
     stages: Stages, stage: gl.tensor, x: tma.tensor_descriptor | View,
-    weight: tma.tensor_descriptor, tile: Tile, apart: gl.tensor, k: gl.tensor, FORM: gl.constexpr,
+    weight: tma.tensor_descriptor, sizes: Sizes, tile: Tile, apart: gl.tensor, k: gl.tensor,
+    FORM: gl.constexpr,
 ) -> None:  # fmt: skip
     DEPTH: gl.constexpr = weight.block_shape[2]
     COUNT: gl.constexpr = stages.ring.buffer.shape[0]
@@ -104,7 +111,7 @@ def _copy_boxes(
         corner = [tile.group, tile.column + panel * apart, k * DEPTH]
         tma_load(weight, corner, full, boxes.index(stage * PANELS + panel))
     for half in gl.static_range(HALVES):
-        corner = [tile.row + half * HALF_ROWS, k * DEPTH]
+        corner = [tiles.origin(tile.row + half * HALF_ROWS, sizes, FORM), k * DEPTH]
         tma_load(x, corner, full, stages.x.index(stage * HALVES + half), pred=half < used)
 
 
@@ -130,5 +137,4 @@ def _gather(
 @gluon.jit
 def _source(groups: Groups, tile: Tile, row: gl.tensor) -> gl.tensor:
     """Where a tile's rows lie in x. Those past its end repeat the last."""
-    row = tile.row + gl.minimum(row, tile.rows - 1)
-    return row if groups.sources is None else gl.load(groups.sources + row)
+    return gl.load(groups.sources + tile.row + gl.minimum(row, tile.rows - 1))

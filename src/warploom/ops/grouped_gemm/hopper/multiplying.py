@@ -12,7 +12,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from warploom.ops.grouped_gemm.hopper import tiles
 from warploom.ops.grouped_gemm.hopper.operands import HALF_ROWS, PANEL, Finish, Sizes, Stages, View
 from warploom.ops.grouped_gemm.hopper.storing import store_half
-from warploom.ops.grouped_gemm.hopper.tiles import Tile
 from warploom.primitives.gpu.ring import release, stage_of, wait_full
 from warploom.runtime.renames import reinterpret
 
@@ -30,11 +29,7 @@ def multiply_tiles(
                 sums = _sum_fp8(stages, step, tile.steps, FORM, HALF)
             else:
                 sums = _sum_16_bits(stages, step, tile.steps, FORM, HALF)
-            half = Tile(
-                tile.rows - HALF * HALF_ROWS, tile.row + HALF * HALF_ROWS, tile.column, tile.group,
-                tile.split, tile.steps,
-            )  # fmt: skip
-            store_half(stages, out, out_boxes, finish, sizes, half, sums, FORM, HALF)
+            store_half(stages, out, out_boxes, finish, sizes, tile, sums, FORM, HALF)
         else:
             for unused in range(step, step + tile.steps):
                 release(stages.ring, wait_full(stages.ring, unused))

@@ -38,9 +38,10 @@ class Sizes(NamedTuple):
     splits: Any
 
 
-class Claims(NamedTuple):
-    are_made: Any  # If not, programs take tiles in turn, and the counter is not touched.
-    counter: Any
+class Pace(NamedTuple):
+    claims: Any  # If not, programs take tiles in turn,
+    counter: Any  # and this is not touched.
+    in_pairs: Any
 
 
 class Finish(NamedTuple):
@@ -58,24 +59,23 @@ class Form:
     halves: int
     panels: int
     stages: int
-    burst: int
     groups: int  # A power of two, and no less than their count.
     gathers: bool
     scales_x: bool
     scales_w: bool  # By panel. Scales of the weights' rows are applied at the end.
-    fetched_steps: int  # Of x's scales in the loader's registers, or 0: see `scaling`.
+    fetches: bool  # See `scaling`.
     gated: bool
     computes_scale: bool
 
     @property
     def threads_copy(self) -> bool:
         """Whether the loader's threads make asynchronous copies of their own."""
-        return self.gathers or ((self.scales_x or self.scales_w) and not self.fetched_steps)
+        return self.gathers or ((self.scales_x or self.scales_w) and not self.fetches)
 
     @property
     def arrivals(self) -> int:
         """The signals that fill a stage: TMA's, each copying thread's, and one for plain stores."""
-        return 1 + 128 * self.threads_copy + bool(self.fetched_steps)
+        return 1 + 128 * self.threads_copy + self.fetches
 
     @property
     def columns(self) -> int:

@@ -1,78 +1,83 @@
 """Chooses tiles for a product, from its shapes and the rows that a group is expected to have.
 
-Every schedule is right for any sizes of the groups. The figures here come from sweeps on an H100.
+Every schedule is right for any sizes of the groups. The figures here come from sweeps on an H100
+and an H200.
 """
 
 import math
-from typing import NamedTuple
 
 from triton import cdiv
 
 from warploom.ops.grouped_gemm.hopper.finishing import MAX_SPLITS
-from warploom.ops.grouped_gemm.hopper.kernel import Tiles
+from warploom.ops.grouped_gemm.hopper.kernel import Schedule, Tiles
 from warploom.ops.grouped_gemm.hopper.operands import HALF_ROWS, PANEL, STEP_BYTES
 from warploom.ops.grouped_gemm.product import Product
+from warploom.ops.grouped_gemm.scales import row_steps
 
 WIDE = Tiles(halves=2, panels=2, stages=4)
-MEDIUM = Tiles(halves=2, panels=1, stages=5, burst=2)
-SKINNY = Tiles(halves=1, panels=1, stages=8, burst=2)
+MEDIUM = Tiles(halves=2, panels=1, stages=6)
+SKINNY = Tiles(halves=1, panels=1, stages=8)
 SHALLOW = Tiles(halves=1, panels=1, stages=4, programs=2)  # One stores while the other loads.
+GATED = Tiles(halves=1, panels=2, stages=5)  # Skinny, but with a gate and an up panel.
 
-_STEP_TIMES = {WIDE: 1.0, MEDIUM: 0.56, SKINNY: 0.4}
+_STEP_TIMES = {WIDE: 1.0, MEDIUM: 0.56, SKINNY: 0.4}  # If memory keeps up.
 _SHALLOW_STEPS = 4  # With so few, starting and storing a tile is most of its time.
+_COLD_ROWS = 32  # Above that many a group on average, some will need a second half.
 _ENOUGH_TILES = 48  # To draw the memory's whole bandwidth.
 _MAX_PARTS_BYTES = 32 * 2**20
 
 
-class Schedule(NamedTuple):
-    tiles: Tiles
-    splits: int = 0  # If above 0, K is cut into so many parts, and a second kernel finishes.
-    claims: bool = True  # Whether programs claim tiles as they go, rather than take turns.
-
-
 def choose(product: Product, multiprocessors: int) -> Schedule:
-    steps = _steps(product)
-    few_rows = product.expected_rows <= HALF_ROWS.value
-    skinny_tiles = _count_tiles(product, SKINNY)
+    steps, few_rows = _steps(product), product.expected_rows <= HALF_ROWS.value
+    is_cold, skinny_tiles = product.expected_rows <= _COLD_ROWS, _count_tiles(product, SKINNY)
     if product.gated:
-        is_thin = _count_tiles(product, WIDE) < 2 * multiprocessors
+        is_thin = _count_tiles(product, WIDE) < multiprocessors
     else:
         is_thin = skinny_tiles < _ENOUGH_TILES and steps > _SHALLOW_STEPS
-    part_bytes = 4 * product.out.shape[0] * product.weight.shape[1]
-    room = _MAX_PARTS_BYTES // part_bytes
+    room = _MAX_PARTS_BYTES // (4 * product.out.shape[0] * product.weight.shape[1])
+
+    def time(tiles: Tiles) -> float:
+        return cdiv(_count_tiles(product, tiles), multiprocessors) * _STEP_TIMES[tiles]
 
     splits = 0
     if few_rows and is_thin and room:
         most = min(multiprocessors // skinny_tiles, steps // _SHALLOW_STEPS, room, MAX_SPLITS.value)
         tiles, splits = SKINNY, cdiv(steps, cdiv(steps, max(most, 1)))  # No part is empty.
     elif product.gated:
-        tiles, splits = WIDE, int(_straddles_scales(product))
+        tiles = GATED if is_cold else WIDE
+        splits = int(_straddles_scales(product))
     elif steps <= _SHALLOW_STEPS:
         tiles = SHALLOW if few_rows else WIDE
-    elif few_rows and skinny_tiles > multiprocessors:
-        # Memory sets the pace. Taller tiles cost nothing here, and serve a hot group better.
-        tiles = MEDIUM
+    elif few_rows:
+        tiles = SKINNY if is_cold or product.offsets is None else MEDIUM
     else:
-        tiles = min(
-            _STEP_TIMES,
-            key=lambda t: cdiv(_count_tiles(product, t), multiprocessors) * _STEP_TIMES[t],
-        )
+        tiles = min(_STEP_TIMES, key=time)
     # Taking turns, programs drift apart, and then no longer find each other's reads in L2.
     waves = _count_tiles(product, tiles) / (multiprocessors * tiles.programs)
-    return Schedule(tiles, splits, claims=waves > 2 or product.counter is not None)
+    claims = waves > 2 or product.counter is not None
+    in_pairs = tiles == SKINNY and few_rows and waves > 1
+    return _fitted(product, tiles, splits)._replace(claims=claims, in_pairs=in_pairs)
 
 
 def all_for(product: Product) -> list[Schedule]:
     """A schedule for each kernel that `choose` may need for these weights."""
     if product.gated:
-        return [Schedule(SKINNY, 1), Schedule(WIDE, int(_straddles_scales(product)))]
-    if _steps(product) <= _SHALLOW_STEPS:
-        return [Schedule(SHALLOW), Schedule(WIDE)]
-    return [Schedule(SKINNY, 1), *map(Schedule, _STEP_TIMES)]
+        choices = [(SKINNY, 1), *((t, int(_straddles_scales(product))) for t in (GATED, WIDE))]
+    elif _steps(product) <= _SHALLOW_STEPS:
+        choices = [(SHALLOW, 0), (WIDE, 0)]
+    else:
+        choices = [(SKINNY, 1), *((tiles, 0) for tiles in _STEP_TIMES)]
+    return [_fitted(product, *choice) for choice in choices]
 
 
-def computes_scale(product: Product) -> bool:
-    return product.out_scale is not None and product.out_scale.ndim == 2
+def _fitted(product: Product, tiles: Tiles, splits: int) -> Schedule:
+    """Adapts tiles to the product's scales."""
+    if tiles == MEDIUM and product.x.itemsize == 1:  # They leave no room for a sixth stage.
+        tiles = tiles._replace(stages=5)
+    across_rows, along_k = row_steps(product.x_scale)
+    stay_in_l1 = product.x_scale is not None and along_k < max(across_rows, 1)
+    is_long = tiles == WIDE and _steps(product) > _SHALLOW_STEPS
+    return Schedule(tiles, splits, fetches=is_long and stay_in_l1 and product.sources is None)
 
 
 def _steps(product: Product) -> int:

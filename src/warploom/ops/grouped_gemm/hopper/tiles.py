@@ -14,8 +14,8 @@ from warploom.ops.grouped_gemm.hopper.operands import (
     FIELDS,
     HALF_ROWS,
     ONE_EACH,
-    Claims,
     Groups,
+    Pace,
     Sizes,
 )
 from warploom.primitives.gpu.ring import Ring, publish, release, wait_empty, wait_full
@@ -70,13 +70,13 @@ def tiles_a_block(sizes: Sizes, FORM: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def claim(number: gl.tensor, claims: Claims) -> gl.tensor:
+def claim(number: gl.tensor, pace: Pace) -> gl.tensor:
     """The tile to do after `number`. Each program starts with its own number."""
     thread = gl.arange(0, 128, ONE_EACH)
-    asks = claims.are_made & (thread == 0)
-    taken = gl.atomic_add(claims.counter + thread * 0, thread * 0 + 1, asks, "relaxed")
+    asks = pace.claims & (thread == 0)
+    taken = gl.atomic_add(pace.counter + thread * 0, thread * 0 + 1, asks, "relaxed")
     taken = gl.sum(gl.where(asks, taken, 0), 0)
-    return gl.num_programs(0) + gl.where(claims.are_made, taken, number)
+    return gl.num_programs(0) + gl.where(pace.claims, taken, number)
 
 
 @gluon.jit
@@ -103,6 +103,12 @@ def look_up(
         gl.minimum(steps - split * most, most),
     )  # fmt: skip
     return tile, split * most
+
+
+@gluon.jit
+def origin(row: gl.tensor, sizes: Sizes, FORM: gl.constexpr) -> gl.tensor:
+    """Where the half that starts at `row` is copied from. TMA is slow past the end of x."""
+    return row if FORM.gathers else gl.minimum(row, gl.maximum(sizes.rows - HALF_ROWS, 0))
 
 
 @gluon.jit
