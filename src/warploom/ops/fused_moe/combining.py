@@ -6,7 +6,7 @@ from torch import Tensor
 
 from warploom.ops.fused_moe.call import Call
 from warploom.primitives.gpu.arithmetic import load_wide, store_narrow, widen
-from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.primitives.gpu.overlap import prefetch, wait_for_inputs
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 _BLOCK = 1024
@@ -34,6 +34,9 @@ def _combine(
     blocks = tl.cdiv(width, BLOCK)
     token = (tl.program_id(0) // blocks).to(tl.int64)
     column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    lane = tl.arange(0, 1)
+    for routing in tl.static_range(3):  # The experts' weights have pushed it out of L2.
+        prefetch((ids, places, weights)[routing] + token * TOP_K + lane, lane < TOP_K)
     wait_for_inputs()
 
     sums = tl.zeros([BLOCK], tl.float32)

@@ -26,6 +26,7 @@ from warploom.ops.grouped_gemm.hopper.loading import load_tiles
 from warploom.ops.grouped_gemm.hopper.multiplying import multiply_tiles
 from warploom.ops.grouped_gemm.hopper.operands import (
     HALF_ROWS,
+    ONE_EACH,
     PANEL,
     STEP_BYTES,
     Finish,
@@ -38,7 +39,7 @@ from warploom.ops.grouped_gemm.hopper.operands import (
     view_of,
 )
 from warploom.ops.grouped_gemm.product import Product
-from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.primitives.gpu.overlap import prefetch, wait_for_inputs
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import gpu_kernel
 
@@ -67,11 +68,7 @@ def launch(product: Product, schedule: Schedule) -> None:
     splits = out.shape[0] if out.ndim == 3 else 1
     most_blocks = triton.cdiv(rows, tiles.halves * HALF_ROWS.value) + count - 1
     most_tiles = min(most_blocks, rows) * triton.cdiv(width, form.columns) * splits
-    counter = product.counter
-    if counter is None:
-        counter = x.new_empty(1, dtype=torch.int32)
-        if schedule.claims:
-            _clear((1,), counter, num_warps=1)
+    counter = _counter_for(product, schedule)
     stages_out = out.itemsize <= 2 and is_aligned(out) and tiles.programs == 1
     panel_scale, row_scale = (w_scale, None) if form.scales_w else (None, w_scale)
     step = STEP_BYTES.value // x.itemsize
@@ -103,6 +100,16 @@ def _form_of(product: Product, schedule: Schedule) -> Form:
     )  # fmt: skip
 
 
+def _counter_for(product: Product, schedule: Schedule) -> Tensor:
+    if product.counter is not None:
+        return product.counter
+    if not schedule.claims:  # Any address will do, and this one costs the host no allocation.
+        return product.x[0, :4].view(torch.int32)
+    counter = product.x.new_empty(1, dtype=torch.int32)
+    _clear((1,), counter, num_warps=1)
+    return counter
+
+
 @gpu_kernel(language=gluon)
 def _clear(counter: gl.tensor) -> None:
     wait_for_inputs()
@@ -130,6 +137,9 @@ def _products(
     stages = allocate_stages(weight.dtype, out_boxes, FORM)
     sizes = Sizes(depth, rows, width, splits)
     fence_async_shared()  # TMA must see the barriers initialised.
+    if groups.offsets is not None:
+        group = gl.arange(0, 128, ONE_EACH) * 8
+        prefetch(groups.offsets + group, group <= groups.count)
     wait_for_inputs(NEXT_STARTS_EARLY=False)
     if FORM.halves == 2:
         gl.warp_specialize(

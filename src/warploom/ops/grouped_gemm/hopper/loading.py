@@ -31,7 +31,7 @@ def load_tiles(
     steps = gl.cdiv(sizes.depth, weight.block_shape[2])
     turn, step = 0, 0
     count = blocks * tiles.tiles_a_block(sizes, FORM)
-    number = gl.program_id(0)
+    number, programs = tiles.first_of(count, FORM)
     while number < count:
         tile, first = tiles.look_up(groups, keys, sizes, number, steps, FORM)
         tiles.post(stages.tiles, turn, tile)
@@ -39,7 +39,7 @@ def load_tiles(
             stages, x, weight, x_scale, w_scale, groups, sizes, pace, tile, first, step, FORM
         )
         turn, step = turn + 1, step + tile.steps
-        number = tiles.claim(number, pace)
+        number = programs + tiles.claim(number, pace)
     tiles.post(stages.tiles, turn, Tile(0, 0, 0, 0, 0, 0))
     async_copy.commit_group()  # No copy may still be under way when the program ends.
     async_copy.wait_group(0)

@@ -70,13 +70,26 @@ def tiles_a_block(sizes: Sizes, FORM: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def first_of(count: gl.tensor, FORM: gl.constexpr) -> gl.tuple:
+    """This program's first tile out of `count`, and how many programs take part.
+
+    Tiles of one half are bound by memory, so only as many work as keep every wave full.
+    """
+    number, programs = gl.program_id(0), gl.num_programs(0)
+    if FORM.halves == 1:
+        programs = gl.cdiv(count, gl.maximum(gl.cdiv(count, programs), 1))
+        number = gl.where(number < programs, number, count)
+    return number, programs
+
+
+@gluon.jit
 def claim(number: gl.tensor, pace: Pace) -> gl.tensor:
-    """The tile to do after `number`. Each program starts with its own number."""
+    """The tile to do after `number`, counted from the first that no program starts with."""
     thread = gl.arange(0, 128, ONE_EACH)
     asks = pace.claims & (thread == 0)
     taken = gl.atomic_add(pace.counter + thread * 0, thread * 0 + 1, asks, "relaxed")
     taken = gl.sum(gl.where(asks, taken, 0), 0)
-    return gl.num_programs(0) + gl.where(pace.claims, taken, number)
+    return gl.where(pace.claims, taken, number)
 
 
 @gluon.jit
