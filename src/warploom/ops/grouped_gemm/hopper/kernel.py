@@ -6,7 +6,7 @@ rows of the weights), and walk K in *steps* of 128 bytes. Their warps have roles
 | Partition | Warps | Registers | Work |
 |---|---|---|---|
 | `multiply_tiles`, one a half | 4 each | The rest | Products, scales, activation, output |
-| `load_tiles` | 4 | 40 or 80 | Finds tiles; copies weights by TMA, x by TMA or row by row, and scales |
+| `load_tiles` | 4 | 40 or 80 | Finds tiles; copies weights, scales, and x (by TMA or by row) |
 
 A half that has no rows is neither copied nor multiplied. So a group of a few rows costs what its
 weights take to read, while a large one in the same launch runs at the tensor cores' speed.
