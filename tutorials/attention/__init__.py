@@ -1,0 +1,1 @@
+"""Causal attention in four steps: see docs/tutorial-attention.md."""
