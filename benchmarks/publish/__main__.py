@@ -1,4 +1,4 @@
-"""Rewrites docs/performance.md, its plots and the README's table from benchmarks/results.
+"""Rewrites docs/performance.md, its plots and other pages' tables from benchmarks/results.
 
 The prose is in the templates beside this file. A missing file of results leaves its rows out.
 """
@@ -13,12 +13,23 @@ from benchmarks.publish import plot, ratios
 from benchmarks.publish.results import Results, number, table
 
 ROOT = Path(__file__).parents[2]
-HEADLINES = re.compile(r"(?s)(<!-- `python -m benchmarks.publish` .*?-->\n).*?(<!-- End\. -->)")
+REGION = re.compile(r"(?s)(<!-- `python -m benchmarks.publish` .*?-->\n).*?(<!-- End\. -->)")
 
 
 def span(ratios, form="{:.2f}"):
     ends = (form.format(end(ratios.values())) for end in (min, max))
     return " to ".join(dict.fromkeys(ends))
+
+
+def with_region(name, text):
+    """A page of the tree, with `text` between its marks."""
+    inside = f"\n{text}\n\n" if text else ""
+    page, count = REGION.subn(
+        lambda marks: marks[1] + inside + marks[2], (ROOT / name).read_text(encoding="utf-8")
+    )
+    if count != 1:
+        raise SystemExit(f"{name} must have one region that matches {REGION.pattern}")
+    return page
 
 
 def render(folder):
@@ -46,19 +57,18 @@ def render(folder):
         "n": number, "span": span, "percent": "{:.0%}".format,
         "mean": lambda ratios: statistics.geometric_mean(ratios.values()),
     }  # fmt: skip
-    page, headlines = (
-        re.sub(r"\n{3,}", "\n\n", templates.get_template(f"{name}.md.jinja").render()).strip()
-        for name in ("performance", "headlines")
-    )
-    readme, count = HEADLINES.subn(
-        lambda marks: f"{marks[1]}\n{headlines}\n\n{marks[2]}",
-        (ROOT / "README.md").read_text(encoding="utf-8"),
-    )
-    if count != 1:
-        raise SystemExit(f"README.md must have one region that matches {HEADLINES.pattern}")
-    return {
-        "README.md": readme,
-        "docs/performance.md": page + "\n",
+
+    def fill(name, **values):
+        text = templates.get_template(f"{name}.md.jinja").render(values)
+        return re.sub(r"\n{3,}", "\n\n", text).strip()
+
+    regions = {
+        "README.md": fill("headlines"),
+        "docs/tutorial-attention.md": fill("tutorial", topic="attention"),
+        "docs/tutorial-fp8-gemm.md": fill("tutorial", topic="fp8_gemm"),
+    }
+    return {name: with_region(name, text) for name, text in regions.items()} | {
+        "docs/performance.md": fill("performance") + "\n",
         "docs/plots/peers.svg": plot.speedups(peers, ratios.LOSS),
         "docs/plots/limits.svg": plot.shares(limits),
     }
