@@ -194,11 +194,7 @@ def compile_only_what_runs():
     """A first call also compiles for other lengths. A benchmark warms up its own."""
     from warploom.runtime import gpu_kernel
 
-    class Everything(set):
-        def __contains__(self, _key):
-            return True
-
-    gpu_kernel._precompiled = Everything()
+    gpu_kernel.precompiles = False
 
 
 @torch.no_grad()

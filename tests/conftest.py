@@ -49,16 +49,11 @@ def _has_hopper():
     return torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 
 
-class _Everything(set):
-    def __contains__(self, _key):
-        return True
-
-
 @pytest.fixture(autouse=True)
 def _compile_only_what_runs(monkeypatch):
     """A first call also compiles for other lengths, which would triple the time of the tests."""
     if torch.cuda.is_available():
-        monkeypatch.setattr("warploom.runtime.gpu_kernel._precompiled", _Everything())
+        monkeypatch.setattr("warploom.runtime.gpu_kernel.precompiles", False)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -255,7 +255,7 @@ def test_new_lengths_compile_nothing(monkeypatch):
 
     compiled = []
     monkeypatch.setattr(triton.knobs.compilation, "listener", lambda **k: compiled.append(k["src"]))
-    monkeypatch.setattr("warploom.runtime.gpu_kernel._precompiled", set())
+    monkeypatch.setattr("warploom.runtime.gpu_kernel.precompiles", True)
     assert lengths.count_late_compilations(Unforced(*GPU), lambda: len(compiled)) == 0
 
 

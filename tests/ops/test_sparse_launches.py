@@ -157,7 +157,7 @@ def test_new_graphs_compile_nothing(monkeypatch):
 
     compiled, counts = [], []
     monkeypatch.setattr(triton.knobs.compilation, "listener", lambda **k: compiled.append(k["src"]))
-    monkeypatch.setattr("warploom.runtime.gpu_kernel._precompiled", set())
+    monkeypatch.setattr("warploom.runtime.gpu_kernel.precompiles", True)
     for edges, heads in sparse_cases.graphs_of_all_kinds():
         step(GPU, edges.mask(GPU), inputs(GPU, edges, heads))
         counts.append(len(compiled))

@@ -1,9 +1,8 @@
 """A follower that, like the tests' own process, compiles only the GPU kernels that it runs."""
 
-from tests.conftest import _Everything
 from warploom.engine.parallel import follower
 from warploom.runtime import gpu_kernel
 
 if __name__ == "__main__":
-    gpu_kernel._precompiled = _Everything()
+    gpu_kernel.precompiles = False
     follower.main()

@@ -17,8 +17,8 @@ def send(array: np.ndarray, target: Tensor) -> Tensor:
 
 
 def handover_for(device: torch.device) -> type["Handover"]:
-    has_triton = device.type == "cuda" and not backends.declines("portable", device, torch.float32)
-    if not has_triton:
+    """It outlives any `with backend(...)`, so a forced backend does not count."""
+    if device.type != "cuda" or backends.declines("portable", device, torch.float32):
         return Handover
     from warploom.engine.direct_handover import DirectHandover  # Imports Triton.
 

@@ -64,6 +64,11 @@ def declines(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
     return None if capability >= 80 else f"it needs sm_80 or later, not sm_{capability}"
 
 
+def allows(name: str, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether a call may use this backend. For calls that are no `Operator`."""
+    return name in candidates(device) and declines(name, device, dtype) is None
+
+
 @functools.cache
 def _has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None

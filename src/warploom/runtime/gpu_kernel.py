@@ -20,6 +20,9 @@ from warploom.runtime.traits import FIXED, FREE, VARYING, as_compiled, take_trai
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
+# Whether `run_schedule` compiles for other lengths too. Tests and benchmarks turn it off.
+precompiles = not INTERPRETED
+
 Schedule = TypeVar("Schedule")
 
 _compiled_only: ContextVar[set[Any] | None] = ContextVar("compiled_only", default=None)
@@ -111,7 +114,7 @@ def run_schedule(
     Lengths choose the schedule, so without this a new length could stall a running service, or
     a graph capture, on the compiler. `key` holds whatever else decides the compiled code.
     """
-    if not INTERPRETED and key not in _precompiled:
+    if precompiles and key not in _precompiled:
         with compile_only():
             for schedule in others:
                 launch(schedule)

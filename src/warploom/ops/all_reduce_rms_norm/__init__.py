@@ -63,8 +63,7 @@ def all_reduce_rms_norm(
 def _takes_triton(x: Tensor) -> bool:
     if torch.compiler.is_compiling():
         return x.is_cuda
-    allowed = "portable" in backends.candidates(x.device)
-    return allowed and backends.declines("portable", x.device, x.dtype) is None
+    return backends.allows("portable", x.device, x.dtype)
 
 
 def _fused(

@@ -149,9 +149,7 @@ class SparseMask:
 
         Gives whether they are known to be in range, and the values of `facts`, joined.
         """
-        device = self.device
-        is_wanted = "portable" in backends.candidates(device)
-        if is_wanted and backends.declines("portable", device, torch.float16) is None:
+        if backends.allows("portable", self.device, torch.float16):
             from warploom.ops.sparse_attention.portable.windows import prepare  # Imports Triton.
 
             with torch.cuda.device_of(self._edges):
