@@ -4,11 +4,10 @@ import math
 
 from torch import Tensor
 
+from warploom.primitives.cpu.rows import Strides
 from warploom.primitives.cpu.vector import LANES, load_until, splat, store_until
 from warploom.runtime.cpu.kernel import CpuKernel
 from warploom.runtime.cpu.pointer import Pointer
-
-Strides = tuple[int, ...]
 
 
 def run(

@@ -5,13 +5,12 @@ from torch import Tensor
 from warploom.ops.rope_store_kv import scales
 from warploom.primitives.cpu.fp8 import scale_for, store_scaled
 from warploom.primitives.cpu.norm import normalize
+from warploom.primitives.cpu.rows import Strides, offset
 from warploom.primitives.cpu.vector import LANES, copy, load_until, store_until
 from warploom.runtime.checks import FP8_MAX, MAX_HEAD_DIM
 from warploom.runtime.cpu.compiler import cpu_function
 from warploom.runtime.cpu.kernel import CpuKernel
 from warploom.runtime.cpu.pointer import Pointer, stack_floats
-
-Strides = tuple[int, ...]
 
 
 def run(
@@ -53,21 +52,16 @@ def _rope_store_kv(
             copy(rotated, out + (token * out_strides[0] + head * out_strides[1]), head_dim)
         if slots[token] < 0:
             continue
-        page, offset = divmod(slots[token], page_size)
+        page, slot = divmod(slots[token], page_size)
         for head in range(kv_heads):
-            place = (page, offset, head)
+            place = (page, slot, head)
             key = k + (token * k_strides[0] + head * k_strides[1])
             _rotate(key, rotated, angles, k_norm, norm_first, eps, head_dim)
-            target, at = k_cache + _index(place, k_cache_strides), _index(place, k_scale_strides)
+            target, at = k_cache + offset(k_cache_strides, *place), offset(k_scale_strides, *place)
             _store(rotated, target, head_dim, k_scale, k_slot_scale, at)
             value = v + (token * v_strides[0] + head * v_strides[1])
-            target, at = v_cache + _index(place, v_cache_strides), _index(place, v_scale_strides)
+            target, at = v_cache + offset(v_cache_strides, *place), offset(v_scale_strides, *place)
             _store(value, target, value_dim, v_scale, v_slot_scale, at)
-
-
-@cpu_function
-def _index(place: tuple[int, int, int], strides: Strides) -> int:
-    return place[0] * strides[0] + place[1] * strides[1] + place[2] * strides[2]
 
 
 @cpu_function

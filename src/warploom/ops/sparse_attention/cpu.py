@@ -14,6 +14,7 @@ from torch import Tensor
 
 from warploom.ops.sparse_attention.call import DROPOUT_BITS, Call, split
 from warploom.ops.sparse_attention.layouts import layout
+from warploom.primitives.cpu.rows import Strides, clear, read_row, write_row
 from warploom.primitives.cpu.splitmix import mix, shift_right
 from warploom.primitives.cpu.vector import (
     LANES,
@@ -25,7 +26,6 @@ from warploom.primitives.cpu.vector import (
     load_until,
     splat,
     store,
-    store_until,
     total,
 )
 from warploom.primitives.splitmix import GOLDEN
@@ -33,8 +33,6 @@ from warploom.runtime.checks import MAX_HEAD_DIM
 from warploom.runtime.cpu.compiler import cpu_function
 from warploom.runtime.cpu.kernel import CpuKernel
 from warploom.runtime.cpu.pointer import Pointer, stack_floats
-
-Strides = tuple[int, ...]
 
 _NO_SEED = torch.zeros(1, dtype=torch.int64, device="cpu")
 
@@ -101,8 +99,8 @@ def _attend(
     for unit in range(first, last):
         row, head = divmod(unit, heads)
         keys, values = k + head * k_strides[1], v + head * v_strides[1]
-        _widen(q + (row * q_strides[0] + head * q_strides[1]), head_dim, query)
-        _clear(sums, value_dim)
+        read_row(q + (row * q_strides[0] + head * q_strides[1]), head_dim, 1.0, query)
+        clear(sums, value_dim)
         top, mass = np.float32(-1e38), 0.0  # Finite, so that an empty row makes no NaN.
         for start in range(starts[row], starts[row + 1], LANES):
             count = min(LANES, starts[row + 1] - start)
@@ -119,7 +117,7 @@ def _attend(
             store(weights, 0, shares * load(factors, 0))
             _add_weighted(sums, decay, weights, values, v_strides[0], nodes, count, value_dim)
         mass = 1.0 if mass == 0 else mass
-        _write(sums, 1.0 / mass, out + unit * value_dim, value_dim)
+        write_row(sums, value_dim, 1.0 / mass, out + unit * value_dim)
         logs[unit] = top + math.log2(mass)
 
 
@@ -140,9 +138,10 @@ def _row_gradients(
     for unit in range(first, last):
         row, head = divmod(unit, heads)
         keys, values = k + head * k_strides[1], v + head * v_strides[1]
-        _widen(q + (row * q_strides[0] + head * q_strides[1]), head_dim, query)
-        _widen(out_grad + (row * grad_strides[0] + head * grad_strides[1]), value_dim, upstream)
-        _clear(sums, head_dim)
+        read_row(q + (row * q_strides[0] + head * q_strides[1]), head_dim, 1.0, query)
+        own_grad = out_grad + (row * grad_strides[0] + head * grad_strides[1])
+        read_row(own_grad, value_dim, 1.0, upstream)
+        clear(sums, head_dim)
         means[unit] = _dot(upstream, out + unit * value_dim, value_dim)
         for start in range(starts[row], starts[row + 1], LANES):
             count = min(LANES, starts[row + 1] - start)
@@ -157,7 +156,7 @@ def _row_gradients(
             if wants_bias:
                 for at in range(count):
                     bias_grad[edges[at] * heads + head] = grads[at]
-        _write(sums, scale, q_grad + unit * head_dim, head_dim)
+        write_row(sums, head_dim, scale, q_grad + unit * head_dim)
 
 
 @CpuKernel
@@ -176,10 +175,10 @@ def _column_gradients(
     for unit in range(first, last):
         column, head = divmod(unit, heads)
         queries, upstreams = q + head * q_strides[1], out_grad + head * grad_strides[1]
-        _widen(k + (column * k_strides[0] + head * k_strides[1]), head_dim, key)
-        _widen(v + (column * v_strides[0] + head * v_strides[1]), value_dim, value)
-        _clear(k_sums, head_dim)
-        _clear(v_sums, value_dim)
+        read_row(k + (column * k_strides[0] + head * k_strides[1]), head_dim, 1.0, key)
+        read_row(v + (column * v_strides[0] + head * v_strides[1]), value_dim, 1.0, value)
+        clear(k_sums, head_dim)
+        clear(v_sums, value_dim)
         for start in range(starts[column], starts[column + 1], LANES):
             count = min(LANES, starts[column + 1] - start)
             nodes, edges = others + start, numbers + start
@@ -195,8 +194,8 @@ def _column_gradients(
             store(scores, 0, weights * load(factors, 0))
             _add_weighted(k_sums, one, grads, queries, q_strides[0], nodes, count, head_dim)
             _add_weighted(v_sums, one, scores, upstreams, grad_strides[0], nodes, count, value_dim)
-        _write(k_sums, scale, k_grad + unit * head_dim, head_dim)
-        _write(v_sums, 1.0, v_grad + unit * value_dim, value_dim)
+        write_row(k_sums, head_dim, scale, k_grad + unit * head_dim)
+        write_row(v_sums, value_dim, 1.0, v_grad + unit * value_dim)
 
 
 @cpu_function
@@ -255,22 +254,3 @@ def _add_weighted(
         for at in range(count):
             added = fma(load_until(x + nodes[at] * stride, feature, dim), weights[at], added)
         store(sums, feature, fma(load(sums, feature), decay, added))
-
-
-@cpu_function
-def _widen(source: Pointer, dim: int, target: Pointer) -> None:
-    """Copies a row, and puts zeros up to the end of its last vector."""
-    for at in range(0, dim, LANES):
-        store(target, at, load_until(source, at, dim))
-
-
-@cpu_function
-def _clear(sums: Pointer, dim: int) -> None:
-    for at in range(0, dim, LANES):
-        store(sums, at, splat(0.0))
-
-
-@cpu_function
-def _write(sums: Pointer, factor: float, target: Pointer, dim: int) -> None:
-    for at in range(0, dim, LANES):
-        store_until(target, at, dim, load(sums, at) * factor)

@@ -15,9 +15,9 @@ from numba import types
 from numba.extending import intrinsic
 
 from warploom.primitives.cpu.pairs import add_pairs
-from warploom.primitives.cpu.vector import REGISTER_LANES, VECTOR, join, pick
+from warploom.primitives.cpu.vector import REGISTER_LANES, VECTOR, join, multiply_add, pick
 from warploom.primitives.cpu.weights import PACK, scale_and_offset
-from warploom.runtime.cpu.pointer import F32, I32, I64, call_llvm, load_as, store_as, widen
+from warploom.runtime.cpu.pointer import F32, I32, I64, load_as, store_as, widen
 
 BLOCK_WEIGHTS = 8 * REGISTER_LANES
 
@@ -34,10 +34,6 @@ def arranged_size(dtype: torch.dtype) -> int:
 def _place(word: int, nibble: int) -> int:
     """Which of a block's weights it is."""
     return word // 4 * PACK + word % 4 * 4 + nibble // 2 + nibble % 2 * PACK // 2
-
-
-def _fma(builder: ir.IRBuilder, *operands: ir.Value) -> ir.Value:
-    return call_llvm(builder, f"llvm.fmuladd.v{REGISTER_LANES}f32", _FLOATS, *operands)
 
 
 @intrinsic
@@ -95,13 +91,14 @@ def add_block(_context: Any, sums: Any, arranged: Any, block: Any, stored: Any, 
             dots = builder.fmul(builder.sitofp(builder.lshr(words, _WORDS(28)), _FLOATS), x(8))
             for i in range(7):
                 nibbles = builder.sitofp(builder.and_(words, _WORDS(15 << 4 * i)), _FLOATS)
-                dots = _fma(builder, nibbles, x(1 + i), dots)
+                dots = multiply_add(builder, nibbles, x(1 + i), dots)
 
         pairs = load_as(builder, args[4], I64(0), ir.VectorType(I32, REGISTER_LANES // 4))
         pairs = pick(builder, pairs, pairs, [at // 4 for at in _LANES])
         scale, offset = scale_and_offset(builder, pairs)
         low = pick(builder, args[0], args[0], _LANES)
         high = pick(builder, args[0], args[0], [REGISTER_LANES + at for at in _LANES])
-        return join(builder, _fma(builder, dots, scale, low), _fma(builder, x(0), offset, high))
+        low = multiply_add(builder, dots, scale, low)
+        return join(builder, low, multiply_add(builder, x(0), offset, high))
 
     return VECTOR(VECTOR, arranged, types.int64, stored, packs), emit

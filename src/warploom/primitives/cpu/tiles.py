@@ -21,20 +21,13 @@ from warploom.primitives.cpu.vector import (
     VECTOR,
     broadcast,
     load,
+    multiply_add,
+    pick,
     splat,
     store,
 )
 from warploom.runtime.cpu.compiler import cpu_function
-from warploom.runtime.cpu.pointer import (
-    F32,
-    I32,
-    I64,
-    Pointer,
-    call_llvm,
-    load_as,
-    store_as,
-    widen,
-)
+from warploom.runtime.cpu.pointer import F32, I64, Pointer, load_as, store_as, widen
 
 # Six rows leave AVX2 two registers for the panel, and one for the left operand. On Zen 5, eight
 # reach 390 GFLOP/s a core in pairs, against 345 with six or twelve.
@@ -75,7 +68,7 @@ def _add_step(_context: Any, sums: Any, a: Any, k: Any, stride: Any, b: Any) -> 
             if a.element == torch.bfloat16:
                 rows.append(add_pairs(builder, old, step, b))
             else:
-                rows.append(call_llvm(builder, f"llvm.fmuladd.v{LANES}f32", b.type, step, b, old))
+                rows.append(multiply_add(builder, step, b, old))
         return context.make_tuple(builder, _TILE, rows)
 
     return _TILE(_TILE, a, types.int64, types.int64, VECTOR), emit
@@ -119,21 +112,18 @@ def _transpose(_context: Any, source: Any, stride: Any, panel: Any) -> Any:
     """Transposes a square of registers: zipping its two halves log2(side) times does that."""
     half = _SIDE // 2
     zip_low = [lane + offset for lane in range(half) for offset in (0, _SIDE)]
-    masks = [ir.VectorType(I32, _SIDE)([lane + by for lane in zip_low]) for by in (0, half)]
+    zips = [[lane + by for lane in zip_low] for by in (0, half)]
+    register = ir.VectorType(source.stored, _SIDE)
 
     def emit(context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
-        def address(base: ir.Value, at: ir.Value, element: ir.Type) -> ir.Value:
-            register = ir.VectorType(element, _SIDE)
-            return builder.bitcast(builder.gep(base, [at]), register.as_pointer())
-
         starts = [builder.mul(args[1], I64(row)) for row in range(_SIDE)]
-        rows = [builder.load(address(args[0], at, source.stored), align=1) for at in starts]
+        rows = [load_as(builder, args[0], at, register) for at in starts]
         rows = [widen(builder, row, source.element) for row in rows]
         for _ in range(_SIDE.bit_length() - 1):
             pairs = zip(rows[:half], rows[half:], strict=True)
-            rows = [builder.shuffle_vector(a, b, mask) for a, b in pairs for mask in masks]
+            rows = [pick(builder, a, b, lanes) for a, b in pairs for lanes in zips]
         for k, column in enumerate(rows):
-            builder.store(column, address(args[2], I64(k * LANES), F32), align=4)
+            store_as(builder, args[2], I64(k * LANES), column)
         return context.get_dummy_value()
 
     return types.none(source, types.int64, panel), emit

@@ -13,7 +13,7 @@ from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from warploom.runtime.cpu.compiler import CPU_FEATURES, cpu_function
-from warploom.runtime.cpu.pointer import F32, I8, I32, call_llvm, narrow, widen
+from warploom.runtime.cpu.pointer import F32, I8, I32, call_llvm, load_as, narrow, store_as, widen
 
 REGISTER_LANES = 16 if "+avx512bw" in CPU_FEATURES else 8
 LANES = 2 * REGISTER_LANES
@@ -50,6 +50,11 @@ def join(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
     return pick(builder, a, b, range(2 * a.type.count))
 
 
+def multiply_add(builder: ir.IRBuilder, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
+    """Emits x * y + z, for vectors of any length."""
+    return call_llvm(builder, f"llvm.fmuladd.v{x.type.count}f32", x.type, x, y, z)
+
+
 def _lanewise(function: Callable[..., ir.Value]) -> Callable[..., ir.Value]:
     """A code generator that calls `function(builder, *vectors)`, broadcasting any number."""
 
@@ -84,8 +89,7 @@ def splat(_context: Any, number: Any) -> Any:
 @intrinsic
 def fma(_context: Any, x: Any, y: Any, z: Any) -> Any:
     """x * y + z"""
-    emit = _lanewise(lambda b, *xyz: call_llvm(b, f"llvm.fmuladd.v{LANES}f32", _FLOATS, *xyz))
-    return VECTOR(x, y, z), emit
+    return VECTOR(x, y, z), _lanewise(multiply_add)
 
 
 @intrinsic
@@ -160,17 +164,12 @@ def exp2(x: Vector) -> Vector:
     return fma(fraction, series, 1.0) * _as_exponent(shifted)
 
 
-def _vector_address(builder: ir.IRBuilder, pointer: Any, base: ir.Value, at: ir.Value) -> ir.Value:
-    stored = ir.VectorType(pointer.stored, LANES)
-    return builder.bitcast(builder.gep(base, [at]), stored.as_pointer())
-
-
 @intrinsic
 def load(_context: Any, pointer: Any, at: Any) -> Any:
     """pointer[at : at + LANES]"""
 
     def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
-        stored = builder.load(_vector_address(builder, pointer, *args), align=1)
+        stored = load_as(builder, args[0], args[1], ir.VectorType(pointer.stored, LANES))
         return widen(builder, stored, pointer.element)
 
     return VECTOR(pointer, types.int64), emit
@@ -181,8 +180,7 @@ def store(_context: Any, pointer: Any, at: Any, x: Any) -> Any:
     """pointer[at : at + LANES] = x"""
 
     def emit(context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
-        address = _vector_address(builder, pointer, *args[:2])
-        builder.store(narrow(builder, args[2], pointer.element), address, align=1)
+        store_as(builder, args[0], args[1], narrow(builder, args[2], pointer.element))
         return context.get_dummy_value()
 
     return types.none(pointer, types.int64, VECTOR), emit

@@ -11,7 +11,14 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from warploom.primitives.cpu.vector import LANES, REGISTER_LANES, VECTOR, broadcast, join
+from warploom.primitives.cpu.vector import (
+    LANES,
+    REGISTER_LANES,
+    VECTOR,
+    broadcast,
+    join,
+    multiply_add,
+)
 from warploom.runtime.cpu.pointer import F32, I8, I32, I64, call_llvm, load_as, widen
 
 PACK, _HALF = 32, 16
@@ -61,7 +68,7 @@ def _real_values(builder: ir.IRBuilder, stored: ir.Value, word: ir.Value) -> lis
     scale, offset = scale_and_offset(builder, broadcast(builder, word, _HALF))
 
     def real(nibbles: ir.Value) -> ir.Value:
-        return call_llvm(builder, f"llvm.fmuladd.v{_HALF}f32", _FLOATS, nibbles, scale, offset)
+        return multiply_add(builder, nibbles, scale, offset)
 
     halves = [stored, builder.lshr(stored, _WORDS(4))]
     if REGISTER_LANES < _HALF:

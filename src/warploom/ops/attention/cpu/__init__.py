@@ -6,7 +6,8 @@ from typing import Any
 from warploom.ops.attention.blocks import count_blocks, expected_rows, partial_results
 from warploom.ops.attention.call import Call
 from warploom.ops.attention.cpu import decode, tiled
-from warploom.ops.attention.cpu.steps import STEP_KEYS, Strides, offset
+from warploom.ops.attention.cpu.steps import STEP_KEYS
+from warploom.primitives.cpu.rows import Strides, offset
 from warploom.primitives.cpu.vector import LANES, fma, load_until, splat, store_until
 from warploom.runtime.cpu.kernel import CpuKernel
 from warploom.runtime.cpu.pointer import Pointer, stack_floats

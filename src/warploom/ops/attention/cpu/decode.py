@@ -10,16 +10,8 @@ import math
 from torch import Tensor
 
 from warploom.ops.attention.call import Call
-from warploom.ops.attention.cpu.steps import (
-    STEP_KEYS,
-    Strides,
-    clear,
-    offset,
-    round_up,
-    scales_and_sinks,
-    softmax_step,
-    widen,
-)
+from warploom.ops.attention.cpu.steps import STEP_KEYS, round_up, scales_and_sinks, softmax_step
+from warploom.primitives.cpu.rows import Strides, clear, offset, read_row
 from warploom.primitives.cpu.vector import (
     LANES,
     LOG2_E,
@@ -101,7 +93,7 @@ def _decode(
                 row, head = kv_head * padded + member, kv_head * group + min(member, group - 1)
                 factor = q_scale[offset(q_scale_strides, request, 0, head)] * scale * LOG2_E
                 q_row = q + offset(q_strides, request, 0, head)
-                widen(q_row, head_dim, factor, queries + row * head_dim)
+                read_row(q_row, head_dim, factor, queries + row * head_dim)
                 clear(sums + row * value_dim, value_dim)
                 sink = sinks[head * sink_stride] if split == 0 else -math.inf
                 tops[row], masses[row] = sink * LOG2_E, 0.0 if sink == -math.inf else 1.0
@@ -144,7 +136,8 @@ def _decode(
         for head in range(q_heads):
             row = head // group * padded + head % group
             inverse = 0.0 if masses[row] == 0 else 1.0 / masses[row]
-            widen(sums + row * value_dim, value_dim, inverse, results + (place + head) * value_dim)
+            result = results + (place + head) * value_dim
+            read_row(sums + row * value_dim, value_dim, inverse, result)
             logs[place + head] = tops[row] / LOG2_E + math.log(masses[row])
 
 

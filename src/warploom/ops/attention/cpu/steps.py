@@ -6,21 +6,10 @@ import torch
 from torch import Tensor
 
 from warploom.ops.attention.call import Call
-from warploom.primitives.cpu.vector import (
-    LANES,
-    exp2,
-    largest,
-    load,
-    load_until,
-    maximum,
-    splat,
-    store,
-    total,
-)
+from warploom.primitives.cpu.rows import Strides, clear
+from warploom.primitives.cpu.vector import LANES, exp2, largest, load, maximum, splat, store, total
 from warploom.runtime.cpu.compiler import cpu_function
 from warploom.runtime.cpu.pointer import Pointer
-
-Strides = tuple[int, ...]
 
 STEP_KEYS = 64
 
@@ -64,24 +53,6 @@ def softmax_step(
             store(sums, at, load(sums, at) * decay)
         top[0], mass[0] = peak, mass[0] * largest(decay)
     mass[0] += total(added)
-
-
-@cpu_function
-def widen(source: Pointer, count: int, scale: float, target: Pointer) -> None:
-    """target = source[:count] * scale, and zeros up to the end of its last vector."""
-    for at in range(0, count, LANES):
-        store(target, at, load_until(source, at, count) * scale)
-
-
-@cpu_function
-def clear(target: Pointer, count: int) -> None:
-    for at in range(0, count, LANES):
-        store(target, at, splat(0.0))
-
-
-@cpu_function
-def offset(strides: Strides, item: int, token: int, head: int) -> int:
-    return item * strides[0] + token * strides[1] + head * strides[2]
 
 
 @cpu_function

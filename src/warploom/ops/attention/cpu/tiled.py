@@ -12,27 +12,10 @@ from torch import Tensor
 
 from warploom.ops.attention.blocks import count_blocks
 from warploom.ops.attention.call import MASK_BLOCK, Call
-from warploom.ops.attention.cpu.steps import (
-    STEP_KEYS,
-    Strides,
-    clear,
-    offset,
-    round_up,
-    scales_and_sinks,
-    softmax_step,
-    widen,
-)
+from warploom.ops.attention.cpu.steps import STEP_KEYS, round_up, scales_and_sinks, softmax_step
+from warploom.primitives.cpu.rows import Strides, clear, offset, read_row, write_row
 from warploom.primitives.cpu.tiles import TILE_ROWS, multiply_tile, pack_panel
-from warploom.primitives.cpu.vector import (
-    LANES,
-    LOG2_E,
-    Vector,
-    fma,
-    load,
-    maximum,
-    store,
-    store_until,
-)
+from warploom.primitives.cpu.vector import LANES, LOG2_E, Vector, fma, load, maximum, store
 from warploom.runtime.checks import MAX_HEAD_DIM
 from warploom.runtime.cpu.compiler import cpu_function
 from warploom.runtime.cpu.kernel import CpuKernel
@@ -113,7 +96,7 @@ def _attend(
             token, head = q_start + token, kv_head * group + member
             q_row = q + offset(q_strides, q_item, token, head)
             factor = q_scale[offset(q_scale_strides, q_item, token, head)] * scale * LOG2_E
-            widen(q_row, head_dim, factor, queries + row * k_width)
+            read_row(q_row, head_dim, factor, queries + row * k_width)
             clear(sums + row * v_width, v_width)
             sink = sinks[head * sink_stride] if split == 0 else -math.inf
             tops[row], totals[row] = sink * LOG2_E, 0.0 if sink == -math.inf else 1.0
@@ -138,8 +121,8 @@ def _attend(
                 v_row = v + offset(v_strides, item, token, kv_head)
                 k_factor = k_scale[offset(k_scale_strides, item, token, kv_head)]
                 v_factor = v_scale[offset(v_scale_strides, item, token, kv_head)]
-                widen(k_row, head_dim, k_factor, keys + key * k_width)
-                widen(v_row, value_dim, v_factor, values + key * v_width)
+                read_row(k_row, head_dim, k_factor, keys + key * k_width)
+                read_row(v_row, value_dim, v_factor, values + key * v_width)
             for key in range(count, round_up(count, LANES)):
                 clear(keys + key * k_width, k_width)
             for key in range(0, count, LANES):
@@ -174,8 +157,7 @@ def _attend(
             token, head = q_start + token, kv_head * group + member
             target = out + (split * out_strides[0] + offset(out_strides[1:], q_item, token, head))
             inverse = 0.0 if totals[row] == 0 else 1.0 / totals[row]
-            for at in range(0, value_dim, LANES):
-                store_until(target, at, value_dim, load(sums, row * v_width + at) * inverse)
+            write_row(sums + row * v_width, value_dim, inverse, target)
             if lse is not None:
                 at = ((split * q_batch + q_item) * q_length + token) * q_heads + head
                 lse[at] = tops[row] / LOG2_E + math.log(totals[row])
