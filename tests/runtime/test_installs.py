@@ -9,7 +9,7 @@ import sys
 import numba
 import pytest
 
-from warploom.runtime.cpu.compiler import compile_native
+from warploom.runtime.cpu.compiler import compile_native, cpu_function
 from warploom.runtime.notices import report_no_cache
 
 
@@ -46,6 +46,16 @@ def test_kernels_that_cannot_be_saved_run_and_say_so_once(tmp_path, monkeypatch,
     for kind in (numba.int32, numba.int64):
         assert compile_native(double, kind(kind), "double").ctypes(21) == 42
     assert caplog.text.count("NUMBA_CACHE_DIR") == 1
+
+
+def test_a_constant_from_another_module_is_not_served_stale(tmp_path):
+    (source := tmp_path / "kernel.py").write_text(
+        "limit = cpu_function(lambda: LIMIT)\ndef kernel():\n    return limit()\n"
+    )
+    for limit in (256, 512):
+        names = {"__name__": __name__, "cpu_function": cpu_function, "LIMIT": limit}
+        exec(compile(source.read_text(), source, "exec"), names)
+        assert compile_native(names["kernel"], numba.int64(), "kernel").ctypes() == limit
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 processor")

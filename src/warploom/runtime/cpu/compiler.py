@@ -10,6 +10,7 @@ from typing import Any
 
 import numba
 from numba.core import codegen, event
+from numba.core.dispatcher import Dispatcher
 
 from warploom.runtime.notices import report_compiling, report_no_cache
 
@@ -41,8 +42,9 @@ def compile_native(
     """
     assert isinstance(function, FunctionType)
     sources = [inspect.unwrap(bound) for bound in (function, *bindings.values())]
-    identity = [name, str(signature), CPU_FEATURES, str(numba.config.CPU_NAME)]
+    identity: list[object] = [name, str(signature), CPU_FEATURES, str(numba.config.CPU_NAME)]
     identity += [_digest(Path(inspect.getfile(source)).parent) for source in sources]
+    identity += [_constants(source) for source in sources]
     unique = FunctionType(function.__code__, {**function.__globals__, **bindings})
     unique.__qualname__ = f"{name}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
 
@@ -65,6 +67,13 @@ class _Announcer(event.Listener):
 
     def on_end(self, _event: Any) -> None:
         pass
+
+
+def _constants(function: Any) -> list[object]:
+    """The numbers that get compiled into a function and its callees, wherever they are defined."""
+    used = [function.__globals__.get(name) for name in function.__code__.co_names]
+    callees = [_constants(each.py_func) for each in used if isinstance(each, Dispatcher)]
+    return [*(each for each in used if isinstance(each, int | float)), *callees]
 
 
 @functools.cache
