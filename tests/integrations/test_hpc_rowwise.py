@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from tests.ops.fp8_cases import assert_rounds_to, nan_fp8
 from tests.ops.harness import assert_close
+from warploom import InputError
 from warploom.integrations import hpc
 
 COUNTS, DEFINED = [3, 0, 1], [0, 1, 2, 8]  # Three slabs of four rows, and the rows in use.
@@ -30,6 +31,11 @@ def test_act_mul_and_quant(t, no_waiting, use_bf16_mul):
         assert hpc.act_mul_and_quant(gate_up, scale, use_bf16_mul, output) is output
     product = activation(gate_up.cpu() if use_bf16_mul else gate_up.cpu().double())
     assert_rounds_to(output, product.double() * scale.cpu())
+
+
+def test_a_bad_scale_is_called_by_its_own_name(t):
+    with pytest.raises(InputError, match=r"^scale: expected one value"):
+        hpc.act_mul_and_quant(t.randn(2, 8), t.tensor([1, 2], torch.float32))
 
 
 def test_masked_act_mul_and_quant(t, no_waiting):

@@ -9,14 +9,15 @@ from torch import Tensor
 
 from warploom.ops.quantize_fp8 import quantize_fp8
 from warploom.ops.silu_mul import silu_mul
-from warploom.runtime.checks import check_tensor
+from warploom.runtime.checks import ONE_VALUE, as_scale, check_tensor
 
 
 def act_mul_and_quant(
     gate_up: Tensor, scale: Tensor, use_bf16_mul: bool = True, output: Tensor | None = None
 ) -> Tensor:
     """`fp8(silu(gate) * up * scale)`: this scale multiplies."""
-    return silu_mul(gate_up, out_scale=scale.reciprocal(), round_steps=use_bf16_mul, out=output)
+    divisor = as_scale("scale", scale, gate_up.device, ONE_VALUE).reciprocal()
+    return silu_mul(gate_up, out_scale=divisor, round_steps=use_bf16_mul, out=output)
 
 
 def masked_act_mul_and_quant(

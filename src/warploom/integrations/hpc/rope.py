@@ -8,7 +8,7 @@ from torch import Tensor
 from warploom.integrations.hpc.layouts import locate_rows, pad_query_scales
 from warploom.ops.quantize_fp8 import quantize_fp8
 from warploom.ops.rope_store_kv import rope_store_kv
-from warploom.runtime.checks import FLOATS, FP8, FP8_MAX, INDICES, check_tensor
+from warploom.runtime.checks import FLOATS, FP8, FP8_MAX, INDICES, ONE_VALUE, as_scale, check_tensor
 from warploom.runtime.errors import InputError
 
 _NO_NORM, _NORM_LAST, _NORM_FIRST = range(3)
@@ -62,8 +62,11 @@ def rope_norm_store_kv_fp8(
     """
     if quant_policy not in (_DYNAMIC, _STATIC):
         raise InputError(f"quant_policy: expected 1 or 2, got {quant_policy!r}")
-    if quant_policy == _STATIC and q_scale_inv is None:
-        raise InputError("q_scale_inv: expected a tensor, since quant_policy is 2, got None")
+    divisor = None
+    if quant_policy == _STATIC:
+        if q_scale_inv is None:
+            raise InputError("q_scale_inv: expected a tensor, since quant_policy is 2, got None")
+        divisor = as_scale("q_scale_inv", q_scale_inv, qkv.device, ONE_VALUE).reciprocal()
     limit = FP8_MAX if upper_max is None else upper_max
     if not 0 < limit <= FP8_MAX:
         raise InputError(f"upper_max: expected a number above 0, up to 448, got {upper_max}")
@@ -76,9 +79,8 @@ def rope_norm_store_kv_fp8(
         qk_norm_policy, k_scale, v_scale,
     )  # fmt: skip
     flag = qkv.new_zeros((kvcache_indices.shape[0], key_cache.shape[2]), dtype=torch.int32)
-    if quant_policy == _STATIC:
-        assert q_scale_inv is not None
-        return quantize_fp8(exact, scale=q_scale_inv.reciprocal(), out=out_q)[0], None, flag
+    if divisor is not None:
+        return quantize_fp8(exact, scale=divisor, out=out_q)[0], None, flag
     q, scale = quantize_fp8(exact, "token", limit=limit, out=out_q)
     if is_prefill:
         return q, pad_query_scales(scale[..., 0], q_index, max_seqlens or q.shape[0]), flag

@@ -12,6 +12,8 @@ from warploom.runtime.errors import InputError
 
 Setting = Tensor | float
 
+_NAMES_IN_SAMPLE = {"topk": "top_k", "topp": "top_p"}
+
 
 class SoftmaxPolicy(enum.IntEnum):
     """Whose probability top-p adds up: the whole vocabulary's, or the top k's."""
@@ -60,8 +62,8 @@ def fused_sampler(
 
     penalty = _per_row("repetition_penalty", repetition_penalty, 1.0, logits)
     temperature = _per_row("temperature", temperature, 1.0, logits)
-    top_p = _per_row("top_p", topp, 1.0, logits)
-    top_k = _per_row("top_k", topk, 0 if is_plain else max_topk, logits).clamp(max=max_topk)
+    top_p = _per_row("topp", topp, 1.0, logits)
+    top_k = _per_row("topk", topk, 0 if is_plain else max_topk, logits).clamp(max=max_topk)
     if softmax_policy == SoftmaxPolicy.BEFORE_TOPK and _is_set(topp):
         top_p = top_p / _share_of_top_k(logits, seen, penalty, temperature, top_k, max_topk)
     seeds, offsets = _next_draws(seed, logits) if gumbel_noise is None else (None, None)
@@ -80,12 +82,12 @@ def _is_set(setting: Setting) -> bool:
 
 
 def _per_row(name: str, setting: Setting, off: float, logits: Tensor) -> Tensor:
-    """One value a row, with `off` in place of 0. `name` is the setting's name in `sample`."""
-    dtypes = INDICES if name == "top_k" else (torch.float32,)
+    """One value a row, with `off` in place of 0."""
+    dtypes = INDICES if name == "topk" else (torch.float32,)
     if isinstance(setting, Tensor):
         check_tensor(name, setting, logits.shape[:1], dtypes, logits.device)
         return setting.where(setting > 0, off)
-    check_setting(name, setting or off)
+    check_setting(_NAMES_IN_SAMPLE.get(name, name), setting or off, name)
     return logits.new_full(logits.shape[:1], setting or off, dtype=dtypes[-1])
 
 

@@ -30,13 +30,16 @@ _FLOAT32 = torch.finfo(torch.float32)
 _SMALLEST = {"temperature": 0.0, "top_p": _FLOAT32.tiny, "repetition_penalty": _FLOAT32.tiny}
 
 
-def check_setting(name: str, value: object) -> None:
-    """Checks one value of temperature, top_k, top_p or repetition_penalty."""
-    expected, allows = _RULES[name]
+def check_setting(name: str, value: object, called: str = "") -> None:
+    """Checks one value of temperature, top_k, top_p or repetition_penalty.
+
+    `called` is the argument's name, if the caller has another for it.
+    """
+    (expected, allows), called = _RULES[name], called or name
     if not (isinstance(value, Real) and allows(value)):
-        raise InputError(f"{name}: expected {expected}, got {value!r}")
+        raise InputError(f"{called}: expected {expected}, got {value!r}")
     if name in _SMALLEST and not _SMALLEST[name] <= value <= _FLOAT32.max:  # type: ignore[operator]
-        raise InputError(f"{name}: expected a number in float32's range, got {value!r}")
+        raise InputError(f"{called}: expected a number in float32's range, got {value!r}")
 
 
 def _check_values(logits: Tensor, by_row: list[Tensor | None], *_: object) -> None:
