@@ -9,6 +9,7 @@ from tests.ops.harness import Target
 
 CPU = Target("cpu", "cpu", torch.bfloat16)
 BY_NAME = cases.BY_NAME | fp8_cases.BY_NAME | gemm_cases.BY_NAME
+EXPANDED = "a tensor that is not expanded"
 
 WRONG = [
     (
@@ -57,6 +58,12 @@ WRONG = [
     ("fused_moe-fp8", "gate_up_scale", lambda s: s.mT, r".*\[2, 3, 2\].*, got shape \[2, 2, 3\]"),
     ("fused_moe-fp8", "act_scale", lambda _: torch.ones(4), r"one value, got shape \[4\]"),
     ("rms_norm-residual", "residual", lambda r: r[1:], r"shape \[7, 1536\]"),
+    ("rms_norm-residual", "residual", lambda r: r[:1].expand_as(r), EXPANDED),
+    ("linear-rows_5", "out", lambda out: out[:1].expand_as(out), EXPANDED),
+    ("silu_mul-ragged", "out", lambda _: CPU.nan(1025).expand(5, -1), EXPANDED),
+    ("attention-full", "out", lambda out: out[:1].expand_as(out), EXPANDED),
+    ("rms_norm-plain", "eps", lambda _: None, "a number from 0, got None"),
+    ("rope_store_kv-norm_first", "eps", lambda _: -1e-6, "a number from 0, got -1e-06"),
     ("silu_mul-ragged", "gate_up", lambda x: x[:, 1:], "an even last axis"),
     ("embed-narrow", "ids", lambda ids: ids + 50, "values from 0 to 49"),
     ("rope_store_kv-plain", "q", lambda q: q[..., 1:], "an even head_dim"),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -41,6 +42,20 @@ def check_tensor(
         )
 
 
+def check_output(
+    name: str, tensor: Tensor, shape: Shape, dtypes: torch.dtype | tuple[torch.dtype, ...],
+    device: torch.device,
+) -> None:  # fmt: skip
+    """`check_tensor` for what a kernel writes. In an expanded tensor, rows would meet."""
+    check_tensor(name, tensor, shape, dtypes, device)
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        if stride == 0 and size > 1 and tensor.numel() > 0:
+            raise InputError(
+                f"{name}: expected a tensor that is not expanded, since it is written, "
+                f"got strides {list(tensor.stride())}"
+            )
+
+
 def check_dtype_and_device(
     name: str,
     tensor: Tensor,
@@ -72,6 +87,12 @@ def check_head_dim(name: str, tensor: Tensor) -> None:
         raise InputError(
             f"{name}: expected a head dim from 1 to {MAX_HEAD_DIM}, got {tensor.shape[-1]}"
         )
+
+
+def as_eps(eps: float) -> float:
+    if not (isinstance(eps, (float, Real)) and eps >= 0):
+        raise InputError(f"eps: expected a number from 0, got {eps!r}")
+    return float(eps)
 
 
 def as_rows(tensor: Tensor) -> Tensor:
@@ -122,7 +143,7 @@ def make_output(
     """The caller's `out`, checked, or a new tensor. float32 may stand in for all but FP8."""
     if out is None:
         return like.new_empty(shape, dtype=dtype)
-    check_tensor("out", out, shape, dtype if dtype == FP8 else (dtype, torch.float32), like.device)
+    check_output("out", out, shape, dtype if dtype == FP8 else (dtype, torch.float32), like.device)
     return out
 
 

@@ -8,7 +8,15 @@ from torch.distributed import ProcessGroup
 from warploom.ops.all_reduce_rms_norm.peers import PeerBuffers
 from warploom.ops.rms_norm import rms_norm
 from warploom.runtime import backends
-from warploom.runtime.checks import FLOATS, as_rows, as_writable_rows, check_tensor, make_output
+from warploom.runtime.checks import (
+    FLOATS,
+    as_eps,
+    as_rows,
+    as_writable_rows,
+    check_output,
+    check_tensor,
+    make_output,
+)
 from warploom.runtime.collectives import all_reduce
 from warploom.runtime.errors import InputError
 
@@ -40,8 +48,9 @@ def all_reduce_rms_norm(
     if not x.is_contiguous():
         raise InputError(f"x: expected a contiguous tensor, got strides {list(x.stride())}")
     check_tensor("weight", weight, x.shape[-1:], (x.dtype, torch.float32), x.device)
+    eps = as_eps(eps)
     if residual is not None:
-        check_tensor("residual", residual, x.shape, x.dtype, x.device)
+        check_output("residual", residual, x.shape, x.dtype, x.device)
         residual = as_writable_rows("residual", residual)
     out = make_output(out, x.shape, x.dtype, x)
     rows, results = as_rows(x), as_writable_rows("out", out)
@@ -51,7 +60,7 @@ def all_reduce_rms_norm(
         if len(rows) <= peers.rows and _takes_triton(x):
             run = _traceable if torch.compiler.is_compiling() else _fused
             buffers = peers.slots, peers.words, peers.rank, peers.patience_ms
-            run(rows, weight, float(eps), residual, results, *buffers)
+            run(rows, weight, eps, residual, results, *buffers)
             return out
     if group is None and not dist.is_initialized():
         raise InputError("group: expected a process group, since torch has no default one")

@@ -8,7 +8,7 @@ from torch import Tensor
 from warploom.ops.attention import checks, reference
 from warploom.ops.attention.call import NO_WINDOW
 from warploom.ops.attention.checks import Scale
-from warploom.runtime.checks import FP8, check_head_dim, check_tensor
+from warploom.runtime.checks import FP8, check_head_dim, check_output, check_tensor
 from warploom.runtime.operator import Operator
 from warploom.runtime.plans import planned
 
@@ -159,7 +159,7 @@ def _attend(
     if out is None:
         out = q.new_empty((*q.shape[:-1], value_dim), dtype=out_dtype)
     else:
-        check_tensor("out", out, (*q.shape[:-1], value_dim), out_dtype, q.device)
+        check_output("out", out, (*q.shape[:-1], value_dim), out_dtype, q.device)
     lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if return_lse else None
 
     _operator(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from warploom.runtime.checks import FLOATS, FP8, check_tensor
+from warploom.runtime.checks import FLOATS, FP8, check_output
 
 HALVES = (torch.bfloat16, torch.float16)
 OPERANDS = (*FLOATS, FP8)
@@ -20,5 +20,5 @@ def make_result(out: Tensor | None, shape: Sequence[int], dtype: torch.dtype, x:
     """The caller's `out`, checked against `result_dtypes(dtype)`, or a new tensor."""
     if out is None:
         return x.new_empty(shape, dtype=result_dtypes(dtype)[0])
-    check_tensor("out", out, shape, result_dtypes(dtype), x.device)
+    check_output("out", out, shape, result_dtypes(dtype), x.device)
     return out

@@ -8,9 +8,11 @@ from warploom.runtime.checks import (
     FLOATS,
     FP8,
     ONE_VALUE,
+    as_eps,
     as_rows,
     as_scale,
     as_writable_rows,
+    check_output,
     check_tensor,
     make_output,
 )
@@ -44,10 +46,10 @@ def rms_norm(
     check_tensor("x", x, ("...", "width"), FLOATS)
     check_tensor("weight", weight, x.shape[-1:], (x.dtype, torch.float32), x.device)
     if residual is not None:
-        check_tensor("residual", residual, x.shape, x.dtype, x.device)
+        check_output("residual", residual, x.shape, x.dtype, x.device)
         residual = as_writable_rows("residual", residual)
     if out_scale is not None:
         out_scale = as_scale("out_scale", out_scale, x.device, ONE_VALUE)
     out = make_output(out, x.shape, x.dtype if out_scale is None else FP8, x)
-    _operator(as_rows(x), weight, float(eps), residual, out_scale, as_writable_rows("out", out))
+    _operator(as_rows(x), weight, as_eps(eps), residual, out_scale, as_writable_rows("out", out))
     return out

@@ -9,6 +9,7 @@ from warploom.runtime.checks import (
     FP8,
     INDICES,
     ONE_VALUE,
+    as_eps,
     as_scale,
     check_head_dim,
     check_range,
@@ -98,7 +99,7 @@ def rope_store_kv(
     out = make_output(out, q.shape, dtype, q)
     _operator(
         q, k, v, cos_sin, positions, k_cache, v_cache, slots,
-        q_norm, k_norm, bool(norm_first), float(eps), *k_scales, *v_scales, out,
+        q_norm, k_norm, bool(norm_first), as_eps(eps), *k_scales, *v_scales, out,
     )  # fmt: skip
     return out
 
