@@ -1,5 +1,6 @@
 """With a GPU, Triton kernels run on it. Without one, they run in Triton's interpreter."""
 
+import contextlib
 import gc
 import importlib.util
 import os
@@ -59,6 +60,31 @@ def _compile_only_what_runs(monkeypatch):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def no_waiting():
+    """A context in which waiting for the GPU is an error."""
+
+    @contextlib.contextmanager
+    def forbid():
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    return forbid if torch.cuda.is_available() else contextlib.nullcontext
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """The plans that have run."""
+    from warploom.runtime.plans import _Plan
+
+    ran, run = [], _Plan.run
+    monkeypatch.setattr(_Plan, "run", lambda plan, *a: (ran.append(plan), run(plan, *a))[1])
+    return ran
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,10 @@
 """HPC-Ops' attention calls, against plain PyTorch in float64."""
 
-import itertools
-
 import pytest
 import torch
 
 import warploom
+from tests.ops.attention_cases import offsets
 from tests.ops.fp8_cases import FP8
 from tests.ops.harness import assert_close
 from warploom.integrations import hpc
@@ -32,10 +31,6 @@ def attend_paged(q, q_lens, kcache, vcache):
 
 def exact(x):
     return x.cpu().double()
-
-
-def offsets(t, lengths):
-    return t.tensor([0, *itertools.accumulate(lengths)])
 
 
 def scales(t, *shape):

@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
 
 import warploom
 from tests.models.harness import (
@@ -16,18 +14,11 @@ from tests.models.harness import (
     greedy,
     logits_of,
 )
-from tests.models.tiny import save_tiny
+from tests.models.tiny_fp8 import CONFIG, KEPT, save_fp8
 from warploom.models.checkpoints import open_checkpoint
 from warploom.models.loading import load_decoder, move_decoder
 
 FP8, CPU = torch.float8_e4m3fn, torch.device("cpu")
-CONFIG = {
-    "quant_method": "fp8",
-    "fmt": "e4m3",
-    "activation_scheme": "dynamic",
-    "weight_block_size": [128, 128],
-}
-KEPT = ("embed_tokens", "lm_head", "mlp.gate.", "moe.gate.", "router")
 UP = "model.layers.1.mlp.up_proj.weight"
 
 # Where matrices are joined, each starts a block, or some start inside one.
@@ -35,31 +26,6 @@ ALIGNED = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 256}
 RAGGED = {"hidden_size": 160, "head_dim": 16, "intermediate_size": 192}
 # A dense layer, then one of experts.
 MIXED = ALIGNED | {"moe_intermediate_size": 128, "mlp_only_layers": [0]}
-
-
-def quantize(matrix):
-    """`(stored, scale, real)`. Scales differ widely, so that one in the wrong place shows."""
-    *experts, rows, columns = matrix.shape
-    exponents = torch.rand(*experts, -(-rows // 128), -(-columns // 128)) * 4
-    scale = (matrix.abs().max() / 400 * 2**exponents).to(matrix.dtype)
-    each = scale.repeat_interleave(128, -2).repeat_interleave(128, -1)[..., :rows, :columns].float()
-    stored = (matrix / each).to(FP8)
-    return stored, scale, stored.float() * each
-
-
-def save_fp8(folder, family="qwen3", dtype=torch.float32, kept=KEPT, fused=False, **settings):
-    """Saves an FP8 checkpoint, and in `folder / "real"` the same values without FP8."""
-    model, real = save_tiny(folder, family, dtype, **settings), folder / "real"
-    for target in (folder, real):
-        model.save_pretrained(target, save_original_format=not fused)
-    quantised, widened = {}, {}
-    for name, tensor in load_file(folder / "model.safetensors").items():
-        if tensor.ndim > 1 and not any(part in name for part in kept):
-            quantised[name], quantised[f"{name}_scale_inv"], widened[name] = quantize(tensor)
-    edit_tensors(folder, quantised)
-    edit_tensors(real, widened)
-    edit_config(folder, quantization_config=CONFIG | {"modules_to_not_convert": list(kept)})
-    return AutoModelForCausalLM.from_pretrained(real, dtype=torch.float32)
 
 
 def weights_of(folder):

@@ -5,8 +5,8 @@ import torch
 
 import warploom
 from tests.models.harness import IDS
-from tests.models.test_fp8_checkpoints import save_fp8
 from tests.models.tiny import save_tiny
+from tests.models.tiny_fp8 import save_fp8
 from warploom.models.checkpoints import open_checkpoint
 from warploom.models.loading import load_decoder, move_decoder
 

@@ -42,6 +42,9 @@ class Target(NamedTuple):
         return torch.as_tensor(values, dtype=dtype).to(self.device)
 
 
+EXACT = Target("reference", "cpu", torch.float64)
+
+
 def targets(*dtypes, backends=("reference", "cpu", "portable")):
     """Parametrises `target`."""
     no_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
@@ -97,6 +100,17 @@ def dequantized(kwargs):
             name = letter if letter in kwargs else f"{letter}_cache"
             kwargs[name] = kwargs[name] * torch.as_tensor(scale, dtype=torch.float64)[..., None]
     return kwargs
+
+
+def traced(function, device, dynamic=True):
+    """Compiled afresh as one graph. On the CPU, generating code would only cost time."""
+    torch.compiler.reset()
+    compiler = "inductor" if device == "cuda" else "aot_eager"
+    return torch.compile(function, fullgraph=True, dynamic=dynamic, backend=compiler)
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def assert_close(actual, expected):

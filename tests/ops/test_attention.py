@@ -7,7 +7,14 @@ import torch
 
 import warploom
 from tests.ops import attention_cases as cases
-from tests.ops.harness import Target, assert_close, assert_matches_reference, targets
+from tests.ops.harness import (
+    Target,
+    assert_close,
+    assert_matches_reference,
+    assert_same,
+    targets,
+    traced,
+)
 from warploom.runtime.checks import FP8
 from warploom.runtime.graph import Graph
 
@@ -38,10 +45,6 @@ def over_one_kv_head(q, k, v):
     scores = q.double() @ k[:, 0].double().T / math.sqrt(q.shape[-1])
     scores[..., -len(q) :] += torch.full((len(q), len(q)), -torch.inf).triu(1)[:, None]
     return scores.softmax(-1) @ v[:, 0].double()
-
-
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 @targets(torch.bfloat16, backends=ALL)
@@ -227,7 +230,5 @@ def test_a_graph_follows_scales_and_sinks_that_change_in_place(device):
 def test_options_trace_as_one_graph(device, name, dynamic):
     case = cases.BY_NAME[name]
     kwargs = case.make(Target("any", device, torch.bfloat16)) | {"out": None}
-    compiler = "inductor" if device == "cuda" else "aot_eager"
-    torch.compiler.reset()
-    compiled = torch.compile(case.operator, fullgraph=True, dynamic=dynamic, backend=compiler)
+    compiled = traced(case.operator, device, dynamic)
     assert_same(compiled(**kwargs), case.operator(**kwargs))

@@ -8,7 +8,14 @@ import torch
 import warploom
 from tests.ops import block_mask_cases as cases
 from tests.ops.attention_cases import dense_with
-from tests.ops.harness import Target, assert_close, assert_matches_reference, targets
+from tests.ops.harness import (
+    Target,
+    assert_close,
+    assert_matches_reference,
+    assert_same,
+    targets,
+    traced,
+)
 from warploom.ops.attention.cpu import tiled
 from warploom.runtime import operator
 from warploom.runtime.graph import Graph
@@ -20,10 +27,6 @@ EDGES = (0, 1, 127, 128, 129, 256)
 
 def paged(target, q_lens, kv_lens, **options):
     return cases.paged_masked(target, q_lens, kv_lens, **cases.PAGED | cases.ONE_GROUP | options)
-
-
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def skip_if_interpreted(target):
@@ -150,9 +153,7 @@ def test_a_plan_runs_on_a_new_mask():
 def test_a_mask_traces_as_one_graph(device):
     case = cases.BY_NAME["attention-mask_dim_256"]
     kwargs = case.make(Target("any", device, torch.bfloat16)) | {"out": None}
-    compiler = "inductor" if device == "cuda" else "aot_eager"
-    torch.compiler.reset()
-    compiled = torch.compile(case.operator, fullgraph=True, dynamic=True, backend=compiler)
+    compiled = traced(case.operator, device)
     assert_same(compiled(**kwargs), case.operator(**kwargs))
 
 

@@ -6,9 +6,8 @@ import torch
 import warploom
 from tests.ops import cases, fp8_cases
 from tests.ops.fp8_cases import FP8, assert_rounds_to, to_fp8
-from tests.ops.harness import Target, assert_close, in_float64, targets
+from tests.ops.harness import EXACT, assert_close, in_float64, targets
 
-EXACT = Target("reference", "cpu", torch.float64)
 CODES = torch.arange(256, dtype=torch.uint8).view(FP8)
 
 

@@ -5,8 +5,7 @@ import torch
 
 import warploom
 from tests.ops import attention_cases, cases, fp8_cases, gemm_cases, lengths
-from tests.ops.harness import Target, assert_close
-from warploom.runtime import plans
+from tests.ops.harness import Target, assert_close, traced
 from warploom.runtime.graph import Graph
 
 GPU = Target("portable", "cuda", torch.bfloat16)
@@ -76,9 +75,7 @@ def test_one_trace_serves_any_number_of_tokens(target):
         routing = {"topk_ids": topk_ids, "topk_weights": topk_weights}
         return warploom.fused_moe(x, **weights, **routing, shared_output=y, out=y)
 
-    torch.compiler.reset()
-    compiler = "inductor" if target.device == "cuda" else "aot_eager"
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=compiler)
+    compiled = traced(layer, target.device)
     for tokens, stance in ((5, "default"), (9, "fail_on_recompile"), (40, "fail_on_recompile")):
         offsets[1] = tokens
         routing = [moe[name][:tokens].clone() for name in ("topk_ids", "topk_weights")]
@@ -106,9 +103,7 @@ def test_products_run_on_the_current_stream(name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [*gemm_cases.BY_NAME, "fused_moe-fp8-of_a_float_x"])
-def test_a_product_s_plan_runs_on_new_tensors(name, monkeypatch):
-    ran, run = [], plans._Plan.run
-    monkeypatch.setattr(plans._Plan, "run", lambda plan, *a: (ran.append(plan), run(plan, *a))[1])
+def test_a_product_s_plan_runs_on_new_tensors(name, replays):
     case = BY_NAME[name.removesuffix("-of_a_float_x")]
     calls = [case.make(GPU) for _ in range(4)]
     for kwargs in calls:
@@ -118,7 +113,7 @@ def test_a_product_s_plan_runs_on_new_tensors(name, monkeypatch):
             kwargs |= {"x": GPU.randn(*kwargs["x"].shape), "x_scale": None}
         actual = case.operator(**kwargs).clone()
         assert torch.equal(actual, case.operator.__wrapped__(**kwargs))
-    assert len(ran) >= 2
+    assert len(replays) >= 2
 
 
 @pytest.mark.parametrize(
@@ -134,16 +129,13 @@ def test_a_product_s_plan_runs_on_new_tensors(name, monkeypatch):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_traces_as_one_graph(target, name, dynamic):
     case, outcomes = BY_NAME[name], []
-    compiler = "inductor" if target.device == "cuda" else "aot_eager"
-    torch.compiler.reset()
-    compiled = torch.compile(case.operator, fullgraph=True, dynamic=dynamic, backend=compiler)
+    compiled = traced(case.operator, target.device, dynamic)
     for operator in (case.operator, compiled):
         torch.manual_seed(0)
         kwargs = case.make(target)
+        # If dynamic, torch cannot trace inputs that alias.
         for cache in {"k_cache", "v_cache"} & kwargs.keys():
-            kwargs[cache] = kwargs[
-                cache
-            ].clone()  # torch cannot trace inputs that alias, if dynamic.
+            kwargs[cache] = kwargs[cache].clone()
         outcomes.append(snapshot(operator(**kwargs), kwargs))
     torch.testing.assert_close(*outcomes, rtol=0, atol=0, equal_nan=True)
 
@@ -260,15 +252,12 @@ def test_new_lengths_compile_nothing(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_no_call_waits_for_the_device():
+def test_no_call_waits_for_the_device(no_waiting):
     calls = [(case.operator, case.make(GPU)) for case in cases.CASES[::4] + fp8_cases.CASES]
     calls += [(case.operator, case.make(GPU)) for case in gemm_cases.CASES]
     calls.append((warploom.merge_attention, cases.merge_attention(GPU, (7,), 3, 128)))
     calls.append((warploom.quantize_fp8, {"x": GPU.randn(3, 128), "scale": 0.5}))
     calls.append((warploom.route, {"logits": GPU.randn(3, 24, dtype=torch.float32), "top_k": 5}))
     calls.append((warploom.sample, {"logits": GPU.randn(3, 999), "top_k": 5, "top_p": 0.5}))
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_waiting():
         assert all(operator(**kwargs) is not None for operator, kwargs in calls)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")

@@ -4,9 +4,7 @@ import torch
 
 import warploom
 from tests.ops import cases
-from tests.ops.harness import Target, assert_close, targets
-
-EXACT = Target("reference", "cpu", torch.float64)
+from tests.ops.harness import EXACT, assert_close, targets
 
 
 @targets(torch.float32)

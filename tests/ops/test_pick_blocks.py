@@ -9,7 +9,7 @@ import torch
 import warploom
 from tests.ops import attention_cases as cases
 from tests.ops.block_mask_cases import blocks, lengths_of, picking
-from tests.ops.harness import Target, dequantized, in_float64, targets
+from tests.ops.harness import Target, dequantized, in_float64, targets, traced
 from warploom.runtime import operator
 from warploom.runtime.graph import Graph
 
@@ -182,9 +182,7 @@ def test_the_error_names_the_argument(name, argument, value, expected):
 
 def test_traces_as_one_graph(device):
     kwargs = make(Target("any", device, torch.bfloat16), "paged_fp8") | {"max_seqlen_q": 140}
-    compiler = "inductor" if device == "cuda" else "aot_eager"
-    torch.compiler.reset()
-    compiled = torch.compile(warploom.pick_blocks, fullgraph=True, dynamic=True, backend=compiler)
+    compiled = traced(warploom.pick_blocks, device)
     assert torch.equal(compiled(**kwargs), warploom.pick_blocks(**kwargs))
 
 
@@ -199,11 +197,8 @@ def test_a_graph_follows_lengths_that_change_in_place():
 
 
 @pytest.mark.gpu
-def test_repeated_calls_agree_and_never_wait_for_the_device():
+def test_repeated_calls_agree_and_never_wait_for_the_device(no_waiting):
     kwargs = make(GPU, "paged_fp8")
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_waiting():
         masks = [warploom.pick_blocks(**kwargs) for _ in range(4)]  # The last run from a plan.
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert all(torch.equal(mask, masks[0]) for mask in masks)

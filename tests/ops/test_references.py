@@ -18,9 +18,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import warploom
 from tests.ops import cases
-from tests.ops.harness import Target
-
-EXACT = Target("reference", "cpu", torch.float64)
+from tests.ops.harness import EXACT
 
 
 def test_linear():

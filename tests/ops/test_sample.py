@@ -6,9 +6,8 @@ import pytest
 import torch
 
 import warploom
-from tests.ops.harness import Target, targets
+from tests.ops.harness import EXACT, targets
 
-EXACT = Target("reference", "cpu", torch.float64)
 KERNELS = ("cpu", "portable")
 
 

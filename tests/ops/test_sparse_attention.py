@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import warploom
-from tests.ops.harness import Target, assert_close, targets
+from tests.ops.harness import EXACT, Target, assert_close, targets
 from tests.ops.sparse_cases import (
     Edges,
     assert_matches_float64,
@@ -20,7 +20,6 @@ from tests.ops.sparse_cases import (
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 KERNELS = ("cpu", "portable")
-EXACT = Target("reference", "cpu", torch.float64)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import torch
 
 import warploom
 from tests.ops import sparse_cases
-from tests.ops.harness import Target
+from tests.ops.harness import Target, assert_same, traced
 from tests.ops.sparse_cases import inputs, step, train, upstream_for, with_hubs
 from warploom.runtime.graph import Graph
 
@@ -32,17 +32,11 @@ def problem(t, nodes=70, dropout=0.0):
     return edges.mask(t), kwargs, upstream_for(t, kwargs)
 
 
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-
-
 def test_one_trace_trains_on_any_graph(target):
     def layer(mask, **kwargs):
         return warploom.sparse_attention(mask=mask, **kwargs)
 
-    torch.compiler.reset()
-    compiler = "inductor" if target.device == "cuda" else "aot_eager"
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=compiler)
+    compiled = traced(layer, target.device)
     for nodes, stance in ((70, "default"), (33, "fail_on_recompile"), (90, "fail_on_recompile")):
         mask, kwargs, upstream = problem(target, nodes)
         kwargs = {name: kwargs[name].clone() for name in sparse_cases.TRAINED}

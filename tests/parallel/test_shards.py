@@ -8,8 +8,8 @@ import torch
 
 import warploom
 from tests.models.harness import IDS
-from tests.models.test_fp8_checkpoints import save_fp8
 from tests.models.tiny import save_tiny
+from tests.models.tiny_fp8 import save_fp8
 from tests.parallel.helpers import CPU, in_ranks
 from warploom import LLM, DeviceError, InputError
 from warploom.engine.limits import Wishes

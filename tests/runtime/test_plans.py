@@ -7,19 +7,10 @@ import warploom
 from tests.ops import attention_cases as cases
 from tests.ops.cases import BY_NAME
 from tests.ops.harness import Target, assert_matches_reference
-from warploom.runtime import plans
 
 pytestmark = pytest.mark.gpu
 
 GPU = Target("any", "cuda", torch.bfloat16)
-
-
-@pytest.fixture
-def replays(monkeypatch):
-    """The plans that have run."""
-    ran, run = [], plans._Plan.run
-    monkeypatch.setattr(plans._Plan, "run", lambda plan, *a: (ran.append(plan), run(plan, *a))[1])
-    return ran
 
 
 def assert_as_unplanned(operator, kwargs):

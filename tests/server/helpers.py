@@ -7,9 +7,10 @@ import os
 import re
 import subprocess
 import sys
-import time
 
 import pytest
+
+from tests.parallel.helpers import wait_until
 
 pytest.importorskip("fastapi")
 openai = pytest.importorskip("openai")
@@ -45,14 +46,7 @@ class Endpoint(contextlib.ExitStack):
         return {name: float(value) for name, value in samples}
 
     def wait_for(self, **expected):
-        until(lambda: expected.items() <= self.metrics().items())
-
-
-def until(holds):
-    deadline = time.monotonic() + 120
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+        wait_until(lambda: expected.items() <= self.metrics().items())
 
 
 @contextlib.contextmanager
