@@ -1,11 +1,14 @@
 """Which backend runs a call, and what a refusal says."""
 
+import inspect
+import re
 import threading
 
 import pytest
 import torch
 
 import warploom
+from warploom import api
 from warploom.runtime import backends
 from warploom.runtime.device import Gpu
 from warploom.runtime.operator import OPERATORS
@@ -18,6 +21,16 @@ def test_the_cpu_takes_its_kernel_unless_only_the_reference_can(name):
     assert warploom.linear  # Loads the operators.
     assert OPERATORS[name].choose(CPU, torch.bfloat16) == "cpu"
     assert OPERATORS[name].choose(CPU, torch.float64) == "reference"
+
+
+def test_the_manual_says_what_runs_where(pytestconfig):
+    page = (pytestconfig.rootpath / "docs/operators.md").read_text("utf-8")
+    on_the_cpu = dict(re.findall(r"(?m)^\| \[`(\w+)`.* \| (.+) \|$", page))
+    functions = {name for name in api.__all__ if not inspect.isclass(getattr(api, name))}
+    assert on_the_cpu.keys() == functions - {"backend"}
+    for name in on_the_cpu.keys() & OPERATORS.keys():
+        backend = OPERATORS[name].choose(CPU, torch.bfloat16)
+        assert on_the_cpu[name] == {"cpu": "Numba", "reference": "PyTorch"}[backend]
 
 
 @pytest.mark.parametrize(("capability", "has_reference"), [(75, True), (80, False), (90, False)])
