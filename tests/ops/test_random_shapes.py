@@ -1,0 +1,80 @@
+"""Seeded random shapes, lengths and strides on every backend, against the reference.
+
+`WARPLOOM_TEST_SEEDS=20` runs that many seeds in place of one. Each further seed draws its own
+dtypes and options, and so compiles kernels of its own. Among thousands of calls, a few values end
+just past the tolerance by rounding alone, so look at the size of an error first.
+"""
+
+import functools
+import os
+
+import pytest
+import torch
+
+from tests.ops import random_calls as calls
+from tests.ops.attention_cases import CACHE_TOKEN, CAP_SINKS
+from tests.ops.draws import Draw
+from tests.ops.harness import targets
+
+SEEDS = range(int(os.environ.get("WARPLOOM_TEST_SEEDS", "1")))
+CALLS, INTERPRETED_CALLS = 20, 8  # Of one seed.
+
+ALL, NOT_HOPPER = ("cpu", "portable", "hopper"), ("cpu", "portable")
+GPU, PORTABLE = ("portable", "hopper"), ("portable",)
+FP8_CACHE = CACHE_TOKEN | CAP_SINKS | {"fp8": "kv", "page_size": 16}
+
+# A name, the backends that have a kernel for it, its function, and that function's arguments.
+FORMS = [
+    ("attention-dense", ALL, calls.attention, {"layout": "dense"}),
+    ("attention-packed", ALL, calls.attention, {"layout": "packed"}),
+    ("paged_attention", ALL, calls.attention, {"layout": "paged"}),
+    ("paged_attention-mask", ALL, calls.attention, {"layout": "paged", "masked": True}),
+    ("paged_attention-fp8", ALL, calls.attention, {"layout": "paged", "fp8": "qkv"}),
+    ("paged_attention-fp8_cache", ALL, calls.attention, {"layout": "paged"} | FP8_CACHE),
+    ("pick_blocks-packed", PORTABLE, calls.pick_blocks, {"layout": "packed"}),
+    ("pick_blocks-paged", PORTABLE, calls.pick_blocks, {"layout": "paged", "k": "token"}),
+    ("attend_one_token", PORTABLE, calls.one_token, {}),
+    ("merge_attention", NOT_HOPPER, calls.merge_attention, {}),
+    *[(f"linear-{x}", ALL, calls.linear, {"weights": x}) for x in ("plain", "fp8", "int8", "int4")],
+    *[(f"linear-{x}", NOT_HOPPER, calls.linear, {"weights": x}) for x in ("fp8_alone", "float32")],
+    ("matvec-plain", PORTABLE, calls.matvec, {"weights": "plain", "gated": True}),
+    ("matvec-blocks", PORTABLE, calls.matvec, {"weights": "blocks", "gated": False}),
+    ("matvec-int8", GPU, calls.matvec, {"weights": "int8", "gated": False}),
+    ("matvec-int4", GPU, calls.matvec, {"weights": "int4", "gated": True}),
+    *[(f"grouped_gemm-{x}", ALL, calls.grouped_gemm, {"weights": x}) for x in ("plain", "fp8")],
+    ("grouped_gemm-int8", NOT_HOPPER, calls.grouped_gemm, {"weights": "int8"}),
+    *[(f"fused_moe-{x}", ALL, calls.fused_moe, {"weights": x}) for x in ("plain", "fp8")],
+    ("fused_moe-int4", NOT_HOPPER, calls.fused_moe, {"weights": "int4"}),
+    ("route", NOT_HOPPER, calls.route, {"biased": False}),
+    ("route-biased", NOT_HOPPER, calls.route, {"biased": True}),
+    *[
+        (call.__name__ + "-fp8" * fp8, NOT_HOPPER, call, {"fp8": fp8})
+        for call in (calls.rms_norm, calls.silu_mul, calls.rope_store_kv)
+        for fp8 in (False, True)
+    ],
+    *[
+        (f"quantize_fp8-{x}", NOT_HOPPER, calls.quantize_fp8, {"granularity": x})
+        for x in ("tensor", "token", "block")
+    ],
+    ("sample", NOT_HOPPER, calls.sample, {}),
+    ("sparse_attention", NOT_HOPPER, calls.sparse_attention, {}),
+    ("embed", NOT_HOPPER, calls.embed, {}),
+]
+
+
+def each_form_on_its_backends():
+    for name, backends, call, arguments in FORMS:
+        for param in targets(torch.bfloat16, backends=backends).args[1]:
+            (target,), check = param.values, functools.partial(call, **arguments)
+            label = f"{name}-{target.backend}"
+            yield pytest.param(name, check, target, id=label, marks=param.marks)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(("name", "check", "target"), [*each_form_on_its_backends()])
+def test_random_calls_match_the_reference(name, check, target, seed):
+    is_interpreted = target.backend == "portable" and target.device == "cpu"
+    for call in range(INTERPRETED_CALLS if is_interpreted else CALLS):
+        draw = Draw(target, name, seed, call)
+        with draw.guarding(f"{name} on {target.backend}: seed {seed}, call {call}"):
+            check(draw)
