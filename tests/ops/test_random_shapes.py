@@ -14,7 +14,7 @@ import torch
 from tests.ops import random_calls as calls
 from tests.ops.attention_cases import CACHE_TOKEN, CAP_SINKS
 from tests.ops.draws import Draw
-from tests.ops.harness import targets
+from tests.ops.harness import Target, targets
 
 SEEDS = range(int(os.environ.get("WARPLOOM_TEST_SEEDS", "1")))
 CALLS, INTERPRETED_CALLS = 20, 8  # Of one seed.
@@ -78,3 +78,15 @@ def test_random_calls_match_the_reference(name, check, target, seed):
         draw = Draw(target, name, seed, call)
         with draw.guarding(f"{name} on {target.backend}: seed {seed}, call {call}"):
             check(draw)
+
+
+@pytest.mark.parametrize("is_result", [False, True])
+def test_a_stray_write_fails_and_names_its_call(device, is_result):
+    def overrun(x):
+        x = x.new_empty(x.shape) if is_result else x
+        x.as_strided((1,), (1,), x.storage_offset() - 1).zero_()
+
+    draw = Draw(Target("reference", device, torch.bfloat16), "overrun", 0, 0)
+    t, message = draw.target(), r"(?s)a write outside.*seed 0\noverrun with.*bfloat16 \[3, 5\]"
+    with pytest.raises(AssertionError, match=message), draw.guarding("seed 0"):
+        t(overrun, t.randn(3, 5))
