@@ -189,7 +189,8 @@ def linear(draw, weights):
 def matvec(draw, weights, gated):
     t = _product_target(draw, weights)
     height = draw.width(150, 8) * (1 + gated)
-    depth = draw.fixed_size(6000, step=_depth_step(draw, weights))
+    step = 128 if draw.is_hopper and weights == "int4" else _depth_step(draw, weights)
+    depth = draw.fixed_size(6000, step=step)
     test_matvec.check(t, weights, gated, height, depth)
 
 

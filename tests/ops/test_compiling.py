@@ -18,16 +18,9 @@ KERNELS = {
 }  # fmt: skip
 FP8_KERNELS = {"_measure", "_choose_scale", "_quantize"}
 HOPPER_KERNELS = {
-    "_decode",
-    "_merge_pieces",
-    "_list_blocks",
-    "_prefill",
-    "_link",
-    "_products",
-    "_finish",
-    "_clear",
-    "_integer_matvec",
-}
+    "_decode", "_merge_pieces", "_list_blocks", "_prefill", "_link", "_products", "_finish",
+    "_clear", "_few_rows", "_stream",
+}  # fmt: skip
 
 
 # Apart from FP8, sm_86 and sm_89 run the code of sm_80, with less shared memory.

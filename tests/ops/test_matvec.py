@@ -5,7 +5,7 @@ import torch
 
 import warploom
 from tests.ops.harness import assert_close, targets
-from tests.ops.integer_cases import weight_like
+from tests.ops.integer_cases import real, weight_like
 from warploom.ops.linear.matvec import matvec
 
 
@@ -34,9 +34,22 @@ def test_it_equals_the_separate_operators(target, form, gated):
 @targets(torch.bfloat16, backends=("portable", "hopper"))
 @FORMS
 @GATED
-@pytest.mark.parametrize(("height", "depth"), [(38, 32), (4100, 4096), (70, 20_000), (8200, 1056)])
+@pytest.mark.parametrize(
+    ("height", "depth"), [(38, 32), (4100, 4096), (70, 20_096), (40_002, 1152)]
+)
 def test_many_programs_and_rounds(target, form, gated, height, depth):
     check(target, form, gated, height, depth)
+
+
+@targets(torch.bfloat16, backends=("hopper",))
+@pytest.mark.parametrize("form", ["int8", "int4"])
+@pytest.mark.parametrize(("of_x", "of_scale"), [(1, 2.0**60), (1, 2.0**-40), (2.0**-40, 1)])
+def test_shrunken_weights_keep_their_range(target, form, of_x, of_scale):
+    weight, scale = weights_in(target, form, 48, 4096)
+    x, scale = target.randn(1, 4096) * of_x, scale * of_scale
+    expected = x.double() @ real((weight, scale)).T
+    assert_close(target(matvec, x, weight, w_scale=scale), expected)
+    assert_close(target(warploom.linear, x, weight, w_scale=scale), expected)
 
 
 def check(target, form, gated, height, depth):

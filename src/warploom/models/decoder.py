@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from warploom.models.config import DecoderConfig, Experts
-from warploom.models.residual import Matrix, Residual, Weights
+from warploom.models.residual import Matrix, Residual, Weights, fuses
 from warploom.ops.attention import paged_attention
 from warploom.ops.attention.one_token import attend_one_token
 from warploom.ops.embed import embed
 from warploom.ops.fused_moe import fused_moe
+from warploom.ops.linear.matvec import matvec
 from warploom.ops.rope_store_kv import rope_store_kv
 from warploom.ops.route import route
 from warploom.ops.silu_mul import silu_mul
@@ -105,13 +106,16 @@ class Decoder:
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
         """Fills and returns `out`, float32 `[tokens, vocabulary]`."""
-        return self.head(hidden, out)
+        head = self.head
+        if fuses(hidden):
+            return matvec(hidden, head.weight, head.bias, w_scale=head.scale, out=out)
+        return head(hidden, out)
 
-    def _attend(self, index: int, heads: Tensor, batch: Batch, cache: Cache, fuses: bool) -> Tensor:
+    def _attend(self, index: int, heads: Tensor, batch: Batch, cache: Cache, fused: bool) -> Tensor:
         config, layer = self.config, self.layers[index]
         keys, values = cache.keys[index], cache.values[index]
         heads = heads.view(heads.shape[0], -1, config.head_dim)
-        if fuses and cache.scales is None:
+        if fused and cache.scales is None:
             return attend_one_token(
                 heads, cache.cos_sin, keys, values, batch.page_table, batch.kv_lens,
                 q_norm=layer.q_norm, k_norm=layer.k_norm, eps=config.norm_eps,

@@ -9,7 +9,6 @@ the weights.
 With a block mask, a step of keys is skipped if no row of the block keeps it.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import triton
@@ -20,6 +19,7 @@ from warploom.ops.attention.blocks import count_blocks, expected_rows, partial_r
 from warploom.ops.attention.call import MASK_BLOCK, Call
 from warploom.primitives.gpu.arithmetic import (
     INTERPRETED,
+    LOG2_E,
     declines_fp8,
     dot,
     load_wide,
@@ -34,8 +34,8 @@ from warploom.runtime.gpu_kernel import dtypes_of, gpu_kernel, run_schedule
 DECODE_MAX_ROWS = 64
 _DECODE_ROWS = 16
 MAX_SPLITS = 32
+_MERGED = 16  # Features of a merging program. It is one warp, which needs no barriers.
 _MASK_BLOCK = tl.constexpr(MASK_BLOCK)
-_LOG2_E = tl.constexpr(math.log2(math.e))
 
 # Weights are at most 1, and float16 drops those under 2 ** -25, of which a long request has enough
 # to matter. This moves them to the top of its range.
@@ -111,9 +111,9 @@ def merge_splits(results: Tensor, logs: Tensor | None, out: Tensor, lse: Tensor 
     """The first two are from `partial_results`."""
     _, q_length, q_heads, value_dim = out.shape
     _merge(
-        (out.numel() // value_dim,), results, logs, len(results), out, out.stride(), lse, q_length,
-        Q_HEADS=q_heads, VALUE_DIM=value_dim, BLOCK_SPLITS=MAX_SPLITS,
-        BLOCK_DV=max(16, triton.next_power_of_2(value_dim)), num_warps=2,
+        (out.numel() // value_dim, triton.cdiv(value_dim, _MERGED)), results, logs, len(results),
+        out, out.stride(), lse, q_length, Q_HEADS=q_heads, VALUE_DIM=value_dim,
+        BLOCK_SPLITS=MAX_SPLITS, BLOCK_DV=_MERGED, num_warps=1,
     )  # fmt: skip
 
 
@@ -192,7 +192,7 @@ def _attend(
     mass = tl.zeros([BLOCK_M], tl.float32)
     sums = tl.zeros([BLOCK_M, BLOCK_DV], tl.float32)
     if sinks is not None:
-        sink = tl.where(split == 0, widen(tl.load(sinks + head)) * _LOG2_E, -float("inf"))
+        sink = tl.where(split == 0, widen(tl.load(sinks + head)) * LOG2_E, -float("inf"))
         top, mass = tl.maximum(top, sink), tl.where(sink < top, 0.0, 1.0)
     for start in range(begin, end, BLOCK_N):
         if block_mask is not None:
@@ -221,9 +221,9 @@ def _attend(
             if k_scale is not None:
                 scores *= _load_scales(k_scale, item, slot, kv_head, is_key)[None, :]
             if softcap is None:
-                scores *= factor * _LOG2_E
+                scores *= factor * LOG2_E
             else:
-                scores = _tanh(scores * (factor / softcap)) * softcap * _LOG2_E
+                scores = _tanh(scores * (factor / softcap)) * softcap * LOG2_E
             visible = is_key[None, :]
             if CAUSAL:
                 visible = visible & (key <= own[:, None]) & (key > own[:, None] - window)
@@ -246,7 +246,7 @@ def _attend(
     store_narrow(out[:, None] + value_feature, result, is_result)
     if lse is not None:
         lse += split.to(tl.int64) * rows + (q_item * q_length + token) * (KV_HEADS * GROUP) + head
-        tl.store(lse, (top + tl.log2(mass)) / _LOG2_E, is_row)
+        tl.store(lse, (top + tl.log2(mass)) / LOG2_E, is_row)
 
 
 @triton.jit
@@ -337,9 +337,9 @@ def _merge(
     lse: tl.tensor | None, q_length: tl.tensor, Q_HEADS: tl.constexpr, VALUE_DIM: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr, BLOCK_DV: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes a row: the mean of its splits' results, weighted by their softmax sums."""
-    row = tl.program_id(0).to(tl.int64)
-    split, feature = tl.arange(0, BLOCK_SPLITS)[:, None], tl.arange(0, BLOCK_DV)[None, :]
+    """A row is the mean of its splits' results, weighted by their softmax sums."""
+    row, split = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_SPLITS)[:, None]
+    feature = tl.program_id(1) * BLOCK_DV + tl.arange(0, BLOCK_DV)[None, :]
     piece, token = split.to(tl.int64) * tl.num_programs(0) + row, row // Q_HEADS
     out += token // q_length * out_strides[0] + token % q_length * out_strides[1]
     out += row % Q_HEADS * out_strides[2]
@@ -355,4 +355,4 @@ def _merge(
     merged = tl.sum(pieces * weights, 0, keep_dims=True) / tl.where(mass == 0, 1.0, mass)
     store_narrow(out + feature, merged, feature < VALUE_DIM)
     if lse is not None:
-        tl.store(lse + row, peak + tl.log(mass))
+        tl.store(lse + row, peak + tl.log(mass), tl.program_id(1) == 0)

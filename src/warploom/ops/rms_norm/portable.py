@@ -42,7 +42,7 @@ def _rms_norm(
     if residual is not None:
         residual += row * residual_stride
     line = tl.arange(0, (BLOCK + 31) // 32) * 32
-    prefetch(weight + line, line < WIDTH)
+    prefetch(weight + line, (line < WIDTH) & (row == 0))  # Many rows would queue at these lines.
     wait_for_inputs()
 
     if out_scale is not None:

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from warploom.ops.route import constants
-from warploom.primitives.gpu.arithmetic import widen
+from warploom.primitives.gpu.arithmetic import order_of, widen
 from warploom.primitives.gpu.overlap import wait_for_inputs
 from warploom.runtime.gpu_kernel import gpu_kernel
 
@@ -59,7 +59,7 @@ def _route(
         kept = _keep_groups(by_group, GROUPS, TOP_GROUPS, bias is not None)
         exists &= tl.reshape(tl.broadcast_to(kept[:, None], by_group.shape), at.shape)
 
-    rank = tl.where(exists, _rank(merit), _BARRED)
+    rank = tl.where(exists, order_of(merit), _BARRED)
     slot = tl.arange(0, BLOCK_K)
     chosen = tl.zeros((BLOCK_K,), tl.int32)
     for turn in range(TOP_K):
@@ -85,7 +85,7 @@ def _keep_groups(
         runner_up = tl.max(tl.where(leads, float("-inf"), merit), 1)
         lead = _cleaned(lead + tl.where(tl.sum(leads.to(tl.int32), 1) > 1, lead, runner_up))
     group = tl.arange(0, merit.shape[0])
-    rank = tl.where(group < GROUPS, _rank(lead), _BARRED)
+    rank = tl.where(group < GROUPS, order_of(lead), _BARRED)
     for _ in range(TOP_GROUPS):
         rank = tl.where(group == _first_best(rank, group), _BARRED, rank)
     return rank == _BARRED
@@ -94,13 +94,6 @@ def _keep_groups(
 @triton.jit
 def _first_best(rank: tl.tensor, ids: tl.tensor) -> tl.tensor:
     return tl.min(tl.where(rank == tl.max(rank, 0), ids, _NO_ID), 0)
-
-
-@triton.jit
-def _rank(x: tl.tensor) -> tl.tensor:
-    """An int32 that compares as the float does. Both zeros give 0."""
-    bits = x.to(tl.int32, bitcast=True)
-    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
 
 
 @triton.jit

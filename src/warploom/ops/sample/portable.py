@@ -18,6 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from warploom.ops.sample import constants
+from warploom.primitives.gpu.arithmetic import order_of
 from warploom.primitives.gpu.overlap import wait_for_inputs
 from warploom.primitives.gpu.splitmix import GOLDEN, mix
 from warploom.runtime.gpu_kernel import gpu_kernel
@@ -251,20 +252,13 @@ def _load_orders(
 ) -> tl.tensor:
     at = start + tl.arange(0, _SCAN)
     index = at if listed is None else tl.load(listed + at, at < length, other=0)
-    return _order(tl.load(scores + index, at < length, other=-float("inf")))
-
-
-@triton.jit
-def _order(x: tl.tensor) -> tl.tensor:
-    """An int32 that sorts as the float does."""
-    bits = x.to(tl.int32, bitcast=True)
-    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+    return order_of(tl.load(scores + index, at < length, other=-float("inf")))
 
 
 @triton.jit
 def _race(perturbed: tl.tensor, token: tl.tensor) -> tl.tensor:
     """An int64 whose maximum finds the largest value, and among equals the lowest token."""
-    return (_order(perturbed).to(tl.int64) << 32) | (0x7FFFFFFF - token).to(tl.int64)
+    return (order_of(perturbed).to(tl.int64) << 32) | (0x7FFFFFFF - token).to(tl.int64)
 
 
 @triton.jit

@@ -1,5 +1,7 @@
 """Products and rounding that give the same result on a GPU and in Triton's interpreter."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,6 +13,7 @@ from warploom.runtime.device import gpu
 INTERPRETED = tl.constexpr(gpu_kernel.INTERPRETED)
 FP8_MAX = tl.constexpr(checks.FP8_MAX)
 MIN_SCALE = tl.constexpr(checks.MIN_SCALE)
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def declines_fp8(tensor: Tensor) -> str | None:
@@ -143,3 +146,10 @@ def load_wide(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 def store_narrow(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
     """A masked store of float32 values in the pointers' dtype."""
     tl.store(pointers, narrow(x, pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def order_of(x: tl.tensor) -> tl.tensor:
+    """An int32 that compares as the float32 does. Both zeros give 0."""
+    bits = x.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)

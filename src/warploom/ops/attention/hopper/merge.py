@@ -13,7 +13,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from warploom.ops.attention.hopper.operands import Batch, at, lse_at
-from warploom.ops.attention.hopper.softmax import LOG2_E, LOWEST, inverse
+from warploom.ops.attention.hopper.softmax import LOWEST, inverse
+from warploom.primitives.gpu.arithmetic import LOG2_E
 from warploom.primitives.gpu.layouts import View
 from warploom.primitives.gpu.overlap import wait_for_inputs
 from warploom.runtime.gpu_kernel import gpu_kernel

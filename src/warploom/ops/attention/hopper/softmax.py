@@ -3,15 +3,13 @@
 A row keeps `top`, which follows its largest score, and `mass`, the sum of `2 ** (score - top)`.
 """
 
-import math
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.extra import libdevice
 
 from warploom.ops.attention.hopper.operands import Scoring, at
+from warploom.primitives.gpu.arithmetic import LOG2_E
 
-LOG2_E = gl.constexpr(math.log2(math.e))
 LOWEST = gl.constexpr(-1e38)  # Finite, so that a row with no key makes no NaN.
 _TINY = gl.constexpr(1e-36)
 

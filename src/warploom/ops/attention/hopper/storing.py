@@ -15,6 +15,7 @@ from warploom.ops.attention.hopper.weighing import (
     each_row,
 )
 from warploom.ops.attention.hopper.worklist import Tile
+from warploom.primitives.gpu.arithmetic import LOG2_E
 from warploom.primitives.gpu.layouts import View
 from warploom.runtime.renames import barrier, tma_store
 
@@ -28,7 +29,7 @@ def store_half(
     if lse is not None:
         row = gl.arange(0, HALF_ROWS, mass.type.layout)
         pointers = lse_at(lse, batch, tile.q_item, tile.token + row, tile.head)
-        gl.store(pointers, (rows.top + gl.log2(mass)) / softmax.LOG2_E, row < tile.rows)
+        gl.store(pointers, (rows.top + gl.log2(mass)) / LOG2_E, row < tile.rows)
     results = (sums * each_row(softmax.inverse(mass) * rows.gain, sums)).to(boxes.dtype)
     # TMA would write a half that is not full over the next request's rows.
     if not FORM.stages_out or tile.rows < HALF_ROWS:

@@ -1,12 +1,10 @@
 """`attend_one_token` in Triton. What it waits for is latency, not bandwidth.
 
 A program takes one KV head and one split of the earlier keys, and has its first tile of them in
-registers before the product that makes the new token has finished. Split 0 also stores that token,
-and starts its softmax from it. The kernel needs little shared memory, which leaves the SM's L1 to
-the products around it.
+registers before the product that makes the new token has finished. Split 0 is that token alone,
+and also stores it. The kernel needs little shared memory, which leaves the SM's L1 to the products
+around it.
 """
-
-import math
 
 import triton
 import triton.language as tl
@@ -14,14 +12,14 @@ from torch import Tensor
 
 from warploom.ops.attention.blocks import partial_results
 from warploom.ops.attention.portable import FLOAT16_LIFT, MAX_SPLITS, add_weighted, merge_splits
-from warploom.primitives.gpu.arithmetic import dot, load_wide, narrow, widen
+from warploom.primitives.gpu.arithmetic import LOG2_E, dot, load_wide, narrow, widen
 from warploom.primitives.gpu.overlap import let_next_start, wait_for_earlier
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import gpu_kernel
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
 _TILE_BYTES, _MOST_KEYS = 16384, 64
 _PROGRAMS_AN_SM, _WARPS = 2, 8
+_REGS = None
 
 
 def run(
@@ -34,14 +32,14 @@ def run(
     keys = min(_TILE_BYTES // (block_d * heads.itemsize), _MOST_KEYS)
     useful = triton.cdiv(min(page_table.shape[1] * page_size, window), keys)
     wanted = _PROGRAMS_AN_SM * gpu(heads.device).multiprocessors // kv_heads
-    splits = max(1, min(wanted, useful, MAX_SPLITS))
+    splits = 1 + max(1, min(wanted - 1, useful, MAX_SPLITS - 1))
     results, logs = partial_results(out[None], splits)
     _attend_token(
         (kv_heads, splits), heads, heads.stride(1), cos_sin, cos_sin.stride(0),
         (k_cache, *k_cache.stride()[:3]), (v_cache, *v_cache.stride()[:3]), page_table, kv_lens,
         q_norm, k_norm, eps, scale, window, results, logs, GROUP=group, HEAD_DIM=head_dim,
         PAGE_SIZE=page_size, BLOCK_M=max(16, triton.next_power_of_2(group)), BLOCK_N=keys,
-        BLOCK_D=block_d, num_stages=2, num_warps=_WARPS,
+        BLOCK_D=block_d, num_stages=2, num_warps=_WARPS, maxnreg=_REGS,
     )  # fmt: skip
     merge_splits(results, logs, out[None], None)
 
@@ -54,52 +52,53 @@ def _attend_token(
     logs: tl.tensor, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    DTYPE: tl.constexpr = heads.dtype.element_ty
-    LIFT: tl.constexpr = FLOAT16_LIFT if tl.float16 == DTYPE else 1.0
     kv_head, kv_heads, split = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
-    feature, row = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_M)
+    feature, row = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_M)[:, None]
     let_next_start()
-
+    head = kv_head * GROUP + tl.minimum(row, GROUP - 1)
+    q, piece = heads + head * head_stride, split * kv_heads * GROUP + head
+    results += piece * HEAD_DIM + feature
+    is_result = (row < GROUP) & (feature < HEAD_DIM)
     length = tl.load(kv_lens).to(tl.int32)
-    position, begin = tl.maximum(length - 1, 0), tl.maximum(length - window, 0)
-    span = tl.cdiv(position - begin, tl.num_programs(1) * BLOCK_N) * BLOCK_N
-    begin, end = begin + split * span, tl.minimum(position, begin + (split + 1) * span)
-    key = begin + tl.arange(0, BLOCK_N)
-    keys, values = _load_tile(k, v, page_table, key, end, feature, HEAD_DIM, PAGE_SIZE)
+    position = tl.maximum(length - 1, 0)
     angles = cos_sin + position.to(tl.int64) * cos_sin_stride
     q_turn = _load_turn(angles, q_norm, feature, HEAD_DIM)
-    k_turn = _load_turn(angles, k_norm, feature, HEAD_DIM)
-    owns_token = (split == 0) & (length > 0)
-    page = tl.load(page_table + position // PAGE_SIZE, owns_token, other=0)
-    wait_for_earlier()
 
-    head = kv_head * GROUP + tl.minimum(row, GROUP - 1)
-    new = heads + (kv_heads * GROUP + kv_head) * head_stride
-    value = tl.load(new + kv_heads * head_stride + feature, feature < HEAD_DIM, other=0.0)
-    q = heads + head[:, None] * head_stride
-    queries = _rotated(q, q_turn, q_norm, eps, feature, HEAD_DIM)
-    new_key = _rotated(new, k_turn, k_norm, eps, feature, HEAD_DIM)
-    is_stored = feature < tl.where(owns_token, HEAD_DIM, 0)
-    tl.store(_rows_at(k, page, position % PAGE_SIZE) + feature, new_key, is_stored)
-    tl.store(_rows_at(v, page, position % PAGE_SIZE) + feature, value, is_stored)
-
-    factor = scale * _LOG2_E
-    # The lowest top is finite, so that a split without keys makes no NaN.
-    top = tl.where(owns_token, tl.sum(widen(queries) * widen(new_key), 1) * factor, -1e38)
-    mass = tl.zeros([BLOCK_M], tl.float32) + owns_token.to(tl.float32)
-    sums = tl.zeros([BLOCK_M, BLOCK_D], tl.float32) + tl.where(owns_token, widen(value) * LIFT, 0.0)
-    state = _add_tile((top, mass, sums), queries, keys, values, key < end, factor)
-    for start in range(begin + BLOCK_N, end, BLOCK_N):
-        later = start + tl.arange(0, BLOCK_N)
-        tile = _load_tile(k, v, page_table, later, end, feature, HEAD_DIM, PAGE_SIZE)
-        state = _add_tile(state, queries, tile[0], tile[1], later < end, factor)
-
-    top, mass, sums = state
-    piece = split * kv_heads * GROUP + head
-    result = sums / (tl.where(mass == 0, 1.0, mass) * LIFT)[:, None]
-    is_result = (row < GROUP)[:, None] & (feature < HEAD_DIM)
-    tl.store(results + piece[:, None] * HEAD_DIM + feature, result, is_result)
-    tl.store(logs + piece, (top + tl.log2(mass)) / _LOG2_E, row < GROUP)
+    if split == 0:
+        k_turn = _load_turn(angles, k_norm, feature, HEAD_DIM)
+        page, slot = tl.load(page_table + position // PAGE_SIZE, length > 0), position % PAGE_SIZE
+        new = heads + (kv_heads * GROUP + kv_head) * head_stride
+        is_stored = feature < tl.where(length > 0, HEAD_DIM, 0)
+        wait_for_earlier()
+        value = tl.load(new + kv_heads * head_stride + feature, is_stored, other=0.0)
+        queries = _rotated(q, q_turn, q_norm, eps, feature, HEAD_DIM)
+        new_key = _rotated(new, k_turn, k_norm, eps, feature, HEAD_DIM)
+        tl.store(_rows_at(k, page, slot) + feature, new_key, is_stored)
+        tl.store(_rows_at(v, page, slot) + feature, value, is_stored)
+        score = tl.sum(widen(queries) * widen(new_key), 1, keep_dims=True) * scale
+        tl.store(results, widen(value), is_result)
+        tl.store(logs + piece, tl.where(length > 0, score, -float("inf")), row < GROUP)
+    else:
+        begin = tl.maximum(length - window, 0)
+        span = tl.cdiv(position - begin, (tl.num_programs(1) - 1) * BLOCK_N) * BLOCK_N
+        begin, end = begin + (split - 1) * span, tl.minimum(position, begin + split * span)
+        key = begin + tl.arange(0, BLOCK_N)
+        tile = _load_tile(k, v, page_table, key, end, feature, HEAD_DIM, PAGE_SIZE)
+        wait_for_earlier()
+        queries = _rotated(q, q_turn, q_norm, eps, feature, HEAD_DIM)
+        zeros = tl.zeros([BLOCK_M, 1], tl.float32)
+        # The lowest top is finite, so that a split without keys makes no NaN.
+        state = (zeros - 1e38, zeros, tl.zeros([BLOCK_M, BLOCK_D], tl.float32))
+        state = _add_tile(state, queries, tile, key < end, scale * LOG2_E)
+        if span > BLOCK_N:  # Or the loop's first loads would be prepared in any case.
+            for start in range(begin + BLOCK_N, end, BLOCK_N):
+                key = start + tl.arange(0, BLOCK_N)
+                later = _load_tile(k, v, page_table, key, end, feature, HEAD_DIM, PAGE_SIZE)
+                state = _add_tile(state, queries, later, key < end, scale * LOG2_E)
+        top, mass, sums = state
+        lift: tl.constexpr = FLOAT16_LIFT if queries.dtype == tl.float16 else 1.0
+        tl.store(results, sums * (1 / (tl.where(mass == 0, 1.0, mass) * lift)), is_result)
+        tl.store(logs + piece, (top + tl.log2(mass)) * (1 / LOG2_E), row < GROUP)
 
 
 @triton.jit
@@ -154,13 +153,13 @@ def _rotated(
 
 @triton.jit
 def _add_tile(
-    state: tl.tuple, queries: tl.tensor, keys: tl.tensor, values: tl.tensor, is_key: tl.tensor,
-    factor: tl.tensor,
-) -> tl.tuple:  # fmt: skip
+    state: tl.tuple, queries: tl.tensor, tile: tl.tuple, is_key: tl.tensor, factor: tl.tensor
+) -> tl.tuple:
     top, mass, sums = state
+    keys, values = tile
     scores = dot(queries, tl.trans(keys), tl.zeros([queries.shape[0], keys.shape[0]], tl.float32))
     scores = tl.where(is_key[None, :], scores * factor, -float("inf"))
-    new_top = tl.maximum(top, tl.max(scores, 1))
-    weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-    sums = add_weighted(weights, values, sums * decay[:, None], queries.dtype)
-    return new_top, mass * decay + tl.sum(weights, 1), sums
+    new_top = tl.maximum(top, tl.max(scores, 1, keep_dims=True))
+    weights, decay = tl.exp2(scores - new_top), tl.exp2(top - new_top)
+    mass = mass * decay + tl.sum(weights, 1, keep_dims=True)
+    return new_top, mass, add_weighted(weights, values, sums * decay, queries.dtype)

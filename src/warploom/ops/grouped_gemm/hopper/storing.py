@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from warploom.ops.grouped_gemm.hopper.operands import HALF_ROWS, PANEL, Finish, Sizes, Stages
 from warploom.ops.grouped_gemm.hopper.tiles import Tile, origin
-from warploom.primitives.gpu.arithmetic import FP8_MAX, MIN_SCALE
+from warploom.primitives.gpu.arithmetic import FP8_MAX, LOG2_E, MIN_SCALE
 from warploom.primitives.gpu.layouts import View
 from warploom.runtime.renames import barrier, tma_store
 
@@ -63,7 +63,7 @@ def _scale_and_shift(
 
 @gluon.jit
 def _silu(x: gl.tensor) -> gl.tensor:
-    denominator = 1.0 + gl.exp2(x * -1.4426950408889634)
+    denominator = 1.0 + gl.exp2(x * -LOG2_E)
     asm: gl.constexpr = "rcp.approx.ftz.f32 $0, $1;"
     return x * gl.inline_asm_elementwise(asm, "=f,f", [denominator], gl.float32, True, 1)
 

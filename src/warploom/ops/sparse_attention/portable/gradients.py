@@ -10,8 +10,7 @@ import triton.language as tl
 
 from warploom.ops.sparse_attention.portable import tiles
 from warploom.ops.sparse_attention.portable.building import WINDOW_ROWS
-from warploom.ops.sparse_attention.portable.tiles import LOG2_E
-from warploom.primitives.gpu.arithmetic import store_narrow, widen
+from warploom.primitives.gpu.arithmetic import LOG2_E, store_narrow, widen
 from warploom.primitives.gpu.overlap import wait_for_inputs
 from warploom.runtime.gpu_kernel import gpu_kernel
 

@@ -4,17 +4,14 @@ An input comes as `(pointer, node stride, head stride)`. Outputs and scratch are
 `slots` is `(columns, bits)`.
 """
 
-import math
-
 import triton
 import triton.language as tl
 
 from warploom.ops.sparse_attention import call
 from warploom.ops.sparse_attention.portable.building import PIECE_FIELDS, WINDOW_ROWS
-from warploom.primitives.gpu.arithmetic import dot, load_wide, narrow, store_narrow, widen
+from warploom.primitives.gpu.arithmetic import LOG2_E, dot, load_wide, narrow, store_narrow, widen
 from warploom.primitives.gpu.splitmix import GOLDEN, mix
 
-LOG2_E = tl.constexpr(math.log2(math.e))
 _DROPOUT_BITS = tl.constexpr(call.DROPOUT_BITS)
 
 
