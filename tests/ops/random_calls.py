@@ -18,7 +18,7 @@ from tests.ops import (
     test_matvec,
 )
 from tests.ops.gemm_cases import W_FORMS, X_FORMS
-from tests.ops.harness import Case, Target, assert_close, assert_matches_reference, in_float64
+from tests.ops.harness import EXACT, Case, assert_close, assert_matches_reference, in_float64
 from tests.ops.test_pick_blocks import assert_well_picked
 from tests.ops.test_sample import assert_draws_as_the_reference
 from warploom.ops.attention.one_token import attend_one_token
@@ -32,7 +32,6 @@ SCALE_FORMS = {
     "k": ("one", "token", "head", "0-d", "unscaled"),
     "v": ("head", "token", "one", "number", "unscaled"),
 }
-EXACT = Target("reference", "cpu", torch.float64)
 
 
 def _draw_requests(draw, t, layout, count, most_keys, masked=False, **options):
