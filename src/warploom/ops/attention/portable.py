@@ -194,6 +194,8 @@ def _attend(
     if sinks is not None:
         sink = tl.where(split == 0, widen(tl.load(sinks + head)) * LOG2_E, -float("inf"))
         top, mass = tl.maximum(top, sink), tl.where(sink < top, 0.0, 1.0)
+    if v_scale is not None:  # A shared one comes last, so that the top weight stays exactly 1.
+        is_shared = (v_scale[1] == 0) & (v_scale[2] == 0)
     for start in range(begin, end, BLOCK_N):
         if block_mask is not None:
             kept = _load_kept(block_mask, request, head, row // GROUP, start, is_row)
@@ -234,8 +236,11 @@ def _attend(
             weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
             top, mass = new_top, mass * decay + tl.sum(weights, 1)
             if v_scale is not None:
-                weights *= _load_scales(v_scale, item, slot, kv_head, is_key)[None, :]
+                scales = _load_scales(v_scale, item, slot, kv_head, is_key)
+                weights *= tl.where(is_shared, 1.0, scales)[None, :]
             sums = add_weighted(weights, values, sums * decay[:, None], q.dtype.element_ty)
+    if v_scale is not None:
+        sums *= tl.load(v_scale[0] + kv_head * v_scale[3], is_shared & (kv_len > 0), other=1.0)
     if v.dtype.element_ty == tl.float16:
         sums /= FLOAT16_LIFT
 
