@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from warploom.runtime.collectives import all_reduce
+from warploom.runtime.device import resolve_device
 from warploom.runtime.errors import InputError, RankError
 
 # Each row has a cache line of int64 words. The first two count arrivals, in even and odd rounds.
@@ -58,7 +59,7 @@ class PeerBuffers:
         rows: int = 64, timeout: float = 300.0,
     ) -> "PeerBuffers | None":  # fmt: skip
         """Every rank calls this. All get None unless all can map each other's GPU memory."""
-        size, device = cls.size(group.size(), width, dtype, rows), torch.device(device)
+        size, device = cls.size(group.size(), width, dtype, rows), resolve_device(device)
         if device.type != "cuda":
             return None
         import torch.distributed._symmetric_memory as symmetric

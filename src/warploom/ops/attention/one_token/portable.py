@@ -18,8 +18,7 @@ from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 _TILE_BYTES, _MOST_KEYS = 16384, 64
-_PROGRAMS_AN_SM, _WARPS = 2, 8
-_REGS = None
+_PROGRAMS_AN_SM = 2
 
 
 def run(
@@ -39,7 +38,7 @@ def run(
         (k_cache, *k_cache.stride()[:3]), (v_cache, *v_cache.stride()[:3]), page_table, kv_lens,
         q_norm, k_norm, eps, scale, window, results, logs, GROUP=group, HEAD_DIM=head_dim,
         PAGE_SIZE=page_size, BLOCK_M=max(16, triton.next_power_of_2(group)), BLOCK_N=keys,
-        BLOCK_D=block_d, num_stages=2, num_warps=_WARPS, maxnreg=_REGS,
+        BLOCK_D=block_d, num_stages=2, num_warps=4 if block_d <= 64 else 8,
     )  # fmt: skip
     merge_splits(results, logs, out[None], None)
 

@@ -32,23 +32,26 @@ from warploom.runtime.renames import tma_load
 
 MAX_DEPTH = 32768  # x then takes 64 registers of each thread.
 _WARPS, _STEP_BYTES = 8, 1024
+# Under way at once while the ring first fills. With more, the kernels ahead queue behind them for
+# their inputs: on an H200 a layer of Llama-3.1-8B in int4 takes 2 us longer.
+_EARLY_STEPS = gl.constexpr(2)
 
 
 class Tiles(NamedTuple):
     stages: int
-    registers: int
-    in_flight: int
+    registers: int  # Of a thread, on average over three warpgroups.
 
 
 def choose(weight: Tensor, depth: int, adds: bool) -> Tiles:
     """In a decoder, products that add take turns with products that do not.
 
     The first kind takes over half of an SM's registers, and the second over half of its shared
-    memory. So an SM can hold one of each, but never gets two programs of one launch.
+    memory. So an SM can hold one of each, but never gets two programs of one launch, which
+    would leave another SM idle.
     """
     stages = (4, 6) if weight.dtype == INT4 else (6, 7)
     registers = 168 if depth > MAX_DEPTH // 2 else 88 if adds else 80
-    return Tiles(stages[0] if adds else stages[1], registers, 2 + 16 * 3)
+    return Tiles(stages[0] if adds else stages[1], registers)
 
 
 def declines(
@@ -79,7 +82,7 @@ def run(
     _stream(
         (min(gpu(x.device).multiprocessors, triton.cdiv(width, ROWS.value)),), x, norm,
         _boxes(weight, _STEP_BYTES), words, Finish(row_scale, bias, out, eps), width,
-        tiles.in_flight, DEPTH=depth, STAGES=tiles.stages, PARTS=2 if gated else 1, ADDS=adds,
+        DEPTH=depth, STAGES=tiles.stages, PARTS=2 if gated else 1, ADDS=adds,
         num_warps=_WARPS, maxnreg=tiles.registers,
     )  # fmt: skip
 
@@ -89,11 +92,11 @@ def _boxes(matrix: Tensor, width: int) -> TensorDescriptor:
     return TensorDescriptor.from_tensor(matrix, [ROWS.value, width], layout)
 
 
-@gpu_kernel("finish", "width", "in_flight", language=gluon)
+@gpu_kernel("finish", "width", language=gluon)
 def _stream(
     x: gl.tensor, norm: gl.tensor | None, weight: tma.tensor_descriptor,
-    words: tma.tensor_descriptor | None, finish: Finish, width: gl.tensor, in_flight: gl.tensor,
-    DEPTH: gl.constexpr, STAGES: gl.constexpr, PARTS: gl.constexpr, ADDS: gl.constexpr,
+    words: tma.tensor_descriptor | None, finish: Finish, width: gl.tensor, DEPTH: gl.constexpr,
+    STAGES: gl.constexpr, PARTS: gl.constexpr, ADDS: gl.constexpr,
 ) -> None:  # fmt: skip
     """A *band* of 16 results takes `PARTS` blocks: one, or one of gate rows and one of up rows."""
     let_next_start()
@@ -107,7 +110,7 @@ def _stream(
     gl.warp_specialize(
         [
             (multiply_blocks, (stages, share, x, norm, finish, DEPTH, PARTS, ADDS)),
-            (_load_blocks, (stages, share, weight, words, in_flight, PARTS)),
+            (_load_blocks, (stages, share, weight, words, PARTS)),
         ],
         [1],
         [24],
@@ -123,7 +126,7 @@ def _allocate(boxes: tma.tensor_descriptor, STAGES: gl.constexpr) -> gl.shared_m
 @gluon.jit
 def _load_blocks(
     stages: Stages, share: Share, weight: tma.tensor_descriptor,
-    words: tma.tensor_descriptor | None, in_flight: gl.tensor, PARTS: gl.constexpr,
+    words: tma.tensor_descriptor | None, PARTS: gl.constexpr,
 ) -> None:  # fmt: skip
     """Past the weights' ends, TMA gives zeros."""
     WORD_BYTES: gl.constexpr = 0 if words is None else words.block_type.nbytes
@@ -131,9 +134,8 @@ def _load_blocks(
     for block in range(share.blocks):
         row = share.first + block // PARTS * ROWS + block % PARTS * share.width
         for k in range(0, weight.shape[1], weight.block_shape[1]):
-            limit = in_flight & 15 if turn < stages.ring.full.shape[0] else in_flight >> 4
-            if turn >= limit:
-                wait_full(stages.ring, turn - limit)
+            if (turn >= _EARLY_STEPS) & (turn < stages.ring.full.shape[0]):
+                wait_full(stages.ring, turn - _EARLY_STEPS)
             stage = wait_empty(stages.ring, turn)
             full = stages.ring.full.index(stage)
             mbarrier.expect(full, weight.block_type.nbytes + WORD_BYTES)
