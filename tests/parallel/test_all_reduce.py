@@ -27,6 +27,8 @@ def test_over_gloo():
     def reduce(link):
         link.connect(CPU)
         assert PeerBuffers.connect(link.group, 40, torch.bfloat16, "cpu") is None
+        with pytest.raises(warploom.DeviceError, match="'cuda:99' is not available"):
+            PeerBuffers.connect(link.group, 40, torch.bfloat16, "cuda:99")
         x, residual, peers = inputs[link.place.rank].clone(), before.clone(), small[link.place.rank]
         options = {"residual": residual[None], "group": link.group, "peers": peers}
         return residual, all_reduce_rms_norm(x[None], weight, **options)[0]

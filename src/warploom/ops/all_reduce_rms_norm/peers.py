@@ -66,9 +66,8 @@ class PeerBuffers:
 
         peers = None
         with torch.cuda.device(device), torch.inference_mode(False):
-            here = torch.device("cuda", torch.cuda.current_device())
             try:
-                own = symmetric.empty(size, dtype=torch.uint8, device=here).zero_()
+                own = symmetric.empty(size, dtype=torch.uint8, device=device).zero_()
                 handle = symmetric.rendezvous(own, group)
                 buffers = [handle.get_buffer(r, (size,), torch.uint8) for r in range(group.size())]
                 buffers[group.rank()] = own
@@ -77,7 +76,7 @@ class PeerBuffers:
             except RuntimeError as error:  # Other hosts, no peer access, two ranks on one GPU.
                 warnings.warn(f"the ranks cannot map each other's memory: {error}", stacklevel=2)
             # Also keeps any rank from writing a buffer that its owner has yet to clear.
-            all_reduce(refusals := torch.tensor([float(peers is None)], device=here), group)
+            all_reduce(refusals := torch.tensor([float(peers is None)], device=device), group)
             return None if refusals.item() else peers
 
     def check(self) -> None:
