@@ -1,6 +1,7 @@
 """With a GPU, Triton kernels run on it. Without one, they run in Triton's interpreter."""
 
 import contextlib
+import fcntl
 import gc
 import importlib.util
 import os
@@ -55,6 +56,19 @@ def _compile_only_what_runs(monkeypatch):
     """A first call also compiles for other lengths, which would triple the time of the tests."""
     if torch.cuda.is_available():
         monkeypatch.setattr("warploom.runtime.gpu_kernel.precompiles", False)
+
+
+@pytest.fixture(autouse=True)
+def _share_the_gpu(request, tmp_path_factory):
+    """Workers share one GPU, so the largest tests take turns, and none keeps what it has freed."""
+    with contextlib.ExitStack() as held:
+        if torch.cuda.is_available() and "two_billion" in request.node.name:
+            lock = held.enter_context((tmp_path_factory.getbasetemp().parent / "gpu").open("w"))
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+            gc.collect()
+            torch.cuda.empty_cache()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
