@@ -2,8 +2,8 @@
 
 Tensor cores want 8 columns of x (see `pairs`), and there is one row. So what meets a thread's
 weights is cut into 8 *pieces*, a column each, and each piece has sums of its own in which only its
-column counts. That way a warp reads x in whole lines, no two threads hold the same value of it, and a
-step's products do not wait for each other.
+column counts. That way a warp reads x in whole lines, no two threads hold the same value of it,
+and a step's products do not wait for each other.
 """
 
 from typing import Any, NamedTuple
