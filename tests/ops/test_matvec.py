@@ -35,7 +35,8 @@ def test_it_equals_the_separate_operators(target, form, gated):
 @FORMS
 @GATED
 @pytest.mark.parametrize(
-    ("height", "depth"), [(38, 32), (4100, 4096), (70, 20_096), (40_002, 1152)]
+    ("height", "depth"),  # On Hopper, int4 needs a depth that is a multiple of 128.
+    [(38, 32), (4100, 4096), (70, 20_000), (70, 20_096), (8200, 1056), (40_002, 1152)],
 )
 def test_many_programs_and_rounds(target, form, gated, height, depth):
     check(target, form, gated, height, depth)
