@@ -1,10 +1,12 @@
 """The one-row product that holds a layer's norm, activation and residual sum."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import warploom
-from tests.ops.harness import assert_close, targets
+from tests.ops.harness import Target, assert_close, targets
 from tests.ops.integer_cases import real, weight_like
 from warploom.ops.linear.matvec import matvec
 
@@ -45,12 +47,35 @@ def test_many_programs_and_rounds(target, form, gated, height, depth):
 @targets(torch.bfloat16, backends=("hopper",))
 @pytest.mark.parametrize("form", ["int8", "int4"])
 @pytest.mark.parametrize(("of_x", "of_scale"), [(1, 2.0**60), (1, 2.0**-40), (2.0**-40, 1)])
-def test_shrunken_weights_keep_their_range(target, form, of_x, of_scale):
+def test_large_and_small_values_keep_their_precision(target, form, of_x, of_scale):
     weight, scale = weights_in(target, form, 48, 4096)
     x, scale = target.randn(1, 4096) * of_x, scale * of_scale
     expected = x.double() @ real((weight, scale)).T
     assert_close(target(matvec, x, weight, w_scale=scale), expected)
     assert_close(target(warploom.linear, x, weight, w_scale=scale), expected)
+
+
+@targets(torch.bfloat16, backends=("hopper",))
+@pytest.mark.parametrize("form", ["int8", "int4"])
+def test_x_as_integers_follows_outliers_zeros_and_nan(target, form):
+    weight, scale = weights_in(target, form, 4100, 4096)
+    x = target.randn(4, 4096)
+    x[0, ::37] *= 1000
+    x[1, 40:] = 0
+    x[2] = x[2].sign() * 2.0**100  # The digits' extremes, near the top of float32's range.
+    x[3, 2077] = torch.nan
+    for row in (*x[:, None], torch.zeros_like(x[:1])):
+        expected = row.double() @ real((weight, scale)).T
+        assert_close(target(matvec, row, weight, w_scale=scale), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["int8", "int4"])
+def test_a_float32_result_has_float32_s_precision(form):
+    target = Target("portable", "cuda", torch.bfloat16)
+    (weight, scale), x = weights_in(target, form, 4100, 4096), target.randn(1, 4096)
+    actual = matvec(x, weight, w_scale=scale, out=target.nan(1, 4100, dtype=torch.float32))
+    assert_close(actual, x.double() @ real((weight, scale)).T)
 
 
 def check(target, form, gated, height, depth):
@@ -70,7 +95,8 @@ def check(target, form, gated, height, depth):
         else:
             expected = before + product(x.double())
     options = {"norm": norm, "eps": 0.1, "gated": True} if gated else {"adds": True, "out": before}
-    assert_close(target(matvec, x, weight, bias, w_scale=scale, **options), expected)
+    with mock.patch("warploom.ops.linear.matvec.hopper._LEAST_SIDE", 1):  # bfloat16 of any size.
+        assert_close(target(matvec, x, weight, bias, w_scale=scale, **options), expected)
 
 
 def test_bad_arguments_are_named():

@@ -25,10 +25,10 @@ def matvec(
     adds: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """One launch for a decoder's step at batch 1. Everything is float32 until `out` is written.
+    """One launch for a decoder's step at batch 1. Sums are float32 until `out` is written.
 
     All but x and `out` are a model's constants, and are read while earlier kernels may still run.
-    Whatever wrote them must have finished.
+    Whatever wrote them must have finished. The Hopper kernel rounds x, after the norm's weights.
 
     Args:
         x: `[1, in_features]`, a float.

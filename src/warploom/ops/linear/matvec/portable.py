@@ -101,8 +101,6 @@ def _matvec(
         wait_for_earlier()
     loaded = _load_round(weight, stride, block_scale, rows, 0, LENGTH, VECTOR, TEAM, STEPS)
     factors, shifts, sums = _load_finish(row_scale, bias, rows, TEAM)
-    if norm is not None:
-        touched = _touch(norm, DEPTH)
     if SETTLED:
         wait_for_earlier()
 
@@ -113,8 +111,6 @@ def _matvec(
         later = _load_round(weight, stride, block_scale, rows, start, LENGTH, VECTOR, TEAM, STEPS)
         sums = _add_round(sums, later, x, x_scale, norm, start, DEPTH, VECTOR)
 
-    if norm is not None:
-        pinned(touched)
     for at in tl.static_range(COLUMNS):
         result = _total(sums, factors, shifts, gain, at)
         if GATED:
@@ -173,13 +169,6 @@ def _total(
     sums: tl.tuple, factors: tl.tuple, shifts: tl.tuple, gain: tl.tensor, row: tl.constexpr
 ) -> tl.tensor:
     return tl.sum(sums[row], 1, keep_dims=True) * factors[row] * gain + shifts[row]
-
-
-@triton.jit
-def _touch(vector: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
-    """Brings it into L1 all at once. Step by step, each miss would wait for the one before."""
-    k = tl.arange(0, triton.next_power_of_2(min(DEPTH // 16 + 1, 1024))) * 16
-    return load_wide(vector + k, k < DEPTH)
 
 
 @triton.jit
