@@ -83,12 +83,13 @@ def compile_hopper(target, kernels):
 
 
 def compile_hopper_products(target, kernels):
-    """A gathered FP8 product, a shallow one, and one in 16 bits. Returns what compiled late."""
-    counts = []
+    """Products: gathered in FP8, shallow, in 16 bits and over int4. Returns what compiled late."""
+    counts, packed = [], warploom.quantize_weight(target.randn(8192, 512), "int4")
     for tokens in (1, 16, 100, 3000):
         moe = gemm_cases.fused_moe(target, tokens, 4, 2, 1024, 256, True, **gemm_cases.BLOCKWISE)
         target(warploom.fused_moe, **moe)
         target(warploom.linear, **gemm_cases.linear(target, tokens, 8192, 512, bias=True))
+        target(warploom.linear, target.randn(tokens, 512), packed, target.randn(8192))
         counts.append(len(kernels))
     return counts[-1] - counts[0]
 
@@ -126,7 +127,9 @@ def compile_decode_step(target):
     x, weight = target.randn(1, 4096), warploom.quantize_weight(target.randn(64, 4096), "int4")
     target(matvec, x, weight.stored, w_scale=weight.scale, norm=x[0], gated=True)
     target(warploom.linear, x.expand(9, -1).contiguous(), weight)
-    if target.backend == "portable":
+    if target.backend == "hopper":
+        target(matvec, x, x.new_empty(4096, 4096), adds=True, out=x.clone())
+    else:
         request = target.tensor([[0]]), target.tensor([1])
         caches, cos_sin = target.randn(2, 1, 64, 1, 256), torch.ones(64, 256)
         target(attend_one_token, target.randn(1, 6, 256), cos_sin, *caches, *request)

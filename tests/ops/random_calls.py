@@ -153,8 +153,8 @@ def _draw_scales(draw, has_x_scale, has_w_scale):
 
 
 def _product_target(draw, weights):
-    """Under FP8 the result is bfloat16, and Hopper's integer kernel takes nothing else."""
-    if weights == "fp8" or (weights.startswith("int") and draw.is_hopper):
+    """Under FP8 the result is bfloat16, and Hopper takes nothing else over quantised weights."""
+    if weights == "fp8" or (weights != "plain" and draw.is_hopper):
         return draw.target(torch.bfloat16)
     return draw.target(*HALVES) if weights == "float32" else draw.target()
 
@@ -172,6 +172,8 @@ def _fp8_options(draw, weights):
     if not weights.startswith("fp8"):
         return {}
     both = weights == "fp8"
+    if draw.is_hopper and not both:
+        return {"fp8": "w", "w": draw.fixed("row", None)}
     return {"fp8": "xw" if both else "w"} | _draw_scales(draw, both, True)
 
 
@@ -186,7 +188,7 @@ def linear(draw, weights):
 
 
 def matvec(draw, weights, gated):
-    t = _product_target(draw, weights)
+    t = draw.target(torch.bfloat16) if draw.is_hopper else _product_target(draw, weights)
     height = draw.width(150, 8) * (1 + gated)
     step = 128 if draw.is_hopper and weights == "int4" else _depth_step(draw, weights)
     depth = draw.fixed_size(6000, step=step)

@@ -19,7 +19,7 @@ KERNELS = {
 FP8_KERNELS = {"_measure", "_choose_scale", "_quantize"}
 HOPPER_KERNELS = {
     "_decode", "_merge_pieces", "_list_blocks", "_prefill", "_link", "_products", "_finish",
-    "_clear", "_few_rows", "_stream",
+    "_clear", "_few_rows", "_unpack", "_stream",
 }  # fmt: skip
 
 

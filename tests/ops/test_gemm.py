@@ -114,6 +114,19 @@ def test_every_fp8_code_counts_for_its_value(rows, fp8, target):
     torch.testing.assert_close(actual, codes.expand(rows, -1), rtol=0, atol=0, equal_nan=True)
 
 
+@targets(torch.bfloat16, backends=("hopper",))
+@pytest.mark.parametrize("rows", [1, 2, 128, 129, 1000])
+def test_fp8_weights_under_a_float_x_on_both_sides_of_each_hopper_kernel(rows, target, monkeypatch):
+    monkeypatch.setattr("warploom.ops.linear.many_rows._SCRATCH_BYTES", 2**20)  # Three parts.
+    kwargs = cases.linear(target, rows, 1100, 1040, "w", w="row", bias=True)
+    assert_right(target, warploom.linear, kwargs)
+    codes = torch.arange(256, dtype=torch.uint8, device=target.device).view(FP8).float()
+    weight, x = torch.zeros(256, 16, device=target.device), target.randn(rows, 16).fill_(1)
+    weight[:, 3] = codes
+    actual = target(warploom.linear, x, weight.to(FP8)).float()
+    torch.testing.assert_close(actual, codes.expand(rows, -1), rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.gpu
 @on_a_gpu
 def test_long_fp8_sums_keep_their_small_terms(target):

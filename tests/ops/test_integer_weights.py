@@ -56,6 +56,15 @@ def test_linear_on_both_sides_of_each_tile(format, target):
         check(target, format, linear, rows, 4368, 1056)
 
 
+@targets(torch.bfloat16, backends=("hopper",))
+def test_linear_on_both_sides_of_each_hopper_kernel(format, target, monkeypatch):
+    monkeypatch.setattr("warploom.ops.linear.many_rows._SCRATCH_BYTES", 4 * 2**20)  # Three parts.
+    for rows in (1, 8, 9, 128, 129, 256, 257, 1000):
+        check(target, format, linear, rows, 401, 4128, bias=True, out=torch.float32)
+        check(target, format, linear, rows, 4368, 1056, bias=True)
+    check(target, format, linear, 300, 48, 1056, pad=1)  # TMA cannot read this x.
+
+
 @pytest.mark.gpu
 @on_a_gpu
 @pytest.mark.parametrize("tokens", [1, 100, 250, 900])

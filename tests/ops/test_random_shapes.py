@@ -35,9 +35,12 @@ FORMS = [
     ("pick_blocks-paged", PORTABLE, calls.pick_blocks, {"layout": "paged", "k": "token"}),
     ("attend_one_token", PORTABLE, calls.one_token, {}),
     ("merge_attention", NOT_HOPPER, calls.merge_attention, {}),
-    *[(f"linear-{x}", ALL, calls.linear, {"weights": x}) for x in ("plain", "fp8", "int8", "int4")],
-    *[(f"linear-{x}", NOT_HOPPER, calls.linear, {"weights": x}) for x in ("fp8_alone", "float32")],
-    ("matvec-plain", PORTABLE, calls.matvec, {"weights": "plain", "gated": True}),
+    *[
+        (f"linear-{x}", ALL, calls.linear, {"weights": x})
+        for x in ("plain", "fp8", "fp8_alone", "int8", "int4")
+    ],
+    ("linear-float32", NOT_HOPPER, calls.linear, {"weights": "float32"}),
+    ("matvec-plain", GPU, calls.matvec, {"weights": "plain", "gated": True}),
     ("matvec-blocks", PORTABLE, calls.matvec, {"weights": "blocks", "gated": False}),
     ("matvec-int8", GPU, calls.matvec, {"weights": "int8", "gated": False}),
     ("matvec-int4", GPU, calls.matvec, {"weights": "int4", "gated": True}),

@@ -77,11 +77,11 @@ def _load(
         else:
             return narrow(stored.to(tl.float32), dtype) if INTERPRETED else stored.to(dtype)
     else:
-        return _load_int4(rows, scales, start, depth, dtype, BLOCK_K)
+        return load_int4(rows, scales, start, depth, dtype, BLOCK_K)
 
 
 @triton.jit
-def _load_int4(
+def load_int4(
     rows: tl.tensor, scales: tl.tensor, start: tl.tensor, depth: tl.tensor, dtype: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip

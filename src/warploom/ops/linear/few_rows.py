@@ -5,8 +5,6 @@ rows, and its warps share K. In a *step*, a thread takes a *vector* of 16 bytes 
 rows. A *round* is the steps whose loads are issued together.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 from torch import Tensor
@@ -21,16 +19,7 @@ from warploom.runtime.gpu_kernel import gpu_kernel
 
 MAX_ROWS = COLUMNS.value
 _VECTOR = gl.constexpr(16)
-
-
-class Tiles(NamedTuple):
-    warps: int
-    steps: int  # In a round, at most.
-
-
-def choose(weight: Tensor) -> Tiles:
-    """From a sweep on an H200."""
-    return Tiles(2, 8) if weight.shape[0] > 8192 else Tiles(8, 8)
+_MOST_STEPS = 8  # In a round.
 
 
 def declines(x: Tensor, weight: Tensor) -> str | None:
@@ -45,13 +34,14 @@ def launch(
     x: Tensor, weight: Tensor, bias: Tensor | None, _x_scale: None, w_scale: Tensor, out: Tensor
 ) -> None:
     """It takes the arguments of `linear`'s backends."""
-    tiles, (height, length), is_int4 = choose(weight), weight.shape, weight.dtype == INT4
-    steps = triton.cdiv(length, 4 * _VECTOR.value * tiles.warps)
-    steps = triton.cdiv(steps, triton.cdiv(steps, tiles.steps))
+    (height, length), is_int4 = weight.shape, weight.dtype == INT4
+    warps = 2 if height > 8192 else 8  # From a sweep on an H200.
+    steps = triton.cdiv(length, 4 * _VECTOR.value * warps)
+    steps = triton.cdiv(steps, triton.cdiv(steps, _MOST_STEPS))
     _few_rows(
         (triton.cdiv(height, ROWS.value),), x, x.stride(0), x.shape[0], weight, weight.stride(0),
         w_scale, w_scale.stride(0) // (2 if is_int4 else 1), bias, out, out.stride(0), height,
-        VECTORS=length // _VECTOR.value, STEPS=steps, num_warps=tiles.warps,
+        VECTORS=length // _VECTOR.value, STEPS=steps, num_warps=warps,
         maxnreg=steps * (10 if is_int4 else 8) + 48,  # With no limit, ptxas fills all with x.
     )  # fmt: skip
 
