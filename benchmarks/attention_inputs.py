@@ -1,8 +1,10 @@
-"""Batches for the attention benchmarks, packed and paged, and a check of a few of their rows."""
+"""Batches for the attention benchmarks, cuDNN's call, and a check of a few rows of a result."""
 
 import itertools
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.report import check
 from warploom.ops.attention.call import MASK_BLOCK
@@ -43,6 +45,14 @@ def unpaged(batch, name, request, length):
     cache = batch[name]
     pages = batch["page_table"][request, : -(-length // cache.shape[1])]
     return cache.view(torch.uint8)[pages].view(cache.dtype).flatten(0, 1)[:length]
+
+
+def cudnn(q, k, v):
+    """Causal attention over `[batch, length, heads, dim]`."""
+    by_head = (x.transpose(1, 2) for x in (q, k, v))
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        out = scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True)
+    return out.transpose(1, 2)
 
 
 def check_rows(what, out, batch, q_lens, kv_lens, tolerance=0.02):

@@ -7,7 +7,6 @@ import functools
 import importlib.util
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import warploom
 from benchmarks import attention_inputs, timer
@@ -54,12 +53,7 @@ def fa3_dense(q, k, v, max_seqlen_q, **_):
 
 
 def cudnn(q, k, v, max_seqlen_q, **_):
-    dense = (x.unflatten(0, (-1, max_seqlen_q)).transpose(1, 2) for x in (q, k, v))
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        out = torch.nn.functional.scaled_dot_product_attention(
-            *dense, is_causal=True, enable_gqa=True
-        )
-    return out.transpose(1, 2)
+    return attention_inputs.cudnn(*(x.unflatten(0, (-1, max_seqlen_q)) for x in (q, k, v)))
 
 
 def race(report, name, dtype, head_dim=128):

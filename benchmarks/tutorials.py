@@ -6,19 +6,12 @@ torch's FP8 product takes blockwise scales if it was built with CUDA 12.9 or lat
 import functools
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import warploom
+from benchmarks.attention_inputs import cudnn
 from benchmarks.report import Report
 from tutorials import load
 from tutorials.running import measure, require_hopper
-
-
-def cudnn(q, k, v):
-    by_head = (x.transpose(1, 2) for x in (q, k, v))
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        out = torch.nn.functional.scaled_dot_product_attention(*by_head, is_causal=True)
-    return out.transpose(1, 2)
 
 
 def linear(x, w, x_scale, w_scale):
