@@ -105,11 +105,15 @@ def test_rows_at_odd_addresses(target):
 @everywhere
 @pytest.mark.parametrize(("rows", "fp8"), [(1, "w"), (7, "w"), (7, "xw")])
 def test_every_fp8_code_counts_for_its_value(rows, fp8, target):
+    scales = {f"{operand}_scale": 1.0 for operand in fp8}
+    check_every_fp8_code(target, rows, FP8 if "x" in fp8 else target.dtype, **scales)
+
+
+def check_every_fp8_code(target, rows, x_dtype, **scales):
     codes = torch.arange(256, dtype=torch.uint8, device=target.device).view(FP8).float()
     weight = torch.zeros(256, 16, device=target.device)
     weight[:, 3] = codes
-    x = torch.ones(rows, 16, device=target.device).to(FP8 if "x" in fp8 else target.dtype)
-    scales = {f"{operand}_scale": 1.0 for operand in fp8}
+    x = torch.ones(rows, 16, device=target.device).to(x_dtype)
     actual = target(warploom.linear, x, weight.to(FP8), **scales).float()
     torch.testing.assert_close(actual, codes.expand(rows, -1), rtol=0, atol=0, equal_nan=True)
 
@@ -120,11 +124,7 @@ def test_fp8_weights_under_a_float_x_on_both_sides_of_each_hopper_kernel(rows, t
     monkeypatch.setattr("warploom.ops.linear.many_rows._SCRATCH_BYTES", 2**20)  # Three parts.
     kwargs = cases.linear(target, rows, 1100, 1040, "w", w="row", bias=True)
     assert_right(target, warploom.linear, kwargs)
-    codes = torch.arange(256, dtype=torch.uint8, device=target.device).view(FP8).float()
-    weight, x = torch.zeros(256, 16, device=target.device), target.randn(rows, 16).fill_(1)
-    weight[:, 3] = codes
-    actual = target(warploom.linear, x, weight.to(FP8)).float()
-    torch.testing.assert_close(actual, codes.expand(rows, -1), rtol=0, atol=0, equal_nan=True)
+    check_every_fp8_code(target, rows, target.dtype)
 
 
 @pytest.mark.gpu
