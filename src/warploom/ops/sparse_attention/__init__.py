@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.autograd import forward_ad
 
 from warploom.ops.sparse_attention import reference
+from warploom.ops.sparse_attention.call import Call
 from warploom.ops.sparse_attention.mask import SparseMask
+from warploom.primitives.reference import widen
 from warploom.runtime.backends import backend, forced_backend
 from warploom.runtime.checks import FLOATS, check_head_dim, check_tensor
 from warploom.runtime.errors import InputError
@@ -35,14 +37,14 @@ def sparse_attention(
     """Each row's mean of `v` over its edges, weighted by `softmax(scale * q . k + edge_bias)`.
 
     A row without edges gives 0. Gradients reach `q`, `k`, `v` and `edge_bias`, and are the same
-    in every run. There are no second derivatives.
+    in every run. Higher derivatives, forward mode and `torch.func` run on PyTorch's operations,
+    whose memory grows with edges times head dim.
 
     Args:
         q: `[rows, heads, head_dim]`, or `[rows, head_dim]` for one head. The result has its
             dtype, and its shape but for v's head dim. Head dims may be up to 256.
         k: `[columns, heads, head_dim]`, without `heads` if q is.
-        v: Like k, with a head dim of its own. On a GPU, a NaN or an infinity in a value that some
-            row attends to also reaches the other rows of its window of 16.
+        v: Like k, with a head dim of its own.
         mask: Of shape `(rows, columns)`, on q's device.
         scale: Defaults to `head_dim ** -0.5`.
         edge_bias: `[edges, heads]` in q's dtype or float32, in the order in which the mask was
@@ -61,6 +63,8 @@ def sparse_attention(
         edge_bias = edge_bias[:, None]
     seed = torch.randint(2**62, (1,), device=q.device) if dropout else None
     rest = (mask._edges, edge_bias, seed, float(scale), float(dropout))
+    if is_transformed():
+        return _attend_in_torch(q, k, v, rest)
 
     bias_is_trained = edge_bias is not None and edge_bias.requires_grad
     is_trained = q.requires_grad or k.requires_grad or v.requires_grad or bias_is_trained
@@ -69,6 +73,12 @@ def sparse_attention(
     if torch.compiler.is_compiling():  # It cannot trace a Function that gets one tensor twice.
         k, v = k.view_as(k), v.view_as(v)
     return _Differentiable.apply(q, k, v, *rest)
+
+
+def is_transformed() -> bool:
+    """Whether forward mode, `torch.func` or `torch.jit.trace` is on. They cannot see a kernel."""
+    in_forward_mode = forward_ad._current_level >= 0
+    return in_forward_mode or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
 
 
 def _check_tensors(
@@ -106,6 +116,14 @@ def _attend(
     return out, logs
 
 
+def _attend_in_torch(q: Tensor, k: Tensor, v: Tensor, rest: tuple) -> Tensor:
+    """The result by operations that torch can differentiate any number of times."""
+    shape, dtype = (*q.shape[:-1], v.shape[-1]), q.dtype
+    q, k, v = _with_heads(widen(q), widen(k), widen(v))  # So that gradients are summed unrounded.
+    unused = q.new_empty(0)
+    return reference.attend(Call._make((q, k, v, *rest, unused, unused)))[0].view(shape).to(dtype)
+
+
 def _with_heads(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tensors if tensors[0].ndim == 3 else tuple(x.unsqueeze(1) for x in tensors)
 
@@ -130,9 +148,11 @@ class _Differentiable(torch.autograd.Function):
         return out.to(q.dtype, copy=True)  # The caller may change it in place.
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, bias, seed, out, logs = ctx.saved_tensors
+        if torch.is_grad_enabled() or is_transformed() or _is_batched(out_grad):
+            inputs = (q, k, v, ctx.edges, bias, seed, ctx.scale, ctx.dropout)
+            return _gradients_in_torch(inputs, ctx.needs_input_grad, out_grad)
         gradients = [x.new_empty(x.shape) for x in (q, k, v)]
         wants_bias = bias is not None and ctx.needs_input_grad[4]
         bias_grad = bias.new_empty(bias.shape) if wants_bias else None
@@ -142,3 +162,22 @@ class _Differentiable(torch.autograd.Function):
                 q, k, v, ctx.edges, bias, seed, ctx.scale, ctx.dropout, out, logs, *rest, bias_grad
             )
         return *gradients, None, bias_grad, None, None, None
+
+
+def _is_batched(out_grad: Tensor) -> bool:
+    """By `is_grads_batched`, which has a vmap of its own."""
+    is_eager = not torch.compiler.is_compiling()
+    return is_eager and torch._C._functorch.is_legacy_batchedtensor(out_grad)
+
+
+def _gradients_in_torch(
+    inputs: tuple, wanted: tuple[bool, ...], out_grad: Tensor
+) -> tuple[Tensor | None, ...]:
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases keep the gradients apart where one input is another, or is computed from it.
+        aliases = {at: x.view_as(x) for at, x in enumerate(inputs) if wanted[at]}
+        q, k, v, *rest = (aliases.get(at, x) for at, x in enumerate(inputs))
+        out = _attend_in_torch(q, k, v, tuple(rest))
+    found = iter(torch.autograd.grad(out, [*aliases.values()], out_grad, create_graph=create_graph))
+    return tuple(next(found) if is_wanted else None for is_wanted in wanted)

@@ -16,11 +16,17 @@ def run(
     q: Tensor, k: Tensor, v: Tensor, edges: Tensor, bias: Tensor | None, seed: Tensor | None,
     scale: float, dropout: float, out: Tensor, logs: Tensor,
 ) -> None:  # fmt: skip
-    call = Call(q, k, v, edges, bias, seed, scale, dropout, out, logs)
-    columns, rows = edges.long()
-    weights, log_sums = _softmax(call, rows, columns)
-    out.copy_(_weighted_sums(weights * _dropout_factors(call), v, columns, rows, len(q)))
+    sums, log_sums = attend(Call(q, k, v, edges, bias, seed, scale, dropout, out, logs))
+    out.copy_(sums)
     logs.copy_(log_sums / math.log(2))
+
+
+def attend(call: Call) -> tuple[Tensor, Tensor]:
+    """The unrounded result, and the log of each row's sum. Torch can differentiate and batch it."""
+    columns, rows = call.edges.long()
+    weights, log_sums = _softmax(call, rows, columns)
+    weights = weights * _dropout_factors(call, weights.dtype)
+    return _weighted_sums(weights, call.v, columns, rows, len(call.q)), log_sums
 
 
 def backward(
@@ -30,7 +36,7 @@ def backward(
 ) -> None:  # fmt: skip
     call = Call(q, k, v, edges, bias, seed, scale, dropout, out, logs)
     columns, rows = edges.long()
-    weights, factors = _softmax(call, rows, columns)[0], _dropout_factors(call)
+    weights, factors = _softmax(call, rows, columns)[0], _dropout_factors(call, logs.dtype)
     weight_grads = _dots(out_grad, rows, v, columns) * factors
     means = (widen(out_grad) * out).sum(-1)  # Of a row's weight gradients, under its weights.
     score_grads = weights * (weight_grads - means[rows])
@@ -45,22 +51,22 @@ def _softmax(call: Call, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]
     """The weights `[edges, heads]`, and the log of each row's sum."""
     scores = _dots(call.q, rows, call.k, columns) * call.scale
     if call.bias is not None:
-        scores += call.bias
-    tops = scores.new_full(call.logs.shape, -1e38)  # Finite, so that an empty row makes no NaN.
-    tops.scatter_reduce_(0, rows[:, None].expand_as(scores), scores, "amax")
+        scores = scores + call.bias
+    tops = scores.new_full(call.q.shape[:2], -1e38)  # Finite, so that an empty row makes no NaN.
+    tops = tops.scatter_reduce(0, rows[:, None].expand_as(scores), scores.detach(), "amax")
     weights = (scores - tops[rows]).exp()
     masses = torch.zeros_like(tops).index_add_(0, rows, weights)
     masses = masses.masked_fill(masses == 0, 1.0)
     return weights / masses[rows], tops + masses.log()
 
 
-def _dropout_factors(call: Call) -> Tensor | float:
+def _dropout_factors(call: Call, dtype: torch.dtype) -> Tensor | float:
     if call.seed is None:
         return 1.0
     shape = (call.edges.shape[1], call.q.shape[1])
     numbers = torch.arange(math.prod(shape), device=call.q.device).view(shape)
     draws = shift_right(mix(call.seed + numbers * GOLDEN), 64 - DROPOUT_BITS)
-    return (draws >= call.threshold).to(call.logs.dtype) * call.gain
+    return (draws >= call.threshold).to(dtype) * call.gain
 
 
 def _dots(a: Tensor, a_nodes: Tensor, b: Tensor, b_nodes: Tensor) -> Tensor:
@@ -71,8 +77,9 @@ def _dots(a: Tensor, a_nodes: Tensor, b: Tensor, b_nodes: Tensor) -> Tensor:
 def _weighted_sums(
     weights: Tensor, x: Tensor, sources: Tensor, targets: Tensor, count: int
 ) -> Tensor:
-    sums = weights.new_zeros((count, *x.shape[1:]))
-    for start in range(0, len(weights), _CHUNK):
-        chunk = slice(start, start + _CHUNK)
-        sums.index_add_(0, targets[chunk], weights[chunk, :, None] * x[sources[chunk]])
+    like = weights[:0, :, None] * x[:0]  # Under vmap, it is batched if either of them is.
+    sums = like.new_zeros((count, *x.shape[1:]))
+    chunks = (each.split(_CHUNK) for each in (weights, sources, targets))
+    for weight, source, target in zip(*chunks, strict=True):
+        sums.index_add_(0, target, weight[..., None] * x[source])
     return sums
