@@ -1,118 +1,138 @@
-"""PyTorch Geometric's `TransformerConv` on `sparse_attention`. It does not import PyG."""
+"""PyTorch Geometric's `TransformerConv` on `sparse_attention`."""
 
+from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from warploom.ops.sparse_attention import SparseMask, sparse_attention
-from warploom.ops.sparse_attention.mask import untraced
-from warploom.runtime.checks import MAX_HEAD_DIM
+from warploom.ops.sparse_attention import SparseMask, is_transformed, sparse_attention
+from warploom.runtime import backends
+from warploom.runtime.checks import INDICES, MAX_HEAD_DIM
 from warploom.runtime.errors import InputError
 
-# The options of PyG's `MessagePassing`, and the values that this layer takes for them.
-_OPTIONS: dict[str, tuple] = {
-    "aggr": ("add", "sum"),
-    "aggr_kwargs": (None,),
-    "flow": ("source_to_target",),
-    "decomposed_layers": (1,),
-}
+try:
+    from torch_geometric import nn as geometric
+except ModuleNotFoundError as error:
+    advice = "install it with `pip install 'warploom[graphs]'`"
+    message = f"{__name__} needs {error.name}: {advice}"
+    raise ModuleNotFoundError(message, name=error.name) from error
 
-# For each live edge_index: its version and size when it was last seen, and its mask.
+# For each live edge_index, the mask of what it held when it was last seen.
 _masks = WeakTensorKeyDictionary()
 
 
-class TransformerConv(nn.Module):
-    """Has the arguments, state dict, results and gradients of `torch_geometric.nn.TransformerConv`.
+class TransformerConv(geometric.TransformerConv):
+    """PyG's layer, which runs on `sparse_attention` where it can, and else on PyG's own path.
 
-    It lacks edge features and `return_attention_weights`, and `out_channels` may be up to 256.
-    Dropout has the same distribution as PyG's, but drops other edges.
+    The kernel's dropout has the same distribution as PyG's, but drops other edges.
     """
 
-    def __init__(
-        self, in_channels: int | tuple[int, int], out_channels: int, heads: int = 1,
-        concat: bool = True, beta: bool = False, dropout: float = 0.0, edge_dim: int | None = None,
-        bias: bool = True, root_weight: bool = True, **options: Any,
-    ) -> None:  # fmt: skip
-        super().__init__()
-        _refuse("edge_dim", edge_dim, "edge features")
-        for name, value in options.items():
-            if name not in _OPTIONS:
-                raise InputError(f"{name}: expected an option of PyG's layer, got an unknown one")
-            if value not in _OPTIONS[name]:
-                expected = " or ".join(map(repr, _OPTIONS[name]))
-                raise InputError(f"{name}: expected {expected}, got {value!r}")
-        if not 1 <= out_channels <= MAX_HEAD_DIM:
-            raise InputError(f"out_channels: expected 1 to {MAX_HEAD_DIM}, got {out_channels}")
-        if heads < 1:
-            raise InputError(f"heads: expected 1 or more, got {heads}")
-        self.in_channels, self.out_channels, self.heads = in_channels, out_channels, heads
-        self.concat, self.beta, self.root_weight = concat, beta and root_weight, root_weight
-        self.dropout, self.edge_dim = dropout, None
+    # PyG generates each class's `propagate` from this comment. It looks sources up by class name,
+    # so it would not find its own layer's.
+    # propagate_type: (query: Tensor, key: Tensor, value: Tensor, edge_attr: OptTensor)
 
-        sources, targets = (in_channels,) * 2 if isinstance(in_channels, int) else in_channels
-        width = heads * out_channels if concat else out_channels
-        self.lin_key = _linear(sources, heads * out_channels, bias)
-        self.lin_query = _linear(targets, heads * out_channels, bias)
-        self.lin_value = _linear(sources, heads * out_channels, bias)
-        self.lin_skip = _linear(targets, width, bias)  # PyG has it even without root_weight.
-        self.lin_beta = _linear(3 * width, 1, bias=False) if self.beta else None
+    # To explain, PyG goes back to the `propagate` that a class started with. That must not be one
+    # that it generated for a base class, which ignores the explainer's edge mask.
+    propagate = _orig_propagate = geometric.MessagePassing.propagate
 
-    def reset_parameters(self) -> None:
-        for child in self.children():
-            assert isinstance(child, nn.Linear)
-            child.reset_parameters()
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.propagate = cls._orig_propagate = vars(cls).get("propagate", cls._orig_propagate)
 
     def forward(
-        self, x: Tensor | tuple[Tensor, Tensor], edge_index: Tensor | SparseMask,
-        edge_attr: Tensor | None = None, return_attention_weights: bool | None = None,
-    ) -> Tensor:  # fmt: skip
-        """`x` is node features, or `(sources, targets)`. `edge_index` is `[2, edges]` or a mask.
+        self, x: Tensor | tuple[Tensor, Tensor], edge_index: Any, edge_attr: Tensor | None = None,
+        return_attention_weights: bool | None = None,
+    ) -> Any:  # fmt: skip
+        """As PyG's, and `edge_index` may also be a `SparseMask`.
 
-        Layers share the mask of an `edge_index` until that tensor is changed in place or freed.
+        Layers share the mask of a tensor. Each call compares the two, which waits for a GPU.
         """
-        _refuse("edge_attr", edge_attr, "edge features")
-        _refuse("return_attention_weights", return_attention_weights, "stored attention weights")
         sources, targets = (x, x) if isinstance(x, Tensor) else x
-        mask = edge_index
-        if not isinstance(mask, SparseMask):
-            mask = _mask_of(mask, (sources.shape[0], targets.shape[0]))
+        is_plain = edge_attr is None and return_attention_weights is None and self._is_plain()
+        if is_plain and _kernel_takes(targets, edge_index):
+            return self._add_root(self._attend(sources, targets, edge_index), targets)
+        if isinstance(edge_index, SparseMask):
+            shape = (targets.shape[0], sources.shape[0])
+            shape = shape if self.flow == "source_to_target" else shape[::-1]
+            if edge_index.shape != shape:
+                raise InputError(f"edge_index: expected shape {shape}, got {edge_index.shape}")
+            edge_index = edge_index.to_edge_index()
+        return super().forward(x, edge_index, edge_attr, return_attention_weights)
+
+    def _is_plain(self) -> bool:
+        """Whether this layer only sums PyG's messages, and nothing needs to see one of them."""
+        base = geometric.TransformerConv
+        methods = (
+            (self.message, base.message), (self.aggregate, base.aggregate),
+            (self.update, base.update), (self.propagate, type(self).propagate),
+            (self._orig_propagate, geometric.MessagePassing.propagate),
+        )  # fmt: skip
+        hooks = (
+            self._propagate_forward_pre_hooks, self._propagate_forward_hooks,
+            self._message_forward_pre_hooks, self._message_forward_hooks,
+            self._aggregate_forward_pre_hooks, self._aggregate_forward_hooks,
+        )  # fmt: skip
+        return (
+            all(isinstance(own, MethodType) and own.__func__ is plain for own, plain in methods)
+            and not (any(hooks) or self.explain or self.fuse)
+            and type(self.aggr_module) is geometric.SumAggregation
+            and not (self.aggr_module._forward_pre_hooks or self.aggr_module._forward_hooks)
+            and self.flow == "source_to_target"
+            and self.lin_edge is None
+            and self.out_channels <= MAX_HEAD_DIM
+        )
+
+    def _attend(self, sources: Tensor, targets: Tensor, edges: Tensor | SparseMask) -> Tensor:
         shape = (-1, self.heads, self.out_channels)
-        q, k, v = self.lin_query(targets), self.lin_key(sources), self.lin_value(sources)
-        dropout = self.dropout if self.training else 0.0
-        out = sparse_attention(q.view(shape), k.view(shape), v.view(shape), mask, dropout=dropout)
-        out = out.flatten(1) if self.concat else out.mean(1)
+        q = self.lin_query(targets).view(shape)
+        k, v = self.lin_key(sources).view(shape), self.lin_value(sources).view(shape)
+        mask = edges if isinstance(edges, SparseMask) else _mask_of(edges, (len(k), len(q)))
+        out = sparse_attention(q, k, v, mask, dropout=self.dropout if self.training else 0.0)
+        if out.is_cuda and torch.is_autocast_enabled("cuda"):
+            out = out.float()  # As PyG's sums are there.
+        return out.flatten(1) if self.concat else out.mean(1)
+
+    def _add_root(self, out: Tensor, targets: Tensor) -> Tensor:
         if not self.root_weight:
             return out
         root = self.lin_skip(targets)
         if self.lin_beta is None:
             return out + root
-        share = self.lin_beta(torch.cat([out, root, out - root], 1)).sigmoid()
+        share = self.lin_beta(torch.cat([out, root, out - root], -1)).sigmoid()
         return share * root + (1 - share) * out
 
-    def __repr__(self) -> str:
-        return f"TransformerConv({self.in_channels}, {self.out_channels}, heads={self.heads})"
+
+def _kernel_takes(x: Tensor, edges: object) -> bool:
+    if is_transformed() or not _has_kernel(x.device, x.dtype):
+        return False
+    if not isinstance(edges, Tensor):
+        return isinstance(edges, SparseMask)
+    if edges.layout != torch.strided or edges.dtype not in INDICES:
+        return False
+    # The host must read the edges to find their mask, which it cannot do from inside a graph.
+    if torch.compiler.is_compiling():
+        return _may_break_graph()
+    return not (edges.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def _linear(inputs: int, outputs: int, bias: bool) -> nn.Linear:
-    """As in PyG, -1 inputs are counted in the first call."""
-    return nn.Linear(inputs, outputs, bias) if inputs > 0 else nn.LazyLinear(outputs, bias)
+@torch.compiler.assume_constant_result
+def _has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    return backends.allows("cpu", device, dtype) or backends.allows("portable", device, dtype)
 
 
-def _refuse(name: str, value: object, feature: str) -> None:
-    if value is not None:
-        got = "a tensor" if isinstance(value, Tensor) else repr(value)
-        raise InputError(f"{name}: expected None, since this layer has no {feature}, got {got}")
+@torch.compiler.assume_constant_result
+def _may_break_graph() -> bool:
+    return not (torch.compiler.is_exporting() or InstructionTranslator.current_tx().one_graph)
 
 
-@untraced
+@torch.compiler.disable
 def _mask_of(edge_index: Tensor, size: tuple[int, int]) -> SparseMask:
-    if not isinstance(edge_index, Tensor) or edge_index.is_inference():  # Those have no version.
-        return SparseMask.from_edge_index(edge_index, size)
-    state = (edge_index._version, size)
-    seen, mask = _masks.get(edge_index, (None, None))
-    if seen != state:
-        mask = SparseMask.from_edge_index(edge_index, size)
-        _masks[edge_index] = state, mask
+    """Compares contents, since a write through NumPy or `.data` leaves no other trace."""
+    mask = _masks.get(edge_index)
+    fits = mask is not None and (mask.shape, mask.device) == (size[::-1], edge_index.device)
+    if not (fits and torch.equal(mask._edges, edge_index)):
+        mask = _masks[edge_index] = SparseMask.from_edge_index(edge_index, size)
     return mask

@@ -141,6 +141,10 @@ class SparseMask:
         mask._fill(mask._edges)
         return mask
 
+    def to_edge_index(self) -> Tensor:
+        """A new int64 `[2, edges]` of sources and targets, in the order of the mask's edges."""
+        return self._edges.long()
+
     def __repr__(self) -> str:
         return f"SparseMask(shape={self.shape}, num_edges={self.num_edges}, device='{self.device}')"
 
