@@ -124,14 +124,19 @@ def test_many_kept_blocks_in_a_row(target, kept):
     assert_matches_reference(target, warploom.paged_attention, kwargs)
 
 
-@targets(torch.bfloat16, backends=("reference", *KERNELS))
-def test_unchecked_what_the_mask_lacks_is_hidden(target, monkeypatch):
-    kwargs = paged(target, [130], [260], share=1)
-    small = kwargs["block_mask"].clone()[..., :1, :2]  # True lies beyond it on both axes.
-    kwargs["block_mask"][..., 1:, :] = kwargs["block_mask"][..., 2:] = False
+@targets(torch.bfloat16, backends=("reference", "portable", "hopper"))
+@pytest.mark.parametrize("shape", [(1, 3), (2, 2)])
+def test_unchecked_a_request_beyond_the_mask_gives_nan(target, shape, monkeypatch):
+    kwargs = paged(target, [5, 130, 2], [256, 260, 9], share=1) | {"return_lse": True}
     expected = target(warploom.paged_attention, **kwargs)
+    expected = [result.clone() for result in expected]
+    for result in expected:
+        result[5:135] = torch.nan
     monkeypatch.setattr(operator, "_should_check_values", lambda _: False)
-    assert_same(target(warploom.paged_attention, **kwargs | {"block_mask": small}), expected)
+    kwargs["block_mask"] = kwargs["block_mask"][..., : shape[0], : shape[1]]
+    actual = target(warploom.paged_attention, **kwargs)
+    for result, wanted in zip(actual, expected, strict=True):
+        torch.testing.assert_close(result[:137], wanted[:137], rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_graph_follows_a_mask_that_changes_in_place(device):

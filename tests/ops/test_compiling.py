@@ -14,7 +14,7 @@ KERNELS = {
     "_merge", "_summarize", "_shortlist", "_pick", "_merge_halves", "_route", "_route_product",
     "_add_splits", "_sort", "_combine", "_compact", "_attend_windows", "_join", "_row_gradients",
     "_column_gradients", "_average", "_choose", "_make_keys", "_list_pieces", "_sum_shares",
-    "_attend_token", "_read_words", "_write_tokens", "_all_reduce_rms_norm",
+    "_attend_token", "_read_words", "_write_tokens", "_all_reduce_rms_norm", "_fill_uncovered",
 }  # fmt: skip
 FP8_KERNELS = {"_measure", "_choose_scale", "_quantize"}
 HOPPER_KERNELS = {

@@ -101,15 +101,25 @@ def test_scores_that_round_alike_are_ranked_by_logit(target):
     assert (ids.tolist(), weights.tolist()) == ([[7, 6, 5, 0, 1]], [[1, 0, 0, 0, 0]])
 
 
-@pytest.mark.parametrize("rest", [-INF, NAN])
+@pytest.mark.parametrize("options", [{}, SIGMOID])
 @targets(torch.float32)
-def test_logits_that_are_not_finite(target, rest):
-    logits = rows(target, {}, {2: NAN, 21: -5}, {22: INF, 9: INF, 10: 1}, rest=rest)
+def test_a_nan_reaches_the_weights_of_its_token(target, options):
+    logits = rows(target, {}, {23: NAN, 2: 5}, dict.fromkeys(range(24), NAN), rest=0.0)
+    ids, weights = target(warploom.route, logits, 5, **options)
+    assert weights.isnan().tolist() == [[False] * 5, [True] * 5, [True] * 5]
+    assert all(len(set(row) & set(range(24))) == 5 for row in ids.tolist())
+    _, weights = target(warploom.route, logits[:1], 5, selection_bias=logits[1], **options)
+    assert weights.isnan().all()
+
+
+@targets(torch.float32)
+def test_infinite_logits(target):
+    logits = rows(target, {}, {21: -5}, {22: INF, 9: INF, 10: 1}, rest=-INF)
     ids, weights = target(warploom.route, logits, 5)
     assert ids.tolist() == [[0, 1, 2, 3, 4], [21, 0, 1, 2, 3], [9, 22, 10, 0, 1]]
     assert_close(weights, torch.tensor([[0] * 5, [1, 0, 0, 0, 0], [0.5, 0.5, 0, 0, 0]]))
 
-    bias = rows(target, {9: INF, 21: 0, 22: 0}, rest=rest)[0]
+    bias = rows(target, {9: INF, 21: 0, 22: 0}, rest=-INF)[0]
     ids, weights = target(warploom.route, logits, 5, selection_bias=bias, **SIGMOID)
     assert ids.tolist() == [[21, 22, 0, 1, 2], [21, 22, 0, 1, 2], [22, 21, 0, 1, 2]]
     assert_close(weights, torch.tensor([[0] * 5, [2.5, 0, 0, 0, 0], [2.5, 0, 0, 0, 0]]))

@@ -81,16 +81,33 @@ def test_ties(target):
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {}, {"top_k": 2, "top_p": 0.5}])
 def test_logits_that_are_not_finite(target, settings):
     inf, nan = torch.inf, torch.nan
-    rows = [[nan, -inf, 3, nan], [0, inf, 1, -inf], [-inf] * 4, [nan] * 4]
+    rows = [[-inf, -inf, 3, -inf], [0, inf, 1, -inf], [-inf] * 4, [nan] * 4, [1, 9, 2, nan]]
     logits = target.tensor(rows, torch.float32)
-    assert target(warploom.sample, logits, **settings).tolist() == [2, 1, 0, 0]
+    assert target(warploom.sample, logits, **settings).tolist() == [2, 1, -1, -1, -1]
+    logits = target.randn(3, 3000)
+    logits[1, 2500] = nan
+    assert (target(warploom.sample, logits, **settings) < 0).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("settings", "missing"),
+    [
+        ({"seeds": torch.tensor([1])}, "offsets"),
+        ({"repetition_penalty": 1.1}, "seen"),
+        ({"repetition_penalty": torch.ones(1)}, "seen"),
+    ],
+)
+def test_half_a_setting_is_refused(settings, missing):
+    with pytest.raises(warploom.InputError, match=f"^{missing}: expected"):
+        warploom.sample(torch.zeros(1, 4), **settings)
 
 
 @targets(torch.float32, backends=("cpu",))
 @pytest.mark.parametrize("varying", ["seeds", "offsets"])
 def test_draws_follow_the_distribution(target, varying):
     count, shares = 40_000, torch.tensor([0.05, 0.4, 0.15, 0.1, 0.3])
-    counters = {"seeds": torch.full((count,), 7), varying: torch.arange(count)}
+    counters = dict.fromkeys(("seeds", "offsets"), torch.full((count,), 7))
+    counters[varying] = torch.arange(count)
     drawn = target(warploom.sample, shares.log().expand(count, 5), top_p=0.8, **counters)
     expected = torch.tensor([0, 0.4, 0.15, 0, 0.3]) / 0.85
     spread = (expected * (1 - expected) / count).sqrt()
@@ -100,8 +117,8 @@ def test_draws_follow_the_distribution(target, varying):
 @targets(torch.float32)
 def test_a_row_does_not_depend_on_its_batch(target):
     logits, seeds = target.randn(4, 300), target.tensor([5, 6, 7, 8])
-    together = target(warploom.sample, logits, seeds=seeds)
-    assert target(warploom.sample, logits[2:3], seeds=seeds[2:3]) == together[2]
+    together = target(warploom.sample, logits, seeds=seeds, offsets=seeds)
+    assert target(warploom.sample, logits[2:3], seeds=seeds[2:3], offsets=seeds[2:3]) == together[2]
 
 
 @targets(torch.float32)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import warploom
-from tests.ops.harness import EXACT, Target, assert_close, targets
+from tests.ops.harness import EXACT, Target, assert_close, assert_same, targets
 from tests.ops.sparse_cases import (
     Edges,
     assert_matches_float64,
@@ -243,3 +243,23 @@ def test_results_of_over_two_billion_elements():
     moved = Edges(edges.index + torch.tensor([[0], [far]]), (far + 40, 40))
     kwargs["q"] = torch.cat([kwargs["q"].new_zeros(far, 128), kwargs["q"]])
     assert torch.equal(t(warploom.sparse_attention, mask=moved.mask(t), **kwargs)[far:], expected)
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "upstream"])
+@pytest.mark.usefixtures("short_pieces")
+@targets(BF16, backends=KERNELS)
+def test_a_nan_reaches_only_its_neighbours(target, name):
+    edges = with_hubs(20, 50, 40, 60)
+    kwargs = inputs(target, edges, heads=1, head_dim=16, bias=BF16)
+    upstream = upstream_for(target, kwargs)
+    clean = step(target, edges.mask(target), kwargs, upstream)
+    (kwargs | {"upstream": upstream})[name][
+        int(edges.index[int(name in "q upstream"), 0]), 0, 3
+    ] = torch.nan
+    exact = {key: value.cpu().double() for key, value in kwargs.items()}
+    expected = step(EXACT, edges.mask(EXACT), exact, upstream.cpu().double())
+    actual = step(target, edges.mask(target), kwargs, upstream)
+    for key, result in actual.items():
+        assert_same(result.isnan().cpu(), expected[key].isnan())
+        assert_same(result[~result.isnan()], clean[key][~result.isnan()])
+    assert any(0 < result.isnan().sum() < result.numel() / 2 for result in actual.values())

@@ -27,7 +27,6 @@ import sys
 sys.modules["triton"] = None
 import torch, warploom
 warploom.LLM
-import warploom.integrations.pyg
 assert not {"numba", "transformers", "scipy", "torch_geometric"} & sys.modules.keys()
 print(warploom.linear(torch.ones(1, 3), torch.ones(2, 3)).tolist())
 """

@@ -1,8 +1,10 @@
-"""Argument checks that every operator shares. All but `check_range` trace under torch.compile."""
+"""Argument checks that operators share. Those of shapes and dtypes trace under torch.compile."""
 
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -147,9 +149,27 @@ def make_output(
     return out
 
 
-def check_range(name: str, indices: Tensor, low: int, high: int) -> None:
-    """Checks that every index lies in low..high, both included. Waits for the device."""
-    values = indices.numpy(force=True)
-    wrong = values[(values < low) | (values > high)]
-    if wrong.size:
-        raise InputError(f"{name}: expected values from {low} to {high}, got {wrong[0]}")
+def checks_values() -> bool:
+    """Whether the user wants index values checked on a GPU too, at the cost of waiting for it."""
+    return os.environ.get("WARPLOOM_CHECK") == "1"
+
+
+def values_of(tensor: Tensor) -> Any:
+    """As a NumPy array, which waits for the device. During a capture, the tensor itself."""
+    is_captured = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    return tensor if is_captured else tensor.numpy(force=True)
+
+
+def refuse_any(name: str, wrong: Any, cause: Callable[[], str]) -> None:
+    """`wrong` is computed from `values_of`. In a graph it becomes an assertion in every replay."""
+    if isinstance(wrong, Tensor):
+        torch._assert_async(~wrong.any(), f"{name}: a value is out of range")
+    elif wrong.any():
+        raise InputError(f"{name}: {cause()}")
+
+
+def check_range(name: str, indices: Tensor, low: int, high: int, used: Any = True) -> None:
+    """Checks that every index that is `used` lies in low..high, both included."""
+    values = values_of(indices)
+    wrong = ((values < low) | (values > high)) & used
+    refuse_any(name, wrong, lambda: f"expected values from {low} to {high}, got {values[wrong][0]}")

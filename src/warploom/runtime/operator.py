@@ -3,7 +3,6 @@
 import functools
 import importlib
 import importlib.util
-import os
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -12,11 +11,12 @@ import torch
 from torch import Tensor
 
 from warploom.runtime import backends
+from warploom.runtime.checks import checks_values
 from warploom.runtime.errors import BackendError
 
 OPERATORS: dict[str, "Operator"] = {}
 
-_LIBRARY = torch.library.Library("warploom", "DEF")
+LIBRARY = torch.library.Library("warploom", "DEF")
 
 
 class Operator:
@@ -48,9 +48,9 @@ class Operator:
         if is_listed:
             OPERATORS[name] = self
 
-        _LIBRARY.define(name + torch.library.infer_schema(reference, mutates_args=writes))
-        _LIBRARY.impl(name, self._run, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"warploom::{name}", lambda *_: None, lib=_LIBRARY)
+        LIBRARY.define(name + torch.library.infer_schema(reference, mutates_args=writes))
+        LIBRARY.impl(name, self._run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"warploom::{name}", lambda *_: None, lib=LIBRARY)
         self._traceable = getattr(torch.ops.warploom, name).default
 
     def __call__(self, *args: Any) -> None:
@@ -100,6 +100,4 @@ def _backend_module(package: str, backend: str) -> ModuleType | None:
 
 
 def _should_check_values(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return device.type == "cpu"
-    return os.environ.get("WARPLOOM_CHECK") == "1" and not torch.cuda.is_current_stream_capturing()
+    return device.type == "cpu" or (device.type == "cuda" and checks_values())

@@ -8,7 +8,6 @@ as a *plan*, and later calls only allocate and launch.
 
 import functools
 import itertools
-import os
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from operator import itemgetter
@@ -20,6 +19,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from warploom.runtime.backends import forced_backend
+from warploom.runtime.checks import checks_values
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -80,7 +80,7 @@ def _sign(args: tuple, kwargs: dict[str, Any]) -> tuple[Hashable, list[Tensor], 
     if not tensors or not tensors[0].is_cuda or device != torch._C._cuda_getDevice():
         return None, [], []
     aliases = map(addresses.index, addresses)
-    settings = forced_backend(), os.environ.get("WARPLOOM_CHECK")
+    settings = forced_backend(), checks_values()
     return (*traits, *aliases, settings), tensors, addresses
 
 

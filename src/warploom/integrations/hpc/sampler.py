@@ -69,7 +69,8 @@ def fused_sampler(
     seeds, offsets = _next_draws(seed, logits) if gumbel_noise is None else (None, None)
     ids = sample(
         logits, temperature=temperature.where(top_k != 1, 0.0),  # Of tied best tokens, the first.
-        top_k=top_k, top_p=top_p.clamp(max=1), repetition_penalty=penalty, seen=seen,
+        top_k=top_k, top_p=top_p.clamp(max=1), seen=seen,
+        repetition_penalty=1.0 if seen is None else penalty,
         seeds=seeds, offsets=offsets, noise=gumbel_noise,
     )  # fmt: skip
     if penalty_mask is not None and slot_id is not None:
@@ -122,10 +123,10 @@ def _seen_tokens(mask: Tensor | None, slot_id: Tensor | None, logits: Tensor) ->
 
 
 def _set_bits(mask: Tensor, slot_id: Tensor, ids: Tensor) -> None:
-    """Rows that meet in one byte all write the bits of all of them."""
-    byte, bit = ids // 8, torch.arange(8, device=ids.device)
+    """Rows that meet in one byte all write the bits of all of them. An id of -1 has none."""
+    byte, bit = ids.clamp(min=0) // 8, torch.arange(8, device=ids.device)
     meet = (slot_id[:, None] == slot_id) & (byte[:, None] == byte)
-    drawn = (meet[..., None] & (ids[:, None] % 8 == bit)).any(1)
+    drawn = (meet[..., None] & (ids[:, None] - 8 * byte[:, None] == bit)).any(1)
     mask[slot_id, byte] |= (drawn.long() << bit).sum(1).to(torch.uint8)
 
 

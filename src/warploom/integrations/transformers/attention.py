@@ -1,14 +1,13 @@
 """transformers' attention interface on `attention` and `paged_attention`."""
 
-import functools
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from warploom.integrations.transformers.gradients import forward_only
 from warploom.integrations.transformers.mask import Mask
 from warploom.ops.attention import attention, paged_attention
+from warploom.runtime.autograd import forward_only
 from warploom.runtime.errors import InputError
 
 # Keywords that change the result. Models also pass on many that are not meant for attention.
@@ -48,8 +47,8 @@ def attention_forward(
     tensors = [x if x.stride(3) == 1 else x.contiguous() for x in tensors]
     if torch.is_autocast_enabled(query.device.type):
         tensors = [x.to(torch.get_autocast_dtype(query.device.type)) for x in tensors]
-    attend = functools.partial(_attend, mask=mask, scale=scaling, softcap=softcap)
-    return forward_only("attn_implementation", attend, *tensors, s_aux), None
+    q, k, v = tensors
+    return _attend_forward(q, k, v, s_aux, mask=mask, scale=scaling, softcap=softcap), None
 
 
 def _attend(
@@ -68,6 +67,11 @@ def _attend(
         out = paged_attention(q.flatten(0, 1), k, v, table, mask.kv_lens, **options)
         return out.unflatten(0, q.shape[:2])
     return attention(q, k, v, **options)
+
+
+_attend_forward = forward_only(
+    _attend, 'attn_implementation="warploom" has no backward pass. Train with another one.'
+)
 
 
 def _refuse(what: str) -> NoReturn:

@@ -6,9 +6,13 @@ from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 from transformers.integrations.moe import _default_apply_gate
 
-from warploom.integrations.transformers.gradients import forward_only
 from warploom.ops.fused_moe import fused_moe
+from warploom.runtime.autograd import forward_only
 from warploom.runtime.errors import InputError
+
+_fused_moe = forward_only(
+    fused_moe, 'experts_implementation="warploom" has no backward pass. Train with another one.'
+)
 
 
 def experts_forward(
@@ -22,8 +26,8 @@ def experts_forward(
         )
     if top_k_weights.dtype != hidden_states.dtype:
         top_k_weights = top_k_weights.float()
-    return forward_only(
-        "experts_implementation", fused_moe, hidden_states.contiguous(), module.gate_up_proj,
+    return _fused_moe(
+        hidden_states.contiguous(), module.gate_up_proj,
         module.down_proj, top_k_index.contiguous(), top_k_weights.contiguous(),
     )  # fmt: skip
 

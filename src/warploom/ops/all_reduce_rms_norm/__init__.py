@@ -8,6 +8,7 @@ from torch.distributed import ProcessGroup
 from warploom.ops.all_reduce_rms_norm.peers import PeerBuffers
 from warploom.ops.rms_norm import rms_norm
 from warploom.runtime import backends
+from warploom.runtime.autograd import forward_only
 from warploom.runtime.checks import (
     FLOATS,
     as_eps,
@@ -21,6 +22,7 @@ from warploom.runtime.collectives import all_reduce
 from warploom.runtime.errors import InputError
 
 
+@forward_only
 def all_reduce_rms_norm(
     x: Tensor,
     weight: Tensor,

@@ -8,11 +8,13 @@ from torch import Tensor
 from warploom.ops.attention import checks, reference
 from warploom.ops.attention.call import NO_WINDOW
 from warploom.ops.attention.checks import Scale
+from warploom.runtime.autograd import forward_only
 from warploom.runtime.checks import FP8, check_head_dim, check_output, check_tensor
 from warploom.runtime.operator import Operator
 from warploom.runtime.plans import planned
 
 
+@forward_only
 @planned
 def attention(
     q: Tensor,
@@ -60,7 +62,8 @@ def attention(
         v_scale: Like `k_scale`, for v.
         block_mask: bool `[batch, q_heads, query blocks, key blocks]`, with any strides. False hides
             a tile of 128 queries and 128 keys, counted from each request's first query and its
-            key 0. It must cover every request, and may be larger. See `pick_blocks`.
+            key 0. It must cover every request, and may be larger. Where only a GPU knows the
+            lengths, a request that it does not cover gives NaN. See `pick_blocks`.
         return_lse: Returns `(out, lse)`: each row's natural log of the softmax's sum, float32,
             shaped like q without its last axis. The sum includes the sink; if empty, it gives -inf.
         out: Shaped like q with v's head dim; filled and returned. It must not overlap an input.
@@ -74,6 +77,7 @@ def attention(
     )  # fmt: skip
 
 
+@forward_only
 @planned
 def paged_attention(
     q: Tensor,

@@ -26,7 +26,7 @@ class Call(NamedTuple):
     k_scale: Tensor | None
     v_scale: Tensor | None
     sinks: Tensor | None  # [q_heads], dense; float32 or a 16-bit float.
-    # bool [batch, q_heads, query blocks, key blocks], with any strides. It hides what it lacks.
+    # bool [batch, q_heads, query blocks, key blocks], with any strides. It may be too small.
     block_mask: Tensor | None
     max_seqlen_q: int  # Exact without offsets. With them a hint, or 0 if none was given.
     causal: bool

@@ -2,7 +2,6 @@
 
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +14,8 @@ from warploom.runtime.checks import (
     check_head_dim,
     check_range,
     check_tensor,
+    refuse_any,
+    values_of,
 )
 from warploom.runtime.errors import InputError
 
@@ -108,12 +109,16 @@ def check_block_mask(mask: Tensor, batch: int, q_heads: int, device: torch.devic
 
 
 def check_covers(mask: Tensor, tokens: Literal["queries", "keys"], length: int) -> None:
-    axis = 2 if tokens == "queries" else 3
-    if mask.shape[axis] * MASK_BLOCK < length:
-        raise InputError(
-            f"block_mask: expected {-(-length // MASK_BLOCK)} or more blocks on axis {axis}, "
-            f"since a request has {length} {tokens}, got shape {list(mask.shape)}"
-        )
+    if mask.shape[2 if tokens == "queries" else 3] * MASK_BLOCK < length:
+        raise InputError(f"block_mask: {_too_small(mask, tokens, length)}")
+
+
+def _too_small(mask: Tensor, tokens: str, length: int) -> str:
+    return (
+        f"expected {-(-length // MASK_BLOCK)} or more blocks on axis "
+        f"{2 if tokens == 'queries' else 3}, since a request has {length} {tokens}, "
+        f"got shape {list(mask.shape)}"
+    )
 
 
 def check_window(window: int, causal: bool) -> None:
@@ -158,9 +163,12 @@ def check_indices(*args: Any) -> None:
     check_layout(
         call.q, call.k, call.cu_seqlens_q, call.cu_seqlens_k, call.page_table, call.kv_lens
     )
-    if call.block_mask is not None:
-        check_covers(call.block_mask, "queries", longest(call.q, call.cu_seqlens_q))
-        check_covers(call.block_mask, "keys", longest(call.k, call.cu_seqlens_k, call.kv_lens))
+    if (mask := call.block_mask) is not None:
+        queries = lengths_of(call.q, call.cu_seqlens_q)
+        keys = lengths_of(call.k, call.cu_seqlens_k, call.kv_lens)
+        rows, columns = (blocks * MASK_BLOCK for blocks in mask.shape[2:])
+        refuse_any("block_mask", queries > rows, lambda: _too_small(mask, "queries", queries.max()))
+        refuse_any("block_mask", keys > columns, lambda: _too_small(mask, "keys", keys.max()))
 
 
 def check_layout(
@@ -170,19 +178,25 @@ def check_layout(
     """Checks offsets, lengths and pages, as a `Call` holds them. Waits for the device."""
     for name, offsets, x in (("cu_seqlens_q", cu_seqlens_q, q), ("cu_seqlens_k", cu_seqlens_k, k)):
         if offsets is not None:
-            check_range(name, offsets, 0, x.shape[1])
-            values = offsets.numpy(force=True)
-            if values[0] != 0 or (np.diff(values) < 0).any():
-                raise InputError(f"{name}: expected offsets that rise from 0, got {values}")
+            _check_rising(name, offsets, x.shape[1])
     if page_table is not None and kv_lens is not None:
-        (pages, page_size), table = k.shape[:2], page_table.numpy(force=True)
-        check_range("kv_lens", kv_lens, 0, table.shape[1] * page_size)
-        used = np.arange(table.shape[1]) * page_size < kv_lens.numpy(force=True)[:, None]
-        check_range("page_table", torch.from_numpy(table[used]), 0, pages - 1)
+        (pages, page_size), width = k.shape[:2], page_table.shape[1]
+        check_range("kv_lens", kv_lens, 0, width * page_size)
+        starts = values_of(torch.arange(width, device=kv_lens.device)) * page_size
+        check_range("page_table", page_table, 0, pages - 1, starts < values_of(kv_lens)[:, None])
 
 
-def longest(x: Tensor, offsets: Tensor | None, lengths: Tensor | None = None) -> int:
-    """The most tokens that a request has in a `Call`'s q or k. Waits for the device."""
+def _check_rising(name: str, offsets: Tensor, tokens: int) -> None:
+    check_range(name, offsets, 0, tokens)
+    values = values_of(offsets)
+    for wrong in (values[:1] != 0, values[1:] < values[:-1]):
+        refuse_any(name, wrong, lambda: f"expected offsets that rise from 0, got {values}")
+
+
+def lengths_of(x: Tensor, offsets: Tensor | None, lengths: Tensor | None = None) -> Any:
+    """The requests' tokens in a `Call`'s q or k, as `values_of` gives them."""
     if lengths is not None:
-        return int(lengths.numpy(force=True).max(initial=0))
-    return x.shape[1] if offsets is None else int(np.diff(offsets.numpy(force=True)).max(initial=0))
+        return values_of(lengths)
+    if offsets is None:
+        return values_of(torch.tensor([x.shape[1]], device="cpu"))
+    return (values := values_of(offsets))[1:] - values[:-1]

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from warploom.ops.attention.blocks import count_blocks, expected_rows, partial_results
 from warploom.ops.attention.call import MASK_BLOCK, Call
+from warploom.ops.attention.mask_coverage import fill_uncovered
 from warploom.primitives.gpu.arithmetic import (
     INTERPRETED,
     LOG2_E,
@@ -105,6 +106,7 @@ def run(*args: Any) -> None:
         dtypes_of(call.q_scale, call.k_scale, call.v_scale, call.sinks, call.block_mask),
     )  # fmt: skip
     run_schedule(launch, chosen, (decode, decode._replace(splits=2), prefill), key)
+    fill_uncovered(call)
 
 
 def merge_splits(results: Tensor, logs: Tensor | None, out: Tensor, lse: Tensor | None) -> None:

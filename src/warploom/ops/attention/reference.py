@@ -33,7 +33,7 @@ def run(
             age = position[:, None, None] - torch.arange(len(keys), device=q.device)
             scores.masked_fill_((age < 0) | (age >= window), -torch.inf)
         if block_mask is not None:
-            scores.masked_fill_(~_spread(block_mask[request], len(queries), len(keys)), -torch.inf)
+            scores = _masked(scores, block_mask[request])
         if sinks is not None:  # One more score, which has no value.
             scores = torch.cat([scores, sinks[:, None].expand(len(queries), -1, 1)], -1)
         log_sum = scores.logsumexp(-1, keepdim=True)
@@ -67,10 +67,10 @@ def real_values(x: Tensor, scale: Tensor | None, tokens: tuple[Any, Any]) -> Ten
     return stored if scale is None else stored * scale[tokens][..., None]
 
 
-def _spread(blocks: Tensor, queries: int, keys: int) -> Tensor:
-    """A request's block mask as `[queries, heads, keys]`. What it lacks is hidden."""
-    row, column = (
-        (torch.arange(length, device=blocks.device) // MASK_BLOCK).clamp(max=size)
-        for length, size in zip((queries, keys), blocks.shape[1:], strict=True)
-    )
-    return torch.nn.functional.pad(blocks, (0, 1, 0, 1))[:, row][..., column].transpose(0, 1)
+def _masked(scores: Tensor, blocks: Tensor) -> Tensor:
+    """`[queries, heads, keys]` under a request's block mask. NaN if that does not cover it."""
+    queries, _, keys = scores.shape
+    if queries > blocks.shape[1] * MASK_BLOCK or keys > blocks.shape[2] * MASK_BLOCK:
+        return torch.full_like(scores, torch.nan)
+    row, column = (torch.arange(n, device=blocks.device) // MASK_BLOCK for n in (queries, keys))
+    return scores.masked_fill(~blocks[:, row][..., column].transpose(0, 1), -torch.inf)

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from warploom.ops.embed import reference
+from warploom.runtime.autograd import forward_only
 from warploom.runtime.checks import FLOATS, INDICES, check_range, check_tensor
 from warploom.runtime.operator import Operator
 
@@ -14,6 +15,7 @@ def _check_values(table: Tensor, ids: Tensor, out: Tensor) -> None:
 _operator = Operator(reference.run, writes=("out",), check_values=_check_values)
 
 
+@forward_only
 def embed(ids: Tensor, table: Tensor) -> Tensor:
     """`table[ids]`, for `ids [tokens]` and `table [vocabulary, width]`."""
     check_tensor("table", table, ("vocabulary", "width"), FLOATS)

@@ -8,6 +8,7 @@ from warploom.ops.grouped_gemm.dtypes import HALVES, OPERANDS, make_result, resu
 from warploom.ops.grouped_gemm.scales import Scale, check_unscaled, checked_x_scale, scale_of_rows
 from warploom.ops.grouped_gemm.weights import Weight, checked_scale, checked_weight, unpacks
 from warploom.ops.quantize_fp8 import quantize_fp8
+from warploom.runtime.autograd import forward_only
 from warploom.runtime.checks import (
     FP8,
     INDICES,
@@ -28,6 +29,7 @@ _MAX_EXPERTS = 2**31 - 1
 
 
 @unpacks(gate_up="gate_up_scale", down="down_scale")
+@forward_only
 @planned
 def fused_moe(
     x: Tensor,

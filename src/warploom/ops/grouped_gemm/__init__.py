@@ -3,14 +3,14 @@
 import math
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from warploom.ops.grouped_gemm import reference
 from warploom.ops.grouped_gemm.dtypes import OPERANDS, make_result
 from warploom.ops.grouped_gemm.scales import Scale, scale_of_rows
 from warploom.ops.grouped_gemm.weights import Weight, checked_scale, checked_weight, unpacks
-from warploom.runtime.checks import FP8, INDICES, check_range, check_tensor
+from warploom.runtime.autograd import forward_only
+from warploom.runtime.checks import FP8, INDICES, check_range, check_tensor, refuse_any, values_of
 from warploom.runtime.errors import InputError
 from warploom.runtime.operator import Operator
 from warploom.runtime.plans import planned
@@ -22,16 +22,20 @@ def _check_values(
     x: Tensor, weight: Tensor, offsets: Tensor, counts: Tensor | None, *_: Any
 ) -> None:
     check_range("offsets", offsets, 0, x.shape[0])
-    values = offsets.numpy(force=True)
-    sizes = np.diff(values)
-    if (sizes < 0).any():
-        raise InputError(f"offsets: expected offsets that never fall, got {values}")
+    values = values_of(offsets)
+    sizes = values[1:] - values[:-1]
+    refuse_any("offsets", sizes < 0, lambda: f"expected offsets that never fall, got {values}")
     if counts is not None:
-        used = counts.numpy(force=True)
-        for group in np.flatnonzero((used < 0) | (used > sizes)):
-            raise InputError(
-                f"counts: expected 0 to {sizes[group]} rows in group {group}, got {used[group]}"
-            )
+        used = values_of(counts)
+        wrong = (used < 0) | (used > sizes)
+        refuse_any(
+            "counts",
+            wrong,
+            lambda: (
+                f"expected 0 to {sizes[wrong][0]} rows in group {wrong.argmax()}, "
+                f"got {used[wrong][0]}"
+            ),
+        )
 
 
 class _GroupedGemm(Operator):
@@ -48,6 +52,7 @@ _operator = _GroupedGemm(reference.run, writes=("out",), check_values=_check_val
 
 
 @unpacks(weight="w_scale")
+@forward_only
 @planned
 def grouped_gemm(
     x: Tensor,

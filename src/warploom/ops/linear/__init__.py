@@ -7,6 +7,7 @@ from warploom.ops.grouped_gemm.dtypes import HALVES, OPERANDS, make_result, resu
 from warploom.ops.grouped_gemm.scales import Scale, scale_of_rows
 from warploom.ops.grouped_gemm.weights import Weight, checked_scale, checked_weight, unpacks
 from warploom.ops.linear import reference
+from warploom.runtime.autograd import forward_only
 from warploom.runtime.checks import FP8, as_rows, as_writable_rows, check_tensor
 from warploom.runtime.errors import InputError
 from warploom.runtime.operator import Operator
@@ -16,6 +17,7 @@ _operator = Operator(reference.run, writes=("out",))
 
 
 @unpacks(weight="w_scale")
+@forward_only
 @planned
 def linear(
     x: Tensor,

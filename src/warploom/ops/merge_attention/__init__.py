@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from warploom.ops.merge_attention import reference
+from warploom.runtime.autograd import forward_only
 from warploom.runtime.checks import FLOATS, as_rows, check_head_dim, check_tensor
 from warploom.runtime.operator import Operator
 
 _operator = Operator(reference.run, writes=("out", "lse"))
 
 
+@forward_only
 def merge_attention(
     out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor
 ) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from warploom.ops.quantize_fp8 import reference
 from warploom.ops.quantize_fp8.groups import groups_per_row
+from warploom.runtime.autograd import forward_only
 from warploom.runtime.checks import (
     FLOATS,
     FP8,
@@ -23,6 +24,7 @@ from warploom.runtime.operator import Operator
 _operator = Operator(reference.run, writes=("computed", "out"))
 
 
+@forward_only
 def quantize_fp8(
     x: Tensor,
     granularity: Literal["tensor", "token", "block"] = "tensor",

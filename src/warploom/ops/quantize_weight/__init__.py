@@ -7,6 +7,7 @@ from torch import Tensor
 
 from warploom.ops.grouped_gemm.weights import INT4, INT8, PACK, QuantizedWeight, scale_form
 from warploom.ops.quantize_weight.rounding import round_rows
+from warploom.runtime.autograd import forward_only
 from warploom.runtime.checks import FLOATS, FP8, as_rows, check_tensor
 from warploom.runtime.errors import InputError
 
@@ -16,6 +17,7 @@ FORMATS = {"fp8": FP8, "int8": INT8, "int4": INT4}
 _CPU_CHUNK, _GPU_CHUNK = 2**17, 2**23
 
 
+@forward_only
 def quantize_weight(weight: Tensor, format: Literal["fp8", "int8", "int4"]) -> QuantizedWeight:
     """A weight for `linear`, `grouped_gemm` and `fused_moe`, on the same device.
 

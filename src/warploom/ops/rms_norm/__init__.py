@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from warploom.ops.rms_norm import reference
+from warploom.runtime.autograd import forward_only
 from warploom.runtime.checks import (
     FLOATS,
     FP8,
@@ -22,6 +23,7 @@ from warploom.runtime.plans import planned
 _operator = Operator(reference.run, writes=("residual", "out"))
 
 
+@forward_only
 @planned
 def rms_norm(
     x: Tensor,

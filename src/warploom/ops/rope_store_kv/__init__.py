@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from warploom.ops.rope_store_kv import reference
+from warploom.runtime.autograd import forward_only
 from warploom.runtime.checks import (
     FLOATS,
     FP8,
@@ -36,6 +37,7 @@ _operator = Operator(
 )
 
 
+@forward_only
 @planned
 def rope_store_kv(
     q: Tensor,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from warploom.ops.route import reference
 from warploom.ops.route.constants import LARGEST
+from warploom.runtime.autograd import forward_only
 from warploom.runtime.checks import FLOATS, check_tensor
 from warploom.runtime.errors import InputError
 from warploom.runtime.operator import Operator
@@ -15,6 +16,7 @@ from warploom.runtime.plans import planned
 _operator = Operator(reference.run, writes=("ids", "weights"))
 
 
+@forward_only
 @planned
 def route(
     logits: Tensor,
@@ -33,8 +35,9 @@ def route(
     groups, the lowest id wins.
 
     Args:
-        logits: `[tokens, experts]`. NaN counts as -inf, whose score is 0. Without a bias experts
-            are ranked by logit, so scores that round to the same number are no tie.
+        logits: `[tokens, experts]`. -inf scores 0. A NaN, here or in the bias, makes all of the
+            token's weights NaN. Without a bias experts are ranked by logit, so scores that round
+            to the same number are no tie.
         top_k: How many experts a token gets.
         scoring: A score is the softmax over all experts, or the sigmoid of one logit. A chosen
             expert's weight is its score.

@@ -35,13 +35,16 @@ def _route(
 ) -> None:  # fmt: skip
     for token in range(first, last):
         row, merits = logits + token * stride, scratch + token * (experts + groups)
+        has_nan = False
         for expert in range(experts):
             merits[expert] = _cleaned(row[expert])
+            has_nan |= math.isnan(row[expert])
         peak, total = (0.0, 1.0) if sigmoid else _softmax_terms(merits, experts)
         if bias is not None:
             for expert in range(experts):
                 score = _score(merits[expert], peak, total, sigmoid)
                 merits[expert] = _cleaned(score + bias[expert])
+                has_nan |= math.isnan(bias[expert])
         if groups > 1:
             _bar_groups(merits, experts, groups, top_groups, bias is not None)
 
@@ -51,7 +54,7 @@ def _route(
             shares[slot] = _score(_cleaned(row[chosen[slot]]), peak, total, sigmoid)
             mass += shares[slot]
         for slot in range(top_k):
-            shares[slot] *= scale / mass if renormalize else scale
+            shares[slot] *= math.nan if has_nan else scale / mass if renormalize else scale
 
 
 @cpu_function

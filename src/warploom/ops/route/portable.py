@@ -46,13 +46,15 @@ def _route(
     exists = (at // BLOCK_SIZE < GROUPS) & (at % BLOCK_SIZE < SIZE)
     wait_for_inputs()
 
-    merit = _load_logits(logits + expert, exists)
+    merit = widen(tl.load(logits + expert, exists, other=float("-inf")))
+    is_nan, merit = merit != merit, _cleaned(merit)
     peak, total = 0.0, 1.0
     if not SIGMOID:
         peak = tl.maximum(tl.max(merit, 0), -_LARGEST)
         total = tl.maximum(tl.sum(tl.exp(merit - peak), 0), 1.0)  # Less only if all are -inf.
     if bias is not None:
         steer = widen(tl.load(bias + expert, exists, other=float("-inf")))
+        is_nan |= steer != steer
         merit = _cleaned(_score(merit, peak, total, SIGMOID) + steer)
     if GROUPS > 1:
         by_group = tl.reshape(merit, (BLOCK_GROUPS, BLOCK_SIZE))
@@ -67,7 +69,9 @@ def _route(
         rank = tl.where(expert == best, _BARRED, rank)
         chosen = tl.where(slot == turn, best, chosen)
 
-    share = _score(_load_logits(logits + chosen, slot < TOP_K), peak, total, SIGMOID)
+    logit = widen(tl.load(logits + chosen, slot < TOP_K, other=float("-inf")))
+    share = _score(_cleaned(logit), peak, total, SIGMOID)
+    share = tl.where(tl.max(is_nan.to(tl.int32), 0) > 0, float("nan"), share)
     if RENORMALIZE:
         share /= tl.sum(share, 0) + _EPSILON
     tl.store(ids + token * TOP_K + slot, chosen, slot < TOP_K)
@@ -94,11 +98,6 @@ def _keep_groups(
 @triton.jit
 def _first_best(rank: tl.tensor, ids: tl.tensor) -> tl.tensor:
     return tl.min(tl.where(rank == tl.max(rank, 0), ids, _NO_ID), 0)
-
-
-@triton.jit
-def _load_logits(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return _cleaned(widen(tl.load(pointers, mask, other=float("-inf"))))
 
 
 @triton.jit

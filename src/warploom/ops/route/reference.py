@@ -13,6 +13,7 @@ def run(
     logits: Tensor, bias: Tensor | None, sigmoid: bool, renormalize: bool, groups: int,
     top_groups: int, scale: float, ids: Tensor, weights: Tensor,
 ) -> None:  # fmt: skip
+    has_nan = logits.isnan().any(1, keepdim=True) | (bias is not None and bias.isnan().any())
     logits = _cleaned(widen(logits))
     scores = logits.sigmoid() if sigmoid else logits.softmax(1).nan_to_num(0.0)
     merits = logits if bias is None else _cleaned(scores + bias)
@@ -28,7 +29,7 @@ def run(
     if renormalize:
         shares = shares / (shares.sum(1, keepdim=True) + EPSILON)
     ids.copy_(chosen)
-    weights.copy_(shares * scale)
+    weights.copy_((shares * scale).masked_fill(has_nan, math.nan))
 
 
 def _cleaned(x: Tensor) -> Tensor:

@@ -6,23 +6,27 @@ draw from their softmax. The kernels never sort: see `portable`.
 
 import math
 from numbers import Integral, Real
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from warploom.ops.sample import reference
-from warploom.runtime.checks import FLOATS, INDICES, check_tensor
+from warploom.ops.sample.constants import NO_TOKEN
+from warploom.runtime.checks import FLOATS, INDICES, check_tensor, refuse_any, values_of
 from warploom.runtime.errors import InputError
 from warploom.runtime.operator import Operator
 
+__all__ = ["NO_TOKEN", "check_setting", "sample"]
+
 MAX_VOCABULARY = 2**26  # Beyond it, the kernels' fixed-point sums would overflow.
 
-# For each setting: what it may be, as words and as a test.
+# For each setting: what it may be, as words and as a test of a number or an array.
 _RULES = {
-    "temperature": ("a finite number from 0", lambda x: 0 <= x < math.inf),
-    "top_k": ("a whole number from 0", lambda x: x >= 0 and isinstance(x, Integral)),
-    "top_p": ("a number above 0, up to 1", lambda x: 0 < x <= 1),
-    "repetition_penalty": ("a finite number above 0", lambda x: 0 < x < math.inf),
+    "temperature": ("a finite number from 0", lambda x: (x >= 0) & (x < math.inf)),
+    "top_k": ("a whole number from 0", lambda x: x >= 0),
+    "top_p": ("a number above 0, up to 1", lambda x: (x > 0) & (x <= 1)),
+    "repetition_penalty": ("a finite number above 0", lambda x: (x > 0) & (x < math.inf)),
 }
 
 # The kernels read these as float32. A temperature may underflow: that small, it is greedy anyway.
@@ -36,7 +40,9 @@ def check_setting(name: str, value: object, called: str = "") -> None:
     `called` is the argument's name, if the caller has another for it.
     """
     (expected, allows), called = _RULES[name], called or name
-    if not (isinstance(value, Real) and allows(value)):
+    if isinstance(value, bool):
+        raise InputError(f"{called}: expected a number, got {value}")
+    if not (isinstance(value, Integral if name == "top_k" else Real) and allows(value)):
         raise InputError(f"{called}: expected {expected}, got {value!r}")
     if name in _SMALLEST and not _SMALLEST[name] <= value <= _FLOAT32.max:  # type: ignore[operator]
         raise InputError(f"{called}: expected a number in float32's range, got {value!r}")
@@ -44,8 +50,14 @@ def check_setting(name: str, value: object, called: str = "") -> None:
 
 def _check_values(logits: Tensor, by_row: list[Tensor | None], *_: object) -> None:
     for name, values in zip(_RULES, by_row, strict=True):
-        for value in () if values is None else set(values.tolist()):
-            check_setting(name, value)
+        if values is not None:
+            _check_rows(name, values_of(values))
+
+
+def _check_rows(name: str, values: Any) -> None:
+    expected, allows = _RULES[name]
+    wrong = ~allows(values) | (values < _SMALLEST.get(name, 0))
+    refuse_any(name, wrong, lambda: f"expected {expected}, got {values[wrong][0].item()!r}")
 
 
 _operator = Operator(reference.run, writes=("out",), check_values=_check_values)
@@ -68,16 +80,17 @@ def sample(
     Each of those four is a number, or a tensor with one value a row.
 
     Args:
-        logits: `[batch, vocabulary]`. NaN counts as -inf, and a row of nothing else gives id 0.
+        logits: `[batch, vocabulary]`. A row that has a NaN, or nothing but -inf, gives -1.
         temperature: 0, or anything below 1e-6, is greedy; ties go to the lowest id.
         top_k: Keeps the k best, and any that tie with the last of them. 0 keeps all.
         top_p: Keeps the fewest best tokens whose share of what top-k left reaches p. Among
             equals, a lower id is the better.
         repetition_penalty: Divides the positive logits of `seen` tokens, multiplies the others.
-        seen: bool `[batch, vocabulary]`. Only read. Without it nothing is penalised.
+        seen: bool `[batch, vocabulary]`. Only read. A penalty needs it.
         seeds: `[batch]`. A row's noise depends on its seed and offset alone, on any device.
             Without them it follows torch's generator, so each replay of a graph differs.
-        offsets: `[batch]`, such as each row's position. Defaults to 0.
+        offsets: `[batch]`, such as each row's position. Seeds need them: they must change from
+            call to call, or the noise repeats.
         noise: float32 `[batch, vocabulary]` of Gumbel noise, used instead of seeds.
     """
     check_tensor("logits", logits, ("batch", "vocabulary"), FLOATS)
@@ -88,11 +101,17 @@ def sample(
     settings = [_setting(name, value, logits) for name, value in zip(_RULES, given, strict=True)]
     if seen is not None:
         check_tensor("seen", seen, logits.shape, torch.bool, device)
+    elif isinstance(repetition_penalty, Tensor) or repetition_penalty != 1:
+        raise InputError("seen: expected the tokens that repetition_penalty applies to, got None")
     for name, counters in (("seeds", seeds), ("offsets", offsets)):
         if counters is not None:
             check_tensor(name, counters, (batch,), INDICES, device)
             if noise is not None:
                 raise InputError(f"{name}: expected None, since noise is given")
+    if seeds is not None and offsets is None:
+        raise InputError(
+            "offsets: expected positions beside seeds, or each call draws the same noise"
+        )
     if noise is not None:
         check_tensor("noise", noise, logits.shape, torch.float32, device)
     elif seeds is None:

@@ -5,6 +5,7 @@ output number t + 1, whose top 31 bits give `u = (bits + 0.5) / 2 ** 31`, and fr
 value `-log(-log(1 - u))`. Winners have a small u, which is where a float32 is finest.
 """
 
+NO_TOKEN = -1  # For a row that has a NaN, or no score above -inf.
 MAX_UNIFORM = 1 - 2**-24  # The last float32 below 1.
 MAX_SCORE = 1e38  # Stands in for +inf, whose differences are NaN.
 GREEDY_BELOW = 1e-6

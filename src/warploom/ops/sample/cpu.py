@@ -11,7 +11,7 @@ import torch
 from numba.cpython.unsafe.numbers import leading_zeros
 from torch import Tensor
 
-from warploom.ops.sample.constants import GREEDY_BELOW, MAX_SCORE, MAX_UNIFORM, UNIT_MASS
+from warploom.ops.sample.constants import GREEDY_BELOW, MAX_SCORE, MAX_UNIFORM, NO_TOKEN, UNIT_MASS
 from warploom.ops.sample.settings import as_tensors
 from warploom.primitives.cpu.splitmix import mix, shift_right
 from warploom.primitives.cpu.vector import (
@@ -62,7 +62,7 @@ def _sample(
                 penalised = score / factor if score > 0 else score * factor
                 score = penalised if seen[row * seen_stride + token] else score
             score /= divisor
-            scores[token] = min(score, np.float32(MAX_SCORE)) if score == score else -math.inf
+            scores[token] = min(score, np.float32(MAX_SCORE)) if score == score else math.inf
         for token in range(vocabulary, padded):
             scores[token] = -math.inf
         peaks = splat(-math.inf)
@@ -70,8 +70,11 @@ def _sample(
             peaks = maximum(peaks, load(scores, at))
         peak = largest(peaks)
 
+        if abs(peak) == math.inf:  # Only NaN has become +inf.
+            out[row] = NO_TOKEN
+            continue
         pick = 0
-        if greedy or peak == -math.inf:
+        if greedy:
             while scores[pick] < peak:
                 pick += 1
             out[row] = pick

@@ -25,6 +25,7 @@ from warploom.runtime.gpu_kernel import gpu_kernel
 
 _MAX_UNIFORM, _MAX_SCORE = tl.constexpr(constants.MAX_UNIFORM), tl.constexpr(constants.MAX_SCORE)
 _GREEDY_BELOW, _UNIT_MASS = tl.constexpr(constants.GREEDY_BELOW), tl.constexpr(constants.UNIT_MASS)
+_NO_TOKEN = tl.constexpr(constants.NO_TOKEN)
 _NOBODY = tl.constexpr(-(2**63))  # Below every entry of `_race`.
 
 _BLOCK = tl.constexpr(1024)  # Tokens that a program of the first two kernels takes at once,
@@ -98,7 +99,8 @@ def _summarize(
             is_seen = tl.load(seen + row * seen_stride + token, real, other=0)
             score = tl.where(is_seen, penalised, score)
         score = tl.div_rn(score, tl.where(greedy, 1.0, divisor))
-        score = tl.where(real & (score == score), tl.minimum(score, _MAX_SCORE), -float("inf"))
+        score = tl.where(score == score, tl.minimum(score, _MAX_SCORE), float("inf"))  # Marks NaN.
+        score = tl.where(real, score, -float("inf"))
         if noise is not None:
             gumbel = tl.load(noise + row * noise_stride + token, real, other=0.0)
         else:
@@ -176,7 +178,7 @@ def _pick(
         while ahead.to(tl.float64) >= limit:
             ahead, better = _scan(scores, noisy, listed, length, peak, tl.load(scores + pick), pick)
             pick = tl.where(ahead.to(tl.float64) >= limit, better, pick)
-    tl.store(out + row, pick)
+    tl.store(out + row, tl.where(tl.abs(peak) < float("inf"), pick, _NO_TOKEN))
 
 
 @triton.jit
@@ -204,7 +206,7 @@ def _filters(
     VOCABULARY: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """A row's top-k and top-p, as 0 and 1 where they cannot change the result."""
-    draws = (_of_row(temperature, row) >= _GREEDY_BELOW) & (peak > -float("inf"))
+    draws = (_of_row(temperature, row) >= _GREEDY_BELOW) & (tl.abs(peak) < float("inf"))
     k, p = _of_row(top_k, row), _of_row(top_p, row)
     k = tl.where(draws & (k > 0) & (k < VOCABULARY), k, 0).to(tl.int32)
     return k, tl.where(draws, p, 1.0)

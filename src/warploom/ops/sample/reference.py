@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from warploom.ops.sample.constants import GREEDY_BELOW, MAX_SCORE, MAX_UNIFORM
+from warploom.ops.sample.constants import GREEDY_BELOW, MAX_SCORE, MAX_UNIFORM, NO_TOKEN
 from warploom.ops.sample.settings import as_tensors
 from warploom.primitives.reference import widen
 from warploom.primitives.splitmix import GOLDEN, mix, shift_right
@@ -23,6 +23,7 @@ def run(
             seen, torch.where(scores > 0, scores / penalty, scores * penalty), scores
         )
     scores = scores / torch.where(greedy, 1.0, temperature)
+    has_token = scores.amax(1) > -torch.inf  # NaN is the maximum.
     scores = torch.where(scores.isnan(), -torch.inf, scores.clamp(max=MAX_SCORE))
 
     ranked, order = scores.sort(dim=1, descending=True, stable=True)
@@ -35,7 +36,7 @@ def run(
     if noise is None:
         assert seeds is not None
         noise = gumbel_noise(seeds, offsets, vocabulary)
-    out.copy_(torch.where(greedy, scores, scores + noise).argmax(1))
+    out.copy_(torch.where(greedy, scores, scores + noise).argmax(1).where(has_token, NO_TOKEN))
 
 
 def gumbel_noise(seeds: Tensor, offsets: Tensor | None, vocabulary: int) -> Tensor:

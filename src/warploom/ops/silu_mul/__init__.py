@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from warploom.ops.silu_mul import reference
+from warploom.runtime.autograd import forward_only
 from warploom.runtime.checks import (
     FLOATS,
     FP8,
@@ -20,6 +21,7 @@ from warploom.runtime.plans import planned
 _operator = Operator(reference.run, writes=("out",))
 
 
+@forward_only
 @planned
 def silu_mul(
     gate_up: Tensor,

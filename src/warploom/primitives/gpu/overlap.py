@@ -44,7 +44,8 @@ def wait_for_earlier() -> None:
 @triton.jit
 def see_finished_writes() -> None:
     """Comes before any read ahead of `wait_for_inputs`: it drops what L1 may hold from earlier."""
-    tl.inline_asm_elementwise("fence.acq_rel.gpu; // $0", "=r", [], tl.int32, False, 1)
+    if not INTERPRETED and cuda_capability_geq(9, 0):
+        tl.inline_asm_elementwise("fence.acq_rel.gpu; // $0", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit

@@ -11,6 +11,7 @@ import torch
 from warploom.ops.attention.call import NO_WINDOW, Call
 from warploom.ops.attention.hopper import decode, prefill, worklist
 from warploom.ops.attention.hopper.operands import form_of
+from warploom.ops.attention.mask_coverage import fill_uncovered
 from warploom.runtime.gpu_kernel import dtypes_of, run_schedule
 
 HEAD_DIMS = (64, 128, 256)
@@ -63,6 +64,7 @@ def run(*args: Any) -> None:
     key = (__name__, call.q.device, form_of(call), dtypes_of(*tensors), bool(call.softcap))
     routes = (NARROW, MEDIUM, TALL, PREFILL) if call.block_mask is None else ()
     run_schedule(launch, route(call), routes, key)
+    fill_uncovered(call)
 
 
 def route(call: Call) -> Route:

@@ -3,12 +3,29 @@
 from torch import Tensor
 
 from warploom.ops.attention.call import NO_WINDOW
+from warploom.ops.attention.checks import check_layout
 from warploom.ops.attention.one_token import reference
-from warploom.runtime.checks import FLOATS, INDICES, check_head_dim, check_tensor
+from warploom.runtime.checks import FLOATS, INDICES, check_head_dim, check_range, check_tensor
 from warploom.runtime.errors import InputError
 from warploom.runtime.operator import Operator
 
-_operator = Operator(reference.run, writes=("k_cache", "v_cache", "out"), is_listed=False)
+
+def _check_values(
+    heads: Tensor,
+    cos_sin: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    *_: object,
+) -> None:
+    check_range("kv_lens", kv_lens, 0, cos_sin.shape[0])
+    check_layout(heads, k_cache, None, None, page_table, kv_lens)
+
+
+_operator = Operator(
+    reference.run, writes=("k_cache", "v_cache", "out"), check_values=_check_values, is_listed=False
+)
 
 
 def attend_one_token(

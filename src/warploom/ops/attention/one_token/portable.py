@@ -13,7 +13,7 @@ from torch import Tensor
 from warploom.ops.attention.blocks import partial_results
 from warploom.ops.attention.portable import FLOAT16_LIFT, MAX_SPLITS, add_weighted, merge_splits
 from warploom.primitives.gpu.arithmetic import LOG2_E, dot, load_wide, narrow, widen
-from warploom.primitives.gpu.overlap import let_next_start, wait_for_earlier
+from warploom.primitives.gpu.overlap import let_next_start, see_finished_writes, wait_for_earlier
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import gpu_kernel
 
@@ -54,6 +54,10 @@ def _attend_token(
     kv_head, kv_heads, split = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
     feature, row = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_M)[:, None]
     let_next_start()
+    # All but `heads` is read ahead of the wait. In a step, `embed` lets no later kernel start until
+    # all earlier steps and this step's inputs are complete. After it, only split 0 writes this
+    # cache, at a position that no other split reads. The fence drops older lines from this SM's L1.
+    see_finished_writes()
     head = kv_head * GROUP + tl.minimum(row, GROUP - 1)
     q, piece = heads + head * head_stride, split * kv_heads * GROUP + head
     results += piece * HEAD_DIM + feature

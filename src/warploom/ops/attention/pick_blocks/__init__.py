@@ -10,6 +10,7 @@ from warploom.ops.attention.call import MASK_BLOCK, NO_WINDOW
 from warploom.ops.attention.checks import Scale
 from warploom.ops.attention.pick_blocks import reference
 from warploom.ops.attention.pick_blocks.reference import WHOLE_BUDGET
+from warploom.runtime.checks import refuse_any
 from warploom.runtime.errors import InputError
 from warploom.runtime.operator import Operator
 from warploom.runtime.plans import planned
@@ -115,15 +116,17 @@ def _check_values(*args: Any) -> None:
     """Checks the index tensors, and that the mask covers every request. Waits for the device."""
     q, k, cu_seqlens_q, cu_seqlens_k, page_table, kv_lens, *_, mask = args
     checks.check_layout(q, k, cu_seqlens_q, cu_seqlens_k, page_table, kv_lens)
-    for name, length, blocks in (
-        ("max_seqlen_q", checks.longest(q, cu_seqlens_q), mask.shape[2]),
-        ("max_seqlen_k", checks.longest(k, cu_seqlens_k, kv_lens), mask.shape[3]),
-    ):
-        if length > blocks * MASK_BLOCK:
-            raise InputError(
-                f"{name}: expected at least the longest request's {length}, "
-                f"got at most {blocks * MASK_BLOCK}"
-            )
+    _check_bound("max_seqlen_q", checks.lengths_of(q, cu_seqlens_q), mask.shape[2] * MASK_BLOCK)
+    keys = checks.lengths_of(k, cu_seqlens_k, kv_lens)
+    _check_bound("max_seqlen_k", keys, mask.shape[3] * MASK_BLOCK)
+
+
+def _check_bound(name: str, lengths: Any, bound: int) -> None:
+    refuse_any(
+        name,
+        lengths > bound,
+        lambda: f"expected at least the longest request's {lengths.max()}, got at most {bound}",
+    )
 
 
 _operator = Operator(reference.run, writes=("mask",), check_values=_check_values)

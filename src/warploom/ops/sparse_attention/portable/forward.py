@@ -34,35 +34,52 @@ def _attend_windows(
         return
     is_row = row < nodes
     queries = tiles.load_rows(q, row, head, is_row, HEAD_DIM, BLOCK_D)
-    top = tl.full([WINDOW_ROWS], -1e38, tl.float32)  # Finite, so that an empty row makes no NaN.
-    mass = tl.full([WINDOW_ROWS], 0.0, tl.float32)
-    sums = tl.full([WINDOW_ROWS, BLOCK_DV], 0.0, tl.float32)
-    for start in range(first, end, BLOCK_N):
-        _, is_slot, is_edge, keys, values = tiles.load_step(
-            slots, start, end, head, k, v, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, BLOCK_N
-        )
-        if numbering is not None:
-            edge = tiles.number_edges(numbering, slots, start, is_slot, is_edge)
+    active, left = tl.full([], tiles.ALL_ROWS, tl.int32), tl.full([], 0, tl.int32)
+    while active != 0:
+        top = tl.full(
+            [WINDOW_ROWS], -1e38, tl.float32
+        )  # Finite, so that an empty row makes no NaN.
+        mass = tl.full([WINDOW_ROWS], 0.0, tl.float32)
+        sums = tl.full([WINDOW_ROWS, BLOCK_DV], 0.0, tl.float32)
+        for start in range(first, end, BLOCK_N):
+            _, is_slot, is_edge, keys, values = tiles.load_step(
+                slots,
+                start,
+                end,
+                active,
+                head,
+                k,
+                v,
+                HEAD_DIM,
+                VALUE_DIM,
+                BLOCK_D,
+                BLOCK_DV,
+                BLOCK_N,
+            )
+            if numbering is not None:
+                edge = tiles.number_edges(numbering, slots, start, is_slot, is_edge)
 
-        scores = tiles.dots(queries, keys) * (scale * LOG2_E)
-        if bias is not None:
-            scores += tiles.load_bias(bias, edge, head, is_edge)
-        scores = tl.where(is_edge, scores, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        top, mass = new_top, mass * decay + tl.sum(weights, 1)
+            scores = tiles.dots(queries, keys) * (scale * LOG2_E)
+            if bias is not None:
+                scores += tiles.load_bias(bias, edge, head, is_edge)
+            scores = tl.where(is_edge, scores, -float("inf"))
+            new_top = tl.maximum(top, tl.max(scores, 1))
+            weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+            top, mass = new_top, mass * decay + tl.sum(weights, 1)
+            if dropout is not None:
+                weights = tl.where(tiles.is_kept(dropout, edge, heads, head), weights, 0.0)
+            sums = tiles.add_weighted(sums, decay[:, None], weights * LIFT, values, PRECISE)
+
+        is_empty = mass == 0
+        mass = tl.where(is_empty, 1.0, mass)
+        factor = 1 / (mass * LIFT)
         if dropout is not None:
-            weights = tl.where(tiles.is_kept(dropout, edge, heads, head), weights, 0.0)
-        sums = tiles.add_weighted(sums, decay[:, None], weights * LIFT, values, PRECISE)
-
-    is_empty = mass == 0
-    mass = tl.where(is_empty, 1.0, mass)
-    factor = 1 / (mass * LIFT)
-    if dropout is not None:
-        factor *= dropout[2]
-    result = tl.where(is_empty[:, None], 0.0, sums * factor[:, None])
-    tiles.store_rows(result, out, parts, part, row, is_row, heads, head, VALUE_DIM)
-    if part < 0:
-        tl.store(logs + row.to(tl.int64) * heads + head, top + tl.log2(mass), is_row)
-    else:
-        tl.store(part_logs + tiles.part_rows(part, heads, head), top + tl.log2(mass), is_row)
+            factor *= dropout[2]
+        result = tl.where(is_empty[:, None], 0.0, sums * factor[:, None])
+        is_stored = is_row & tiles.is_active(active)
+        tiles.store_rows(result, out, parts, part, row, is_stored, heads, head, VALUE_DIM)
+        if part < 0:
+            tl.store(logs + row.to(tl.int64) * heads + head, top + tl.log2(mass), is_stored)
+        else:
+            tl.store(part_logs + tiles.part_rows(part, heads, head), top + tl.log2(mass), is_stored)
+        active, left = tiles.next_rows(active, left, sums)

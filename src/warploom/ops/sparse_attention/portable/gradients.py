@@ -39,25 +39,42 @@ def _row_gradients(
     mean = tl.sum(widen(upstream) * tiles.load_rows(out, row, head, is_row, VALUE_DIM, BLOCK_DV), 1)
     tl.store(means + at, mean, is_row)
     log = tl.load(logs + at, is_row, other=0.0)
-    sums, unit = _start_sums(BLOCK_D, queries.dtype)
-    for start in range(first, end, BLOCK_N):
-        _, is_slot, is_edge, keys, values = tiles.load_step(
-            slots, start, end, head, k, v, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, BLOCK_N
-        )
-        if numbering is not None:
-            edge = tiles.number_edges(numbering, slots, start, is_slot, is_edge)
+    active, left = tl.full([], tiles.ALL_ROWS, tl.int32), tl.full([], 0, tl.int32)
+    while active != 0:
+        sums, unit = _start_sums(BLOCK_D, queries.dtype)
+        for start in range(first, end, BLOCK_N):
+            _, is_slot, is_edge, keys, values = tiles.load_step(
+                slots,
+                start,
+                end,
+                active,
+                head,
+                k,
+                v,
+                HEAD_DIM,
+                VALUE_DIM,
+                BLOCK_D,
+                BLOCK_DV,
+                BLOCK_N,
+            )
+            if numbering is not None:
+                edge = tiles.number_edges(numbering, slots, start, is_slot, is_edge)
 
-        scores = tiles.dots(queries, keys) * (scale * LOG2_E)
-        if bias is not None:
-            scores += tiles.load_bias(bias, edge, head, is_edge)
-        grads = tiles.dots(upstream, values)
-        if dropout is not None:
-            grads *= tl.where(tiles.is_kept(dropout, edge, heads, head), dropout[2], 0.0)
-        grads = tl.where(is_edge, tl.exp2(scores - log[:, None]) * (grads - mean[:, None]), 0.0)
-        if bias_grad is not None:
-            store_narrow(bias_grad + edge * heads + head, grads, is_edge)
-        sums, unit = _accumulate(sums, unit, grads, keys)
-    tiles.store_rows(sums * (unit * scale), q_grad, parts, part, row, is_row, heads, head, HEAD_DIM)
+            scores = tiles.dots(queries, keys) * (scale * LOG2_E)
+            if bias is not None:
+                scores += tiles.load_bias(bias, edge, head, is_edge)
+            grads = tiles.dots(upstream, values)
+            if dropout is not None:
+                grads *= tl.where(tiles.is_kept(dropout, edge, heads, head), dropout[2], 0.0)
+            grads = tl.where(is_edge, tl.exp2(scores - log[:, None]) * (grads - mean[:, None]), 0.0)
+            if bias_grad is not None:
+                store_narrow(bias_grad + edge * heads + head, grads, is_edge)
+            sums, unit = _accumulate(sums, unit, grads, keys)
+        is_stored = is_row & tiles.is_active(active)
+        tiles.store_rows(
+            sums * (unit * scale), q_grad, parts, part, row, is_stored, heads, head, HEAD_DIM
+        )
+        active, left = tiles.next_rows(active, left, sums)
 
 
 @gpu_kernel(*_VARYING)
@@ -78,31 +95,50 @@ def _column_gradients(
     is_column = column < nodes
     keys = tiles.load_rows(k, column, head, is_column, HEAD_DIM, BLOCK_D)
     values = tiles.load_rows(v, column, head, is_column, VALUE_DIM, BLOCK_DV)
-    k_sums, k_unit = _start_sums(BLOCK_D, keys.dtype)
-    v_sums, v_unit = _start_sums(BLOCK_DV, keys.dtype)
-    for start in range(first, end, BLOCK_N):
-        row, is_slot, is_edge, queries, upstream = tiles.load_step(
-            slots, start, end, head, q, out_grad, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, BLOCK_N
-        )
-        at = row.to(tl.int64) * heads + head
-        log, mean = tl.load(logs + at, is_slot, other=0.0), tl.load(means + at, is_slot, other=0.0)
-        if numbering is not None:
-            edge = tiles.number_edges(numbering, slots, start, is_slot, is_edge)
+    active, left = tl.full([], tiles.ALL_ROWS, tl.int32), tl.full([], 0, tl.int32)
+    while active != 0:
+        k_sums, k_unit = _start_sums(BLOCK_D, keys.dtype)
+        v_sums, v_unit = _start_sums(BLOCK_DV, keys.dtype)
+        for start in range(first, end, BLOCK_N):
+            row, is_slot, is_edge, queries, upstream = tiles.load_step(
+                slots,
+                start,
+                end,
+                active,
+                head,
+                q,
+                out_grad,
+                HEAD_DIM,
+                VALUE_DIM,
+                BLOCK_D,
+                BLOCK_DV,
+                BLOCK_N,
+            )
+            at = row.to(tl.int64) * heads + head
+            log, mean = (
+                tl.load(logs + at, is_slot, other=0.0),
+                tl.load(means + at, is_slot, other=0.0),
+            )
+            if numbering is not None:
+                edge = tiles.number_edges(numbering, slots, start, is_slot, is_edge)
 
-        scores = tiles.dots(keys, queries) * (scale * LOG2_E)
-        if bias is not None:
-            scores += tiles.load_bias(bias, edge, head, is_edge)
-        weights = tl.where(is_edge, tl.exp2(scores - log[None, :]), 0.0)
-        kept, grads = weights, tiles.dots(values, upstream)
-        if dropout is not None:
-            factors = tl.where(tiles.is_kept(dropout, edge, heads, head), dropout[2], 0.0)
-            kept, grads = weights * factors, grads * factors
-        grads = tl.where(is_edge, weights * (grads - mean[None, :]), 0.0)
-        v_sums, v_unit = _accumulate(v_sums, v_unit, kept, upstream)
-        k_sums, k_unit = _accumulate(k_sums, k_unit, grads, queries)
-    k_sums, v_sums = k_sums * (k_unit * scale), v_sums * v_unit
-    tiles.store_rows(k_sums, k_grad, k_parts, part, column, is_column, heads, head, HEAD_DIM)
-    tiles.store_rows(v_sums, v_grad, v_parts, part, column, is_column, heads, head, VALUE_DIM)
+            scores = tiles.dots(keys, queries) * (scale * LOG2_E)
+            if bias is not None:
+                scores += tiles.load_bias(bias, edge, head, is_edge)
+            weights = tl.where(is_edge, tl.exp2(scores - log[None, :]), 0.0)
+            kept, grads = weights, tiles.dots(values, upstream)
+            if dropout is not None:
+                factors = tl.where(tiles.is_kept(dropout, edge, heads, head), dropout[2], 0.0)
+                kept, grads = weights * factors, grads * factors
+            grads = tl.where(is_edge, weights * (grads - mean[None, :]), 0.0)
+            v_sums, v_unit = _accumulate(v_sums, v_unit, kept, upstream)
+            k_sums, k_unit = _accumulate(k_sums, k_unit, grads, queries)
+        k_sums, v_sums = k_sums * (k_unit * scale), v_sums * v_unit
+        is_stored = is_column & tiles.is_active(active)
+        tiles.store_rows(k_sums, k_grad, k_parts, part, column, is_stored, heads, head, HEAD_DIM)
+        tiles.store_rows(v_sums, v_grad, v_parts, part, column, is_stored, heads, head, VALUE_DIM)
+        probe = tl.sum(k_sums * 0, 1, keep_dims=True) + tl.sum(v_sums * 0, 1, keep_dims=True)
+        active, left = tiles.next_rows(active, left, probe)
 
 
 @triton.jit
