@@ -62,3 +62,7 @@ def test_a_model_with_no_chat_template(cli, tmp_path):
 def test_the_first_turn_is_what_generate_answers(cli, model, device):
     options = ["--model", model, "--device", device, "--max-tokens", 20, "--seed", 0]
     assert cli("chat", *options, stdin=b"Hi\n")[:2] == (0, cli("generate", "Hi", *options).out)
+
+
+def test_a_byte_order_mark_is_not_part_of_the_first_turn(chat):
+    assert chat("a\r\n".encode("utf-8-sig"))[1] == [["a"]]

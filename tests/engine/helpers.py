@@ -1,13 +1,14 @@
 """A small tokenizer, and ways to steer and to disturb the engine."""
 
 import contextlib
+import string
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import PreTrainedTokenizerFast
+from transformers import LlamaTokenizer, PreTrainedTokenizerFast
 
 import warploom
 from tests.models.tiny import save_tiny
@@ -38,6 +39,21 @@ def byte_tokenizer(chat_template=TEMPLATE):
     return PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=chat_template
     )
+
+
+def sentencepiece_tokenizer(chat_template=TEMPLATE, **options):
+    """As Llama 2's: a space joins the word after it, and other characters fall back to bytes."""
+    special = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<unk>"]
+    words = ["user", "assistant", "system", "Hello", "world", "Hi"]
+    words += [f"▁{word}" for word in words]
+    merges = [(word[:at], word[at]) for word in words[::-1] for at in range(1, len(word))]
+    names = special + [f"<0x{byte:02X}>" for byte in range(256)]
+    names += [*string.ascii_letters, "▁", *map("".join, merges)]
+    vocabulary = {name: index for index, name in enumerate(dict.fromkeys(names))}
+    options |= {"extra_special_tokens": special[2:4], "add_bos_token": True}
+    tokenizer = LlamaTokenizer(vocabulary, list(dict.fromkeys(merges)), **options)
+    tokenizer.chat_template = chat_template
+    return tokenizer
 
 
 def spell(text):
@@ -86,7 +102,7 @@ def script(monkeypatch, tokens):
         _SUBMIT(batcher, request, inbox)
 
     def accept(request, _token, logprobs):
-        _ACCEPT(request, tokens[len(request.tokens) - request.prompt_tokens], logprobs)
+        _ACCEPT(request, tokens[request.drawn], logprobs)
 
     monkeypatch.setattr(Batcher, "submit", submit)
     monkeypatch.setattr(Request, "accept", accept)

@@ -5,8 +5,9 @@ import math
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
-from tests.engine.helpers import greedy, ids_of, pages_held, script, user
+from tests.engine.helpers import greedy, ids_of, pages_held, prompt_of, script, user
 from tests.models.tiny import save_tiny
 from warploom import (
     LLM,
@@ -38,7 +39,7 @@ def refused(message, kind=InputError):
         ("logits", [], "the prompt is empty"),
         ("chat", user(""), "the prompt is empty"),
         ("generate", "x" * 300, "too long: it has 301 tokens"),
-        ("generate", ["x" * 10_000], "too long: it has 10,000 characters"),
+        ("generate", ["x" * 100_000], "too long: it has 100,000 characters"),
         ("chat", user("x" * 250), "too long"),
         ("logits", [5] * 257, "too long: it has 257 tokens"),
         ("generate", [[5], [5, 260]], "id 260 at index 1 is out of range.* 0 to 259"),
@@ -165,3 +166,45 @@ def test_nan_is_reported_and_does_not_reach_the_next_request(tmp_path, paced):
     assert ids_of([first, *bystander]) == expected[0].token_ids
     assert pages_held(llm) == 0
     assert llm.generate([5, 6], greedy(4)) == expected
+
+
+@pytest.mark.parametrize("quantize", [None, "int8", "int4", "fp8"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+def test_one_nan_in_any_weight_is_reported(tmp_path, device, family, quantize):
+    save_tiny(tmp_path, family, torch.bfloat16, num_hidden_layers=1)
+    clean = load_file(file := tmp_path / "model.safetensors")
+    clean = {name: tensor.clone() for name, tensor in clean.items()}
+    prompts = [[5], prompt_of(70)]
+    for name in [name for name in clean if "embed" not in name and ".experts." not in name]:
+        damaged = clean[name].clone()
+        damaged.view(-1)[-3] = math.nan
+        save_file(clean | {name: damaged}, file)
+        llm = LLM(tmp_path, device, quantize=quantize, max_batch=1)
+        for prompt in prompts:
+            with refused("output is NaN", CheckpointError):
+                llm.generate(prompt, SamplingParams(max_tokens=3, logprobs=2, repetition_penalty=2))
+        with refused("output is NaN", CheckpointError):
+            llm.logits([5, 6])
+
+
+def test_an_infinite_logit_is_reported(tmp_path, paced):
+    model = save_tiny(tmp_path)
+    model.lm_head.weight[7:9, 0] = torch.tensor([math.inf, -math.inf])
+    model.save_pretrained(tmp_path)
+    with refused("NaN or infinite", CheckpointError):
+        LLM(tmp_path, paced).generate([5, 6], greedy(4))
+    (engine := InferenceEngine(paced)).load(tmp_path)
+    with refused("NaN or infinite", CheckpointError):
+        engine.next_token([5, 6])
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_under_warploom_check_every_step_is_checked(tiny, paced, batch, monkeypatch):
+    monkeypatch.setenv("WARPLOOM_CHECK", "1")
+    llm = LLM(tiny, paced)
+    streams = [llm.stream([5, 6], greedy(40)) for _ in range(batch)]
+    for stream in streams * 5:
+        next(stream)
+    llm.batcher.scheduler.seats.pages[:] = llm.batcher.runner.limits.pages
+    with refused("^(slots|page_table): expected values from"):
+        ids_of(streams[0])

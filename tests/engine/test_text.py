@@ -4,54 +4,115 @@ import pickle
 import random
 
 import pytest
-from tokenizers import Tokenizer, decoders, models
 
-from tests.engine.helpers import BOS, EOS, byte_tokenizer, greedy, in_threads, script, spell, user
+from tests.engine.helpers import (
+    BOS,
+    EOS,
+    IM_START,
+    byte_tokenizer,
+    greedy,
+    in_threads,
+    script,
+    sentencepiece_tokenizer,
+    spell,
+    user,
+)
 from warploom import LLM, SamplingParams
-from warploom.engine.text_stream import TextStream
+from warploom.engine.text.detokenizer import Detokenizer
+from warploom.engine.text.tokenizer import Spelling, Tokenizer
+
+BAD = "\N{REPLACEMENT CHARACTER}"
+EURO = ["<0xE2>", "<0x82>", "<0xAC>"]
 
 
-def pieces_of(tokens, decode, stops=(), prompt=()):
-    stream = TextStream(decode, list(prompt), stops)
+def literally(token):
+    """A token is its own text or bytes. One in angle brackets is special."""
+    utf8 = token if isinstance(token, bytes) else token.encode()
+    return Spelling(utf8, utf8, utf8.startswith(b"<"))
+
+
+def pieces_of(tokens, spell=literally, stops=(), prompt=()):
+    detokenizer = Detokenizer(spell, prompt, stops)
     for count, token in enumerate(tokens, 1):
-        if stream.push([] if token is None else [token], last=count == len(tokens)):
+        if detokenizer.push([token], last=count == len(tokens)):
             break
-    return [stream.text(index, index + 1) for index in range(count)]
+    return [detokenizer.text(index, index + 1) for index in range(count)]
 
 
 @pytest.mark.parametrize(
     ("tokens", "stops", "pieces"),
     [
         ([" Alice", ":", "x"], ["\n", "Alice:"], [" ", ""]),
-        ([" Alice", None], ["\n", "Alice:"], [" ", "Alice"]),
+        ([" Alice", "</s>"], ["\n", "Alice:"], [" ", "Alice"]),
         ([" Alice", " is", "\nBob"], ["\n", "Alice:"], [" ", "Alice is", ""]),
         (["a", "a", "a", "b", "c"], ["aab"], ["", "", "a", ""]),
         (["one two three"], ["three", "two"], ["one "]),
+        (["a", "<|im_start|>", "b"], ["<|im_start|>"], ["a", ""]),
+        (["a\n", "<|im_start|>", "user", "b"], ["\n<|im_start|>user"], ["a", "", ""]),
+        (["a\n", "<|im_start|>", "b"], ["\n<|im_start|>user"], ["a", "", "\nb"]),
+        (["xa", "<s>", "b", "c"], ["ab"], ["x", "", ""]),
     ],
 )
 def test_text_that_may_begin_a_stop_string_is_held_back(tokens, stops, pieces):
-    assert pieces_of(tokens, "".join, stops) == pieces
+    assert pieces_of(tokens, stops=stops) == pieces
 
 
-def test_the_pieces_add_up_to_the_decoded_text():
-    tokenizer, rng = byte_tokenizer(), random.Random(0)
+@pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_tokenizer])
+def test_the_pieces_add_up_to_the_decoded_text(make):
+    theirs, rng = make(), random.Random(0)
+    ours = Tokenizer(theirs, 256)
     for _ in range(50):
-        ids = tokenizer.encode("".join(rng.choices("ab é语🙂\ufffd", k=12)))[1:]
-        text = tokenizer.decode(ids)
-        assert "".join(pieces_of(ids, tokenizer.decode)) == text
-        assert "".join(pieces_of(ids, tokenizer.decode, ["语a"])) == text.split("语a")[0]
+        ids = theirs.encode("".join(rng.choices([*"ab é语🙂\ufffd", "Hi", "</s>"], k=12)))
+        text = theirs.decode(ids, skip_special_tokens=True)
+        assert "".join(pieces_of(ids, ours.spell)) == text
+        assert "".join(pieces_of(ids, ours.spell, ["语a"])) == text.split("语a")[0]
 
 
-def test_a_space_that_belongs_to_a_token_survives():
-    names = ["▁Hello", "▁world", "▁", "<0xC3>", "<0xA9>"]
-    tokenizer = Tokenizer(models.BPE({name: index for index, name in enumerate(names)}, []))
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
-    pieces = pieces_of([1, 2, 2, 3, 4, 3, 4, 1], tokenizer.decode, prompt=[0])
-    assert pieces == [" world", " ", " ", "", "é", "", "é", " world"]
-    for prompt in ([0] * 20, [0, *[3, 4] * 10, 3], [0, *[5] * 20]):  # Id 5 has no text.
-        tokens = [4, 1] if prompt[-1] == 3 else [1]
-        assert pieces_of(tokens, tokenizer.decode, prompt=prompt)[-1] == " world"
+@pytest.mark.parametrize(
+    ("prompt", "drawn", "pieces"),
+    [
+        (["a"], ["▁world", "▁", *EURO, "▁world"], [" world", " ", "", "", "€", " world"]),
+        (["a"], ["▁Hello", *EURO, "<0xE2>"], [" Hello", "", "", "€", BAD]),
+        (["a"], [*EURO, "<0xE2>", "a", *EURO], ["", "", "€", "", BAD + "a", "", "", "€"]),
+        (["a", *EURO[:2]], [EURO[2], "▁world"], ["€", " world"]),
+        (["a", *EURO[:2]], ["▁world"], [" world"]),
+        (["a", *["<s>"] * 20], ["▁world"], [" world"]),
+        (["<s>"], ["<s>", "▁Hello", "▁world"], ["", "Hello", " world"]),
+    ],
+)
+def test_spaces_and_bytes_of_sentencepiece(prompt, drawn, pieces):
+    theirs = sentencepiece_tokenizer()
+    prompt, drawn = map(theirs.convert_tokens_to_ids, (prompt, drawn))
+    assert pieces_of(drawn, Tokenizer(theirs, 256).spell, prompt=prompt) == pieces
+
+
+def test_any_bytes_decode_as_python_decodes_them_and_tokens_line_up():
+    rng = random.Random(0)
+    alphabet = [b"a", b"b\xe2", b"\x82", b"\xac", b"\xe2", b"\xac ab", b"\xf0\x9f", b"\xff", b"<s>"]
+    for _ in range(2000):
+        tokens, stops = rng.choices(alphabet, k=8), rng.choice([[], ["ab"], ["€ "], [BAD + "a"]])
+        whole = b"".join(token for token in tokens if token != b"<s>").decode(errors="replace")
+        text = whole.split(stops[0])[0] if stops else whole
+        assert "".join(pieces_of(tokens, stops=stops)) == text
+
+        detokenizer, streamed = Detokenizer(literally, [], stops), []
+        for count, token in enumerate(tokens, 1):
+            stopped = detokenizer.push([token], last=count == len(tokens))
+            streamed += detokenizer.token_texts(len(streamed))
+            if stopped:
+                break
+        assert streamed == list(detokenizer.token_texts(0))
+        parts = list(filter(None, streamed))
+        assert "".join(part.text for part in parts) == text
+        assert b"".join(part.utf8 for part in parts).decode(errors="replace") == text
+        assert all(text.startswith(part.text, part.offset) for part in parts)
+
+
+@pytest.mark.parametrize("token", ["<s>", b"\xff", b"\xe2", BAD])
+def test_a_long_run_of_tokens_without_text_is_read_once(token):
+    spelled = []
+    pieces_of(["a", *[token] * 2000], lambda t: (spelled.append(t), literally(t))[1], ["ab"])
+    assert len(spelled) <= 2 * 2001
 
 
 @pytest.mark.parametrize(
@@ -61,12 +122,13 @@ def test_a_space_that_belongs_to_a_token_survives():
         ([*spell(" Alice"), EOS, *spell("abc")], " Alice", 7, "stop"),
         (spell("Bob, Alice"), "Bob, Alice", 10, "length"),
         (spell("Hi Alice.\n"), "Hi Alice.", 10, "stop"),
+        ([*spell("Hi"), IM_START, *spell("user")], "Hi", 3, "stop"),
         ([BOS, *spell("语🙂ab")], "语🙂ab", 10, "length"),
     ],
 )
 def test_streamed_and_whole_text_agree(talker, monkeypatch, drawn, text, length, reason):
     script(monkeypatch, drawn)
-    llm, params = LLM(talker, "cpu"), greedy(10, stop=["\n", "Alice:"])
+    llm, params = LLM(talker, "cpu"), greedy(10, stop=["\n", "Alice:", "<|im_start|>"])
     [whole], pieces = llm.generate("Hi", params), list(llm.stream("Hi", params))
     assert whole.text == "".join(piece.text for piece in pieces) == text
     assert (whole.token_ids, whole.finish_reason) == (drawn[:length], reason)

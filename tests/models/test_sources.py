@@ -7,6 +7,7 @@ import pytest
 from huggingface_hub import errors
 
 import warploom
+from tests.engine.helpers import byte_tokenizer
 from tests.models.harness import assert_refused, assert_same_logits, edit_config
 from tests.models.tiny import save_tiny
 from warploom.models.checkpoints import open_checkpoint
@@ -21,7 +22,7 @@ class Hub:
         self.folder, self.asked = folder, []
         self.error = errors.EntryNotFoundError("no such file")
 
-    def download(self, repository, name):
+    def download(self, repository, name, revision):
         self.asked.append(name)
         if not (self.folder / name).exists():
             raise self.error
@@ -97,7 +98,9 @@ def test_a_file_that_the_cache_has_recorded_as_absent(cached):
 
 def test_a_file_that_the_cached_listing_lacks(cached, monkeypatch):
     files = [SimpleNamespace(path="config.json")]
-    monkeypatch.setattr("huggingface_hub.get_cached_repo_tree", lambda _: files, raising=False)
+    monkeypatch.setattr(
+        "huggingface_hub.get_cached_repo_tree", lambda *_, **__: files, raising=False
+    )
     assert open_checkpoint("owner/model").stop_ids == set()
     files.append(SimpleNamespace(path=GENERATION))
     assert_refused("owner/model", f"{GENERATION}.* is not cached")
@@ -131,3 +134,22 @@ def test_a_path_that_is_no_model(tmp_path):
 def test_neither_a_name_nor_a_path(model):
     with pytest.raises(warploom.InputError, match="model: expected a hub name or a path"):
         warploom.LLM(model, "cpu")
+
+
+def test_a_revision_reaches_every_file_and_the_models_own_tokenizer(hub, monkeypatch):
+    save_tiny(hub.folder)
+    asked = set()
+
+    def download(repository, name, revision):
+        asked.add((repository, revision))
+        return hub.download(repository, name, revision)
+
+    def load_tokenizer(name, revision, **_):
+        asked.add((f"the tokenizer of {name}", revision))
+        return byte_tokenizer()
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("transformers.AutoTokenizer.from_pretrained", load_tokenizer)
+    for tokenizer in (None, "c/d"):
+        assert warploom.LLM("a/b", "cpu", tokenizer=tokenizer, revision="v2").can_chat
+    assert asked == {("a/b", "v2"), ("the tokenizer of a/b", "v2"), ("the tokenizer of c/d", None)}

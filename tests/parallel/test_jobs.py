@@ -231,7 +231,7 @@ def test_a_job_of_one_rank_in_cuda_graphs(mixture, monkeypatch, collectives):
     monkeypatch.setenv("WARPLOOM_RANK_TIMEOUT", "60")
     llm = LLM(mixture, "cuda", max_batch=4)
     expected = results(llm)
-    order = Order(mixture, llm.device, None, None, Wishes(max_batch=4))
+    order = Order(mixture, None, llm.device, None, None, Wishes(max_batch=4))
     llm.batcher = Batcher(leader := lead(order, open_checkpoint(mixture), 1), prefix_cache=True)
     with contextlib.closing(llm):
         assert (leader.decoder.peers is not None) == (collectives == "fused")

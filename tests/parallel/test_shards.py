@@ -25,7 +25,7 @@ BLOCKS = {"hidden_size": 256, "head_dim": 128, "intermediate_size": 256}
 
 
 def assert_one_ranks_logits(folder, ranks, quantize=None, atol=5e-5):
-    order = Order(folder, CPU, torch.float32, quantize, Wishes(max_batch=1))
+    order = Order(folder, None, CPU, torch.float32, quantize, Wishes(max_batch=1))
     checkpoint = open_checkpoint(folder)
 
     def score(link):

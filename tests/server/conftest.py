@@ -27,8 +27,8 @@ def threaded(model):
     """Starts a server in this process, where a test can reach its engine."""
     from warploom.server.app import make_server
 
-    def start(device="cpu", **settings):
-        llm = LLM(model, device, max_batch=2)
+    def start(device="cpu", llm=None, **settings):
+        llm = llm or LLM(model, device, max_batch=2)
         server = make_server(llm, Settings(NAME, KEY, **settings))
         listener = stack.enter_context(listen("127.0.0.1", 0, may_be_public=False))
         thread = threading.Thread(target=server.run, args=([listener],))

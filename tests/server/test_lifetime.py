@@ -32,6 +32,18 @@ def test_a_full_queue_refuses_until_clients_leave(threaded, device, stream):
     assert len(server.client.completions.create(model=NAME, prompt="Hi", n=3).choices) == 3
 
 
+def test_clients_that_leave_the_queue_leave_nothing_in_it(threaded):
+    _, server = threaded(max_queue=2)
+    for count in (1, 2, 3):
+        server.send(TEXT, ENDLESS)
+        server.wait_for(requests_running=min(count, 2), requests_waiting=count // 3)
+    for _ in range(5):
+        behind = server.send(TEXT, ENDLESS)
+        server.wait_for(requests_waiting=2)
+        behind.close()
+        server.wait_for(requests_waiting=1)
+
+
 def test_a_failed_step_fails_its_requests_and_no_others(threaded, device, monkeypatch):
     (_, server), launch, faults = threaded(device), Runner.launch, []
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.engine.helpers import spell, user
+from tests.engine.helpers import IM_END, user
 from tests.server.helpers import HEADERS, KEY, NAME, openai
 from warploom import LLM, SamplingParams
 
@@ -78,11 +78,15 @@ def test_logprobs(process, llm):
         **call, messages=user("Hi"), logprobs=True, top_logprobs=2, stream=True
     )
     entries = [entry for chunk in list(chunks)[1:] for entry in chunk.choices[0].logprobs.content]
-    for entry, token, report in zip(entries, expected.token_ids, expected.logprobs, strict=True):
+    shown = [
+        pair for pair in zip(expected.token_ids, expected.logprobs, strict=True) if pair[0] > IM_END
+    ]
+    for entry, (token, report) in zip(entries, shown, strict=True):
         values = [entry.logprob, *(best.logprob for best in entry.top_logprobs)]
         assert values == pytest.approx([report[token], *sorted(report.values())[:-3:-1]], abs=1e-4)
-        assert entry.bytes is None or spell(bytes(entry.bytes).decode()) == [token]
-    assert any(entry.bytes for entry in entries)
+    assert (
+        bytes(b for entry in entries for b in entry.bytes).decode(errors="replace") == expected.text
+    )
 
     [expected] = llm.generate("Hi", params)
     got = process.client.completions.create(**call, prompt="Hi", logprobs=2).choices[0].logprobs
@@ -146,7 +150,7 @@ BAD_CALLS = [
     (TEXT, {"prompt": "a", "logprobs": 21}, 400, "logprobs: "),
     (TEXT, {"prompt": ["a"] * 65, "n": 2}, 400, "at most 128 choices"),
     (TEXT, {"prompt": user("a")}, 400, "messages go to /v1/chat/completions"),
-    (TEXT, {"prompt": "a", "min_p": 0}, 400, "min_p: not supported"),
+    (TEXT, {"prompt": "a", "min_p": 0.1}, 400, "min_p: not supported"),
     (TEXT, {"prompt": "a", "echo": True}, 400, "echo: not supported"),
     (TEXT, {"prompt": "a", "\ud800": 1}, 400, "unicode"),
     (CHAT, {"messages": user("a"), "tools": [{}], "stream": True}, 400, "tools: not supported"),
@@ -163,9 +167,41 @@ def test_bad_calls_get_the_protocols_error(process):
         got, reply = process.ask(path, body)
         assert (got, message in reply["error"]["message"]) == (status, True), reply
         assert reply["error"].keys() == {"message", "type", "param", "code"}
+        assert reply["error"]["code"]
     with pytest.raises(openai.BadRequestError) as caught:
         process.client.completions.create(model=NAME, prompt="a", presence_penalty=1)
     assert (caught.value.param, caught.value.type) == ("presence_penalty", "invalid_request_error")
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "param", "code"),
+    [
+        (TEXT, {"prompt": "x" * 2**17}, "prompt", "context_length_exceeded"),
+        (CHAT, {"messages": user("x" * 190_000)}, "messages", "context_length_exceeded"),
+        (TEXT, {}, "prompt", "missing_required_parameter"),
+        (TEXT, {"prompt": "a", "echo": True}, "echo", "unsupported_parameter"),
+        (TEXT, {f"k{at}": 1 for at in range(9000)} | {"prompt": "a"}, "k0", "unknown_parameter"),
+        (TEXT, {"prompt": "a", "n": "1"}, "n", "invalid_type"),
+        (TEXT, {"prompt": "a", "top_p": 2}, "top_p", "invalid_value"),
+        (TEXT, b"{", None, "invalid_json"),
+        ("/v1/embeddings", {}, None, "unknown_url"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_errors_have_the_codes_that_clients_look_for(process, path, body, param, code):
+    error = process.ask(path, body)[1]["error"]
+    assert (error["param"], error["code"]) == (param, code)
+
+
+def test_values_that_clients_send_every_day(process, llm):
+    def text(**settings):
+        body = {"messages": user("Hi"), "max_tokens": 12, "seed": 1, **settings}
+        return process.ask(CHAT, body)[1]["choices"][0]["message"]["content"]
+
+    assert text(top_p=0) == text(temperature=0) != text()
+    idle = {"service_tier": "auto", "modalities": ["text"], "min_p": 0, "top_k": -1}
+    options = {"stream_options": {"include_obfuscation": False}}
+    assert text(stop="", **idle, **options) == text(stop=["", "never"]) == text()
 
 
 def test_a_body_is_json_and_is_refused_before_it_is_read(process):

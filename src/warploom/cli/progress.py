@@ -47,11 +47,16 @@ def blaming(options: Mapping[str, str]) -> Iterator[None]:
 
 
 def follow_if_told(
-    model: str, device: str | None, dtype: str | None, quantize: str | None, ranks: int
+    model: str,
+    revision: str | None,
+    device: str | None,
+    dtype: str | None,
+    quantize: str | None,
+    ranks: int,
 ) -> None:
     """Under torchrun, only rank 0 returns. So the others read no input and take no port."""
     if (place := Place.from_torchrun(ranks)) and place.rank:
-        LLM(model, device, dtype, quantize=quantize, tensor_parallel=ranks)
+        LLM(model, device, dtype, quantize=quantize, tensor_parallel=ranks, revision=revision)
 
 
 class _CompileNotice(logging.Handler):

@@ -18,9 +18,9 @@ from warploom.cli.progress import note, warm_up, write
 from warploom.engine.answer import Answer
 from warploom.engine.completion import LOWEST_LOGPROB
 from warploom.engine.llm import LLM
-from warploom.engine.messages import without_nulls
 from warploom.engine.params import SamplingParams
 from warploom.engine.prompts import check_one_prompt
+from warploom.engine.text.messages import without_nulls
 from warploom.runtime.errors import InputError, WarploomError
 
 Line = tuple[int, str]

@@ -31,6 +31,7 @@ def serve(
         int, Option(min=1, help="How long open calls may go on after SIGTERM.")
     ] = Settings.drain_seconds,
     model: options.Model = options.DEFAULT_MODEL,
+    revision: options.Revision = None,
     tokenizer: options.TokenizerName = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
@@ -50,12 +51,12 @@ def serve(
         raise WarploomError(f"the server needs {error.name}: {advice}") from error
 
     settings = Settings(name or model, api_key, max_queue, max_body_bytes, drain_seconds)
-    follow_if_told(model, device, dtype, quantize, tensor_parallel)
+    follow_if_told(model, revision, device, dtype, quantize, tensor_parallel)
     with listen(host, port, may_be_public=allow_anyone or api_key is not None) as listener:
         llm = load(
             model, device, dtype, tokenizer, quantize, kv_dtype, max_context,
             max_batch=max_batch, cache_tokens=cache_tokens, prefix_cache=prefix_cache,
-            tensor_parallel=tensor_parallel,
+            tensor_parallel=tensor_parallel, revision=revision,
         )  # fmt: skip
         if not llm.can_chat:
             note("The model has no chat template, so only /v1/completions will answer.")

@@ -9,8 +9,8 @@ import typer
 from warploom.cli import options
 from warploom.cli.progress import blaming, follow_if_told, load, note, show_answer, warm_up
 from warploom.cli.prompt_file import answer_lines, read_lines
-from warploom.engine.messages import Message
 from warploom.engine.params import SamplingParams, check_whole_number
+from warploom.engine.text.messages import Message
 from warploom.runtime.errors import InputError
 
 
@@ -24,6 +24,7 @@ def generate(
     raw: Annotated[bool, typer.Option("--raw", help="Skip the model's chat template.")] = False,
     system: options.System = None,
     model: options.Model = options.DEFAULT_MODEL,
+    revision: options.Revision = None,
     tokenizer: options.TokenizerName = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
@@ -34,10 +35,10 @@ def generate(
     cache_tokens: options.CacheTokens = None,
     tensor_parallel: options.TensorParallel = 1,
     max_tokens: options.MaxTokens = 256,
-    temperature: options.Temperature = 0.7,
-    top_p: options.TopP = 0.9,
-    top_k: options.TopK = 0,
-    repetition_penalty: options.Penalty = 1.0,
+    temperature: options.Temperature = None,
+    top_p: options.TopP = None,
+    top_k: options.TopK = None,
+    repetition_penalty: options.Penalty = None,
     stop: options.Stop = None,
     seed: options.Seed = None,
     ignore_eos: options.IgnoreEos = False,
@@ -55,13 +56,14 @@ def generate(
         raise InputError("--system needs the chat template, which --raw skips")
     if max_batch is not None:  # With one prompt, the engine does not see it.
         check_whole_number("max_batch", max_batch, 1)
-    follow_if_told(model, device, dtype, quantize, tensor_parallel)
+    follow_if_told(model, revision, device, dtype, quantize, tensor_parallel)
     lines = [] if file is None else read_lines(file)
     llm = load(
         model, device, dtype, tokenizer, quantize, kv_dtype, max_context,
         max_batch=max_batch if prompt is None else 1, cache_tokens=cache_tokens,
-        tensor_parallel=tensor_parallel,
+        tensor_parallel=tensor_parallel, revision=revision,
     )  # fmt: skip
+    params = params.with_defaults(options.DEFAULT_SAMPLING | llm.sampling_defaults)
     as_chat = not raw and (system is not None or llm.can_chat)
 
     def encode(text: str) -> list[int]:
@@ -71,7 +73,9 @@ def generate(
     if prompt is None:
         answer_lines(llm, lines, encode, params)
     else:
-        stream = llm.stream(ids := encode(prompt), params)  # Checks the prompt, runs nothing.
+        stream = llm.stream(
+            ids := encode(_without_bom(prompt)), params
+        )  # Checks the prompt, runs nothing.
         warm_up(llm, len(ids))
         show_answer(stream)
 
@@ -79,6 +83,7 @@ def generate(
 def chat(
     system: options.System = None,
     model: options.Model = options.DEFAULT_MODEL,
+    revision: options.Revision = None,
     tokenizer: options.TokenizerName = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
@@ -86,10 +91,10 @@ def chat(
     kv_dtype: options.KvDtype = None,
     max_context: options.MaxContext = None,
     max_tokens: options.MaxTokens = 512,
-    temperature: options.Temperature = 0.7,
-    top_p: options.TopP = 0.9,
-    top_k: options.TopK = 0,
-    repetition_penalty: options.Penalty = 1.0,
+    temperature: options.Temperature = None,
+    top_p: options.TopP = None,
+    top_k: options.TopK = None,
+    repetition_penalty: options.Penalty = None,
     stop: options.Stop = None,
     seed: options.Seed = None,
 ) -> None:
@@ -99,7 +104,18 @@ def chat(
         repetition_penalty=repetition_penalty, stop=stop, seed=seed,
     )  # fmt: skip
     with blaming({r"\(max_context, cache_tokens\)": "(--max-context)"}):
-        llm = load(model, device, dtype, tokenizer, quantize, kv_dtype, max_context, max_batch=1)
+        llm = load(
+            model,
+            device,
+            dtype,
+            tokenizer,
+            quantize,
+            kv_dtype,
+            max_context,
+            max_batch=1,
+            revision=revision,
+        )
+    params = params.with_defaults(options.DEFAULT_SAMPLING | llm.sampling_defaults)
     if not llm.can_chat:
         raise InputError(f"{tokenizer or model} has no chat template: use `warploom generate`")
     warm_up(llm)
@@ -120,7 +136,12 @@ def chat(
 
 
 def _opening(system: str | None) -> list[Message]:
-    return [] if system is None else [{"role": "system", "content": system}]
+    return [] if system is None else [{"role": "system", "content": _without_bom(system)}]
+
+
+def _without_bom(text: str) -> str:
+    """A pipe, or `"$(cat file)"`, brings the byte-order mark that an editor has written."""
+    return text.removeprefix("\ufeff")
 
 
 def _read_line() -> str | None:
@@ -130,4 +151,4 @@ def _read_line() -> str | None:
         line = sys.stdin.readline()
     except UnicodeDecodeError as error:
         raise InputError(f"the input is not {error.encoding} text") from error
-    return line.strip() if line else None
+    return _without_bom(line).strip() if line else None

@@ -8,11 +8,11 @@ from queue import Empty
 
 from torch import Tensor
 
-from warploom.engine.handover import NOT_A_NUMBER
 from warploom.engine.request import Inbox, Request
 from warploom.engine.runner import Draws, Runner
 from warploom.engine.scheduler import Scheduler, Totals
 from warploom.engine.step import padded_shapes
+from warploom.ops.sample import NO_TOKEN
 
 _PATIENCE = 0.05  # Seconds. An interrupt may have kept the last thread from waking the others.
 
@@ -27,13 +27,13 @@ class Batcher:
     def __init__(self, runner: Runner, prefix_cache: bool) -> None:
         self.runner, self.totals, self._prefix_cache = runner, Totals(), prefix_cache
         self.scheduler = Scheduler(runner.limits, prefix_cache, self.totals)
-        self._arrivals = deque[Request]()
+        self._arrivals, self._departures = deque[Request](), deque[Request]()
         self._unread: tuple[Draws, list[Request | None]] | None = None
         self._lock, self._is_sound = threading.Lock(), True
         self._sleepers = set[Inbox]()
 
     def submit(self, request: Request, inbox: Inbox) -> None:
-        request.inbox = inbox
+        request.inbox, request.on_cancel = inbox, self._departures.append
         self._arrivals.append(request)
 
     def wait(self, inbox: Inbox) -> Request:
@@ -108,6 +108,8 @@ class Batcher:
                 request.inbox.put(request)  # It may have news that it did not get to tell.
                 fresh.add(request)
             self.scheduler, self._unread = fresh, None
+        while self._departures:
+            self.scheduler.dequeue(self._departures.popleft())
 
     def _hand_out(self) -> bool:
         if self._unread is None:
@@ -117,7 +119,7 @@ class Batcher:
         for row, request in enumerate(requests):
             if request is None or request.done:  # It ended while this step was on its way.
                 continue
-            if tokens[row] == NOT_A_NUMBER:
+            if tokens[row] == NO_TOKEN:
                 request.fail(self.runner.nan_error())
             else:
                 request.accept(tokens[row], logprobs.get(row))

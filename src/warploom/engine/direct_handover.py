@@ -12,10 +12,11 @@ from torch import Tensor
 
 from warploom.engine import handover
 from warploom.engine.step import Inputs, Step
+from warploom.ops.sample import NO_TOKEN
 from warploom.primitives.gpu.overlap import wait_for_inputs
 from warploom.runtime.gpu_kernel import gpu_kernel
 
-_NOT_A_NUMBER, _BLOCK = tl.constexpr(handover.NOT_A_NUMBER), tl.constexpr(256)
+_NO_TOKEN, _BLOCK = tl.constexpr(NO_TOKEN), tl.constexpr(256)
 _SLOTS = 4  # Tokens are read one step late at most.
 
 
@@ -73,7 +74,8 @@ def _read_words(
     # No kernel writes these, so their long way overlaps the end of the step before.
     given = tl.load(host + at + tl.where(at < fed, sources, 0), at < count, volatile=True)
     wait_for_inputs(NEXT_STARTS_EARLY=False)
-    tl.store(words + at, tl.where(at < fed, tl.load(drawn + given, at < fed), given), at < count)
+    token = tl.maximum(tl.load(drawn + given, at < fed), 0)
+    tl.store(words + at, tl.where(at < fed, token, given), at < count)
 
 
 @gpu_kernel("drawn", "rows", "logits_stride", "seats", "host")
@@ -85,6 +87,7 @@ def _write_tokens(
     row = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
     wait_for_inputs()
     token, seat = tl.load(drawn + row, row < rows), tl.load(seats + row, row < rows)
-    first = tl.load(logits + row * logits_stride, row < rows)
-    tl.store(seen + seat * seen_stride + token, True, row < rows)
-    tl.store(host + row, tl.where(first == first, token, _NOT_A_NUMBER), row < rows)
+    has_token = (row < rows) & (token != _NO_TOKEN)
+    logit = tl.load(logits + row * logits_stride + token, has_token, other=0.0)
+    tl.store(seen + seat * seen_stride + token, True, has_token)
+    tl.store(host + row, tl.where(logit == float("inf"), _NO_TOKEN, token), row < rows)

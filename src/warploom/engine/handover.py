@@ -5,9 +5,8 @@ import torch
 from torch import Tensor
 
 from warploom.engine.step import Inputs, Step
+from warploom.ops.sample import NO_TOKEN
 from warploom.runtime import backends
-
-NOT_A_NUMBER = -1  # In place of the token of a row whose logits are NaN.
 
 
 def send(array: np.ndarray, target: Tensor) -> Tensor:
@@ -30,19 +29,26 @@ class Handover:
 
     def __init__(self, words: Tensor, logits: Tensor, seen: Tensor) -> None:
         self._words, self._logits, self._seen = words, logits, seen
-        self._true, self._nan = (torch.tensor(x, device=words.device) for x in (True, NOT_A_NUMBER))
+        self._true, self._none = (torch.tensor(x, device=words.device) for x in (True, NO_TOKEN))
 
     def open(self, step: Step, inputs: Inputs, drawn: Tensor) -> None:
-        """Fills the words that `inputs` are views of. `drawn` is from the step before."""
+        """Fills the words that `inputs` are views of. `drawn` is from the step before.
+
+        A row that drew `NO_TOKEN` there runs once more before the host knows, on token 0.
+        """
         send(step.words, self._words[: len(step.words)])
         if step.fed:
-            torch.index_select(drawn, 0, inputs.sources[: step.fed], out=inputs.ids[: step.fed])
+            torch.clamp(drawn[inputs.sources[: step.fed]], min=0, out=inputs.ids[: step.fed])
 
     def take_tokens(self, step: Step, inputs: Inputs, drawn: Tensor) -> Tensor:
-        """Marks them as seen, and starts them on their way to the host."""
+        """Marks them as seen, and starts them on their way to the host.
+
+        One whose logit is infinite becomes `NO_TOKEN` too.
+        """
+        ids = drawn.clamp(min=0)
         if step.penalises:
-            self._seen.index_put_((inputs.seats, drawn), self._true)
-        tokens = torch.where(self._logits[: len(drawn), 0].isnan(), self._nan, drawn)
+            self._seen.index_put_((inputs.seats, ids), self._true)
+        tokens = torch.where(self._logits.gather(1, ids[:, None])[:, 0].isinf(), self._none, drawn)
         return tokens.to("cpu", non_blocking=True)
 
     def close(self) -> torch.cuda.Event | None:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import torch
 
-from warploom.engine.handover import NOT_A_NUMBER
 from warploom.engine.limits import Wishes
 from warploom.engine.params import SamplingParams
 from warploom.engine.prompts import as_python, checked_ids
@@ -16,6 +15,7 @@ from warploom.engine.seats import Seats
 from warploom.models.checkpoints import open_checkpoint, xingling
 from warploom.models.decoder import Decoder
 from warploom.models.loading import load_decoder, move_decoder, resolve_dtype
+from warploom.ops.sample import NO_TOKEN
 from warploom.runtime.device import resolve_device
 from warploom.runtime.errors import InputError
 
@@ -42,7 +42,7 @@ class _Session:
         for step in self._seats.alone(0, tokens, len(self._cached)):
             draws = self.runner.launch(step)
         token = draws.read()[0][0]
-        if token == NOT_A_NUMBER:
+        if token == NO_TOKEN:
             raise self.runner.nan_error()
         self._cached = tokens
         return token
@@ -106,7 +106,7 @@ class InferenceEngine:
         limits = self._session.runner.limits
         params = SamplingParams(
             temperature=temperature, top_p=top_p, repetition_penalty=repetition_penalty
-        )
+        ).with_defaults({"temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.1})
 
         if isinstance(given, Integral):
             added = checked_ids([given], limits.vocabulary, 1)

@@ -20,7 +20,8 @@ def allocate_cache(decoder: Decoder, limits: Limits) -> Cache:
         return [half.unbind() for half in both]
 
     what = f"a KV cache of {tokens:,} tokens (max_context, cache_tokens)"
-    with needs_memory(what, device, tokens * token_bytes(decoder, limits.kv_dtype)):
+    size = tokens * token_bytes(decoder, limits.kv_dtype) + config.rope.table_bytes(limits.context)
+    with needs_memory(what, device, size):
         keys, values = pages(limits.kv_dtype, config.head_dim)
         scales = tuple(zip(*pages(torch.float32), strict=True)) if limits.kv_dtype == FP8 else None
         return Cache(keys, values, config.rope.table(limits.context).to(device), scales)

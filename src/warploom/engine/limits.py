@@ -17,6 +17,12 @@ PAGE_SIZE = 64
 _FOR_ONE_CONTEXT, _FOR_THE_CACHE, _FOR_SAMPLING = 0.8, 0.5, 0.05
 _SAMPLING_BYTES = 18  # For each logit: itself, `sample`'s scratch, and `seen` twice.
 
+# Under a ulimit, what has yet to load needs room too: the tokenizer, the compiler, their threads.
+_YET_TO_LOAD, _FOR_A_THREAD = 768 * 2**20, 80 * 2**20
+
+# The rotation of every position is computed at the start, however little memory a token takes.
+_LONGEST_DEFAULT_CONTEXT = 2**20
+
 
 class Pace(NamedTuple):
     """How steps are best run on a kind of device."""
@@ -86,11 +92,16 @@ class Wishes:
             raise InputError("dtype: expected bfloat16 or float16 beside an FP8 cache, got float32")
         kv_dtype = FP8 if self.kv_dtype else decoder.dtype
         free = device.free_memory(decoder.device) if free is None else free
+        if decoder.device.type == "cpu":
+            kept = _YET_TO_LOAD + _FOR_A_THREAD * torch.get_num_threads()
+            room = device.room_under_ulimits()
+            free = min(free, max(room - kept, room // 16))
 
         page_bytes = PAGE_SIZE * token_bytes(decoder, kv_dtype)
-        rotation_bytes = PAGE_SIZE * config.head_dim * torch.float32.itemsize
-        fitting = max(int(_FOR_ONE_CONTEXT * free) // (page_bytes + rotation_bytes), 1) * PAGE_SIZE
-        context = self.max_context or min(config.context, self.cache_tokens or fitting)
+        with_rotation = page_bytes + config.rope.table_bytes(PAGE_SIZE)
+        fitting = max(int(_FOR_ONE_CONTEXT * free) // with_rotation, 1) * PAGE_SIZE
+        longest = min(config.context, _LONGEST_DEFAULT_CONTEXT)
+        context = self.max_context or min(longest, self.cache_tokens or fitting)
 
         rows = int(_FOR_SAMPLING * free) // (_SAMPLING_BYTES * config.vocabulary)
         batch = self.max_batch or max(min(pace.max_batch, rows), 1)

@@ -14,14 +14,15 @@ from warploom.engine.answer import Answer
 from warploom.engine.batcher import Batcher
 from warploom.engine.completion import Completion
 from warploom.engine.limits import PAGE_SIZE, Wishes
-from warploom.engine.messages import Message
 from warploom.engine.parallel.leader import Leader, lead
 from warploom.engine.parallel.rank import Order
 from warploom.engine.params import SamplingParams, check_whole_number
 from warploom.engine.prompts import as_python, check_one_prompt, checked_ids
 from warploom.engine.request import Inbox, Request
 from warploom.engine.runner import Runner
-from warploom.engine.tokenizer import Tokenizer
+from warploom.engine.text.detokenizer import Detokenizer
+from warploom.engine.text.messages import Message
+from warploom.engine.text.tokenizer import ChatPrompt, Tokenizer
 from warploom.models.checkpoints import open_checkpoint
 from warploom.models.checkpoints.checkpoint import Checkpoint
 from warploom.models.loading import load_decoder, resolve_dtype
@@ -37,9 +38,9 @@ class LLM:
     Args:
         model: A hub name or a folder in transformers' layout; or XingLing's `.pth` or export.
         device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
-        dtype: "bfloat16", "float16" or "float32". By default the checkpoint's own.
+        dtype: "bfloat16", "float16" or "float32". By default, or as "auto", the checkpoint's own.
         tokenizer: A hub name, a folder or a transformers tokenizer. By default the model's own,
-            and Qwen3's for XingLing. It loads when text is first needed.
+            and Qwen3's for XingLing. It loads when it is first needed.
         quantize: "int8", "int4" or "fp8" stores the weights so. By default they stay as they are.
         kv_dtype: "fp8" halves the cache. By default it has the model's dtype.
         max_context: The most tokens that a prompt and its answer may have together. By default
@@ -50,6 +51,7 @@ class LLM:
         prefix_cache: Whether a prompt reuses what was computed for an earlier one with its start.
         tensor_parallel: How many processes share the model, each on a GPU of its own from `device`
             on. They are started here, unless torchrun has started them.
+        revision: A branch, tag or commit of a hub model, and of its own tokenizer.
     """
 
     def __init__(
@@ -66,24 +68,31 @@ class LLM:
         cache_tokens: int | None = None,
         prefix_cache: bool = True,
         tensor_parallel: int = 1,
+        revision: str | None = None,
     ) -> None:
         self.device, wanted_dtype = resolve_device(device), resolve_dtype(dtype)
-        wishes = Wishes(kv_dtype, max_context, max_batch, cache_tokens)
+        wishes = Wishes(
+            None if kv_dtype == "auto" else kv_dtype, max_context, max_batch, cache_tokens
+        )
         check_whole_number("tensor_parallel", tensor_parallel, 1)
-        checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model)
+        checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model, revision)
         if tensor_parallel == 1:
             decoder = load_decoder(checkpoint, self.device, wanted_dtype, quantize)
             runner = Runner(decoder, wishes.limits(decoder))
         else:
-            order = Order(model, self.device, wanted_dtype, quantize, wishes)
+            order = Order(model, revision, self.device, wanted_dtype, quantize, wishes)
             runner = lead(order, checkpoint, int(tensor_parallel))
         self.job = runner.job if isinstance(runner, Leader) else None
         self.batcher, limits = Batcher(runner, prefix_cache), runner.limits
         self.dtype, self.max_context = runner.decoder.dtype, limits.context
         self.max_batch, self.cache_tokens = limits.pace.max_batch, limits.pages * PAGE_SIZE
         self._vocabulary, self._stop_ids = checkpoint.config.vocabulary, checkpoint.stop_ids
-        source = checkpoint.tokenizer if tokenizer is None else tokenizer
-        self.tokenizer = Tokenizer(source, self.max_context, checkpoint.plain_chatml)
+        self.sampling_defaults = dict(checkpoint.sampling_defaults)
+        self._asks_tokenizer_for_eos = tokenizer is not None or checkpoint.may_have_tokenizer
+        source, revision = (
+            (checkpoint.tokenizer, revision) if tokenizer is None else (tokenizer, None)
+        )
+        self.tokenizer = Tokenizer(source, self.max_context, checkpoint.plain_chatml, revision)
 
     @property
     def can_chat(self) -> bool:
@@ -137,8 +146,12 @@ class LLM:
         ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else as_python(prompt)
         check_one_prompt(ids)
         ids = checked_ids(ids, self._vocabulary, self.max_context - 1)
-        request = Request(ids, _checked(params), self.max_context, self._stop_ids)
-        return Answer(request, self.tokenizer.decode)
+        params, stop_ids = _checked(params).with_defaults(self.sampling_defaults), self._stop_ids
+        if self._asks_tokenizer_for_eos and not params.ignore_eos:
+            stop_ids |= self.tokenizer.stop_ids
+        continued = [] if isinstance(prompt, ChatPrompt) else ids
+        detokenizer = Detokenizer(self.tokenizer.spell, continued, params.stop_strings)
+        return Answer(Request(ids, params, self.max_context, stop_ids), detokenizer)
 
     def run(self, answers: list[Answer]) -> Generator[Answer, None, None]:
         """Gives each prepared answer when it has ended or failed. Closing it cancels the rest."""

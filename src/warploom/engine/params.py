@@ -1,11 +1,15 @@
 """How a request is sampled, and when it ends."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from numbers import Integral
+from typing import Any
 
 from warploom.ops.sample import check_setting
 from warploom.runtime.errors import InputError
+
+# The settings that may be left unset, each with the value that changes nothing.
+NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "repetition_penalty": 1.0}
 
 
 def check_whole_number(name: str, value: object, low: int | None = None) -> None:
@@ -18,6 +22,9 @@ def check_whole_number(name: str, value: object, low: int | None = None) -> None
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """Settings of one request. A value out of range is refused here, before any work.
+
+    Of temperature, top-p, top-k and penalty, one that is None comes from the checkpoint's
+    `generation_config.json`, or else changes nothing.
 
     Attributes:
         max_tokens: The most tokens to generate. The context may end a request sooner.
@@ -32,10 +39,10 @@ class SamplingParams:
     """
 
     max_tokens: int = 256
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    repetition_penalty: float = 1.0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    repetition_penalty: float | None = None
     stop: str | Sequence[str] | None = None
     seed: int | None = None
     logprobs: int | None = None
@@ -43,10 +50,9 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         check_whole_number("max_tokens", self.max_tokens, 1)
-        for name in ("top_k", "temperature", "top_p", "repetition_penalty"):
-            if isinstance(value := getattr(self, name), bool):
-                raise InputError(f"{name}: expected a number, got {value}")
-            check_setting(name, value)
+        for name in NEUTRAL:
+            if (value := getattr(self, name)) is not None:
+                check_setting(name, value)
         if self.ignore_eos not in (True, False):
             raise InputError(f"ignore_eos: expected true or false, got {self.ignore_eos!r:.40}")
         if self.seed is not None:
@@ -57,6 +63,11 @@ class SamplingParams:
             raise InputError(
                 f"stop: expected a string or a list of strings, none empty, got {self.stop!r}"
             )
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "SamplingParams":
+        """These settings, with those that are unset taken from `defaults`."""
+        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return replace(self, **unset) if unset else self
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-from warploom.runtime.errors import InputError
+from warploom.runtime.errors import ContextLengthError, InputError
 
 
 def as_python(value: Any) -> Any:
@@ -40,7 +40,7 @@ def checked_ids(ids: Any, vocabulary: int, limit: int) -> list[int]:
     if len(ids) == 0:
         raise InputError("the prompt is empty")
     if len(ids) > limit:
-        raise InputError(
+        raise ContextLengthError(
             f"the prompt is too long: it has {len(ids):,} tokens, "
             f"and the context has room for {limit:,}"
         )

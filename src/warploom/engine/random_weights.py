@@ -18,7 +18,7 @@ from warploom.runtime.errors import CheckpointError
 def read_config(file: Path) -> dict[str, Any]:
     try:
         settings = json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise CheckpointError(f"cannot read {file} as JSON: {error}") from error
     if not isinstance(settings, dict):
         raise CheckpointError(f"{file}: expected a JSON object, got a {type(settings).__name__}")

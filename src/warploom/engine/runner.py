@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
@@ -12,11 +13,13 @@ from torch import Tensor
 from warploom.engine.handover import handover_for, send
 from warploom.engine.kv_cache import allocate_cache
 from warploom.engine.limits import Limits, pages_for
+from warploom.engine.request import LOGPROB
 from warploom.engine.step import Inputs, Shape, Step
 from warploom.models.decoder import Batch, Decoder
 from warploom.ops.embed import embed
 from warploom.ops.sample import sample
 from warploom.runtime.backends import forced_backend
+from warploom.runtime.checks import checks_values
 from warploom.runtime.device import needs_memory
 from warploom.runtime.errors import CheckpointError
 from warploom.runtime.graph import Graph
@@ -33,19 +36,18 @@ class Draws(NamedTuple):
 
     tokens: Tensor
     wanted: dict[int, int]  # `Step.logprobs`.
-    logprobs: list[Tensor]  # Of those rows: the drawn tokens', the best, and the best ones' ids.
+    logprobs: list[Tensor]  # Ids and values for those rows: the drawn token, and then the best.
     arrival: Arrival | None
 
-    def read(self) -> tuple[list[int], dict[int, dict[int, float]]]:
-        """Each row's token, and the log-probabilities of the rows that report them."""
+    def read(self) -> tuple[list[int], dict[int, bytes]]:
+        """Each row's token, and the `LOGPROB` entries of the rows that report them."""
         if self.arrival is not None:
             self.arrival.synchronize()
-        tokens, reports = self.tokens.tolist(), {}
-        for index, (row, count) in enumerate(self.wanted.items()):
-            own, best, ids = (part[index] for part in self.logprobs)
-            top = zip(ids[:count].tolist(), best[:count].tolist(), strict=True)
-            reports[row] = {tokens[row]: float(own), **dict(top)}
-        return tokens, reports
+        if not self.wanted:
+            return self.tokens.tolist(), {}
+        entries = np.rec.fromarrays([part.numpy() for part in self.logprobs], LOGPROB).view(LOGPROB)
+        rows = zip(self.wanted.items(), np.asarray(entries), strict=True)
+        return self.tokens.tolist(), {row: all[: 1 + best].tobytes() for (row, best), all in rows}
 
 
 class Runner:
@@ -90,13 +92,13 @@ class Runner:
             for step, out in zip(steps, logits.split(self.limits.pace.step_tokens), strict=True):
                 self.decoder.logits(self._hidden(step.shape, self._load(step))[-len(out) :], out)
                 self._handover.close()
-            if logits[-1].isnan().any():  # Also waits, so any stream may read them.
+            if not all(map(math.isfinite, logits.aminmax())):  # It waits, so any stream may read.
                 raise self.nan_error()
             return logits
 
     def nan_error(self) -> CheckpointError:
         return CheckpointError(
-            f"the model's output is NaN: its weights are damaged, or it overflows "
+            f"the model's output is NaN or infinite: its weights are damaged, or it overflows "
             f"{self.decoder.dtype} and needs another dtype"
         )
 
@@ -126,7 +128,7 @@ class Runner:
     def _run(self, shape: Shape, inputs: Inputs) -> Tensor:
         forward, device = functools.partial(self._forward, shape, inputs), self.decoder.device
         pads = self.limits.pace.pads
-        if forced_backend() is not None or not (pads or shape.decodes):
+        if forced_backend() is not None or checks_values() or not (pads or shape.decodes):
             return forward()
         if shape in self._graphs:
             return self._graphs[shape].replay()
@@ -158,4 +160,6 @@ class Runner:
     def _logprobs(self, wanted: dict[int, int], drawn: Tensor) -> list[Tensor]:
         rows = self._uploaded(np.array(list(wanted), np.int64))
         logprobs = self._logits[rows].log_softmax(1)
-        return [logprobs.gather(1, drawn[rows, None]), *logprobs.topk(max(wanted.values()))]
+        best = logprobs.topk(max(wanted.values())).indices
+        ids = torch.cat([drawn[rows, None].clamp(min=0), best], 1)
+        return [ids, logprobs.gather(1, ids)]

@@ -5,7 +5,7 @@ room that is left goes to prompts, a chunk at a time. When pages run out, the yo
 own, and waits to compute them again.
 """
 
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -50,20 +50,26 @@ class Scheduler:
         self.pool, self.seats = PagePool(limits.pages, limits.pace.idle_pages), Seats(limits)
         self._free_seats = list(reversed(range(limits.pace.max_batch)))
         self.requests: dict[Request, None] = {}  # Right even after an interrupt, unlike the rest.
-        self.waiting = deque[_Job]()
+        self.waiting = OrderedDict[Request, _Job]()
         self.running: list[_Job] = []
 
     def add(self, request: Request) -> None:
-        self.requests[request] = None
-        self.waiting.append(_Job(request))
+        if not request.done:
+            self.requests[request] = None
+            self.waiting[request] = _Job(request)
+
+    def dequeue(self, request: Request) -> None:
+        """Forgets a cancelled request that waits, wherever it stands. `sweep` finds the others."""
+        if self.waiting.pop(request, None):
+            del self.requests[request]
 
     def sweep(self) -> None:
-        """Forgets the requests that are done. One that waits is forgotten when its turn comes."""
+        """Forgets the requests that are done. One that failed as it waited goes in its turn."""
         for job in [job for job in self.running if job.request.done]:
             self._unseat(job)
             del self.requests[job.request]
-        while self.waiting and self.waiting[0].request.done:
-            del self.requests[self.waiting.popleft().request]
+        while self.waiting and (first := next(iter(self.waiting))).done:
+            self.dequeue(first)
 
     def plan(self) -> tuple[Step, list[Request | None]] | None:
         """The next step and, for each row that draws, its request. None if nothing can run."""
@@ -126,11 +132,11 @@ class Scheduler:
         # A page is left for each request that will need another, or the newcomer would soon go.
         growing = sum(map(_will_grow, self.running))
         while self.waiting and self._free_seats:
-            job = self.waiting[0]
+            job = next(iter(self.waiting.values()))
             if job.request.done:
-                del self.requests[self.waiting.popleft().request]
+                self.dequeue(job.request)
             elif self._seat(job, growing := growing + _will_grow(job)):
-                self.running.append(self.waiting.popleft())
+                self.running.append(self.waiting.pop(job.request))
                 yield job
             else:
                 return
@@ -169,7 +175,9 @@ class Scheduler:
         self.running.remove(job)
 
     def _preempt(self) -> None:
-        self.waiting.appendleft(job := self.running[-1])
+        job = self.running[-1]
+        self.waiting[job.request] = job
+        self.waiting.move_to_end(job.request, last=False)
         self._unseat(job)
         self._totals.preemptions += 1
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warploom.engine.limits import PAGE_SIZE, Limits, pages_for
-from warploom.engine.params import SamplingParams
+from warploom.engine.params import NEUTRAL, SamplingParams
 from warploom.engine.step import Inputs, Shape, Step
 
 
@@ -31,7 +31,8 @@ class Seats:
 
     def assign(self, seat: int, params: SamplingParams, seed: int, penalised: list[int]) -> None:
         """`penalised` is all that has been seen so far. The runner adds what it draws."""
-        penalises, top_k = params.repetition_penalty != 1, int(params.top_k)
+        params = params.with_defaults(NEUTRAL)
+        penalises, top_k = params.repetition_penalty != 1, int(params.top_k or 0)
         line = seat if penalises else self.spare
         self._integers[:, seat] = (line, int(seed) % 2**63, min(top_k, self._limits.vocabulary))
         self._floats[:, seat] = (params.temperature, params.top_p, params.repetition_penalty)

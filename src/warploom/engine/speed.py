@@ -9,7 +9,7 @@ import torch
 
 from warploom.engine.limits import token_bytes
 from warploom.engine.llm import LLM
-from warploom.engine.params import SamplingParams
+from warploom.engine.params import NEUTRAL, SamplingParams
 from warploom.ops.linear import linear
 from warploom.runtime.device import free_memory
 
@@ -32,6 +32,7 @@ def generate_seconds(llm: LLM, batch: int, prompt: int, output: int, rounds: int
     vocabulary = llm.batcher.runner.limits.vocabulary
     prompts = np.random.default_rng(0).integers(vocabulary, size=(batch, prompt)).tolist()
     params = SamplingParams(max_tokens=output, temperature=0.7, top_p=0.9, ignore_eos=True)
+    params = params.with_defaults(NEUTRAL)  # Not the checkpoint's.
     return median_seconds(lambda: llm.generate(prompts, params), rounds)
 
 

@@ -24,8 +24,8 @@ Form = tuple[Shape, torch.dtype]
 
 
 def resolve_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
-    if dtype is not None and str(dtype).removeprefix("torch.") not in DTYPES:
-        raise InputError(f"dtype: expected one of {', '.join(DTYPES)}, got {dtype!r}")
+    if dtype not in (None, "auto") and str(dtype).removeprefix("torch.") not in DTYPES:
+        raise InputError(f"dtype: expected one of {', '.join(DTYPES)} or auto, got {dtype!r}")
     return DTYPES.get(str(dtype).removeprefix("torch."))
 
 

@@ -9,6 +9,10 @@ class InputError(WarploomError, ValueError):
     """An argument is outside the call's contract."""
 
 
+class ContextLengthError(InputError):
+    """A prompt does not fit the context."""
+
+
 class CheckpointError(WarploomError, ValueError):
     """A model or tokenizer is missing, damaged, or uses a feature that Warploom lacks."""
 

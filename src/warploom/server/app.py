@@ -40,7 +40,7 @@ def _make_app(service: Service) -> FastAPI:
         matches = hmac.compare_digest(given.strip().encode(), (key or "").encode())
         if key is not None and not (matches and scheme.lower() == "bearer"):
             message = "expected the server's API key, as Authorization: Bearer KEY"
-            raise ApiError(401, message, code="invalid_api_key")
+            raise ApiError(401, message)
 
     app = FastAPI(openapi_url=None, lifespan=lifespan)
     guarded = APIRouter(dependencies=[Depends(check_key)])

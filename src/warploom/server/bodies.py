@@ -1,14 +1,14 @@
 """The bodies of the two calls: what is taken, what is ignored, and what is refused."""
 
 import dataclasses
+import itertools
 import json
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from warploom.engine.answer import Answer
 from warploom.engine.llm import LLM
-from warploom.engine.messages import without_nulls
 from warploom.engine.params import SamplingParams
 from warploom.engine.prompts import check_one_prompt
 from warploom.server.errors import ApiError
@@ -16,17 +16,32 @@ from warploom.server.errors import ApiError
 MAX_CHOICES, MAX_LOGPROBS, MAX_STOPS, MAX_STOP_LENGTH = 128, 20, 16, 256
 
 # These change no answer.
-_IGNORED = ("user", "metadata", "safety_identifier", "prompt_cache_key", "parallel_tool_calls")
+_IGNORED = (
+    "include_obfuscation", "metadata", "parallel_tool_calls", "prompt_cache_key",
+    "prompt_cache_retention", "safety_identifier", "service_tier", "user",
+)  # fmt: skip
 # These are not offered. Clients send them anyway, with a value that asks for nothing.
 _NEUTRAL: dict[str, list[Any]] = {
-    "frequency_penalty": [0], "presence_penalty": [0], "logit_bias": [{}], "echo": [False],
-    "best_of": [1], "suffix": [""], "store": [False], "tools": [[]], "tool_calls": [[]],
-    "tool_choice": ["none", "auto"], "response_format": [{"type": "text"}], "annotations": [[]],
+    "annotations": [[]], "best_of": [1], "echo": [False], "frequency_penalty": [0],
+    "function_call": ["none", "auto"], "functions": [[]], "logit_bias": [{}], "min_p": [0],
+    "min_tokens": [0], "modalities": [["text"]], "presence_penalty": [0], "reasoning_content": [""],
+    "refusal": [""], "response_format": [{"type": "text"}], "skip_special_tokens": [True],
+    "stop_token_ids": [[]], "store": [False], "suffix": [""], "tool_calls": [[]],
+    "tool_choice": ["none", "auto"], "tools": [[]], "verbosity": ["medium"],
 }  # fmt: skip
+
+
+def _is_idle(key: str, value: Any) -> bool:
+    return value is None or key in _IGNORED or value in _NEUTRAL.get(key, ())
 
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def _stops(value: Any) -> Any:
+    listed = _listed(value)
+    return [stop for stop in listed if stop != ""] if isinstance(listed, list) else listed
 
 
 def _prompts(value: Any) -> Any:
@@ -36,7 +51,24 @@ def _prompts(value: Any) -> Any:
 
 Count = Annotated[int, Field(ge=1)]
 Best = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
-Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+
+
+def _refusal(error: ValidationError) -> ApiError:
+    first = error.errors(include_input=False)[0]
+    kind, cause, path = first["type"], first["msg"], first["loc"]
+    code = "invalid_type" if kind.endswith("_type") else "invalid_value"
+    if kind == "extra_forbidden":
+        cause, code = (
+            "not supported",
+            "unsupported_parameter" if path[-1] in _NEUTRAL else "unknown_parameter",
+        )
+    elif kind == "missing":
+        code = "missing_required_parameter"
+    elif kind == "model_type":
+        cause = "expected an object"
+    param = ".".join(map(str, path))[:80] or None
+    return ApiError(400, f"{param or 'the body'}: {cause}", param, code)
 
 
 class _Object(BaseModel):
@@ -47,11 +79,12 @@ class _Object(BaseModel):
     def _without_idle_keys(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return {
-            key: value
-            for key, value in without_nulls(given).items()
-            if not (key in _IGNORED or value in _NEUTRAL.get(key, ()))
-        }
+        fields = cls.model_fields
+        asked = (key for key, value in given.items() if not _is_idle(key, value))
+        unknown = itertools.islice(
+            (key for key in asked if key not in fields), 1
+        )  # Each is an error.
+        return {key: given[key] for key in (*fields, *unknown) if given.get(key) is not None}
 
 
 class StreamOptions(_Object):
@@ -59,18 +92,22 @@ class StreamOptions(_Object):
 
 
 class Body(_Object):
+    PROMPT: ClassVar[str]  # The key that holds it.
+
     model: str | None = None
     max_tokens: Count | None = None
-    temperature: float = 1.0
-    top_p: float = 1.0
-    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS), BeforeValidator(_listed)] = []
+    temperature: float | None = None
+    top_p: float | None = None
+    stop: Annotated[
+        list[Stop], Field(max_length=MAX_STOPS, fail_fast=True), BeforeValidator(_stops)
+    ] = []
     seed: int | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     # Beyond the protocol.
-    top_k: int = 0
-    repetition_penalty: float = 1.0
+    top_k: int | None = None
+    repetition_penalty: float | None = None
     ignore_eos: bool = False
 
     @classmethod
@@ -78,13 +115,11 @@ class Body(_Object):
         try:
             return cls.model_validate(json.loads(content))
         except ValidationError as error:
-            first = error.errors()[0]
-            param = ".".join(map(str, first["loc"])) or None
-            cause = "not supported" if first["type"] == "extra_forbidden" else first["msg"]
-            cause = "expected an object" if first["type"] == "model_type" else cause
-            raise ApiError(400, f"{param or 'the body':.80}: {cause}", param) from None
+            raise _refusal(error) from None
         except (ValueError, RecursionError) as error:
-            raise ApiError(400, f"the body is not valid JSON: {error}") from None
+            raise ApiError(
+                400, f"the body is not valid JSON: {error}", code="invalid_json"
+            ) from None
 
     @property
     def choices(self) -> int:
@@ -96,15 +131,19 @@ class Body(_Object):
 
     def _params(self, max_tokens: int, logprobs: int | None) -> list[SamplingParams]:
         first = SamplingParams(
-            max_tokens=max_tokens, temperature=self.temperature, top_p=self.top_p, top_k=self.top_k,
-            repetition_penalty=self.repetition_penalty, stop=self.stop, logprobs=logprobs,
-            ignore_eos=self.ignore_eos,
+            max_tokens=max_tokens, temperature=self.temperature, top_p=self.top_p or None,
+            top_k=0 if self.top_k == -1 else self.top_k, repetition_penalty=self.repetition_penalty,
+            stop=self.stop, logprobs=logprobs, ignore_eos=self.ignore_eos,
         )  # fmt: skip
+        if self.top_p == 0:  # It keeps only the best token.
+            first = dataclasses.replace(first, temperature=0)
         seeds = [None if self.seed is None else self.seed + index for index in range(self.n)]
         return [dataclasses.replace(first, seed=seed) for seed in seeds]
 
 
 class TextBody(Body):
+    PROMPT = "prompt"
+
     prompt: Annotated[list[Any], Field(min_length=1), BeforeValidator(_prompts)]
     logprobs: Best | None = None
 
@@ -116,7 +155,7 @@ class TextBody(Body):
         each = self._params(self.max_tokens or 16, self.logprobs)
         for prompt in self.prompt:
             check_one_prompt(prompt, "messages go to /v1/chat/completions", "use one flat list")
-        prompts = [llm.tokenizer.encode(p) if isinstance(p, str) else p for p in self.prompt]
+        prompts = (llm.tokenizer.encode(p) if isinstance(p, str) else p for p in self.prompt)
         return [llm.prepare(ids, params) for ids in prompts for params in each]
 
 
@@ -129,6 +168,8 @@ class Message(_Object):
 
 
 class ChatBody(Body):
+    PROMPT = "messages"
+
     messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
@@ -139,5 +180,5 @@ class ChatBody(Body):
             raise ApiError(400, "top_logprobs: needs logprobs to be true", "top_logprobs")
         most = self.max_completion_tokens or self.max_tokens or llm.max_context
         each = self._params(most, self.top_logprobs if self.logprobs else None)
-        ids = llm.tokenizer.encode_chat([dict(message) for message in self.messages])
+        ids = llm.tokenizer.encode_chat([vars(message) for message in self.messages])
         return [llm.prepare(ids, params) for params in each]

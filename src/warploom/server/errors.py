@@ -3,13 +3,21 @@
 import asyncio
 import json
 import logging
+import re
 from typing import Any
 
 from fastapi import HTTPException, Response
 
-from warploom.runtime.errors import InputError, WarploomError
+from warploom.runtime.errors import ContextLengthError, InputError, WarploomError
 
 log = logging.getLogger("warploom.server")
+
+# Where an error has no finer one.
+_CODES = {
+    400: "invalid_value", 401: "invalid_api_key", 404: "unknown_url", 405: "method_not_allowed",
+    413: "request_too_large", 415: "unsupported_media_type", 429: "rate_limit_exceeded",
+    500: "server_error", 503: "service_unavailable",
+}  # fmt: skip
 
 
 class ApiError(HTTPException):
@@ -18,17 +26,22 @@ class ApiError(HTTPException):
     ) -> None:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
         super().__init__(status, message, headers.get(status))
-        self.param, self.code = param, code
+        self.param, self.code = param, code or _CODES.get(status)
 
     @classmethod
-    def of(cls, error: BaseException) -> "ApiError":
+    def of(cls, error: BaseException, prompt_key: str) -> "ApiError":
         """Only an error that was written for users shows its message."""
         if isinstance(error, ApiError):
             return error
         if isinstance(error, asyncio.CancelledError):
             return cls(503, "the server is stopping, and the time to drain is over")
+        if isinstance(error, ContextLengthError):
+            return cls(400, str(error), prompt_key, "context_length_exceeded")
+        if isinstance(error, InputError):
+            named = re.match(r"([a-z_]+)[\w\[\].]*: ", str(error))
+            return cls(400, str(error), named[1] if named else prompt_key)
         if isinstance(error, WarploomError):
-            return cls(400 if isinstance(error, InputError) else 500, str(error))
+            return cls(500, str(error))
         log.error("A request failed", exc_info=error)
         return cls(500, "the server failed: its log has the cause")
 

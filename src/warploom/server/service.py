@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import json
+import itertools
 import time
 from collections.abc import AsyncIterator, Iterator
 
@@ -14,15 +14,18 @@ from warploom.engine.answer import Answer
 from warploom.engine.completion import Completion
 from warploom.engine.llm import LLM
 from warploom.server.bodies import MAX_CHOICES, Body, ChatBody
-from warploom.server.errors import ApiError, json_response
+from warploom.server.errors import ApiError
 from warploom.server.metrics import Metrics
-from warploom.server.replies import ChatReply, Json, TextReply, usage
+from warploom.server.replies import ChatReply, Json, TextReply, json_parts
 from warploom.server.settings import Settings
 from warploom.server.worker import Worker
 
 Pieces = AsyncIterator[tuple[int, Completion]]
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+
+# The event loop takes so many tokens of a choice, or parts of a reply, and then lets others run.
+_TOKENS_A_TURN, _PARTS_A_TURN = 32, 128
 
 
 class Service:
@@ -43,7 +46,7 @@ class Service:
         if choices > (most := min(room, MAX_CHOICES)):
             raise ApiError(400, f"expected at most {most} choices in a call, got {choices}", "n")
         if self._open + choices > room:
-            raise ApiError(429, "the queue is full: try again later", code="queue_full")
+            raise ApiError(429, "the queue is full: try again later")
         self._open += choices
         try:
             yield
@@ -56,7 +59,8 @@ class Call(Response):
 
     def __init__(self, service: Service, kind: type[Body]) -> None:
         super().__init__()
-        self._service, self._kind, self._is_streaming = service, kind, False
+        self._service, self._kind = service, kind
+        self._is_streaming = self._is_sending = False
         self._began: float | None = time.monotonic()  # Until the first token.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -67,26 +71,26 @@ class Call(Response):
         except ClientDisconnect:
             pass
         except (Exception, asyncio.CancelledError) as cause:
-            error = ApiError.of(cause)
+            error = ApiError.of(cause, self._kind.PROMPT)
             outcome = "refused" if error.status_code < 500 else "failed"
             if self._is_streaming:
                 await _send_event(send, error.body, more=False)
-            else:
+            elif not self._is_sending:  # Else the connection closes, short of the body's end.
                 await error.response(scope, receive, send)
         finally:
             self._service.metrics.outcomes[outcome] += 1
 
     async def _serve(self, request: Request, send: Send) -> None:
         service = self._service
-        body = self._kind.parse(await _read(request, service.settings.max_body_bytes))
+        content = await _read(request, service.settings.max_body_bytes)
+        body = await asyncio.to_thread(self._kind.parse, content)
         service.check_model(body.model)
         with service.room_for(body.choices):
             answers = await asyncio.to_thread(body.prepare, service.llm)
             requests, news = [answer.request for answer in answers], asyncio.Event()
             service.metrics.prompt_tokens += sum(r.prompt_tokens for r in requests[:: body.n])
             form = ChatReply if isinstance(body, ChatBody) else TextReply
-            best = requests[0].params.logprobs or 0
-            reply = form(service.settings.name, body.stream, service.llm.tokenizer.spell, best)
+            reply = form(service.settings.name, body.stream, answers, service.llm.tokenizer.spell)
 
             # After the body, the only message left to receive is that the client has gone.
             gone = asyncio.ensure_future(request.receive())
@@ -96,12 +100,11 @@ class Call(Response):
                 stack.enter_context(service.worker.serving(requests, news.set))
                 pieces = self._pieces(answers, news, gone)
                 if body.stream:
-                    await self._stream(body, answers, pieces, reply, send)
+                    await self._stream(body, pieces, reply, send)
                 else:
-                    async for _ in pieces:
-                        pass
-                    whole = await asyncio.to_thread(_whole, answers, body.n, reply)
-                    await whole(request.scope, request.receive, send)
+                    async for _, piece in pieces:
+                        _ = piece.text  # Decoded now, it costs no long turn at the end.
+                    await self._send_whole(reply.whole(body.n), send, gone)
 
     async def _pieces(
         self, answers: list[Answer], news: asyncio.Event, gone: asyncio.Future
@@ -114,37 +117,48 @@ class Call(Response):
                 raise ClientDisconnect
             for index, answer in enumerate(answers):
                 if answer.finish_reason is None and answer.has_news:
-                    piece = answer.take()
+                    piece = answer.take(_TOKENS_A_TURN)
                     metrics.completion_tokens += len(piece.token_ids)
                     if self._began is not None:
                         metrics.note_first_token(time.monotonic() - self._began)
                         self._began = None
                     yield index, piece
-                    if answer.request.error is not None:  # It came with these tokens.
+                    if answer.finish_reason is None and answer.has_news:
                         news.set()
+                    if len(piece.token_ids) == _TOKENS_A_TURN or piece.logprobs:
+                        await asyncio.sleep(0)
 
-    async def _stream(
-        self, body: Body, answers: list[Answer], pieces: Pieces, reply: TextReply, send: Send
-    ) -> None:
+    async def _stream(self, body: Body, pieces: Pieces, reply: TextReply, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         self._is_streaming = True
-        for chunk in reply.opening(len(answers)):
-            await _send_event(send, chunk)
+        for opening in reply.opening():
+            await _send_event(send, opening)
         async for index, piece in pieces:
-            if piece.text or piece.logprobs or piece.finish_reason:
-                await _send_event(send, reply.body([(index, piece)]))
+            if chunk := reply.chunk(index, piece):
+                await _send_event(send, chunk)
         if body.stream_options.include_usage:
-            await _send_event(send, reply.body([]) | usage([a.whole() for a in answers], body.n))
+            await _send_event(send, reply.usage(body.n))
         await _send_event(send, "[DONE]", more=False)
 
-
-def _whole(answers: list[Answer], n: int, reply: TextReply) -> Response:
-    whole = [answer.whole() for answer in answers]
-    return json_response(reply.body(list(enumerate(whole))) | usage(whole, n))
+    async def _send_whole(self, reply: Json, send: Send, gone: asyncio.Future) -> None:
+        """A long reply goes out as fast as the client reads, and is never whole in memory."""
+        parts, headers = json_parts(reply), [(b"content-type", b"application/json")]
+        more = True
+        while more:
+            turn = list(itertools.islice(parts, _PARTS_A_TURN))
+            content, more = "".join(turn).encode(), len(turn) == _PARTS_A_TURN
+            if not self._is_sending:
+                headers += [] if more else [(b"content-length", b"%d" % len(content))]
+                await send({"type": "http.response.start", "status": 200, "headers": headers})
+                self._is_sending = True
+            elif gone.done():
+                raise ClientDisconnect
+            await send({"type": "http.response.body", "body": content, "more_body": more})
+            await asyncio.sleep(0)
 
 
 async def _send_event(send: Send, data: Json | str, more: bool = True) -> None:
-    event = f"data: {data if isinstance(data, str) else json.dumps(data)}\n\n"
+    event = f"data: {data if isinstance(data, str) else ''.join(json_parts(data))}\n\n"
     await send({"type": "http.response.body", "body": event.encode(), "more_body": more})
 
 

@@ -25,6 +25,7 @@ class Order(NamedTuple):
     """What the user asked for."""
 
     model: Any
+    revision: str | None
     device: torch.device  # Of each host's first rank.
     dtype: torch.dtype | None
     quantize: str | None

@@ -1,7 +1,7 @@
 """What every checkpoint format is reduced to."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -29,5 +29,7 @@ class Checkpoint:
     names: Mapping[str, str]
     stop_ids: frozenset[int]
     tokenizer: str
+    may_have_tokenizer: bool = False  # It is the model's own, and may name another stop id.
+    sampling_defaults: Mapping[str, float] = field(default_factory=dict)  # For `SamplingParams`.
     plain_chatml: bool = False  # Chat turns take XingLing's form, not the tokenizer's template.
     blockwise_fp8: bool = False  # A matrix may be FP8, with its scales in "<its name>_scale_inv".

@@ -9,12 +9,14 @@ from warploom.models.checkpoints import families
 from warploom.models.checkpoints.checkpoint import Checkpoint, StoredTensor
 from warploom.models.checkpoints.names import best_spelling
 from warploom.models.checkpoints.tensor_files import list_tensors
-from warploom.runtime.errors import CheckpointError
+from warploom.ops.sample import check_setting
+from warploom.runtime.errors import CheckpointError, InputError
 
 # Gives the local path of one of the model's files, or None if it has no such file.
 Finder = Callable[[str], Path | None]
 
 _GENERATION = "generation_config.json"
+_SAMPLING = ("temperature", "top_p", "top_k", "repetition_penalty")
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
@@ -30,7 +32,7 @@ def open_folder(folder: Path) -> Checkpoint:
     return _open(str(folder), find, tokenizer=str(folder.absolute()))
 
 
-def open_hub(repository: str) -> Checkpoint:
+def open_hub(repository: str, revision: str | None) -> Checkpoint:
     from huggingface_hub import errors, hf_hub_download
 
     unreachable = False
@@ -38,12 +40,12 @@ def open_hub(repository: str) -> Checkpoint:
     def find(name: str) -> Path | None:
         nonlocal unreachable
         try:
-            return Path(hf_hub_download(repository, name))
+            return Path(hf_hub_download(repository, name, revision=revision))
         except errors.EntryNotFoundError as error:
             # Offline, a file that is not cached looks like one that the model does not have.
             offline = isinstance(error, errors.LocalEntryNotFoundError)
             unreachable |= offline
-            if offline and name == _GENERATION and not _known_to_lack(repository, name):
+            if offline and name == _GENERATION and not _known_to_lack(repository, name, revision):
                 raise CheckpointError(
                     f"{repository}: {name}, which may list stop ids, is not cached, and the hub "
                     "cannot be reached. Load the model once online; or, if it has no such file, "
@@ -51,9 +53,13 @@ def open_hub(repository: str) -> Checkpoint:
                 ) from None
             if name != "config.json":
                 return None
-            cause = "the hub has no such model, or cannot be reached"
+            cause = (
+                f"the hub has no such {'revision' if revision else 'model'}, or cannot be reached"
+            )
         except errors.HFValidationError:
             cause = "it is no valid hub name either"
+        except errors.RevisionNotFoundError:
+            raise CheckpointError(f"{repository} has no revision {revision!r}") from None
         except errors.GatedRepoError:
             cause = "the hub's model is gated: accept its terms, then run `hf auth login`"
         except errors.RepositoryNotFoundError:
@@ -70,19 +76,20 @@ def open_hub(repository: str) -> Checkpoint:
         raise
 
 
-def _known_to_lack(repository: str, name: str) -> bool:
+def _known_to_lack(repository: str, name: str, revision: str | None) -> bool:
     """Whether the hub's cache has a record that the model has no such file.
 
     Asking for the file online leaves one, and so does a download of the whole model.
     """
     import huggingface_hub as hub
 
-    if hub.try_to_load_from_cache(repository, name) is hub._CACHED_NO_EXIST:
+    if hub.try_to_load_from_cache(repository, name, revision=revision) is hub._CACHED_NO_EXIST:
         return True
     if not hasattr(hub, "get_cached_repo_tree"):  # Older clients keep no list of a model's files.
         return False
     try:
-        return all(file.path != name for file in hub.get_cached_repo_tree(repository))
+        files = hub.get_cached_repo_tree(repository, revision=revision)
+        return all(file.path != name for file in files)
     except hub.errors.CachedRepoTreeNotFoundError:
         return False
 
@@ -94,12 +101,23 @@ def _open(source: str, find: Finder, tokenizer: str) -> Checkpoint:
         config = families.decoder_config(settings)  # Before the weights are downloaded.
     except CheckpointError as error:
         raise CheckpointError(f"{source}: config.json: {error}") from error
-    stop_ids = _stop_ids(source, settings, _read_json(find(_GENERATION)))
+    generation = _read_json(find(_GENERATION))
+    stop_ids, defaults = _stop_ids(source, settings, generation), _sampling(source, generation)
     tensors = _list_weights(source, find)
     # Old checkpoints store RoPE's frequencies, which follow from the config.
     tensors = {name: t for name, t in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
     names = best_spelling(families.FAMILIES[settings["model_type"]].spellings, tensors)
-    return Checkpoint(source, config, tensors, names, stop_ids, tokenizer, blockwise_fp8=fp8)
+    return Checkpoint(
+        source,
+        config,
+        tensors,
+        names,
+        stop_ids,
+        tokenizer,
+        may_have_tokenizer=True,
+        sampling_defaults=defaults,
+        blockwise_fp8=fp8,
+    )
 
 
 def _read_json(path: Path | None) -> dict[str, Any]:
@@ -107,7 +125,7 @@ def _read_json(path: Path | None) -> dict[str, Any]:
         return {}
     try:
         content = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):
         raise CheckpointError(f"{path}: expected a JSON object, got a {type(content).__name__}")
@@ -122,6 +140,21 @@ def _stop_ids(source: str, *configs: dict[str, Any]) -> frozenset[int]:
     if not all(isinstance(token, int) for token in ids):
         raise CheckpointError(f"{source}: eos_token_id: expected whole numbers, got {ids}")
     return frozenset(ids)
+
+
+def _sampling(source: str, generation: dict[str, Any]) -> dict[str, float]:
+    """What the file states, and none of transformers' own defaults."""
+    stated = {name: generation[name] for name in _SAMPLING if generation.get(name) is not None}
+    if stated.get("top_k") == -1:  # vLLM's word for all tokens.
+        del stated["top_k"]
+    if generation.get("do_sample") is False:
+        stated["temperature"] = 0.0
+    try:
+        for name, value in stated.items():
+            check_setting(name, value)
+    except InputError as error:
+        raise CheckpointError(f"{source}: {_GENERATION}: {error}") from error
+    return stated
 
 
 def _list_weights(source: str, find: Finder) -> dict[str, StoredTensor]:
