@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_POSITIONS_AT_ONCE = 4096  # They pass through float64, at several times the table's size.
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -20,9 +22,15 @@ class Rope:
 
     def table(self, positions: int) -> Tensor:
         """The `cos_sin` argument of `rope_store_kv`."""
-        angles = np.outer(np.arange(positions), self.frequencies)
-        table = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self.gain
-        return torch.from_numpy(table.astype(np.float32))
+        table = np.empty((positions, 2 * len(self.frequencies)), np.float32)
+        for first in range(0, positions, _POSITIONS_AT_ONCE):
+            rows = table[first : first + _POSITIONS_AT_ONCE]
+            angles = np.outer(first + np.arange(len(rows)), self.frequencies)
+            rows[:] = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self.gain
+        return torch.from_numpy(table)
+
+    def table_bytes(self, positions: int) -> int:
+        return positions * 2 * len(self.frequencies) * torch.float32.itemsize
 
 
 @dataclass(frozen=True)

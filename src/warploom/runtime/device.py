@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,9 @@ import psutil
 import torch
 
 from warploom.runtime.errors import DeviceError, InputError
+from warploom.runtime.memory import needs_host_memory, shortage, ulimits
+
+_STACK_BYTES = 8 * 2**20  # Of a thread, by Linux's default.
 
 
 @dataclass(frozen=True)
@@ -51,12 +55,19 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    free: int = psutil.virtual_memory().available
+    free: int = min(psutil.virtual_memory().available, room_under_ulimits())
     # A container is killed at its own limit, however much the host has free.
     for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
             free = min(free, int(Path(limit).read_text()) - psutil.Process().memory_info().rss)
     return free
+
+
+def room_under_ulimits() -> int:
+    """Bytes that this process can still map. Libraries, stacks and untouched pages all count."""
+    used = psutil.Process().memory_info()
+    rooms = [most - (used.vms if flag == "-v" else used.data) for flag, most in ulimits().items()]
+    return max(min(rooms, default=sys.maxsize), 0)
 
 
 def format_bytes(count: int) -> str:
@@ -67,11 +78,16 @@ def format_bytes(count: int) -> str:
 def needs_memory(what: str, device: torch.device, size: int = 0) -> Iterator[None]:
     """Refuses at once if `size` bytes are not free, and names `what` if memory runs out inside."""
     if size and size > (free := free_memory(device)):
-        raise DeviceError(
-            f"not enough memory on {device} for {what}: "
-            f"{format_bytes(size)} needed, {format_bytes(free)} free"
-        )
+        raise shortage(what, f"{format_bytes(size)} needed, {format_bytes(free)} free", str(device))
     try:
-        yield
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        raise DeviceError(f"not enough memory on {device} for {what}") from error
+        with needs_host_memory(what):
+            yield
+    except torch.OutOfMemoryError as error:
+        raise shortage(what, device=str(device)) from error
+
+
+def start_torch_threads() -> None:
+    """Call it while there is room: OpenMP ends the process if it cannot start a thread."""
+    size = _STACK_BYTES * torch.get_num_threads()
+    with needs_memory("torch's threads", torch.device("cpu"), size):
+        torch.ones(2**16, device="cpu")  # Enough for torch to share the work.

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from warploom.models.checkpoints.checkpoint import StoredTensor
 from warploom.runtime.checks import FP8
+from warploom.runtime.device import start_torch_threads
 from warploom.runtime.errors import CheckpointError
+from warploom.runtime.memory import needs_host_memory, ulimits
 
 _SAFETENSORS_FLOATS = {
     "BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64,
@@ -23,21 +25,25 @@ _BYTES_WORTH_MAPPING = 2**24
 
 
 def list_tensors(path: Path) -> dict[str, StoredTensor]:
-    return _list_safetensors(path) if path.suffix == ".safetensors" else _list_state_dict(path)
+    if ulimits():
+        start_torch_threads()
+    with needs_host_memory(str(path)):
+        return _list_safetensors(path) if path.suffix == ".safetensors" else _list_state_dict(path)
 
 
 def _list_safetensors(path: Path) -> dict[str, StoredTensor]:
     """A large tensor is mapped, each anew: one lasting mapping would keep the whole file resident.
 
     Small ones are read through one handle. Opening a file parses its header, which takes
-    milliseconds if it lists thousands of experts' matrices.
+    milliseconds if it lists thousands of experts' matrices. So are all under a ulimit, against
+    which a mapping counts with the size of the whole file.
     """
 
     def mapped(name: str) -> Tensor:
         with safe_open(path, "pt") as file:
             return file.get_tensor(name)
 
-    tensors = {}
+    tensors, may_map = {}, not ulimits()
     try:
         file = safe_open(path, "pt", backend="pread")
         for name in file.keys():  # noqa: SIM118
@@ -46,7 +52,7 @@ def _list_safetensors(path: Path) -> dict[str, StoredTensor]:
                 raise _not_a_float(path, name, header.get_dtype())
             shape = tuple(header.get_shape())
             is_large = math.prod(shape) * dtype.itemsize >= _BYTES_WORTH_MAPPING
-            read = functools.partial(mapped if is_large else file.get_tensor, name)
+            read = functools.partial(mapped if is_large and may_map else file.get_tensor, name)
             tensors[name] = StoredTensor(shape, dtype, read, functools.partial(mapped, name))
     except SafetensorError as error:
         raise CheckpointError(f"{path} is truncated or damaged: {error}") from error
