@@ -6,7 +6,7 @@
 
 import functools
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from llvmlite import ir
@@ -15,15 +15,28 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from warploom.runtime.checks import FP8
+from warploom.runtime.cpu.compiler import converts_float16
 
 F32 = ir.FloatType()
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 
-# FP8 has 3 of float32's 23 fraction bits, and an exponent bias of 7 where float32 has 127.
-_FP8_DROPPED_BITS = 20
-_FP8_REBIAS = (127 - 7) << 3
-_FP8_FIRST_NORMAL, _FP8_LARGEST, _FP8_NAN = 0x08, 0x7E, 0x7F
-_FP8_SUBNORMAL_STEP = 2.0**-9
+
+class _Format(NamedTuple):
+    """A float narrower than float32, which has 23 fraction bits and an exponent bias of 127."""
+
+    stored: ir.IntType
+    fraction_bits: int
+    bias: int
+    overflow: int  # The code of all that is too large.
+    nan: int
+
+    @property
+    def subnormal_step(self) -> float:
+        return 2.0 ** (1 - self.bias - self.fraction_bits)
+
+
+_E4M3 = _Format(I8, fraction_bits=3, bias=7, overflow=0x7E, nan=0x7F)
+_HALF = _Format(I16, fraction_bits=10, bias=15, overflow=0x7C00, nan=0x7E00)
 
 
 class Pointer(types.Type):
@@ -66,6 +79,8 @@ def widen(builder: ir.IRBuilder, stored: ir.Value, dtype: torch.dtype) -> ir.Val
         bits = builder.zext(stored, _like(stored, I32))
         return builder.bitcast(builder.shl(bits, _constant(bits, 16)), _like(stored, F32))
     if dtype == torch.float16:
+        if not converts_float16():
+            return _widen_half(builder, stored)
         half = builder.bitcast(stored, _like(stored, ir.HalfType()))
         return builder.fpext(half, _like(stored, F32))
     if dtype == FP8:
@@ -86,11 +101,29 @@ def narrow(builder: ir.IRBuilder, value: ir.Value, dtype: torch.dtype) -> ir.Val
         rounded = builder.select(is_nan, _constant(bits, 0x7FC00000), rounded)
         return builder.trunc(builder.lshr(rounded, _constant(bits, 16)), _like(value, I16))
     if dtype == torch.float16:
+        if not converts_float16():
+            return _round_to(builder, value, _HALF)
         half = builder.fptrunc(value, _like(value, ir.HalfType()))
         return builder.bitcast(half, _like(value, I16))
     if dtype == FP8:
-        return _narrow_fp8(builder, value)
+        return _round_to(builder, value, _E4M3)
     return value if dtype == torch.float32 else builder.trunc(value, ir.IntType(8 * dtype.itemsize))
+
+
+def _widen_half(builder: ir.IRBuilder, stored: ir.Value) -> ir.Value:
+    """No float32 on the way is subnormal: those are slow, and a thread may flush them to 0."""
+    bits, floats = builder.zext(stored, _like(stored, I32)), _like(stored, F32)
+    word = functools.partial(_constant, bits)
+    size = builder.and_(bits, word(0x7FFF))
+    is_finite = builder.icmp_signed("<", size, word(_HALF.overflow))
+    rebias = builder.select(is_finite, word((127 - _HALF.bias) << 23), word((0xFF - 0x1F) << 23))
+    normal = builder.add(builder.shl(size, word(23 - _HALF.fraction_bits)), rebias)
+    steps = builder.sitofp(size, floats)
+    subnormal = builder.fmul(steps, _constant(steps, _HALF.subnormal_step))
+    is_subnormal = builder.icmp_signed("<", size, word(1 << _HALF.fraction_bits))
+    code = builder.select(is_subnormal, builder.bitcast(subnormal, bits.type), normal)
+    sign = builder.shl(builder.xor(bits, size), word(16))
+    return builder.bitcast(builder.or_(code, sign), floats)
 
 
 def _widen_fp8(builder: ir.IRBuilder, stored: ir.Value) -> ir.Value:
@@ -99,29 +132,30 @@ def _widen_fp8(builder: ir.IRBuilder, stored: ir.Value) -> ir.Value:
     half = functools.partial(_constant, bits)
     bits = builder.shl(bits, half(7))
     # Only NaN's code carries into the exponent's top bit, and so becomes NaN again.
-    carry = builder.add(builder.and_(bits, half(_FP8_NAN << 7)), half(1 << 7))
+    carry = builder.add(builder.and_(bits, half(_E4M3.nan << 7)), half(1 << 7))
     bits = builder.or_(builder.and_(bits, half(0xBFFF)), builder.and_(carry, half(0x4000)))
     value = widen(builder, bits, torch.float16)
     return builder.fmul(value, _constant(value, 256))
 
 
-def _narrow_fp8(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+def _round_to(builder: ir.IRBuilder, value: ir.Value, to: _Format) -> ir.Value:
+    dropped, first_normal = 23 - to.fraction_bits, 1 << to.fraction_bits
     bits = builder.bitcast(value, _like(value, I32))
     word = functools.partial(_constant, bits)
     size = builder.and_(bits, word(0x7FFFFFFF))
-    odd = builder.and_(builder.lshr(size, word(_FP8_DROPPED_BITS)), word(1))
-    rounded = builder.add(size, builder.add(odd, word(2 ** (_FP8_DROPPED_BITS - 1) - 1)))
-    normal = builder.sub(builder.lshr(rounded, word(_FP8_DROPPED_BITS)), word(_FP8_REBIAS))
+    odd = builder.and_(builder.lshr(size, word(dropped)), word(1))
+    rounded = builder.add(size, builder.add(odd, word(2 ** (dropped - 1) - 1)))
+    normal = builder.sub(builder.lshr(rounded, word(dropped)), word((127 - to.bias) * first_normal))
     # The last bit of this sum is worth one subnormal step, so the addition does the rounding.
-    rounder = _constant(value, _FP8_SUBNORMAL_STEP * 2**23)
+    rounder = _constant(value, to.subnormal_step * 2**23)
     subnormal = builder.bitcast(builder.fadd(builder.bitcast(size, value.type), rounder), bits.type)
-    is_subnormal = builder.icmp_signed("<", normal, word(_FP8_FIRST_NORMAL))
-    code = builder.select(is_subnormal, builder.and_(subnormal, word(0xF)), normal)
-    overflows = builder.icmp_signed(">", code, word(_FP8_LARGEST))
-    code = builder.select(overflows, word(_FP8_LARGEST), code)
-    code = builder.select(builder.fcmp_unordered("uno", value, value), word(_FP8_NAN), code)
-    sign = builder.lshr(builder.xor(bits, size), word(24))
-    return builder.trunc(builder.or_(code, sign), _like(value, I8))
+    is_subnormal = builder.icmp_signed("<", normal, word(first_normal))
+    code = builder.select(is_subnormal, builder.and_(subnormal, word(2 * first_normal - 1)), normal)
+    overflows = builder.icmp_signed(">", code, word(to.overflow))
+    code = builder.select(overflows, word(to.overflow), code)
+    code = builder.select(builder.fcmp_unordered("uno", value, value), word(to.nan), code)
+    sign = builder.lshr(builder.xor(bits, size), word(32 - to.stored.width))
+    return builder.trunc(builder.or_(code, sign), _like(value, to.stored))
 
 
 def load_as(builder: ir.IRBuilder, base: ir.Value, at: ir.Value, kind: ir.Type) -> ir.Value:

@@ -28,6 +28,7 @@ from numba import types
 from warploom.runtime.cpu import atomics
 from warploom.runtime.cpu.compiler import compile_native, cpu_function
 from warploom.runtime.cpu.pointer import Pointer
+from warploom.runtime.memory import needs_host_memory
 
 _LENGTH, _KERNEL, _UNITS, _GRAIN, HEADER_WORDS = range(5)
 
@@ -175,7 +176,8 @@ class _Team:
         seat = (self._address, len(self._helpers) + 1)
         helper = threading.Thread(None, _native(_help, 1, 1), "warploom", seat, daemon=True)
         self._helpers.append(helper)  # Before it starts, so that Ctrl-C cannot fill a seat twice.
-        helper.start()
+        with needs_host_memory("a thread of the CPU kernels"):
+            helper.start()
 
     def close(self) -> None:
         """Stops the helpers, which must not outlive the board and the code that they run."""
