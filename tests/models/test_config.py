@@ -1,8 +1,10 @@
 """config.json: every spelling gives the same model, and what the decoder lacks is refused."""
 
 import json
+import math
 
 import pytest
+import torch
 
 import warploom
 from tests.models.harness import (
@@ -13,11 +15,16 @@ from tests.models.harness import (
     edit_config,
     greedy,
 )
-from tests.models.tiny import save_tiny
+from tests.models.tiny import FAMILY_SETTINGS, SETTINGS, save_tiny
+from warploom.models.checkpoints.families import FAMILIES, decoder_config
+from warploom.models.config import Rope
 
 PLAIN = {"rope_type": "default", "rope_theta": 500.0}
 LINEAR = {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0}
 OLD_STYLE = {"rope_parameters": ABSENT, "rope_theta": 500.0}
+YARN = LINEAR | {"rope_type": "yarn"}
+LLAMA3 = LINEAR | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+ORIGINAL = "original_max_position_embeddings"
 
 
 @pytest.mark.parametrize(
@@ -56,6 +63,13 @@ def test_files_saved_on_windows(encoding, newline, tmp_path):
         ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
         ({"architectures": ["LlamaForCausalLMEagle3"]}, "LlamaForCausalLMEagle3"),
         ({"auto_map": {"AutoModelForCausalLM": "custom.Model"}}, "auto_map"),
+        ({"auto_map": 5}, "auto_map = 5"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
+        ({"num_hidden_layers": 10**6}, "num_hidden_layers = 1000000 .* to 1,024"),
+        ({"model_type": "qwen2", "architectures": None, "head_dim": 16.0}, "head_dim = 16.0"),
+        ({"rope_parameters": YARN | {"beta_fast": "32"}}, "beta_fast = '32'"),
+        ({"rope_parameters": YARN | {"attention_factor": math.nan}}, "attention_factor = nan"),
+        ({"rope_parameters": LINEAR | {"rope_theta": 1e-37, "factor": 1e-37}}, "finite angles"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config.*'gptq'"),
         ({"residual_multiplier": 0.5}, "residual_multiplier"),
         ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
@@ -94,6 +108,64 @@ def test_refused_by_name(settings, named, tmp_path):
     save_tiny(tmp_path)
     edit_config(tmp_path, **settings)
     assert_refused(tmp_path, f"config.json: .*{named}")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("value", [-1, 2.5, math.nan, "x" * 9999, [[]], 10**400], ids=type)
+def test_a_setting_of_any_value_is_refused_by_name_and_briefly(family, value):
+    settings = SETTINGS | FAMILY_SETTINGS.get(family, {}) | {"model_type": family}
+    names = {*settings, "auto_map", "head_dim", "sliding_window", "layer_types", "rope_theta"}
+    names -= {"bos_token_id", "eos_token_id"}  # Not read here.
+    if value == 2.5:
+        names -= {name for name in names if name.endswith(("multiplier", "scaling", "theta"))}
+    if value == 10**400:
+        names.remove("max_position_embeddings")
+    if family in ("qwen2", "qwen3", "qwen3_moe"):
+        settings |= {"use_sliding_window": True}
+    for name in sorted(names):
+        with pytest.raises(warploom.CheckpointError, match=name) as caught:
+            decoder_config(settings | {name: value})
+        assert len(str(caught.value)) < 500
+
+
+def test_a_classifiers_labels_are_not_read(tmp_path):
+    model = save_tiny(tmp_path)
+    edit_config(tmp_path, num_labels=10**6, id2label=5)
+    assert_same_logits(tmp_path, model)
+
+
+@pytest.mark.parametrize(
+    ("stated", "rope", "context"),
+    [
+        (64, LINEAR | {"factor": 4.0}, 256),
+        (64, LINEAR | {"factor": 4.0, ORIGINAL: 64}, 256),
+        (256, LINEAR | {"factor": 4.0, ORIGINAL: 64}, 256),
+        (64, YARN | {"factor": 4.0}, 256),
+        (256, YARN | {"factor": 4.0, ORIGINAL: 64}, 256),
+        (128, LLAMA3 | {"factor": 4.0, ORIGINAL: 64}, 128),
+    ],
+)
+def test_the_context_of_a_scaled_rope(stated, rope, context, tmp_path):
+    model = save_tiny(tmp_path, max_position_embeddings=stated, rope_parameters=dict(rope))
+    assert warploom.LLM(tmp_path, "cpu", max_context=context).max_context == context
+    assert_same_logits(tmp_path, model, ids=(IDS * 3)[:context])
+    with pytest.raises(warploom.InputError, match=f"at most the model's {context} tokens"):
+        warploom.LLM(tmp_path, "cpu", max_context=context + 1)
+
+
+def test_a_long_table_of_rotations():
+    rope = Rope((1.0, 0.001), gain=0.5)
+    angles = torch.arange(9000).double()[:, None] * torch.tensor(rope.frequencies, dtype=float)
+    expected = 0.5 * torch.cat([angles.cos(), angles.sin()], 1)
+    torch.testing.assert_close(rope.table(9000), expected.float(), atol=1e-7, rtol=0)
+
+
+def test_a_huge_context_is_cut_by_default_and_refused_if_asked_for(tmp_path):
+    save_tiny(tmp_path, head_dim=2)
+    edit_config(tmp_path, max_position_embeddings=10**30)
+    assert warploom.LLM(tmp_path, "cpu").max_context == 2**20
+    with pytest.raises(warploom.DeviceError, match=r"KV cache .*max_context.* needed"):
+        warploom.LLM(tmp_path, "cpu", max_context=10**15)
 
 
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json"])

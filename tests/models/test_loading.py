@@ -50,6 +50,13 @@ def test_a_config_for_other_weights(settings, message, tmp_path):
     assert_refused(tmp_path, message)
 
 
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_more_experts_than_tensors_are_refused_before_they_are_named(family, tmp_path):
+    save_tiny(tmp_path, family)
+    edit_config(tmp_path, num_experts=ABSENT, num_local_experts=10**6)
+    assert_refused(tmp_path, "too few for its config's 1,000,000 experts in each of 2 layers")
+
+
 def test_stored_rope_frequencies_are_ignored(tmp_path):
     model = save_tiny(tmp_path)
     edit_tensors(tmp_path, {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)})

@@ -9,6 +9,7 @@ from warploom.models.checkpoints.checkpoint import Checkpoint
 from warploom.models.config import Experts
 from warploom.ops.grouped_gemm.weights import INT4, INT8, PACK
 from warploom.runtime.checks import FP8
+from warploom.runtime.errors import CheckpointError
 
 Shape = tuple[int, ...]
 
@@ -121,6 +122,12 @@ def _layer(checkpoint: Checkpoint, layer: int) -> dict[str, Stack]:
 
 def _mixture(checkpoint: Checkpoint, layer: int, experts: Experts) -> dict[str, Stack]:
     count, inner, width = experts.count, experts.width, checkpoint.config.width
+    # Only the files' own size bounds the work of naming every expert's tensors.
+    if "expert_down" in checkpoint.names and count * len(experts.layers) > len(checkpoint.tensors):
+        raise CheckpointError(
+            f"{checkpoint.source} holds {len(checkpoint.tensors):,} tensors, too few for its "
+            f"config's {count:,} experts in each of {len(experts.layers):,} layers"
+        )
 
     def matrices(role: str, halves: list[str], rows: int, columns: int) -> Stack:
         shape = (count, len(halves) * rows, columns)

@@ -7,13 +7,18 @@ that would change the model, and that the decoder does not do, is refused by nam
 import copy
 import dataclasses
 import math
+import reprlib
+import textwrap
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple
+
+import torch
 
 from warploom.models.checkpoints import names
 from warploom.models.config import DecoderConfig, Experts, Rope
 from warploom.runtime.checks import MAX_HEAD_DIM
 from warploom.runtime.errors import CheckpointError
+from warploom.runtime.memory import needs_host_memory
 
 Fields = dict[str, Any]
 
@@ -38,7 +43,7 @@ def _qwen3(config: Any) -> Fields:
 
 
 def _qwen3_moe(config: Any) -> Fields:
-    _check_numbers(config, "decoder_sparse_step", "moe_intermediate_size")
+    _check_sizes(config, "decoder_sparse_step", "moe_intermediate_size")
     step, dense = config.decoder_sparse_step, config.mlp_only_layers
     layers = set(range(step - 1, config.num_hidden_layers, step)) - set(dense)
     if config.num_experts == 0:
@@ -58,7 +63,8 @@ def _granite_multipliers(config: Any) -> Fields:
     The decoder holds that stream divided by r. Blocks then add in as they are, and the norms that
     read the stream give the same, with their epsilon divided by r squared.
     """
-    _check_numbers(config, *_MULTIPLIERS)
+    for name in _MULTIPLIERS:
+        _check_number(name, getattr(config, name))
     if (positions := getattr(config, "position_embedding_type", None)) not in (None, "rope"):
         raise _unsupported("position_embedding_type", positions, "rope")
     return {
@@ -76,7 +82,7 @@ def _granite(config: Any) -> Fields:
 def _granite_moe(config: Any) -> Fields:
     shared = getattr(config, "shared_intermediate_size", 0)
     if shared:
-        _check_numbers(config, "shared_intermediate_size")
+        _check_sizes(config, "shared_intermediate_size")
     fields = _attention_bias(config) | _granite_multipliers(config) | {"mlp_width": shared}
     return fields | _mixtral(config, shared=bool(shared))
 
@@ -96,6 +102,11 @@ FAMILIES = {
 }
 
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_ROPE_NUMBERS = (
+    "rope_theta", "factor", "attention_factor", "low_freq_factor", "high_freq_factor",
+    "original_max_position_embeddings",
+)  # fmt: skip
+_YARN_NUMBERS = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")  # 0 asks for the default.
 
 _MULTIPLIERS = (
     "attention_multiplier", "embedding_multiplier", "logits_scaling", "residual_multiplier",
@@ -106,9 +117,9 @@ _MULTIPLIERS = (
 _FOREIGN_SETTINGS = (
     "alibi", "attention_chunk_size", "attn_logit_softcapping", "clip_qkv",
     "dual_chunk_attention_config", "final_logit_softcapping", "logit_scale", "n_shared_experts",
-    "no_rope_layers", "num_experts", "num_local_experts", "query_pre_attn_scalar",
-    "rope_interleaved", "shared_expert_intermediate_size", "shared_intermediate_size",
-    "use_bidirectional_attention", *_MULTIPLIERS,
+    "no_rope_layers", "num_experts", "num_local_experts", "per_layer_config",
+    "query_pre_attn_scalar", "rope_interleaved", "shared_expert_intermediate_size",
+    "shared_intermediate_size", "use_bidirectional_attention", *_MULTIPLIERS,
 )  # fmt: skip
 
 # What a `quantization_config` must say. None stands for a setting that is left out.
@@ -118,31 +129,47 @@ _BLOCKWISE_FP8: dict[str, tuple] = {
     "expert_dtype": ("fp8", None),
 }  # fmt: skip
 
-_SIZES = (
-    "vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers",
-    "num_key_value_heads", "max_position_embeddings",
-)  # fmt: skip
+# The most that each size may be. Kernels count in int32, and transformers builds lists of layers.
+_INT32, _FLOAT32 = 2**31 - 1, torch.finfo(torch.float32)
+_SIZES = {
+    "vocab_size": _INT32, "hidden_size": _INT32, "intermediate_size": _INT32,
+    "num_attention_heads": _INT32, "num_key_value_heads": _INT32, "num_hidden_layers": 1024,
+    "head_dim": MAX_HEAD_DIM, "max_position_embeddings": math.inf,
+}  # fmt: skip
+
+# They describe a classifier, and transformers would make up a name for each label.
+_UNREAD_SETTINGS = ("id2label", "label2id", "num_labels")
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring, _BRIEF.maxdict, _BRIEF.maxlevel = 80, 8, 2
 
 
+@needs_host_memory("reading the config")
 def decoder_config(settings: dict[str, Any]) -> DecoderConfig:
     """`settings` is the content of config.json."""
     from transformers import AutoConfig
 
     family = _family(settings)
     _check_features(settings)
-    _check_positive(settings, *_SIZES, "rms_norm_eps")  # transformers divides by some of them.
+    _check_positive(settings, "rms_norm_eps", "rope_theta", "original_max_position_embeddings")
+    for name, most in _SIZES.items():  # Before transformers divides by them, or counts up to them.
+        if settings.get(name) is not None:
+            _check_size(name, settings[name], most)
     try:
-        config = AutoConfig.for_model(**copy.deepcopy(settings))
-        head_dim = getattr(config, "head_dim", None) or (
-            config.hidden_size // config.num_attention_heads
-        )
-        _check_shape(config, head_dim)
+        read = {name: value for name, value in settings.items() if name not in _UNREAD_SETTINGS}
+        config = AutoConfig.for_model(**copy.deepcopy(read))
         _check_theta_was_kept(settings, config)
-        rope, context = _rope(config, head_dim)
+        return _translate(config, family)
     except CheckpointError:
         raise
     except Exception as error:  # transformers' validation raises errors of many types.
-        raise CheckpointError(f"invalid setting: {' '.join(str(error).split())}") from error
+        cause = textwrap.shorten(str(error)[:1000], 400)
+        raise CheckpointError(f"invalid setting: {cause}") from error
+
+
+def _translate(config: Any, family: Family) -> DecoderConfig:
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    _check_shape(config, head_dim)
     plain = DecoderConfig(
         vocabulary=config.vocab_size,
         width=config.hidden_size,
@@ -151,8 +178,8 @@ def decoder_config(settings: dict[str, Any]) -> DecoderConfig:
         kv_heads=config.num_key_value_heads,
         head_dim=head_dim,
         windows=_windows(config, family),
-        context=context,
-        rope=rope,
+        rope=_rope(config, head_dim),
+        context=_context(config),
         norm_eps=config.rms_norm_eps,
         tied_head=config.tie_word_embeddings,
     )
@@ -174,7 +201,7 @@ def is_blockwise_fp8(settings: dict[str, Any]) -> bool:
 
 def _unsupported(name: str, value: object, supported: object = None) -> CheckpointError:
     hint = "" if supported is None else f" (supported: {supported})"
-    return CheckpointError(f"{name} = {value!r} is not supported{hint}")
+    return CheckpointError(f"{name} = {_BRIEF.repr(value)} is not supported{hint}")
 
 
 def _family(settings: dict[str, Any]) -> Family:
@@ -194,13 +221,17 @@ def _check_features(settings: dict[str, Any]) -> None:
     config_class = CONFIG_MAPPING[settings["model_type"]]
     aliases = config_class.attribute_map
     own = {field.name for field in dataclasses.fields(config_class)} | {*aliases, *aliases.values()}
-    if "AutoModelForCausalLM" in (settings.get("auto_map") or ()):
-        raise _unsupported("auto_map", settings["auto_map"], "models without code of their own")
+    code = settings.get("auto_map") or {}
+    if not isinstance(code, dict) or "AutoModelForCausalLM" in code:
+        raise _unsupported("auto_map", code, "models without code of their own")
     for name in _FOREIGN_SETTINGS:
         if settings.get(name) and name not in own:
             raise _unsupported(name, settings[name])
     if settings.get("is_causal") is False:
         raise _unsupported("is_causal", False)
+    kinds = settings.get("layer_types") or []
+    if not isinstance(kinds, list) or not all(isinstance(kind, str) for kind in kinds):
+        raise _unsupported("layer_types", kinds, "a list of names")
     for name in ("rope_scaling", "rope_parameters"):
         if isinstance(rope := settings.get(name), dict):
             kind = rope.get("rope_type", rope.get("type", "default"))
@@ -208,27 +239,37 @@ def _check_features(settings: dict[str, Any]) -> None:
                 raise _unsupported(f"{name}.rope_type", kind, ", ".join(_ROPE_TYPES))
             if any(isinstance(value, dict) for value in rope.values()):
                 raise _unsupported(name, rope, "one RoPE for all layers")
+            _check_positive(rope, *_ROPE_NUMBERS, *filter(rope.get, _YARN_NUMBERS))
+
+
+def _check_size(name: str, value: object, most: float = _INT32) -> None:
+    if type(value) is not int or not 1 <= value <= most:
+        bound = "" if most == math.inf else f" to {most:,}"
+        raise _unsupported(name, value, f"a whole number from 1{bound}")
+
+
+def _check_number(name: str, value: Any) -> None:
+    if type(value) not in (int, float) or not _FLOAT32.tiny <= value <= _FLOAT32.max:
+        raise _unsupported(name, value, "a number above 0, in float32's range")
 
 
 def _check_positive(settings: dict[str, Any], *names: str) -> None:
-    """Types, and settings that are left out, are for transformers to judge."""
+    """Settings that are left out are for transformers to judge."""
     for name in names:
-        if isinstance(value := settings.get(name), int | float) and not 0 < value < math.inf:
-            raise _unsupported(name, value, "more than 0")
+        if settings.get(name) is not None:
+            _check_number(name, settings[name])
 
 
-def _check_numbers(config: Any, *fields: str) -> None:
+def _check_sizes(config: Any, *fields: str) -> None:
     """For settings that transformers allows to be 0, negative or None."""
     for name in fields:
-        value = getattr(config, name)
-        if value is None or not 0 < value < math.inf:
-            raise _unsupported(name, value, "more than 0")
+        _check_size(name, getattr(config, name))
 
 
 def _experts(
     config: Any, width: int, renormalize: bool, layers: Iterable[int], shared: bool = False
 ) -> Experts:
-    _check_numbers(config, "num_local_experts", "num_experts_per_tok")
+    _check_sizes(config, "num_local_experts", "num_experts_per_tok")
     count, per_token = config.num_local_experts, config.num_experts_per_tok
     if per_token > count:
         raise _unsupported("num_experts_per_tok", per_token, f"up to the {count} experts")
@@ -255,34 +296,43 @@ def _check_shape(config: Any, head_dim: int) -> None:
         raise _unsupported("num_key_value_heads", config.num_key_value_heads, supported)
 
 
-def _rope(config: Any, head_dim: int) -> tuple[Rope, int]:
-    """The rotation, and the context that it is good for."""
+def _rope(config: Any, head_dim: int) -> Rope:
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    parameters, context = config.rope_parameters, config.max_position_embeddings
+    parameters = config.rope_parameters
     kind = parameters["rope_type"]
-    if not isinstance(parameters["rope_theta"], int | float):
-        raise _unsupported("rope_theta", parameters["rope_theta"], "a number")
-    _check_positive(parameters, "rope_theta", "factor", "original_max_position_embeddings")
+    _check_number("rope_theta", parameters["rope_theta"])
     if parameters.get("partial_rotary_factor", 1.0) != 1.0:
         raise _unsupported("partial_rotary_factor", parameters["partial_rotary_factor"], 1.0)
     if kind == "default":
         if "factor" in parameters and parameters["factor"] != 1:
             raise _unsupported("rope_scaling", parameters, "a factor with a rope_type")
-        return Rope.plain(parameters["rope_theta"], head_dim), context
-    if kind == "yarn" and parameters["factor"]:  # Qwen's configs keep the unscaled length.
-        scaled = parameters["factor"] * parameters["original_max_position_embeddings"]
-        context = max(context, int(scaled))
+        return Rope.plain(parameters["rope_theta"], head_dim)
     frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config)
-    return Rope(tuple(frequencies.tolist()), gain), context
+    if not (frequencies.isfinite().all() and math.isfinite(gain)):
+        raise _unsupported("rope_parameters", parameters, "settings that give finite angles")
+    return Rope(tuple(frequencies.tolist()), gain)
+
+
+def _context(config: Any) -> int:
+    """Linear scaling and YaRN stretch the length that a model was trained on by their factor.
+
+    `max_position_embeddings` is that length, unless the config states another. Llama 3's scaling
+    gives no length: Llama 3.2 has a factor of 32, and 16 times its original context.
+    """
+    parameters, context = config.rope_parameters, config.max_position_embeddings
+    name = "original_max_position_embeddings"
+    original = parameters.get(name) or getattr(config, name, None) or context
+    if parameters["rope_type"] in ("linear", "yarn") and parameters["factor"]:
+        return max(context, int(parameters["factor"] * original))
+    return context
 
 
 def _windows(config: Any, family: Family) -> tuple[int | None, ...]:
-    window = getattr(config, "sliding_window", None)
-    if window is not None and (family.windows == "none" or window < 1):
-        raise _unsupported(
-            "sliding_window", window, "1 or more, in Mistral, Mixtral and Qwen models"
-        )
+    if (window := getattr(config, "sliding_window", None)) is not None:
+        if family.windows == "none":
+            raise _unsupported("sliding_window", window, "in Mistral, Mixtral and Qwen models")
+        _check_size("sliding_window", window)
     kinds = getattr(config, "layer_types", None)
     if kinds is None:
         return (window,) * config.num_hidden_layers
