@@ -141,8 +141,15 @@ def test_an_emptied_last_layer_does_not_pass_for_a_shorter_model(tmp_path):
     assert_refused(tmp_path, "lacks .*blocks/1/")
 
 
+@pytest.mark.parametrize("name", ["model.pth", "export"])
+def test_the_released_widths_need_all_their_layers(name, tmp_path):
+    save_xingling(tmp_path / name, name == "export", width=1536, mlp_width=4096, layers=1)
+    assert_refused(tmp_path / name, r"lacks blocks\.1, and has 1 of the 16 layers")
+
+
 def test_only_an_export_is_held_to_the_released_vocabulary(monkeypatch, tmp_path):
-    monkeypatch.setattr(xingling, "_RELEASED_SHAPE", (2, 128, 192))
+    monkeypatch.setattr(xingling, "_RELEASED_WIDTHS", (128, 192))
+    monkeypatch.setattr(xingling, "_RELEASED_LAYERS", 2)
     save_xingling(tmp_path / "export", exported=True)
     assert_refused(tmp_path / "export", r"truncated.*\[151669, 128\]")
     assert_matches(tmp_path / "model.pth", save_xingling(tmp_path / "model.pth"))

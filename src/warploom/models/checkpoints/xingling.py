@@ -26,7 +26,7 @@ TOKENIZER = "Qwen/Qwen3-8B"
 
 _HEAD_DIM, _CONTEXT, _ROPE_THETA = 64, 768, 10000.0
 _NORM_EPS = 2.0**-23  # What it was trained with: torch's default in float32.
-_RELEASED_SHAPE, _RELEASED_VOCABULARY = (16, 1536, 4096), 151669  # Layers, width, MLP width.
+_RELEASED_WIDTHS, _RELEASED_LAYERS, _RELEASED_VOCABULARY = (1536, 4096), 16, 151669
 
 _NAMES = {
     "embedding": "embedding",
@@ -56,7 +56,7 @@ def open_export(folder: Path) -> Checkpoint:
         for file in [*folder.glob("*/**/weight.bin"), *folder.glob("*/**/bias.bin")]
     }
     config = _config(folder, {name: file.stat().st_size // 4 for name, file in files.items()})
-    if (config.layers, config.width, config.mlp_width) == _RELEASED_SHAPE:
+    if (config.layers, (config.width, config.mlp_width)) == (_RELEASED_LAYERS, _RELEASED_WIDTHS):
         # An embedding cut between two rows would otherwise pass for a smaller vocabulary.
         vocabulary = max(config.vocabulary, _RELEASED_VOCABULARY)
         config = dataclasses.replace(config, vocabulary=vocabulary)
@@ -112,7 +112,13 @@ def _config(source: Path, sizes: Mapping[str, int]) -> DecoderConfig:
     mlp_sizes = [size for name, size in sizes.items() if re.search(r"ffn\.\w+\.weight", name)]
     mlp_width = max(1, statistics.mode(mlp_sizes) // width)
     numbers = [re.match(r"blocks\.(\d+)\.", name) for name in sizes]
-    layers = len({int(number[1]) for number in numbers if number})
+    blocks = {int(number[1]) for number in numbers if number}
+    if (width, mlp_width) == _RELEASED_WIDTHS and (absent := {*range(_RELEASED_LAYERS)} - blocks):
+        raise _not_whole(
+            source,
+            f"blocks.{min(absent)}, and has {len(blocks)} of the {_RELEASED_LAYERS} layers "
+            f"that go with a width of {width} and an MLP of {mlp_width}",
+        )
     vocabulary = max(1, math.ceil(sizes["embedding.weight"] / width))
 
     frequencies = Rope.plain(_ROPE_THETA, _HEAD_DIM).frequencies
@@ -123,7 +129,7 @@ def _config(source: Path, sizes: Mapping[str, int]) -> DecoderConfig:
         q_heads=width // _HEAD_DIM,
         kv_heads=width // _HEAD_DIM,
         head_dim=_HEAD_DIM,
-        windows=(None,) * layers,
+        windows=(None,) * len(blocks),
         context=_CONTEXT,
         rope=Rope(tuple(-frequency for frequency in frequencies)),
         norm_eps=_NORM_EPS,
