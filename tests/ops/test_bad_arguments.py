@@ -143,3 +143,11 @@ def test_index_values_on_a_gpu_are_checked_on_request(monkeypatch):
     monkeypatch.setenv("WARPLOOM_CHECK", "1")
     with pytest.raises(warploom.InputError, match=r"^ids: expected values from 0 to 2, got 3"):
         warploom.embed(torch.tensor([3], device="cuda"), torch.zeros(3, 8, device="cuda"))
+
+
+def test_a_tensor_subclass_without_data_of_its_own():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    x = torch.ones(2, 8)
+    with pytest.raises(warploom.InputError, match=r"^weight: expected a plain tensor, got a Two"):
+        warploom.linear(x, TwoTensor(x, x))

@@ -252,7 +252,6 @@ def test_a_nan_reaches_only_its_neighbours(target, name):
     edges = with_hubs(20, 50, 40, 60)
     kwargs = inputs(target, edges, heads=1, head_dim=16, bias=BF16)
     upstream = upstream_for(target, kwargs)
-    clean = step(target, edges.mask(target), kwargs, upstream)
     (kwargs | {"upstream": upstream})[name][
         int(edges.index[int(name in "q upstream"), 0]), 0, 3
     ] = torch.nan
@@ -261,5 +260,5 @@ def test_a_nan_reaches_only_its_neighbours(target, name):
     actual = step(target, edges.mask(target), kwargs, upstream)
     for key, result in actual.items():
         assert_same(result.isnan().cpu(), expected[key].isnan())
-        assert_same(result[~result.isnan()], clean[key][~result.isnan()])
+        assert_close(result, expected[key])
     assert any(0 < result.isnan().sum() < result.numel() / 2 for result in actual.values())

@@ -28,6 +28,7 @@ from warploom.models.checkpoints.checkpoint import Checkpoint
 from warploom.models.loading import load_decoder, resolve_dtype
 from warploom.runtime.device import resolve_device
 from warploom.runtime.errors import InputError
+from warploom.runtime.memory import needs_host_memory
 
 Prompt = str | list[int]
 
@@ -54,6 +55,7 @@ class LLM:
         revision: A branch, tag or commit of a hub model, and of its own tokenizer.
     """
 
+    @needs_host_memory("loading the model")
     def __init__(
         self,
         model: str | os.PathLike[str] | Checkpoint,

@@ -70,6 +70,13 @@ def check_dtype_and_device(
         raise InputError(f"{name}: expected {expected}, got {tensor.dtype}")
     if device is not None and tensor.device != device:
         raise InputError(f"{name}: expected a tensor on {device}, got one on {tensor.device}")
+    if type(tensor) is not Tensor and is_wrapper(tensor):
+        raise InputError(f"{name}: expected a plain tensor, got a {type(tensor).__name__}")
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """A subclass, such as DTensor, that keeps its data in other tensors. Its own address is 0."""
+    return not torch.compiler.is_compiling() and hasattr(tensor, "__tensor_flatten__")
 
 
 def _fits(actual: Sequence[int], shape: Shape) -> bool:

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from warploom.runtime.errors import CheckpointError
+from warploom.runtime.memory import needs_host_memory
 
 _ADVICE = "Name another with `tokenizer`, or work with token ids."
 
 
+@needs_host_memory("the tokenizer")
 def load_tokenizer(name: str, revision: str | None = None) -> Any:
     """`name` is a folder or a hub name."""
     from transformers import AutoTokenizer

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from warploom.runtime import backends
-from warploom.runtime.checks import INDICES, check_dtype_and_device
+from warploom.runtime.checks import INDICES, check_dtype_and_device, is_wrapper
 from warploom.runtime.device import resolve_device
 from warploom.runtime.errors import InputError
 
@@ -170,6 +170,10 @@ def _as_indices(
     if not isinstance(indices, Tensor) or indices.layout != torch.strided:
         got = indices.layout if isinstance(indices, Tensor) else type(indices).__name__
         raise InputError(f"{name}: expected a dense tensor of indices, got {got}")
+    if is_wrapper(indices):  # As PyG's EdgeIndex is.
+        indices = torch.empty(indices.shape, dtype=indices.dtype, device=indices.device).copy_(
+            indices
+        )
     if indices.ndim == 0 or indices.shape[:-1] != leading:
         expected = ", ".join([*map(str, leading), "length"])
         raise InputError(f"{name}: expected shape [{expected}], got {list(indices.shape)}")

@@ -30,51 +30,102 @@ def _row_gradients(
     """Also fills `means`. The pieces of a cut window all write the same values there."""
     wait_for_inputs(NEXT_STARTS_EARLY=False)
 
-    head, row, first, end, part = tiles.find_piece(pieces, heads)
-    if end < 0:
+    if tiles.find_piece(pieces, heads, None)[3] < 0:
         return
-    is_row, at = row < nodes, row.to(tl.int64) * heads + head
+    if not tiles.is_finite(
+        _sum_rows(
+            pieces,
+            None,
+            q,
+            k,
+            v,
+            slots,
+            numbering,
+            bias,
+            dropout,
+            scale,
+            nodes,
+            heads,
+            out_grad,
+            logs,
+            means,
+            out,
+            q_grad,
+            parts,
+            bias_grad,
+            HEAD_DIM,
+            VALUE_DIM,
+            BLOCK_D,
+            BLOCK_DV,
+            BLOCK_N,
+        )
+    ):
+        for alone in tl.range(WINDOW_ROWS, disable_licm=True):
+            _sum_rows(
+                pieces,
+                alone,
+                q,
+                k,
+                v,
+                slots,
+                numbering,
+                bias,
+                dropout,
+                scale,
+                nodes,
+                heads,
+                out_grad,
+                logs,
+                means,
+                out,
+                q_grad,
+                parts,
+                bias_grad,
+                HEAD_DIM,
+                VALUE_DIM,
+                BLOCK_D,
+                BLOCK_DV,
+                16,
+            )
+
+
+@triton.jit
+def _sum_rows(
+    pieces: tl.tensor, alone: tl.tensor | None,
+    q: tl.tuple, k: tl.tuple, v: tl.tuple, slots: tl.tuple,
+    numbering: tl.tuple | None, bias: tl.tuple | None, dropout: tl.tuple | None, scale: float,
+    nodes: tl.tensor, heads: tl.tensor, out_grad: tl.tuple, logs: tl.tensor, means: tl.tensor,
+    out: tl.tuple, q_grad: tl.tensor, parts: tl.tensor, bias_grad: tl.tensor | None,
+    HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    head, row, first, end, part = tiles.find_piece(pieces, heads, alone)
+    is_row, at = tiles.own_rows(row, nodes, alone), row.to(tl.int64) * heads + head
     queries = tiles.load_rows(q, row, head, is_row, HEAD_DIM, BLOCK_D)
     upstream = tiles.load_rows(out_grad, row, head, is_row, VALUE_DIM, BLOCK_DV)
     mean = tl.sum(widen(upstream) * tiles.load_rows(out, row, head, is_row, VALUE_DIM, BLOCK_DV), 1)
     tl.store(means + at, mean, is_row)
     log = tl.load(logs + at, is_row, other=0.0)
-    active, left = tl.full([], tiles.ALL_ROWS, tl.int32), tl.full([], 0, tl.int32)
-    while active != 0:
-        sums, unit = _start_sums(BLOCK_D, queries.dtype)
-        for start in range(first, end, BLOCK_N):
-            _, is_slot, is_edge, keys, values = tiles.load_step(
-                slots,
-                start,
-                end,
-                active,
-                head,
-                k,
-                v,
-                HEAD_DIM,
-                VALUE_DIM,
-                BLOCK_D,
-                BLOCK_DV,
-                BLOCK_N,
-            )
-            if numbering is not None:
-                edge = tiles.number_edges(numbering, slots, start, is_slot, is_edge)
-
-            scores = tiles.dots(queries, keys) * (scale * LOG2_E)
-            if bias is not None:
-                scores += tiles.load_bias(bias, edge, head, is_edge)
-            grads = tiles.dots(upstream, values)
-            if dropout is not None:
-                grads *= tl.where(tiles.is_kept(dropout, edge, heads, head), dropout[2], 0.0)
-            grads = tl.where(is_edge, tl.exp2(scores - log[:, None]) * (grads - mean[:, None]), 0.0)
-            if bias_grad is not None:
-                store_narrow(bias_grad + edge * heads + head, grads, is_edge)
-            sums, unit = _accumulate(sums, unit, grads, keys)
-        is_stored = is_row & tiles.is_active(active)
-        tiles.store_rows(
-            sums * (unit * scale), q_grad, parts, part, row, is_stored, heads, head, HEAD_DIM
+    sums, unit = _start_sums(BLOCK_D, queries.dtype)
+    for start in range(first, end, BLOCK_N):
+        _, is_slot, is_edge, keys, values = tiles.load_step(
+            slots, start, end, alone, head, k, v, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, BLOCK_N
         )
-        active, left = tiles.next_rows(active, left, sums)
+        if numbering is not None:
+            edge = tiles.number_edges(numbering, slots, start, is_slot, is_edge)
+
+        scores = tiles.dots(queries, keys) * (scale * LOG2_E)
+        if bias is not None:
+            scores += tiles.load_bias(bias, edge, head, is_edge)
+        grads = tiles.dots(upstream, values)
+        if dropout is not None:
+            grads *= tl.where(tiles.is_kept(dropout, edge, heads, head), dropout[2], 0.0)
+        grads = tl.where(is_edge, tl.exp2(scores - log[:, None]) * (grads - mean[:, None]), 0.0)
+        if bias_grad is not None:
+            store_narrow(bias_grad + edge * heads + head, grads, is_edge)
+        sums, unit = _accumulate(sums, unit, grads, keys)
+    tiles.store_rows(sums * (unit * scale), q_grad, parts, part, row, is_row, heads, head, HEAD_DIM)
+    return sums
 
 
 @gpu_kernel(*_VARYING)
@@ -89,56 +140,116 @@ def _column_gradients(
     """Its tiles are transposed: 16 keys by a step's queries."""
     wait_for_inputs(NEXT_STARTS_EARLY=False)
 
-    head, column, first, end, part = tiles.find_piece(pieces, heads)
-    if end < 0:
+    if tiles.find_piece(pieces, heads, None)[3] < 0:
         return
-    is_column = column < nodes
-    keys = tiles.load_rows(k, column, head, is_column, HEAD_DIM, BLOCK_D)
-    values = tiles.load_rows(v, column, head, is_column, VALUE_DIM, BLOCK_DV)
-    active, left = tl.full([], tiles.ALL_ROWS, tl.int32), tl.full([], 0, tl.int32)
-    while active != 0:
-        k_sums, k_unit = _start_sums(BLOCK_D, keys.dtype)
-        v_sums, v_unit = _start_sums(BLOCK_DV, keys.dtype)
-        for start in range(first, end, BLOCK_N):
-            row, is_slot, is_edge, queries, upstream = tiles.load_step(
-                slots,
-                start,
-                end,
-                active,
-                head,
+    if not tiles.is_finite(
+        _sum_columns(
+            pieces,
+            None,
+            q,
+            k,
+            v,
+            slots,
+            numbering,
+            bias,
+            dropout,
+            scale,
+            nodes,
+            heads,
+            out_grad,
+            logs,
+            means,
+            k_grad,
+            k_parts,
+            v_grad,
+            v_parts,
+            HEAD_DIM,
+            VALUE_DIM,
+            BLOCK_D,
+            BLOCK_DV,
+            BLOCK_N,
+        )
+    ):
+        for alone in tl.range(WINDOW_ROWS, disable_licm=True):
+            _sum_columns(
+                pieces,
+                alone,
                 q,
+                k,
+                v,
+                slots,
+                numbering,
+                bias,
+                dropout,
+                scale,
+                nodes,
+                heads,
                 out_grad,
+                logs,
+                means,
+                k_grad,
+                k_parts,
+                v_grad,
+                v_parts,
                 HEAD_DIM,
                 VALUE_DIM,
                 BLOCK_D,
                 BLOCK_DV,
-                BLOCK_N,
+                16,
             )
-            at = row.to(tl.int64) * heads + head
-            log, mean = (
-                tl.load(logs + at, is_slot, other=0.0),
-                tl.load(means + at, is_slot, other=0.0),
-            )
-            if numbering is not None:
-                edge = tiles.number_edges(numbering, slots, start, is_slot, is_edge)
 
-            scores = tiles.dots(keys, queries) * (scale * LOG2_E)
-            if bias is not None:
-                scores += tiles.load_bias(bias, edge, head, is_edge)
-            weights = tl.where(is_edge, tl.exp2(scores - log[None, :]), 0.0)
-            kept, grads = weights, tiles.dots(values, upstream)
-            if dropout is not None:
-                factors = tl.where(tiles.is_kept(dropout, edge, heads, head), dropout[2], 0.0)
-                kept, grads = weights * factors, grads * factors
-            grads = tl.where(is_edge, weights * (grads - mean[None, :]), 0.0)
-            v_sums, v_unit = _accumulate(v_sums, v_unit, kept, upstream)
-            k_sums, k_unit = _accumulate(k_sums, k_unit, grads, queries)
-        k_sums, v_sums = k_sums * (k_unit * scale), v_sums * v_unit
-        is_stored = is_column & tiles.is_active(active)
-        tiles.store_rows(k_sums, k_grad, k_parts, part, column, is_stored, heads, head, HEAD_DIM)
-        tiles.store_rows(v_sums, v_grad, v_parts, part, column, is_stored, heads, head, VALUE_DIM)
-        probe = tl.sum(k_sums * 0, 1, keep_dims=True) + tl.sum(v_sums * 0, 1, keep_dims=True)
-        active, left = tiles.next_rows(active, left, probe)
+
+@triton.jit
+def _sum_columns(
+    pieces: tl.tensor, alone: tl.tensor | None,
+    q: tl.tuple, k: tl.tuple, v: tl.tuple, slots: tl.tuple,
+    numbering: tl.tuple | None, bias: tl.tuple | None, dropout: tl.tuple | None, scale: float,
+    nodes: tl.tensor, heads: tl.tensor, out_grad: tl.tuple, logs: tl.tensor, means: tl.tensor,
+    k_grad: tl.tensor, k_parts: tl.tensor, v_grad: tl.tensor, v_parts: tl.tensor,
+    HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    head, column, first, end, part = tiles.find_piece(pieces, heads, alone)
+    is_column = tiles.own_rows(column, nodes, alone)
+    keys = tiles.load_rows(k, column, head, is_column, HEAD_DIM, BLOCK_D)
+    values = tiles.load_rows(v, column, head, is_column, VALUE_DIM, BLOCK_DV)
+    k_sums, k_unit = _start_sums(BLOCK_D, keys.dtype)
+    v_sums, v_unit = _start_sums(BLOCK_DV, keys.dtype)
+    for start in range(first, end, BLOCK_N):
+        row, is_slot, is_edge, queries, upstream = tiles.load_step(
+            slots,
+            start,
+            end,
+            alone,
+            head,
+            q,
+            out_grad,
+            HEAD_DIM,
+            VALUE_DIM,
+            BLOCK_D,
+            BLOCK_DV,
+            BLOCK_N,
+        )
+        at = row.to(tl.int64) * heads + head
+        log, mean = tl.load(logs + at, is_slot, other=0.0), tl.load(means + at, is_slot, other=0.0)
+        if numbering is not None:
+            edge = tiles.number_edges(numbering, slots, start, is_slot, is_edge)
+
+        scores = tiles.dots(keys, queries) * (scale * LOG2_E)
+        if bias is not None:
+            scores += tiles.load_bias(bias, edge, head, is_edge)
+        weights = tl.where(is_edge, tl.exp2(scores - log[None, :]), 0.0)
+        kept, grads = weights, tiles.dots(values, upstream)
+        if dropout is not None:
+            factors = tl.where(tiles.is_kept(dropout, edge, heads, head), dropout[2], 0.0)
+            kept, grads = weights * factors, grads * factors
+        grads = tl.where(is_edge, weights * (grads - mean[None, :]), 0.0)
+        v_sums, v_unit = _accumulate(v_sums, v_unit, kept, upstream)
+        k_sums, k_unit = _accumulate(k_sums, k_unit, grads, queries)
+    k_sums, v_sums = k_sums * (k_unit * scale), v_sums * v_unit
+    tiles.store_rows(k_sums, k_grad, k_parts, part, column, is_column, heads, head, HEAD_DIM)
+    tiles.store_rows(v_sums, v_grad, v_parts, part, column, is_column, heads, head, VALUE_DIM)
+    return tl.sum(k_sums * 0, 1) + tl.sum(v_sums * 0, 1)
 
 
 @triton.jit

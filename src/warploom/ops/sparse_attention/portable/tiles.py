@@ -3,9 +3,8 @@
 An input comes as `(pointer, node stride, head stride)`. Outputs and scratch are contiguous.
 `slots` is `(columns, bits)`.
 
-A product over a tile multiplies by 0 where there is no edge, and 0 x NaN is NaN. So a kernel first
-computes all rows of its window, and then again, each alone, those whose sums are not finite.
-`active` has a bit for each row that is being computed.
+A product over a tile multiplies by 0 where there is no edge, and 0 x NaN is NaN. So if a window's
+sums are not finite, a kernel computes each row again, `alone`: it gathers only that row's slots.
 """
 
 import triton
@@ -16,17 +15,20 @@ from warploom.ops.sparse_attention.portable.building import PIECE_FIELDS, WINDOW
 from warploom.primitives.gpu.arithmetic import LOG2_E, dot, load_wide, narrow, store_narrow, widen
 from warploom.primitives.gpu.splitmix import GOLDEN, mix
 
-ALL_ROWS = tl.constexpr(2**WINDOW_ROWS.value - 1)
 _DROPOUT_BITS = tl.constexpr(call.DROPOUT_BITS)
 
 
 @triton.jit
-def find_piece(pieces: tl.tensor, heads: tl.tensor) -> tl.tuple:
+def find_piece(pieces: tl.tensor, heads: tl.tensor, alone: tl.tensor | None) -> tl.tuple:
     """This program's head, its window's nodes, its first slot, its slots' end and its part.
 
     The end of an unused entry is -1.
     """
     entry = pieces + tl.program_id(0) // heads * PIECE_FIELDS
+    if alone is not None:
+        # Adds 0. If the compiler saw the same entry, the first pass would keep its addresses in
+        # registers for this rare one, and spill.
+        entry += alone // WINDOW_ROWS
     node = tl.load(entry) * WINDOW_ROWS + tl.arange(0, WINDOW_ROWS)
     head = (tl.program_id(0) % heads).to(tl.int64)
     return head, node, tl.load(entry + 1), ~tl.load(entry + 2), tl.load(entry + 3)
@@ -34,31 +36,35 @@ def find_piece(pieces: tl.tensor, heads: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def load_step(
-    slots: tl.tuple, start: tl.tensor, end: tl.tensor, active: tl.tensor, head: tl.tensor,
+    slots: tl.tuple, start: tl.tensor, end: tl.tensor, alone: tl.tensor | None, head: tl.tensor,
     a: tl.tuple, b: tl.tuple, A_DIM: tl.constexpr, B_DIM: tl.constexpr, BLOCK_A: tl.constexpr,
     BLOCK_B: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Each slot's node, whether it is used, the tile's edges, and the nodes' rows of a and b."""
+    """Each slot's node, whether it is there, the tile's edges, and the nodes' rows of a and b."""
     slot = start + tl.arange(0, BLOCK_N)
-    node = tl.load(slots[0] + slot, slot < end, other=0)
-    rows = tl.load(slots[1] + slot, slot < end, other=0) & active
-    is_slot = rows != 0
+    is_slot = slot < end
+    node = tl.load(slots[0] + slot, is_slot, other=0)
+    rows = tl.load(slots[1] + slot, is_slot, other=0)
+    if alone is not None:
+        rows &= 1 << alone
+        is_slot = rows != 0
     is_edge = rows[None, :] & (1 << tl.arange(0, WINDOW_ROWS)[:, None]) != 0
     a_rows = load_rows(a, node, head, is_slot, A_DIM, BLOCK_A)
     return node, is_slot, is_edge, a_rows, load_rows(b, node, head, is_slot, B_DIM, BLOCK_B)
 
 
 @triton.jit
-def is_active(active: tl.tensor) -> tl.tensor:
-    return active & (1 << tl.arange(0, WINDOW_ROWS)) != 0
+def own_rows(node: tl.tensor, nodes: tl.tensor, alone: tl.tensor | None) -> tl.tensor:
+    """Which of a window's rows are being computed."""
+    if alone is None:
+        return node < nodes
+    else:
+        return (node < nodes) & (tl.arange(0, WINDOW_ROWS) == alone)
 
 
 @triton.jit
-def next_rows(active: tl.tensor, left: tl.tensor, sums: tl.tensor) -> tl.tuple:
-    """The row to compute again, or 0 for none, and those that are then left."""
-    if active == ALL_ROWS:
-        left = tl.sum(tl.where(tl.sum(sums * 0, 1) == 0, 0, 1 << tl.arange(0, WINDOW_ROWS)), 0)
-    return left & -left, left & (left - 1)
+def is_finite(sums: tl.tensor) -> tl.tensor:
+    return tl.sum(sums * 0) == 0
 
 
 @triton.jit
