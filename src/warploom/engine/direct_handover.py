@@ -13,7 +13,7 @@ from torch import Tensor
 from warploom.engine import handover
 from warploom.engine.step import Inputs, Step
 from warploom.ops.sample import NO_TOKEN
-from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 _NO_TOKEN, _BLOCK = tl.constexpr(NO_TOKEN), tl.constexpr(256)
@@ -73,7 +73,7 @@ def _read_words(
     at = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)
     # No kernel writes these, so their long way overlaps the end of the step before.
     given = tl.load(host + at + tl.where(at < fed, sources, 0), at < count, volatile=True)
-    wait_for_inputs(NEXT_STARTS_EARLY=False)
+    pdl_sync(LAUNCH_EARLY=False)
     token = tl.maximum(tl.load(drawn + given, at < fed), 0)
     tl.store(words + at, tl.where(at < fed, token, given), at < count)
 
@@ -85,7 +85,7 @@ def _write_tokens(
 ) -> None:  # fmt: skip
     """Rows without a penalty share one line of `seen`, which changes nothing for them."""
     row = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
-    wait_for_inputs()
+    pdl_sync()
     token, seat = tl.load(drawn + row, row < rows), tl.load(seats + row, row < rows)
     has_token = (row < rows) & (token != _NO_TOKEN)
     logit = tl.load(logits + row * logits_stride + token, has_token, other=0.0)

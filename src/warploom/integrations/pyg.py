@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from warploom.ops.sparse_attention import SparseMask, is_transformed, sparse_attention
-from warploom.runtime import backends
+from warploom.runtime import backends, compat
 from warploom.runtime.checks import INDICES, MAX_HEAD_DIM
 from warploom.runtime.errors import InputError
 
@@ -79,7 +78,7 @@ class TransformerConv(geometric.TransformerConv):
             all(isinstance(own, MethodType) and own.__func__ is plain for own, plain in methods)
             and not (any(hooks) or self.explain or self.fuse)
             and type(self.aggr_module) is geometric.SumAggregation
-            and not (self.aggr_module._forward_pre_hooks or self.aggr_module._forward_hooks)
+            and not compat.has_forward_hooks(self.aggr_module)
             and self.flow == "source_to_target"
             and self.lin_edge is None
             and self.out_channels <= MAX_HEAD_DIM
@@ -125,7 +124,7 @@ def _has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
 
 @torch.compiler.assume_constant_result
 def _may_break_graph() -> bool:
-    return not (torch.compiler.is_exporting() or InstructionTranslator.current_tx().one_graph)
+    return not (torch.compiler.is_exporting() or compat.traces_one_graph())
 
 
 @torch.compiler.disable

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from warploom.runtime import compat
 from warploom.runtime.errors import InputError
 from warploom.runtime.operator import LIBRARY
 
@@ -32,7 +33,7 @@ def forward_only(
 
     @functools.wraps(inspect.unwrap(function))
     def call(*args: Any, **kwargs: Any) -> Any:
-        if forward_ad._current_level >= 0:
+        if compat.in_forward_mode():
             tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
             if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
                 raise InputError(f"{message}. Nor has it a forward-mode derivative")
@@ -57,7 +58,7 @@ def forward_only(
 
 def _with_refusals(message: str, result: Any, sources: list[Tensor], kwargs: dict[str, Any]) -> Any:
     out, residual = (kwargs.get(name) for name in _WRITTEN)
-    if not (torch.compiler.is_compiling() or out is None or out.is_leaf or out._base is not None):
+    if not (torch.compiler.is_compiling() or out is None or out.is_leaf or compat.base_of(out) is not out):
         # Its history is overwritten with it. Linked to that, a reused buffer would grow a chain.
         del sources[[source is out for source in sources].index(True)]
 
@@ -70,7 +71,7 @@ def _with_refusals(message: str, result: Any, sources: list[Tensor], kwargs: dic
         if not (in_place and _may_change_history(tensor)):
             alias = tensor.clone() if tensor.is_inference() else tensor.detach()
             return _NoBackward.apply(message, [alias], *sources)
-        if tensor._base is None and not any(tensor is source for source in sources):
+        if compat.base_of(tensor) is tensor and not any(tensor is source for source in sources):
             torch.autograd.graph.increment_version(tensor)
             return _NoBackward.apply(message, [tensor], *sources)
         return _NoBackwardInPlace.apply(tensor, message, *sources)
@@ -85,11 +86,10 @@ def _with_refusals(message: str, result: Any, sources: list[Tensor], kwargs: dic
 
 def _may_change_history(tensor: Tensor) -> bool:
     """Whether torch would allow an in-place operator on it. A forward call must not fail here."""
-    base = tensor if tensor._base is None else tensor._base
+    base = compat.base_of(tensor)
     if tensor.is_inference() or (base.is_leaf and base.requires_grad):
         return False
-    autograd = torch._C._autograd
-    return base is tensor or autograd._get_creation_meta(tensor) == autograd.CreationMeta.DEFAULT
+    return base is tensor or compat.is_plain_view(tensor)
 
 
 class _NoBackward(torch.autograd.Function):

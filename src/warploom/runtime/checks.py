@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warploom.runtime import compat
 from warploom.runtime.errors import InputError
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -170,7 +171,7 @@ def values_of(tensor: Tensor) -> Any:
 def refuse_any(name: str, wrong: Any, cause: Callable[[], str]) -> None:
     """`wrong` is computed from `values_of`. In a graph it becomes an assertion in every replay."""
     if isinstance(wrong, Tensor):
-        torch._assert_async(~wrong.any(), f"{name}: a value is out of range")
+        compat.assert_async(~wrong.any(), f"{name}: a value is out of range")
     elif wrong.any():
         raise InputError(f"{name}: {cause()}")
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from warploom.runtime import compat
 from warploom.runtime.errors import RankError
 from warploom.runtime.graph import between_kernels
 
@@ -28,7 +29,7 @@ def all_reduce(x: Tensor, group: ProcessGroup) -> None:
 def all_gather(x: Tensor, out: Tensor, group: ProcessGroup) -> None:
     """Fills `out[r]` with rank r's x. Both are contiguous."""
     options = dist.distributed_c10d.AllgatherOptions()
-    _replayable(group._allgather_base, out.view(-1), x.view(-1), options=options)
+    _replayable(compat.all_gather_into, group, out.view(-1), x.view(-1), options=options)
 
 
 def broadcast(x: Tensor, group: ProcessGroup) -> None:

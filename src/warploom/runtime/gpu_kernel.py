@@ -8,15 +8,14 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-import torch
 import triton
 from torch import Tensor
 
-from warploom.runtime import native_launch
+from warploom.runtime import compat
 from warploom.runtime.device import gpu
 from warploom.runtime.notices import compile_log, report_compiling
 from warploom.runtime.plans import note_launch
-from warploom.runtime.traits import FIXED, FREE, VARYING, as_compiled, take_traits
+from warploom.runtime.specialization import FIXED, FREE, VARYING, as_compiled, specialize
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -39,7 +38,7 @@ def gpu_kernel(
     argument may be a tuple of others. The first is, or starts with, a tensor.
 
     From sm_90 on, a kernel may start before the one ahead of it has finished (programmatic
-    dependent launch). Every program must call `wait_for_inputs` before it touches memory.
+    dependent launch, PDL). Every program must call `pdl_sync` before it touches memory.
     """
 
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
@@ -53,9 +52,9 @@ def gpu_kernel(
         def through_triton(grid: tuple[int, ...], args: tuple, constants: dict[str, Any]) -> Any:
             """Runs the interpreter, or else gives the compiled kernel."""
             first = args[0][0] if isinstance(args[0], tuple) else args[0]
-            overlap = gpu(first.device).capability >= 90
+            has_pdl = gpu(first.device).capability >= 90
             # Triton 3.9 warns unless fusing multiplies and adds is chosen explicitly.
-            options = constants | {"grid": grid, "launch_pdl": overlap, "enable_fp_fusion": True}
+            options = constants | {"grid": grid, "launch_pdl": has_pdl, "enable_fp_fusion": True}
             if INTERPRETED:
                 return jitted.run(*args, warmup=False, **options)
             with _announcing() if compile_log.isEnabledFor(logging.INFO) else _SILENT:
@@ -70,19 +69,18 @@ def gpu_kernel(
             if (kernels := _compiled_only.get()) is not None:
                 kernels.add(through_triton(grid, args, constants))
                 return
-            grid, device = (*grid, 1, 1)[:3], torch._C._cuda_getDevice()
-            traits, values = take_traits(args, roles)
+            grid, device = (*grid, 1, 1)[:3], compat.current_device()
+            traits, values = specialize(args, roles)
             key = (device, traits, *constants.items())
             if found := known.get(key):
                 kernel, last = found
-                stream = torch._C._cuda_getCurrentRawStream(device)
-                native_launch.run(kernel, grid, stream, values + last)
+                compat.launch(kernel, grid, compat.current_stream(device), values + last)
             else:  # Triton's own launch loads the kernel, and checks that it can reach the tensors.
                 kernel = through_triton(grid, args, constants)
                 last = tuple(constants[name] for name in names[len(args) :])
                 kernel[grid](*args, *last)
                 known[key] = kernel, last
-            note_launch(functools.partial(native_launch.prepare, kernel, grid), args + last)
+            note_launch(functools.partial(compat.prepare_launch, kernel, grid), args + last)
 
         return launch
 

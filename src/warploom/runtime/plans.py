@@ -16,8 +16,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from warploom.runtime import compat
 from warploom.runtime.backends import forced_backend
 from warploom.runtime.checks import checks_values
 
@@ -30,14 +30,13 @@ _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _PLAIN_VALUES = (int, float, bool, str)
 _ALLOCATIONS = (torch.ops.aten.empty.memory_format, torch.ops.aten.new_empty.default)
 
-# How torch.compile's own code allocates on the current device: without the dispatcher.
-_empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-
 _watcher: ContextVar["_Watcher | None"] = ContextVar("watcher", default=None)
 
 
 def planned(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Decorates an operator's public call."""
+    if not hasattr(compat.DispatchMode, "__torch_dispatch__"):
+        return function
     plans: dict[Hashable, _Plan | bool] = {}  # True: seen once. False: it cannot be planned.
 
     @functools.wraps(function)
@@ -77,7 +76,7 @@ def _sign(args: tuple, kwargs: dict[str, Any]) -> tuple[Hashable, list[Tensor], 
             traits += (kind, value)
         else:
             return None, [], []
-    if not tensors or not tensors[0].is_cuda or device != torch._C._cuda_getDevice():
+    if not tensors or not tensors[0].is_cuda or device != compat.current_device():
         return None, [], []
     aliases = map(addresses.index, addresses)
     settings = forced_backend(), checks_values()
@@ -90,7 +89,7 @@ def note_launch(prepare: Callable[[int, tuple], Callable[[], None]], args: tuple
         watcher.launches.append((prepare, args))
 
 
-class _Watcher(TorchDispatchMode):
+class _Watcher(compat.DispatchMode):
     """Sees every torch operator and every launch of a call."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
@@ -98,10 +97,6 @@ class _Watcher(TorchDispatchMode):
         self.launches: list[tuple[Any, tuple]] = []
         self._given, self._made = tensors, list[Tensor]()
         self._did_more = False
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping would import it, which takes seconds.
 
     def __enter__(self) -> "_Watcher":
         self._token = _watcher.set(self)
@@ -155,12 +150,12 @@ class _Plan:
 
     def run(self, tensors: list[Tensor], addresses: list[int]) -> Any:
         for allocation in self._allocations:
-            tensors.append(tensor := _empty(*allocation))
+            tensors.append(tensor := compat.empty_on_gpu(*allocation))
             addresses.append(tensor.data_ptr())
         if self._offsets:
-            scratch = _empty((self._scratch_bytes,), (1,), torch.uint8)
+            scratch = compat.empty_on_gpu((self._scratch_bytes,), (1,), torch.uint8)
             addresses += map(scratch.data_ptr().__add__, self._offsets)
-        for launch in self._launches(torch._C._cuda_getCurrentRawStream(self._device), *addresses):
+        for launch in self._launches(compat.current_stream(self._device), *addresses):
             launch()
         if self._is_single:
             return tensors[self._results[0]]

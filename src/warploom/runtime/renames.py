@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
+
+from warploom.runtime import compat
 
 
 def _newest(owner: Any, new: str, old: str) -> Any:
@@ -15,16 +16,5 @@ async_load = _newest(async_copy, "async_load", "async_copy_global_to_shared")
 tma_load = _newest(tma, "async_load", "async_copy_global_to_shared")
 tma_store = _newest(tma, "async_store", "async_copy_shared_to_global")
 barrier = _newest(gl, "barrier", "thread_barrier")
-
-_REINTERPRET_IS_PUBLIC = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
-
-
-@gluon.jit
-def reinterpret(
-    buffer: gl.shared_memory_descriptor, dtype: gl.constexpr, shape: gl.constexpr,
-    layout: gl.constexpr,
-) -> gl.shared_memory_descriptor:  # fmt: skip
-    if _REINTERPRET_IS_PUBLIC:
-        return buffer.reinterpret(dtype, shape, layout)
-    else:
-        return buffer._reinterpret(dtype, shape, layout)
+reinterpret = compat.shared_memory_method("reinterpret")
+keep_alive = compat.shared_memory_method("keep_alive")

@@ -18,10 +18,9 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from warploom.engine.parallel.place import Place, Settings
+from warploom.runtime import compat
 from warploom.runtime.collectives import all_reduce, finish, wait_for_lent_tensors
 from warploom.runtime.errors import RankError, WarploomError
-
-_c10d: Any = torch._C._distributed_c10d if dist.is_available() else None
 
 _FOR_EVER = timedelta(days=36500)
 _FIRST_BYTES = 4096  # Most decode steps fit, and then take one broadcast.
@@ -56,13 +55,8 @@ class Link:
         rank, ranks, _, local_ranks = self.place
         timeout = timedelta(seconds=self.settings.timeout)
         store = dist.PrefixStore("gloo", self.store)
-        if local_ranks == ranks:  # By default gloo listens on the address of the host's name.
-            options = _c10d.ProcessGroupGloo._Options()
-            options._devices = [_c10d.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-            options._timeout = timeout
-            self._gloo = _c10d.ProcessGroupGloo(store, rank, ranks, options)
-        else:
-            self._gloo = _c10d.ProcessGroupGloo(store, rank, ranks, timeout)
+        gloo: Any = compat.gloo_on_loopback if local_ranks == ranks else dist.ProcessGroupGloo
+        self._gloo = gloo(store, rank, ranks, timeout)
         if device.type == "cpu" or self.settings.collectives == "gloo":
             self.is_capturable = device.type == "cpu"
             self._make_group(device, self._gloo, ProcessGroup.BackendType.GLOO)
@@ -71,10 +65,7 @@ class Link:
         variables = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"}
         variables |= {"NCCL_SOCKET_IFNAME": "lo"} if local_ranks == ranks else {}
         with _environment(variables), torch.cuda.device(device):
-            options = _c10d.ProcessGroupNCCL.Options()
-            options._timeout = timeout
-            store = dist.PrefixStore("nccl", self.store)
-            self._nccl = _c10d.ProcessGroupNCCL(store, rank, ranks, options)
+            self._nccl = compat.nccl(dist.PrefixStore("nccl", self.store), rank, ranks, timeout)
             self._make_group(device, self._nccl, ProcessGroup.BackendType.NCCL)
             # NCCL opens its sockets and takes its memory in the first collective.
             all_reduce(torch.zeros(1, device=device), self.group)
@@ -119,7 +110,7 @@ class Link:
         wait_for_lent_tensors()
         name, self._name = self._name, None
         if name is not None:
-            _c10d._unregister_process_group(name)
+            compat.unregister_group(name)
         if name is not None and self._nccl is not None:
             # NCCL then waits until the graphs that hold its kernels are gone.
             aborting = threading.Thread(target=self._nccl.abort, daemon=True)
@@ -129,21 +120,17 @@ class Link:
 
     def _share(self, data: bytearray, start: int, end: int, wait: timedelta | None = None) -> None:
         if end > start:
-            options = _c10d.BroadcastOptions()
+            options = dist.BroadcastOptions()
             options.timeout = wait or timedelta(seconds=self.settings.timeout)
             view = torch.frombuffer(data, dtype=torch.uint8)[start:end]
             finish(self._gloo.broadcast, [view], options)
 
     def _make_group(self, device: torch.device, backend: Any, kind: Any) -> None:
-        """What `init_process_group` does. Symmetric memory finds a group by its name."""
         group = ProcessGroup(dist.PrefixStore("group", self.store), *self.place[:2])
-        group._register_backend(torch.device(device.type), kind, backend)
-        group._set_default_backend(kind)
         name: Any = self.store.compare_set("name", "", uuid.uuid4().hex).decode()
-        group._set_group_name(name)
+        compat.set_up_group(group, name, device, kind, backend)
         self.group = group
         if kind == ProcessGroup.BackendType.NCCL:
-            _c10d._register_process_group(name, group)
             self._name = name
 
 

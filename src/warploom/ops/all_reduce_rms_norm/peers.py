@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from warploom.runtime import compat
 from warploom.runtime.collectives import all_reduce
 from warploom.runtime.device import resolve_device
 from warploom.runtime.errors import InputError, RankError
@@ -62,9 +63,7 @@ class PeerBuffers:
         size, device = cls.size(group.size(), width, dtype, rows), resolve_device(device)
         if device.type != "cuda":
             return None
-        import torch.distributed._symmetric_memory as symmetric
-
-        peers = None
+        symmetric, peers = compat.symmetric_memory(), None
         with torch.cuda.device(device), torch.inference_mode(False):
             try:
                 own = symmetric.empty(size, dtype=torch.uint8, device=device).zero_()

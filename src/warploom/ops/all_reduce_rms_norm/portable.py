@@ -17,7 +17,7 @@ from torch import Tensor
 
 from warploom.ops.all_reduce_rms_norm import peers
 from warploom.primitives.gpu.arithmetic import INTERPRETED, load_wide, narrow, store_narrow, widen
-from warploom.primitives.gpu.overlap import let_next_start, wait_for_earlier
+from warploom.primitives.gpu.pdl import pdl_launch_dependents, pdl_wait
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 _WORDS, _ROUND, _FAILED = map(tl.constexpr, (peers.WORDS, peers.ROUND, peers.FAILED))
@@ -66,7 +66,7 @@ def _all_reduce_rms_norm(
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside = column < WIDTH
     own_words += row * _WORDS
-    wait_for_earlier()
+    pdl_wait()
 
     turn = tl.load(own_words + _ROUND, volatile=True)
     is_sound = tl.load(own_words + _FAILED, volatile=True) == 0
@@ -85,7 +85,7 @@ def _all_reduce_rms_norm(
     patience = tl.where(is_sound, patience_ms, 0).to(tl.int64) * 1_000_000
     is_full = _wait(own_words + (turn & 1), (turn // 2 + 1) * RANKS, own_words + _FAILED, patience)
     # Not earlier: kernels that start early could fill a GPU that a peer's program has yet to use.
-    let_next_start()
+    pdl_launch_dependents()
 
     total = _received(own_slots + at, inside)  # Not added to 0.0, which would lose -0.0.
     for peer in tl.static_range(1, RANKS):

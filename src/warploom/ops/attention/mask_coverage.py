@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from warploom.ops.attention.call import MASK_BLOCK, Call
-from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 
@@ -36,7 +36,7 @@ def _fill_uncovered(
     BLOCK_DV: tl.constexpr,
 ) -> None:  # fmt: skip
     request, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
-    wait_for_inputs(NEXT_STARTS_EARLY=False)
+    pdl_sync(LAUNCH_EARLY=False)
     if cu_seqlens_q is None:
         batch, first, end = request, request * 0, q_length.to(tl.int64)
     else:

@@ -28,7 +28,7 @@ from warploom.primitives.gpu.arithmetic import (
     store_narrow,
     widen,
 )
-from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import dtypes_of, gpu_kernel, run_schedule
 
@@ -150,7 +150,7 @@ def _attend(
     block = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
     kv_head = (tl.program_id(0) % KV_HEADS).to(tl.int64)
     split, splits = tl.program_id(1), tl.num_programs(1)
-    wait_for_inputs()
+    pdl_sync()
 
     request, top_row, q_item, q_start, q_len = _locate(
         block, cu_seqlens_q, batch, q_length, GROUP, BLOCK_M
@@ -350,7 +350,7 @@ def _merge(
     piece, token = split.to(tl.int64) * tl.num_programs(0) + row, row // Q_HEADS
     out += token // q_length * out_strides[0] + token % q_length * out_strides[1]
     out += row % Q_HEADS * out_strides[2]
-    wait_for_inputs()
+    pdl_sync()
 
     log = tl.load(logs + piece, split < splits, other=-float("inf"))
     pieces = load_wide(

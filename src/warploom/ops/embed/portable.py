@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 _BLOCK = 1024
@@ -27,6 +27,6 @@ def _embed(
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     # A decoder's step starts here, and its kernels count on all earlier work being done.
-    wait_for_inputs(NEXT_STARTS_EARLY=False)
+    pdl_sync(LAUNCH_EARLY=False)
     row = table + tl.load(ids + token).to(tl.int64) * stride
     tl.store(out + token * width + column, tl.load(row + column, column < width), column < width)

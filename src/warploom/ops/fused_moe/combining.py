@@ -6,7 +6,7 @@ from torch import Tensor
 
 from warploom.ops.fused_moe.call import Call
 from warploom.primitives.gpu.arithmetic import load_wide, store_narrow, widen
-from warploom.primitives.gpu.overlap import prefetch, wait_for_inputs
+from warploom.primitives.gpu.pdl import pdl_sync, prefetch
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 _BLOCK = 1024
@@ -37,7 +37,7 @@ def _combine(
     lane = tl.arange(0, 1)
     for routing in tl.static_range(3):  # The experts' weights have pushed it out of L2.
         prefetch((ids, places, weights)[routing] + token * TOP_K + lane, lane < TOP_K)
-    wait_for_inputs()
+    pdl_sync()
 
     sums = tl.zeros([BLOCK], tl.float32)
     for start in range(0, TOP_K, TOGETHER):

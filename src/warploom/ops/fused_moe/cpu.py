@@ -12,7 +12,7 @@ from warploom.ops.grouped_gemm.cpu import multiply
 from warploom.ops.grouped_gemm.cpu.operands import MATVEC_MAX_ROWS
 from warploom.ops.grouped_gemm.product import Product
 from warploom.ops.grouped_gemm.scales import BLOCK, blocks
-from warploom.primitives.cpu.fp8 import scale_for, store_scaled
+from warploom.primitives.cpu.rows import scale_for, store_scaled
 from warploom.primitives.cpu.vector import (
     LANES,
     LOG2_E,

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warploom.primitives.gpu.overlap import prefetch, wait_for_inputs
+from warploom.primitives.gpu.pdl import pdl_sync, prefetch
 from warploom.runtime.gpu_kernel import gpu_kernel, run_schedule
 
 _FEW, _MANY = (2, 16), (16, 32)  # Ids a thread and step, and warps.
@@ -53,7 +53,7 @@ def _sort(
     expert = first_expert + tl.program_id(0)
     thread = tl.arange(0, THREADS)
     prefetch(ids + 8 * thread, 8 * thread < pairs)
-    wait_for_inputs()
+    pdl_sync()
 
     below = tl.zeros([THREADS], tl.int32)
     for start in range(0, pairs, EACH * THREADS):

@@ -30,7 +30,7 @@ from warploom.primitives.gpu.arithmetic import (
     scale_for,
     store_narrow,
 )
-from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.checks import FP8
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import dtypes_of, gpu_kernel, run_schedule
@@ -164,7 +164,7 @@ def _multiply(
 ) -> None:  # fmt: skip
     """`columns` is out's width. A gated product's up rows lie that far behind their gate rows."""
     tile, column_tiles = tl.program_id(0), tl.cdiv(columns, BLOCK_N)
-    wait_for_inputs(NEXT_STARTS_EARLY=False)
+    pdl_sync(LAUNCH_EARLY=False)
     if offsets is None:
         top, size = 0, rows
     else:
@@ -223,7 +223,7 @@ def _sum_shares(
     column = tl.program_id(0) * _SUMS_A_PROGRAM + tl.arange(0, _SUMS_A_PROGRAM)
     row = tl.program_id(1)
     split, inside = tl.arange(0, _MAX_SPLITS)[:, None], column < columns
-    wait_for_inputs()
+    pdl_sync()
     parts += (split * tl.num_programs(1) + row) * columns + column[None, :]
     sums = tl.sum(load_wide(parts, (split < splits) & inside[None, :]), 0)
     if bias is not None:

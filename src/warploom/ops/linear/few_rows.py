@@ -14,7 +14,7 @@ from triton.experimental.gluon import language as gl
 from warploom.ops.grouped_gemm.weights import INT4
 from warploom.ops.linear import pairs
 from warploom.ops.linear.pairs import COLUMNS, ROWS, along
-from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 MAX_ROWS = COLUMNS.value
@@ -62,7 +62,7 @@ def _few_rows(
     packs = scale.to(gl.pointer_type(gl.int32)) + row * scale_stride
     lane = along(1, COLUMNS, VALUES)
     x += lane.to(gl.int64) * x_stride + along(3, VALUES, VALUES)
-    wait_for_inputs()
+    pdl_sync()
 
     output = first + gl.arange(0, ROWS, gl.SliceLayout(1, by_result))[:, None]
     factor, shift = 1.0, 0.0

@@ -12,7 +12,7 @@ from warploom.ops.grouped_gemm import hopper, portable
 from warploom.ops.grouped_gemm.product import Product
 from warploom.ops.grouped_gemm.unpacking import load_int4
 from warploom.ops.grouped_gemm.weights import INT4, INT8
-from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.checks import FP8
 from warploom.runtime.gpu_kernel import dtypes_of, gpu_kernel, run_schedule
 
@@ -78,7 +78,7 @@ def _unpack(
     row = tl.minimum(top + tl.arange(0, _ROWS), height - 1).to(tl.int64)
     k = start + tl.arange(0, _COLUMNS)[None, :]
     stored += row * stride
-    wait_for_inputs(NEXT_STARTS_EARLY=False)
+    pdl_sync(LAUNCH_EARLY=False)
     if words is None:
         values = tl.load(stored[:, None] + k, k < depth).to(tl.bfloat16)
     else:

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from warploom.primitives.gpu.arithmetic import dot_in_pieces, load_wide
-from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import dtypes_of, gpu_kernel, run_schedule
 
@@ -81,7 +81,7 @@ def _route_product(
     w_tile = weight + tl.minimum(column, columns - 1).to(tl.int64)[:, None] * weight_stride
     w_tile += k[None, :]
     x_tile = x + tl.minimum(row, rows - 1)[None, :] * x_stride + k[:, None]
-    wait_for_inputs()
+    pdl_sync()
 
     sums = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
     for step in range(split * steps, tl.minimum((split + 1) * steps, tl.cdiv(depth, BLOCK_K))):
@@ -102,7 +102,7 @@ def _add_splits(
 ) -> None:  # fmt: skip
     at, size = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), rows * columns
     split = tl.arange(0, MAX_SPLITS)[:, None]
-    wait_for_inputs()
+    pdl_sync()
     parts = load_wide(sums + split * size + at[None, :], (split < splits) & (at < size)[None, :])
     place = (at // columns).to(tl.int64) * out_stride + at % columns
     tl.store(out + place, tl.sum(parts, 0), at < size)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from warploom.primitives.gpu.arithmetic import load_wide, store_narrow
-from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 _BLOCK_ROWS = 8
@@ -33,7 +33,7 @@ def _merge_halves(
     token, head, feature = row // HEADS, row % HEADS, tl.arange(0, BLOCK_DIM)[None, :]
     is_row = token < tokens
     inside = is_row & (feature < HEAD_DIM)
-    wait_for_inputs()
+    pdl_sync()
 
     log_a = load_wide(lse_a + token * lse_a_stride + head, is_row)
     log_b = load_wide(lse_b + token * lse_b_stride + head, is_row)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from warploom.ops.quantize_fp8.groups import group_width
-from warploom.primitives.cpu.fp8 import scale_for, store_scaled
+from warploom.primitives.cpu.rows import scale_for, store_scaled
 from warploom.runtime.cpu.kernel import CpuKernel
 from warploom.runtime.cpu.pointer import Pointer
 

@@ -18,7 +18,7 @@ from warploom.primitives.gpu.arithmetic import (
     scale_for,
     store_narrow,
 )
-from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 _TILE = 2048  # Elements of a program, unless one group has more.
@@ -74,7 +74,7 @@ def _measure(
     maxima: tl.tensor, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, _, column = _tile(groups, BLOCK_ROWS, BLOCK)
-    wait_for_inputs()
+    pdl_sync()
     values = load_wide(x + row * x_stride + column, (row < rows) & (column < width))
     tl.store(maxima + tl.program_id(0), tl.max(tl.max(magnitude(values), 1), 0))
 
@@ -84,7 +84,7 @@ def _choose_scale(
     maxima: tl.tensor, count: tl.tensor, limit: float, scale: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     sizes = tl.zeros((BLOCK,), tl.float32)
-    wait_for_inputs()
+    pdl_sync()
     for start in range(0, count, BLOCK):
         at = start + tl.arange(0, BLOCK)
         sizes = tl.maximum(sizes, load_wide(maxima + at, at < count))
@@ -104,7 +104,7 @@ def _quantize(
     out += row * out_stride
     scale += row * scale_row_stride + group * scale_group_stride
     is_row = row < rows
-    wait_for_inputs()
+    pdl_sync()
 
     head = load_wide(x + column, is_row & (column < width))
     if COMPUTES:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from warploom.primitives.cpu.norm import normalize
+from warploom.primitives.cpu.rows import normalize
 from warploom.primitives.cpu.vector import LANES, load_until, store_until
 from warploom.runtime.cpu.kernel import CpuKernel
 from warploom.runtime.cpu.pointer import Pointer

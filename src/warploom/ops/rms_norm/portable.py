@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from warploom.primitives.gpu.arithmetic import declines_fp8, load_wide, narrow, store_narrow
-from warploom.primitives.gpu.overlap import prefetch, wait_for_inputs
+from warploom.primitives.gpu.pdl import pdl_sync, prefetch
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 _MAX_BLOCK = 8192
@@ -43,7 +43,7 @@ def _rms_norm(
         residual += row * residual_stride
     line = tl.arange(0, (BLOCK + 31) // 32) * 32
     prefetch(weight + line, (line < WIDTH) & (row == 0))  # Many rows would queue at these lines.
-    wait_for_inputs()
+    pdl_sync()
 
     if out_scale is not None:
         divisor = tl.load(out_scale)

@@ -3,9 +3,7 @@
 from torch import Tensor
 
 from warploom.ops.rope_store_kv import scales
-from warploom.primitives.cpu.fp8 import scale_for, store_scaled
-from warploom.primitives.cpu.norm import normalize
-from warploom.primitives.cpu.rows import Strides, offset
+from warploom.primitives.cpu.rows import Strides, normalize, offset, scale_for, store_scaled
 from warploom.primitives.cpu.vector import LANES, copy, load_until, store_until
 from warploom.runtime.checks import FP8_MAX, MAX_HEAD_DIM
 from warploom.runtime.cpu.compiler import cpu_function

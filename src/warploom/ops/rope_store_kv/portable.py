@@ -14,7 +14,7 @@ from warploom.primitives.gpu.arithmetic import (
     scale_for,
     store_narrow,
 )
-from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 _BLOCK_HEADS = 8
@@ -70,7 +70,7 @@ def _rope_store_kv(
     q += token * q_strides[0] + head * q_strides[1] + pair
     k += token * k_strides[0] + head * k_strides[1] + pair
     v += token * v_strides[0] + head * v_strides[1] + feature
-    wait_for_inputs()
+    pdl_sync()
 
     # Every load comes before the first store, so that they are all in flight together.
     angles = cos_sin + tl.load(positions + token).to(tl.int64) * cos_sin_stride + pair

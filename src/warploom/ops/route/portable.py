@@ -10,7 +10,7 @@ from torch import Tensor
 
 from warploom.ops.route import constants
 from warploom.primitives.gpu.arithmetic import order_of, widen
-from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 _LARGEST, _EPSILON = tl.constexpr(constants.LARGEST), tl.constexpr(constants.EPSILON)
@@ -44,7 +44,7 @@ def _route(
     at = tl.arange(0, BLOCK_GROUPS * BLOCK_SIZE)
     expert = at // BLOCK_SIZE * SIZE + at % BLOCK_SIZE
     exists = (at // BLOCK_SIZE < GROUPS) & (at % BLOCK_SIZE < SIZE)
-    wait_for_inputs()
+    pdl_sync()
 
     merit = widen(tl.load(logits + expert, exists, other=float("-inf")))
     is_nan, merit = merit != merit, _cleaned(merit)

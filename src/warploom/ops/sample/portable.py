@@ -19,7 +19,7 @@ from torch import Tensor
 
 from warploom.ops.sample import constants
 from warploom.primitives.gpu.arithmetic import order_of
-from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.primitives.gpu.splitmix import GOLDEN, mix
 from warploom.runtime.gpu_kernel import gpu_kernel
 
@@ -78,7 +78,7 @@ def _summarize(
 ) -> None:  # fmt: skip
     row, chunk, group = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, _GROUPS)
     within = group[:, None] * (_BLOCK // _GROUPS) + tl.arange(0, _BLOCK // _GROUPS)
-    wait_for_inputs()
+    pdl_sync()
     divisor, factor = _of_row(temperature, row), _of_row(penalty, row)
     greedy = divisor < _GREEDY_BELOW
     if seeds is not None:
@@ -130,7 +130,7 @@ def _shortlist(
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     scores += row * VOCABULARY
-    wait_for_inputs()
+    pdl_sync()
     peak, _, favourite = _combine(summary, row, COUNT, PADDED)
     k, p = _filters(temperature, top_k, top_p, row, peak, VOCABULARY)
     if (k == 0) & (p >= 1):
@@ -164,7 +164,7 @@ def _pick(
     scores += row * VOCABULARY
     noisy += row * VOCABULARY
     listed += row * VOCABULARY
-    wait_for_inputs()
+    pdl_sync()
     length, ahead = tl.load(tallies + 2 * row).to(tl.int32), tl.load(tallies + 2 * row + 1)
     peak, mass, pick = _combine(summary, row, COUNT, PADDED)
     k, p = _filters(temperature, top_k, top_p, row, peak, VOCABULARY)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from warploom.primitives.gpu.arithmetic import declines_fp8, load_wide, narrow, store_narrow, widen
-from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 _BLOCK = 1024
@@ -30,7 +30,7 @@ def _silu_mul(
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    wait_for_inputs()
+    pdl_sync()
     gate = load_wide(gate_up + row * stride + column, column < width)
     up = load_wide(gate_up + row * stride + width + column, column < width)
     silu = gate * tl.sigmoid(gate)

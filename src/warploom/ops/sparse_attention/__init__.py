@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from warploom.ops.sparse_attention import reference
 from warploom.ops.sparse_attention.call import Call
 from warploom.ops.sparse_attention.mask import SparseMask
 from warploom.primitives.reference import widen
+from warploom.runtime import compat
 from warploom.runtime.backends import backend, forced_backend
 from warploom.runtime.checks import FLOATS, check_head_dim, check_tensor
 from warploom.runtime.errors import InputError
@@ -77,8 +77,7 @@ def sparse_attention(
 
 def is_transformed() -> bool:
     """Whether forward mode, `torch.func` or `torch.jit.trace` is on. They cannot see a kernel."""
-    in_forward_mode = forward_ad._current_level >= 0
-    return in_forward_mode or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+    return compat.in_forward_mode() or compat.functorch_is_active() or torch.jit.is_tracing()
 
 
 def _check_tensors(
@@ -167,7 +166,7 @@ class _Differentiable(torch.autograd.Function):
 def _is_batched(out_grad: Tensor) -> bool:
     """By `is_grads_batched`, which has a vmap of its own."""
     is_eager = not torch.compiler.is_compiling()
-    return is_eager and torch._C._functorch.is_legacy_batchedtensor(out_grad)
+    return is_eager and compat.is_legacy_batched(out_grad)
 
 
 def _gradients_in_torch(

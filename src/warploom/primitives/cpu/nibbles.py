@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from warploom.primitives.cpu.pairs import add_pairs
+from warploom.primitives.cpu.tiles import add_pairs
 from warploom.primitives.cpu.vector import REGISTER_LANES, VECTOR, join, multiply_add, pick
 from warploom.primitives.cpu.weights import PACK, scale_and_offset
 from warploom.runtime.cpu.pointer import F32, I32, I64, load_as, store_as, widen

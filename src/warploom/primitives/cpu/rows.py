@@ -1,6 +1,20 @@
-"""Where a tensor's rows lie, and their way through float32 scratch of whole vectors."""
+"""Work on one row: finding it, its way through float32 scratch of whole vectors, RMSNorm, and FP8 scales."""
 
-from warploom.primitives.cpu.vector import LANES, load, load_until, splat, store, store_until
+import math
+
+from warploom.primitives.cpu.vector import (
+    LANES,
+    fma,
+    largest,
+    load,
+    load_until,
+    maximum,
+    splat,
+    store,
+    store_until,
+    total,
+)
+from warploom.runtime.checks import MIN_SCALE
 from warploom.runtime.cpu.compiler import cpu_function
 from warploom.runtime.cpu.pointer import Pointer
 
@@ -30,3 +44,35 @@ def write_row(scratch: Pointer, count: int, factor: float, target: Pointer) -> N
 def clear(scratch: Pointer, count: int) -> None:
     for at in range(0, count, LANES):
         store(scratch, at, splat(0.0))
+
+
+@cpu_function
+def normalize(
+    x: Pointer, weight: Pointer, eps: float, out: Pointer, width: int, out_scale: float = 1.0
+) -> None:
+    """RMSNorm. Stores the result divided by `out_scale`. `out` may be `x`."""
+    squares = splat(0.0)
+    for at in range(0, width, LANES):
+        values = load_until(x, at, width)
+        squares = fma(values, values, squares)
+    scale = 1.0 / math.sqrt(total(squares) / width + eps) / out_scale
+    for at in range(0, width, LANES):
+        scaled = load_until(x, at, width) * scale
+        store_until(out, at, width, scaled * load_until(weight, at, width))
+
+
+@cpu_function
+def scale_for(x: Pointer, width: int, limit: float) -> float:
+    """The scale that stores the largest of `width` values as `limit`. NaN does not count."""
+    sizes = splat(0.0)
+    for at in range(0, width, LANES):
+        values = load_until(x, at, width)
+        sizes = maximum(maximum(sizes, values), 0.0 - values)
+    return max(largest(sizes) / limit, MIN_SCALE)
+
+
+@cpu_function
+def store_scaled(x: Pointer, scale: float, out: Pointer, width: int) -> None:
+    """out = x / scale"""
+    for at in range(0, width, LANES):
+        store_until(out, at, width, load_until(x, at, width) / scale)

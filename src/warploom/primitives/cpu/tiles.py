@@ -1,4 +1,4 @@
-"""The register-blocked matrix products that `grouped_gemm` and `attention` share.
+"""The register-blocked matrix products that GEMM and attention share.
 
 A *panel* holds the right operand for `LANES` output columns in float32, one vector for each
 step of the sum. A *tile* is `TILE_ROWS` rows of those columns, summed in registers.
@@ -14,20 +14,47 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from warploom.primitives.cpu.pairs import add_pairs
 from warploom.primitives.cpu.vector import (
     LANES,
     REGISTER_LANES,
     VECTOR,
     broadcast,
+    join,
     load,
     multiply_add,
     pick,
     splat,
     store,
 )
-from warploom.runtime.cpu.compiler import cpu_function
-from warploom.runtime.cpu.pointer import F32, I64, Pointer, load_as, store_as, widen
+from warploom.runtime.cpu.compiler import CPU_FEATURES, cpu_function
+from warploom.runtime.cpu.pointer import F32, I64, Pointer, call_llvm, load_as, store_as, widen
+
+# Whether one instruction adds up the products of pairs of bfloat16.
+# On Zen 5 it runs as often as a float32 multiply-add. Only AMD has SSE4a: Intel's is not measured.
+HAS_PAIRS = "+avx512bf16" in CPU_FEATURES and "+sse4a" in CPU_FEATURES
+
+_REGISTER = 16
+
+
+class _Bfloat16(ir.Type):
+    """llvmlite has no name for it."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_PAIRS = ir.VectorType(_Bfloat16(), 2 * _REGISTER)
+
+
+def add_pairs(builder: ir.IRBuilder, sums: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+    """Emits sums + a.low * b.low + a.high * b.high, in each lane. Subnormals count as 0."""
+    if sums.type.count == _REGISTER:
+        operands = [builder.bitcast(pairs, _PAIRS) for pairs in (a, b)]
+        return call_llvm(builder, "llvm.x86.avx512bf16.dpbf16ps.512", sums.type, sums, *operands)
+    halves = range(_REGISTER), range(_REGISTER, 2 * _REGISTER)
+    parts = [[pick(builder, x, x, lanes) for x in (sums, a, b)] for lanes in halves]
+    return join(builder, *(add_pairs(builder, *part) for part in parts))
+
 
 # Six rows leave AVX2 two registers for the panel, and one for the left operand. On Zen 5, eight
 # reach 390 GFLOP/s a core in pairs, against 345 with six or twelve.

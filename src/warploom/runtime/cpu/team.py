@@ -4,8 +4,8 @@ A *program* is a run of launches, each a few int64 words: its own length, the ke
 a count of independent units, the fewest units worth claiming at once, then the arguments. The
 calling thread leads: it posts one launch at a time, and works on it like every helper.
 
-Each thread is dealt a run of neighbouring units, so that it reads memory sequentially. It claims
-them bit by bit, and then claims what is left of the others' runs. The leader waits only for claimed
+Each thread's queue gets a run of neighbouring units, so that it reads memory sequentially. It claims
+them bit by bit, and then steals what is left in the others' queues. The leader waits only for claimed
 units, never for a thread. A helper whose core is busy elsewhere therefore just takes less of the
 work. A waiting thread spins briefly, which makes a launch cost about a microsecond on an idle
 machine, and then sleeps, which frees its core for the thread that it waits for.
@@ -36,7 +36,7 @@ _LENGTH, _KERNEL, _UNITS, _GRAIN, HEADER_WORDS = range(5)
 _LINE = 16
 _THREADS, _CLOSED = range(2)
 _UNFINISHED = _LINE
-_SEATS = 2 * _LINE  # One line a thread, the leader's first.
+_QUEUES = 2 * _LINE  # One line a thread, the leader's first.
 _UNCLAIMED, _LAUNCH, _POSTED_GRAIN, _END, _ASLEEP, _LOCK = range(6)
 
 # A spin takes 30 to 60 ns. Helpers stay awake through the Python between two launches.
@@ -45,21 +45,21 @@ _LEADER_SPINS = 2048
 
 
 @cpu_function
-def _seat(board: Pointer, index: int) -> Pointer:
-    return board + (_SEATS + index * _LINE)
+def _queue(board: Pointer, index: int) -> Pointer:
+    return board + (_QUEUES + index * _LINE)
 
 
 @cpu_function
-def _wake(seat: Pointer) -> None:
-    if atomics.read(seat + _ASLEEP) and atomics.exchange(seat + _ASLEEP, 0):
-        atomics.release(seat[_LOCK])
+def _wake(queue: Pointer) -> None:
+    if atomics.read(queue + _ASLEEP) and atomics.exchange(queue + _ASLEEP, 0):
+        atomics.release(queue[_LOCK])
 
 
 @cpu_function
 def _has_news(board: Pointer, index: int) -> bool:
     if index == 0:
         return atomics.read(board + _UNFINISHED) == 0
-    return atomics.read(_seat(board, index) + _UNCLAIMED) > 0 or atomics.read(board + _CLOSED) != 0
+    return atomics.read(_queue(board, index) + _UNCLAIMED) > 0 or atomics.read(board + _CLOSED) != 0
 
 
 @cpu_function
@@ -69,16 +69,16 @@ def _wait(board: Pointer, index: int, spins: int) -> None:
         if _has_news(board, index):
             return
         atomics.pause()
-    seat = _seat(board, index)
-    if seat[_LOCK] == 0:
-        seat[_LOCK] = atomics.new_lock()
-        atomics.acquire(seat[_LOCK])
+    queue = _queue(board, index)
+    if queue[_LOCK] == 0:
+        queue[_LOCK] = atomics.new_lock()
+        atomics.acquire(queue[_LOCK])
     while not _has_news(board, index):
-        atomics.exchange(seat + _ASLEEP, 1)
+        atomics.exchange(queue + _ASLEEP, 1)
         # News that came just before the flag was set wakes nobody, so look again. Whoever clears
         # the flag decides: a waker that did has released the lock, which must then be taken.
-        if not (_has_news(board, index) and atomics.exchange(seat + _ASLEEP, 0)):
-            atomics.acquire(seat[_LOCK])
+        if not (_has_news(board, index) and atomics.exchange(queue + _ASLEEP, 0)):
+            atomics.acquire(queue[_LOCK])
 
 
 @cpu_function
@@ -86,25 +86,25 @@ def _work(board: Pointer, index: int) -> None:
     """Runs units until none is unclaimed: this thread's own, and then those of the others."""
     threads = max(atomics.read(board + _THREADS), index + 1)
     for turn in range(threads):
-        _empty(board, _seat(board, (index + turn) % threads))
+        _drain(board, _queue(board, (index + turn) % threads))
 
 
 @cpu_function
-def _empty(board: Pointer, seat: Pointer) -> None:
-    """Runs a seat's units. Claims shrink, so that threads finish together."""
+def _drain(board: Pointer, queue: Pointer) -> None:
+    """Runs a queue's units. Claims shrink, so that threads finish together."""
     done = 0
     while True:
-        left = atomics.read(seat + _UNCLAIMED)
+        left = atomics.read(queue + _UNCLAIMED)
         if left == 0:
             break
-        count = min(left, max(left // 2, atomics.read(seat + _POSTED_GRAIN)))
-        if atomics.replace(seat + _UNCLAIMED, left, left - count):
+        count = min(left, max(left // 2, atomics.read(queue + _POSTED_GRAIN)))
+        if atomics.replace(queue + _UNCLAIMED, left, left - count):
             # Only now is the launch safe to read: a claim keeps the leader from moving on.
-            launch, first = atomics.words_at(seat[_LAUNCH]), seat[_END] - left
+            launch, first = atomics.words_at(queue[_LAUNCH]), queue[_END] - left
             atomics.call_kernel(launch[_KERNEL], launch + HEADER_WORDS, first, first + count)
             done += count
     if done and atomics.subtract(board + _UNFINISHED, done) == done:
-        _wake(_seat(board, 0))
+        _wake(_queue(board, 0))
 
 
 def _lead(board: Pointer, program: Pointer, length: int, threads: int) -> None:
@@ -119,12 +119,12 @@ def _lead(board: Pointer, program: Pointer, length: int, threads: int) -> None:
             atomics.call_kernel(launch[_KERNEL], launch + HEADER_WORDS, 0, units)
             continue
         board[_UNFINISHED] = units
-        shares = min(threads, (units + grain - 1) // grain)
-        for index in range(shares - 1, -1, -1):
-            seat, end = _seat(board, index), (index + 1) * units // shares
-            seat[_LAUNCH], seat[_POSTED_GRAIN], seat[_END] = atomics.address_of(launch), grain, end
-            atomics.exchange(seat + _UNCLAIMED, end - index * units // shares)  # Publishes them.
-            _wake(seat)
+        workers = min(threads, (units + grain - 1) // grain)
+        for index in range(workers - 1, -1, -1):
+            queue, end = _queue(board, index), (index + 1) * units // workers
+            queue[_LAUNCH], queue[_POSTED_GRAIN], queue[_END] = atomics.address_of(launch), grain, end
+            atomics.exchange(queue + _UNCLAIMED, end - index * units // workers)  # Publishes them.
+            _wake(queue)
         _work(board, 0)
         _wait(board, 0, _LEADER_SPINS)
 
@@ -138,7 +138,7 @@ def _help(board: Pointer, index: int) -> None:
 def _close(board: Pointer, threads: int) -> None:
     atomics.exchange(board + _CLOSED, 1)
     for index in range(1, threads):
-        _wake(_seat(board, index))
+        _wake(_queue(board, index))
 
 
 @functools.cache
@@ -155,7 +155,7 @@ def _native(function: Callable[..., None], pointers: int, numbers: int) -> Calla
 class _Team:
     def __init__(self) -> None:
         self._capacity = os.cpu_count() or 1
-        self._board = np.zeros(_SEATS + self._capacity * _LINE, np.int64)
+        self._board = np.zeros(_QUEUES + self._capacity * _LINE, np.int64)
         self._address = self._board.ctypes.data
         self._helpers: list[threading.Thread] = []
         self._leader = threading.Lock()
@@ -168,14 +168,14 @@ class _Team:
             return
         with self._leader:
             while len(self._helpers) < threads - 1:
-                self._hire()
+                self._add_helper()
             lead(self._address, program, length, threads)
 
-    def _hire(self) -> None:
+    def _add_helper(self) -> None:
         _native(_close, 1, 1)  # Compiling must not be left to interpreter shutdown.
-        seat = (self._address, len(self._helpers) + 1)
-        helper = threading.Thread(None, _native(_help, 1, 1), "warploom", seat, daemon=True)
-        self._helpers.append(helper)  # Before it starts, so that Ctrl-C cannot fill a seat twice.
+        queue = (self._address, len(self._helpers) + 1)
+        helper = threading.Thread(None, _native(_help, 1, 1), "warploom", queue, daemon=True)
+        self._helpers.append(helper)  # Before it starts, so that Ctrl-C cannot serve a queue twice.
         with needs_host_memory("a thread of the CPU kernels"):
             helper.start()
 

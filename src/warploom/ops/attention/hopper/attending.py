@@ -26,7 +26,7 @@ from warploom.ops.attention.hopper.weighing import (
 )
 from warploom.ops.attention.hopper.worklist import Tile
 from warploom.primitives.gpu.layouts import View, accumulator
-from warploom.primitives.gpu.ring import release, stage_of, wait_full
+from warploom.primitives.gpu.pipeline import consumer_release, consumer_wait, stage_of
 from warploom.runtime.renames import barrier
 
 
@@ -45,7 +45,7 @@ def attend_tiles(
     number, step = 0, 0
     tile, goes_on, key, steps, links, queries = _open_tile(stages, batch, number, qk, HALF)
     products = warpgroup_mma_wait(0, deps=[_multiply_keys(stages, queries, step, qk)])
-    release(stages.k, stage_of(stages.k, step))
+    consumer_release(stages.k, stage_of(stages.k, step))
     rows = start_rows(batch, scoring, tile, qk, FORM)
     weights, decay, rows = weigh_exactly(
         stages, batch, scoring, tile, rows, products, key, step, FORM
@@ -67,7 +67,7 @@ def attend_tiles(
             sums, packed, rows = _hopeful_turn(
                 stages, batch, scoring, tile, rows, queries, packed, sums, key, step, qk, FORM
             )
-        release(stages.q, stage_of(stages.q, number))
+        consumer_release(stages.q, stage_of(stages.q, number))
 
         done, done_rows, number, step = tile, rows, number + 1, step + 1
         tile, goes_on, key, steps, links, queries = _open_tile(stages, batch, number, qk, HALF)
@@ -78,7 +78,7 @@ def attend_tiles(
         store_half(stages, out, out_boxes, lse, batch, done, done_rows, sums, FORM, HALF)
 
     # No copy may still be under way when the program ends.
-    wait_full(stages.v, step)
+    consumer_wait(stages.v, step)
     tma.store_wait(0)
 
 
@@ -104,7 +104,7 @@ def _open_tile(
 def _clear_unused_values(stages: Stages, used: gl.tensor, step: gl.tensor) -> None:
     """The other half does the same at the same time, but stores the same values."""
     if used < stages.v.buffer.shape[1]:
-        clear_rows(stages.v.buffer.index(wait_full(stages.v, step)), used)
+        clear_rows(stages.v.buffer.index(consumer_wait(stages.v, step)), used)
         fence_async_shared()  # The tensor cores must see these stores,
         barrier()  # from every warp.
 
@@ -117,7 +117,7 @@ def _exact_turn(
 ) -> gl.tuple:  # fmt: skip
     """The sums up to the step before; this step's weights, their decay of those sums, and rows."""
     products, pending = _start_turn(stages, queries, packed, sums, step, qk)
-    release(stages.k, stage_of(stages.k, step))
+    consumer_release(stages.k, stage_of(stages.k, step))
     weights, decay, rows = weigh_exactly(
         stages, batch, scoring, tile, rows, products, key, step, FORM
     )
@@ -145,7 +145,7 @@ def _hopeful_turn(
             stages, batch, scoring, tile, rows, products, key, step, FORM
         )
         sums *= each_row(decay, sums)
-    release(stages.k, stage_of(stages.k, step))
+    consumer_release(stages.k, stage_of(stages.k, step))
     return sums, _hand_over(stages, weights, step, FORM), rows
 
 
@@ -153,7 +153,7 @@ def _hopeful_turn(
 def _multiply_keys(
     stages: Stages, queries: gl.base_value, step: gl.tensor, qk: gl.constexpr
 ) -> gl.base_value:
-    keys = stages.k.buffer.index(wait_full(stages.k, step)).permute((1, 0))
+    keys = stages.k.buffer.index(consumer_wait(stages.k, step)).permute((1, 0))
     KEYS: gl.constexpr = keys.shape[1]
     unused = gl.zeros([HALF_ROWS, KEYS], gl.float32, qk)
     return warpgroup_mma(queries, keys, unused, use_acc=False, is_async=True)
@@ -170,7 +170,7 @@ def _start_turn(
     operand = operand.to(stages.v.buffer.dtype, bitcast=True)
     operand = gl.convert_layout(operand, gl.DotOperandLayout(0, sums.type.layout, 2), True)
     products = _multiply_keys(stages, queries, step, qk)
-    values = stages.v.buffer.index(wait_full(stages.v, step - 1))
+    values = stages.v.buffer.index(consumer_wait(stages.v, step - 1))
     pending = warpgroup_mma(operand, values, sums, is_async=True)
     return warpgroup_mma_wait(1, deps=[products]), (pending, operand)
 
@@ -184,7 +184,7 @@ def _narrowing(dtype: gl.dtype) -> str:
 def _end_turn(stages: Stages, pending: gl.tuple, step: gl.tensor) -> gl.tensor:
     # Naming the weights too keeps their registers for the product that still reads them.
     sums = warpgroup_mma_wait(0, deps=[pending[0], pending[1]])[0]
-    release(stages.v, stage_of(stages.v, step - 1))
+    consumer_release(stages.v, stage_of(stages.v, step - 1))
     return sums
 
 
@@ -197,7 +197,7 @@ def _hand_over(
     As 16-bit values, the compiler would unpack and repack them wherever loops meet.
     """
     if FORM.per_token:
-        release(stages.scales, stage_of(stages.scales, step))
+        consumer_release(stages.scales, stage_of(stages.scales, step))
     narrow: gl.constexpr = _narrowing(stages.v.buffer.dtype)
     even, odd = weights.reshape([HALF_ROWS, weights.shape[1] // 2, 2]).split()
     return gl.inline_asm_elementwise(narrow, "=r,r,r", [even, odd], gl.int32, is_pure=True, pack=1)

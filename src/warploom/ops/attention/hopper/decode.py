@@ -33,9 +33,10 @@ from warploom.ops.attention.hopper.operands import (
     widened,
 )
 from warploom.primitives.gpu.layouts import View
-from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import gpu_kernel
+from warploom.runtime.renames import keep_alive
 
 # Two keys' pairs of FP8 features, to their even features and their odd ones in fp16.
 _UNZIP = gl.constexpr("""{
@@ -84,7 +85,7 @@ def _decode(
     batch: Batch, scoring: Scoring, longest: gl.tensor, FORM: gl.constexpr, TILES: gl.constexpr,
 ) -> None:  # fmt: skip
     prefetch_indices(batch)
-    wait_for_inputs(NEXT_STARTS_EARLY=False)
+    pdl_sync(LAUNCH_EARLY=False)
     quota, total, request, request_at = shares.find_share(batch, longest, TILES)
     merge.forget(pieces)
 
@@ -190,7 +191,7 @@ def _attend(
         )  # fmt: skip
         stage = gl.where(stage == STAGES - 1, 0, stage + 1)
 
-    stages.padding._keep_alive()
+    keep_alive(stages.padding)
     if stored.is_fp8():  # Undoes `_unzip`.
         sums = sums.reshape([SLICES, 2, WIDTH // 2, ROWS]).permute((0, 2, 1, 3))
         sums = sums.reshape([SLICES, WIDTH, ROWS])

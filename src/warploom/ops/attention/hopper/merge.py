@@ -16,7 +16,7 @@ from warploom.ops.attention.hopper.operands import Batch, at, lse_at
 from warploom.ops.attention.hopper.softmax import LOWEST, inverse
 from warploom.primitives.gpu.arithmetic import LOG2_E
 from warploom.primitives.gpu.layouts import View
-from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 RECORD = gl.constexpr(8)
@@ -122,7 +122,7 @@ def _merge_pieces(
     pieces: Pieces, out: View, lse: gl.tensor | None, batch: Batch, ROWS: gl.constexpr,
     WIDTH: gl.constexpr,
 ) -> None:  # fmt: skip
-    wait_for_inputs()
+    pdl_sync()
     record = pieces.records + _slot(gl.program_id(1), gl.program_id(2)) * RECORD
     count, first_share = gl.load(record), gl.load(record + 1)
     place = Place(

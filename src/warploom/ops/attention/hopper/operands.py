@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from warploom.ops.attention.call import NO_WINDOW, Call
 from warploom.primitives.gpu.layouts import View
-from warploom.primitives.gpu.overlap import prefetch
+from warploom.primitives.gpu.pdl import prefetch
 
 
 class Batch(NamedTuple):

@@ -40,7 +40,7 @@ from warploom.ops.attention.hopper.operands import (
 )
 from warploom.ops.attention.hopper.stages import HALF_ROWS, allocate_stages
 from warploom.primitives.gpu.layouts import View
-from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import gpu_kernel
 
@@ -76,7 +76,7 @@ def _prefill(
 ) -> None:  # fmt: skip
     stages = allocate_stages(q.dtype, k.dtype, out_boxes.dtype, FORM, KEYS)
     fence_async_shared()  # TMA must see the barriers initialised.
-    wait_for_inputs(NEXT_STARTS_EARLY=False)
+    pdl_sync(LAUNCH_EARLY=False)
     if FORM.widens_v:
         gl.warp_specialize(
             [

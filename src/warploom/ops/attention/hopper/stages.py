@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from warploom.ops.attention.hopper import worklist
 from warploom.ops.attention.hopper.operands import widened
 from warploom.primitives.gpu.layouts import UNSWIZZLED, allocate_matrices
-from warploom.primitives.gpu.ring import Ring, make_ring, wait_full
+from warploom.primitives.gpu.pipeline import Pipeline, consumer_wait, make_pipeline
 from warploom.runtime.renames import reinterpret
 
 HALF_ROWS = gl.constexpr(worklist.BLOCK_ROWS.value // 2)
@@ -34,36 +34,36 @@ def allocate_stages(
     WIDTH: gl.constexpr = FORM.head_dim
     TILES: gl.constexpr = 1 if WIDTH * q_dtype.primitive_bitwidth > 2048 else 2  # What fits.
     STORED: gl.constexpr = 1 if FORM.widens_k else 2
-    k = make_ring(
+    k = make_pipeline(
         allocate_matrices(widened(q_dtype) if FORM.widens_k else kv_dtype, 2, KEYS, WIDTH), 2, 2
     )
-    v = make_ring(allocate_matrices(widened(kv_dtype), 2, KEYS, WIDTH), 2, 2)
-    READERS: gl.constexpr = 4 if FORM.widens_v else 3  # Every partition but `load_keys`.
+    v = make_pipeline(allocate_matrices(widened(kv_dtype), 2, KEYS, WIDTH), 2, 2)
+    CONSUMERS: gl.constexpr = 4 if FORM.widens_v else 3  # Every partition but `load_keys`.
     return Stages(
-        make_ring(allocate_matrices(q_dtype, 2 * TILES, HALF_ROWS, WIDTH), TILES, READERS),
+        make_pipeline(allocate_matrices(q_dtype, 2 * TILES, HALF_ROWS, WIDTH), TILES, CONSUMERS),
         gl.allocate_shared_memory(gl.int32, [TILES, worklist.FIELDS], UNSWIZZLED),
         k,
         v,
-        make_ring(allocate_matrices(kv_dtype, STORED, KEYS, WIDTH), STORED, 1)
+        make_pipeline(allocate_matrices(kv_dtype, STORED, KEYS, WIDTH), STORED, 1)
         if FORM.widens_k
         else k,
-        make_ring(allocate_matrices(kv_dtype, STORED, KEYS, WIDTH), STORED, 1)
+        make_pipeline(allocate_matrices(kv_dtype, STORED, KEYS, WIDTH), STORED, 1)
         if FORM.widens_v
         else v,
-        _scales_ring(KEYS) if FORM.per_token else (),
+        _scales_pipeline(KEYS) if FORM.per_token else (),
         allocate_matrices(out_dtype, 2, HALF_ROWS, WIDTH) if FORM.stages_out else (),
     )
 
 
 @gluon.jit
-def _scales_ring(KEYS: gl.constexpr) -> Ring:
-    return make_ring(gl.allocate_shared_memory(gl.float32, [4, KEYS], UNSWIZZLED), 2, 2)
+def _scales_pipeline(KEYS: gl.constexpr) -> Pipeline:
+    return make_pipeline(gl.allocate_shared_memory(gl.float32, [4, KEYS], UNSWIZZLED), 2, 2)
 
 
 @gluon.jit
 def next_tile(stages: Stages, number: gl.tensor) -> gl.tensor:
     """Waits for the queries of this program's `number`-th tile, and returns its fields."""
-    fields = stages.tiles.index(wait_full(stages.q, number))
+    fields = stages.tiles.index(consumer_wait(stages.q, number))
     return fields.load(worklist.every_thread(gl.num_warps()))
 
 

@@ -17,7 +17,7 @@ from warploom.ops.attention.hopper import worklist
 from warploom.ops.attention.hopper.operands import Batch, queries_of
 from warploom.ops.attention.hopper.worklist import BLOCK_ROWS, Tile
 from warploom.primitives.gpu.layouts import View
-from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 _COUNT, _FIRST, _NEXT = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
@@ -51,7 +51,7 @@ def _link(
     tiles: gl.tensor, room: gl.tensor, batch: Batch, mask: View, extent: gl.tuple,
     KEYS: gl.constexpr,
 ) -> None:  # fmt: skip
-    wait_for_inputs()
+    pdl_sync()
     tile = worklist.unpack(worklist.look_up(tiles, gl.program_id(0), batch.group, room))
     if tile.rows > 0:
         block = (tile.token - queries_of(batch, tile.request)[1]) // BLOCK_ROWS

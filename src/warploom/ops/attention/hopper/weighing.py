@@ -14,7 +14,7 @@ from warploom.ops.attention.hopper import softmax
 from warploom.ops.attention.hopper.operands import Batch, Scoring
 from warploom.ops.attention.hopper.stages import HALF_ROWS, Stages
 from warploom.ops.attention.hopper.worklist import Tile
-from warploom.primitives.gpu.ring import wait_full
+from warploom.primitives.gpu.pipeline import consumer_wait
 
 _LIMIT = gl.constexpr(65000.0)  # fp16 holds this.
 _EVERY_THREAD = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
@@ -111,7 +111,7 @@ def _score(
 
 @gluon.jit
 def _scales(stages: Stages, step: gl.tensor, OF_V: gl.constexpr, like: gl.tensor) -> gl.tensor:
-    scales = stages.scales.buffer.index(2 * wait_full(stages.scales, step) + OF_V)
+    scales = stages.scales.buffer.index(2 * consumer_wait(stages.scales, step) + OF_V)
     return scales.load(gl.SliceLayout(0, like.type.layout))[None, :]
 
 

@@ -15,7 +15,7 @@ from triton.experimental.gluon import language as gl
 
 from warploom.ops.attention.call import Call
 from warploom.ops.attention.hopper.operands import Batch, keys_of, prefetch_indices, queries_of
-from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 BLOCK_ROWS = gl.constexpr(128)
@@ -62,7 +62,7 @@ def _list_blocks(
     """A program lists one request's blocks, after those of the requests that rank ahead of it."""
     request = gl.program_id(0)
     prefetch_indices(batch)
-    wait_for_inputs()
+    pdl_sync()
     q_item, q_start, q_len = queries_of(batch, request)
     k_start, kv_len = keys_of(batch, request)
     ahead, total, fillers_ahead, fillers = 0, 0, 0, 0

@@ -13,7 +13,7 @@ from torch import Tensor
 from warploom.ops.attention.blocks import partial_results
 from warploom.ops.attention.portable import FLOAT16_LIFT, MAX_SPLITS, add_weighted, merge_splits
 from warploom.primitives.gpu.arithmetic import LOG2_E, dot, load_wide, narrow, widen
-from warploom.primitives.gpu.overlap import let_next_start, see_finished_writes, wait_for_earlier
+from warploom.primitives.gpu.pdl import fence_acquire, pdl_launch_dependents, pdl_wait
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import gpu_kernel
 
@@ -53,11 +53,11 @@ def _attend_token(
 ) -> None:  # fmt: skip
     kv_head, kv_heads, split = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
     feature, row = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_M)[:, None]
-    let_next_start()
+    pdl_launch_dependents()
     # All but `heads` is read ahead of the wait. In a step, `embed` lets no later kernel start until
     # all earlier steps and this step's inputs are complete. After it, only split 0 writes this
     # cache, at a position that no other split reads. The fence drops older lines from this SM's L1.
-    see_finished_writes()
+    fence_acquire()
     head = kv_head * GROUP + tl.minimum(row, GROUP - 1)
     q, piece = heads + head * head_stride, split * kv_heads * GROUP + head
     results += piece * HEAD_DIM + feature
@@ -72,7 +72,7 @@ def _attend_token(
         page, slot = tl.load(page_table + position // PAGE_SIZE, length > 0), position % PAGE_SIZE
         new = heads + (kv_heads * GROUP + kv_head) * head_stride
         is_stored = feature < tl.where(length > 0, HEAD_DIM, 0)
-        wait_for_earlier()
+        pdl_wait()
         value = tl.load(new + kv_heads * head_stride + feature, is_stored, other=0.0)
         queries = _rotated(q, q_turn, q_norm, eps, feature, HEAD_DIM)
         new_key = _rotated(new, k_turn, k_norm, eps, feature, HEAD_DIM)
@@ -87,7 +87,7 @@ def _attend_token(
         begin, end = begin + (split - 1) * span, tl.minimum(position, begin + split * span)
         key = begin + tl.arange(0, BLOCK_N)
         tile = _load_tile(k, v, page_table, key, end, feature, HEAD_DIM, PAGE_SIZE)
-        wait_for_earlier()
+        pdl_wait()
         queries = _rotated(q, q_turn, q_norm, eps, feature, HEAD_DIM)
         zeros = tl.zeros([BLOCK_M, 1], tl.float32)
         # The lowest top is finite, so that a split without keys makes no NaN.

@@ -13,7 +13,7 @@ from torch import Tensor
 from warploom.ops.attention.call import MASK_BLOCK
 from warploom.ops.attention.pick_blocks.reference import WHOLE_BUDGET
 from warploom.primitives.gpu.arithmetic import declines_fp8, dot, load_wide
-from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 _ROWS, _COLUMNS, _DEPTH = tl.constexpr(16), tl.constexpr(128), tl.constexpr(16)
@@ -73,7 +73,7 @@ def _average(
     """A program takes one head of one block of a request's tokens."""
     head, block = (tl.program_id(0) % HEADS).to(tl.int64), tl.program_id(0) // HEADS % blocks
     request = (tl.program_id(0) // HEADS // blocks).to(tl.int64)
-    wait_for_inputs()
+    pdl_sync()
 
     length = _length(request, offsets, lengths, x_length)
     count = tl.minimum(length - block * _MASK_BLOCK, _MASK_BLOCK)
@@ -117,7 +117,7 @@ def _choose(
     k_means += plane // GROUP * columns * WIDTH
     merits += (plane * rows + row)[:, None] * columns
     mask += (plane * rows + row)[:, None] * columns
-    wait_for_inputs()
+    pdl_sync()
 
     q_len = _length(plane // Q_HEADS, cu_seqlens_q, None, q_length)
     kv_len = _length(plane // Q_HEADS, cu_seqlens_k, kv_lens, k_length)

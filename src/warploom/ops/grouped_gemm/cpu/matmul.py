@@ -17,8 +17,7 @@ from warploom.ops.grouped_gemm.cpu.operands import (
 from warploom.ops.grouped_gemm.product import Product
 from warploom.ops.grouped_gemm.scales import BLOCK, weight_steps
 from warploom.ops.grouped_gemm.weights import INT4, PACK
-from warploom.primitives.cpu.pairs import HAS_PAIRS
-from warploom.primitives.cpu.tiles import TILE_ROWS, as_steps, multiply_tile, pack_panel
+from warploom.primitives.cpu.tiles import HAS_PAIRS, TILE_ROWS, as_steps, multiply_tile, pack_panel
 from warploom.primitives.cpu.vector import (
     LANES,
     Vector,

@@ -20,7 +20,7 @@ from warploom.ops.grouped_gemm.product import Product
 from warploom.ops.grouped_gemm.scales import BLOCK
 from warploom.ops.grouped_gemm.weights import INT4, PACK
 from warploom.primitives.cpu.nibbles import BLOCK_WEIGHTS, add_block, arrange, arranged_size
-from warploom.primitives.cpu.pairs import HAS_PAIRS
+from warploom.primitives.cpu.tiles import HAS_PAIRS
 from warploom.primitives.cpu.vector import LANES, fma, load, prefetch_to_l1, splat, store, totals
 from warploom.primitives.cpu.weights import load_weights, size_in_bytes
 from warploom.runtime.cpu.compiler import cpu_function, cpu_inline

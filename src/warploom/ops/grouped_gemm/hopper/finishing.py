@@ -13,7 +13,7 @@ from warploom.primitives.gpu.arithmetic import (
     scale_for,
     store_narrow,
 )
-from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 MAX_SPLITS = tl.constexpr(8)
@@ -43,7 +43,7 @@ def _finish(
     row = (band.to(tl.int64) * _ROWS + tl.arange(0, _ROWS))[:, None]
     column = (block * _COLUMNS + tl.arange(0, _COLUMNS))[None, :]
     height = 2 * width if GATED else width
-    wait_for_inputs()
+    pdl_sync()
 
     is_row = row < rows
     if offsets is not None:

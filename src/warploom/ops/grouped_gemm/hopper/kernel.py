@@ -39,7 +39,7 @@ from warploom.ops.grouped_gemm.hopper.operands import (
 )
 from warploom.ops.grouped_gemm.product import Product
 from warploom.primitives.gpu.layouts import View
-from warploom.primitives.gpu.overlap import prefetch, see_finished_writes, wait_for_inputs
+from warploom.primitives.gpu.pdl import fence_acquire, pdl_sync, prefetch
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import gpu_kernel
 
@@ -115,7 +115,7 @@ def _counter_for(product: Product, schedule: Schedule) -> Tensor:
 
 @gpu_kernel(language=gluon)
 def _clear(counter: gl.tensor) -> None:
-    wait_for_inputs()
+    pdl_sync()
     gl.store(counter, 0)
 
 
@@ -144,9 +144,9 @@ def _products(
         group = gl.arange(0, 128, ONE_EACH) * 8
         prefetch(groups.offsets + group, group <= groups.count)
     if pace.starts_early:
-        see_finished_writes()
+        fence_acquire()
     else:
-        wait_for_inputs(NEXT_STARTS_EARLY=False)
+        pdl_sync(LAUNCH_EARLY=False)
     if FORM.halves == 2:
         gl.warp_specialize(
             [

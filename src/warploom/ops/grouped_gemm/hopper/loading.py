@@ -17,8 +17,8 @@ from warploom.ops.grouped_gemm.hopper.operands import (
 )
 from warploom.ops.grouped_gemm.hopper.tiles import Tile
 from warploom.primitives.gpu.layouts import View
-from warploom.primitives.gpu.overlap import wait_for_inputs
-from warploom.primitives.gpu.ring import publish, wait_empty
+from warploom.primitives.gpu.pdl import pdl_sync
+from warploom.primitives.gpu.pipeline import producer_acquire, producer_commit
 from warploom.runtime.renames import async_load, barrier, reinterpret, tma_load
 
 
@@ -44,7 +44,7 @@ def load_tiles(
         )
         turn, step = turn + 1, step + tile.steps
         number = gl.num_programs(0) + tiles.claim(number, pace)
-    wait_for_inputs(NEXT_STARTS_EARLY=False)  # For a program that started early and had no tile.
+    pdl_sync(LAUNCH_EARLY=False)  # For a program that started early and had no tile.
     tiles.post(stages.tiles, turn, Tile(0, 0, 0, 0, 0, 0))
     async_copy.commit_group()  # No copy may still be under way when the program ends.
     async_copy.wait_group(0)
@@ -59,7 +59,7 @@ def _load_ahead(
     count = gl.minimum(tile.steps, FORM.stages if FORM.halves == 1 else 0)
     for stage in range(count):
         _copy_weights(stages, stage, weight, sizes, tile, first + stage, FORM)
-    wait_for_inputs(NEXT_STARTS_EARLY=False)
+    pdl_sync(LAUNCH_EARLY=False)
     return count
 
 
@@ -90,10 +90,10 @@ def _load_steps(
 
     last = first + tile.steps - 1
     for k in range(first, last + 1):
-        if FORM.halves == 1:  # noqa: SIM102 (decided when compiling, unlike the next line)
+        if FORM.halves == 1:
             if pace.in_pairs:  # Two steps that are asked for together share their DRAM pages.
-                wait_empty(stages.ring, step + gl.minimum(k | 1, last) - first)
-        stage = wait_empty(stages.ring, step + k - first)
+                producer_acquire(stages.pipeline, step + gl.minimum(k | 1, last) - first)
+        stage = producer_acquire(stages.pipeline, step + k - first)
         if FORM.halves > 1 or k >= first + ahead:
             _copy_weights(stages, stage, weight, sizes, tile, k, FORM)
         if FORM.gathers:
@@ -105,10 +105,10 @@ def _load_steps(
         if w_scale is not None:
             of_w = scaling.put(stages.w_scales.index(stage), of_w, k < last, FORM)
         if FORM.threads_copy:
-            async_copy.mbarrier_arrive(stages.ring.full.index(stage), increment_count=False)
+            async_copy.mbarrier_arrive(stages.pipeline.full.index(stage), increment_count=False)
         if FORM.fetches:
             barrier()  # One thread signals for the stores of all.
-            publish(stages.ring, stage)
+            producer_commit(stages.pipeline, stage)
 
 
 @gluon.jit
@@ -118,12 +118,12 @@ def _copy_weights(
 ) -> None:  # fmt: skip
     """Also tells the stage's barrier of the bytes that `_copy_x` will bring."""
     DEPTH: gl.constexpr = weight.block_shape[2]
-    COUNT: gl.constexpr = stages.ring.buffer.shape[0]
+    COUNT: gl.constexpr = stages.pipeline.buffer.shape[0]
     HALVES: gl.constexpr = 0 if FORM.gathers else FORM.halves
     PANELS: gl.constexpr = FORM.panels
     layout: gl.constexpr = weight.layout
-    boxes = reinterpret(stages.ring.buffer, weight.dtype, [COUNT, 1, PANEL, DEPTH], layout)
-    full = stages.ring.full.index(stage)
+    boxes = reinterpret(stages.pipeline.buffer, weight.dtype, [COUNT, 1, PANEL, DEPTH], layout)
+    full = stages.pipeline.full.index(stage)
     used = gl.minimum(gl.cdiv(tile.rows, HALF_ROWS), HALVES)
     for halves in gl.static_range(min(HALVES, 1), HALVES + 1):  # The count must be a constant.
         mbarrier.expect(full, (PANELS * PANEL + halves * HALF_ROWS) * STEP_BYTES, used == halves)
@@ -138,7 +138,7 @@ def _copy_x(
     k: gl.tensor, FORM: gl.constexpr,
 ) -> None:  # fmt: skip
     HALVES: gl.constexpr = FORM.halves
-    full = stages.ring.full.index(stage)
+    full = stages.pipeline.full.index(stage)
     for half in gl.static_range(HALVES):
         corner = [tiles.origin(tile.row + half * HALF_ROWS, sizes, FORM), k * x.block_shape[1]]
         target = stages.x.index(stage * HALVES + half)

@@ -13,7 +13,7 @@ from warploom.ops.grouped_gemm.hopper import tiles
 from warploom.ops.grouped_gemm.hopper.operands import HALF_ROWS, PANEL, Finish, Sizes, Stages
 from warploom.ops.grouped_gemm.hopper.storing import store_half
 from warploom.primitives.gpu.layouts import View, accumulator
-from warploom.primitives.gpu.ring import release, stage_of, wait_full
+from warploom.primitives.gpu.pipeline import consumer_release, consumer_wait, stage_of
 from warploom.runtime.renames import reinterpret
 
 
@@ -33,7 +33,7 @@ def multiply_tiles(
             store_half(stages, out, out_boxes, finish, sizes, tile, sums, FORM, HALF)
         else:
             for unused in range(step, step + tile.steps):
-                release(stages.ring, wait_full(stages.ring, unused))
+                consumer_release(stages.pipeline, consumer_wait(stages.pipeline, unused))
         turn, step = turn + 1, step + tile.steps
         tile = tiles.receive(stages.tiles, turn)
     if out_boxes is not None:
@@ -48,22 +48,22 @@ def _sum_16_bits(
     WIDTH: gl.constexpr = FORM.panels * PANEL
     STAGES: gl.constexpr = FORM.stages
     DEPTH: gl.constexpr = stages.x.shape[2]
-    layout: gl.constexpr = stages.ring.buffer.layout
-    weights = reinterpret(stages.ring.buffer, stages.x.dtype, [STAGES, WIDTH, DEPTH], layout)
+    layout: gl.constexpr = stages.pipeline.buffer.layout
+    weights = reinterpret(stages.pipeline.buffer, stages.x.dtype, [STAGES, WIDTH, DEPTH], layout)
     sums = warpgroup_mma_init(
         gl.zeros(
             [HALF_ROWS, WIDTH], gl.float32, accumulator(WIDTH, stages.x.dtype.primitive_bitwidth)
         )
     )
     for step in range(first, first + steps):
-        stage = wait_full(stages.ring, step)
+        stage = consumer_wait(stages.pipeline, step)
         x, w = stages.x.index(stage * FORM.halves + HALF), weights.index(stage).permute((1, 0))
         sums = warpgroup_mma(x, w, sums, is_async=True)
         sums = warpgroup_mma_init(warpgroup_mma_wait(1, deps=[sums]))
         if step > first:
-            release(stages.ring, stage_of(stages.ring, step - 1))
+            consumer_release(stages.pipeline, stage_of(stages.pipeline, step - 1))
     done = warpgroup_mma_wait(0, deps=[sums])
-    release(stages.ring, stage_of(stages.ring, first + steps - 1))
+    consumer_release(stages.pipeline, stage_of(stages.pipeline, first + steps - 1))
     if FORM.panels == 1:
         return (done,)
     else:
@@ -83,20 +83,20 @@ def _sum_fp8(
     layout: gl.constexpr = accumulator(PANEL, 8)
     PANELS: gl.constexpr = FORM.panels
     zeros = gl.zeros([HALF_ROWS, PANEL], gl.float32, layout)
-    sums, stage = (zeros,) * PANELS, wait_full(stages.ring, first)
+    sums, stage = (zeros,) * PANELS, consumer_wait(stages.pipeline, first)
     pending = _start(stages, stage, 0, zeros, FORM, HALF)
     scales = _scales(stages, stage, layout, FORM, HALF)
     for step in range(first + 1, first + steps):
         earlier, pending = _up_to_last_panel(stages, stage, pending, sums, scales, FORM, HALF)
-        done, stage = stage, wait_full(stages.ring, step)
+        done, stage = stage, consumer_wait(stages.pipeline, step)
         following = _scales(stages, stage, layout, FORM, HALF)
         last, product = _add(pending, sums, scales, FORM.panels - 1)
         pending = _start(stages, stage, 0, product, FORM, HALF)
-        release(stages.ring, done)
+        consumer_release(stages.pipeline, done)
         sums, scales = earlier + (last,), following  # noqa: RUF005 (Gluon has no *)
     earlier, pending = _up_to_last_panel(stages, stage, pending, sums, scales, FORM, HALF)
     last = _add(pending, sums, scales, FORM.panels - 1)[0]
-    release(stages.ring, stage)
+    consumer_release(stages.pipeline, stage)
     return earlier + (last,)  # noqa: RUF005
 
 
@@ -106,7 +106,7 @@ def _start(
     HALF: gl.constexpr,
 ) -> gl.base_value:  # fmt: skip
     x = stages.x.index(stage * FORM.halves + HALF)
-    weights = stages.ring.buffer.index(stage * FORM.panels + panel).permute((1, 0))
+    weights = stages.pipeline.buffer.index(stage * FORM.panels + panel).permute((1, 0))
     return warpgroup_mma(x, weights, registers, use_acc=False, is_async=True)
 
 

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from warploom.primitives.gpu.layouts import UNSWIZZLED, View, allocate_matrices
-from warploom.primitives.gpu.ring import make_ring
+from warploom.primitives.gpu.pipeline import make_pipeline
 
 HALF_ROWS = gl.constexpr(64)  # Of x: what one warpgroup multiplies.
 PANEL = gl.constexpr(128)  # Weight rows that are copied together, and share a block scale.
@@ -79,7 +79,7 @@ class Form:
 
 
 class Stages(NamedTuple):
-    ring: Any  # Its buffer holds a step's weights. Its barriers also stand for
+    pipeline: Any  # Its buffer holds a step's weights. Its barriers also stand for
     x: Any  # the step's halves of x,
     x_scales: Any  # their scales,
     w_scales: Any  # and the panels'.
@@ -106,10 +106,10 @@ def allocate_stages(
     PANELS: gl.constexpr = FORM.panels
     weights = allocate_matrices(dtype, STAGES * PANELS, PANEL, DEPTH)
     return Stages(
-        make_ring(weights, STAGES, HALVES, FORM.arrivals),
+        make_pipeline(weights, STAGES, HALVES, FORM.arrivals),
         allocate_matrices(dtype, STAGES * HALVES, HALF_ROWS, DEPTH),
         gl.allocate_shared_memory(gl.float32, [STAGES, HALVES * HALF_ROWS], UNSWIZZLED),
         gl.allocate_shared_memory(gl.float32, [STAGES, PANELS], UNSWIZZLED),
-        make_ring(gl.allocate_shared_memory(gl.int32, [4, FIELDS], UNSWIZZLED), 4, HALVES),
+        make_pipeline(gl.allocate_shared_memory(gl.int32, [4, FIELDS], UNSWIZZLED), 4, HALVES),
         () if out is None else allocate_matrices(out.dtype, HALVES, HALF_ROWS, PANEL),
     )

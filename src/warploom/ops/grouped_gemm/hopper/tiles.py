@@ -18,7 +18,13 @@ from warploom.ops.grouped_gemm.hopper.operands import (
     Pace,
     Sizes,
 )
-from warploom.primitives.gpu.ring import Ring, publish, release, wait_empty, wait_full
+from warploom.primitives.gpu.pipeline import (
+    Pipeline,
+    consumer_release,
+    consumer_wait,
+    producer_acquire,
+    producer_commit,
+)
 from warploom.runtime.renames import barrier
 
 # Numbers run down a band of this many blocks first, so that tiles that run together share L2 lines.
@@ -118,24 +124,24 @@ def _divmod(a: gl.tensor, b: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def post(ring: Ring, turn: gl.tensor, tile: Tile) -> None:
+def post(pipeline: Pipeline, turn: gl.tensor, tile: Tile) -> None:
     index = gl.arange(0, FIELDS, ONE_EACH)
     fields = index * 0
     for at in gl.static_range(len(tile)):
         fields = gl.where(index == at, tile[at], fields)
-    stage = wait_empty(ring, turn)
-    ring.buffer.index(stage).store(fields)
+    stage = producer_acquire(pipeline, turn)
+    pipeline.buffer.index(stage).store(fields)
     barrier()  # The thread that signals the stage may not be the one that stored.
-    publish(ring, stage)
+    producer_commit(pipeline, stage)
 
 
 @gluon.jit
-def receive(ring: Ring, turn: gl.tensor) -> Tile:
-    stage = wait_full(ring, turn)
+def receive(pipeline: Pipeline, turn: gl.tensor) -> Tile:
+    stage = consumer_wait(pipeline, turn)
     index, fields = (
         gl.arange(0, FIELDS, _EVERY_THREAD),
-        ring.buffer.index(stage).load(_EVERY_THREAD),
+        pipeline.buffer.index(stage).load(_EVERY_THREAD),
     )
     barrier()  # Every warp has read them.
-    release(ring, stage)
+    consumer_release(pipeline, stage)
     return Tile(*[gl.sum(gl.where(index == at, fields, 0), 0) for at in (0, 1, 2, 3, 4, 5)])

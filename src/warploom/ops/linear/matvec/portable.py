@@ -15,7 +15,7 @@ from torch import Tensor
 from warploom.ops.grouped_gemm import scales, weights
 from warploom.ops.linear.matvec.unpacking import NIBBLE_BIAS, bytes_to_floats, nibbles_to_floats
 from warploom.primitives.gpu.arithmetic import declines_fp8, load_wide, pinned, store_narrow
-from warploom.primitives.gpu.overlap import let_next_start, wait_for_earlier
+from warploom.primitives.gpu.pdl import pdl_launch_dependents, pdl_wait
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 _BLOCK, _PACK = tl.constexpr(scales.BLOCK), tl.constexpr(weights.PACK)
@@ -92,17 +92,17 @@ def _matvec(
 ) -> None:  # fmt: skip
     """A weight row has `LENGTH` stored values, which stand for `DEPTH` weights."""
     COLUMNS: tl.constexpr = ROWS // 2 if GATED else ROWS
-    let_next_start()
+    pdl_launch_dependents()
     first = (tl.program_id(0) * TEAMS + tl.arange(0, TEAMS)[:, None]) * COLUMNS
     rows: tl.tuple = ()
     for at in tl.static_range(ROWS):  # The up rows follow the gate rows.
         rows += (tl.minimum(first + at % COLUMNS, width - 1).to(tl.int64) + at // COLUMNS * width,)
     if not SETTLED:
-        wait_for_earlier()
+        pdl_wait()
     loaded = _load_round(weight, stride, block_scale, rows, 0, LENGTH, VECTOR, TEAM, STEPS)
     factors, shifts, sums = _load_finish(row_scale, bias, rows, TEAM)
     if SETTLED:
-        wait_for_earlier()
+        pdl_wait()
 
     gain = 1.0 if norm is None else _norm_gain(x, eps, DEPTH)
     sums = _add_round(sums, loaded, x, x_scale, norm, 0, DEPTH, VECTOR)

@@ -9,7 +9,7 @@ scratch, but changes no result.
 import triton
 import triton.language as tl
 
-from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 ROWS = 16
@@ -33,7 +33,7 @@ def _make_keys(
     """A key is an edge's window, column and row in the window. One out of range is in no window."""
     side, at = tl.program_id(1), tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     is_edge = at < count
-    wait_for_inputs()
+    pdl_sync()
 
     source = tl.load(given[0] + at * given[2], is_edge, other=0)
     target = tl.load(given[0] + given[1] + at * given[2], is_edge, other=0)
@@ -61,7 +61,7 @@ def _compact(
     """A program takes a window: it fills its slots, and claims places for its pieces."""
     window = tl.program_id(0).to(tl.int64)
     side = (window >= leading).to(tl.int32)
-    wait_for_inputs()
+    pdl_sync()
 
     begin = _count_below(keys, num_keys, window << (column_bits + _LANE_BITS))
     end = _count_below(keys, num_keys, (window + 1) << (column_bits + _LANE_BITS))
@@ -105,7 +105,7 @@ def _list_pieces(
     piece_table, cut_table = pieces[0], cuts[0]
     if side != 0:
         piece_table, cut_table = pieces[1], cuts[1]
-    wait_for_inputs()
+    pdl_sync()
 
     record = records + (side * leading + window) * RECORD_FIELDS
     first, length = tl.load(record, is_window, other=0), tl.load(record + 1, is_window, other=0)

@@ -10,7 +10,7 @@ import triton.language as tl
 from warploom.ops.sparse_attention.portable import tiles
 from warploom.ops.sparse_attention.portable.building import WINDOW_ROWS
 from warploom.primitives.gpu.arithmetic import LOG2_E
-from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 # Weights are at most 1, and float16 drops those under 2 ** -25, of which a hub has enough to
@@ -26,7 +26,7 @@ def _attend_windows(
     part_logs: tl.tensor, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
     BLOCK_DV: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    wait_for_inputs(NEXT_STARTS_EARLY=False)
+    pdl_sync(LAUNCH_EARLY=False)
 
     if tiles.find_piece(pieces, heads, None)[3] < 0:
         return

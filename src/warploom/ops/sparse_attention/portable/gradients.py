@@ -11,7 +11,7 @@ import triton.language as tl
 from warploom.ops.sparse_attention.portable import tiles
 from warploom.ops.sparse_attention.portable.building import WINDOW_ROWS
 from warploom.primitives.gpu.arithmetic import LOG2_E, store_narrow, widen
-from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 _VARYING = ("slots", "pieces", "bias", "dropout", "nodes", "heads", "logs", "means")
@@ -28,7 +28,7 @@ def _row_gradients(
     BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also fills `means`. The pieces of a cut window all write the same values there."""
-    wait_for_inputs(NEXT_STARTS_EARLY=False)
+    pdl_sync(LAUNCH_EARLY=False)
 
     if tiles.find_piece(pieces, heads, None)[3] < 0:
         return
@@ -138,7 +138,7 @@ def _column_gradients(
     BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     """Its tiles are transposed: 16 keys by a step's queries."""
-    wait_for_inputs(NEXT_STARTS_EARLY=False)
+    pdl_sync(LAUNCH_EARLY=False)
 
     if tiles.find_piece(pieces, heads, None)[3] < 0:
         return

@@ -12,7 +12,7 @@ from warploom.ops.sparse_attention.portable import tuning
 from warploom.ops.sparse_attention.portable.building import CUT_FIELDS, ROWS, WINDOW_ROWS
 from warploom.ops.sparse_attention.portable.windows import Windows
 from warploom.primitives.gpu.arithmetic import store_narrow
-from warploom.primitives.gpu.overlap import wait_for_inputs
+from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.gpu_kernel import gpu_kernel, run_schedule
 
 
@@ -58,7 +58,7 @@ def _join(
     entry, head = cuts + tl.program_id(0) // heads * CUT_FIELDS, tl.program_id(0) % heads
     lane = tl.program_id(1) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None, None]
     feature = tl.arange(0, BLOCK_D)[None, None, :]
-    wait_for_inputs()
+    pdl_sync()
 
     window, first, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
     if count == 0:

@@ -33,8 +33,8 @@ from warploom.ops.linear.matvec.hopper.multiplying import (
 )
 from warploom.ops.linear.matvec.hopper.units import UNIT_BYTES
 from warploom.ops.linear.pairs import ROWS
-from warploom.primitives.gpu.overlap import let_next_start
-from warploom.primitives.gpu.ring import make_ring, wait_empty, wait_full
+from warploom.primitives.gpu.pdl import pdl_launch_dependents
+from warploom.primitives.gpu.pipeline import consumer_wait, make_pipeline, producer_acquire
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import gpu_kernel
 from warploom.runtime.renames import tma_load
@@ -111,9 +111,9 @@ def _stream(
     STAGES: gl.constexpr, BITS: gl.constexpr, PARTS: gl.constexpr, ADDS: gl.constexpr,
 ) -> None:  # fmt: skip
     """A *band* of 16 results takes `PARTS` blocks: one, or one of gate rows and one of up rows."""
-    let_next_start()
-    ring = make_ring(_allocate(weight, STAGES), STAGES, 1)
-    stages = Stages(ring, () if words is None else _allocate(words, STAGES))
+    pdl_launch_dependents()
+    pipeline = make_pipeline(_allocate(weight, STAGES), STAGES, 1)
+    stages = Stages(pipeline, () if words is None else _allocate(words, STAGES))
     fence_async_shared()  # TMA must see the barriers initialised.
     bands, program = gl.cdiv(width, ROWS), gl.program_id(0)
     each, rest = bands // gl.num_programs(0), bands % gl.num_programs(0)
@@ -156,11 +156,11 @@ def _load_step(
 ) -> None:  # fmt: skip
     """Past the weights' ends, TMA gives zeros."""
     WORD_BYTES: gl.constexpr = 0 if words is None else words.block_type.nbytes
-    if (turn >= _EARLY_STEPS) & (turn < stages.ring.full.shape[0]):
-        wait_full(stages.ring, turn - _EARLY_STEPS)
-    stage = wait_empty(stages.ring, turn)
-    full = stages.ring.full.index(stage)
+    if (turn >= _EARLY_STEPS) & (turn < stages.pipeline.full.shape[0]):
+        consumer_wait(stages.pipeline, turn - _EARLY_STEPS)
+    stage = producer_acquire(stages.pipeline, turn)
+    full = stages.pipeline.full.index(stage)
     mbarrier.expect(full, weight.block_type.nbytes + WORD_BYTES)
-    tma_load(weight, [row, k], full, stages.ring.buffer.index(stage))
+    tma_load(weight, [row, k], full, stages.pipeline.buffer.index(stage))
     if words is not None:
         tma_load(words, [row, k // 4], full, stages.words.index(stage))

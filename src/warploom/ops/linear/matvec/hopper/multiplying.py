@@ -9,15 +9,15 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from warploom.ops.linear.matvec.hopper import digits, floats, units
 from warploom.ops.linear.matvec.hopper.units import Weights
 from warploom.ops.linear.pairs import ROWS
-from warploom.primitives.gpu.overlap import wait_for_earlier
-from warploom.primitives.gpu.ring import release, wait_full
+from warploom.primitives.gpu.pdl import pdl_wait
+from warploom.primitives.gpu.pipeline import consumer_release, consumer_wait
 from warploom.runtime.renames import barrier
 
 BATCH = gl.constexpr(16)  # Blocks.
 
 
 class Stages(NamedTuple):
-    ring: Any  # Its buffer holds a step's weights. Its barriers also stand for
+    pipeline: Any  # Its buffer holds a step's weights. Its barriers also stand for
     words: Any  # int4's scales and offsets.
 
 
@@ -55,7 +55,7 @@ def multiply_blocks(
     gains: gl.tuple = ()
     if source.norm is not None:
         gains = units.load_x(source.norm, 0, source.depth, BITS)
-    wait_for_earlier()
+    pdl_wait()
     xs = units.load_x(source.x, 0, source.depth, BITS)
 
     for first in range(0, share.blocks, BATCH):
@@ -94,7 +94,7 @@ def _sum_batch(
     `xs` and `gains` are those of the first step. Later ones are loaded a step ahead.
     """
     WARPS: gl.constexpr = gl.num_warps()
-    STEP: gl.constexpr = stages.ring.buffer.shape[2] * 32 // BITS
+    STEP: gl.constexpr = stages.pipeline.buffer.shape[2] * 32 // BITS
     tile: gl.constexpr = xs[0].type.layout
     sums = gl.zeros([WARPS, 8, BATCH, 2], gl.float32, tile)
     squares = gl.zeros([WARPS, 8, 4, 1], gl.float32, tile)
@@ -125,11 +125,11 @@ def _sum_batch(
 
 @gluon.jit
 def _take_step(stages: Stages, turn: gl.tensor, turns: gl.tensor, BITS: gl.constexpr) -> Weights:
-    stage = wait_full(stages.ring, turn)
-    stored = stages.ring.buffer.index(stage)
+    stage = consumer_wait(stages.pipeline, turn)
+    stored = stages.pipeline.buffer.index(stage)
     weights = units.read(stored, stages.words.index(stage) if BITS == 4 else None)
-    if turn + stages.ring.full.shape[0] < turns:  # A later step needs the stage.
+    if turn + stages.pipeline.full.shape[0] < turns:  # A later step needs the stage.
         fence_async_shared()  # TMA must not overtake those reads,
         barrier()  # by any warp.
-        release(stages.ring, stage)
+        consumer_release(stages.pipeline, stage)
     return weights

@@ -1,8 +1,8 @@
-"""The traits of a kernel's arguments that decide which compiled code serves them.
+"""Specialisation: the traits of a kernel's arguments that decide which compiled code serves them.
 
 Triton tells apart a tensor's dtype and alignment; an integer's width, and whether it is 1 or a
 multiple of 16; a descriptor's dtype, block and layout; and the values of constants. Asking it takes
-several times as long as a launch, so `take_traits` makes a key that tells apart the same.
+several times as long as a launch, so `specialize` makes a key that tells apart the same.
 """
 
 import itertools
@@ -41,7 +41,7 @@ def as_compiled(argument: Any, role: int) -> Any:
     return argument
 
 
-def take_traits(arguments: tuple, roles: Iterable[int]) -> tuple[Hashable, tuple]:
+def specialize(arguments: tuple, roles: Iterable[int]) -> tuple[Hashable, tuple]:
     """A key for the code that Triton chooses, and the arguments with addresses for tensors."""
     traits: list[Any] = []
     values = []
@@ -60,7 +60,7 @@ def take_traits(arguments: tuple, roles: Iterable[int]) -> tuple[Hashable, tuple
             traits.append((value.dtype, is_aligned, value.is_cuda))
             value = address
         elif isinstance(value, tuple):
-            inner, value = take_traits(value, itertools.repeat(role))
+            inner, value = specialize(value, itertools.repeat(role))
             traits.append((kind, inner))
         elif kind is float or kind is bool:
             traits.append(kind)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from warploom.runtime.traits import FIXED, FREE, VARYING, as_compiled, take_traits
+from warploom.runtime.specialization import FIXED, FREE, VARYING, as_compiled, specialize
 
 pytest.importorskip("triton")
 
@@ -45,7 +45,7 @@ def test_arguments_share_a_key_if_and_only_if_triton_treats_them_alike(role):
             native_specialize_impl(CUDABackend, as_compiled(value, role), False, True, True)
         )
 
-    both = {(take_traits((value,), [role])[0], by_triton(value)) for value in arguments()}
+    both = {(specialize((value,), [role])[0], by_triton(value)) for value in arguments()}
     keys, choices = map(set, zip(*both, strict=True))
     assert len(keys) == len(choices) == len(both) > 20
 
@@ -53,7 +53,7 @@ def test_arguments_share_a_key_if_and_only_if_triton_treats_them_alike(role):
 def test_constants_count_by_value_and_tensors_become_addresses():
     x = torch.zeros(4)
     (key, values), (other, _) = (
-        take_traits((Pair(x, (x[1:], 7)), None, Pair(n, 0.5)), [FREE, FREE, FIXED]) for n in (5, 7)
+        specialize((Pair(x, (x[1:], 7)), None, Pair(n, 0.5)), [FREE, FREE, FIXED]) for n in (5, 7)
     )
     assert key != other
     assert values == ((x.data_ptr(), (x.data_ptr() + 4, 7)), None, (5, 0.5))

@@ -1,9 +1,8 @@
-"""Lets a kernel start while the one before it still runs (programmatic dependent launch).
+"""Programmatic dependent launch (PDL): a kernel starts while the one before it still runs.
 
-The kernel before may be writing anything, weights included, so nothing is read until
-`wait_for_inputs`, unless the caller knows it to be *settled*. A prefetch is safe earlier: it only
-moves lines into L2, where writes land too.
-Below sm_90 kernels do not overlap, and all of this compiles to nothing.
+The kernel before may be writing anything, weights included, so nothing is read until `pdl_wait`, unless the caller
+knows that it is final. A prefetch is safe earlier: it only moves lines into L2, where writes land too. Below sm_90
+there is no PDL, and all of this compiles to nothing.
 """
 
 import triton
@@ -15,35 +14,35 @@ from warploom.primitives.gpu.arithmetic import INTERPRETED
 
 
 @triton.jit
-def wait_for_inputs(NEXT_STARTS_EARLY: tl.constexpr = True) -> None:
+def pdl_sync(LAUNCH_EARLY: tl.constexpr = True) -> None:
     """Waits until earlier kernels have finished, and lets the next kernel start.
 
     By default the next one starts even before the wait is over, so that a chain of small kernels
     is already resident when its turn comes.
     """
-    if NEXT_STARTS_EARLY:
-        let_next_start()
-        wait_for_earlier()
+    if LAUNCH_EARLY:
+        pdl_launch_dependents()
+        pdl_wait()
     else:
-        wait_for_earlier()
-        let_next_start()
+        pdl_wait()
+        pdl_launch_dependents()
 
 
 @triton.jit
-def let_next_start() -> None:
+def pdl_launch_dependents() -> None:
     if not INTERPRETED and cuda_capability_geq(9, 0):
         gdc_launch_dependents()
 
 
 @triton.jit
-def wait_for_earlier() -> None:
+def pdl_wait() -> None:
     if not INTERPRETED and cuda_capability_geq(9, 0):
         gdc_wait()
 
 
 @triton.jit
-def see_finished_writes() -> None:
-    """Comes before any read ahead of `wait_for_inputs`: it drops what L1 may hold from earlier."""
+def fence_acquire() -> None:
+    """Comes before any read ahead of `pdl_wait`: it drops what L1 may hold from earlier."""
     if not INTERPRETED and cuda_capability_geq(9, 0):
         tl.inline_asm_elementwise("fence.acq_rel.gpu; // $0", "=r", [], tl.int32, False, 1)
 
