@@ -27,8 +27,8 @@ from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig, Static
 import warploom
 from benchmarks import timer
 from benchmarks.report import Report, check
-from warploom.engine import speed
-from warploom.engine.random_weights import random_checkpoint
+from warploom.engine import benchmark
+from warploom.engine.benchmark import random_checkpoint
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 XINGLING = LlamaConfig(
@@ -165,8 +165,8 @@ def read_ceiling():
 
 def decode(report, llm, output=256):
     check_steps(llm)
-    first, whole = (speed.generate_seconds(llm, 1, len(PROMPT), n, 3) for n in (1, output))
-    most = read_ceiling() / speed.decode_bytes(llm, 1, len(PROMPT) + output / 2)
+    first, whole = (benchmark.generate_seconds(llm, 1, len(PROMPT), n, 3) for n in (1, output))
+    most = read_ceiling() / benchmark.decode_bytes(llm, 1, len(PROMPT) + output / 2)
     rates = {"decode": (output - 1) / (whole - first), "whole call": output / whole}
     for case, rate in rates.items():
         report.add(case, {"warploom": rate, "read ceiling": most, "share": rate / most})
@@ -178,12 +178,12 @@ def run(part, report):
     elif part == "xingling":
         decode(report, llm := random_llm(XINGLING, report.device, max_batch=1))
         report.add(
-            "prefill, 768 tokens", {"warploom": 768 / speed.generate_seconds(llm, 1, 768, 1, 9)}
+            "prefill, 768 tokens", {"warploom": 768 / benchmark.generate_seconds(llm, 1, 768, 1, 9)}
         )
     elif part == "batch":
         llm = random_llm(LLAMA_8B, report.device, max_batch=256, cache_tokens=256 * 768)
         check_steps(llm, batch=6)
-        seconds = speed.generate_seconds(llm, 256, 512, 256, rounds=1)
+        seconds = benchmark.generate_seconds(llm, 256, 512, 256, rounds=1)
         report.add("256 x 512 in, 256 out: output", {"warploom": 256 * 256 / seconds})
     else:
         quantize = part.partition("-")[2] or None

@@ -1,10 +1,12 @@
-"""A Llama-shaped transformers model as llama.cpp's files, rounded by llama.cpp itself."""
+"""A Llama-shaped transformers model as llama.cpp's files, rounded by llama.cpp itself, and their logits."""
 
 import ctypes
 import json
 
 import gguf
 import llama_cpp
+import numpy as np
+import torch
 
 
 def gguf_file(model, tokenizer, kind, folder):
@@ -50,3 +52,18 @@ def _write(model, tokenizer, path):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def open_llama(path, **options):
+    threads = torch.get_num_threads()
+    return llama_cpp.Llama(
+        path, n_threads=threads, n_threads_batch=threads, verbose=False, **options
+    )
+
+
+def llama_logits(path, texts):
+    llama = open_llama(path, logits_all=True)
+    for ids in texts:
+        llama.reset()
+        llama.eval(ids)
+        yield torch.from_numpy(np.array(llama.scores[: len(ids)]))

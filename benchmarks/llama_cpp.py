@@ -11,14 +11,12 @@ import argparse
 import tempfile
 from pathlib import Path
 
-import llama_cpp
-import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import warploom
 from benchmarks import timer
-from benchmarks.gguf_files import gguf_file
+from benchmarks.gguf_files import gguf_file, llama_logits, open_llama
 from benchmarks.quantization import SMOLLM2, loss, passages
 from benchmarks.report import Report
 
@@ -51,19 +49,8 @@ def theirs(llama, ids):
     return request
 
 
-def open_llama(path, **options):
-    threads = torch.get_num_threads()
-    return llama_cpp.Llama(
-        path, n_threads=threads, n_threads_batch=threads, verbose=False, **options
-    )
 
 
-def llama_logits(path, texts):
-    llama = open_llama(path, logits_all=True)
-    for ids in texts:
-        llama.reset()
-        llama.eval(ids)
-        yield torch.from_numpy(np.array(llama.scores[: len(ids)]))
 
 
 @torch.no_grad()

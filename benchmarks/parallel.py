@@ -13,16 +13,16 @@ import torch
 import warploom
 from benchmarks.engine import LLAMA_8B, PROMPT
 from benchmarks.report import Report, check
-from warploom.engine import speed
-from warploom.engine.random_weights import random_checkpoint
+from warploom.engine import benchmark
+from warploom.engine.benchmark import random_checkpoint
 
 SMALLER = {"num_hidden_layers": 2, "vocab_size": 32_000}
 BATCHES, OUTPUT, ROUNDS = {"cuda": (1, 32), "cpu": (1,)}, 65, 3
 
 
 def tokens_a_second(llm, batch):
-    prefill = speed.generate_seconds(llm, batch, len(PROMPT), 1, ROUNDS)
-    whole = speed.generate_seconds(llm, batch, len(PROMPT), OUTPUT, ROUNDS)
+    prefill = benchmark.generate_seconds(llm, batch, len(PROMPT), 1, ROUNDS)
+    whole = benchmark.generate_seconds(llm, batch, len(PROMPT), OUTPUT, ROUNDS)
     return {
         f"prefill x{batch}": batch * len(PROMPT) / prefill,
         f"decode x{batch}": batch * (OUTPUT - 1) / (whole - prefill),

@@ -63,7 +63,7 @@ def main():
         llm = warploom.LLM(SMOLLM2, report.device, cache_tokens=2 * LENGTH, **options)
         report.add(name, loss(map(llm.logits, texts), exact))
     if folder is not None:
-        from benchmarks.llama_cpp import gguf_file, llama_logits
+        from benchmarks.gguf_files import gguf_file, llama_logits
 
         for kind in ("Q8_0", "Q4_0"):
             logits = llama_logits(gguf_file(model, tokenizer, kind, folder), texts)

@@ -82,7 +82,7 @@ def race(report, case, llm, words, tokens):
     prompts = [" ".join(random.Random(seed).choices(WORDS, k=words)) for seed in range(STREAMS)]
     common = {"max_tokens": tokens, "temperature": 0.7, "top_p": 0.9, "ignore_eos": True}
     settings = [common | {"seed": seed} for seed in range(STREAMS)]
-    llm.batcher.capture_graphs()
+    llm.core.capture_graphs()
     offline(llm, prompts, [each | {"max_tokens": 2} for each in settings])
     gc.freeze()  # As `warploom serve` does.
     runs = [[side(llm, prompts, settings) for side in (offline, served)] for _ in range(ROUNDS)]

@@ -20,7 +20,7 @@ from benchmarks import graphs, timer
 from benchmarks.report import Report, check
 from warploom import SparseMask, sparse_attention
 from warploom.models.graph_transformer import GraphTransformer
-from warploom.ops.sparse_attention.portable import tuning
+from warploom.ops.sparse_attention.triton import tuning
 
 HEAD_DIM = 128
 PYG_MAX_EDGES = 20_000_000  # It holds several tensors of edges x head dim.

@@ -1,27 +1,21 @@
 """The public names. `warploom` itself exports them."""
 
-from warploom.engine.completion import Completion
 from warploom.engine.inference_engine import InferenceEngine
 from warploom.engine.llm import LLM
+from warploom.engine.outputs import Completion
 from warploom.engine.params import SamplingParams
 from warploom.ops.all_reduce_rms_norm import all_reduce_rms_norm
 from warploom.ops.all_reduce_rms_norm.peers import PeerBuffers
 from warploom.ops.attention import attention, paged_attention
 from warploom.ops.attention.pick_blocks import pick_blocks
-from warploom.ops.embed import embed
-from warploom.ops.fused_moe import fused_moe
-from warploom.ops.grouped_gemm import grouped_gemm
-from warploom.ops.grouped_gemm.weights import QuantizedWeight
-from warploom.ops.linear import linear
-from warploom.ops.merge_attention import merge_attention
-from warploom.ops.quantize_fp8 import quantize_fp8
-from warploom.ops.quantize_weight import quantize_weight
-from warploom.ops.rms_norm import rms_norm
+from warploom.ops.gemm import grouped_gemm, linear
+from warploom.ops.moe import fused_moe
+from warploom.ops.moe.route import route
 from warploom.ops.rope_store_kv import rope_store_kv
-from warploom.ops.route import route
+from warploom.ops.rowwise import embed, merge_attention, quantize_fp8, rms_norm, silu_mul
 from warploom.ops.sample import sample
-from warploom.ops.silu_mul import silu_mul
 from warploom.ops.sparse_attention import SparseMask, sparse_attention
+from warploom.quant import QuantizedWeight, quantize_weight
 from warploom.runtime.backends import backend
 from warploom.runtime.errors import (
     BackendError,

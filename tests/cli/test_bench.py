@@ -5,16 +5,17 @@ import torch
 
 from tests.models.tiny import save_tiny
 from warploom import LLM
-from warploom.engine import speed
-from warploom.engine.random_weights import random_checkpoint, read_config
+from warploom.engine import benchmark
+from warploom.engine.benchmark import random_checkpoint
+from warploom.models.checkpoints.huggingface import read_json
 
 
 @pytest.mark.parametrize("name", ["", "config.json"])
 def test_the_figures_follow_from_the_times(cli, model, device, monkeypatch, name):
     times = iter([0.5, 2.5, 1e-6, 2e-6])  # Prefill, the whole call, and two reads.
-    monkeypatch.setattr(speed, "median_seconds", lambda run, rounds: (run(), next(times))[1])
-    monkeypatch.setitem(speed._PROBE_BYTES, device, 2**20)
-    monkeypatch.setattr(speed, "decode_bytes", lambda *_: 2**20 * 1e5)
+    monkeypatch.setattr(benchmark, "median_seconds", lambda run, rounds: (run(), next(times))[1])
+    monkeypatch.setitem(benchmark._PROBE_BYTES, device, 2**20)
+    monkeypatch.setattr(benchmark, "decode_bytes", lambda *_: 2**20 * 1e5)
     sizes = ["--prompt-tokens", 20, "--output-tokens", 5, "--batch", 3]
     status, out, err = cli("bench", model / name, *sizes, "--device", device, "--dtype", "float32")
     assert (status, "random weights" in err) == (0, bool(name))
@@ -29,11 +30,11 @@ def test_the_figures_follow_from_the_times(cli, model, device, monkeypatch, name
 @pytest.mark.parametrize(("family", "tied"), [("qwen2", True), ("mixtral", False)])
 def test_random_weights_have_the_models_shapes(tmp_path, family, tied):
     model = save_tiny(tmp_path, family, tie_word_embeddings=tied)
-    checkpoint = random_checkpoint(read_config(tmp_path / "config.json"), torch.device("cpu"), "")
+    checkpoint = random_checkpoint(read_json(tmp_path / "config.json"), torch.device("cpu"), "")
     llm, sizes = LLM(checkpoint, "cpu", "float32"), dict(model.named_parameters())
     experts = sum(size.nbytes for name, size in sizes.items() if "experts" in name)
     read = 4 * model.num_parameters() - (0 if tied else 4 * 300 * 64) - experts * 4 / 6
-    assert speed.decode_bytes(llm, 1, 10) == pytest.approx(read + 10 * 512)
+    assert benchmark.decode_bytes(llm, 1, 10) == pytest.approx(read + 10 * 512)
 
 
 def test_a_config_that_cannot_be_used(cli, model, tmp_path):

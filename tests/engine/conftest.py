@@ -3,7 +3,7 @@ import pytest
 from tests.engine.helpers import EOS, save_talker
 from tests.models.tiny import save_tiny
 from warploom import LLM
-from warploom.engine.limits import PACES
+from warploom.engine.limits import STEP_POLICIES
 
 
 @pytest.fixture(scope="session")
@@ -22,8 +22,8 @@ def talker(tmp_path_factory):
 @pytest.fixture(params=["cpu", "cpu paced as a gpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def paced(request, monkeypatch):
     """A device. In the second case the CPU pads its steps and overlaps them, as a GPU does."""
-    if request.param not in PACES:
-        monkeypatch.setitem(PACES, "cpu", PACES["cpu"]._replace(pads=True, overlaps=True))
+    if request.param not in STEP_POLICIES:
+        monkeypatch.setitem(STEP_POLICIES, "cpu", STEP_POLICIES["cpu"]._replace(pads=True, overlaps=True))
     return request.param.split()[0]
 
 

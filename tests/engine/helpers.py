@@ -13,10 +13,10 @@ from transformers import LlamaTokenizer, PreTrainedTokenizerFast
 import warploom
 from tests.models.tiny import save_tiny
 from warploom import SamplingParams
-from warploom.engine.batcher import Batcher
+from warploom.engine.core import EngineCore
 from warploom.engine.request import Request
 
-_SUBMIT, _ACCEPT = Batcher.submit, Request.accept
+_SUBMIT, _ACCEPT = EngineCore.submit, Request.accept
 
 BOS, EOS, IM_START, IM_END = range(4)
 TEMPLATE = (
@@ -97,22 +97,22 @@ def script(monkeypatch, tokens):
     """Makes every request draw these tokens. Returns a list that collects the prompts."""
     prompts = []
 
-    def submit(batcher, request, inbox):
+    def submit(core, request, inbox):
         prompts.append(list(request.tokens))
-        _SUBMIT(batcher, request, inbox)
+        _SUBMIT(core, request, inbox)
 
     def accept(request, _token, logprobs):
         _ACCEPT(request, tokens[request.drawn], logprobs)
 
-    monkeypatch.setattr(Batcher, "submit", submit)
+    monkeypatch.setattr(EngineCore, "submit", submit)
     monkeypatch.setattr(Request, "accept", accept)
     return prompts
 
 
 def pages_held(llm):
     """As the next step would find them."""
-    llm.batcher.scheduler.sweep()
-    return llm.batcher.scheduler.pool.used
+    llm.core.scheduler.sweep()
+    return llm.core.scheduler.pool.used
 
 
 def in_threads(function, arguments):
@@ -130,7 +130,7 @@ def in_threads(function, arguments):
 def ctrl_c_at(count):
     """Raises KeyboardInterrupt on entering the engine's or the decoder's `count`th function."""
     root = Path(warploom.__file__).parent
-    watched = (str(root / "engine"), str(root / "models"))
+    watched = (str(root / "engine"), str(root / "models"), str(root / "layers"))
 
     def trace(frame, _event, _argument):
         nonlocal count

@@ -205,6 +205,6 @@ def test_under_warploom_check_every_step_is_checked(tiny, paced, batch, monkeypa
     streams = [llm.stream([5, 6], greedy(40)) for _ in range(batch)]
     for stream in streams * 5:
         next(stream)
-    llm.batcher.scheduler.seats.pages[:] = llm.batcher.runner.limits.pages
+    llm.core.scheduler.request_slots.pages[:] = llm.core.runner.limits.pages
     with refused("^(slots|page_table): expected values from"):
         ids_of(streams[0])

@@ -11,10 +11,10 @@ import torch
 from tests.engine.helpers import greedy, ids_of, pages_held, prompt_of
 from tests.models.tiny import save_tiny
 from warploom import LLM, SamplingParams
-from warploom.engine.limits import PACES, PAGE_SIZE
-from warploom.engine.pages import PagePool
-from warploom.engine.runner import Draws, Runner
-from warploom.engine.step import Shape, padded_shapes
+from warploom.engine.batch import Shape, padded_shapes
+from warploom.engine.cache.pages import PagePool
+from warploom.engine.limits import PAGE_SIZE, STEP_POLICIES
+from warploom.engine.model_runner import ModelRunner, SamplerOutput
 
 STOP_IDS = list(range(10, 20))
 
@@ -41,10 +41,10 @@ def random_request(rng):
 
 
 def poison(llm):
-    cache = llm.batcher.runner.cache
     with torch.inference_mode():
-        for tensor in (*cache.keys, *cache.values, *itertools.chain(*cache.scales or ())):
-            tensor.fill_(torch.nan)
+        for tensor in itertools.chain(*llm.core.runner.caches):
+            if tensor is not None:
+                tensor.fill_(torch.nan)
 
 
 def assert_likely(llm, prompt, pieces, tolerance):
@@ -92,19 +92,19 @@ def test_hundreds_of_requests_through_a_small_cache(stopper, paced, monkeypatch)
         if paced == "cpu":
             [expected], drawn = alone.generate(prompt, params), ids_of(pieces)
             assert drawn == expected.token_ids[: None if at in whole else len(drawn)]
-    totals, reasons = llm.batcher.totals, [pieces[-1].finish_reason for pieces in taken]
+    totals, reasons = llm.core.totals, [pieces[-1].finish_reason for pieces in taken]
     assert min(reasons.count(reason) for reason in ("stop", "length", None)) > 20
     assert totals.preemptions > 20
     assert totals.reused_tokens > 10 * PAGE_SIZE
     assert pages_held(llm) == 0
-    assert not llm.batcher.scheduler.requests
+    assert not llm.core.scheduler.requests
     assert llm.generate(prompt_of(500), greedy(12, ignore_eos=True))[0].finish_reason == "length"
 
 
 def test_prompts_share_steps_and_are_cut_into_chunks(llm):
     prompts = [prompt_of(length, length) for length in (3, 2100, 1, 40)]
     together = llm.generate(prompts, greedy(9))
-    totals, chunks = llm.batcher.totals, -(-2144 // PACES[llm.device.type].step_tokens)
+    totals, chunks = llm.core.totals, -(-2144 // STEP_POLICIES[llm.device.type].step_tokens)
     assert (totals.steps, totals.computed_tokens) == (chunks + 8, 2144 + 4 * 8)
     assert together == [llm.generate(prompt, greedy(9))[0] for prompt in prompts]
 
@@ -112,16 +112,16 @@ def test_prompts_share_steps_and_are_cut_into_chunks(llm):
 def test_a_request_waits_rather_than_take_the_page_that_another_will_need(tiny, paced):
     llm = LLM(tiny, paced, cache_tokens=5 * PAGE_SIZE)
     llm.generate([prompt_of(60, seed) for seed in range(5)], greedy(9))
-    assert (llm.batcher.totals.preemptions, llm.batcher.totals.computed_tokens) == (0, 5 * 68)
+    assert (llm.core.totals.preemptions, llm.core.totals.computed_tokens) == (0, 5 * 68)
 
 
 def test_a_prefix_is_computed_once(tiny, paced):
     llm, plain = (LLM(tiny, paced, prefix_cache=wanted) for wanted in (True, False))
 
     def reused(*prompts):
-        before = llm.batcher.totals.reused_tokens
+        before = llm.core.totals.reused_tokens
         assert llm.generate(prompts, greedy(30)) == plain.generate(prompts, greedy(30))
-        return llm.batcher.totals.reused_tokens - before
+        return llm.core.totals.reused_tokens - before
 
     first, second = prompt_of(PAGE_SIZE, 1), prompt_of(PAGE_SIZE, 2)
     assert reused([*first, *second, 5], [*first, *second, 6]) == 2 * PAGE_SIZE  # In one step.
@@ -129,7 +129,7 @@ def test_a_prefix_is_computed_once(tiny, paced):
     assert reused([*second, *first, 5]) == 0  # The same pages, after other tokens.
     [answer] = llm.generate(turn := prompt_of(50, 3), greedy(30))
     assert reused(turn + answer.token_ids) == PAGE_SIZE
-    assert plain.batcher.totals.reused_tokens == 0
+    assert plain.core.totals.reused_tokens == 0
 
 
 def test_touched_pages_are_taken_before_others_and_prefixes_last():
@@ -158,27 +158,27 @@ def test_the_cache_sizes_itself(tiny, monkeypatch):
 
 
 def test_a_step_is_launched_before_the_one_before_is_read(llm, monkeypatch):
-    events, launch, read = [], Runner.launch, Draws.read
+    events, launch, read = [], ModelRunner.launch, SamplerOutput.read
 
     def launching(runner, step):
         events.append(f"fed {step.fed}")
         return launch(runner, pickle.loads(pickle.dumps(step)))  # As another process would get it.
 
     expected = llm.generate([[5], [6, 7]], greedy(3, repetition_penalty=2))
-    monkeypatch.setattr(Runner, "launch", launching)
-    monkeypatch.setattr(Draws, "read", lambda draws: events.append("read") or read(draws))
+    monkeypatch.setattr(ModelRunner, "launch", launching)
+    monkeypatch.setattr(SamplerOutput, "read", lambda draws: events.append("read") or read(draws))
     assert llm.generate([[5], [6, 7]], greedy(3, repetition_penalty=2)) == expected
     overlapped = ["fed 0", "fed 2", "read", "fed 2", "read", "read"]
-    assert events == (overlapped if PACES[llm.device.type].overlaps else ["fed 0", "read"] * 3)
+    assert events == (overlapped if STEP_POLICIES[llm.device.type].overlaps else ["fed 0", "read"] * 3)
 
 
 def test_every_padded_shape_is_listed_and_holds_its_step():
-    pace = PACES["cuda"]._replace(max_batch=100)
+    policy = STEP_POLICIES["cuda"]._replace(max_batch=100)
     sizes = itertools.product(range(1, 2049, 31), range(1, 101))
     exact = [Shape(tokens, rows, False) for tokens, rows in sizes if tokens > rows]
     exact += [Shape(rows, rows, True) for rows in range(1, 101)]
-    padded = [shape.padded(pace) for shape in exact]
-    assert set(padded) == set(padded_shapes(pace))
+    padded = [shape.padded(policy) for shape in exact]
+    assert set(padded) == set(padded_shapes(policy))
     assert all(
         a.tokens <= b.tokens and a.rows <= b.rows for a, b in zip(exact, padded, strict=True)
     )
@@ -188,7 +188,7 @@ def test_graphs_captured_ahead_leave_a_running_request_alone(tiny, paced):
     llm, params = LLM(tiny, paced, max_batch=2), greedy(8, repetition_penalty=2)
     stream = llm.stream(prompt_of(70), params)
     first = next(stream)
-    llm.batcher.capture_graphs()
+    llm.core.capture_graphs()
     assert ids_of([first, *stream]) == ids_of(LLM(tiny, paced).stream(prompt_of(70), params))
 
 
@@ -200,7 +200,7 @@ def test_a_batch_in_16_bits_stays_near_float32(tmp_path, paced, options):
         pytest.skip("FP8 needs sm_89")
     save_tiny(tmp_path, head_dim=64, max_position_embeddings=512)
     llm, exact = LLM(tmp_path, paced, "bfloat16", **options), LLM(tmp_path, "cpu")
-    assert llm.batcher.runner.cache.keys[0].itemsize == (1 if options else 2)
+    assert llm.core.runner.caches[0].keys.itemsize == (1 if options else 2)
     poison(llm)
     prompts = [prompt_of(length, length) for length in (300, 1, 60, 9, 130)]
     params = [SamplingParams(max_tokens=2 * at + 1, logprobs=2) for at in range(5)]
@@ -210,14 +210,14 @@ def test_a_batch_in_16_bits_stays_near_float32(tmp_path, paced, options):
             assert_likely(exact, prompt, [answer], 0.3 if options else 0.1)
 
 
-def test_a_gpus_handover_kernels_give_the_same_tokens(tiny, monkeypatch):
-    direct = pytest.importorskip("warploom.engine.direct_handover")
+def test_a_gpus_input_kernels_give_the_same_tokens(tiny, monkeypatch):
+    direct = pytest.importorskip("warploom.engine.mapped_buffers")
     if torch.cuda.is_available():
         pytest.skip("every GPU test of the engine runs them")
-    monkeypatch.setitem(PACES, "cpu", PACES["cpu"]._replace(pads=True, overlaps=True))
+    monkeypatch.setitem(STEP_POLICIES, "cpu", STEP_POLICIES["cpu"]._replace(pads=True, overlaps=True))
     prompts = [list(range(n, 4 * n)) for n in (1, 30, 5)]
     params = [SamplingParams(max_tokens=n, repetition_penalty=5, seed=n) for n in (3, 9, 12)]
     expected = LLM(tiny, "cpu").generate(prompts, params)
-    monkeypatch.setattr("warploom.engine.runner.handover_for", lambda _: direct.DirectHandover)
+    monkeypatch.setattr("warploom.engine.model_runner._input_buffers_for", lambda _: direct.MappedInputBuffers)
     actual = LLM(tiny, "cpu").generate(prompts, params)
     assert [a.token_ids for a in actual] == [e.token_ids for e in expected]

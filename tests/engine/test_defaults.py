@@ -63,7 +63,7 @@ def test_a_bad_setting_is_refused_by_name(tmp_path):
 
 def test_auto_is_the_checkpoints_dtype(tmp_path):
     llm = LLM(save_talker(tmp_path, dtype=torch.bfloat16), "cpu", "auto", kv_dtype="auto")
-    assert llm.dtype == llm.batcher.runner.limits.kv_dtype == torch.bfloat16
+    assert llm.dtype == llm.core.runner.limits.kv_dtype == torch.bfloat16
 
 
 def test_a_folder_has_no_revision(talker):

@@ -66,15 +66,15 @@ def test_ctrl_c_anywhere_changes_no_result(tiny, paced):
 
 def test_ctrl_c_while_the_decode_step_is_being_recorded(tiny, device, monkeypatch):
     llm, expected = LLM(tiny, device), LLM(tiny, device).generate([7], greedy(5))
-    decoder, calls = llm.batcher.runner.decoder, itertools.count(1)
-    logits, last = decoder.logits, 2 if device == "cuda" else 1  # A GPU first runs it eagerly.
+    decoder, calls = llm.core.runner.decoder, itertools.count(1)
+    logits, last = decoder.head, 2 if device == "cuda" else 1  # A GPU first runs it eagerly.
 
     def interrupted(*arguments):
         if next(calls) == last:
             raise KeyboardInterrupt
         return logits(*arguments)
 
-    monkeypatch.setattr(decoder, "logits", interrupted)
+    monkeypatch.setattr(decoder, "head", interrupted)
     with pytest.raises(KeyboardInterrupt):
         llm.generate([7], greedy(5))
     assert llm.generate([7], greedy(5)) == expected

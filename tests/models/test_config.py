@@ -16,8 +16,9 @@ from tests.models.harness import (
     greedy,
 )
 from tests.models.tiny import FAMILY_SETTINGS, SETTINGS, save_tiny
-from warploom.models.checkpoints.families import FAMILIES, decoder_config
+from warploom.models.checkpoints.config_json import decoder_config
 from warploom.models.config import Rope
+from warploom.models.decoder import families
 
 PLAIN = {"rope_type": "default", "rope_theta": 500.0}
 LINEAR = {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0}
@@ -110,7 +111,7 @@ def test_refused_by_name(settings, named, tmp_path):
     assert_refused(tmp_path, f"config.json: .*{named}")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", families())
 @pytest.mark.parametrize("value", [-1, 2.5, math.nan, "x" * 9999, [[]], 10**400], ids=type)
 def test_a_setting_of_any_value_is_refused_by_name_and_briefly(family, value):
     settings = SETTINGS | FAMILY_SETTINGS.get(family, {}) | {"model_type": family}

@@ -14,6 +14,7 @@ from tests.models.harness import (
     edit_config,
     edit_tensors,
     logits_of,
+    named_weights,
 )
 from tests.models.tiny import save_tiny
 from warploom.models.checkpoints import open_checkpoint
@@ -58,8 +59,8 @@ def test_a_router_stored_in_float32_stays_so(tmp_path):
     router = torch.randn(6, 64)
     edit_tensors(tmp_path, {"model.layers.1.mlp.gate.weight": router})
     decoder = load_decoder(open_checkpoint(tmp_path), torch.device("cpu"), None)
-    assert decoder.dtype == decoder.weights["0.router"].dtype == torch.bfloat16
-    torch.testing.assert_close(decoder.weights["1.router"], router, rtol=0, atol=0)
+    assert decoder.dtype == named_weights(decoder)["0.router"].dtype == torch.bfloat16
+    torch.testing.assert_close(named_weights(decoder)["1.router"], router, rtol=0, atol=0)
     assert warploom.LLM(tmp_path, "cpu").logits(IDS).isfinite().all()
 
 

@@ -13,6 +13,7 @@ from tests.models.harness import (
     edit_tensors,
     greedy,
     logits_of,
+    named_weights,
 )
 from tests.models.tiny_fp8 import CONFIG, KEPT, save_fp8
 from warploom.models.checkpoints import open_checkpoint
@@ -29,7 +30,7 @@ MIXED = ALIGNED | {"moe_intermediate_size": 128, "mlp_only_layers": [0]}
 
 
 def weights_of(folder):
-    return load_decoder(open_checkpoint(folder), CPU, None).weights
+    return named_weights(load_decoder(open_checkpoint(folder), CPU, None))
 
 
 def real_values(weights, name):
@@ -64,7 +65,7 @@ def test_a_dense_model_is_exact(sizes, tmp_path):
 def test_every_matrix_keeps_its_values(family, settings, in_fp8, tmp_path):
     save_fp8(tmp_path, family, **settings)
     decoder = load_decoder(open_checkpoint(tmp_path), CPU, None)
-    weights = move_decoder(decoder, CPU).weights
+    weights = named_weights(move_decoder(decoder, CPU))
     for name in ("1.qkv", "1.experts_gate_up", "1.experts_down"):
         assert (weights[name].dtype == FP8) == in_fp8
     for name, expected in weights_of(tmp_path / "real").items():

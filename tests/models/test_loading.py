@@ -54,7 +54,7 @@ def test_a_config_for_other_weights(settings, message, tmp_path):
 def test_more_experts_than_tensors_are_refused_before_they_are_named(family, tmp_path):
     save_tiny(tmp_path, family)
     edit_config(tmp_path, num_experts=ABSENT, num_local_experts=10**6)
-    assert_refused(tmp_path, "too few for its config's 1,000,000 experts in each of 2 layers")
+    assert_refused(tmp_path, "too few for its config's 1,000,000 experts a layer")
 
 
 def test_stored_rope_frequencies_are_ignored(tmp_path):

@@ -1,14 +1,17 @@
 """Quantising a checkpoint as it loads."""
 
+import copy
+
 import pytest
 import torch
 
 import warploom
-from tests.models.harness import IDS
+from tests.models.harness import IDS, logits_of, named_weights
 from tests.models.tiny import save_tiny
 from tests.models.tiny_fp8 import save_fp8
 from warploom.models.checkpoints import open_checkpoint
 from warploom.models.loading import load_decoder, move_decoder
+from warploom.quant.formats import dequantize
 
 CPU = torch.device("cpu")
 MATRICES = ("qkv", "o", "gate_up", "down", "experts_gate_up", "experts_down")
@@ -16,7 +19,7 @@ MATRICES = ("qkv", "o", "gate_up", "down", "experts_gate_up", "experts_down")
 
 def weights_of(folder, quantize=None):
     decoder = load_decoder(open_checkpoint(folder), CPU, None, quantize)
-    return move_decoder(decoder, CPU).weights
+    return named_weights(move_decoder(decoder, CPU))
 
 
 def assert_quantized(weights, plain, format_of):
@@ -80,3 +83,22 @@ def test_a_quantized_model_decodes_as_its_real_values_do(device, format, tmp_pat
         expected = llm.logits(IDS[:3] + actual.token_ids)[2:].log_softmax(1)
     for token, logprobs, row in zip(actual.token_ids, actual.logprobs, expected, strict=False):
         assert logprobs[token] == pytest.approx(float(row[token]), abs=5e-5)
+
+
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_decoding_in_bfloat16_loses_no_more_than_transformers_does(format, device, tmp_path):
+    """Against float32 on the weights' real values. One request takes the fused GEMVs, and three the small-M GEMM."""
+    sizes = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 384}
+    model = save_tiny(tmp_path, "qwen2", torch.bfloat16, **sizes).float()
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear):
+            module.weight.data = dequantize(*warploom.quantize_weight(module.weight.data, "int8" if name == "lm_head" else format))
+    llm = warploom.LLM(tmp_path, device, quantize=format, prefix_cache=False)
+    params = warploom.SamplingParams(max_tokens=12, temperature=0, logprobs=300, ignore_eos=True)
+    narrow = copy.deepcopy(model).bfloat16()
+    for batch in (1, 3):
+        answer = llm.generate([IDS[:20]] * batch, params)[-1]
+        decoded = torch.tensor([[row[token] for token in range(300)] for row in answer.logprobs])
+        exact, rounded = (logits_of(each, IDS[:20] + answer.token_ids)[19:-1].float() for each in (model, narrow))
+        assert llm.dtype == torch.bfloat16
+        assert (decoded - exact).std(1).mean() <= 1.5 * (rounded - exact).std(1).mean() < exact.std() / 10

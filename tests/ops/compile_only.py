@@ -24,12 +24,10 @@ from tests.ops import (
 )
 from tests.ops.harness import Target
 from tests.parallel.stream_ranks import stand_ins
-from warploom.engine.direct_handover import DirectHandover
-from warploom.engine.step import Inputs, Shape, Step
-from warploom.ops.attention.one_token import attend_one_token
-from warploom.ops.linear import router
-from warploom.ops.linear.matvec import matvec
-from warploom.primitives.gpu import arithmetic
+from warploom.engine.batch import Inputs, Shape, Step
+from warploom.engine.mapped_buffers import MappedInputBuffers
+from warploom.ops.attention.fused_decode import fused_decode
+from warploom.ops.gemm import fused_gemv
 from warploom.runtime import backends, device, gpu_kernel
 
 BY_NAME = cases.BY_NAME | attention_cases.BY_NAME | fp8_cases.BY_NAME | gemm_cases.BY_NAME
@@ -65,7 +63,8 @@ class AbsentDriver:
 def pretend(capability):
     triton.runtime.driver.set_active(AbsentDriver(capability))
     backends.declines = lambda *_: None
-    gpu_kernel.gpu = arithmetic.gpu = router.gpu = lambda _: device.Gpu(capability, 132)
+    device.INTERPRETER = device.Gpu(capability, 132)
+    device.gpu.cache_clear()
 
 
 def compile_hopper(target, kernels):
@@ -125,18 +124,18 @@ def compile_sparse(target, kernels, capability):
 def compile_decode_step(target):
     """What the engine runs at batch 1, over int4 weights; and their product of more rows."""
     x, weight = target.randn(1, 4096), warploom.quantize_weight(target.randn(64, 4096), "int4")
-    target(matvec, x, weight.stored, w_scale=weight.scale, norm=x[0], gated=True)
+    target(fused_gemv, x, weight.stored, w_scale=weight.scale, norm=x[0], gated=True)
     target(warploom.linear, x.expand(9, -1).contiguous(), weight)
     if target.backend == "hopper":
-        target(matvec, x, x.new_empty(4096, 4096), adds=True, out=x.clone())
+        target(fused_gemv, x, x.new_empty(4096, 4096), accumulate=True, out=x.clone())
     else:
         request = target.tensor([[0]]), target.tensor([1])
         caches, cos_sin = target.randn(2, 1, 64, 1, 256), torch.ones(64, 256)
-        target(attend_one_token, target.randn(1, 6, 256), cos_sin, *caches, *request)
+        target(fused_decode, target.randn(1, 6, 256), cos_sin, *caches, *request)
         shape, words = Shape(1, 1, True), torch.zeros(32, dtype=torch.int64)
         step = Step(shape, words.numpy(), None, 0, {}, False, {})
-        handover = DirectHandover(words, torch.ones(1, 16), torch.zeros(2, 16, dtype=torch.bool))
-        for half in (handover.open, handover.take_tokens):
+        input_buffers = MappedInputBuffers(words, torch.ones(1, 16), torch.zeros(2, 16, dtype=torch.bool))
+        for half in (input_buffers.open, input_buffers.take_tokens):
             half(step, Inputs.of(words, shape, torch.float32), words[:1])
 
 

@@ -15,14 +15,14 @@ from tests.ops import (
     integer_cases,
     sparse_cases,
     test_fp8,
-    test_matvec,
+    test_fused_gemv,
 )
 from tests.ops.gemm_cases import W_FORMS, X_FORMS
 from tests.ops.harness import EXACT, Case, assert_close, assert_matches_reference, in_float64
 from tests.ops.test_pick_blocks import assert_well_picked
 from tests.ops.test_sample import assert_draws_as_the_reference
-from warploom.ops.attention.one_token import attend_one_token
-from warploom.ops.grouped_gemm.dtypes import HALVES
+from warploom.ops.attention.fused_decode import fused_decode
+from warploom.ops.gemm.checks import HALVES
 from warploom.runtime.checks import INDICES
 
 HEADS = ((4, 2), (1, 1), (3, 3), (3, 1), (8, 1), (14, 2), (20, 1))
@@ -117,7 +117,7 @@ def one_token(draw):
     }
     norms = {f"{x}_norm": t.randn(head_dim) for x in "qk" if draw.fixed(True, False)}
     wanted = [kwargs[name].clone() for name in ("k_cache", "v_cache")]
-    actual = t(attend_one_token, **kwargs, **norms)
+    actual = t(fused_decode, **kwargs, **norms)
 
     # Attention sees the query and the key as they are rounded.
     table, last = kwargs["page_table"], t.tensor([length - 1])
@@ -187,12 +187,12 @@ def linear(draw, weights):
     _check_product(t, warploom.linear, weights, rows, columns, depth, **options)
 
 
-def matvec(draw, weights, gated):
+def fused_gemv(draw, weights, gated):
     t = draw.target(torch.bfloat16) if draw.is_hopper else _product_target(draw, weights)
     height = draw.width(150, 8) * (1 + gated)
     step = 128 if draw.is_hopper and weights == "int4" else _depth_step(draw, weights)
     depth = draw.fixed_size(6000, step=step)
-    test_matvec.check(t, weights, gated, height, depth)
+    test_fused_gemv.check(t, weights, gated, height, depth)
 
 
 def grouped_gemm(draw, weights):

@@ -9,8 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import warploom
 from tests.ops import attention_cases as cases
 from tests.ops.harness import TRITON_DEVICE, Target
-from warploom.ops.attention import cpu
-from warploom.ops.attention.call import Call
 from warploom.runtime.checks import FP8
 from warploom.runtime.device import Gpu
 
@@ -73,7 +71,7 @@ def test_dtypes_that_do_not_go_together(dtypes, message):
 def calls(monkeypatch):
     """What reaches the CPU backend, which computes nothing."""
     received = []
-    monkeypatch.setattr(cpu, "run", lambda *args: received.append(Call(*args)))
+    monkeypatch.setattr("warploom.runtime.operator._implementation", lambda *_: received.append)
     return received
 
 
@@ -111,9 +109,8 @@ def test_the_call_only_allocates_and_takes_views(calls, name):
 
 
 def test_fp8_is_refused_by_name_below_sm_89(monkeypatch):
-    arithmetic = pytest.importorskip("warploom.primitives.gpu.arithmetic")
-    monkeypatch.setattr(arithmetic.gpu_kernel, "INTERPRETED", False)
-    monkeypatch.setattr(arithmetic, "gpu", lambda _: Gpu(capability=86, multiprocessors=8))
+    pytest.importorskip("triton")
+    monkeypatch.setattr("warploom.runtime.backends.gpu", lambda _: Gpu(capability=86, multiprocessors=8))
     target = Target("portable", TRITON_DEVICE, torch.bfloat16)
     with pytest.raises(warploom.BackendError, match="FP8 needs sm_89 or later, not sm_86"):
         target(warploom.paged_attention, **cases.BY_NAME[CACHE].make(target))

@@ -10,21 +10,21 @@ import pytest
 pytest.importorskip("triton")
 
 KERNELS = {
-    "_embed", "_matvec", "_multiply", "_rms_norm", "_silu_mul", "_rope_store_kv", "_attend",
-    "_merge", "_summarize", "_shortlist", "_pick", "_merge_halves", "_route", "_route_product",
-    "_add_splits", "_sort", "_combine", "_compact", "_attend_windows", "_join", "_row_gradients",
-    "_column_gradients", "_average", "_choose", "_make_keys", "_list_pieces", "_sum_shares",
-    "_attend_token", "_read_words", "_write_tokens", "_all_reduce_rms_norm", "_fill_uncovered",
+    "_embed", "_triton_gemv", "_triton_gemm", "_rms_norm", "_silu_mul", "_rope_store_kv", "_triton_attention",
+    "_triton_combine", "_summarize", "_shortlist", "_pick", "_merge_halves", "_route", "_triton_router",
+    "_reduce_split_k", "_sort", "_combine", "_compact", "_attend_windows", "_combine_windows", "_row_gradients",
+    "_column_gradients", "_average", "_choose", "_make_keys", "_list_pieces",
+    "_fused_decode", "_read_words", "_write_tokens", "_all_reduce_rms_norm", "_fill_uncovered",
 }  # fmt: skip
 FP8_KERNELS = {"_measure", "_choose_scale", "_quantize"}
 HOPPER_KERNELS = {
-    "_decode", "_merge_pieces", "_list_blocks", "_prefill", "_link", "_products", "_finish",
-    "_clear", "_few_rows", "_unpack", "_stream",
+    "_sm90_decode", "_sm90_combine", "_schedule_tiles", "_sm90_prefill", "_link_blocks", "_sm90_gemm", "_clear_counter",
+    "_sm90_mixed_gemm", "_dequantize", "_sm90_gemv",
 }  # fmt: skip
 
 
-# Apart from FP8, sm_86 and sm_89 run the code of sm_80, with less shared memory.
-@pytest.mark.parametrize(("capability", "shared_kib"), [(80, 99), (90, 227)])
+# sm_86 runs the code of sm_80, with less shared memory.
+@pytest.mark.parametrize(("capability", "shared_kib"), [(80, 99), (89, 99), (90, 227), (100, 227), (120, 99)])
 def test_kernels_compile_once_and_fit(capability, shared_kib, pytestconfig):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["TRITON_DISABLE_LINE_INFO"] = "1"
@@ -37,7 +37,7 @@ def test_kernels_compile_once_and_fit(capability, shared_kib, pytestconfig):
 
     names = {kernel["name"] for kernel in report["kernels"]}
     if capability >= 89:
-        assert names == KERNELS | FP8_KERNELS | HOPPER_KERNELS
+        assert names == KERNELS | FP8_KERNELS | (HOPPER_KERNELS if capability == 90 else set())
         assert report["refusals"] == []
     else:
         assert names == KERNELS

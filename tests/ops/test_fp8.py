@@ -47,10 +47,10 @@ def test_every_code_and_every_boundary(target, width):
 
 @pytest.mark.parametrize("width", [1, 256])
 def test_cpu_kernels_read_every_code_exactly(width):
-    from warploom.ops.quantize_fp8 import cpu
+    from warploom.ops.rowwise import cpu
 
     out = torch.empty(256).view(-1, width)
-    cpu.run(CODES.view(-1, width), "tensor", 448.0, torch.ones(1, 1), None, out)
+    cpu.quantize_fp8(CODES.view(-1, width), "tensor", 448.0, torch.ones(1, 1), None, out)
     torch.testing.assert_close(out.flatten(), CODES.float(), rtol=0, atol=0, equal_nan=True)
 
 

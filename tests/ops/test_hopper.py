@@ -8,16 +8,14 @@ import torch
 import warploom
 from tests.ops.attention_cases import dense_with, packed_with, paged_with
 from tests.ops.harness import Target, assert_matches_reference
+from warploom.ops.attention import select
 from warploom.runtime import plans
 
-hopper = pytest.importorskip("warploom.ops.attention.hopper")
 pytestmark = pytest.mark.hopper
 
 HOPPER = Target("hopper", "cuda", torch.bfloat16)
-ROUTES = {
-    "narrow": hopper.NARROW, "medium": hopper.MEDIUM, "tall": hopper.TALL,
-    "prefill": hopper.PREFILL, "both": hopper.Route(16, 8),
-}  # fmt: skip
+# The arguments of `select.with_decode`.
+ROUTES = {"narrow": (8,), "medium": (16,), "tall": (64,), "prefill": None, "both": (16, 8)}
 FORMS = {
     "bf16": {"page_size": 64},
     "fp16-64": {"page_size": 48, "head_dim": 64, "half": True},
@@ -48,7 +46,8 @@ EDGES = (0, 1, 2, 63, 64, 65, 127, 128, 129, 256)
 
 @pytest.fixture(params=ROUTES, autouse=True)
 def forced_route(request, monkeypatch):
-    monkeypatch.setattr(hopper, "run_schedule", lambda launch, *_: launch(ROUTES[request.param]))
+    route = ROUTES[request.param]
+    monkeypatch.setattr(select, "select", lambda call, *_: select.with_decode(call, *route) if route else select.PREFILL)
     monkeypatch.setattr(plans, "_sign", lambda *_: (None, [], []))  # A plan would keep its route.
 
 
@@ -100,7 +99,7 @@ def test_more_requests_than_one_scan_and_more_tiles_than_programs():
 
 
 @pytest.mark.parametrize("keys", [130, 400, 1000, 2000, 4000, 8000, 40_000])
-def test_any_number_of_pieces(keys):
+def test_any_number_of_splits(keys):
     kwargs = paged_with(HOPPER, [2, 1], [keys, 70], heads=(8, 1), page_size=64)
     assert_matches_reference(HOPPER, warploom.paged_attention, kwargs)
 
@@ -108,7 +107,7 @@ def test_any_number_of_pieces(keys):
 @pytest.mark.parametrize("form", ["bf16", "fp16-64", "fp8", "fp8-cache"])
 @pytest.mark.parametrize("rise", [0.5, 30])
 def test_scores_that_rise_towards_the_first_key(form, rise):
-    """`prefill` meets the first key last, and each of its hopes is dashed, soon or at once."""
+    """`prefill` meets the first key last, and each lazy rescaling fails, soon or at once."""
     kwargs = paged_with(HOPPER, [150], [2000], **FORMS[form] | {"softcap": None})
     q, keys, pages = kwargs["q"].float(), kwargs["k_cache"].float(), kwargs["page_table"][0, :-1]
     keys[pages, ..., 0] = torch.linspace(400, 0, len(pages), device="cuda")[:, None, None]

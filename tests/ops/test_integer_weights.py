@@ -58,7 +58,7 @@ def test_linear_on_both_sides_of_each_tile(format, target):
 
 @targets(torch.bfloat16, backends=("hopper",))
 def test_linear_on_both_sides_of_each_hopper_kernel(format, target, monkeypatch):
-    monkeypatch.setattr("warploom.ops.linear.many_rows._SCRATCH_BYTES", 4 * 2**20)  # Three parts.
+    monkeypatch.setattr("warploom.ops.gemm.dispatch._SCRATCH_BYTES", 4 * 2**20)  # Three parts.
     for rows in (1, 8, 9, 128, 129, 256, 257, 1000):
         check(target, format, linear, rows, 401, 4128, bias=True, out=torch.float32)
         check(target, format, linear, rows, 4368, 1056, bias=True)

@@ -161,7 +161,7 @@ def test_a_graph_follows_values_and_scales_that_change_in_place(target, name, ch
 
 def test_sample_traces_as_one_graph(target):
     def draw(logits, seeds):
-        return warploom.sample(logits, temperature=0.8, top_k=9, top_p=0.9, seeds=seeds)
+        return warploom.sample(logits, temperature=0.8, top_k=9, top_p=0.9, seeds=seeds, offsets=seeds)
 
     arguments = (target.randn(5, 99), target.tensor(range(5)))
     compiled = torch.compile(draw, fullgraph=True, backend="aot_eager")

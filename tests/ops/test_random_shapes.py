@@ -33,17 +33,17 @@ FORMS = [
     ("paged_attention-fp8_cache", ALL, calls.attention, {"layout": "paged"} | FP8_CACHE),
     ("pick_blocks-packed", PORTABLE, calls.pick_blocks, {"layout": "packed"}),
     ("pick_blocks-paged", PORTABLE, calls.pick_blocks, {"layout": "paged", "k": "token"}),
-    ("attend_one_token", PORTABLE, calls.one_token, {}),
+    ("fused_decode", PORTABLE, calls.one_token, {}),
     ("merge_attention", NOT_HOPPER, calls.merge_attention, {}),
     *[
         (f"linear-{x}", ALL, calls.linear, {"weights": x})
         for x in ("plain", "fp8", "fp8_alone", "int8", "int4")
     ],
     ("linear-float32", NOT_HOPPER, calls.linear, {"weights": "float32"}),
-    ("matvec-plain", GPU, calls.matvec, {"weights": "plain", "gated": True}),
-    ("matvec-blocks", PORTABLE, calls.matvec, {"weights": "blocks", "gated": False}),
-    ("matvec-int8", GPU, calls.matvec, {"weights": "int8", "gated": False}),
-    ("matvec-int4", GPU, calls.matvec, {"weights": "int4", "gated": True}),
+    ("fused_gemv-plain", GPU, calls.fused_gemv, {"weights": "plain", "gated": True}),
+    ("fused_gemv-blocks", PORTABLE, calls.fused_gemv, {"weights": "blocks", "gated": False}),
+    ("fused_gemv-int8", GPU, calls.fused_gemv, {"weights": "int8", "gated": False}),
+    ("fused_gemv-int4", GPU, calls.fused_gemv, {"weights": "int4", "gated": True}),
     *[(f"grouped_gemm-{x}", ALL, calls.grouped_gemm, {"weights": x}) for x in ("plain", "fp8")],
     ("grouped_gemm-int8", NOT_HOPPER, calls.grouped_gemm, {"weights": "int8"}),
     *[(f"fused_moe-{x}", ALL, calls.fused_moe, {"weights": x}) for x in ("plain", "fp8")],

@@ -26,14 +26,14 @@ KERNELS = ("cpu", "portable")
 def short_pieces(target, monkeypatch):
     """Small graphs then have cut windows, which keeps the interpreter's time down."""
     if target.backend == "portable":
-        monkeypatch.setattr("warploom.ops.sparse_attention.portable.tuning.PIECE_COLUMNS", 40)
+        monkeypatch.setattr("warploom.ops.sparse_attention.triton.tuning.PIECE_COLUMNS", 40)
 
 
 @pytest.fixture
 def late_layouts(target, monkeypatch):
     """As for a large mask, the transpose and the numbering wait for their first use."""
     if target.backend == "portable":
-        monkeypatch.setattr("warploom.ops.sparse_attention.portable.tuning.ALL_AT_ONCE", 0)
+        monkeypatch.setattr("warploom.ops.sparse_attention.triton.tuning.ALL_AT_ONCE", 0)
 
 
 def test_the_reference_is_dense_attention_with_repeats_counted():
@@ -181,7 +181,7 @@ def test_values_with_a_large_mean_do_not_blur_the_gradients(target):
 
 @targets(BF16, backends=("portable",))
 def test_a_window_of_more_pieces_than_a_join_takes_at_once(target, monkeypatch):
-    monkeypatch.setattr("warploom.ops.sparse_attention.portable.tuning.PIECE_COLUMNS", 4)
+    monkeypatch.setattr("warploom.ops.sparse_attention.triton.tuning.PIECE_COLUMNS", 4)
     edges = Edges(torch.stack([torch.arange(45), torch.randint(3, (45,))]), (3, 45))
     assert_matches_float64(target, edges, inputs(target, edges, None, scale=1.0))
 

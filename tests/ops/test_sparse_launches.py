@@ -22,7 +22,7 @@ def target(device):
 
 @pytest.fixture(params=[2**21, 0], ids=["at_once", "on_first_use"])
 def early_and_late_layouts(request, monkeypatch):
-    monkeypatch.setattr("warploom.ops.sparse_attention.portable.tuning.ALL_AT_ONCE", request.param)
+    monkeypatch.setattr("warploom.ops.sparse_attention.triton.tuning.ALL_AT_ONCE", request.param)
 
 
 def problem(t, nodes=70, dropout=0.0):

@@ -74,7 +74,7 @@ def test_layouts_are_built_on_first_use_and_go_with_the_mask():
 @targets(torch.float32, backends=("portable",))
 @pytest.mark.parametrize("seed", range(6))
 def test_windows_hold_each_edge_once_in_bounded_pieces_longest_first(target, seed, monkeypatch):
-    from warploom.ops.sparse_attention.portable import tuning, windows
+    from warploom.ops.sparse_attention.triton import tuning, windows
 
     monkeypatch.setattr(tuning, "PIECE_COLUMNS", 32)
     monkeypatch.setattr(tuning, "MAX_CUTS", 8)
@@ -107,7 +107,7 @@ def test_windows_hold_each_edge_once_in_bounded_pieces_longest_first(target, see
     parts = [(window, first + n) for window, first, count in cuts for n in range(count)]
     assert sorted(parts) == sorted((piece[0], piece[3]) for piece in pieces if piece[3] >= 0)
     assert sorted(part for _, part in parts) == list(range(len(parts)))
-    assert len(parts) <= laid.parts <= 16
+    assert len(parts) <= laid.partials <= 16
     assert is_late or (laid.num_pieces, laid.num_cuts) == (len(pieces), len(cuts))
 
 

@@ -21,14 +21,15 @@ import warploom
 import warploom.cli
 from tests.cli.conftest import cli  # noqa: F401
 from tests.engine.helpers import greedy, prompt_of, save_talker
+from tests.models.harness import named_weights
 from tests.models.tiny import save_tiny, save_xingling
 from tests.parallel.helpers import has_ended, listening, wait_until
 from warploom import LLM, RankError, SamplingParams
-from warploom.engine.batcher import Batcher
-from warploom.engine.limits import PACES, Wishes
+from warploom.engine.core import EngineCore
+from warploom.engine.limits import STEP_POLICIES, EngineArgs
 from warploom.engine.parallel import job
 from warploom.engine.parallel.leader import lead
-from warploom.engine.parallel.rank import Order
+from warploom.engine.parallel.rank import RankArgs
 from warploom.models.checkpoints import open_checkpoint
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
@@ -64,7 +65,7 @@ def _nothing_is_left(tmp_path_factory, monkeypatch):
 
 
 def weight_bytes(llm):
-    return sum(weight.nbytes for weight in llm.batcher.runner.decoder.weights.values())
+    return sum(weight.nbytes for weight in named_weights(llm.core.runner.decoder).values())
 
 
 def results(llm):
@@ -120,7 +121,7 @@ def test_three_dense_ranks_notice_one_that_hangs(dense):
 
 
 def test_two_ranks_of_experts_paced_as_a_gpu_and_closed(mixture, monkeypatch):
-    monkeypatch.setitem(PACES, "cpu", PACES["cpu"]._replace(pads=True, overlaps=True))
+    monkeypatch.setitem(STEP_POLICIES, "cpu", STEP_POLICIES["cpu"]._replace(pads=True, overlaps=True))
     llm, followers = checked(mixture, 2)
     llm.close()
     assert has_ended(followers[0])
@@ -231,8 +232,8 @@ def test_a_job_of_one_rank_in_cuda_graphs(mixture, monkeypatch, collectives):
     monkeypatch.setenv("WARPLOOM_RANK_TIMEOUT", "60")
     llm = LLM(mixture, "cuda", max_batch=4)
     expected = results(llm)
-    order = Order(mixture, None, llm.device, None, None, Wishes(max_batch=4))
-    llm.batcher = Batcher(leader := lead(order, open_checkpoint(mixture), 1), prefix_cache=True)
+    order = RankArgs(mixture, None, llm.device, None, None, EngineArgs(max_batch=4))
+    llm.core = EngineCore(leader := lead(order, open_checkpoint(mixture), 1), prefix_cache=True)
     with contextlib.closing(llm):
-        assert (leader.decoder.peers is not None) == (collectives == "fused")
+        assert (leader.decoder.shard.peers is not None) == (collectives == "fused")
         assert_results(llm, *expected)

@@ -7,32 +7,32 @@ import pytest
 import torch
 
 import warploom
-from tests.models.harness import IDS
+from tests.models.harness import IDS, named_weights
 from tests.models.tiny import save_tiny
 from tests.models.tiny_fp8 import save_fp8
 from tests.parallel.helpers import CPU, in_ranks
 from warploom import LLM, DeviceError, InputError
-from warploom.engine.limits import Wishes
+from warploom.engine.batch import RequestSlots
+from warploom.engine.limits import EngineArgs
 from warploom.engine.parallel.place import Place, Settings
-from warploom.engine.parallel.rank import Order, RankRunner, join
-from warploom.engine.seats import Seats
+from warploom.engine.parallel.rank import RankArgs, RankRunner, join
+from warploom.layers.shard import Shard
 from warploom.models.checkpoints import open_checkpoint
 from warploom.models.loading import load_decoder
-from warploom.models.sharding import Shard
 
 SIX_HEADS = {"hidden_size": 96, "num_attention_heads": 6}
 BLOCKS = {"hidden_size": 256, "head_dim": 128, "intermediate_size": 256}
 
 
 def assert_one_ranks_logits(folder, ranks, quantize=None, atol=5e-5):
-    order = Order(folder, None, CPU, torch.float32, quantize, Wishes(max_batch=1))
+    order = RankArgs(folder, None, CPU, torch.float32, quantize, EngineArgs(max_batch=1))
     checkpoint = open_checkpoint(folder)
 
     def score(link):
         runner = RankRunner(link, *join(link, order, checkpoint))
-        seats = Seats(runner.limits)
-        seats.pages[0] = range(runner.limits.pages)
-        return runner.score(seats.alone(0, IDS), len(IDS))
+        request_slots = RequestSlots(runner.limits)
+        request_slots.pages[0] = range(runner.limits.pages)
+        return runner.score(request_slots.alone(0, IDS), len(IDS))
 
     first, *others = in_ranks(ranks, score)
     expected = LLM(folder, "cpu", "float32", quantize=quantize).logits(IDS)
@@ -64,8 +64,8 @@ def test_fp8_checkpoints(tmp_path, fused):
     mixed = BLOCKS | {"moe_intermediate_size": 128, "mlp_only_layers": [0], "num_hidden_layers": 2}
     save_fp8(tmp_path, "qwen3_moe", kept=kept, fused=fused, **mixed)
     checkpoint = open_checkpoint(tmp_path)
-    whole = load_decoder(checkpoint, CPU, None).weights
-    shards = [load_decoder(checkpoint, CPU, None, shard=Shard(r, 2)).weights for r in range(2)]
+    whole = named_weights(load_decoder(checkpoint, CPU, None))
+    shards = [named_weights(load_decoder(checkpoint, CPU, None, shard=Shard(r, 2))) for r in range(2)]
     for name, axis in (("head", 0), ("0.down", 1), ("1.experts_gate_up", 0), ("1.experts_down", 0)):
         for each in (name, f"{name}_scale"):
             joined = torch.cat([shard[each].float() for shard in shards], axis)
@@ -85,7 +85,7 @@ def test_int4_rounds_as_on_one_rank(tmp_path):
 @pytest.mark.parametrize("quantize", ["int8", "fp8"])
 def test_a_split_row_has_a_scale_for_each_part(tmp_path, quantize):
     down = save_tiny(tmp_path).model.layers[0].mlp.down_proj.weight
-    weights = load_decoder(open_checkpoint(tmp_path), CPU, None, quantize, Shard(1, 2)).weights
+    weights = named_weights(load_decoder(open_checkpoint(tmp_path), CPU, None, quantize, Shard(1, 2)))
     expected = warploom.quantize_weight(down[:, 48:], quantize)
     assert torch.equal(weights["0.down"].float(), expected.stored.float())
     assert torch.equal(weights["0.down_scale"], expected.scale)
@@ -112,7 +112,7 @@ def test_a_rank_reads_only_its_part(tmp_path):
         (save_tiny, {"intermediate_size": 97}, {}, "do not divide the 97 columns of the MLP"),
         (save_tiny, {"model_type": "mixtral"}, {"tensor_parallel": 4}, "divide the 6 experts"),
         (save_tiny, {"vocab_size": 8}, {}, "leaves the last one no tokens"),
-        (save_tiny, {}, {"quantize": "int4"}, "48 columns of .*down_proj.* int4 packs of 32"),
+        (save_tiny, {}, {"quantize": "int4"}, "48 columns of .*down_proj.* int4 groups of 32"),
         (save_fp8, {}, {}, "32 rows of .*q_proj.* FP8 blocks of 128"),
         (save_tiny, {}, {"tensor_parallel": 0}, "tensor_parallel: expected a whole number"),
     ],

@@ -10,7 +10,7 @@ import torch
 
 import warploom
 from tests.runtime.test_installs import python
-from warploom.ops.quantize_fp8 import cpu
+from warploom.ops.rowwise import cpu
 from warploom.runtime.checks import FP8
 from warploom.runtime.cpu.compiler import CPU_FEATURES, converts_float16
 
@@ -30,7 +30,7 @@ def test_f16c_is_used_where_it_exists():
 def assert_converts_as_torch_does(x, dtype):
     for width in (1, 64):  # Kernels convert single values, and vectors.
         out = torch.empty(x.shape, dtype=dtype).view(-1, width)
-        cpu.run(x.view(-1, width), "tensor", 448.0, torch.ones(1, 1), None, out)
+        cpu.quantize_fp8(x.view(-1, width), "tensor", 448.0, torch.ones(1, 1), None, out)
         got, expected = out.flatten().float(), x.to(dtype).float()
         torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
         assert torch.equal(got.signbit()[~got.isnan()], expected.signbit()[~got.isnan()])

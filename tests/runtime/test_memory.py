@@ -81,7 +81,7 @@ def test_a_thread_that_cannot_start():
     try:
         refused = pytest.raises(warploom.DeviceError, match="can't start new thread")
         with refused, ulimit("-v", 900 * MIB):
-            crew._hire()
+            crew._add_helper()
     finally:
         threading.stack_size(before)
         crew.close()

@@ -11,7 +11,7 @@ import pytest
 from tests.cli.conftest import cli  # noqa: F401 (a fixture)
 from tests.server.helpers import ENDLESS, NAME, openai, serving
 from warploom import InputError
-from warploom.engine.runner import Runner
+from warploom.engine.model_runner import ModelRunner
 from warploom.server.settings import listen
 
 TEXT = "/v1/completions"
@@ -45,14 +45,14 @@ def test_clients_that_leave_the_queue_leave_nothing_in_it(threaded):
 
 
 def test_a_failed_step_fails_its_requests_and_no_others(threaded, device, monkeypatch):
-    (_, server), launch, faults = threaded(device), Runner.launch, []
+    (_, server), launch, faults = threaded(device), ModelRunner.launch, []
 
     def launching(runner, step):
         if faults:
             raise faults.pop()
         return launch(runner, step)
 
-    monkeypatch.setattr(Runner, "launch", launching)
+    monkeypatch.setattr(ModelRunner, "launch", launching)
     whole = server.send(TEXT, ENDLESS)
     streamed = server.client.completions.create(
         model=NAME, prompt="", stream=True, extra_body=ENDLESS

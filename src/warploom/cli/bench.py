@@ -7,9 +7,10 @@ from typer import Argument, BadParameter, Option
 
 from warploom.cli import options
 from warploom.cli.progress import blaming, load, note, warm_up, write
-from warploom.engine import speed
+from warploom.engine import benchmark
+from warploom.engine.benchmark import random_checkpoint
 from warploom.engine.limits import PAGE_SIZE, pages_for
-from warploom.engine.random_weights import random_checkpoint, read_config
+from warploom.models.checkpoints.huggingface import read_json
 from warploom.runtime.device import resolve_device
 
 _SIZES = {
@@ -44,7 +45,7 @@ def bench(
     source: Any = model
     if model.endswith(".json"):
         name = f"{model}, with random weights"
-        source = random_checkpoint(read_config(Path(model)), resolve_device(device), name)
+        source = random_checkpoint(read_json(Path(model)), resolve_device(device), name)
     context = prompt_tokens + output_tokens
     llm = load(
         source, device, dtype, None, quantize, kv_dtype, context,
@@ -52,8 +53,8 @@ def bench(
     )  # fmt: skip
     warm_up(llm)
     note(f"Timing {batch:,} x {prompt_tokens:,} tokens in and {output_tokens:,} out")
-    prefill = speed.generate_seconds(llm, batch, prompt_tokens, 1, rounds)
-    whole = speed.generate_seconds(llm, batch, prompt_tokens, output_tokens, rounds)
+    prefill = benchmark.generate_seconds(llm, batch, prompt_tokens, 1, rounds)
+    whole = benchmark.generate_seconds(llm, batch, prompt_tokens, output_tokens, rounds)
     step = (whole - prefill) / (output_tokens - 1)
     write(f"prefill    {batch * prompt_tokens / prefill:,.0f} tokens/s\n")
     write(f"whole      {batch * output_tokens / whole:,.1f} output tokens/s, prefill included\n")
@@ -61,6 +62,6 @@ def bench(
         note("Decode took too little time to tell from noise: raise --output-tokens.")
         return
     write(f"decode     {batch / step:,.1f} tokens/s, {1e3 * step:.3g} ms a step\n")
-    read = speed.decode_bytes(llm, batch, prompt_tokens + output_tokens / 2) / step
-    most = speed.read_bandwidth(llm.device, llm.dtype)
+    read = benchmark.decode_bytes(llm, batch, prompt_tokens + output_tokens / 2) / step
+    most = benchmark.read_bandwidth(llm.device, llm.dtype)
     write(f"bandwidth  {read / 1e9:,.1f} of {most / 1e9:,.1f} GB/s measured: {read / most:.0%}\n")

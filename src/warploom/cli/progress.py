@@ -9,8 +9,8 @@ import time
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
-from warploom.engine.completion import Completion
 from warploom.engine.llm import LLM
+from warploom.engine.outputs import Completion
 from warploom.engine.parallel.place import Place
 from warploom.engine.params import SamplingParams
 from warploom.runtime.errors import DeviceError, InputError, WarploomError

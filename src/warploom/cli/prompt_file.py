@@ -15,11 +15,10 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from warploom.cli.progress import note, warm_up, write
-from warploom.engine.answer import Answer
-from warploom.engine.completion import LOWEST_LOGPROB
 from warploom.engine.llm import LLM
+from warploom.engine.outputs import LOWEST_LOGPROB, OutputProcessor
 from warploom.engine.params import SamplingParams
-from warploom.engine.prompts import check_one_prompt
+from warploom.engine.request import check_one_prompt
 from warploom.engine.text.messages import without_nulls
 from warploom.runtime.errors import InputError, WarploomError
 
@@ -69,7 +68,7 @@ def answer_lines(llm: LLM, lines: list[Line], encode: Encode, params: SamplingPa
     """Writes a record for every line. If any of them failed, it raises at the end."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    records, failed = dict[Answer, dict[str, Any]](), list[int]()
+    records, failed = dict[OutputProcessor, dict[str, Any]](), list[int]()
 
     def report(record: dict[str, Any], error: WarploomError | None = None) -> None:
         if error is not None:
@@ -125,7 +124,7 @@ def _checked_id(value: Any) -> Any:
     return value
 
 
-def _prepare(llm: LLM, entry: dict[str, Any], encode: Encode, params: SamplingParams) -> Answer:
+def _prepare(llm: LLM, entry: dict[str, Any], encode: Encode, params: SamplingParams) -> OutputProcessor:
     if unknown := [key for key in entry if key not in _KEYS]:
         raise InputError(f"expected keys out of {', '.join(_KEYS)}, got {unknown[0]!r:.40}")
     if ("prompt" in entry) == ("messages" in entry):
@@ -138,7 +137,7 @@ def _prepare(llm: LLM, entry: dict[str, Any], encode: Encode, params: SamplingPa
     return llm.prepare(encode(prompt) if isinstance(prompt, str) and prompt else prompt, params)
 
 
-def _result(answer: Answer) -> dict[str, Any]:
+def _result(answer: OutputProcessor) -> dict[str, Any]:
     whole = answer.whole()
     logprobs = [
         {token: max(value, LOWEST_LOGPROB) for token, value in report.items()}

@@ -61,7 +61,7 @@ def serve(
         if not llm.can_chat:
             note("The model has no chat template, so only /v1/completions will answer.")
         warm_up(llm)
-        llm.batcher.capture_graphs()
+        llm.core.capture_graphs()
         gc.freeze()  # A full collection would hold up every stream to walk torch's modules.
 
         server = make_server(llm, settings)

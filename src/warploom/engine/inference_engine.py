@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from warploom.engine.limits import Wishes
+from warploom.engine.batch import RequestSlots
+from warploom.engine.limits import EngineArgs
+from warploom.engine.model_runner import ModelRunner
 from warploom.engine.params import SamplingParams
-from warploom.engine.prompts import as_python, checked_ids
-from warploom.engine.request import random_seed
-from warploom.engine.runner import Runner
-from warploom.engine.seats import Seats
+from warploom.engine.request import as_python, checked_ids, random_seed
 from warploom.models.checkpoints import open_checkpoint, xingling
 from warploom.models.decoder import Decoder
 from warploom.models.loading import load_decoder, move_decoder, resolve_dtype
@@ -30,8 +29,8 @@ class _Session:
     """A runner whose whole cache belongs to one sequence."""
 
     def __init__(self, decoder: Decoder) -> None:
-        self.runner = Runner(decoder, limits := Wishes(max_batch=1).limits(decoder))
-        self._seats = Seats(limits)
+        self.runner = ModelRunner(decoder, limits := EngineArgs(max_batch=1).limits(decoder))
+        self._seats = RequestSlots(limits)
         self._seats.pages[0] = range(limits.pages)
         self._cached: list[int] = []  # The tokens that the cache is known to hold.
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from warploom.engine.params import check_whole_number
+from warploom.layers.parameter import CacheSpec
 from warploom.models.decoder import Decoder
 from warploom.runtime import device
 from warploom.runtime.checks import FP8
@@ -24,7 +25,7 @@ _YET_TO_LOAD, _FOR_A_THREAD = 768 * 2**20, 80 * 2**20
 _LONGEST_DEFAULT_CONTEXT = 2**20
 
 
-class Pace(NamedTuple):
+class StepPolicy(NamedTuple):
     """How steps are best run on a kind of device."""
 
     step_tokens: int  # Bounds the memory of activations, and how long a prompt holds up answers.
@@ -34,9 +35,9 @@ class Pace(NamedTuple):
     overlaps: bool  # A step is launched before the tokens of the one before are read.
 
 
-PACES = {
-    "cpu": Pace(288, 64, idle_pages=32, pads=False, overlaps=False),
-    "cuda": Pace(2048, 256, idle_pages=float("inf"), pads=True, overlaps=True),
+STEP_POLICIES = {
+    "cpu": StepPolicy(288, 64, idle_pages=32, pads=False, overlaps=False),
+    "cuda": StepPolicy(2048, 256, idle_pages=float("inf"), pads=True, overlaps=True),
 }
 
 
@@ -46,22 +47,21 @@ class Limits:
     pages: int
     kv_dtype: torch.dtype
     vocabulary: int
-    pace: Pace
+    policy: StepPolicy
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
-def token_bytes(decoder: Decoder, kv_dtype: torch.dtype) -> int:
-    """What a token's keys and values take, with their scales."""
-    config, scale = decoder.config, torch.float32.itemsize if kv_dtype == FP8 else 0
-    return 2 * config.layers * config.kv_heads * (config.head_dim * kv_dtype.itemsize + scale)
+def token_bytes(spec: CacheSpec, kv_dtype: torch.dtype) -> int:
+    """What a token's keys and values take in a layer, with their scales."""
+    return 2 * spec.kv_heads * (spec.head_dim * kv_dtype.itemsize + (torch.float32.itemsize if kv_dtype == FP8 else 0))
 
 
 @dataclass(frozen=True)
-class Wishes:
-    """What the user asked for. It is checked before a model is loaded; None is no wish."""
+class EngineArgs:
+    """What the user asked for. It is checked before a model is loaded; None leaves it to the engine."""
 
     kv_dtype: str | torch.dtype | None = None
     max_context: int | None = None
@@ -82,7 +82,7 @@ class Wishes:
 
     def limits(self, decoder: Decoder, free: int | None = None) -> Limits:
         """`free` is the memory to plan with, by default all that the device has."""
-        config, pace = decoder.config, PACES[decoder.device.type]
+        config, policy = decoder.config, STEP_POLICIES[decoder.device.type]
         if (self.max_context or 0) > config.context:
             raise InputError(
                 f"max_context: expected at most the model's {config.context:,} tokens, "
@@ -97,15 +97,15 @@ class Wishes:
             room = device.room_under_ulimits()
             free = min(free, max(room - kept, room // 16))
 
-        page_bytes = PAGE_SIZE * token_bytes(decoder, kv_dtype)
+        page_bytes = PAGE_SIZE * sum(token_bytes(spec, kv_dtype) for spec in decoder.caches)
         with_rotation = page_bytes + config.rope.table_bytes(PAGE_SIZE)
         fitting = max(int(_FOR_ONE_CONTEXT * free) // with_rotation, 1) * PAGE_SIZE
         longest = min(config.context, _LONGEST_DEFAULT_CONTEXT)
         context = self.max_context or min(longest, self.cache_tokens or fitting)
 
         rows = int(_FOR_SAMPLING * free) // (_SAMPLING_BYTES * config.vocabulary)
-        batch = self.max_batch or max(min(pace.max_batch, rows), 1)
+        batch = self.max_batch or max(min(policy.max_batch, rows), 1)
         pages = pages_for(self.cache_tokens or 0) or int(_FOR_THE_CACHE * free) // page_bytes
         pages = min(max(pages, pages_for(context)), batch * pages_for(context))
-        pace = pace._replace(max_batch=batch, step_tokens=max(pace.step_tokens, batch))
-        return Limits(context, pages, kv_dtype, config.vocabulary, pace)
+        policy = policy._replace(max_batch=batch, step_tokens=max(policy.step_tokens, batch))
+        return Limits(context, pages, kv_dtype, config.vocabulary, policy)

@@ -10,16 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warploom.engine.answer import Answer
-from warploom.engine.batcher import Batcher
-from warploom.engine.completion import Completion
-from warploom.engine.limits import PAGE_SIZE, Wishes
+from warploom.engine.core import EngineCore
+from warploom.engine.limits import PAGE_SIZE, EngineArgs
+from warploom.engine.model_runner import ModelRunner
+from warploom.engine.outputs import Completion, OutputProcessor
 from warploom.engine.parallel.leader import Leader, lead
-from warploom.engine.parallel.rank import Order
+from warploom.engine.parallel.rank import RankArgs
 from warploom.engine.params import SamplingParams, check_whole_number
-from warploom.engine.prompts import as_python, check_one_prompt, checked_ids
-from warploom.engine.request import Inbox, Request
-from warploom.engine.runner import Runner
+from warploom.engine.request import Inbox, Request, as_python, check_one_prompt, checked_ids
 from warploom.engine.text.detokenizer import Detokenizer
 from warploom.engine.text.messages import Message
 from warploom.engine.text.tokenizer import ChatPrompt, Tokenizer
@@ -73,21 +71,21 @@ class LLM:
         revision: str | None = None,
     ) -> None:
         self.device, wanted_dtype = resolve_device(device), resolve_dtype(dtype)
-        wishes = Wishes(
+        engine_args = EngineArgs(
             None if kv_dtype == "auto" else kv_dtype, max_context, max_batch, cache_tokens
         )
         check_whole_number("tensor_parallel", tensor_parallel, 1)
         checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model, revision)
         if tensor_parallel == 1:
             decoder = load_decoder(checkpoint, self.device, wanted_dtype, quantize)
-            runner = Runner(decoder, wishes.limits(decoder))
+            runner = ModelRunner(decoder, engine_args.limits(decoder))
         else:
-            order = Order(model, revision, self.device, wanted_dtype, quantize, wishes)
+            order = RankArgs(model, revision, self.device, wanted_dtype, quantize, engine_args)
             runner = lead(order, checkpoint, int(tensor_parallel))
         self.job = runner.job if isinstance(runner, Leader) else None
-        self.batcher, limits = Batcher(runner, prefix_cache), runner.limits
+        self.core, limits = EngineCore(runner, prefix_cache), runner.limits
         self.dtype, self.max_context = runner.decoder.dtype, limits.context
-        self.max_batch, self.cache_tokens = limits.pace.max_batch, limits.pages * PAGE_SIZE
+        self.max_batch, self.cache_tokens = limits.policy.max_batch, limits.pages * PAGE_SIZE
         self._vocabulary, self._stop_ids = checkpoint.config.vocabulary, checkpoint.stop_ids
         self.sampling_defaults = dict(checkpoint.sampling_defaults)
         self._asks_tokenizer_for_eos = tokenizer is not None or checkpoint.may_have_tokenizer
@@ -136,14 +134,14 @@ class LLM:
 
     def logits(self, token_ids: list[int]) -> Tensor:
         """float32 `[tokens, vocabulary]` on the model's device: row i scores token i + 1."""
-        return self.batcher.logits(checked_ids(token_ids, self._vocabulary, self.max_context))
+        return self.core.logits(checked_ids(token_ids, self._vocabulary, self.max_context))
 
     def close(self) -> None:
         """Ends the other ranks now, and not when the model is dropped. Alone, it does nothing."""
-        if isinstance(self.batcher.runner, Leader):
-            self.batcher.runner.close()
+        if isinstance(self.core.runner, Leader):
+            self.core.runner.close()
 
-    def prepare(self, prompt: Prompt, params: SamplingParams | None) -> Answer:
+    def prepare(self, prompt: Prompt, params: SamplingParams | None) -> OutputProcessor:
         """For the command line and the server: checks a request, and runs nothing."""
         ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else as_python(prompt)
         check_one_prompt(ids)
@@ -153,17 +151,17 @@ class LLM:
             stop_ids |= self.tokenizer.stop_ids
         continued = [] if isinstance(prompt, ChatPrompt) else ids
         detokenizer = Detokenizer(self.tokenizer.spell, continued, params.stop_strings)
-        return Answer(Request(ids, params, self.max_context, stop_ids), detokenizer)
+        return OutputProcessor(Request(ids, params, self.max_context, stop_ids), detokenizer)
 
-    def run(self, answers: list[Answer]) -> Generator[Answer, None, None]:
+    def run(self, answers: list[OutputProcessor]) -> Generator[OutputProcessor, None, None]:
         """Gives each prepared answer when it has ended or failed. Closing it cancels the rest."""
         inbox: Inbox = SimpleQueue()
         unfinished = {answer.request: answer for answer in answers}
         try:
             for request in unfinished:
-                self.batcher.submit(request, inbox)
+                self.core.submit(request, inbox)
             while unfinished:
-                request = self.batcher.wait(inbox)
+                request = self.core.wait(inbox)
                 if (answer := unfinished.get(request)) is None:
                     continue
                 if answer.stops and request.error is None:
@@ -174,18 +172,18 @@ class LLM:
             for request in unfinished:
                 request.cancel()
 
-    def _complete(self, answers: list[Answer]) -> list[Completion]:
+    def _complete(self, answers: list[OutputProcessor]) -> list[Completion]:
         with closing(self.run(answers)) as finished:
             whole = {answer: answer.whole() for answer in finished}
         return [whole[answer] for answer in answers]
 
-    def _stream(self, answer: Answer) -> Generator[Completion, None, None]:
+    def _stream(self, answer: OutputProcessor) -> Generator[Completion, None, None]:
         inbox: Inbox = SimpleQueue()
         try:
-            self.batcher.submit(answer.request, inbox)
+            self.core.submit(answer.request, inbox)
             while answer.finish_reason is None:
                 while not answer.has_news:
-                    self.batcher.wait(inbox)
+                    self.core.wait(inbox)
                 yield answer.take(1)
         finally:
             answer.request.cancel()

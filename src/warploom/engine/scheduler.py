@@ -9,11 +9,10 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from warploom.engine.batch import RequestSlots, Row, Step
+from warploom.engine.cache.pages import PagePool, extend_digests
 from warploom.engine.limits import PAGE_SIZE, Limits, pages_for
-from warploom.engine.pages import PagePool, extend_digests
 from warploom.engine.request import Request
-from warploom.engine.seats import Row, Seats
-from warploom.engine.step import Step
 
 
 @dataclass
@@ -31,7 +30,7 @@ class _Job:
     request: Request
     digests: list[bytes] = field(default_factory=list)
     # These mean something only while it runs.
-    seat: int = 0
+    slot: int = 0
     pages: list[int] = field(default_factory=list)
     computed: int = 0  # Tokens in steps that have been planned.
     published: int = 0
@@ -41,14 +40,14 @@ class _Job:
 class Scheduler:
     """A step may be planned while the tokens of the one before are unread, but no earlier ones.
 
-    Pages and seats change hands at once: the device runs steps in order, so a step that is still
+    Pages and slots change hands at once: the device runs steps in order, so a step that is still
     on its way has written them before the next one does.
     """
 
     def __init__(self, limits: Limits, prefix_cache: bool, totals: Totals) -> None:
-        self._pace, self._prefix_cache, self._totals = limits.pace, prefix_cache, totals
-        self.pool, self.seats = PagePool(limits.pages, limits.pace.idle_pages), Seats(limits)
-        self._free_seats = list(reversed(range(limits.pace.max_batch)))
+        self._policy, self._prefix_cache, self._totals = limits.policy, prefix_cache, totals
+        self.pool, self.request_slots = PagePool(limits.pages, limits.policy.idle_pages), RequestSlots(limits)
+        self._free_slots = list(reversed(range(limits.policy.max_batch)))
         self.requests: dict[Request, None] = {}  # Right even after an interrupt, unlike the rest.
         self.waiting = OrderedDict[Request, _Job]()
         self.running: list[_Job] = []
@@ -66,7 +65,7 @@ class Scheduler:
     def sweep(self) -> None:
         """Forgets the requests that are done. One that failed as it waited goes in its turn."""
         for job in [job for job in self.running if job.request.done]:
-            self._unseat(job)
+            self._release(job)
             del self.requests[job.request]
         while self.waiting and (first := next(iter(self.waiting))).done:
             self.dequeue(first)
@@ -74,7 +73,7 @@ class Scheduler:
     def plan(self) -> tuple[Step, list[Request | None]] | None:
         """The next step and, for each row that draws, its request. None if nothing can run."""
         self.sweep()
-        may_admit, room = self._grow(), self._pace.step_tokens
+        may_admit, room = self._grow(), self._policy.step_tokens
         rows, ids, sources, drawers = list[Row](), list[int](), list[int](), list[Request | None]()
         # Only the youngest can be within its prompt, so the rows that are fed come first.
         for job in self._in_turn(may_admit):
@@ -89,7 +88,7 @@ class Scheduler:
                 end = min(known, start + room)
                 ids += request.tokens[start:end]
             job.computed, job.row = end, len(rows)
-            rows.append(Row(job.seat, end - start, end, end >= known))
+            rows.append(Row(job.slot, end - start, end, end >= known))
             drawers.append(request if end >= known else None)
             if end - start > 1:
                 self._publish(job)
@@ -98,8 +97,8 @@ class Scheduler:
         if not rows:
             return None
         self._totals.steps += 1
-        self._totals.computed_tokens += self._pace.step_tokens - room
-        return self.seats.pack(rows, ids, sources), drawers
+        self._totals.computed_tokens += self._policy.step_tokens - room
+        return self.request_slots.pack(rows, ids, sources), drawers
 
     def plan_alone(self, tokens: list[int]) -> Iterator[Step]:
         """Steps that run all of `tokens` and draw nothing. No token may be unread."""
@@ -107,8 +106,8 @@ class Scheduler:
         while self.pool.available() < pages_for(len(tokens)):
             self._preempt()
         pages = [self.pool.take() for _ in range(pages_for(len(tokens)))]
-        self.seats.pages[self.seats.spare, : len(pages)] = pages
-        yield from self.seats.alone(self.seats.spare, tokens)
+        self.request_slots.pages[self.request_slots.spare, : len(pages)] = pages
+        yield from self.request_slots.alone(self.request_slots.spare, tokens)
         self.pool.release(pages)
 
     def _grow(self) -> bool:
@@ -121,28 +120,28 @@ class Scheduler:
                     enough = False
                 if job.pages:
                     job.pages.append(self.pool.take())
-                    self.seats.pages[job.seat, len(job.pages) - 1] = job.pages[-1]
+                    self.request_slots.pages[job.slot, len(job.pages) - 1] = job.pages[-1]
         return enough
 
     def _in_turn(self, may_admit: bool) -> Iterator[_Job]:
         """The running requests, and then waiting ones, each admitted only when it is asked for."""
         yield from self.running
-        if not (may_admit and self.waiting and self._free_seats):
+        if not (may_admit and self.waiting and self._free_slots):
             return
         # A page is left for each request that will need another, or the newcomer would soon go.
         growing = sum(map(_will_grow, self.running))
-        while self.waiting and self._free_seats:
+        while self.waiting and self._free_slots:
             job = next(iter(self.waiting.values()))
             if job.request.done:
                 self.dequeue(job.request)
-            elif self._seat(job, growing := growing + _will_grow(job)):
+            elif self._admit(job, growing := growing + _will_grow(job)):
                 self.running.append(self.waiting.pop(job.request))
                 yield job
             else:
                 return
 
-    def _seat(self, job: _Job, spared_pages: int) -> bool:
-        """Gives it a seat and pages for all its tokens, if there are enough."""
+    def _admit(self, job: _Job, spared_pages: int) -> bool:
+        """Gives it a slot and pages for all its tokens, if there are enough."""
         request, tokens = job.request, job.request.tokens
         reusable = (len(tokens) - 1) // PAGE_SIZE if self._prefix_cache else 0  # The last must run.
         extend_digests(job.digests, tokens, reusable)
@@ -151,10 +150,10 @@ class Scheduler:
         if self.pool.available(beside=found) < missing + spared_pages:
             return False
         job.pages = [*map(self.pool.share, found), *(self.pool.take() for _ in range(missing))]
-        job.seat = self._free_seats.pop()
+        job.slot = self._free_slots.pop()
         job.computed, job.published = len(found) * PAGE_SIZE, len(found)
-        self.seats.pages[job.seat, : len(job.pages)] = job.pages
-        self.seats.assign(job.seat, request.params, request.seed, tokens)
+        self.request_slots.pages[job.slot, : len(job.pages)] = job.pages
+        self.request_slots.assign(job.slot, request.params, request.seed, tokens)
         self._totals.reused_tokens += job.computed
         return True
 
@@ -167,18 +166,18 @@ class Scheduler:
                 self.pool.publish(job.pages[index], job.digests[index])
             job.published = full
 
-    def _unseat(self, job: _Job) -> None:
+    def _release(self, job: _Job) -> None:
         self._publish(job)
         self.pool.release(job.pages)
         job.pages = []
-        self._free_seats.append(job.seat)
+        self._free_slots.append(job.slot)
         self.running.remove(job)
 
     def _preempt(self) -> None:
         job = self.running[-1]
         self.waiting[job.request] = job
         self.waiting.move_to_end(job.request, last=False)
-        self._unseat(job)
+        self._release(job)
         self._totals.preemptions += 1
 
 

@@ -1,1 +1,1 @@
-"""The decoder, and the loaders that fill it from a checkpoint; the graph transformer."""
+"""Model families, a file each, and the readers of their checkpoints."""

@@ -1,12 +1,21 @@
-"""What distinguishes one decoder from another."""
+"""A model's sizes, and how a setting is refused."""
 
+import math
+import reprlib
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from warploom.layers.attention import Heads
+from warploom.runtime.errors import CheckpointError
+
 _POSITIONS_AT_ONCE = 4096  # They pass through float64, at several times the table's size.
+INT32, _FLOAT32 = 2**31 - 1, torch.finfo(torch.float32)
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring, _BRIEF.maxdict, _BRIEF.maxlevel = 80, 8, 2
 
 
 @dataclass(frozen=True)
@@ -33,45 +42,51 @@ class Rope:
         return positions * 2 * len(self.frequencies) * torch.float32.itemsize
 
 
-@dataclass(frozen=True)
-class Experts:
-    """The mixture of experts that some layers have in place of their MLP."""
-
-    count: int
-    per_token: int
-    width: int
-    renormalize: bool  # A token's routing weights add up to 1.
-    layers: frozenset[int]
-    shared: bool = False  # Those layers keep their MLP too, as an expert that every token takes.
-    first: int = 0  # Of those that this rank holds.
 
 
 @dataclass(frozen=True)
-class DecoderConfig:
+class Config:
+    """What every family has. It reads the rest from `hf`, transformers' own config."""
+
     vocabulary: int
     width: int
     mlp_width: int
-    q_heads: int
-    kv_heads: int
-    head_dim: int
+    heads: Heads
     windows: tuple[int | None, ...]  # One entry a layer: its sliding window, or None.
     context: int
     rope: Rope
     norm_eps: float
     tied_head: bool  # The embedding is also the output head.
-    qkv_bias: bool = False
-    o_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
-    experts: Experts | None = None
-    attention_scale: float | None = None  # By default `head_dim ** -0.5`.
-    # Loading multiplies these into the embedding and into the last norm's weight.
-    embedding_gain: float = 1.0
-    logits_gain: float = 1.0
+    hf: Any = None
 
-    @property
-    def layers(self) -> int:
-        return len(self.windows)
+    def size(self, name: str) -> int:
+        """A setting of `hf` that counts something. transformers allows it to be 0, negative or None."""
+        check_size(name, value := getattr(self.hf, name))
+        return value
 
-    def experts_of(self, layer: int) -> Experts | None:
-        return self.experts if self.experts and layer in self.experts.layers else None
+    def number(self, name: str) -> float:
+        check_number(name, value := getattr(self.hf, name))
+        return float(value)
+
+    def routing(self) -> dict[str, Any]:
+        """The counts of an `MoE`."""
+        experts, top_k = self.size("num_local_experts"), self.size("num_experts_per_tok")
+        if top_k > experts:
+            raise unsupported("num_experts_per_tok", top_k, f"up to the {experts} experts")
+        return {"experts": experts, "top_k": top_k}
+
+
+def unsupported(name: str, value: object, supported: object = None) -> CheckpointError:
+    hint = "" if supported is None else f" (supported: {supported})"
+    return CheckpointError(f"{name} = {_BRIEF.repr(value)} is not supported{hint}")
+
+
+def check_size(name: str, value: object, most: float = INT32) -> None:
+    if type(value) is not int or not 1 <= value <= most:
+        bound = "" if most == math.inf else f" to {most:,}"
+        raise unsupported(name, value, f"a whole number from 1{bound}")
+
+
+def check_number(name: str, value: Any) -> None:
+    if type(value) not in (int, float) or not _FLOAT32.tiny <= value <= _FLOAT32.max:
+        raise unsupported(name, value, "a number above 0, in float32's range")

@@ -1,19 +1,19 @@
-"""Checks a checkpoint's tensors against its config, and copies them into a `Decoder`."""
+"""Checks a checkpoint's tensors against its family's layers, and copies them into a `Decoder`."""
 
+import copy
 import math
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from warploom.models import block_scales
-from warploom.models.block_scales import scale_name
+from warploom.layers.parameter import Parameter, Part, Scope, StoredTensor, scale_name
+from warploom.layers.shard import Cut, Shape, Shard
+from warploom.models.checkpoints import block_scales
 from warploom.models.checkpoints.checkpoint import Checkpoint
 from warploom.models.decoder import Decoder
-from warploom.models.sharding import Shard
-from warploom.models.stacks import Shape, Stack, plan_stacks, table_names, with_quantization
-from warploom.ops.grouped_gemm.weights import INT4, scale_form
-from warploom.ops.quantize_weight import quantize_into, stored_dtype
+from warploom.quant import quantize_into
+from warploom.quant.formats import BLOCK, blocks, format_named
 from warploom.runtime.checks import FP8, as_rows
 from warploom.runtime.device import needs_memory
 from warploom.runtime.errors import CheckpointError, InputError
@@ -29,110 +29,115 @@ def resolve_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
     return DTYPES.get(str(dtype).removeprefix("torch."))
 
 
-def load_decoder(
-    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None,
-    quantize: str | None = None, shard: Shard | None = None,
-) -> Decoder:  # fmt: skip
+def declare(checkpoint: Checkpoint, quantize: str | None = None, shard: Shard | None = None) -> tuple[Decoder, Scope]:
+    """A decoder without tensors. It refuses a format or a count of ranks that does not fit."""
+    format = None if quantize is None else format_named("quantize", quantize)
+    scope = Scope(checkpoint.source, checkpoint.tensors, shard or Shard(), format)
+    return checkpoint.family(checkpoint.config, scope), scope
+
+
+def load_decoder(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None, quantize: str | None = None, shard: Shard | None = None) -> Decoder:
     """Every check comes before the first copy. A dtype of None keeps the checkpoint's own.
 
     `quantize` is a format of `quantize_weight`. No matrix is ever whole on the device unquantised.
     """
-    stored = None if quantize is None else stored_dtype("quantize", quantize)
-    stacks = plan_stacks(checkpoint)
-    _check_tensors(checkpoint, stacks)
-    dtype = dtype or _own_dtype(checkpoint, stacks)
+    decoder, scope = declare(checkpoint, quantize)
+    _check_tensors(checkpoint, scope)
+    dtype = dtype or _own_dtype(checkpoint, decoder)
     if shard is not None:
-        checkpoint, stacks = shard.take(checkpoint, stacks, stored)
-    if stored is not None:
-        stacks = with_quantization(stacks, stored)
+        decoder = declare(checkpoint, quantize, shard)[0]
     what = f"the weights of {checkpoint.source}"
-    weights = _allocate(what, _forms(stacks, dtype), device)
+    _allocate(what, {parameter: _forms(parameter, dtype) for parameter in decoder.parameters}, device)
     with needs_memory(what, device):
-        for name, stack in stacks.items():
-            if stack.rounded:
-                _fill_rounded(checkpoint, stack, weights[name], weights[f"{name}_scale"])
-                continue
-            _fill(checkpoint, stack, weights[name])
-            if stack.dtype == FP8:
-                _fill_scales(checkpoint, stack, weights[f"{name}_scale"])
-    return Decoder(checkpoint.config, weights)
+        for parameter in decoder.parameters:
+            (_quantize if parameter.quantizes else _fill)(checkpoint, parameter)
+    return decoder
 
 
 def move_decoder(decoder: Decoder, device: torch.device) -> Decoder:
     """A copy on another device. The original stays whole, whatever goes wrong."""
-    forms = {name: (tuple(w.shape), w.dtype) for name, w in decoder.weights.items()}
-    weights = _allocate("the model's weights", forms, device)
-    return Decoder(
-        decoder.config, {name: w.copy_(decoder.weights[name]) for name, w in weights.items()}
-    )
+    copies = {parameter: copy.copy(parameter) for parameter in decoder.parameters}
+    _allocate("the model's weights", {new: [(tuple(t.shape), t.dtype) for t in old.tensors] for old, new in copies.items()}, device)
+    for old, new in copies.items():
+        for source, target in zip(old.tensors, new.tensors, strict=True):
+            target.copy_(source)
+    return copy.deepcopy(decoder, {id(old): new for old, new in copies.items()})
 
 
-def _own_dtype(checkpoint: Checkpoint, stacks: dict[str, Stack]) -> torch.dtype:
-    """That of the first matrix or, if that is FP8, of the embedding."""
-    matrix, embedding = (
-        checkpoint.tensors[next(iter(stacks[name].parts))].dtype for name in ("0.qkv", "embedding")
-    )
+def _own_dtype(checkpoint: Checkpoint, decoder: Decoder) -> torch.dtype:
+    """That of the first block's first matrix or, if that is FP8, of the embedding."""
+    first = next(each for each in decoder.parameters if each.is_matrix and each is not decoder.head.weight)
+    matrix, embedding = (checkpoint.tensors[next(iter(each.parts))].dtype for each in (first, decoder.embedding.table))
     stored = embedding if matrix == FP8 else matrix
     return stored if stored in DTYPES.values() else torch.float32
 
 
-def _forms(stacks: dict[str, Stack], dtype: torch.dtype) -> dict[str, Form]:
-    """Each weight's, followed by that of its scale."""
-    forms: dict[str, Form] = {}
-    for name, stack in stacks.items():
-        *rows, depth = stack.shape
-        stored = stack.dtype or dtype
-        forms[name] = (*rows, depth // 2 if stored == INT4 else depth), stored
-        if stack.rounded:
-            forms[f"{name}_scale"] = scale_form(rows, depth, stored)
-        elif stored == FP8:
-            forms[f"{name}_scale"] = block_scales.loaded_shape(stack), torch.float32
-    return forms
+def _forms(parameter: Parameter, dtype: torch.dtype) -> list[Form]:
+    """That of its value, followed by that of its scale."""
+    (*rows, size_k), format = parameter.shape, parameter.format
+    if format is None:
+        return [(parameter.shape, parameter.dtype or dtype)]
+    scale = format.scale_shape(rows, size_k) if parameter.quantizes else block_scales.loaded_shape(parameter)
+    return [((*rows, size_k // format.packing), format.dtype), (scale, format.scale_dtype)]
 
 
-def _fill_rounded(checkpoint: Checkpoint, stack: Stack, weight: Tensor, scale: Tensor) -> None:
-    heights = [math.prod(shape[:-1]) for shape in stack.parts.values()]
-    pieces = (tensor.flatten(0, weight.ndim - 2).split(heights) for tensor in (weight, scale))
-    for name, *targets in zip(stack.parts, *pieces, strict=True):
-        values = checkpoint.tensors[name].read()
+def _read(tensor: StoredTensor, cut: Cut | None) -> Tensor:
+    if cut is None:
+        return tensor.read()
+    whole = (tensor.mapped or tensor.read)()
+    pieces = [whole.narrow(cut.axis, span.start, len(span)) for span in cut.spans]
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, cut.axis)
+
+
+def _read_scale(checkpoint: Checkpoint, name: str, part: Part) -> Tensor:
+    cut = part.cut
+    if cut is not None and len(part.whole) == 2:  # Otherwise it runs between experts.
+        cut = Cut(cut.axis, tuple(range(span.start // BLOCK, blocks(span.stop)) for span in cut.spans))
+    return _read(checkpoint.tensors[scale_name(name)], cut)
+
+
+def _quantize(checkpoint: Checkpoint, matrix: Parameter) -> None:
+    assert matrix.format is not None
+    heights = [math.prod(part.shape[:-1]) for part in matrix.parts.values()]
+    pieces = (tensor.flatten(0, len(matrix.shape) - 2).split(heights) for tensor in matrix.tensors)
+    for (name, part), *targets in zip(matrix.parts.items(), *pieces, strict=True):
+        values = _read(checkpoint.tensors[name], part.cut)
         if values.dtype == FP8:
             stored, values = values, torch.empty(values.shape, dtype=torch.float32)
-            block_scales.widen(stored, checkpoint.tensors[scale_name(name)].read(), values)
-        quantize_into(as_rows(values), *targets)
+            block_scales.widen(stored, _read_scale(checkpoint, name, part), values)
+        quantize_into(matrix.format, as_rows(values), *targets)
 
 
-def _fill(checkpoint: Checkpoint, stack: Stack, weight: Tensor) -> None:
-    pieces = weight.view(-1).split([math.prod(shape) for shape in stack.parts.values()])
-    for (name, shape), piece in zip(stack.parts.items(), pieces, strict=True):
-        stored, target = checkpoint.tensors[name], piece.view(shape)
+def _fill(checkpoint: Checkpoint, parameter: Parameter) -> None:
+    parts, gain = parameter.parts, parameter.gain
+    pieces = parameter.value.view(-1).split([math.prod(part.shape) for part in parts.values()])
+    for (name, part), piece in zip(parts.items(), pieces, strict=True):
+        stored, target = _read(checkpoint.tensors[name], part.cut), piece.view(part.shape)
         if stored.dtype == FP8 != target.dtype:
-            block_scales.widen(stored.read(), checkpoint.tensors[scale_name(name)].read(), target)
+            block_scales.widen(stored, _read_scale(checkpoint, name, part), target)
         else:
-            target.copy_(stored.read())
-        if stack.gain != 1:
-            target *= stack.gain
-        may_overflow = target.dtype == torch.float16 and (
-            stored.dtype != torch.float16 or stack.gain != 1
-        )
+            target.copy_(stored)
+        if gain != 1:
+            target *= gain
+        may_overflow = target.dtype == torch.float16 and (stored.dtype != torch.float16 or gain != 1)
         if may_overflow and any(extreme.isinf() for extreme in target.aminmax()):
             raise CheckpointError(f"{checkpoint.source}: {name} overflows float16")
+        del stored  # Before the next is read.
+    if parameter.scale is not None:
+        by_row, scales = block_scales.needs_row_scales(parameter), []
+        for name, part in parts.items():
+            scale = _read_scale(checkpoint, name, part).float()
+            scales.append((block_scales.by_row(scale, part.shape[-2]) if by_row else scale).flatten())
+        parameter.scale.view(-1).copy_(torch.cat(scales))
 
 
-def _fill_scales(checkpoint: Checkpoint, stack: Stack, scales: Tensor) -> None:
-    by_row, pieces = block_scales.needs_row_scales(stack), []
-    for name, shape in stack.parts.items():
-        scale = checkpoint.tensors[scale_name(name)].read().float()
-        pieces.append((block_scales.by_row(scale, shape[-2]) if by_row else scale).flatten())
-    scales.view(-1).copy_(torch.cat(pieces))
-
-
-def _check_tensors(checkpoint: Checkpoint, stacks: dict[str, Stack]) -> None:
+def _check_tensors(checkpoint: Checkpoint, scope: Scope) -> None:
     source, tensors = checkpoint.source, checkpoint.tensors
-    expected = {name: shape for stack in stacks.values() for name, shape in stack.parts.items()}
-    expected |= _expected_scales(checkpoint, stacks)
+    expected = {name: part.whole for parameter in scope.parameters for name, part in parameter.parts.items()}
+    expected |= _expected_scales(checkpoint, scope.parameters)
     if missing := [name for name in expected if name not in tensors]:
         raise CheckpointError(f"{source} lacks the tensor {_first_of(missing)}")
-    if unused := sorted(tensors.keys() - expected - set(table_names(checkpoint).values())):
+    if unused := sorted(tensors.keys() - expected - scope.optional):
         raise CheckpointError(
             f"{source} holds the tensor {_first_of(unused)}, which its config has no place for"
         )
@@ -143,11 +148,10 @@ def _check_tensors(checkpoint: Checkpoint, stacks: dict[str, Stack]) -> None:
             )
 
 
-def _expected_scales(checkpoint: Checkpoint, stacks: dict[str, Stack]) -> dict[str, Shape]:
+def _expected_scales(checkpoint: Checkpoint, parameters: list[Parameter]) -> dict[str, Shape]:
     """Every FP8 tensor needs its scale. One that cannot have any is refused."""
-    parts = [(name, shape, s) for s in stacks.values() for name, shape in s.parts.items()]
-    matrices = {name: shape for name, shape, stack in parts if stack.takes_fp8}
-    others = {name for name, _, stack in parts if not stack.takes_fp8}
+    matrices = {name: part.whole for each in parameters if each.is_matrix for name, part in each.parts.items()}
+    others = {name for each in parameters if not each.is_matrix for name in each.parts}
     others |= {scale_name(name) for name in matrices}
     scales = {}
     for name in (name for name, tensor in checkpoint.tensors.items() if tensor.dtype == FP8):
@@ -165,16 +169,16 @@ def _first_of(names: list[str]) -> str:
     return names[0] + (f" (and {len(names) - 1} more)" if len(names) > 1 else "")
 
 
-def _allocate(what: str, forms: dict[str, Form], device: torch.device) -> dict[str, Tensor]:
-    """Views of one block, each aligned to 256 bytes."""
-    sizes = [-(-math.prod(shape) * dtype.itemsize // 256) * 256 for shape, dtype in forms.values()]
+def _allocate(what: str, forms: dict[Parameter, list[Form]], device: torch.device) -> None:
+    """Gives the parameters views of one block, each aligned to 256 bytes."""
+    sizes = [-(-math.prod(shape) * dtype.itemsize // 256) * 256 for each in forms.values() for shape, dtype in each]
     with needs_memory(what, device, sum(sizes)):
         if device.type == "cpu":  # numpy asks Linux for huge pages, which speed up streaming.
             block = torch.from_numpy(np.empty(sum(sizes) + 256, np.uint8))
             block = block[-block.data_ptr() % 256 :][: sum(sizes)]
         else:
             block = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
-    return {
-        name: piece.view(dtype)[: math.prod(shape)].view(shape)
-        for (name, (shape, dtype)), piece in zip(forms.items(), block.split(sizes), strict=True)
-    }
+    pieces = iter(block.split(sizes))
+    for parameter, each in forms.items():
+        parameter.value, *scale = (next(pieces).view(dtype)[: math.prod(shape)].view(shape) for shape, dtype in each)
+        parameter.scale = scale[0] if scale else None

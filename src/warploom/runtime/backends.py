@@ -64,6 +64,14 @@ def declines(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
     return None if capability >= 80 else f"it needs sm_80 or later, not sm_{capability}"
 
 
+def declines_fp8(device: torch.device, arguments: tuple) -> str | None:
+    """Why no Triton kernel can run on these, if one is FP8 and the GPU lacks FP8."""
+    capability = gpu(device).capability
+    if capability < 89 and any(getattr(argument, "dtype", None) == torch.float8_e4m3fn for argument in arguments):
+        return f"FP8 needs sm_89 or later, not sm_{capability}"
+    return None
+
+
 def allows(name: str, device: torch.device, dtype: torch.dtype) -> bool:
     """Whether a call may use this backend. For calls that are no `Operator`."""
     return name in candidates(device) and declines(name, device, dtype) is None

@@ -171,7 +171,7 @@ def nccl(store: Any, rank: int, ranks: int, timeout: timedelta) -> Any:
 
 
 @_private()
-def set_up_group(group: Any, name: str, device: torch.device, kind: Any, backend: Any) -> None:
+def set_up_group(group: Any, name: Any, device: torch.device, kind: Any, backend: Any) -> None:
     """What `init_process_group` does. Symmetric memory finds an NCCL group by its name."""
     group._register_backend(torch.device(device.type), kind, backend)
     group._set_default_backend(kind)

@@ -18,16 +18,19 @@ _STACK_BYTES = 8 * 2**20  # Of a thread, by Linux's default.
 
 @dataclass(frozen=True)
 class Gpu:
-    """What a schedule needs to know about a GPU."""
+    """What the choice of a kernel needs to know about a GPU."""
 
     capability: int  # 90 for sm_90
     multiprocessors: int
 
 
+INTERPRETER = Gpu(capability=89, multiprocessors=8)  # Triton's: a small GPU, with FP8 and no PDL.
+
+
 @functools.cache
 def gpu(device: torch.device) -> Gpu:
     if device.type != "cuda":
-        return Gpu(capability=80, multiprocessors=8)  # Triton's interpreter: a small, plain GPU.
+        return INTERPRETER
     facts = torch.cuda.get_device_properties(device)
     return Gpu(10 * facts.major + facts.minor, facts.multi_processor_count)
 

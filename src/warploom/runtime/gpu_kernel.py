@@ -19,10 +19,10 @@ from warploom.runtime.specialization import FIXED, FREE, VARYING, as_compiled, s
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
-# Whether `run_schedule` compiles for other lengths too. Tests and benchmarks turn it off.
+# Whether `run_config` compiles for other lengths too. Tests and benchmarks turn it off.
 precompiles = not INTERPRETED
 
-Schedule = TypeVar("Schedule")
+Config = TypeVar("Config")
 
 _compiled_only: ContextVar[set[Any] | None] = ContextVar("compiled_only", default=None)
 _precompiled: set[Hashable] = set()
@@ -104,18 +104,18 @@ def compile_only() -> Iterator[set[Any]]:
         _compiled_only.reset(token)
 
 
-def run_schedule(
-    launch: Callable[[Schedule], None], chosen: Schedule, others: Iterable[Schedule], key: Hashable
+def run_config(
+    launch: Callable[[Config], None], chosen: Config, others: Iterable[Config], key: Hashable
 ) -> None:
     """Runs `launch(chosen)`. The first call with a given `key` compiles the others too.
 
-    Lengths choose the schedule, so without this a new length could stall a running service, or
+    Lengths choose the config, so without this a new length could stall a running service, or
     a graph capture, on the compiler. `key` holds whatever else decides the compiled code.
     """
     if precompiles and key not in _precompiled:
         with compile_only():
-            for schedule in others:
-                launch(schedule)
+            for config in others:
+                launch(config)
         _precompiled.add(key)
     launch(chosen)
 

@@ -3,12 +3,11 @@
 import functools
 import importlib
 import importlib.util
+import inspect
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from warploom.runtime import backends
 from warploom.runtime.checks import checks_values
@@ -22,40 +21,44 @@ LIBRARY = torch.library.Library("warploom", "DEF")
 class Operator:
     """Runs checked arguments on the fastest backend that accepts them.
 
-    A backend is a module beside the reference, named after the backend and imported on first
-    use. Its `run` takes the reference's arguments and fills the tensors named in `writes`. An
-    optional `declines`, with the same arguments, returns the reason why it cannot. The first
-    argument decides device and dtype. If the reference has another name, such as `backward`, it
-    is a second operator of the same package, and the backends' functions have that name too.
+    Each backend is a function with the reference's name and arguments, in a module beside it that is imported on first
+    use: `cpu` or `triton`. It fills the tensors named in `writes`. The first argument decides device and dtype. Many
+    arguments come as one NamedTuple.
 
-    `check_values` also takes those arguments, and checks the indices in them. It runs on the CPU
-    always, and on a GPU, where it has to wait for the device, under WARPLOOM_CHECK=1.
+    An operator with Hopper kernels gives `sm90_declines`, which returns the reason why they cannot run a call. Both GPU
+    backends are then in `dispatch`, whose function also takes `sm90`: whether it may use them.
+
+    `check_values` takes the same arguments, and checks the indices in them. It runs on the CPU always, and on a GPU,
+    where it has to wait for the device, under WARPLOOM_CHECK=1.
     """
 
     def __init__(
-        self,
-        reference: Callable[..., None],
-        *,
-        writes: tuple[str, ...],
-        check_values: Callable[..., None] | None = None,
+        self, reference: Callable[..., None], *, writes: tuple[str, ...], name: str = "",
+        sm90_declines: Callable[..., str | None] | None = None, check_values: Callable[..., None] | None = None,
         is_listed: bool = True,
     ) -> None:
-        self._package = reference.__module__.rpartition(".")[0]
-        self._check_values = check_values
-        self._function = reference.__name__
-        suffix = "" if self._function == "run" else f"_{self._function}"
-        self.name = name = self._package.rpartition(".")[2] + suffix
+        self.name = name or reference.__name__
+        self._package, self._function = reference.__module__.rpartition(".")[0], reference.__name__
+        self._sm90_declines, self._check_values = sm90_declines, check_values
         if is_listed:
-            OPERATORS[name] = self
+            OPERATORS[self.name] = self
 
-        LIBRARY.define(name + torch.library.infer_schema(reference, mutates_args=writes))
-        LIBRARY.impl(name, self._run, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"warploom::{name}", lambda *_: None, lib=LIBRARY)
-        self._traceable = getattr(torch.ops.warploom, name).default
+        first = next(iter(reference.__annotations__.values()))
+        self._takes_tuple = hasattr(first, "_fields")
+
+        def run(*args: Any) -> None:
+            self._run(*([first(*args)] if self._takes_tuple else args))
+
+        signature = inspect.signature(first if self._takes_tuple else reference)
+        run.__signature__ = signature.replace(return_annotation=None)  # type: ignore[attr-defined]
+        LIBRARY.define(self.name + torch.library.infer_schema(run, mutates_args=writes))
+        LIBRARY.impl(self.name, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"warploom::{self.name}", lambda *_: None, lib=LIBRARY)
+        self._traceable = getattr(torch.ops.warploom, self.name).default
 
     def __call__(self, *args: Any) -> None:
         if torch.compiler.is_compiling():
-            self._traceable(*args)
+            self._traceable(*(args[0] if self._takes_tuple else args))
         else:
             self._run(*args)
 
@@ -63,26 +66,29 @@ class Operator:
         """The backend for a call. Without `args`, for a call of an ordinary shape."""
         reasons = {}
         for name in backends.candidates(device):
-            reason = backends.declines(name, device, dtype) or self._declines(name, args)
+            reason = backends.declines(name, device, dtype) or self._declines(name, device, args)
             if reason is None:
                 return name
             reasons[name] = reason
         refusals = "; ".join(f"the {name} backend declines: {why}" for name, why in reasons.items())
         raise BackendError(f"{self.name}: {refusals}")
 
-    def _declines(self, backend: str, args: tuple) -> str | None:
-        module = _backend_module(self._package, backend)
-        if module is None:
+    def _declines(self, backend: str, device: torch.device, args: tuple) -> str | None:
+        if _implementation(self._package, self._function, backend, bool(self._sm90_declines)) is None:
             return "it has no kernel for this operator"
-        return module.declines(*args) if args and hasattr(module, "declines") else None
+        if args and backend == "hopper" and self._sm90_declines:
+            return self._sm90_declines(*args)
+        if args and backend == "portable":
+            return backends.declines_fp8(device, args[0] if self._takes_tuple else args)
+        return None
 
-    def _run(self, first: Tensor, *rest: Any) -> None:
-        args, device = (first, *rest), first.device
+    def _run(self, *args: Any) -> None:
+        first = args[0][0] if self._takes_tuple else args[0]
+        device = first.device
         backend = self.choose(device, first.dtype, args)
         if self._check_values is not None and _should_check_values(device):
             self._check_values(*args)
-        module = _backend_module(self._package, backend)
-        run = getattr(module, self._function)
+        run = _implementation(self._package, self._function, backend, bool(self._sm90_declines))
         if backend == "reference":
             with torch.no_grad():
                 run(*args)
@@ -94,9 +100,16 @@ class Operator:
 
 
 @functools.cache
-def _backend_module(package: str, backend: str) -> ModuleType | None:
-    name = f"{package}.{backend}"
-    return importlib.import_module(name) if importlib.util.find_spec(name) else None
+def _implementation(package: str, function: str, backend: str, has_sm90: bool) -> Any:
+    def find(module: str) -> Any:
+        name = f"{package}.{module}"
+        return getattr(importlib.import_module(name), function, None) if importlib.util.find_spec(name) else None
+
+    if backend in ("reference", "cpu"):
+        return find(backend)
+    if dispatch := find("dispatch"):
+        return functools.partial(dispatch, sm90=backend == "hopper")
+    return find("triton") if backend == "portable" or has_sm90 else None
 
 
 def _should_check_values(device: torch.device) -> bool:

@@ -7,10 +7,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from warploom.engine.answer import Answer
 from warploom.engine.llm import LLM
+from warploom.engine.outputs import OutputProcessor
 from warploom.engine.params import SamplingParams
-from warploom.engine.prompts import check_one_prompt
+from warploom.engine.request import check_one_prompt
 from warploom.server.errors import ApiError
 
 MAX_CHOICES, MAX_LOGPROBS, MAX_STOPS, MAX_STOP_LENGTH = 128, 20, 16, 256
@@ -125,7 +125,7 @@ class Body(_Object):
     def choices(self) -> int:
         return self.n
 
-    def prepare(self, llm: LLM) -> list[Answer]:
+    def prepare(self, llm: LLM) -> list[OutputProcessor]:
         """`n` answers for each prompt. This tokenizes, which may take a while."""
         raise NotImplementedError
 
@@ -151,7 +151,7 @@ class TextBody(Body):
     def choices(self) -> int:
         return self.n * len(self.prompt)
 
-    def prepare(self, llm: LLM) -> list[Answer]:
+    def prepare(self, llm: LLM) -> list[OutputProcessor]:
         each = self._params(self.max_tokens or 16, self.logprobs)
         for prompt in self.prompt:
             check_one_prompt(prompt, "messages go to /v1/chat/completions", "use one flat list")
@@ -175,7 +175,7 @@ class ChatBody(Body):
     logprobs: bool = False
     top_logprobs: Best = 0
 
-    def prepare(self, llm: LLM) -> list[Answer]:
+    def prepare(self, llm: LLM) -> list[OutputProcessor]:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs: needs logprobs to be true", "top_logprobs")
         most = self.max_completion_tokens or self.max_tokens or llm.max_context

@@ -24,14 +24,14 @@ class Metrics:
             self._waits[bound] += seconds <= bound
 
     def text(self, llm: LLM) -> str:
-        scheduler, totals = llm.batcher.scheduler, llm.batcher.totals
+        scheduler, totals = llm.core.scheduler, llm.core.totals
         outcomes = {f'{{outcome="{name}"}}': count for name, count in self.outcomes.items()}
         waits: dict[str, float] = {
             f'_bucket{{le="{bound:g}"}}'.replace("inf", "+Inf"): count
             for bound, count in self._waits.items()
         }
         waits |= {"_sum": self._waited, "_count": self._waits[_WAITS[-1]]}
-        pages = llm.batcher.runner.limits.pages
+        pages = llm.core.runner.limits.pages
         families = [
             ("calls_total", "counter", "Calls for completions that have ended.", outcomes),
             ("prompt_tokens_total", "counter", "In accepted prompts.", self.prompt_tokens),

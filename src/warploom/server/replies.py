@@ -10,8 +10,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from warploom.engine.answer import Answer
-from warploom.engine.completion import LOWEST_LOGPROB, Completion
+from warploom.engine.outputs import LOWEST_LOGPROB, Completion, OutputProcessor
 from warploom.engine.text.detokenizer import TokenText
 from warploom.engine.text.tokenizer import Spelling
 
@@ -52,7 +51,7 @@ class TextReply:
     _PREFIX, _WHOLE, _CHUNK = "cmpl", "text_completion", "text_completion"
 
     def __init__(
-        self, model: str, streams: bool, answers: list[Answer], spell: Callable[[int], Spelling]
+        self, model: str, streams: bool, answers: list[OutputProcessor], spell: Callable[[int], Spelling]
     ) -> None:
         self._streams, self._answers, self._spell = streams, answers, spell
         self._best = answers[0].request.params.logprobs
@@ -116,7 +115,7 @@ class TextReply:
     def _content(self, text: str) -> Json:
         return {"text": text}
 
-    def _logprobs(self, answer: Answer, tokens: Tokens) -> Json:
+    def _logprobs(self, answer: OutputProcessor, tokens: Tokens) -> Json:
         def top(at: int, part: TokenText) -> Json:  # Of two that are spelled alike, the first.
             return {text: value for text, _, value in reversed(self._report(answer, at, part))}
 
@@ -128,7 +127,7 @@ class TextReply:
         }
 
     def _report(
-        self, answer: Answer, at: int, part: TokenText, most: int | None = None
+        self, answer: OutputProcessor, at: int, part: TokenText, most: int | None = None
     ) -> list[tuple[str, bytes, float]]:
         """The drawn token as it stands in the text, and then the other best ones."""
         (_, own), *others = list(answer.request.logprobs(at).items())[:most]
@@ -155,7 +154,7 @@ class ChatReply(TextReply):
             return {"delta": {"content": text}}
         return {"message": {"role": "assistant", "content": text}}
 
-    def _logprobs(self, answer: Answer, tokens: Tokens) -> Json:
+    def _logprobs(self, answer: OutputProcessor, tokens: Tokens) -> Json:
         def with_best(at: int, part: TokenText) -> Json:
             entries: list[Json] = [
                 {"token": text, "logprob": value, "bytes": list(utf8)}

@@ -10,9 +10,8 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from warploom.engine.answer import Answer
-from warploom.engine.completion import Completion
 from warploom.engine.llm import LLM
+from warploom.engine.outputs import Completion, OutputProcessor
 from warploom.server.bodies import MAX_CHOICES, Body, ChatBody
 from warploom.server.errors import ApiError
 from warploom.server.metrics import Metrics
@@ -33,7 +32,7 @@ class Service:
 
     def __init__(self, llm: LLM, settings: Settings) -> None:
         self.llm, self.settings = llm, settings
-        self.worker, self.metrics, self._open = Worker(llm.batcher), Metrics(), 0
+        self.worker, self.metrics, self._open = Worker(llm.core), Metrics(), 0
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.settings.name):
@@ -107,7 +106,7 @@ class Call(Response):
                     await self._send_whole(reply.whole(body.n), send, gone)
 
     async def _pieces(
-        self, answers: list[Answer], news: asyncio.Event, gone: asyncio.Future
+        self, answers: list[OutputProcessor], news: asyncio.Event, gone: asyncio.Future
     ) -> Pieces:
         metrics = self._service.metrics
         while any(answer.finish_reason is None for answer in answers):

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 
-from warploom.engine.batcher import Batcher
+from warploom.engine.core import EngineCore
 from warploom.engine.request import Inbox, Request
 from warploom.server.errors import ApiError, log
 
@@ -20,8 +20,8 @@ _FAILURES_OF_A_BROKEN_DEVICE = 3
 class Worker:
     """Its methods are for the event loop's thread."""
 
-    def __init__(self, batcher: Batcher) -> None:
-        self._batcher = batcher
+    def __init__(self, core: EngineCore) -> None:
+        self._core = core
         self._inbox: Inbox = SimpleQueue()
         self._listeners: dict[Request, Callable[[], None]] = {}
         self._has_work, self._closing = threading.Event(), False
@@ -49,7 +49,7 @@ class Worker:
         try:
             for request in requests:
                 self._listeners[request] = on_news
-                self._batcher.submit(request, self._inbox)
+                self._core.submit(request, self._inbox)
             self._has_work.set()
             yield
         finally:
@@ -75,11 +75,11 @@ class Worker:
 
     def _step(self) -> bool:
         try:
-            is_busy = self._batcher.step()
+            is_busy = self._core.step()
         except Exception as error:
             log.exception("A step failed")
             self._failures += 1
-            self._batcher.fail_step(ApiError(500, f"the step failed: {type(error).__name__}"))
+            self._core.fail_step(ApiError(500, f"the step failed: {type(error).__name__}"))
             return True
         if is_busy:
             self._failures = 0

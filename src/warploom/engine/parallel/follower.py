@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from warploom.engine.parallel.link import Link
 from warploom.engine.parallel.place import Place
-from warploom.engine.parallel.rank import Order, RankRunner, join
+from warploom.engine.parallel.rank import RankArgs, RankRunner, join
 from warploom.models.checkpoints import open_checkpoint
 from warploom.models.checkpoints.checkpoint import Checkpoint
 from warploom.runtime.backends import backend
@@ -24,7 +24,7 @@ from warploom.runtime.errors import CheckpointError, RankError, WarploomError
 GAVE_UP = 75
 
 
-def follow(link: Link, order: Order) -> None:
+def follow(link: Link, order: RankArgs) -> None:
     """Runs rank 0's steps until it closes."""
     try:
         if (device := link.place.device(order.device, link.settings)[0]).type == "cuda":

@@ -24,7 +24,7 @@ import torch.distributed as dist
 from warploom.engine.parallel import follower
 from warploom.engine.parallel.link import GRACE, Link
 from warploom.engine.parallel.place import Place, Settings
-from warploom.engine.parallel.rank import Order
+from warploom.engine.parallel.rank import RankArgs
 from warploom.runtime.errors import RankError
 
 Result = TypeVar("Result")
@@ -57,7 +57,7 @@ class Job:
             torch.set_num_threads(own)  # Each thread keeps its count, and new ones take the latest.
 
     @classmethod
-    def start(cls, order: Order, ranks: int, settings: Settings) -> "Job":
+    def start(cls, order: RankArgs, ranks: int, settings: Settings) -> "Job":
         """Starts the other ranks on this host. They meet in a folder of this user's alone."""
         threads = max(torch.get_num_threads() // ranks, 1)
         pickled = pickle.dumps((order, ranks, settings, threads))

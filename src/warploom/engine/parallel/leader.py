@@ -8,19 +8,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from warploom.engine.batch import Step
 from warploom.engine.limits import Limits
 from warploom.engine.parallel.follower import follow
 from warploom.engine.parallel.job import Job
 from warploom.engine.parallel.link import Link, torchrun_store
 from warploom.engine.parallel.place import Place, Settings
-from warploom.engine.parallel.rank import Order, RankRunner, join
-from warploom.engine.runner import Arrival, Draws
-from warploom.engine.step import Step
+from warploom.engine.parallel.rank import RankArgs, RankRunner, join
+from warploom.engine.sampler import Arrival, SamplerOutput
+from warploom.layers.shard import Shard
 from warploom.models.checkpoints.checkpoint import Checkpoint
-from warploom.models.sharded_decoder import ShardedDecoder
-from warploom.models.sharding import Shard
-from warploom.models.stacks import plan_stacks
-from warploom.ops.quantize_weight import stored_dtype
+from warploom.models.decoder import Decoder
+from warploom.models.loading import declare
 from warploom.runtime.backends import forced_backend
 from warploom.runtime.errors import CheckpointError, RankError
 
@@ -28,12 +27,12 @@ from warploom.runtime.errors import CheckpointError, RankError
 class Leader(RankRunner):
     """The job ends when this is dropped, or with the first error in mid-step."""
 
-    def __init__(self, job: Job, decoder: ShardedDecoder, limits: Limits) -> None:
+    def __init__(self, job: Job, decoder: Decoder, limits: Limits) -> None:
         super().__init__(job.link, decoder, limits)
-        self.job, self._peers = job, decoder.peers
+        self.job, self._peers = job, decoder.shard.peers
         self.close = weakref.finalize(self, _close, job, self._graphs)
 
-    def launch(self, step: Step) -> Draws:
+    def launch(self, step: Step) -> SamplerOutput:
         draws = self.job.run(lambda: self._launch(step))
         return draws._replace(arrival=draws.arrival and _Watched(self.job, draws.arrival))
 
@@ -47,14 +46,14 @@ class Leader(RankRunner):
                 self._peers.check()
         return super().nan_error()
 
-    def _launch(self, step: Step) -> Draws:
+    def _launch(self, step: Step) -> SamplerOutput:
         with _fatal(self.job):
             self._link.tell((step, 0, forced_backend()))
             return super().launch(step)
 
     def _score(self, steps: list[Step], tokens: int) -> Tensor:
         """Too little memory for the logits, or a NaN in them, leaves the ranks in step."""
-        size, in_mid_step = self.limits.pace.step_tokens, False
+        size, in_mid_step = self.limits.policy.step_tokens, False
 
         def announced() -> Iterator[Step]:
             nonlocal in_mid_step
@@ -94,12 +93,11 @@ def _close(job: Job, graphs: dict) -> None:
     job.close(last_task=graphs.clear)  # NCCL cannot end before its graphs have.
 
 
-def lead(order: Order, checkpoint: Checkpoint, ranks: int) -> Leader:
+def lead(order: RankArgs, checkpoint: Checkpoint, ranks: int) -> Leader:
     """Starts or joins the job. Under torchrun, ranks other than 0 follow in here, and then exit."""
     settings, place = Settings.from_environment(), Place.from_torchrun(ranks)
     # All that can be refused is, before a process starts.
-    quantized = None if order.quantize is None else stored_dtype("quantize", order.quantize)
-    Shard(0, ranks).take(checkpoint, plan_stacks(checkpoint), quantized)
+    declare(checkpoint, order.quantize, Shard(0, ranks))
     (place or Place(0, ranks, 0, ranks)).device(order.device, settings)
 
     if place is None:

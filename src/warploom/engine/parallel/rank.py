@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from warploom.engine.limits import Limits, Wishes
+from warploom.engine.batch import Inputs, Shape
+from warploom.engine.limits import EngineArgs, Limits
+from warploom.engine.model_runner import ModelRunner
 from warploom.engine.parallel.link import Link
-from warploom.engine.runner import Runner
-from warploom.engine.step import Inputs, Shape
+from warploom.layers.shard import Shard
 from warploom.models.checkpoints.checkpoint import Checkpoint
+from warploom.models.decoder import Decoder
 from warploom.models.loading import load_decoder
-from warploom.models.sharded_decoder import ShardedDecoder
-from warploom.models.sharding import Shard
 from warploom.ops.all_reduce_rms_norm.peers import PeerBuffers
 from warploom.runtime.collectives import broadcast
 from warploom.runtime.device import free_memory
 
 
-class Order(NamedTuple):
+class RankArgs(NamedTuple):
     """What the user asked for."""
 
     model: Any
@@ -29,13 +29,13 @@ class Order(NamedTuple):
     device: torch.device  # Of each host's first rank.
     dtype: torch.dtype | None
     quantize: str | None
-    wishes: Wishes
+    engine_args: EngineArgs
 
 
 def join(
-    link: Link, order: Order, checkpoint: Checkpoint, check: Callable[[], None] = lambda: None,
+    link: Link, order: RankArgs, checkpoint: Checkpoint, check: Callable[[], None] = lambda: None,
     run: Callable[[Callable[[], Any]], Any] = operator.call,
-) -> tuple[ShardedDecoder, Limits]:  # fmt: skip
+) -> tuple[Decoder, Limits]:  # fmt: skip
     """The limits are rank 0's, and fit the rank with the least memory.
 
     Rank 0 passes its job's `check` and `run`, so that it does not wait for a rank that has died.
@@ -43,23 +43,22 @@ def join(
     place, settings, meet = link.place, link.settings, functools.partial(link.meet, check=check)
     device, sharers = place.device(order.device, settings)
     shard = Shard(place.rank, place.ranks)
-    part = load_decoder(checkpoint, device, order.dtype, order.quantize, shard)
+    decoder = load_decoder(checkpoint, device, order.dtype, order.quantize, shard)
     meet("loaded", 0)
     run(lambda: link.connect(device))
-    peers = None
+    shard.group = link.group
     if settings.collectives == "fused" and device.type == "cuda":
-        form = part.config.width, part.dtype, device
-        peers = run(lambda: PeerBuffers.connect(link.group, *form, timeout=settings.timeout))
-    decoder = ShardedDecoder(part, shard.tokens(checkpoint), link.group, peers)
+        form = decoder.config.width, decoder.dtype, device
+        shard.peers = run(lambda: PeerBuffers.connect(link.group, *form, timeout=settings.timeout))
     free = min(meet("free", free_memory(device) // sharers))
     if place.rank:
         return decoder, link.hear()
-    link.tell(limits := order.wishes.limits(decoder, free))
+    link.tell(limits := order.engine_args.limits(decoder, free))
     return decoder, limits
 
 
-class RankRunner(Runner):
-    def __init__(self, link: Link, decoder: ShardedDecoder, limits: Limits) -> None:
+class RankRunner(ModelRunner):
+    def __init__(self, link: Link, decoder: Decoder, limits: Limits) -> None:
         super().__init__(decoder, limits)
         self._link = link
 
@@ -70,6 +69,6 @@ class RankRunner(Runner):
     def _forward(self, shape: Shape, inputs: Inputs) -> Tensor:
         drawn = super()._forward(shape, inputs)
         # The next step takes these from the device, and unlike devices may draw differently.
-        if self.limits.pace.overlaps:
+        if self.limits.policy.overlaps:
             broadcast(drawn, self._link.group)
         return drawn

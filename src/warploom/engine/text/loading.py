@@ -36,7 +36,7 @@ def load_tokenizer(name: str, revision: str | None = None) -> Any:
     # A tekken.json alone does not say which these are, and prompts would lack them.
     if "tekken" in str(getattr(tokenizer, "vocab_file", "")) and tokenizer.bos_token is None:
         tokenizer.bos_token, tokenizer.eos_token = "<s>", "</s>"
-        tokenizer.add_bos_token = True
+        tokenizer.add_bos_token = True  # type: ignore[misc]
     return tokenizer
 
 

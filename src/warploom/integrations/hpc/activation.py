@@ -7,8 +7,7 @@ independent, so these compute them all.
 import torch
 from torch import Tensor
 
-from warploom.ops.quantize_fp8 import quantize_fp8
-from warploom.ops.silu_mul import silu_mul
+from warploom.ops.rowwise import quantize_fp8, silu_mul
 from warploom.runtime.checks import ONE_VALUE, as_scale, check_tensor
 
 

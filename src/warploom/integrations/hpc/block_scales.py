@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from warploom.integrations.hpc.layouts import locate_rows
-from warploom.ops.grouped_gemm.scales import blocks
+from warploom.quant.formats import blocks
 from warploom.runtime.checks import FP8, INDICES, check_tensor
 from warploom.runtime.errors import InputError
 

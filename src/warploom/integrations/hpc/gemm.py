@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from warploom.integrations.hpc import block_scales
-from warploom.ops.grouped_gemm import grouped_gemm
-from warploom.ops.grouped_gemm.scales import blocks
-from warploom.ops.linear import linear
+from warploom.ops.gemm import grouped_gemm, linear
+from warploom.quant.formats import blocks
 from warploom.runtime.checks import FP8, check_tensor
 from warploom.runtime.errors import InputError
 

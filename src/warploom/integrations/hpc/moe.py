@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from warploom.integrations.hpc.block_scales import tile_for, unpad_weight_scales
-from warploom.ops.fused_moe import fused_moe
+from warploom.ops.moe import fused_moe
 from warploom.runtime.checks import FP8, INDICES, ONE_VALUE, check_range, check_tensor
 from warploom.runtime.errors import InputError
 

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from warploom.ops.quantize_fp8 import quantize_fp8
-from warploom.ops.rms_norm import rms_norm
+from warploom.ops.rowwise import quantize_fp8, rms_norm
 from warploom.runtime.checks import check_tensor
 
 

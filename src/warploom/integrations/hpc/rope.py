@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from warploom.integrations.hpc.layouts import locate_rows, pad_query_scales
-from warploom.ops.quantize_fp8 import quantize_fp8
 from warploom.ops.rope_store_kv import rope_store_kv
+from warploom.ops.rowwise import quantize_fp8
 from warploom.runtime.checks import FLOATS, FP8, FP8_MAX, INDICES, ONE_VALUE, as_scale, check_tensor
 from warploom.runtime.errors import InputError
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 from transformers.integrations.moe import _default_apply_gate
 
-from warploom.ops.fused_moe import fused_moe
+from warploom.ops.moe import fused_moe
 from warploom.runtime.autograd import forward_only
 from warploom.runtime.errors import InputError
 

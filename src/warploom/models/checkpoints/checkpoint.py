@@ -1,32 +1,19 @@
 """What every checkpoint format is reduced to."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
-from warploom.models.config import DecoderConfig
-
-
-class StoredTensor(NamedTuple):
-    """A tensor that is still in its file."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    read: Callable[[], Tensor]
-    mapped: Callable[[], Tensor] | None = None  # Reads only what is used, if `read` may not.
+from warploom.layers.parameter import StoredTensor
+from warploom.models.config import Config
+from warploom.models.decoder import Decoder
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     source: str  # The name or path, for messages.
-    config: DecoderConfig
+    family: type[Decoder]
+    config: Config
     tensors: Mapping[str, StoredTensor]
-    # From a module's role to its name in `tensors`, with "{}" for the layer and for the expert,
-    # and without the ".weight" or ".bias" that follows.
-    names: Mapping[str, str]
     stop_ids: frozenset[int]
     tokenizer: str
     may_have_tokenizer: bool = False  # It is the model's own, and may name another stop id.

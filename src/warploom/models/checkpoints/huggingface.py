@@ -5,9 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from warploom.models.checkpoints import families
-from warploom.models.checkpoints.checkpoint import Checkpoint, StoredTensor
-from warploom.models.checkpoints.names import best_spelling
+from warploom.layers.parameter import StoredTensor
+from warploom.models.checkpoints import config_json
+from warploom.models.checkpoints.checkpoint import Checkpoint
 from warploom.models.checkpoints.tensor_files import list_tensors
 from warploom.ops.sample import check_setting
 from warploom.runtime.errors import CheckpointError, InputError
@@ -95,23 +95,20 @@ def _known_to_lack(repository: str, name: str, revision: str | None) -> bool:
 
 
 def _open(source: str, find: Finder, tokenizer: str) -> Checkpoint:
-    settings = _read_json(find("config.json"))
+    settings = read_json(find("config.json"))
     try:
-        fp8 = families.is_blockwise_fp8(settings)
-        config = families.decoder_config(settings)  # Before the weights are downloaded.
+        fp8 = config_json.is_blockwise_fp8(settings)
+        family, config = config_json.decoder_config(settings)  # Before the weights are downloaded.
     except CheckpointError as error:
         raise CheckpointError(f"{source}: config.json: {error}") from error
-    generation = _read_json(find(_GENERATION))
+    generation = read_json(find(_GENERATION))
     stop_ids, defaults = _stop_ids(source, settings, generation), _sampling(source, generation)
     tensors = _list_weights(source, find)
     # Old checkpoints store RoPE's frequencies, which follow from the config.
     tensors = {name: t for name, t in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
-    names = best_spelling(families.FAMILIES[settings["model_type"]].spellings, tensors)
     return Checkpoint(
         source,
-        config,
-        tensors,
-        names,
+        family, config, tensors,
         stop_ids,
         tokenizer,
         may_have_tokenizer=True,
@@ -120,11 +117,13 @@ def _open(source: str, find: Finder, tokenizer: str) -> Checkpoint:
     )
 
 
-def _read_json(path: Path | None) -> dict[str, Any]:
+def read_json(path: Path | None) -> dict[str, Any]:
     if path is None:
         return {}
     try:
         content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from error
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):
@@ -169,7 +168,7 @@ def _list_weights(source: str, find: Finder) -> dict[str, StoredTensor]:
 
 
 def _list_shards(source: str, index: Path, find: Finder) -> dict[str, StoredTensor]:
-    homes = _read_json(index).get("weight_map")
+    homes = read_json(index).get("weight_map")
     if not isinstance(homes, dict):
         raise CheckpointError(f"{index} has no weight_map")
     tensors: dict[str, StoredTensor] = {}

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from warploom.models.checkpoints.checkpoint import StoredTensor
+from warploom.layers.parameter import StoredTensor
 from warploom.runtime.checks import FP8
 from warploom.runtime.device import start_torch_threads
 from warploom.runtime.errors import CheckpointError

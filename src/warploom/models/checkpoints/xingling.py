@@ -1,7 +1,6 @@
 """XingLing's checkpoints: a state dict, or a folder with one file of raw float32 a tensor.
 
-Neither holds a config, so the sizes come from the tensors. The model is a Llama with a bias on
-every product, heads of 64 and a tied head, whose RoPE turns the other way.
+Neither holds a config, so the sizes come from the tensors.
 """
 
 import dataclasses
@@ -16,31 +15,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warploom.models.checkpoints.checkpoint import Checkpoint, StoredTensor
+from warploom.layers.parameter import Scope, StoredTensor
+from warploom.models.checkpoints.checkpoint import Checkpoint
 from warploom.models.checkpoints.tensor_files import list_tensors
-from warploom.models.config import DecoderConfig, Rope
+from warploom.models.config import Config
+from warploom.models.xingling import HEAD_DIM, XingLing, config_for
 from warploom.runtime.errors import CheckpointError
 
 IM_START, IM_END, NEWLINE, USER, ASSISTANT = 151644, 151645, 198, 872, 77091
 TOKENIZER = "Qwen/Qwen3-8B"
 
-_HEAD_DIM, _CONTEXT, _ROPE_THETA = 64, 768, 10000.0
-_NORM_EPS = 2.0**-23  # What it was trained with: torch's default in float32.
 _RELEASED_WIDTHS, _RELEASED_LAYERS, _RELEASED_VOCABULARY = (1536, 4096), 16, 151669
 
-_NAMES = {
-    "embedding": "embedding",
-    "norm": "norm",
-    "attention_norm": "blocks.{}.norm1",
-    "q": "blocks.{}.attn.Q",
-    "k": "blocks.{}.attn.K",
-    "v": "blocks.{}.attn.V",
-    "o": "blocks.{}.attn.W",
-    "mlp_norm": "blocks.{}.norm2",
-    "gate": "blocks.{}.ffn.W1",
-    "up": "blocks.{}.ffn.V",
-    "down": "blocks.{}.ffn.W2",
-}
 
 
 def open_state_dict(path: Path) -> Checkpoint:
@@ -56,7 +42,7 @@ def open_export(folder: Path) -> Checkpoint:
         for file in [*folder.glob("*/**/weight.bin"), *folder.glob("*/**/bias.bin")]
     }
     config = _config(folder, {name: file.stat().st_size // 4 for name, file in files.items()})
-    if (config.layers, (config.width, config.mlp_width)) == (_RELEASED_LAYERS, _RELEASED_WIDTHS):
+    if (len(config.windows), (config.width, config.mlp_width)) == (_RELEASED_LAYERS, _RELEASED_WIDTHS):
         # An embedding cut between two rows would otherwise pass for a smaller vocabulary.
         vocabulary = max(config.vocabulary, _RELEASED_VOCABULARY)
         config = dataclasses.replace(config, vocabulary=vocabulary)
@@ -75,13 +61,10 @@ def open_export(folder: Path) -> Checkpoint:
 def _check_whole(folder: Path) -> None:
     """Each numbered folder in blocks/ counts as a layer, even an empty one."""
     layers = sum(block.name.isdecimal() for block in folder.glob("blocks/*"))
-    for layer in range(max(1, layers)):
-        for module in _NAMES.values():
-            has_bias = ".attn." in module or ".ffn." in module
-            for leaf in ("weight.bin", "bias.bin") if has_bias else ("weight.bin",):
-                name = f"{module.format(layer).replace('.', '/')}/{leaf}"
-                if not (folder / name).is_file():
-                    raise _not_whole(folder, name)
+    whole = XingLing(config_for(1, HEAD_DIM, 1, max(1, layers)), Scope("", {}))
+    for name in (name for parameter in whole.parameters for name in parameter.parts):
+        if not (folder / (file := f"{name.replace('.', '/')}.bin")).is_file():
+            raise _not_whole(folder, file)
 
 
 def _not_whole(source: Path, missing: str) -> CheckpointError:
@@ -92,7 +75,7 @@ def _map(file: Path, shape: tuple[int, ...]) -> Tensor:
     return torch.from_numpy(np.memmap(file, np.float32, "c", shape=shape))
 
 
-def _exported_shape(name: str, config: DecoderConfig) -> tuple[int, ...]:
+def _exported_shape(name: str, config: Config) -> tuple[int, ...]:
     if name == "embedding.weight":
         return config.vocabulary, config.width
     rows = config.mlp_width if re.search(r"ffn\.(W1|V)\.", name) else config.width
@@ -101,14 +84,14 @@ def _exported_shape(name: str, config: DecoderConfig) -> tuple[int, ...]:
     return rows, config.mlp_width if ".W2." in name else config.width
 
 
-def _config(source: Path, sizes: Mapping[str, int]) -> DecoderConfig:
+def _config(source: Path, sizes: Mapping[str, int]) -> Config:
     """`sizes` holds each tensor's element count. Several vote, so one cut file is outvoted."""
     for name in ("embedding.weight", "norm.weight", "blocks.0.ffn.W1.weight"):
         if name not in sizes:
             raise _not_whole(source, name)
     width = statistics.mode(size for name, size in sizes.items() if "norm" in name)
-    if width == 0 or width % _HEAD_DIM:
-        raise CheckpointError(f"{source}: expected heads of {_HEAD_DIM}, got a width of {width}")
+    if width == 0 or width % HEAD_DIM:
+        raise CheckpointError(f"{source}: expected heads of {HEAD_DIM}, got a width of {width}")
     mlp_sizes = [size for name, size in sizes.items() if re.search(r"ffn\.\w+\.weight", name)]
     mlp_width = max(1, statistics.mode(mlp_sizes) // width)
     numbers = [re.match(r"blocks\.(\d+)\.", name) for name in sizes]
@@ -119,29 +102,11 @@ def _config(source: Path, sizes: Mapping[str, int]) -> DecoderConfig:
             f"blocks.{min(absent)}, and has {len(blocks)} of the {_RELEASED_LAYERS} layers "
             f"that go with a width of {width} and an MLP of {mlp_width}",
         )
-    vocabulary = max(1, math.ceil(sizes["embedding.weight"] / width))
-
-    frequencies = Rope.plain(_ROPE_THETA, _HEAD_DIM).frequencies
-    return DecoderConfig(
-        vocabulary=vocabulary,
-        width=width,
-        mlp_width=mlp_width,
-        q_heads=width // _HEAD_DIM,
-        kv_heads=width // _HEAD_DIM,
-        head_dim=_HEAD_DIM,
-        windows=(None,) * len(blocks),
-        context=_CONTEXT,
-        rope=Rope(tuple(-frequency for frequency in frequencies)),
-        norm_eps=_NORM_EPS,
-        tied_head=True,
-        qkv_bias=True,
-        o_bias=True,
-        mlp_bias=True,
-    )
+    return config_for(max(1, math.ceil(sizes["embedding.weight"] / width)), width, mlp_width, len(blocks))
 
 
 def _checkpoint(
-    source: Path, config: DecoderConfig, tensors: dict[str, StoredTensor]
+    source: Path, config: Config, tensors: dict[str, StoredTensor]
 ) -> Checkpoint:
     stop_ids = frozenset({IM_END})
-    return Checkpoint(str(source), config, tensors, _NAMES, stop_ids, TOKENIZER, plain_chatml=True)
+    return Checkpoint(str(source), XingLing, config, tensors, stop_ids, TOKENIZER, plain_chatml=True)

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from warploom.ops.all_reduce_rms_norm.peers import PeerBuffers
-from warploom.ops.rms_norm import rms_norm
+from warploom.ops.rowwise import rms_norm
 from warploom.runtime import backends
 from warploom.runtime.autograd import forward_only
 from warploom.runtime.checks import (
@@ -81,10 +81,10 @@ def _fused(
     x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, out: Tensor,
     slots: list[Tensor], words: list[Tensor], rank: int, patience_ms: int,
 ) -> None:  # fmt: skip
-    from warploom.ops.all_reduce_rms_norm import portable  # Imports Triton.
+    from warploom.ops.all_reduce_rms_norm import triton  # Imports Triton.
 
     with torch.cuda.device(x.get_device()):  # Triton launches on the current device.
-        portable.run(x, weight, eps, residual, out, slots, words, rank, patience_ms)
+        triton.launch(x, weight, eps, residual, out, slots, words, rank, patience_ms)
 
 
 # The buffers are not declared as written: torch.compile could then pass copies of them.

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warploom.ops.attention import checks, reference
-from warploom.ops.attention.call import NO_WINDOW
+from warploom.ops.attention import checks, reference, select
+from warploom.ops.attention.call import NO_WINDOW, Call
 from warploom.ops.attention.checks import Scale
 from warploom.runtime.autograd import forward_only
 from warploom.runtime.checks import FP8, check_head_dim, check_output, check_tensor
@@ -166,7 +166,7 @@ def _attend(
         check_output("out", out, (*q.shape[:-1], value_dim), out_dtype, q.device)
     lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if return_lse else None
 
-    _operator(
+    _operator(Call(
         q.view(*rows, head_dim), keys, values, cu_seqlens_q, cu_seqlens_k, page_table, kv_lens,
         q_scale, k_scale, v_scale, sinks, block_mask,
         batch_shape[1] if cu_seqlens_q is None else max_seqlen_q or 0,
@@ -174,8 +174,8 @@ def _attend(
         NO_WINDOW if window is None else min(window, NO_WINDOW),
         0.0 if softcap is None else float(softcap),
         out.view(*rows, value_dim), None if lse is None else lse.view(rows),
-    )  # fmt: skip
+    ))  # fmt: skip
     return out if lse is None else (out, lse)
 
 
-_operator = Operator(reference.run, writes=("out", "lse"), check_values=checks.check_indices)
+_operator = Operator(reference.attention, writes=("out", "lse"), sm90_declines=select.sm90_declines, check_values=checks.check_indices)

@@ -1,16 +1,24 @@
-"""The one form that both public calls reduce to, and all that a backend sees."""
+"""The one form that both public calls reduce to, and how the kernels cut it into independent work.
+
+GQA is packed: a row is one query token with one of the `group` query heads that share a KV head, and the token is the
+slower axis. A program takes a block of one request's rows, for one KV head and one split of the keys (split-KV). Each
+split gives a partial result and its LSE, which a second kernel combines. A sink counts as a key of the first split.
+
+Packed lengths live on the device, so request r's blocks are numbered from `cu_seqlens_q[r] * group // block_rows + r`.
+That wastes at most one number a request, needs no planning on the host, and a kernel finds its request by bisection.
+"""
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 NO_WINDOW = 2**30  # Longer than any request, and safe to subtract in 32 bits.
 MASK_BLOCK = 128  # The queries, and the keys, that one entry of a block mask stands for.
+PREFILL_ROWS = 128  # The queries in a tile of `sm90_prefill`.
 
 
 class Call(NamedTuple):
-    """A backend's arguments, in order."""
-
     # [batch, length, q_heads, head_dim]. With `cu_seqlens_q`, batch is 1 and the offsets cut it.
     q: Tensor
     # Likewise with `cu_seqlens_k`; or, with a page table, [pages, page_size, kv_heads, dim].
@@ -42,10 +50,35 @@ class Call(NamedTuple):
 
     @property
     def group(self) -> int:
-        """Query heads that share a KV head."""
+        """The GQA group: query heads that share a KV head."""
         return self.q.shape[2] // self.k.shape[2]
 
     @property
     def max_keys(self) -> int:
         """The most keys that a request can have, known without reading a length."""
         return self.k.shape[1] * (1 if self.page_table is None else self.page_table.shape[1])
+
+
+def count_blocks(call: Call, block_rows: int) -> int:
+    """How many block numbers the requests span."""
+    batch, rows = call.batch, call.q.shape[1] * call.group
+    if call.cu_seqlens_q is None:
+        return batch * -(-rows // block_rows)
+    return rows // block_rows + batch if batch else 0
+
+
+def expected_rows(call: Call) -> int:
+    """The rows of a request to schedule for: by the caller's hint, or else the mean."""
+    return (call.max_seqlen_q or -(-call.q.shape[1] // max(call.batch, 1))) * call.group
+
+
+def allocate_partials(out: Tensor, splits: int) -> tuple[Tensor, Tensor]:
+    """float32 results and LSEs for every split, with the split as the first axis."""
+    shape = (splits, *out.shape)
+    return out.new_empty(shape, dtype=torch.float32), out.new_empty(shape[:-1], dtype=torch.float32)
+
+
+def most_blocks(call: Call) -> int:
+    """Of `PREFILL_ROWS` queries, over all requests."""
+    blocks = -(-call.q.shape[1] // PREFILL_ROWS)
+    return blocks * call.batch if call.cu_seqlens_q is None else blocks + call.batch - 1

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -157,9 +158,8 @@ def scale_of(
     )
 
 
-def check_indices(*args: Any) -> None:
+def check_indices(call: Call) -> None:
     """Checks the values in a `Call`'s index tensors. Waits for the device."""
-    call = Call(*args)
     check_layout(
         call.q, call.k, call.cu_seqlens_q, call.cu_seqlens_k, call.page_table, call.kv_lens
     )
@@ -182,8 +182,9 @@ def check_layout(
     if page_table is not None and kv_lens is not None:
         (pages, page_size), width = k.shape[:2], page_table.shape[1]
         check_range("kv_lens", kv_lens, 0, width * page_size)
-        starts = values_of(torch.arange(width, device=kv_lens.device)) * page_size
-        check_range("page_table", page_table, 0, pages - 1, starts < values_of(kv_lens)[:, None])
+        lengths = values_of(kv_lens)
+        page = torch.arange(width, device=lengths.device) if isinstance(lengths, Tensor) else np.arange(width)
+        check_range("page_table", page_table, 0, pages - 1, page * page_size < lengths[:, None])
 
 
 def _check_rising(name: str, offsets: Tensor, tokens: int) -> None:

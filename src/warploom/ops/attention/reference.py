@@ -1,46 +1,39 @@
-"""Attention in plain PyTorch, one request at a time. `Call` describes the arguments."""
+"""Attention in plain PyTorch, one request at a time."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from warploom.ops.attention.call import MASK_BLOCK
+from warploom.ops.attention.call import MASK_BLOCK, Call
 from warploom.primitives.reference import widen
 
 
-def run(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None,
-    page_table: Tensor | None, kv_lens: Tensor | None,
-    q_scale: Tensor | None, k_scale: Tensor | None, v_scale: Tensor | None, sinks: Tensor | None,
-    block_mask: Tensor | None, max_seqlen_q: int, causal: bool, scale: float, window: int,
-    softcap: float, out: Tensor, lse: Tensor | None,
-) -> None:  # fmt: skip
-    batch = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
-    group = q.shape[2] // k.shape[2]
-    for request in range(batch):
-        rows = tokens_of(request, cu_seqlens_q)
-        slots = slots_of(request, k, cu_seqlens_k, page_table, kv_lens)
-        queries = real_values(q, q_scale, rows)
-        keys = real_values(k, k_scale, slots).repeat_interleave(group, dim=1)
-        values = real_values(v, v_scale, slots).repeat_interleave(group, dim=1)
+def attention(call: Call) -> None:
+    q, k, v, group = call.q, call.k, call.v, call.group
+    for request in range(call.batch):
+        rows = tokens_of(request, call.cu_seqlens_q)
+        slots = slots_of(request, k, call.cu_seqlens_k, call.page_table, call.kv_lens)
+        queries = real_values(q, call.q_scale, rows)
+        keys = real_values(k, call.k_scale, slots).repeat_interleave(group, dim=1)
+        values = real_values(v, call.v_scale, slots).repeat_interleave(group, dim=1)
 
-        scores = torch.einsum("qhd,khd->qhk", queries, keys) * scale
-        if softcap:
-            scores = softcap * torch.tanh(scores / softcap)
-        if causal:
+        scores = torch.einsum("qhd,khd->qhk", queries, keys) * call.scale
+        if call.softcap:
+            scores = call.softcap * torch.tanh(scores / call.softcap)
+        if call.causal:
             position = torch.arange(len(keys) - len(queries), len(keys), device=q.device)
             age = position[:, None, None] - torch.arange(len(keys), device=q.device)
-            scores.masked_fill_((age < 0) | (age >= window), -torch.inf)
-        if block_mask is not None:
-            scores = _masked(scores, block_mask[request])
-        if sinks is not None:  # One more score, which has no value.
-            scores = torch.cat([scores, sinks[:, None].expand(len(queries), -1, 1)], -1)
+            scores.masked_fill_((age < 0) | (age >= call.window), -torch.inf)
+        if call.block_mask is not None:
+            scores = _masked(scores, call.block_mask[request])
+        if call.sinks is not None:  # One more score, which has no value.
+            scores = torch.cat([scores, call.sinks[:, None].expand(len(queries), -1, 1)], -1)
         log_sum = scores.logsumexp(-1, keepdim=True)
         weights = torch.where(log_sum == -torch.inf, 0.0, scores.softmax(-1))[..., : len(keys)]
-        out[rows] = torch.einsum("qhk,khd->qhd", weights, values)
-        if lse is not None:
-            lse[rows] = log_sum[..., 0]
+        call.out[rows] = torch.einsum("qhk,khd->qhd", weights, values)
+        if call.lse is not None:
+            call.lse[rows] = log_sum[..., 0]
 
 
 def tokens_of(request: int, offsets: Tensor | None) -> tuple[Any, Any]:

@@ -31,7 +31,7 @@ def _check_values(
 
 
 _operator = Operator(
-    reference.run,
+    reference.rope_store_kv,
     writes=("k_cache", "v_cache", "k_slot_scale", "v_slot_scale", "out"),
     check_values=_check_values,
 )

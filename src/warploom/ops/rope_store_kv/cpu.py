@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from warploom.ops.rope_store_kv import scales
+from warploom.ops.rope_store_kv.reference import scale_strides
 from warploom.primitives.cpu.rows import Strides, normalize, offset, scale_for, store_scaled
 from warploom.primitives.cpu.vector import LANES, copy, load_until, store_until
 from warploom.runtime.checks import FP8_MAX, MAX_HEAD_DIM
@@ -11,7 +11,7 @@ from warploom.runtime.cpu.kernel import CpuKernel
 from warploom.runtime.cpu.pointer import Pointer, stack_floats
 
 
-def run(
+def rope_store_kv(
     q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, positions: Tensor,
     k_cache: Tensor, v_cache: Tensor, slots: Tensor,
     q_norm: Tensor | None, k_norm: Tensor | None, norm_first: bool, eps: float,
@@ -24,8 +24,8 @@ def run(
         tokens, (q_heads + 2 * kv_heads) * head_dim,
         q, q.stride(), k, k.stride(), v, v.stride(), cos_sin, cos_sin.stride(0), positions,
         k_cache, k_cache.stride(), v_cache, v_cache.stride(), slots, q_norm, k_norm, norm_first,
-        eps, k_scale, k_slot_scale, scales.strides(k_scale, k_slot_scale),
-        v_scale, v_slot_scale, scales.strides(v_scale, v_slot_scale),
+        eps, k_scale, k_slot_scale, scale_strides(k_scale, k_slot_scale),
+        v_scale, v_slot_scale, scale_strides(v_scale, v_slot_scale),
         out, out.stride(), q_heads, kv_heads, head_dim, value_dim, page_size,
     )  # fmt: skip
 

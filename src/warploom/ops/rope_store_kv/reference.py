@@ -1,4 +1,4 @@
-"""`rope_store_kv` in plain PyTorch."""
+"""`rope_store_kv` in plain PyTorch, and how kernels address a cache's scales, whichever form they have."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch import Tensor
 from warploom.primitives.reference import narrow, normalize, scale_for, widen
 
 
-def run(
+def rope_store_kv(
     q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, positions: Tensor,
     k_cache: Tensor, v_cache: Tensor, slots: Tensor,
     q_norm: Tensor | None, k_norm: Tensor | None, norm_first: bool, eps: float,
@@ -39,3 +39,10 @@ def run(
     out.copy_(rotate(q, q_norm))
     store(rotate(k, k_norm)[stored], k_cache, k_scale, k_slot_scale)
     store(widen(v)[stored], v_cache, v_scale, v_slot_scale)
+
+
+def scale_strides(scale: Tensor | None, slot_scale: Tensor | None) -> tuple[int, ...]:
+    """Over pages, slots and heads. Along an axis that shares one scale, the stride is 0."""
+    if slot_scale is not None:
+        return slot_scale.stride()
+    return 0, 0, 0 if scale is None or scale.shape[0] == 1 else scale.stride(0)

@@ -1,7 +1,7 @@
 """Draws the next token from each row of logits.
 
 Every backend takes the largest `score + Gumbel noise` among the tokens that are kept, which is a
-draw from their softmax. The kernels never sort: see `portable`.
+draw from their softmax. The kernels never sort: see `triton`.
 """
 
 import math
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from warploom.ops.sample import reference
-from warploom.ops.sample.constants import NO_TOKEN
+from warploom.ops.sample.reference import NO_TOKEN
 from warploom.runtime.checks import FLOATS, INDICES, check_tensor, refuse_any, values_of
 from warploom.runtime.errors import InputError
 from warploom.runtime.operator import Operator
@@ -60,7 +60,7 @@ def _check_rows(name: str, values: Any) -> None:
     refuse_any(name, wrong, lambda: f"expected {expected}, got {values[wrong][0].item()!r}")
 
 
-_operator = Operator(reference.run, writes=("out",), check_values=_check_values)
+_operator = Operator(reference.sample, writes=("out",), check_values=_check_values)
 
 
 def sample(
@@ -123,7 +123,7 @@ def sample(
 
 
 def _setting(name: str, value: float | Tensor, logits: Tensor) -> tuple[Tensor | None, float]:
-    """Its entries in the two lists of `settings`."""
+    """Its entries in the backends' two lists, `by_row` and `for_all`."""
     is_count = name == "top_k"
     if isinstance(value, Tensor):
         check_tensor(name, value, logits.shape[:1], INDICES if is_count else FLOATS, logits.device)

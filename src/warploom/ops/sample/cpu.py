@@ -1,4 +1,4 @@
-"""`sample` on the CPU, by the rejection method that `portable` explains. A unit is a row.
+"""`sample` on the CPU, by the rejection method that `triton` explains. A unit is a row.
 
 The scalar loops over a row have no branches, so LLVM vectorises them.
 """
@@ -11,8 +11,7 @@ import torch
 from numba.cpython.unsafe.numbers import leading_zeros
 from torch import Tensor
 
-from warploom.ops.sample.constants import GREEDY_BELOW, MAX_SCORE, MAX_UNIFORM, NO_TOKEN, UNIT_MASS
-from warploom.ops.sample.settings import as_tensors
+from warploom.ops.sample.reference import GREEDY_BELOW, MAX_SCORE, MAX_UNIFORM, NO_TOKEN, UNIT_MASS, as_tensors
 from warploom.primitives.cpu.splitmix import mix, shift_right
 from warploom.primitives.cpu.vector import (
     LANES,
@@ -30,7 +29,7 @@ from warploom.runtime.cpu.kernel import CpuKernel
 from warploom.runtime.cpu.pointer import Pointer
 
 
-def run(
+def sample(
     logits: Tensor, by_row: Sequence[Tensor | None], for_all: Sequence[float], seen: Tensor | None,
     seeds: Tensor | None, offsets: Tensor | None, noise: Tensor | None, out: Tensor,
 ) -> None:  # fmt: skip

@@ -1,17 +1,42 @@
-"""`sample` in plain PyTorch, by sorting."""
+"""`sample` in plain PyTorch, by sorting; and what every backend must share to draw the same tokens.
+
+A row's noise is a SplitMix64 stream that starts at `mix(mix(seed) + offset)`. Token t gets its
+output number t + 1, whose top 31 bits give `u = (bits + 0.5) / 2 ** 31`, and from that the Gumbel
+value `-log(-log(1 - u))`. Winners have a small u, which is where a float32 is finest.
+"""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from warploom.ops.sample.constants import GREEDY_BELOW, MAX_SCORE, MAX_UNIFORM, NO_TOKEN
-from warploom.ops.sample.settings import as_tensors
 from warploom.primitives.reference import widen
 from warploom.primitives.splitmix import GOLDEN, mix, shift_right
 
+NO_TOKEN = -1  # For a row that has a NaN, or no score above -inf.
+MAX_UNIFORM = 1 - 2**-24  # The last float32 below 1.
+MAX_SCORE = 1e38  # Stands in for +inf, whose differences are NaN.
+GREEDY_BELOW = 1e-6
 
-def run(
+# Kernels add probabilities as integers, with the best token worth this much, so that a sum does
+# not depend on the order of its terms.
+UNIT_MASS = 2.0**36
+
+
+_DTYPES = (torch.float32, torch.int64, torch.float32, torch.float32)
+
+
+def as_tensors(
+    logits: Tensor, by_row: Sequence[Tensor | None], for_all: Sequence[float]
+) -> list[Tensor]:
+    """Temperature, top-k, top-p and penalty. Each is its tensor in `by_row`, or else its number in `for_all`."""
+    return [
+        logits.new_full(logits.shape[:1], number, dtype=dtype) if rows is None else rows
+        for rows, number, dtype in zip(by_row, for_all, _DTYPES, strict=True)
+    ]
+
+
+def sample(
     logits: Tensor, by_row: Sequence[Tensor | None], for_all: Sequence[float], seen: Tensor | None,
     seeds: Tensor | None, offsets: Tensor | None, noise: Tensor | None, out: Tensor,
 ) -> None:  # fmt: skip

@@ -20,8 +20,8 @@ __all__ = ["SparseMask", "sparse_attention"]
 
 _LARGEST_SCALE = 1e38
 
-_forward = Operator(reference.run, writes=("out", "logs"))
-_backward = Operator(reference.backward, writes=("q_grad", "k_grad", "v_grad", "bias_grad"))
+_forward = Operator(reference.sparse_attention, writes=("out", "lse"))
+_backward = Operator(reference.sparse_attention_backward, writes=("q_grad", "k_grad", "v_grad", "bias_grad"))
 
 
 def sparse_attention(
@@ -110,9 +110,10 @@ def _attend(
     """The result in `dtype`, and the logs of its softmax sums."""
     out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=dtype)
     q, k, v, result = _with_heads(q, k, v, out)
-    logs = q.new_empty(q.shape[:2], dtype=_wide(dtype))
-    _forward(q, k, v, *rest, result, logs)
-    return out, logs
+    lse = q.new_empty(q.shape[:2], dtype=_wide(dtype))
+    edges, bias, seed, scale, dropout = rest
+    _forward(Call(q, k, v, edges, bias, seed, scale, dropout, result, lse))
+    return out, lse
 
 
 def _attend_in_torch(q: Tensor, k: Tensor, v: Tensor, rest: tuple) -> Tensor:
@@ -139,8 +140,8 @@ class _Differentiable(torch.autograd.Function):
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, edges: Tensor, bias: Tensor | None,
         seed: Tensor | None, scale: float, dropout: float,
     ) -> Tensor:  # fmt: skip
-        out, logs = _attend(q, k, v, (edges, bias, seed, scale, dropout), _wide(q.dtype))
-        ctx.save_for_backward(q, k, v, bias, seed, out, logs)
+        out, lse = _attend(q, k, v, (edges, bias, seed, scale, dropout), _wide(q.dtype))
+        ctx.save_for_backward(q, k, v, bias, seed, out, lse)
         ctx.edges, ctx.scale, ctx.dropout = edges, scale, dropout
         # A GPU's backward pass runs on another thread, which a forced backend does not reach.
         ctx.backend = None if torch.compiler.is_compiling() else forced_backend()
@@ -148,7 +149,7 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, bias, seed, out, logs = ctx.saved_tensors
+        q, k, v, bias, seed, out, lse = ctx.saved_tensors
         if torch.is_grad_enabled() or is_transformed() or _is_batched(out_grad):
             inputs = (q, k, v, ctx.edges, bias, seed, ctx.scale, ctx.dropout)
             return _gradients_in_torch(inputs, ctx.needs_input_grad, out_grad)
@@ -158,7 +159,7 @@ class _Differentiable(torch.autograd.Function):
         q, k, v, out, *rest = _with_heads(q, k, v, out, out_grad.contiguous(), *gradients)
         with backend(ctx.backend) if ctx.backend else contextlib.nullcontext():
             _backward(
-                q, k, v, ctx.edges, bias, seed, ctx.scale, ctx.dropout, out, logs, *rest, bias_grad
+                q, k, v, ctx.edges, bias, seed, ctx.scale, ctx.dropout, out, lse, *rest, bias_grad
             )
         return *gradients, None, bias_grad, None, None, None
 

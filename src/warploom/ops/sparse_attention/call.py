@@ -13,7 +13,7 @@ DROPOUT_BITS = 24
 
 
 class Call(NamedTuple):
-    """The arguments of `run`, in order. Those of `backward` start with the same."""
+    """The forward pass's arguments. Those of the backward pass start with the same."""
 
     q: Tensor  # [rows, H, D]
     k: Tensor  # [columns, H, D]
@@ -25,7 +25,7 @@ class Call(NamedTuple):
     dropout: float
     # Contiguous, and read again by `backward`.
     out: Tensor  # [rows, H, Dv], in q's dtype. For `backward` it must be float32 at least.
-    logs: Tensor  # [rows, H]: log2 of each softmax's sum, or any finite number if that is 0.
+    lse: Tensor  # [rows, H]: log2 of each softmax's sum, or any finite number if that is 0.
 
     @property
     def shape(self) -> tuple[int, int]:

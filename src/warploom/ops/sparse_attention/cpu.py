@@ -55,15 +55,14 @@ def _lists(call: Call, transposed: bool) -> _Lists:
     return layout(call.edges, (__name__, transposed), build)
 
 
-def run(*args: Any) -> None:
-    call = Call(*args)
-    _launch(_attend, call, False, call.out, call.logs)
+def sparse_attention(call: Call) -> None:
+    _launch(_attend, call, False, call.out, call.lse)
 
 
-def backward(*args: Any) -> None:
+def sparse_attention_backward(*args: Any) -> None:
     call, grads = split(args)
-    means, wants_bias = torch.empty_like(call.logs), grads.bias is not None
-    shared = (grads.out, grads.out.stride(), call.logs, means)
+    delta, wants_bias = torch.empty_like(call.lse), grads.bias is not None
+    shared = (grads.out, grads.out.stride(), call.lse, delta)
     bias_grad = grads.bias if wants_bias else _bias(call)
     _launch(_row_gradients, call, False, *shared, call.out, grads.q, bias_grad, wants_bias)
     _launch(_column_gradients, call, True, *shared, grads.k, grads.v)
@@ -91,34 +90,34 @@ def _attend(
     first: int, last: int, starts: Pointer, others: Pointer, numbers: Pointer, sizes: Strides,
     q: Pointer, q_strides: Strides, k: Pointer, k_strides: Strides, v: Pointer, v_strides: Strides,
     scale: float, bias: Pointer, bias_stride: int, has_bias: bool,
-    seed: Pointer, threshold: int, gain: float, out: Pointer, logs: Pointer,
+    seed: Pointer, threshold: int, gain: float, out: Pointer, lse: Pointer,
 ) -> None:  # fmt: skip
     heads, head_dim, value_dim = sizes
-    query, sums = stack_floats(MAX_HEAD_DIM), stack_floats(MAX_HEAD_DIM)
+    query, acc = stack_floats(MAX_HEAD_DIM), stack_floats(MAX_HEAD_DIM)
     weights, factors = stack_floats(LANES), stack_floats(LANES)
     for unit in range(first, last):
         row, head = divmod(unit, heads)
         keys, values = k + head * k_strides[1], v + head * v_strides[1]
         read_row(q + (row * q_strides[0] + head * q_strides[1]), head_dim, 1.0, query)
-        clear(sums, value_dim)
-        top, mass = np.float32(-1e38), 0.0  # Finite, so that an empty row makes no NaN.
+        clear(acc, value_dim)
+        row_max, row_sum = np.float32(-1e38), 0.0  # Finite, so that an empty row makes no NaN.
         for start in range(starts[row], starts[row + 1], LANES):
             count = min(LANES, starts[row + 1] - start)
             nodes, edges = others + start, numbers + start
             _dots(query, keys, k_strides[0], nodes, count, head_dim, weights)
             _to_scores(weights, count, scale, bias + head, bias_stride, has_bias, edges)
             _draw(factors, count, seed[0], threshold, gain, edges, heads, head)
-            before = top
+            before = row_max
             for at in range(count):
-                top = weights[at] if weights[at] > top else top
-            shares = exp2(load(weights, 0) - top)
-            decay = largest(exp2(splat(before - top))) if top > before else np.float32(1)
-            mass = mass * decay + total(shares)
-            store(weights, 0, shares * load(factors, 0))
-            _add_weighted(sums, decay, weights, values, v_strides[0], nodes, count, value_dim)
-        mass = 1.0 if mass == 0 else mass
-        write_row(sums, value_dim, 1.0 / mass, out + unit * value_dim)
-        logs[unit] = top + math.log2(mass)
+                row_max = weights[at] if weights[at] > row_max else row_max
+            exponentials = exp2(load(weights, 0) - row_max)
+            rescale = largest(exp2(splat(before - row_max))) if row_max > before else np.float32(1)
+            row_sum = row_sum * rescale + total(exponentials)
+            store(weights, 0, exponentials * load(factors, 0))
+            _add_weighted(acc, rescale, weights, values, v_strides[0], nodes, count, value_dim)
+        row_sum = 1.0 if row_sum == 0 else row_sum
+        write_row(acc, value_dim, 1.0 / row_sum, out + unit * value_dim)
+        lse[unit] = row_max + math.log2(row_sum)
 
 
 @CpuKernel
@@ -127,13 +126,13 @@ def _row_gradients(
     q: Pointer, q_strides: Strides, k: Pointer, k_strides: Strides, v: Pointer, v_strides: Strides,
     scale: float, bias: Pointer, bias_stride: int, has_bias: bool,
     seed: Pointer, threshold: int, gain: float, out_grad: Pointer, grad_strides: Strides,
-    logs: Pointer, means: Pointer, out: Pointer, q_grad: Pointer, bias_grad: Pointer,
+    lse: Pointer, delta: Pointer, out: Pointer, q_grad: Pointer, bias_grad: Pointer,
     wants_bias: bool,
 ) -> None:  # fmt: skip
-    """Also fills `means`: the mean of each row's weight gradients, under its weights."""
+    """Also fills `delta`: the mean of each row's weight gradients, under its weights."""
     heads, head_dim, value_dim = sizes
     query, upstream = stack_floats(MAX_HEAD_DIM), stack_floats(MAX_HEAD_DIM)
-    sums = stack_floats(MAX_HEAD_DIM)
+    acc = stack_floats(MAX_HEAD_DIM)
     scores, grads, factors = stack_floats(LANES), stack_floats(LANES), stack_floats(LANES)
     for unit in range(first, last):
         row, head = divmod(unit, heads)
@@ -141,8 +140,8 @@ def _row_gradients(
         read_row(q + (row * q_strides[0] + head * q_strides[1]), head_dim, 1.0, query)
         own_grad = out_grad + (row * grad_strides[0] + head * grad_strides[1])
         read_row(own_grad, value_dim, 1.0, upstream)
-        clear(sums, head_dim)
-        means[unit] = _dot(upstream, out + unit * value_dim, value_dim)
+        clear(acc, head_dim)
+        delta[unit] = _dot(upstream, out + unit * value_dim, value_dim)
         for start in range(starts[row], starts[row + 1], LANES):
             count = min(LANES, starts[row + 1] - start)
             nodes, edges = others + start, numbers + start
@@ -150,13 +149,13 @@ def _row_gradients(
             _to_scores(scores, count, scale, bias + head, bias_stride, has_bias, edges)
             _dots(upstream, values, v_strides[0], nodes, count, value_dim, grads)
             _draw(factors, count, seed[0], threshold, gain, edges, heads, head)
-            weights = exp2(load(scores, 0) - logs[unit])
-            store(grads, 0, weights * (load(grads, 0) * load(factors, 0) - means[unit]))
-            _add_weighted(sums, np.float32(1), grads, keys, k_strides[0], nodes, count, head_dim)
+            weights = exp2(load(scores, 0) - lse[unit])
+            store(grads, 0, weights * (load(grads, 0) * load(factors, 0) - delta[unit]))
+            _add_weighted(acc, np.float32(1), grads, keys, k_strides[0], nodes, count, head_dim)
             if wants_bias:
                 for at in range(count):
                     bias_grad[edges[at] * heads + head] = grads[at]
-        write_row(sums, head_dim, scale, q_grad + unit * head_dim)
+        write_row(acc, head_dim, scale, q_grad + unit * head_dim)
 
 
 @CpuKernel
@@ -165,7 +164,7 @@ def _column_gradients(
     q: Pointer, q_strides: Strides, k: Pointer, k_strides: Strides, v: Pointer, v_strides: Strides,
     scale: float, bias: Pointer, bias_stride: int, has_bias: bool,
     seed: Pointer, threshold: int, gain: float, out_grad: Pointer, grad_strides: Strides,
-    logs: Pointer, means: Pointer, k_grad: Pointer, v_grad: Pointer,
+    lse: Pointer, delta: Pointer, k_grad: Pointer, v_grad: Pointer,
 ) -> None:  # fmt: skip
     heads, head_dim, value_dim = sizes
     key, value = stack_floats(MAX_HEAD_DIM), stack_floats(MAX_HEAD_DIM)
@@ -187,8 +186,8 @@ def _column_gradients(
             _dots(value, upstreams, grad_strides[0], nodes, count, value_dim, grads)
             _draw(factors, count, seed[0], threshold, gain, edges, heads, head)
             for at in range(count):
-                scores[at] = scores[at] - logs[nodes[at] * heads + head]
-                grads[at] = grads[at] * factors[at] - means[nodes[at] * heads + head]
+                scores[at] = scores[at] - lse[nodes[at] * heads + head]
+                grads[at] = grads[at] * factors[at] - delta[nodes[at] * heads + head]
             weights = exp2(load(scores, 0))
             store(grads, 0, weights * load(grads, 0))
             store(scores, 0, weights * load(factors, 0))
@@ -245,7 +244,7 @@ def _draw(
 
 @cpu_function
 def _add_weighted(
-    sums: Pointer, decay: float, weights: Pointer, x: Pointer, stride: int, nodes: Pointer,
+    acc: Pointer, rescale: float, weights: Pointer, x: Pointer, stride: int, nodes: Pointer,
     count: int, dim: int,
 ) -> None:  # fmt: skip
     """sums = sums * decay + the weighted sum of the nodes' rows of x."""
@@ -253,4 +252,4 @@ def _add_weighted(
         added = splat(0.0)
         for at in range(count):
             added = fma(load_until(x + nodes[at] * stride, feature, dim), weights[at], added)
-        store(sums, feature, fma(load(sums, feature), decay, added))
+        store(acc, feature, fma(load(acc, feature), rescale, added))

@@ -154,7 +154,7 @@ class SparseMask:
         Gives whether they are known to be in range, and the values of `facts`, joined.
         """
         if backends.allows("portable", self.device, torch.float16):
-            from warploom.ops.sparse_attention.portable.windows import prepare  # Imports Triton.
+            from warploom.ops.sparse_attention.triton.windows import prepare  # Imports Triton.
 
             with torch.cuda.device_of(self._edges):
                 return prepare(edge_index, self._edges, self._shape, facts)

@@ -12,13 +12,10 @@ from warploom.primitives.splitmix import GOLDEN, mix, shift_right
 _CHUNK = 2**14  # Edges whose features are gathered at once.
 
 
-def run(
-    q: Tensor, k: Tensor, v: Tensor, edges: Tensor, bias: Tensor | None, seed: Tensor | None,
-    scale: float, dropout: float, out: Tensor, logs: Tensor,
-) -> None:  # fmt: skip
-    sums, log_sums = attend(Call(q, k, v, edges, bias, seed, scale, dropout, out, logs))
-    out.copy_(sums)
-    logs.copy_(log_sums / math.log(2))
+def sparse_attention(call: Call) -> None:
+    sums, log_sums = attend(call)
+    call.out.copy_(sums)
+    call.lse.copy_(log_sums / math.log(2))
 
 
 def attend(call: Call) -> tuple[Tensor, Tensor]:
@@ -29,17 +26,17 @@ def attend(call: Call) -> tuple[Tensor, Tensor]:
     return _weighted_sums(weights, call.v, columns, rows, len(call.q)), log_sums
 
 
-def backward(
+def sparse_attention_backward(
     q: Tensor, k: Tensor, v: Tensor, edges: Tensor, bias: Tensor | None, seed: Tensor | None,
-    scale: float, dropout: float, out: Tensor, logs: Tensor, out_grad: Tensor,
+    scale: float, dropout: float, out: Tensor, lse: Tensor, out_grad: Tensor,
     q_grad: Tensor, k_grad: Tensor, v_grad: Tensor, bias_grad: Tensor | None,
 ) -> None:  # fmt: skip
-    call = Call(q, k, v, edges, bias, seed, scale, dropout, out, logs)
+    call = Call(q, k, v, edges, bias, seed, scale, dropout, out, lse)
     columns, rows = edges.long()
-    weights, factors = _softmax(call, rows, columns)[0], _dropout_factors(call, logs.dtype)
+    weights, factors = _softmax(call, rows, columns)[0], _dropout_factors(call, lse.dtype)
     weight_grads = _dots(out_grad, rows, v, columns) * factors
-    means = (widen(out_grad) * out).sum(-1)  # Of a row's weight gradients, under its weights.
-    score_grads = weights * (weight_grads - means[rows])
+    delta = (widen(out_grad) * out).sum(-1)  # Of a row's weight gradients, under its weights.
+    score_grads = weights * (weight_grads - delta[rows])
     q_grad.copy_(_weighted_sums(score_grads * scale, k, columns, rows, len(q)))
     k_grad.copy_(_weighted_sums(score_grads * scale, q, rows, columns, len(k)))
     v_grad.copy_(_weighted_sums(weights * factors, out_grad, rows, columns, len(k)))
@@ -52,12 +49,12 @@ def _softmax(call: Call, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]
     scores = _dots(call.q, rows, call.k, columns) * call.scale
     if call.bias is not None:
         scores = scores + call.bias
-    tops = scores.new_full(call.q.shape[:2], -1e38)  # Finite, so that an empty row makes no NaN.
-    tops = tops.scatter_reduce(0, rows[:, None].expand_as(scores), scores.detach(), "amax")
-    weights = (scores - tops[rows]).exp()
-    masses = torch.zeros_like(tops).index_add_(0, rows, weights)
-    masses = masses.masked_fill(masses == 0, 1.0)
-    return weights / masses[rows], tops + masses.log()
+    row_max = scores.new_full(call.q.shape[:2], -1e38)  # Finite, so that an empty row makes no NaN.
+    row_max = row_max.scatter_reduce(0, rows[:, None].expand_as(scores), scores.detach(), "amax")
+    weights = (scores - row_max[rows]).exp()
+    row_sum = torch.zeros_like(row_max).index_add_(0, rows, weights)
+    row_sum = row_sum.masked_fill(row_sum == 0, 1.0)
+    return weights / row_sum[rows], row_max + row_sum.log()
 
 
 def _dropout_factors(call: Call, dtype: torch.dtype) -> Tensor | float:

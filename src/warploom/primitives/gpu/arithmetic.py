@@ -4,11 +4,9 @@ import math
 
 import triton
 import triton.language as tl
-from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 from warploom.runtime import checks, gpu_kernel
-from warploom.runtime.device import gpu
 
 INTERPRETED = tl.constexpr(gpu_kernel.INTERPRETED)
 FP8_MAX = tl.constexpr(checks.FP8_MAX)
@@ -16,12 +14,6 @@ MIN_SCALE = tl.constexpr(checks.MIN_SCALE)
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-def declines_fp8(tensor: Tensor) -> str | None:
-    """Why no kernel can read or write this tensor, if it is FP8 on a GPU that lacks FP8."""
-    if tensor.dtype != checks.FP8 or gpu_kernel.INTERPRETED:
-        return None
-    capability = gpu(tensor.device).capability
-    return None if capability >= 89 else f"FP8 needs sm_89 or later, not sm_{capability}"
 
 
 @triton.jit

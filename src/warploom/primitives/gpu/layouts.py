@@ -28,3 +28,26 @@ def allocate_matrices(
 def accumulator(width: int, bits: int) -> gl.NVMMADistributedLayout:
     """Of a warpgroup's product of operands with that many bits."""
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 256 // bits])
+
+
+@gluon.constexpr_function
+def fragment_layout(warps: int, values: int) -> gl.BlockedLayout:
+    """Of [warps, rows, 4, values], as `mma.sync` deals operands out: a quad of four threads lies along each row."""
+    return gl.BlockedLayout([1, 1, 1, values], [1, 8, 4, 1], [warps, 1, 1, 1], [3, 2, 1, 0])
+
+
+@gluon.constexpr_function
+def _axis(axis: int, layout: gl.BlockedLayout) -> gl.SliceLayout:
+    for other in (3, 2, 1, 0):
+        layout = layout if other == axis else gl.SliceLayout(other, layout)
+    return layout
+
+
+@gluon.jit
+def along(AXIS: gl.constexpr, COUNT: gl.constexpr, VALUES: gl.constexpr) -> gl.tensor:
+    """Counts along one axis of a `fragment_layout`."""
+    index = gl.arange(0, COUNT, _axis(AXIS, fragment_layout(gl.num_warps(), VALUES)))
+    for other in gl.static_range(4):
+        if other != AXIS:
+            index = gl.expand_dims(index, other)
+    return index

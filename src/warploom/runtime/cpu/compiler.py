@@ -114,6 +114,7 @@ def _constants(function: Any) -> list[object]:
 
 @functools.cache
 def _digest(folder: Path) -> str:
-    """Covers a kernel's own package, and what it shares in `runtime/cpu` and `primitives/cpu`."""
-    files = sorted([*folder.glob("*.py"), *Path(__file__).parents[2].glob("*/cpu/*.py")])
+    """Covers a kernel's own package, and what it shares in `runtime`, `primitives` and `quant`."""
+    root = Path(__file__).parents[2]
+    files = sorted([*folder.glob("*.py"), *root.glob("*/cpu/*.py"), *root.glob("*/cpu.py")])
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -1,12 +1,10 @@
-"""Attention on the CPU: chooses `decode` or `tiled`, splits the keys, and merges the splits."""
+"""Attention on the CPU: chooses `decode` or `tiled`, splits the keys, and combines the splits."""
 
 import math
-from typing import Any
 
-from warploom.ops.attention.blocks import count_blocks, expected_rows, partial_results
-from warploom.ops.attention.call import Call
+from warploom.ops.attention.call import Call, allocate_partials, count_blocks, expected_rows
 from warploom.ops.attention.cpu import decode, tiled
-from warploom.ops.attention.cpu.steps import STEP_KEYS
+from warploom.ops.attention.cpu.common import STEP_KEYS
 from warploom.primitives.cpu.rows import Strides, offset
 from warploom.primitives.cpu.vector import LANES, fma, load_until, splat, store_until
 from warploom.runtime.cpu.kernel import CpuKernel
@@ -17,8 +15,7 @@ from warploom.runtime.cpu.pointer import Pointer, stack_floats
 _ENOUGH_UNITS = 24
 
 
-def run(*args: Any) -> None:
-    call = Call(*args)
+def attention(call: Call) -> None:
     out, lse, decodes = call.out, call.lse, decode.takes(call)
     if out.numel() == 0:
         return
@@ -29,15 +26,15 @@ def run(*args: Any) -> None:
     if splits == 1 and not decodes:
         tiled.launch(call, out[None], lse)
         return
-    results, logs = partial_results(out, splits)
-    (decode if decodes else tiled).launch(call, results, logs)
+    results, lses = allocate_partials(out, splits)
+    (decode if decodes else tiled).launch(call, results, lses)
     rows = out.numel() // out.shape[3]
-    _merge(rows, splits * out.shape[3], results, logs, splits, out, out.shape, out.stride(), lse)
+    _combine(rows, splits * out.shape[3], results, lses, splits, out, out.shape, out.stride(), lse)
 
 
 @CpuKernel
-def _merge(
-    first: int, last: int, results: Pointer, logs: Pointer, splits: int,
+def _combine(
+    first: int, last: int, results: Pointer, lses: Pointer, splits: int,
     out: Pointer, shape: Strides, strides: Strides, lse: Pointer | None,
 ) -> None:  # fmt: skip
     """A unit is a row: the mean of its splits' results, weighted by their softmax sums.
@@ -47,21 +44,21 @@ def _merge(
     batch, length, heads, width = shape
     rows, weights = batch * length * heads, stack_floats(_ENOUGH_UNITS)
     for row in range(first, last):
-        peak, mass = -3e38, 0.0
+        peak, row_sum = -3e38, 0.0
         for split in range(splits):
-            peak = max(peak, logs[split * rows + row])
+            peak = max(peak, lses[split * rows + row])
         for split in range(splits):
-            log = logs[split * rows + row]
+            log = lses[split * rows + row]
             weights[split] = 0.0 if log == -math.inf else math.exp(log - peak)
-            mass += weights[split]
-        inverse = 0.0 if mass == 0 else 1.0 / mass
+            row_sum += weights[split]
+        inverse = 0.0 if row_sum == 0 else 1.0 / row_sum
         target = out + offset(strides, row // heads // length, row // heads % length, row % heads)
         for at in range(0, width, LANES):
-            merged = splat(0.0)
+            combined = splat(0.0)
             for split in range(splits):
-                if logs[split * rows + row] != -math.inf:
+                if lses[split * rows + row] != -math.inf:
                     result = load_until(results + (split * rows + row) * width, at, width)
-                    merged = fma(result, weights[split], merged)
-            store_until(target, at, width, merged * inverse)
+                    combined = fma(result, weights[split], combined)
+            store_until(target, at, width, combined * inverse)
         if lse is not None:
-            lse[row] = peak + math.log(mass)
+            lse[row] = peak + math.log(row_sum)

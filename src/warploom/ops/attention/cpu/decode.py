@@ -10,7 +10,7 @@ import math
 from torch import Tensor
 
 from warploom.ops.attention.call import Call
-from warploom.ops.attention.cpu.steps import STEP_KEYS, round_up, scales_and_sinks, softmax_step
+from warploom.ops.attention.cpu.common import STEP_KEYS, round_up, scales_and_sinks, softmax_step
 from warploom.primitives.cpu.rows import Strides, clear, offset, read_row
 from warploom.primitives.cpu.vector import (
     LANES,
@@ -44,14 +44,14 @@ def takes(call: Call) -> bool:
     return fits and whole_vectors and call.block_mask is None and not call.softcap
 
 
-def launch(call: Call, results: Tensor, logs: Tensor) -> None:
+def launch(call: Call, results: Tensor, lses: Tensor) -> None:
     """Both are contiguous, and have the splits as their first axis."""
     q, k, v, table, splits = call.q, call.k, call.v, call.page_table, results.shape[0]
     assert table is not None
     _decode(
         call.batch * splits, call.max_keys // splits * MAX_HEAD_DIM,
         q, q.shape, q.stride(), k, k.stride(), v, v.shape, v.stride(), table, table.stride(0),
-        call.kv_lens, *scales_and_sinks(call), call.scale, call.window, results, logs, splits,
+        call.kv_lens, *scales_and_sinks(call), call.scale, call.window, results, lses, splits,
     )  # fmt: skip
 
 
@@ -62,10 +62,10 @@ def _decode(
     page_table: Pointer, table_stride: int, kv_lens: Pointer,
     q_scale: Pointer, q_scale_strides: Strides, k_scale: Pointer, k_scale_strides: Strides,
     v_scale: Pointer, v_scale_strides: Strides, sinks: Pointer, sink_stride: int,
-    scale: float, window: int, results: Pointer, logs: Pointer, splits: int,
+    scale: float, window: int, results: Pointer, lses: Pointer, splits: int,
 ) -> None:  # fmt: skip
-    queries, sums = stack_floats(_ROWS_SIZE), stack_floats(_ROWS_SIZE)
-    tops, masses = stack_floats(_MAX_ROWS), stack_floats(_MAX_ROWS)
+    queries, acc = stack_floats(_ROWS_SIZE), stack_floats(_ROWS_SIZE)
+    row_maxes, row_sums = stack_floats(_MAX_ROWS), stack_floats(_MAX_ROWS)
     scores = stack_floats(_SCORES_SIZE)
     k_at, k_scale_at = stack_integers(_PLACES), stack_integers(_PLACES)  # Of each key's first head.
     v_at, v_scale_at = stack_integers(_PLACES), stack_integers(_PLACES)
@@ -85,7 +85,7 @@ def _decode(
         end = min(oldest + ((split + 1) * steps + splits - 1) // splits * STEP_KEYS, kv_len)
         if split and begin >= end:
             for head in range(q_heads):
-                logs[place + head] = -math.inf
+                lses[place + head] = -math.inf
             continue
 
         for kv_head in range(kv_heads):
@@ -94,9 +94,9 @@ def _decode(
                 factor = q_scale[offset(q_scale_strides, request, 0, head)] * scale * LOG2_E
                 q_row = q + offset(q_strides, request, 0, head)
                 read_row(q_row, head_dim, factor, queries + row * head_dim)
-                clear(sums + row * value_dim, value_dim)
+                clear(acc + row * value_dim, value_dim)
                 sink = sinks[head * sink_stride] if split == 0 else -math.inf
-                tops[row], masses[row] = sink * LOG2_E, 0.0 if sink == -math.inf else 1.0
+                row_maxes[row], row_sums[row] = sink * LOG2_E, 0.0 if sink == -math.inf else 1.0
 
         for start in range(begin, end, STEP_KEYS):
             count, known = min(STEP_KEYS, end - start), min(_PLACES, kv_len - start)
@@ -123,22 +123,22 @@ def _decode(
 
             for kv_head in range(kv_heads):
                 for row in range(kv_head * padded, (kv_head + 1) * padded):
-                    own, own_sums = scores + row * STEP_KEYS, sums + row * value_dim
+                    own, own_acc = scores + row * STEP_KEYS, acc + row * value_dim
                     if row - kv_head * padded < group:
-                        softmax_step(own, 0, count, tops + row, masses + row, own_sums, value_dim)
+                        softmax_step(own, 0, count, row_maxes + row, row_sums + row, own_acc, value_dim)
                 for row in range(kv_head * padded, (kv_head + 1) * padded, _QUAD):
                     _add_values(
                         scores + row * STEP_KEYS, count, v + kv_head * v_strides[2], v_at,
                         v_scale + kv_head * v_scale_strides[2], v_scale_at,
-                        sums + row * value_dim, value_dim,
+                        acc + row * value_dim, value_dim,
                     )  # fmt: skip
 
         for head in range(q_heads):
             row = head // group * padded + head % group
-            inverse = 0.0 if masses[row] == 0 else 1.0 / masses[row]
+            inverse = 0.0 if row_sums[row] == 0 else 1.0 / row_sums[row]
             result = results + (place + head) * value_dim
-            read_row(sums + row * value_dim, value_dim, inverse, result)
-            logs[place + head] = tops[row] / LOG2_E + math.log(masses[row])
+            read_row(acc + row * value_dim, value_dim, inverse, result)
+            lses[place + head] = row_maxes[row] / LOG2_E + math.log(row_sums[row])
 
 
 @cpu_inline
@@ -162,18 +162,18 @@ def _score(
 @cpu_function
 def _add_values(
     weights: Pointer, count: int, v: Pointer, v_at: Pointer, scale: Pointer, scale_at: Pointer,
-    sums: Pointer, width: int,
+    acc: Pointer, width: int,
 ) -> None:  # fmt: skip
     """Adds a step's weighted values into a quad's sums."""
     for at in range(0, width, LANES):
-        s0, s1 = load(sums, at), load(sums, width + at)
-        s2, s3 = load(sums, 2 * width + at), load(sums, 3 * width + at)
+        s0, s1 = load(acc, at), load(acc, width + at)
+        s2, s3 = load(acc, 2 * width + at), load(acc, 3 * width + at)
         for key in range(count):
             vs = load(v, v_at[key] + at) * scale[scale_at[key]]
             s0, s1 = fma(weights[key], vs, s0), fma(weights[STEP_KEYS + key], vs, s1)
             s2 = fma(weights[2 * STEP_KEYS + key], vs, s2)
             s3 = fma(weights[3 * STEP_KEYS + key], vs, s3)
-        store(sums, at, s0)
-        store(sums, width + at, s1)
-        store(sums, 2 * width + at, s2)
-        store(sums, 3 * width + at, s3)
+        store(acc, at, s0)
+        store(acc, width + at, s1)
+        store(acc, 2 * width + at, s2)
+        store(acc, 3 * width + at, s3)

@@ -1,4 +1,4 @@
-"""Any attention on the CPU: online softmax over register tiles. `blocks` defines the units.
+"""Any attention on the CPU: online softmax over register tiles. `call` defines the units.
 
 Each step widens `STEP_KEYS` keys and values to their real values in float32 once, transposes the
 keys into panels, and then serves every row of the block: scores, softmax and the weighted sum, a
@@ -10,9 +10,8 @@ import math
 import torch
 from torch import Tensor
 
-from warploom.ops.attention.blocks import count_blocks
-from warploom.ops.attention.call import MASK_BLOCK, Call
-from warploom.ops.attention.cpu.steps import STEP_KEYS, round_up, scales_and_sinks, softmax_step
+from warploom.ops.attention.call import MASK_BLOCK, Call, count_blocks
+from warploom.ops.attention.cpu.common import STEP_KEYS, round_up, scales_and_sinks, softmax_step
 from warploom.primitives.cpu.rows import Strides, clear, offset, read_row, write_row
 from warploom.primitives.cpu.tiles import TILE_ROWS, multiply_tile, pack_panel
 from warploom.primitives.cpu.vector import LANES, LOG2_E, Vector, fma, load, maximum, store
@@ -29,8 +28,8 @@ _SCORES_SIZE = TILE_ROWS * STEP_KEYS
 _NO_MASK = torch.ones((), dtype=torch.bool, device="cpu").expand(0, 0, 0, 0)
 
 
-def launch(call: Call, results: Tensor, logs: Tensor | None) -> None:
-    """`results` and `logs` have the splits as their first axis."""
+def launch(call: Call, results: Tensor, lses: Tensor | None) -> None:
+    """`results` and `lses` have the splits as their first axis."""
     q, k, v, table, splits = call.q, call.k, call.v, call.page_table, results.shape[0]
     blocks = count_blocks(call, BLOCK_ROWS)
     mask = _NO_MASK if call.block_mask is None else call.block_mask
@@ -40,7 +39,7 @@ def launch(call: Call, results: Tensor, logs: Tensor | None) -> None:
         call.cu_seqlens_q, call.cu_seqlens_k, table, 0 if table is None else table.stride(0),
         call.kv_lens, *scales_and_sinks(call), mask is not _NO_MASK, mask, mask.shape,
         mask.stride(), call.causal, call.scale, call.window, call.softcap,
-        results, results.stride(), logs, call.batch, blocks, splits,
+        results, results.stride(), lses, call.batch, blocks, splits,
     )  # fmt: skip
 
 
@@ -56,8 +55,8 @@ def _attend(
     causal: bool, scale: float, window: int, softcap: float,
     out: Pointer, out_strides: Strides, lse: Pointer | None, batch: int, blocks: int, splits: int,
 ) -> None:  # fmt: skip
-    queries, sums = stack_floats(_ROWS_SIZE), stack_floats(_ROWS_SIZE)
-    tops, totals = stack_floats(BLOCK_ROWS), stack_floats(BLOCK_ROWS)
+    queries, acc = stack_floats(_ROWS_SIZE), stack_floats(_ROWS_SIZE)
+    row_maxes, row_sums = stack_floats(BLOCK_ROWS), stack_floats(BLOCK_ROWS)
     kept = stack_floats(BLOCK_ROWS)
     keys, values = stack_floats(_KEYS_SIZE), stack_floats(_KEYS_SIZE)
     panels, scores = stack_floats(_KEYS_SIZE), stack_floats(_SCORES_SIZE)
@@ -97,9 +96,9 @@ def _attend(
             q_row = q + offset(q_strides, q_item, token, head)
             factor = q_scale[offset(q_scale_strides, q_item, token, head)] * scale * LOG2_E
             read_row(q_row, head_dim, factor, queries + row * k_width)
-            clear(sums + row * v_width, v_width)
+            clear(acc + row * v_width, v_width)
             sink = sinks[head * sink_stride] if split == 0 else -math.inf
-            tops[row], totals[row] = sink * LOG2_E, 0.0 if sink == -math.inf else 1.0
+            row_maxes[row], row_sums[row] = sink * LOG2_E, 0.0 if sink == -math.inf else 1.0
 
         # A step must lie within one of the mask's blocks.
         for step in range(begin - begin % STEP_KEYS if masked else begin, end, STEP_KEYS):
@@ -146,21 +145,21 @@ def _attend(
                         _cap(row_scores, count, softcap)
                     softmax_step(
                         row_scores, low, high,
-                        tops + row, totals + row, sums + row * v_width, v_width,
+                        row_maxes + row, row_sums + row, acc + row * v_width, v_width,
                     )  # fmt: skip
                 for at in range(0, v_width, LANES):
-                    c = sums + (tile * v_width + at)
+                    c = acc + (tile * v_width + at)
                     multiply_tile(scores, STEP_KEYS, values + at, v_width, count, c, v_width, True)
 
         for row in range(rows):
             token, member = divmod(top_row + row, group)
             token, head = q_start + token, kv_head * group + member
             target = out + (split * out_strides[0] + offset(out_strides[1:], q_item, token, head))
-            inverse = 0.0 if totals[row] == 0 else 1.0 / totals[row]
-            write_row(sums + row * v_width, value_dim, inverse, target)
+            inverse = 0.0 if row_sums[row] == 0 else 1.0 / row_sums[row]
+            write_row(acc + row * v_width, value_dim, inverse, target)
             if lse is not None:
                 at = ((split * q_batch + q_item) * q_length + token) * q_heads + head
-                lse[at] = tops[row] / LOG2_E + math.log(totals[row])
+                lse[at] = row_maxes[row] / LOG2_E + math.log(row_sums[row])
 
 
 @cpu_function

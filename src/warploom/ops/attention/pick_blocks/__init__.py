@@ -129,4 +129,4 @@ def _check_bound(name: str, lengths: Any, bound: int) -> None:
     )
 
 
-_operator = Operator(reference.run, writes=("mask",), check_values=_check_values)
+_operator = Operator(reference.pick_blocks, writes=("mask",), check_values=_check_values)

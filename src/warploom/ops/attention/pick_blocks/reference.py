@@ -9,7 +9,7 @@ from warploom.ops.attention.reference import real_values, slots_of, tokens_of
 WHOLE_BUDGET = 2**30  # A budget is a count of parts of this, so that all backends round alike.
 
 
-def run(
+def pick_blocks(
     q: Tensor, k: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None,
     page_table: Tensor | None, kv_lens: Tensor | None,
     q_scale: Tensor | None, k_scale: Tensor | None,

@@ -1,0 +1,171 @@
+"""The batch on the host: the slots of the running requests, and the steps that are packed from them.
+
+A step is plain data, and all that a runner is told. A row is one request's part of a step. Steps may be padded to a
+`Shape`. A padding row has no keys. Padding tokens store nothing, and stand before the real tokens of the longest row:
+attention lines up a row's last query with its last key, so they change no result.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from warploom.engine.limits import PAGE_SIZE, Limits, StepPolicy, pages_for
+from warploom.engine.params import NEUTRAL, SamplingParams
+
+_TOKEN_FIELDS, _INTEGER_FIELDS, _FLOAT_FIELDS = 3, 7, 3
+
+# Each bucket is a graph to capture, and the gap below it is wasted on padding.
+_DECODE_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, 1024, 64))
+_MIXED_ROWS = (1, 8, 64, 256)  # Only the head and the sampler pay for these.
+_MIXED_TOKENS = (32, 64, *range(128, 1024, 128), *range(1024, 2048, 256))
+
+
+class Shape(NamedTuple):
+    tokens: int
+    rows: int
+    decodes: bool  # Every row has one token.
+
+    @property
+    def words(self) -> int:
+        return _TOKEN_FIELDS * self.tokens + (_INTEGER_FIELDS + _FLOAT_FIELDS) * (self.rows + 1)
+
+    def padded(self, policy: StepPolicy) -> "Shape":
+        def bucket(count: int, sizes: tuple[int, ...], most: int) -> int:
+            return min(next((size for size in sizes if size >= count), most), most)
+
+        rows = bucket(self.rows, _DECODE_ROWS if self.decodes else _MIXED_ROWS, policy.max_batch)
+        tokens = rows if self.decodes else bucket(self.tokens, _MIXED_TOKENS, policy.step_tokens)
+        return Shape(tokens, rows, self.decodes)
+
+
+def padded_shapes(policy: StepPolicy) -> list[Shape]:
+    """Every one that can occur, the largest first."""
+    rows, tokens = range(1, policy.max_batch + 1), (*_MIXED_TOKENS, policy.step_tokens)
+    shapes = [Shape(count, count, True) for count in rows]
+    shapes += [Shape(size, count, False) for size in tokens for count in rows if count < size]
+    return sorted({shape.padded(policy) for shape in shapes}, reverse=True)
+
+
+class Inputs(NamedTuple):
+    """Views of a step's int64 words: arrays on the host, and tensors on the device."""
+
+    ids: Any
+    positions: Any
+    slots: Any
+    offsets: Any  # Where each row's tokens start, and where the last row's end.
+    kv_lens: Any
+    last_tokens: Any
+    sources: Any  # Of a row that is fed: the row of the step before that drew its token.
+    request_slots: Any  # Each row's line of the `seen` table.
+    seeds: Any
+    top_k: Any
+    temperature: Any
+    top_p: Any
+    penalty: Any
+
+    @classmethod
+    def of(cls, words: Any, shape: Shape, float32: Any) -> "Inputs":
+        split, rows = _TOKEN_FIELDS * shape.tokens, shape.rows
+        by_token = words[:split].reshape(_TOKEN_FIELDS, -1)
+        by_row = words[split : shape.words].reshape(-1, rows + 1)
+        integers, floats = by_row[:_INTEGER_FIELDS], by_row[_INTEGER_FIELDS:].view(float32)
+        return cls._make([*by_token, integers[0], *integers[1:, :rows], *floats[:, :rows]])
+
+
+class Step(NamedTuple):
+    shape: Shape
+    words: np.ndarray
+    page_table: np.ndarray  # Of the real rows, and only as wide as the longest.
+    fed: int  # So many first rows take their token from the step before, on the device.
+    seen: dict[int, list[int]]  # For slots that start anew: the tokens to penalise.
+    penalises: bool
+    logprobs: dict[int, int]  # For rows that report them: of how many best tokens.
+
+
+class Row(NamedTuple):
+    slot: int
+    tokens: int
+    end: int  # The request's length after these tokens.
+    draws: bool  # False for all but the last chunk of a prompt.
+
+
+class RequestSlots:
+    """The pages and settings of the running requests, as tables.
+
+    One more slot than a batch has is `spare`. Rows that draw nothing take its settings.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits, self.spare = limits, limits.policy.max_batch
+        self.pages = np.zeros((self.spare + 1, pages_for(limits.context)), np.int64)
+        self._integers = np.zeros((3, self.spare + 1), np.int64)
+        self._floats = np.zeros((3, self.spare + 1), np.float32)
+        self._logprobs: dict[int, int] = {}
+        self._seen: dict[int, list[int]] = {}
+        self.assign(self.spare, SamplingParams(temperature=0), 0, [])
+
+    def assign(self, slot: int, params: SamplingParams, seed: int, penalised: list[int]) -> None:
+        """`penalised` is all that has been seen so far. The runner adds what it draws."""
+        params = params.with_defaults(NEUTRAL)
+        penalises, top_k = params.repetition_penalty != 1, int(params.top_k or 0)
+        line = slot if penalises else self.spare
+        self._integers[:, slot] = (line, int(seed) % 2**63, min(top_k, self._limits.vocabulary))
+        self._floats[:, slot] = (params.temperature, params.top_p, params.repetition_penalty)
+        self._logprobs.pop(slot, None)
+        if params.logprobs is not None:
+            self._logprobs[slot] = min(params.logprobs, self._limits.vocabulary)
+        if penalises:
+            self._seen[slot] = list(penalised)
+
+    def pack(self, rows: list[Row], ids: list[int], sources: list[int]) -> Step:
+        """The first rows have a source each, and no ids. `ids` holds the tokens of the others."""
+        count, fed, policy = len(rows), len(sources), self._limits.policy
+        request_slots, counts, ends, draws = np.array([*zip(*rows, strict=True)])
+        total = fed + len(ids)
+        shape = Shape(total, count, decodes=total == count)
+        shape = shape.padded(policy) if policy.pads else shape
+        drawing = np.where(draws, request_slots, self.spare)
+        words, inputs = self._start(shape, drawing)
+
+        at: slice | np.ndarray = slice(count)
+        owners, positions = request_slots, ends - 1
+        if not shape.decodes:
+            sums = counts.cumsum()
+            bounds = sums + (np.arange(count) >= counts.argmax()) * (shape.tokens - total)
+            inputs.offsets[1 : count + 1], inputs.last_tokens[:count] = bounds, bounds - 1
+            from_end = np.arange(total) - sums.repeat(counts)
+            at, positions = bounds.repeat(counts) + from_end, ends.repeat(counts) + from_end
+            owners = request_slots.repeat(counts)
+        page, within = np.divmod(positions, PAGE_SIZE)
+        inputs.ids[at], inputs.positions[at] = [0] * fed + ids, positions
+        inputs.slots[at] = self.pages[owners, page] * PAGE_SIZE + within
+        inputs.kv_lens[:count], inputs.sources[:fed] = ends, sources
+
+        listed = enumerate(drawing.tolist()) if self._logprobs else ()
+        logprobs = {row: self._logprobs[slot] for row, slot in listed if slot in self._logprobs}
+        seen, self._seen = self._seen, {}
+        table = self.pages[request_slots, : pages_for(max(ends.tolist()))]
+        penalises = min(inputs.request_slots.tolist()) < self.spare
+        return Step(shape, words, table, fed, seen, penalises, logprobs)
+
+    def alone(self, slot: int, tokens: list[int], start: int = 0) -> Iterator[Step]:
+        """The steps that run `tokens` from `start` on, with no other row."""
+        for at in range(start, len(tokens), size := self._limits.policy.step_tokens):
+            ids = tokens[at : at + size]
+            yield self.pack([Row(slot, len(ids), at + len(ids), at + size >= len(tokens))], ids, [])
+
+    def padding(self, shape: Shape) -> Step:
+        """A step that changes nothing."""
+        words, _ = self._start(shape, np.array([], np.int64))
+        return Step(shape, words, self.pages[[self.spare], :1], 0, {}, False, {})
+
+    def _start(self, shape: Shape, drawing: np.ndarray) -> tuple[np.ndarray, Inputs]:
+        """Words in which all is padding, but for the first rows' settings."""
+        words = np.zeros(shape.words, np.int64)
+        inputs, request_slots = Inputs.of(words, shape, np.float32), np.full(shape.rows, self.spare)
+        request_slots[: len(drawing)] = drawing
+        inputs.slots[:], inputs.offsets[1:] = -1, shape.tokens
+        inputs.request_slots[:], inputs.seeds[:], inputs.top_k[:] = self._integers.take(request_slots, 1)
+        inputs.temperature[:], inputs.top_p[:], inputs.penalty[:] = self._floats.take(request_slots, 1)
+        return words, inputs

@@ -1,0 +1,85 @@
+"""Times whole `generate` calls, on real or random weights, and says how near they come to what memory allows."""
+
+import dataclasses
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warploom.engine.limits import token_bytes
+from warploom.engine.llm import LLM
+from warploom.engine.params import NEUTRAL, SamplingParams
+from warploom.layers.parameter import StoredTensor
+from warploom.models.checkpoints.checkpoint import Checkpoint
+from warploom.models.checkpoints.config_json import decoder_config
+from warploom.models.loading import declare
+from warploom.ops.gemm import linear
+from warploom.runtime.device import free_memory
+
+_PROBE_BYTES = {"cpu": 2**29, "cuda": 2**32}  # Far beyond any cache.
+_PROBE_WIDTH = 4096
+
+
+def median_seconds(run: Callable[[], object], rounds: int) -> float:
+    """`run` must wait for the device. A first call, which compiles and captures, is left out."""
+    times = []
+    for _ in range(1 + rounds):
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def generate_seconds(llm: LLM, batch: int, prompt: int, output: int, rounds: int) -> float:
+    """Of one call on random prompts, with top-p sampling. The prefix cache should be off."""
+    vocabulary = llm.core.runner.limits.vocabulary
+    prompts = np.random.default_rng(0).integers(vocabulary, size=(batch, prompt)).tolist()
+    params = SamplingParams(max_tokens=output, temperature=0.7, top_p=0.9, ignore_eos=True)
+    params = params.with_defaults(NEUTRAL)  # Not the checkpoint's.
+    return median_seconds(lambda: llm.generate(prompts, params), rounds)
+
+
+def decode_bytes(llm: LLM, batch: int, length: float) -> float:
+    """What a decode step must read: weights, and the keys and values of requests of this length.
+
+    Of experts, those count that tokens routed at random would reach.
+    """
+    decoder, limits = llm.core.runner.decoder, llm.core.runner.limits
+    weights = sum(t.nbytes * (1 - (1 - each.reach) ** batch) for each in decoder.parameters for t in each.tensors)
+    keys = sum(min(length, spec.window or length) * token_bytes(spec, limits.kv_dtype) for spec in decoder.caches)
+    return weights + batch * keys
+
+
+def read_bandwidth(device: torch.device, dtype: torch.dtype) -> float:
+    """Bytes a second, by the faster of torch's sum and our GEMV."""
+    size = min(_PROBE_BYTES[device.type], free_memory(device) // 2)
+    rows = max(size // (_PROBE_WIDTH * dtype.itemsize), 1)
+    matrix = torch.ones((rows, _PROBE_WIDTH), dtype=dtype, device=device)
+    reads = (
+        lambda: linear(matrix[:1], matrix)[0, 0].item(),
+        lambda: matrix.view(torch.float32).sum().item(),
+    )
+    return matrix.nbytes / min(median_seconds(read, rounds=9) for read in reads)
+
+
+def random_checkpoint(settings: dict[str, Any], device: torch.device, source: str) -> Checkpoint:
+    """A model's shape with no download. `settings` is a config.json. Each bfloat16 tensor is made as it is read."""
+    empty = Checkpoint(source, *decoder_config(settings), {}, frozenset(), tokenizer=source)
+    shapes = {name: part.whole for each in declare(empty)[0].parameters for name, part in each.parts.items()}.items()
+    tensors = {
+        name: StoredTensor(shape, torch.bfloat16, functools.partial(_make, name, shape, device, at))
+        for at, (name, shape) in enumerate(shapes)
+    }
+    return dataclasses.replace(empty, tensors=tensors)
+
+
+def _make(name: str, shape: tuple[int, ...], device: torch.device, seed: int) -> Tensor:
+    """Scaled so that activations stay near 1, however deep the model is."""
+    tensor = torch.empty(shape, dtype=torch.bfloat16, device=device)
+    generator = torch.Generator(device).manual_seed(seed)
+    return tensor.normal_(float("norm" in name), shape[-1] ** -0.5, generator=generator)

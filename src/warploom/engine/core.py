@@ -1,0 +1,127 @@
+"""The engine core: keeps a scheduler and a runner going, in whichever thread is waiting for tokens."""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Iterator
+from queue import Empty
+
+from torch import Tensor
+
+from warploom.engine.batch import padded_shapes
+from warploom.engine.model_runner import ModelRunner
+from warploom.engine.request import Inbox, Request
+from warploom.engine.sampler import SamplerOutput
+from warploom.engine.scheduler import Scheduler, Totals
+from warploom.ops.sample import NO_TOKEN
+
+_PATIENCE = 0.05  # Seconds. An interrupt may have kept the last thread from waking the others.
+
+
+class EngineCore:
+    """Any thread may call any method.
+
+    An error or an interrupt goes to the thread that ran the step, and may leave the scheduler in
+    any state. So the next step starts over with a new one, from the requests' tokens alone.
+    """
+
+    def __init__(self, runner: ModelRunner, prefix_cache: bool) -> None:
+        self.runner, self.totals, self._prefix_cache = runner, Totals(), prefix_cache
+        self.scheduler = Scheduler(runner.limits, prefix_cache, self.totals)
+        self._arrivals, self._departures = deque[Request](), deque[Request]()
+        self._unread: tuple[SamplerOutput, list[Request | None]] | None = None
+        self._lock, self._is_sound = threading.Lock(), True
+        self._sleepers = set[Inbox]()
+
+    def submit(self, request: Request, inbox: Inbox) -> None:
+        request.inbox, request.on_cancel = inbox, self._departures.append
+        self._arrivals.append(request)
+
+    def wait(self, inbox: Inbox) -> Request:
+        """The next request in the inbox. Runs steps until there is one, unless another thread does.
+
+        One of the inbox's requests must be unfinished.
+        """
+        while True:
+            if inbox.empty() and not self._lock.locked():
+                self.step()
+            elif (request := self._next_in(inbox)) is not None:
+                return request
+
+    def step(self) -> bool:
+        """Launches a step and hands out tokens: on a GPU, the step before's. False if idle."""
+        with self._lock:
+            self._begin()
+            plan = self.scheduler.plan()
+            launched = plan and (self.runner.launch(plan[0]), plan[1])
+            was_busy = self._hand_out()
+            self._unread = launched
+            if not self.runner.limits.policy.overlaps:
+                self._hand_out()
+            self._is_sound = True
+        for inbox in self._sleepers.copy():
+            inbox.put(None)
+        return was_busy or plan is not None
+
+    def logits(self, tokens: list[int]) -> Tensor:
+        with self._paused():
+            return self.runner.score(self.scheduler.plan_alone(tokens), len(tokens))
+
+    def capture_graphs(self) -> None:
+        """Does now, for every shape of a padded step, what its first use would."""
+        policy = self.runner.limits.policy
+        with self._paused():
+            for shape in padded_shapes(policy) if policy.pads else ():
+                self.runner.launch(self.scheduler.request_slots.padding(shape)).read()
+
+    def fail_step(self, error: Exception) -> None:
+        """After `step` raised: ends the requests that were in it, or else all."""
+        with self._lock:
+            running = [job.request for job in self.scheduler.running]
+            for request in running or self.scheduler.requests:
+                request.fail(error)
+
+    def _next_in(self, inbox: Inbox) -> Request | None:
+        try:
+            self._sleepers.add(inbox)
+            return inbox.get(self._lock.locked(), _PATIENCE)
+        except Empty:
+            return None
+        finally:
+            self._sleepers.discard(inbox)
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        with self._lock:
+            self._begin()
+            self._hand_out()
+            yield
+            self._is_sound = True
+
+    def _begin(self) -> None:
+        was_sound, self._is_sound = self._is_sound, False
+        while self._arrivals:
+            self.scheduler.add(self._arrivals[0])
+            self._arrivals.popleft()
+        if not was_sound:
+            fresh = Scheduler(self.runner.limits, self._prefix_cache, self.totals)
+            for request in self.scheduler.requests:
+                request.inbox.put(request)  # It may have news that it did not get to tell.
+                fresh.add(request)
+            self.scheduler, self._unread = fresh, None
+        while self._departures:
+            self.scheduler.dequeue(self._departures.popleft())
+
+    def _hand_out(self) -> bool:
+        if self._unread is None:
+            return False
+        (draws, requests), self._unread = self._unread, None
+        tokens, logprobs = draws.read()
+        for row, request in enumerate(requests):
+            if request is None or request.done:  # It ended while this step was on its way.
+                continue
+            if tokens[row] == NO_TOKEN:
+                request.fail(self.runner.nan_error())
+            else:
+                request.accept(tokens[row], logprobs.get(row))
+        return True

@@ -1,0 +1,130 @@
+"""Runs steps on the device. It knows nothing of requests, and only `SamplerOutput.read` waits."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warploom.engine.batch import Inputs, Shape, Step
+from warploom.engine.cache import allocate_caches
+from warploom.engine.input_buffers import InputBuffers, send
+from warploom.engine.limits import Limits, pages_for
+from warploom.engine.sampler import Sampler, SamplerOutput
+from warploom.layers.attention import Batch
+from warploom.models.decoder import Decoder
+from warploom.ops.rowwise import embed
+from warploom.runtime import backends
+from warploom.runtime.backends import forced_backend
+from warploom.runtime.checks import checks_values
+from warploom.runtime.device import needs_memory
+from warploom.runtime.errors import CheckpointError
+from warploom.runtime.graph import Graph
+
+
+class ModelRunner:
+    """For one thread at a time. On a GPU, all work goes to the stream on which it was made."""
+
+    @torch.inference_mode()
+    def __init__(self, decoder: Decoder, limits: Limits) -> None:
+        self.decoder, self.limits = decoder, limits
+        self.caches, self._cos_sin = allocate_caches(decoder, limits)
+        device, rows, vocabulary = decoder.device, limits.policy.max_batch, limits.vocabulary
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        what = f"batches of {rows:,} requests (max_batch)"
+        with needs_memory(what, device, 5 * rows * vocabulary):
+            zeros = functools.partial(torch.zeros, dtype=torch.int64, device=device)
+            self._words = zeros(Shape(limits.policy.step_tokens, rows, False).words)
+            self._page_table = zeros((rows, pages_for(limits.context)))
+            self._sampler = Sampler(rows, vocabulary, device)
+        self._buffers = _input_buffers_for(device)(self._words, self._sampler.logits, self._sampler.seen)
+        self._drawn = zeros(1)  # By the latest step. Any replay may overwrite it.
+        self._sent_table: np.ndarray | None = None
+        self._inputs = functools.lru_cache(256)(
+            functools.partial(Inputs.of, self._words, float32=torch.float32)
+        )
+        self._graphs: dict[Shape, Graph[Tensor]] = {}
+
+    def launch(self, step: Step) -> SamplerOutput:
+        with self._working("the model's activations (max_batch)"):
+            inputs = self._load(step)
+            self._drawn = drawn = self._run(step.shape, inputs)
+            tokens = self._buffers.take_tokens(step, inputs, drawn)
+            logprobs = self._sampler.logprobs(step.logprobs, drawn) if step.logprobs else []
+            return SamplerOutput(tokens, step.logprobs, logprobs, self._buffers.close())
+
+    def score(self, steps: Iterator[Step], tokens: int) -> Tensor:
+        """The logits of every token of one row's steps: float32 `[tokens, vocabulary]`."""
+        shape, device = (tokens, self.limits.vocabulary), self.decoder.device
+        with self._working(f"the logits of {tokens:,} tokens", 4 * shape[0] * shape[1]):
+            with torch.inference_mode(False):  # The caller may want to change them in place.
+                logits = torch.empty(shape, dtype=torch.float32, device=device)
+            for step, out in zip(steps, logits.split(self.limits.policy.step_tokens), strict=True):
+                self.decoder.head(self._hidden(step.shape, self._load(step))[-len(out) :], out)
+                self._buffers.close()
+            if not all(map(math.isfinite, logits.aminmax())):  # It waits, so any stream may read.
+                raise self.nan_error()
+            return logits
+
+    def nan_error(self) -> CheckpointError:
+        return CheckpointError(
+            f"the model's output is NaN or infinite: its weights are damaged, or it overflows "
+            f"{self.decoder.dtype} and needs another dtype"
+        )
+
+    @contextlib.contextmanager
+    def _working(self, what: str, size: int = 0) -> Iterator[None]:
+        stream = torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
+        with torch.inference_mode(), stream, needs_memory(what, self.decoder.device, size):
+            yield
+
+    def _load(self, step: Step) -> Inputs:
+        inputs, table = self._inputs(step.shape), step.page_table
+        self._buffers.open(step, inputs, self._drawn)
+        if self._sent_table is None or not np.array_equal(table, self._sent_table):
+            self._sent_table = None
+            self._page_table[: table.shape[0], : table.shape[1]] = send(table, self._words.new_empty(table.shape))
+            self._sent_table = table
+        for slot, tokens in step.seen.items():
+            self._sampler.reset(slot, tokens)
+        return inputs
+
+    def _run(self, shape: Shape, inputs: Inputs) -> Tensor:
+        forward, device = functools.partial(self._forward, shape, inputs), self.decoder.device
+        pads = self.limits.policy.pads
+        if forced_backend() is not None or checks_values() or not (pads or shape.decodes):
+            return forward()
+        if shape in self._graphs:
+            return self._graphs[shape].replay()
+        if not pads:  # Shapes are many, and a recording holds on to all of its activations.
+            self._graphs.clear()
+        graph = Graph(forward, device, beside=next(iter(self._graphs.values()), None))
+        self._graphs[shape] = graph
+        return graph.replay() if device.type == "cuda" else graph.result
+
+    def _forward(self, shape: Shape, inputs: Inputs) -> Tensor:
+        """Only operators and views, so that the CPU can record it. `embed` serves to pick rows."""
+        seen = self._sampler.seen_by_row(inputs)
+        hidden = self._hidden(shape, inputs)
+        last = hidden if shape.decodes else embed(inputs.last_tokens, hidden)
+        self.decoder.head(last, self._sampler.logits[: shape.rows])
+        return self._sampler(inputs, seen)
+
+    def _hidden(self, shape: Shape, inputs: Inputs) -> Tensor:
+        table = self._page_table[: shape.rows]
+        batch = Batch(inputs.ids, inputs.positions, inputs.slots, table, inputs.kv_lens, self.caches, self._cos_sin)
+        if shape.rows > 1 and not shape.decodes:
+            batch = batch._replace(cu_seqlens_q=inputs.offsets, max_seqlen_q=shape.tokens)
+        return self.decoder(batch)
+
+
+def _input_buffers_for(device: torch.device) -> type[InputBuffers]:
+    """It outlives any `with backend(...)`, so a forced backend does not count."""
+    if device.type != "cuda" or backends.declines("portable", device, torch.float32):
+        return InputBuffers
+    from warploom.engine.mapped_buffers import MappedInputBuffers  # Imports Triton.
+
+    return MappedInputBuffers

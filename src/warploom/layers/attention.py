@@ -1,0 +1,85 @@
+"""Grouped-query attention (GQA) with RoPE, over a paged KV cache. Ranks split the heads."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from warploom.layers.linear import ColumnParallelLinear, RowParallelLinear
+from warploom.layers.norm import Normed, Projection, RMSNorm
+from warploom.layers.parameter import CacheSpec, Scope
+from warploom.layers.shard import Shard
+from warploom.ops.attention import paged_attention
+from warploom.ops.attention.fused_decode import fused_decode
+from warploom.ops.rope_store_kv import rope_store_kv
+
+
+class KVCache(NamedTuple):
+    """One layer's `[pages, page_size, kv_heads, head_dim]`. FP8 pages have a scale for each token and head."""
+
+    keys: Tensor
+    values: Tensor
+    k_scale: Tensor | None = None
+    v_scale: Tensor | None = None
+
+
+class Batch(NamedTuple):
+    """The new tokens of one step, the caches, and where the tokens' requests lie in them."""
+
+    ids: Tensor
+    positions: Tensor
+    slots: Tensor
+    page_table: Tensor
+    kv_lens: Tensor
+    caches: list[KVCache]
+    cos_sin: Tensor
+    cu_seqlens_q: Tensor | None = None  # Without it, all requests have equally many new tokens.
+    max_seqlen_q: int | None = None
+
+
+class Heads(NamedTuple):
+    queries: int
+    kv: int
+    dim: int
+
+    def of_rank(self, shard: Shard) -> tuple[range, range]:
+        """Its query heads and KV heads. With more ranks than KV heads, each of those is on several."""
+        queries = shard.span(self.queries, "query heads")
+        if self.kv % shard.ranks == 0:
+            return queries, shard.span(self.kv, "KV heads")
+        if shard.ranks % self.kv:
+            raise shard.refusal(f"they neither divide the {self.kv} KV heads nor are a multiple of them")
+        copied = shard.rank * self.kv // shard.ranks
+        return queries, range(copied, copied + 1)
+
+
+class Attention:
+    """With `qk_norm_eps`, each head of q and k passes an RMSNorm before RoPE."""
+
+    def __init__(
+        self, at: Scope, width: int, heads: Heads, *, window: int | None = None, scale: float | None = None, qkv_bias: bool = False,
+        o_bias: bool = False, qk_norm_eps: float | None = None, names: tuple[str, ...] = ("q_proj", "k_proj", "v_proj", "o_proj"),
+    ) -> None:
+        own_q, own_kv = heads.of_rank(at.shard)
+        self.heads, self.window, self.scale = Heads(len(own_q), len(own_kv), heads.dim), window, scale
+        self.qk_norms = [RMSNorm(at / name, heads.dim, qk_norm_eps) for name in ("q_norm", "k_norm") if qk_norm_eps]
+        q, kv = ((count * heads.dim, [range(own.start * heads.dim, own.stop * heads.dim)]) for count, own in ((heads.queries, own_q), (heads.kv, own_kv)))
+        self.qkv = ColumnParallelLinear(at, {names[0]: q, names[1]: kv, names[2]: kv}, width, qkv_bias)
+        self.o = RowParallelLinear(at / names[3], width, q[0], q[1][0], o_bias)
+        self.cache = at.cache(CacheSpec(len(own_kv), heads.dim, window))
+
+    def __call__(self, x: Normed, batch: Batch) -> Projection:
+        qkv = self.qkv(x)
+        qkv = qkv.view(len(qkv), -1, self.heads.dim)
+        keys, values, k_scale, v_scale = batch.caches[self.cache]
+        q_norm, k_norm = [norm.weight.value for norm in self.qk_norms] or (None, None)
+        eps = self.qk_norms[0].eps if self.qk_norms else 0.0
+        if x.residual.fuses and k_scale is None:
+            out = fused_decode(qkv, batch.cos_sin, keys, values, batch.page_table, batch.kv_lens, q_norm=q_norm, k_norm=k_norm, eps=eps, scale=self.scale, window=self.window)
+        else:
+            q, k, v = qkv.split([self.heads.queries, self.heads.kv, self.heads.kv], dim=1)
+            q = rope_store_kv(q, k, v, batch.cos_sin, batch.positions, keys, values, batch.slots, q_norm=q_norm, k_norm=k_norm, eps=eps, k_scale=k_scale, v_scale=v_scale)
+            out = paged_attention(
+                q, keys, values, batch.page_table, batch.kv_lens, cu_seqlens_q=batch.cu_seqlens_q, max_seqlen_q=batch.max_seqlen_q,
+                scale=self.scale, window=self.window, k_scale=k_scale, v_scale=v_scale,
+            )
+        return self.o(out.flatten(1))

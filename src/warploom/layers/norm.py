@@ -1,0 +1,79 @@
+"""The residual stream, and the RMSNorm through which blocks read it.
+
+A block reads as `x += block(norm(x))`, but neither the norm nor the sum runs where it is written. For one token on a
+GPU, where launches are what costs time, both ride in the GEMV beside them. Otherwise a block's result waits, and the next
+norm adds it: over all ranks, if there are several.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from warploom.layers.parameter import Parameter, Part, Scope
+from warploom.layers.shard import Shard
+from warploom.ops.all_reduce_rms_norm import all_reduce_rms_norm
+from warploom.ops.gemm import fused_gemv, linear
+from warploom.ops.rowwise import rms_norm
+
+
+def fuses(x: Tensor) -> bool:
+    return x.is_cuda and x.shape[0] == 1
+
+
+class Projection(NamedTuple):
+    """A block's last GEMM, which has yet to run."""
+
+    x: Tensor
+    weight: Parameter
+    bias: Tensor | None
+
+    def compute(self) -> Tensor:
+        return linear(self.x, self.weight.value, self.bias, w_scale=self.weight.scale)
+
+
+class Residual:
+    """The stream of one step. Every rank has all of it."""
+
+    def __init__(self, stream: Tensor, shard: Shard) -> None:
+        self.stream, self.shard, self.fuses = stream, shard, fuses(stream)
+        self.waiting: Tensor | None = None
+
+    def __iadd__(self, result: Tensor | Projection) -> "Residual":
+        """A norm must have read the stream since the last result was added."""
+        if isinstance(result, Tensor):
+            self.waiting = result
+        elif self.fuses and self.shard.group is None:
+            fused_gemv(result.x, result.weight.value, result.bias, w_scale=result.weight.scale, accumulate=True, out=self.stream)
+        else:
+            self.waiting = result.compute()
+        return self
+
+
+class Normed(NamedTuple):
+    """The stream's norm, which has yet to run."""
+
+    residual: Residual
+    weight: Tensor
+    eps: float
+
+    def compute(self) -> Tensor:
+        (x, weight, eps), shard = self, self.residual.shard
+        waiting, x.waiting = x.waiting, None
+        if waiting is None:
+            return rms_norm(x.stream, weight, eps)
+        if shard.group is None:
+            return rms_norm(waiting, weight, eps, residual=x.stream)
+        return all_reduce_rms_norm(waiting, weight, eps, residual=x.stream, group=shard.group, peers=shard.peers)
+
+
+class RMSNorm:
+    """Whole on every rank. Loading multiplies `gain` into its weight, which is then float32."""
+
+    def __init__(self, at: Scope, width: int, eps: float, gain: float = 1.0) -> None:
+        self.weight, self.eps = at.parameter({at.name(): Part((width,))}), eps
+        if gain != 1:
+            self.weight.dtype, self.weight.gain = torch.float32, gain
+
+    def __call__(self, x: Residual) -> Normed:
+        return Normed(x, self.weight.value, self.eps)

@@ -1,0 +1,217 @@
+"""The combine step of split-KV: a row is the mean of its splits' partial results, weighted by their softmax sums.
+
+After `sm90_decode`, a split has two slots: one for a work item that began in an earlier split, one for the item that it
+begins. The program of each slot that was used takes 1/n of its item's result, over all n partials. So every program
+has the same work, however uneven the lengths are. After the Triton kernels, all rows have the same splits.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from warploom.ops.attention.select import MAX_SPLITS
+from warploom.ops.attention.sm90_common import Batch, at, lse_at
+from warploom.primitives.gpu.arithmetic import LOG2_E, load_wide, store_narrow
+from warploom.primitives.gpu.layouts import View
+from warploom.primitives.gpu.pdl import pdl_sync
+from warploom.primitives.gpu.softmax import LOWEST, inverse
+from warploom.runtime.gpu_kernel import gpu_kernel
+
+RECORD = gl.constexpr(8)
+_LOG_MAX_SPLITS = gl.constexpr(8)
+MAX_SM90_SPLITS = 2**_LOG_MAX_SPLITS.value
+_WARPS = gl.constexpr(2)
+_TILE = gl.constexpr(2048)  # Values that a program loads at once.
+
+
+class Partials(NamedTuple):
+    """Scratch, by KV head and slot."""
+
+    results: Any  # [rows, head dim] a slot.
+    lses: Any  # Base-2 LSEs. The row is the first axis, so that those to be combined lie together.
+    records: Any  # The item's count of splits (0 in an unused slot), first split, and `Place`.
+
+
+class Place(NamedTuple):
+    """Where a block of rows belongs in the output."""
+
+    item: Any
+    first_token: Any  # The request's.
+    top_row: Any
+    end_row: Any  # The request's.
+
+
+def allocate_slots(q: Tensor, kv_heads: int, splits: int, rows: int) -> Partials:
+    return Partials(
+        q.new_empty((kv_heads, 2, splits, rows, q.shape[3]), dtype=torch.float32),
+        q.new_empty(rows * kv_heads * 2 * splits, dtype=torch.float32),
+        q.new_empty((kv_heads, 2, splits, RECORD.value), dtype=torch.int32),
+    )
+
+
+def launch_sm90(partials: Partials, out: View, lse: Tensor | None, batch: Batch) -> None:
+    kv_heads, _, splits, rows, width = partials.results.shape
+    _sm90_combine(
+        (kv_heads, splits, 2), partials, out, lse, batch, rows, width, num_warps=_WARPS.value
+    )
+
+
+@gluon.jit
+def _slot(split: gl.tensor, begins: gl.tensor) -> gl.tensor:
+    return (2 * gl.program_id(0) + begins) * gl.num_programs(1) + split
+
+
+@gluon.jit
+def _log_at(partials: Partials, slot: gl.tensor, row: gl.tensor) -> gl.tensor:
+    return partials.lses + row * (2 * gl.num_programs(0) * gl.num_programs(1)) + slot
+
+
+@gluon.jit
+def clear_slots(partials: Partials) -> None:
+    """Marks both slots of this program of `sm90_decode` as unused."""
+    for begins in gl.static_range(2):
+        gl.store(partials.records + _slot(gl.program_id(1), begins) * RECORD, 0)
+
+
+@gluon.jit
+def store_partial(
+    partials: Partials, place: Place, first_split: gl.tensor, count: gl.tensor, results: gl.tensor,
+    lses: gl.tensor,
+) -> None:  # fmt: skip
+    ROWS: gl.constexpr = results.shape[0]
+    WIDTH: gl.constexpr = results.shape[1]
+    split = gl.program_id(1)
+    slot = _slot(split, (split == first_split).to(gl.int32))
+    record = (count, first_split, place.item, place.first_token, place.top_row, place.end_row)
+    for field in gl.static_range(len(record)):
+        gl.store(partials.records + slot * RECORD + field, record[field])
+
+    values = partials.results + slot * (ROWS * WIDTH)
+    row = gl.arange(0, ROWS, lses.type.layout)
+    feature = gl.arange(0, WIDTH, gl.SliceLayout(0, results.type.layout))
+    is_row = place.top_row + row < place.end_row
+    gl.store(values + row[:, None] * WIDTH + feature[None, :], results, is_row[:, None])
+    gl.store(_log_at(partials, slot, row), lses, is_row)
+
+
+@gluon.jit
+def store_rows(
+    out: View, lse: gl.tensor | None, batch: Batch, place: Place, results: gl.tensor,
+    lses: gl.tensor,
+) -> None:  # fmt: skip
+    """Stores a block whose item needs no combining."""
+    row = place.top_row + gl.arange(0, results.shape[0], lses.type.layout)
+    feature = gl.arange(0, results.shape[1], gl.SliceLayout(0, results.type.layout))
+    token, head = token_and_head(batch, place, row)
+    pointers = at(out, place.item, token, head)[:, None] + feature[None, :]
+    gl.store(pointers, results.to(pointers.dtype.element_ty), (row < place.end_row)[:, None])
+    if lse is not None:
+        gl.store(lse_at(lse, batch, place.item, token, head), lses / LOG2_E, row < place.end_row)
+
+
+@gluon.jit
+def token_and_head(batch: Batch, place: Place, row: gl.tensor) -> gl.tuple:
+    token = (row.to(gl.uint32) // batch.group.to(gl.uint32)).to(gl.int32)
+    return place.first_token + token, (gl.program_id(0) - token) * batch.group + row
+
+
+@gpu_kernel("lse", "batch", language=gluon)
+def _sm90_combine(
+    partials: Partials, out: View, lse: gl.tensor | None, batch: Batch, ROWS: gl.constexpr,
+    WIDTH: gl.constexpr,
+) -> None:  # fmt: skip
+    pdl_sync()
+    record = partials.records + _slot(gl.program_id(1), gl.program_id(2)) * RECORD
+    count, first_split = gl.load(record), gl.load(record + 1)
+    place = Place(
+        gl.load(record + 2), gl.load(record + 3), gl.load(record + 4), gl.load(record + 5)
+    )
+    for log in gl.static_range(_LOG_MAX_SPLITS):  # The more splits, the narrower the tile.
+        if (count > 1 << log) & (count <= 2 << log):
+            _combine_part(partials, out, lse, batch, place, first_split, count, 2 << log, ROWS, WIDTH)
+
+
+@gluon.jit
+def _combine_part(
+    partials: Partials, out: View, lse: gl.tensor | None, batch: Batch, place: Place,
+    first_split: gl.tensor, count: gl.tensor, SPLITS: gl.constexpr, ROWS: gl.constexpr,
+    WIDTH: gl.constexpr,
+) -> None:  # fmt: skip
+    """Takes every `count`-th run of the item's elements, as [splits, quads, 4 features]."""
+    QUADS: gl.constexpr = max(2, min(_TILE // SPLITS // 4, ROWS * WIDTH // 8))
+    LANES: gl.constexpr = min(32, max(2, QUADS // _WARPS))
+    WARPS: gl.constexpr = min(_WARPS, QUADS // LANES)
+    layout: gl.constexpr = gl.BlockedLayout(
+        [1, 1, 4], [32 // LANES, LANES, 1], [_WARPS // WARPS, WARPS, 1], [2, 1, 0]
+    )
+    split = gl.arange(0, SPLITS, gl.SliceLayout(1, gl.SliceLayout(2, layout)))[:, None]
+    quad = gl.arange(0, QUADS, gl.SliceLayout(0, gl.SliceLayout(2, layout)))[None, :]
+    four = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, layout)))[None, :][:, None, :]
+    slot = _slot(first_split + split, (split == 0).to(gl.int32))
+    values = partials.results + slot * (ROWS * WIDTH)
+    quads = gl.minimum(ROWS, place.end_row - place.top_row) * (WIDTH // 4)
+
+    for start in range((gl.program_id(1) - first_split) * QUADS, quads, count * QUADS):
+        inside = start + quad < quads
+        row, feature = (start + quad) // (WIDTH // 4), (start + quad) % (WIDTH // 4) * 4
+        real = inside & (split < count)
+        lses = gl.load(_log_at(partials, slot, row), real, other=-float("inf"))
+        sources = (values + (start + quad) * 4)[:, :, None] + four
+        results = gl.load(sources, real[:, :, None], other=0.0, cache_modifier=".cg")
+        max_lse = gl.maximum(gl.max(lses, 0), LOWEST)[None, :]
+        weights = gl.exp2(lses - max_lse)
+        row_sum = gl.sum(weights, 0)[None, :]
+        combined = gl.sum(results * weights[:, :, None], 0)[None, :, :] * inverse(row_sum)[:, :, None]
+
+        token, head = token_and_head(batch, place, place.top_row + row)
+        pointers = (at(out, place.item, token, head) + feature)[:, :, None] + four
+        gl.store(pointers, combined.to(pointers.dtype.element_ty), inside[:, :, None])
+        if lse is not None:
+            log = (max_lse + gl.log2(row_sum)) / LOG2_E
+            gl.store(lse_at(lse, batch, place.item, token, head), log, inside & (feature == 0))
+
+
+# After the Triton kernels.
+
+_FEATURES = 16  # Features of a combining program. It is one warp, which needs no barriers.
+
+
+def launch(results: Tensor, lses: Tensor | None, out: Tensor, lse: Tensor | None) -> None:
+    """The first two are from `allocate_partials`."""
+    _, q_length, q_heads, value_dim = out.shape
+    _triton_combine(
+        (out.numel() // value_dim, triton.cdiv(value_dim, _FEATURES)), results, lses, len(results),
+        out, out.stride(), lse, q_length, Q_HEADS=q_heads, VALUE_DIM=value_dim,
+        BLOCK_SPLITS=MAX_SPLITS, BLOCK_DV=_FEATURES, num_warps=1,
+    )  # fmt: skip
+
+
+@gpu_kernel("splits", "q_length")
+def _triton_combine(
+    results: tl.tensor, lses: tl.tensor, splits: tl.tensor, out: tl.tensor, out_strides: tl.tuple,
+    lse: tl.tensor | None, q_length: tl.tensor, Q_HEADS: tl.constexpr, VALUE_DIM: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr, BLOCK_DV: tl.constexpr,
+) -> None:  # fmt: skip
+    row, split = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_SPLITS)[:, None]
+    feature = tl.program_id(1) * BLOCK_DV + tl.arange(0, BLOCK_DV)[None, :]
+    partial, token = split.to(tl.int64) * tl.num_programs(0) + row, row // Q_HEADS
+    out += token // q_length * out_strides[0] + token % q_length * out_strides[1]
+    out += row % Q_HEADS * out_strides[2]
+    pdl_sync()
+
+    log = tl.load(lses + partial, split < splits, other=-float("inf"))
+    partials = load_wide(
+        results + partial * VALUE_DIM + feature, (split < splits) & (feature < VALUE_DIM)
+    )
+    max_lse = tl.maximum(tl.max(log), LOWEST)
+    weights = tl.exp(log - max_lse)
+    row_sum = tl.sum(weights)
+    combined = tl.sum(partials * weights, 0, keep_dims=True) / tl.where(row_sum == 0, 1.0, row_sum)
+    store_narrow(out + feature, combined, feature < VALUE_DIM)
+    if lse is not None:
+        tl.store(lse + row, max_lse + tl.log(row_sum), tl.program_id(1) == 0)

@@ -1,0 +1,171 @@
+"""`fused_decode` in Triton. What it waits for is latency, not bandwidth.
+
+A program takes one KV head and one split of the earlier keys, and has its first tile of them in
+registers before the GEMV that makes the new token has finished. Split 0 is that token alone,
+and also stores it. The kernel needs little shared memory, which leaves the SM's L1 to the GEMVs
+around it.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from warploom.ops.attention import combine
+from warploom.ops.attention.call import allocate_partials
+from warploom.ops.attention.select import MAX_SPLITS
+from warploom.ops.attention.triton import add_weighted
+from warploom.primitives.gpu.arithmetic import LOG2_E, dot, load_wide, narrow, widen
+from warploom.primitives.gpu.pdl import fence_acquire, pdl_launch_dependents, pdl_wait
+from warploom.primitives.gpu.softmax import FLOAT16_LIFT, LOWEST, online_softmax
+from warploom.runtime.device import gpu
+from warploom.runtime.gpu_kernel import gpu_kernel
+
+# A compromise, on an H200 at Llama-3.1-8B's shape. One program an SM, not two, saves an int4 layer 3 us at 384 tokens of
+# context, and costs it 25 us at 32,768. A second tile of keys in shared memory saves 5 us there, but costs an FP8 layer,
+# whose GEMVs use L1, 7 us at 384. Starting the next kernel only after this one has its inputs gains nothing.
+_TILE_BYTES, _MOST_KEYS = 16384, 64
+_PROGRAMS_AN_SM = 2
+
+
+def fused_decode(
+    heads: Tensor, cos_sin: Tensor, k_cache: Tensor, v_cache: Tensor, page_table: Tensor,
+    kv_lens: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, eps: float, scale: float,
+    window: int, out: Tensor,
+) -> None:  # fmt: skip
+    _, page_size, kv_heads, head_dim = k_cache.shape
+    group, block_d = out.shape[1] // kv_heads, max(16, triton.next_power_of_2(head_dim))
+    keys = min(_TILE_BYTES // (block_d * heads.itemsize), _MOST_KEYS)
+    useful = triton.cdiv(min(page_table.shape[1] * page_size, window), keys)
+    wanted = _PROGRAMS_AN_SM * gpu(heads.device).multiprocessors // kv_heads
+    splits = 1 + max(1, min(wanted - 1, useful, MAX_SPLITS - 1))
+    results, lses = allocate_partials(out[None], splits)
+    _fused_decode(
+        (kv_heads, splits), heads, heads.stride(1), cos_sin, cos_sin.stride(0),
+        (k_cache, *k_cache.stride()[:3]), (v_cache, *v_cache.stride()[:3]), page_table, kv_lens,
+        q_norm, k_norm, eps, scale, window, results, lses, GROUP=group, HEAD_DIM=head_dim,
+        PAGE_SIZE=page_size, BLOCK_M=max(16, triton.next_power_of_2(group)), BLOCK_N=keys,
+        BLOCK_D=block_d, num_stages=2, num_warps=4 if block_d <= 64 else 8,
+    )  # fmt: skip
+    combine.launch(results, lses, out[None], None)
+
+
+@gpu_kernel("page_table", "kv_lens", "window", "lses")
+def _fused_decode(
+    heads: tl.tensor, head_stride: tl.tensor, cos_sin: tl.tensor, cos_sin_stride: tl.tensor,
+    k: tl.tuple, v: tl.tuple, page_table: tl.tensor, kv_lens: tl.tensor, q_norm: tl.tensor | None,
+    k_norm: tl.tensor | None, eps: float, scale: float, window: tl.tensor, results: tl.tensor,
+    lses: tl.tensor, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    kv_head, kv_heads, split = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
+    feature, row = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_M)[:, None]
+    pdl_launch_dependents()
+    # All but `heads` is read ahead of the wait. In a step, `embed` lets no later kernel start until
+    # all earlier steps and this step's inputs are complete. After it, only split 0 writes this
+    # cache, at a position that no other split reads. The fence drops older lines from this SM's L1.
+    fence_acquire()
+    head = kv_head * GROUP + tl.minimum(row, GROUP - 1)
+    q, partial = heads + head * head_stride, split * kv_heads * GROUP + head
+    results += partial * HEAD_DIM + feature
+    is_result = (row < GROUP) & (feature < HEAD_DIM)
+    length = tl.load(kv_lens).to(tl.int32)
+    position = tl.maximum(length - 1, 0)
+    angles = cos_sin + position.to(tl.int64) * cos_sin_stride
+    q_rope = _load_rope(angles, q_norm, feature, HEAD_DIM)
+
+    if split == 0:
+        k_rope = _load_rope(angles, k_norm, feature, HEAD_DIM)
+        page, slot = tl.load(page_table + position // PAGE_SIZE, length > 0), position % PAGE_SIZE
+        new = heads + (kv_heads * GROUP + kv_head) * head_stride
+        is_stored = feature < tl.where(length > 0, HEAD_DIM, 0)
+        pdl_wait()
+        value = tl.load(new + kv_heads * head_stride + feature, is_stored, other=0.0)
+        queries = _rotated(q, q_rope, q_norm, eps, feature, HEAD_DIM)
+        new_key = _rotated(new, k_rope, k_norm, eps, feature, HEAD_DIM)
+        tl.store(_rows_at(k, page, slot) + feature, new_key, is_stored)
+        tl.store(_rows_at(v, page, slot) + feature, value, is_stored)
+        score = tl.sum(widen(queries) * widen(new_key), 1, keep_dims=True) * scale
+        tl.store(results, widen(value), is_result)
+        tl.store(lses + partial, tl.where(length > 0, score, -float("inf")), row < GROUP)
+    else:
+        begin = tl.maximum(length - window, 0)
+        span = tl.cdiv(position - begin, (tl.num_programs(1) - 1) * BLOCK_N) * BLOCK_N
+        begin, end = begin + (split - 1) * span, tl.minimum(position, begin + split * span)
+        key = begin + tl.arange(0, BLOCK_N)
+        tile = _load_tile(k, v, page_table, key, end, feature, HEAD_DIM, PAGE_SIZE)
+        pdl_wait()
+        queries = _rotated(q, q_rope, q_norm, eps, feature, HEAD_DIM)
+        zeros = tl.zeros([BLOCK_M, 1], tl.float32)
+        state = (zeros + LOWEST, zeros, tl.zeros([BLOCK_M, BLOCK_D], tl.float32))
+        state = _add_tile(state, queries, tile, key < end, scale * LOG2_E)
+        if span > BLOCK_N:  # Or the loop's first loads would be prepared in any case.
+            for start in range(begin + BLOCK_N, end, BLOCK_N):
+                key = start + tl.arange(0, BLOCK_N)
+                later = _load_tile(k, v, page_table, key, end, feature, HEAD_DIM, PAGE_SIZE)
+                state = _add_tile(state, queries, later, key < end, scale * LOG2_E)
+        row_max, row_sum, acc = state
+        lift: tl.constexpr = FLOAT16_LIFT if queries.dtype == tl.float16 else 1.0
+        tl.store(results, acc * (1 / (tl.where(row_sum == 0, 1.0, row_sum) * lift)), is_result)
+        tl.store(lses + partial, (row_max + tl.log2(row_sum)) * (1 / LOG2_E), row < GROUP)
+
+
+@triton.jit
+def _rows_at(cache: tl.tuple, page: tl.tensor, slot: tl.tensor) -> tl.tensor:
+    head = tl.program_id(0).to(tl.int64)
+    return cache[0] + head * cache[3] + page.to(tl.int64) * cache[1] + slot.to(tl.int64) * cache[2]
+
+
+@triton.jit
+def _load_tile(
+    k: tl.tuple, v: tl.tuple, page_table: tl.tensor, key: tl.tensor, end: tl.tensor,
+    feature: tl.tensor, HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    page, slot = tl.load(page_table + key // PAGE_SIZE, key < end, other=0), key % PAGE_SIZE
+    inside = (key < end)[:, None] & (feature < HEAD_DIM)
+    keys = tl.load(_rows_at(k, page, slot)[:, None] + feature, inside, other=0.0)
+    return keys, tl.load(_rows_at(v, page, slot)[:, None] + feature, inside, other=0.0)
+
+
+@triton.jit
+def _partner(feature: tl.tensor, HEAD_DIM: tl.constexpr) -> tl.tensor:
+    return (feature + HEAD_DIM // 2) % HEAD_DIM
+
+
+@triton.jit
+def _load_rope(
+    angles: tl.tensor, norm: tl.tensor | None, feature: tl.tensor, HEAD_DIM: tl.constexpr
+) -> tl.tuple:
+    """What a feature and its partner in the other half count for, with the norm's weights."""
+    HALF: tl.constexpr = HEAD_DIM // 2
+    inside = feature < HEAD_DIM
+    own = load_wide(angles + feature % HALF, inside)
+    other = load_wide(angles + HALF + feature % HALF, inside) * tl.where(feature < HALF, -1.0, 1.0)
+    if norm is not None:
+        own *= load_wide(norm + feature, inside)
+        other *= load_wide(norm + _partner(feature, HEAD_DIM), inside)
+    return own, other
+
+
+@triton.jit
+def _rotated(
+    rows: tl.tensor, rope: tl.tuple, norm: tl.tensor | None, eps: float, feature: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    x = load_wide(rows + feature, feature < HEAD_DIM)
+    partners = load_wide(rows + _partner(feature, HEAD_DIM), feature < HEAD_DIM)
+    rotated = x * rope[0] + partners * rope[1]
+    if norm is not None:
+        rotated *= tl.rsqrt(tl.sum(x * x, 1) / HEAD_DIM + eps)[:, None]
+    return narrow(rotated, rows.dtype.element_ty)
+
+
+@triton.jit
+def _add_tile(
+    state: tl.tuple, queries: tl.tensor, tile: tl.tuple, is_key: tl.tensor, factor: tl.tensor
+) -> tl.tuple:
+    row_max, row_sum, acc = state
+    keys, values = tile
+    scores = dot(queries, tl.trans(keys), tl.zeros([queries.shape[0], keys.shape[0]], tl.float32))
+    scores = tl.where(is_key[None, :], scores * factor, -float("inf"))
+    weights, rescale, row_max, row_sum = online_softmax(scores, row_max, row_sum)
+    return row_max, row_sum, add_weighted(weights, values, acc * rescale, queries.dtype)

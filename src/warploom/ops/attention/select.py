@@ -1,0 +1,117 @@
+"""Which GPU kernel runs a `Call`, and with which config.
+
+All here is a pure function of shapes, strides, dtypes and the count of SMs, and imports no Triton. Every kernel is right
+for any request, so the choice is one of speed.
+"""
+
+from typing import NamedTuple
+
+from warploom.ops.attention.call import NO_WINDOW, Call, count_blocks, expected_rows, most_blocks
+from warploom.primitives.integers import cdiv, next_power_of_2
+
+HEAD_DIMS = (64, 128, 256)
+MAX_SPLITS = 32  # Of the Triton kernels.
+
+_DECODE_ROWS = (8, 16, 64)  # The heights of `sm90_decode`'s blocks.
+# An estimate: a third of the SMs, as `sm90_decode` has about a third of `sm90_prefill`'s arithmetic rate.
+_FEW_TILES, _MANY_KEYS = 48, 2048
+# By the most bytes of a head: keys, warps and stages for decode; rows, keys, warps and stages for prefill. All fit the
+# 99 KiB of shared memory of sm_86 and sm_89.
+_TRITON_TILES = {
+    128: ((64, 4, 3), (128, 64, 8, 3)),
+    256: ((64, 4, 2), (128, 64, 8, 2)),
+    512: ((32, 4, 2), (64, 32, 8, 2)),
+    1024: ((16, 4, 2), (32, 16, 8, 2)),
+}
+
+
+class Sm90Decode(NamedTuple):
+    rows: int
+    keys: int
+    stages: int
+    programs: int  # That one SM holds.
+
+
+class Sm90(NamedTuple):
+    """A batch that may hold both kinds of request gets both kernels, and each passes over the other's."""
+
+    decode: Sm90Decode | None
+    longest_decode: int  # Requests with more queries than this go to `sm90_prefill`.
+
+
+class Triton(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    splits: int = 1
+
+
+PREFILL = Sm90(None, 0)
+
+
+def select(call: Call, sms: int, sm90: bool) -> Sm90 | Triton:
+    """`sm90` asks for the Hopper kernels, for a call that they do not decline."""
+    if not sm90:
+        decode, prefill = _triton(call)
+        if expected_rows(call) > _DECODE_ROWS[-1]:
+            return prefill
+        wanted = 2 * sms // max(1, count_blocks(call, decode.rows) * call.k.shape[2])  # Split-KV fills the GPU.
+        return decode._replace(splits=max(1, min(wanted, cdiv(min(call.max_keys, call.window), decode.keys), MAX_SPLITS)))
+    if call.block_mask is not None:  # Only `sm90_prefill` reads one.
+        return PREFILL
+    tokens, q_heads = call.q.shape[0] * call.q.shape[1], call.q.shape[2]
+    longest = call.max_seqlen_q or tokens
+    for rows in _DECODE_ROWS:
+        if longest * call.group <= rows:
+            return with_decode(call, rows)
+    # `sm90_prefill` never splits keys, so a short chunk would leave most of the GPU idle.
+    if most_blocks(call) * q_heads <= _FEW_TILES and min(call.max_keys, call.window) >= max(_MANY_KEYS, 2 * tokens):
+        return with_decode(call, 64)
+    is_even = longest * call.batch == tokens
+    attends_to_itself = call.page_table is None and call.k.shape[1] == call.q.shape[1]
+    return PREFILL if is_even or attends_to_itself else with_decode(call, 16, max(1, 64 // call.group))
+
+
+def variants(call: Call, sm90: bool) -> list[Sm90 | Triton]:
+    """A config for each compiled kernel that such calls may need, whatever the lengths."""
+    if not sm90:
+        decode, prefill = _triton(call)
+        return [decode, decode._replace(splits=2), prefill]
+    return [*(with_decode(call, rows) for rows in _DECODE_ROWS if call.block_mask is None), PREFILL]
+
+
+def with_decode(call: Call, rows: int, longest: int = NO_WINDOW) -> Sm90:
+    """Two programs an SM, with two stages of 32 KiB each, were the fastest on an H200.
+
+    One program is up to 25% slower, and three or four are 5 to 20% slower.
+    """
+    key_bytes = call.k.shape[3] * call.k.itemsize
+    return Sm90(Sm90Decode(rows, 128 if key_bytes <= 128 else 64, 2, 2 if key_bytes <= 256 else 1), longest)
+
+
+def _triton(call: Call) -> tuple[Triton, Triton]:
+    head_bytes = next_power_of_2(max(call.q.shape[3], call.v.shape[3])) * call.out.itemsize
+    decode, prefill = _TRITON_TILES[max(head_bytes, 128)]
+    return Triton(16, *decode), Triton(*prefill)
+
+
+def sm90_declines(call: Call) -> str | None:
+    """Why the Hopper backend does not take a call, or None."""
+    if call.q.itemsize > 2:
+        return f"it needs bfloat16, float16 or FP8, not {call.q.dtype}"
+    if call.q.shape[3] not in HEAD_DIMS or call.v.shape[3] != call.q.shape[3]:
+        return f"it needs one head dim out of {HEAD_DIMS} for q, k and v"
+    if call.page_table is not None and call.k.shape[1] % 16:
+        return f"it needs pages of a multiple of 16 tokens, not {call.k.shape[1]}"
+    if call.q.shape[3] == 256 and call.q.itemsize == 1 and call.lse is not None:
+        return "it has no room for the LSE of FP8 queries at head dim 256"
+    if not call.scale > 0:
+        return "it needs a positive scale"
+    for name in ("q", "k", "v", "out"):
+        x = getattr(call, name)
+        if x.numel() == 0:
+            return f"it needs {name} not to be empty"
+        if x.data_ptr() % 16 or any(stride % 16 or not stride for stride in x.stride()[:3]):
+            return f"{name} needs an address aligned to 16 bytes, and strides of multiples of 16"
+    return None if call.batch else "it needs a request"

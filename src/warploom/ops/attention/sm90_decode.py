@@ -1,0 +1,452 @@
+"""Decode on Hopper: bound by memory, so what matters is that every SM reads the same amount.
+
+A work item is a block of one request's rows, with GQA packed, and all their keys, cut into tiles. The tiles of all items,
+laid end to end, are cut into equal splits (split-KV, balanced as in Stream-K). One program for each KV head runs a
+split, so that neighbouring programs read the same pages at the same time. An item that lies within a split is finished
+there. One that crosses a border leaves a partial result in each split, for `combine`.
+
+A program has four warps, on `mma.sync`. With up to 16 rows each warp takes a slice of every tile's keys, and with 64
+rows each takes 16 of them. Both GEMMs are transposed, k @ q and v @ weights, since an instruction takes 16 rows on its
+left and only 8 columns on its right. FP8 is widened in registers.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mma_v2
+
+from warploom.ops.attention import combine
+from warploom.ops.attention.call import Call
+from warploom.ops.attention.select import Sm90Decode
+from warploom.ops.attention.sm90_common import (
+    Batch,
+    Scoring,
+    at,
+    batch_of,
+    first_descale,
+    keys_of,
+    locate,
+    prefetch_indices,
+    queries_of,
+    score_factor,
+    scoring_of,
+    soft_cap,
+    softmax_start,
+    traits_of,
+    view_of,
+    widened,
+)
+from warploom.primitives.gpu.layouts import View
+from warploom.primitives.gpu.pdl import pdl_sync
+from warploom.primitives.gpu.softmax import LOWEST, inverse, online_softmax_fused, scale_values
+from warploom.runtime.device import gpu
+from warploom.runtime.gpu_kernel import gpu_kernel
+from warploom.runtime.renames import async_load, keep_alive
+
+# Two keys' pairs of FP8 features, to their even features and their odd ones in fp16.
+_UNZIP = gl.constexpr("""{
+    .reg .b32 sorted; .reg .b16 even, odd;
+    prmt.b32 sorted, $2, 0, 0x3120; mov.b32 {even, odd}, sorted;
+    cvt.rn.f16x2.e4m3x2 $0, even; cvt.rn.f16x2.e4m3x2 $1, odd;
+}""")
+
+
+
+
+
+
+WARPS = gl.constexpr(4)
+
+
+# A program holds at least this much, so that no SM takes a third and leaves another SM with one.
+# Where that happened, a call took 20% longer (H200).
+_LEAST_KIB = gl.constexpr(78)
+
+
+class SharedStorage(NamedTuple):
+    k: Any
+    v: Any  # FP8 as int16 pairs, since shared memory is read transposed only in 16-bit units.
+    k_scales: Any
+    v_scales: Any
+    padding: Any
+
+
+class Keys(NamedTuple):
+    """A request's keys, up to `end`."""
+
+    request: Any
+    start: Any
+    end: Any
+
+
+def launch(call: Call, config: Sm90Decode, longest: int) -> None:
+    """Serves the requests that have at most `longest` queries."""
+    kv_heads, traits = call.k.shape[2], traits_of(call)
+    programs = gpu(call.q.device).multiprocessors * config.programs
+    items = -(-call.q.shape[1] * call.group // config.rows) * call.batch
+    most_tiles = items * -(-call.max_keys // config.keys)
+    # Past 128 splits, a request loses more in combining than it gains: 0.7 us at 65,536 keys (H200).
+    count = max(1, min(programs // kv_heads, most_tiles, combine.MAX_SM90_SPLITS, 128 * call.batch))
+    partials = combine.allocate_slots(call.q, kv_heads, count, config.rows)
+    out, batch = view_of(call.out), batch_of(call)
+    _sm90_decode(
+        (kv_heads, count), view_of(call.q), view_of(call.k), view_of(call.v), out, call.lse,
+        partials, batch, scoring_of(call), longest, traits, config, num_warps=WARPS.value,
+    )  # fmt: skip
+    combine.launch_sm90(partials, out, call.lse, batch)
+
+
+@gpu_kernel("lse", "batch", "scoring", "longest", language=gluon)
+def _sm90_decode(
+    q: View, k: View, v: View, out: View, lse: gl.tensor | None, partials: combine.Partials,
+    batch: Batch, scoring: Scoring, longest: gl.tensor, TRAITS: gl.constexpr, CONFIG: gl.constexpr,
+) -> None:  # fmt: skip
+    prefetch_indices(batch)
+    pdl_sync(LAUNCH_EARLY=False)
+    quota, total, request, request_at = _find_split(batch, longest, CONFIG)
+    combine.clear_slots(partials)
+
+    position = gl.program_id(1) * quota
+    end = gl.minimum(total, position + quota)
+    while position < end:
+        first_tile, tiles, blocks = _extent(batch, request, longest, CONFIG)
+        block, tile = 0, position - request_at
+        if tile >= blocks * tiles:
+            request, request_at = request + 1, request_at + blocks * tiles
+        else:
+            if blocks > 1:
+                block, tile = tile // tiles, tile % tiles
+            count = gl.minimum(tiles - tile, end - position)
+            item, token, q_len = queries_of(batch, request)
+            place = combine.Place(item, token, block * CONFIG.rows, q_len * batch.group)
+            results, lses = _mainloop(
+                q, k, v, batch, scoring, request, place, (first_tile + tile) * CONFIG.keys, count,
+                tile == 0, TRAITS, CONFIG,
+            )  # fmt: skip
+            if count == tiles:
+                combine.store_rows(out, lse, batch, place, results, lses)
+            else:
+                first, last = (position - tile) // quota, (position - tile + tiles - 1) // quota
+                combine.store_partial(partials, place, first, last - first + 1, results, lses)
+            position += count
+
+
+@gluon.jit
+def _mainloop(
+    q: View, k: View, v: View, batch: Batch, scoring: Scoring, request: gl.tensor,
+    place: combine.Place, first_key: gl.tensor, count: gl.tensor, has_sink: gl.tensor,
+    TRAITS: gl.constexpr, CONFIG: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """A block's results [rows, head dim] and base-2 LSEs over `count` tiles."""
+    ROWS: gl.constexpr = CONFIG.rows
+    WIDTH: gl.constexpr = TRAITS.head_dim
+    STAGES: gl.constexpr = CONFIG.stages
+    SLICES: gl.constexpr = WARPS * 16 // max(ROWS, 16)
+    KEYS: gl.constexpr = CONFIG.keys // SLICES
+    stored: gl.constexpr = k.pointer.dtype.element_ty
+    mma: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [SLICES, 1, WARPS // SLICES], [1, 16, 8])
+    by_key: gl.constexpr = gl.SliceLayout(2, mma)  # [slices, keys]
+    by_row: gl.constexpr = gl.SliceLayout(1, mma)  # [slices, rows]
+    PACKED: gl.constexpr = 32 // stored.primitive_bitwidth
+    k_start, kv_len = keys_of(batch, request)
+    keys = Keys(request, k_start, kv_len)
+    smem = _allocate(stored, STAGES, SLICES, KEYS, WIDTH)
+
+    # The small loads go first: behind the tiles of every SM, they would wait for microseconds.
+    places: gl.tuple = ()
+    for step in gl.static_range(STAGES):
+        places += (_find_tile(smem, batch, keys, first_key + step * CONFIG.keys, TRAITS),)
+    q_layout: gl.constexpr = gl.DotOperandLayout(1, mma, PACKED)
+    queries = _load_queries(q, batch, place, SLICES, ROWS, WIDTH, q_layout)
+    row = _rows(place, SLICES, ROWS, by_row)
+    token, head = combine.token_and_head(batch, place, row)
+    factor = score_factor(
+        scoring, place.item, token, head, gl.program_id(0), row < place.end_row, TRAITS
+    )
+    descale = first_descale(scoring, gl.program_id(0), factor, TRAITS)
+    is_first_slice = (gl.arange(0, SLICES, gl.SliceLayout(1, by_row)) == 0)[:, None]
+    row_max, row_sum = softmax_start(scoring, head, is_first_slice & has_sink)
+    for step in gl.static_range(STAGES):
+        key = first_key + step * CONFIG.keys
+        _fetch_tile(
+            smem, step, k, v, batch, scoring, keys, key, places[step], step < count, TRAITS
+        )
+
+    queries = queries.to(widened(queries.dtype))
+    own = kv_len - queries_of(batch, request)[2] + token - place.first_token
+    lowest, highest = own - batch.behind, gl.minimum(own + batch.ahead, kv_len - 1)
+    acc = gl.zeros([SLICES, WIDTH, ROWS], gl.float32, mma)
+    stage = 0
+    for step in range(count):
+        later_key = first_key + (step + STAGES) * CONFIG.keys
+        later_places = _find_tile(smem, batch, keys, later_key, TRAITS)
+        async_copy.wait_group(STAGES - 1)
+
+        tile = smem.k.index(stage).load(gl.DotOperandLayout(0, mma, PACKED))
+        tile = tile.to(widened(stored)).to(queries.dtype)
+        products = mma_v2(tile, queries, gl.zeros([SLICES, KEYS, ROWS], gl.float32, mma))
+        if TRAITS.k_per_token:
+            products *= smem.k_scales.index(stage).load(by_key)[:, :, None]
+        products, unit = soft_cap(scoring, products, factor)
+        index = _count_from(first_key + step * CONFIG.keys, SLICES, KEYS, by_key)[:, :, None]
+        visible = (index >= lowest[:, None, :]) & (index <= highest[:, None, :])
+        products = gl.where(visible, products, -float("inf"))
+        weights, rescale, row_max = online_softmax_fused(products, gl.max(products, 1), unit, row_max)
+        row_sum = row_sum * rescale + gl.sum(weights, 1)
+        if TRAITS.v_per_token:
+            scales = smem.v_scales.index(stage).load(by_key)[:, :, None]
+            weights, rescale, descale = scale_values(weights, rescale, descale, scales)
+
+        weights = gl.convert_layout(weights.to(widened(stored)), gl.DotOperandLayout(1, mma, 2))
+        values = smem.v.index(stage).permute((0, 2, 1)).load(gl.DotOperandLayout(0, mma, 2))
+        if stored.is_fp8():
+            values = _unzip(values)
+        acc = mma_v2(values, weights, acc * rescale[:, None, :])
+        _fetch_tile(
+            smem, stage, k, v, batch, scoring, keys, later_key, later_places,
+            step + STAGES < count, TRAITS,
+        )  # fmt: skip
+        stage = gl.where(stage == STAGES - 1, 0, stage + 1)
+
+    keep_alive(smem.padding)
+    if stored.is_fp8():  # Undoes `_unzip`.
+        acc = acc.reshape([SLICES, 2, WIDTH // 2, ROWS]).permute((0, 2, 1, 3))
+        acc = acc.reshape([SLICES, WIDTH, ROWS])
+    return _reduce_slices(acc.permute((0, 2, 1)), row_max, row_sum, descale)
+
+
+@gluon.jit
+def _rows(
+    place: combine.Place, SLICES: gl.constexpr, ROWS: gl.constexpr, layout: gl.constexpr
+) -> gl.tensor:
+    """[slices, rows]: every slice has the same rows."""
+    row = place.top_row + gl.arange(0, ROWS, gl.SliceLayout(0, layout))
+    return row[None, :] + gl.zeros([SLICES, ROWS], gl.int32, layout)
+
+
+@gluon.jit
+def _load_queries(
+    q: View, batch: Batch, place: combine.Place, SLICES: gl.constexpr, ROWS: gl.constexpr,
+    WIDTH: gl.constexpr, layout: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """[slices, features, rows]"""
+    row = _rows(place, SLICES, ROWS, gl.SliceLayout(1, layout))
+    token, head = combine.token_and_head(batch, place, row)
+    feature = gl.arange(0, WIDTH, gl.SliceLayout(0, gl.SliceLayout(2, layout)))[None, :][:, :, None]
+    pointers = at(q, place.item, token, head)[:, None, :] + feature
+    return gl.load(pointers, (row < place.end_row)[:, None, :], other=0.0)
+
+
+@gluon.jit
+def _unzip(pairs: gl.tensor) -> gl.tensor:
+    """Pairs of FP8 features to fp16: the even features, then the odd. Nothing leaves its thread."""
+    even, odd = gl.inline_asm_elementwise(
+        _UNZIP, "=r,=r,r", [pairs], dtype=(gl.float16, gl.float16), is_pure=True, pack=2
+    )
+    both = gl.join(even, odd).permute((0, 3, 1, 2))
+    both = both.reshape([pairs.shape[0], 2 * pairs.shape[1], pairs.shape[2]])
+    return gl.convert_layout(both, pairs.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def _reduce_slices(acc: gl.tensor, row_max: gl.tensor, row_sum: gl.tensor, descale: gl.tensor) -> gl.tuple:
+    """`acc` is [slices, rows, features]. All slices of a value meet in one thread."""
+    SLICES: gl.constexpr = acc.shape[0]
+    layout: gl.constexpr = gl.BlockedLayout([SLICES, 1, 4], [1, 2, 16], [1, WARPS, 1], [2, 1, 0])
+    lses = gl.convert_layout(row_max + gl.log2(row_sum), gl.SliceLayout(2, layout))
+    units = gl.convert_layout(inverse(row_sum) * descale, gl.SliceLayout(2, layout))
+    acc = gl.convert_layout(acc, layout)
+    max_lse = gl.maximum(gl.max(lses, 0), LOWEST)
+    weights = gl.exp2(lses - max_lse[None, :])
+    whole = gl.sum(weights, 0)
+    results = gl.sum(acc * (weights * units * inverse(whole)[None, :])[:, :, None], 0)
+    return results, gl.convert_layout(max_lse + gl.log2(whole), gl.SliceLayout(1, results.type.layout))
+
+
+# The tile scheduler. Every program works out its own split, so a captured graph stays balanced as lengths change.
+
+
+@gluon.jit
+def _extent(batch: Batch, request: gl.tensor, longest: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
+    """A request's first tile that is seen, how many tiles follow from there, and its blocks.
+
+    One with no key still has a tile. One with more than `longest` queries has no block.
+    """
+    q_len, kv_len = queries_of(batch, request)[2], keys_of(batch, request)[1]
+    first = _whole(gl.maximum(kv_len - q_len - batch.behind, 0), CONFIG.keys)
+    tiles = gl.maximum(_whole(kv_len + (CONFIG.keys - 1), CONFIG.keys) - first, 1)
+    blocks = _whole(q_len * batch.group + (CONFIG.rows - 1), CONFIG.rows)
+    return first, tiles, gl.where(q_len <= longest, blocks, 0)
+
+
+@gluon.jit
+def _find_split(batch: Batch, longest: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
+    """The tiles of a split and of all; this split's first request, and the tiles before that."""
+    if batch.requests <= 32:  # No byte is read until this is done, so a small batch does less.
+        found = _search(batch, longest, CONFIG, 1)
+    else:
+        found = _search(batch, longest, CONFIG, 8)
+    return found
+
+
+@gluon.jit
+def _search(batch: Batch, longest: gl.tensor, CONFIG: gl.constexpr, EACH: gl.constexpr) -> gl.tuple:
+    # Every warp holds all the requests, `EACH` a thread, so that sums need no shared memory.
+    lanes = gl.arange(0, 32 * EACH, gl.BlockedLayout([EACH], [32], [gl.num_warps()], [0]))
+    costs = _costs(batch, lanes, longest, CONFIG)
+    total = gl.sum(costs, 0)
+    for start in range(32 * EACH, batch.requests, 32 * EACH):
+        total += gl.sum(_costs(batch, start + lanes, longest, CONFIG), 0)
+    quota = _whole(total + gl.num_programs(1) - 1, gl.num_programs(1))
+
+    request, request_at = _passed(costs, gl.program_id(1) * quota)
+    for start in range(32 * EACH, batch.requests, 32 * EACH):
+        if request == start:
+            costs = _costs(batch, start + lanes, longest, CONFIG)
+            requests, tiles = _passed(costs, gl.program_id(1) * quota - request_at)
+            request, request_at = request + requests, request_at + tiles
+    return quota, total, request, request_at
+
+
+@gluon.jit
+def _costs(batch: Batch, request: gl.tensor, longest: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+    _, tiles, blocks = _extent(batch, request, longest, CONFIG)
+    return tiles * blocks
+
+
+@gluon.jit
+def _passed(costs: gl.tensor, position: gl.tensor) -> gl.tuple:
+    """How many of these requests end by `position`, and their tiles."""
+    passed = gl.associative_scan(costs, 0, _add) <= position
+    return gl.sum(passed.to(gl.int32), 0), gl.sum(gl.where(passed, costs, 0), 0)
+
+
+@gluon.jit
+def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return a + b
+
+
+@gluon.jit
+def _whole(count: gl.tensor, size: gl.tensor) -> gl.tensor:
+    """`count // size`, in the fewer instructions that numbers without a sign take."""
+    return (count.to(gl.uint32) // gl.to_tensor(size).to(gl.uint32)).to(gl.int32)
+
+
+# Loads. `cp.async` copies a key at a time, which needs no descriptor, and fills the slots past a request's end with
+# zeros. A tile is [slices, keys, features].
+
+
+
+
+
+
+
+
+
+@gluon.jit
+def _allocate(
+    dtype: gl.constexpr, STAGES: gl.constexpr, SLICES: gl.constexpr, KEYS: gl.constexpr,
+    WIDTH: gl.constexpr,
+) -> SharedStorage:  # fmt: skip
+    v_dtype: gl.constexpr = gl.int16 if dtype.is_fp8() else dtype
+    V_WIDTH: gl.constexpr = WIDTH * dtype.primitive_bitwidth // 16
+    k_layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([SLICES, KEYS, WIDTH], dtype)
+    v_layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([SLICES, KEYS, V_WIDTH], v_dtype)
+    plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
+    PADDING: gl.constexpr = max(1, _LEAST_KIB - STAGES * SLICES * KEYS * V_WIDTH * 4 // 1024)
+    return SharedStorage(
+        gl.allocate_shared_memory(dtype, [STAGES, SLICES, KEYS, WIDTH], k_layout),
+        gl.allocate_shared_memory(v_dtype, [STAGES, SLICES, KEYS, V_WIDTH], v_layout),
+        gl.allocate_shared_memory(gl.float32, [STAGES, SLICES, KEYS], plain),
+        gl.allocate_shared_memory(gl.float32, [STAGES, SLICES, KEYS], plain),
+        gl.allocate_shared_memory(gl.float32, [PADDING, 16, 16], plain),
+    )
+
+
+@gluon.jit
+def _count_from(
+    first: gl.tensor, SLICES: gl.constexpr, COUNT: gl.constexpr, layout: gl.constexpr
+) -> gl.tensor:
+    """Consecutive numbers, as [slices, count]."""
+    slices = gl.arange(0, SLICES, gl.SliceLayout(1, layout))[:, None]
+    return first + slices * COUNT + gl.arange(0, COUNT, gl.SliceLayout(0, layout))[None, :]
+
+
+@gluon.jit
+def _find_tile(
+    smem: SharedStorage, batch: Batch, keys: Keys, first_key: gl.tensor, TRAITS: gl.constexpr
+) -> gl.tuple:
+    """`locate` for a tile's keys, with one look-up for each *run* of keys that share a page."""
+    SLICES: gl.constexpr = smem.v.shape[1]
+    KEYS: gl.constexpr = smem.v.shape[2]
+    RUN: gl.constexpr = _gcd(KEYS, TRAITS.page_size)
+    runs: gl.constexpr = _run_layout(SLICES, smem.v.shape[3])
+    by_key: gl.constexpr = gl.SliceLayout(2, _copy_layout(SLICES, smem.v.shape[3], 16))
+    key = first_key + _count_from(0, SLICES, KEYS // RUN, gl.SliceLayout(2, runs)) * RUN
+    item, token = locate(batch, keys.request + key * 0, keys.start, key, key < keys.end, TRAITS)
+    within = gl.arange(0, RUN, gl.SliceLayout(0, gl.SliceLayout(1, runs)))[None, :][:, None, :]
+    item, token = gl.broadcast(item[:, :, None], token[:, :, None] + within)
+    item, token = item.reshape([SLICES, KEYS]), token.reshape([SLICES, KEYS])
+    return gl.convert_layout(item, by_key), gl.convert_layout(token, by_key)
+
+
+@gluon.jit
+def _fetch_tile(
+    smem: SharedStorage, stage: gl.tensor, k: View, v: View, batch: Batch, scoring: Scoring, keys: Keys,
+    first_key: gl.tensor, places: gl.tuple, wanted: gl.tensor, TRAITS: gl.constexpr,
+) -> None:  # fmt: skip
+    """Starts to copy a tile, as one group. The group of a tile that is not wanted is empty."""
+    SLICES: gl.constexpr = smem.k.shape[1]
+    if wanted:
+        _copy(smem.k.index(stage), k, places, keys.end - first_key)
+        _copy(smem.v.index(stage), v, places, keys.end - first_key)
+        if TRAITS.per_token:
+            layout: gl.constexpr = gl.BlockedLayout(
+                [1, 1], [1, 32], [SLICES, WARPS // SLICES], [1, 0]
+            )
+            key = _count_from(first_key, SLICES, smem.k.shape[2], layout)
+            item, token = locate(batch, keys.request, keys.start, key, key < keys.end, TRAITS)
+        if TRAITS.k_per_token:
+            pointers = at(scoring.k_scale, item, token, gl.program_id(0))
+            async_load(smem.k_scales.index(stage), pointers, key < keys.end)
+        if TRAITS.v_per_token:
+            pointers = at(scoring.v_scale, item, token, gl.program_id(0))
+            async_load(smem.v_scales.index(stage), pointers, key < keys.end)
+    async_copy.commit_group()
+
+
+@gluon.jit
+def _copy(tile: gl.shared_memory_descriptor, x: View, places: gl.tuple, count: gl.tensor) -> None:
+    SLICES: gl.constexpr = tile.shape[0]
+    WIDTH: gl.constexpr = tile.shape[2]
+    layout: gl.constexpr = _copy_layout(SLICES, WIDTH, tile.dtype.primitive_bitwidth)
+    item = gl.convert_layout(places[0], gl.SliceLayout(2, layout), assert_trivial=True)
+    token = gl.convert_layout(places[1], gl.SliceLayout(2, layout), assert_trivial=True)
+    rows = at(x, item, token, gl.program_id(0)).to(gl.pointer_type(tile.dtype), bitcast=True)
+    feature = gl.arange(0, WIDTH, gl.SliceLayout(0, gl.SliceLayout(1, layout)))
+    real = _count_from(0, SLICES, tile.shape[1], gl.SliceLayout(2, layout)) < count
+    async_load(tile, rows[:, :, None] + feature[None, :][:, None, :], real[:, :, None])
+
+
+@gluon.constexpr_function
+def _copy_layout(slices: int, width: int, bits: int) -> gl.BlockedLayout:
+    """16 bytes a thread, and up to 128 of one key side by side."""
+    lanes = min(8, width * bits // 128)
+    warps = [slices, WARPS.value // slices, 1]
+    return gl.BlockedLayout([1, 1, 128 // bits], [1, 32 // lanes, lanes], warps, [2, 1, 0])
+
+
+@gluon.constexpr_function
+def _run_layout(slices: int, pairs: int) -> gl.SliceLayout:
+    """The threads of `_copy_layout`, over [slices, runs, keys of a run]."""
+    lanes = min(8, pairs // 8)
+    warps = [slices, 1, WARPS.value // slices, 1]
+    threads = gl.BlockedLayout([1, 1, 1, 1], [1, 1, 32 // lanes, lanes], warps, [3, 2, 1, 0])
+    return gl.SliceLayout(3, threads)
+
+
+@gluon.constexpr_function
+def _gcd(a: int, b: int) -> int:
+    return math.gcd(a, b)

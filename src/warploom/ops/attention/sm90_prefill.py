@@ -1,0 +1,668 @@
+"""Prefill on Hopper: bound by the tensor cores, so what matters is that they never wait.
+
+One persistent program an SM takes tiles (128 queries of one head) from the `tile_scheduler`, and walks each tile's keys
+in steps, from the last to the first. Its last tile is an empty one of a single step, which tells every partition to
+stop. Its warps are specialised, and joined by pipelines:
+
+| Partition | Warps | Registers | Work |
+|---|---|---|---|
+| `_consumer`, twice | 4 each | 232 (FP8: 208) | 64 rows each: both GEMMs, online softmax, epilogue |
+| `_key_producer` | 1 | 40 | Claims tiles, and copies q and k by TMA |
+| `_value_producer` | 1 | 40 | Copies v by TMA |
+| `_fp8_converter`, for FP8 only | 4 | 56 | Widens v, and k if need be; gathers per-token scales |
+
+With FP8 queries, q @ k runs on the FP8 tensor cores, unless the LSE is wanted. weights @ v always runs in 16 bits: FP8
+would need v transposed, keep three bits of each weight, and sum in about 13.
+
+Shared memory, for head dim 128 in bf16: two stages each of q, k and v, and one of the output, 224 KiB.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from warploom.ops.attention import tile_scheduler
+from warploom.ops.attention.call import Call
+from warploom.ops.attention.sm90_common import (
+    Batch,
+    Scoring,
+    at,
+    batch_of,
+    first_descale,
+    locate,
+    lse_at,
+    score_factor,
+    scoring_of,
+    soft_cap,
+    softmax_start,
+    traits_of,
+    view_of,
+    widened,
+)
+from warploom.ops.attention.tile_scheduler import Tile
+from warploom.primitives.gpu.arithmetic import LOG2_E
+from warploom.primitives.gpu.layouts import UNSWIZZLED, View, accumulator, allocate_matrices
+from warploom.primitives.gpu.pdl import pdl_sync
+from warploom.primitives.gpu.pipeline import (
+    Pipeline,
+    consumer_release,
+    consumer_wait,
+    make_pipeline,
+    producer_acquire,
+    producer_commit,
+    stage_of,
+)
+from warploom.primitives.gpu.softmax import inverse, online_softmax_fused, scale_values
+from warploom.runtime.device import gpu
+from warploom.runtime.gpu_kernel import gpu_kernel
+from warploom.runtime.renames import barrier, reinterpret, tma_load, tma_store
+
+WGMMA_M = gl.constexpr(tile_scheduler.BLOCK_ROWS.value // 2)
+
+
+class Softmax(NamedTuple):
+    """The softmax of a consumer's rows, as far as it has come."""
+
+    factor: Any
+    row_max: Any
+    row_sum: Any  # [rows, 8]: each thread keeps its own part, so that adding to it needs no shuffle.
+    descale: Any
+
+
+class SharedStorage(NamedTuple):
+    q: Any  # A stage is a tile's two halves,
+    tiles: Any  # and its fields.
+    k: Any  # As the products take them.
+    v: Any
+    stored_k: Any  # As TMA copies them: the same pipelines, unless they have to be widened.
+    stored_v: Any
+    scales: Any  # A step's per-token scales, k's and then v's, if there are any.
+    out: Any  # A tile's two halves on their way out, if there is room.
+
+
+@gluon.jit
+def _allocate(
+    q_dtype: gl.constexpr, kv_dtype: gl.constexpr, out_dtype: gl.constexpr,
+    TRAITS: gl.constexpr, KEYS: gl.constexpr,
+) -> SharedStorage:  # fmt: skip
+    WIDTH: gl.constexpr = TRAITS.head_dim
+    Q_STAGES: gl.constexpr = 1 if WIDTH * q_dtype.primitive_bitwidth > 2048 else 2  # What fits.
+    STORED: gl.constexpr = 1 if TRAITS.widens_k else 2
+    k = make_pipeline(
+        allocate_matrices(widened(q_dtype) if TRAITS.widens_k else kv_dtype, 2, KEYS, WIDTH), 2, 2
+    )
+    v = make_pipeline(allocate_matrices(widened(kv_dtype), 2, KEYS, WIDTH), 2, 2)
+    READERS: gl.constexpr = 4 if TRAITS.widens_v else 3  # Every partition but `_key_producer`.
+    return SharedStorage(
+        make_pipeline(allocate_matrices(q_dtype, 2 * Q_STAGES, WGMMA_M, WIDTH), Q_STAGES, READERS),
+        gl.allocate_shared_memory(gl.int32, [Q_STAGES, tile_scheduler.FIELDS], UNSWIZZLED),
+        k,
+        v,
+        make_pipeline(allocate_matrices(kv_dtype, STORED, KEYS, WIDTH), STORED, 1)
+        if TRAITS.widens_k
+        else k,
+        make_pipeline(allocate_matrices(kv_dtype, STORED, KEYS, WIDTH), STORED, 1)
+        if TRAITS.widens_v
+        else v,
+        _scales_pipeline(KEYS) if TRAITS.per_token else (),
+        allocate_matrices(out_dtype, 2, WGMMA_M, WIDTH) if TRAITS.stores_by_tma else (),
+    )
+
+
+@gluon.jit
+def _scales_pipeline(KEYS: gl.constexpr) -> Pipeline:
+    return make_pipeline(gl.allocate_shared_memory(gl.float32, [4, KEYS], UNSWIZZLED), 2, 2)
+
+
+@gluon.jit
+def _next_tile(smem: SharedStorage, number: gl.tensor) -> gl.tensor:
+    """Waits for the queries of this program's `number`-th tile, and returns its fields."""
+    fields = smem.tiles.index(consumer_wait(smem.q, number))
+    return fields.load(tile_scheduler.every_thread(gl.num_warps()))
+
+
+@gluon.jit
+def _as_boxes(
+    buffer: gl.shared_memory_descriptor, boxes: tma.tensor_descriptor
+) -> gl.shared_memory_descriptor:
+    """A buffer as TMA's boxes. A matrix lies as columns of 128 bytes, each from top to bottom."""
+    ROWS: gl.constexpr = boxes.block_shape[1]
+    WIDTH: gl.constexpr = boxes.block_shape[3]
+    COUNT: gl.constexpr = buffer.numel // (ROWS * WIDTH)
+    layout: gl.constexpr = boxes.layout
+    return reinterpret(buffer, buffer.dtype, [COUNT, 1, ROWS, 1, WIDTH], layout)
+
+
+@gluon.jit
+def _clear_rows(matrix: gl.shared_memory_descriptor, first: gl.tensor) -> None:
+    """Zeroes a matrix from row `first` on. Such values have no weight, but 0 times NaN is NaN."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    ROWS: gl.constexpr = matrix.shape[0]
+    for top in gl.static_range(0, ROWS, 32):
+        if first < top + 32:
+            rows, row = matrix.slice(top, 32), top + gl.arange(0, 32, gl.SliceLayout(1, layout))
+            rows.store(gl.where((row < first)[:, None], rows.load(layout), 0.0))
+
+
+def launch(call: Call, shortest: int) -> None:
+    """Serves the requests that have at least `shortest` queries."""
+    batch, traits = batch_of(call), traits_of(call)
+    tiles = tile_scheduler.make_queue(call, batch, shortest)
+    room = tiles.shape[0] - 1
+    keys = 64 if traits.head_dim == 256 else 128  # The accumulators must fit the registers.
+    batch = tile_scheduler.with_links(call, batch, tiles, keys)
+    box_keys = math.gcd(keys, traits.page_size)
+    _sm90_prefill(
+        (min(gpu(call.q.device).multiprocessors, room * call.group),), tiles, room,
+        _boxes(call.q, WGMMA_M.value), _boxes(call.k, box_keys), _boxes(call.v, box_keys),
+        view_of(call.out), _boxes(call.out, WGMMA_M.value), call.lse, batch, scoring_of(call),
+        traits, keys, num_warps=4, maxnreg=128 if traits.widens_v else 168,
+    )  # fmt: skip
+
+
+def _boxes(x: Tensor, tokens: int) -> TensorDescriptor:
+    """TMA moves x in boxes of `tokens` rows of one head, at most 128 bytes wide."""
+    shape = [1, tokens, 1, min(x.shape[3], 128 // x.itemsize)]
+    layout = gl.NVMMASharedLayout(shape[3] * x.itemsize, 8 * x.itemsize, rank=4)
+    return TensorDescriptor.from_tensor(x, shape, layout)
+
+
+@gpu_kernel("room", "lse", "batch", "scoring", language=gluon)
+def _sm90_prefill(
+    tiles: gl.tensor, room: gl.tensor, q: tma.tensor_descriptor, k: tma.tensor_descriptor,
+    v: tma.tensor_descriptor, out: View, out_boxes: tma.tensor_descriptor, lse: gl.tensor | None,
+    batch: Batch, scoring: Scoring, TRAITS: gl.constexpr, KEYS: gl.constexpr,
+) -> None:  # fmt: skip
+    smem = _allocate(q.dtype, k.dtype, out_boxes.dtype, TRAITS, KEYS)
+    fence_async_shared()  # TMA must see the barriers initialised.
+    pdl_sync(LAUNCH_EARLY=False)
+    if TRAITS.widens_v:
+        gl.warp_specialize(
+            [
+                (_consumer, (smem, out, out_boxes, lse, batch, scoring, TRAITS, 0)),
+                (_consumer, (smem, out, out_boxes, lse, batch, scoring, TRAITS, 1)),
+                (_fp8_converter, (smem, batch, scoring, TRAITS)),
+                (_key_producer, (smem, tiles, room, q, k, batch, TRAITS)),
+                (_value_producer, (smem, v, batch, TRAITS)),
+            ],
+            [4, 4, 1, 1],
+            [208, 56, 40, 40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_consumer, (smem, out, out_boxes, lse, batch, scoring, TRAITS, 0)),
+                (_consumer, (smem, out, out_boxes, lse, batch, scoring, TRAITS, 1)),
+                (_key_producer, (smem, tiles, room, q, k, batch, TRAITS)),
+                (_value_producer, (smem, v, batch, TRAITS)),
+            ],
+            [4, 1, 1],
+            [232, 40, 40],
+        )
+
+
+# The producers.
+
+
+@gluon.jit
+def _key_producer(
+    smem: SharedStorage, tiles: gl.tensor, room: gl.tensor, q: tma.tensor_descriptor,
+    k: tma.tensor_descriptor, batch: Batch, TRAITS: gl.constexpr,
+) -> None:  # fmt: skip
+    number, step, rows = 0, 0, 1
+    claimed = gl.program_id(0)
+    while rows > 0:
+        fields = tile_scheduler.look_up(tiles, claimed, batch.group, room)
+        tile, stage = tile_scheduler.unpack(fields), producer_acquire(smem.q, number)
+        smem.tiles.index(stage).store(fields)
+        barrier()  # The thread that signals the stage may not be the one that stored.
+        halves = ((tile.q_item, tile.token), (tile.q_item, tile.token + WGMMA_M))
+        _copy(smem.q, stage, q, halves, tile.head)
+        step = _load_steps(smem.stored_k, k, tile, batch, step, TRAITS)
+        number, rows, claimed = number + 1, tile.rows, tile_scheduler.claim(tiles)
+
+
+@gluon.jit
+def _value_producer(smem: SharedStorage, v: tma.tensor_descriptor, batch: Batch, TRAITS: gl.constexpr) -> None:
+    number, step, rows = 0, 0, 1
+    while rows > 0:
+        tile = _follow(smem, number)
+        step = _load_steps(smem.stored_v, v, tile, batch, step, TRAITS)
+        number, rows = number + 1, tile.rows
+
+
+@gluon.jit
+def _follow(smem: SharedStorage, number: gl.tensor) -> Tile:
+    """The next tile, for a partition that does not read its queries."""
+    tile = tile_scheduler.unpack(_next_tile(smem, number))
+    consumer_release(smem.q, stage_of(smem.q, number))
+    return tile
+
+
+@gluon.jit
+def _load_steps(
+    pipeline: Pipeline, x: tma.tensor_descriptor, tile: Tile, batch: Batch, step: gl.tensor,
+    TRAITS: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """Copies a tile's keys or values. Returns the step after its last."""
+    KEYS: gl.constexpr = pipeline.buffer.shape[1]
+    BOX_KEYS: gl.constexpr = x.block_shape[1]
+    key, steps, links = tile_scheduler.key_steps(tile, batch, KEYS)
+    for index in range(steps):
+        places: gl.tuple = ()
+        for row in gl.static_range(0, KEYS, BOX_KEYS):
+            real = key + row < tile.kv_len
+            places += (locate(batch, tile.request, tile.k_start, key + row, real, TRAITS),)
+        key = tile_scheduler.next_key(key, links, batch, KEYS, index + 1 < steps)
+        _copy(pipeline, producer_acquire(pipeline, step), x, places, tile.head // batch.group)
+        step += 1
+    return step
+
+
+@gluon.jit
+def _copy(
+    pipeline: Pipeline, stage: gl.tensor, x: tma.tensor_descriptor, places: gl.tuple, head: gl.tensor
+) -> None:
+    """Fills a stage with a row of boxes from each place."""
+    ROWS: gl.constexpr = x.block_shape[1]
+    WIDTH: gl.constexpr = x.block_shape[3]
+    COLUMNS: gl.constexpr = pipeline.buffer.shape[2] // WIDTH
+    HEIGHT: gl.constexpr = pipeline.buffer.shape[1] // ROWS  # Of one matrix, in boxes.
+    boxes, full = _as_boxes(pipeline.buffer, x), pipeline.full.index(stage)
+    mbarrier.expect(full, len(places) * COLUMNS * ROWS * WIDTH * x.dtype.primitive_bitwidth // 8)
+    for row in gl.static_range(len(places)):
+        for column in gl.static_range(COLUMNS):
+            box = (row // HEIGHT * COLUMNS + column) * HEIGHT + row % HEIGHT
+            corner = [places[row][0], places[row][1], head, column * WIDTH]
+            tma_load(x, corner, full, boxes.index(stage * (len(places) * COLUMNS) + box))
+
+
+@gluon.jit
+def _fp8_converter(smem: SharedStorage, batch: Batch, scoring: Scoring, TRAITS: gl.constexpr) -> None:
+    KEYS: gl.constexpr = smem.k.buffer.shape[1]
+    number, step, rows = 0, 0, 1
+    while rows > 0:
+        tile = _follow(smem, number)
+        key, steps, links = tile_scheduler.key_steps(tile, batch, KEYS)
+        for index in range(steps):
+            if TRAITS.per_token:
+                _gather_scales(smem.scales, batch, scoring, tile, key, step, TRAITS)
+            if TRAITS.widens_k:
+                _widen(smem.stored_k, smem.k, step, None)
+            _widen(smem.stored_v, smem.v, step, tile.kv_len - key)
+            key, step = tile_scheduler.next_key(key, links, batch, KEYS, index + 1 < steps), step + 1
+        number, rows = number + 1, tile.rows
+
+
+@gluon.jit
+def _widen(source: Pipeline, target: Pipeline, step: gl.tensor, real_rows: gl.tensor | None) -> None:
+    KEYS: gl.constexpr = source.buffer.shape[1]
+    WIDTH: gl.constexpr = source.buffer.shape[2]
+    ROWS: gl.constexpr = 4096 // WIDTH  # What a partition with few registers can hold.
+    LANES: gl.constexpr = min(16, WIDTH // 8)
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [32 // LANES, LANES], [4, 1], [1, 0])
+    read, written = consumer_wait(source, step), producer_acquire(target, step)
+    narrow, wide = source.buffer.index(read), target.buffer.index(written)
+    for top in gl.static_range(0, KEYS, ROWS):
+        values = narrow.slice(top, ROWS).load(layout).to(gl.float16)
+        wide.slice(top, ROWS).store(values.to(wide.dtype))
+    if real_rows is not None:
+        if real_rows < KEYS:
+            _clear_rows(wide, real_rows)
+    fence_async_shared()  # The tensor cores must see these stores.
+    consumer_release(source, read)
+    producer_commit(target, written)
+
+
+@gluon.jit
+def _gather_scales(
+    pipeline: Pipeline, batch: Batch, scoring: Scoring, tile: Tile, first_key: gl.tensor, step: gl.tensor,
+    TRAITS: gl.constexpr,
+) -> None:  # fmt: skip
+    key = first_key + gl.arange(0, pipeline.buffer.shape[1], gl.BlockedLayout([1], [32], [4], [0]))
+    real, head = key < tile.kv_len, tile.head // batch.group
+    item, token = locate(batch, tile.request, tile.k_start, key, real, TRAITS)
+    if TRAITS.k_per_token:
+        k_scales = gl.load(at(scoring.k_scale, item, token, head), real, other=0.0)
+    if TRAITS.v_per_token:
+        v_scales = gl.load(at(scoring.v_scale, item, token, head), real, other=0.0)
+    stage = producer_acquire(pipeline, step)
+    if TRAITS.k_per_token:
+        pipeline.buffer.index(2 * stage).store(k_scales)
+    if TRAITS.v_per_token:
+        pipeline.buffer.index(2 * stage + 1).store(v_scales)
+    producer_commit(pipeline, stage)
+
+
+# The consumers. An iteration multiplies one step's weights by its values and, at the same time, makes the next step's
+# weights. The next step may be the first of the next tile, so tiles leave no gap between them.
+
+
+@gluon.jit
+def _consumer(
+    smem: SharedStorage, out: View, out_boxes: tma.tensor_descriptor, lse: gl.tensor | None,
+    batch: Batch, scoring: Scoring, TRAITS: gl.constexpr, CONSUMER: gl.constexpr,
+) -> None:  # fmt: skip
+    KEYS: gl.constexpr = smem.k.buffer.shape[1]
+    WIDTH: gl.constexpr = TRAITS.head_dim
+    qk: gl.constexpr = accumulator(KEYS, smem.k.buffer.dtype.primitive_bitwidth)
+    pv: gl.constexpr = accumulator(min(WIDTH, 128), 16)
+    # An exact step's largest weight is a power of two, and a lazy step's is rounded. In a short
+    # row one weight can matter so much that this shows, unless weights are finer than results.
+    EXACT_STEPS: gl.constexpr = 1024 // KEYS if smem.v.buffer.dtype == out_boxes.dtype else 1
+    number, step = 0, 0
+    tile, goes_on, key, steps, links, queries = _open_tile(smem, batch, number, qk, CONSUMER)
+    products = warpgroup_mma_wait(0, deps=[_issue_qk(smem, queries, step, qk)])
+    consumer_release(smem.k, stage_of(smem.k, step))
+    softmax = _start_softmax(batch, scoring, tile, qk, TRAITS)
+    weights, rescale, softmax = _exact_softmax(
+        smem, batch, scoring, tile, softmax, products, key, step, TRAITS
+    )
+    packed = _pack_weights(smem, weights, step, TRAITS)
+
+    while goes_on:
+        if not TRAITS.widens_v:
+            _clear_unused_values(smem, tile.kv_len - key, step)
+        acc = gl.zeros([WGMMA_M, WIDTH], gl.float32, pv)
+        for _ in range(gl.minimum(steps, EXACT_STEPS) - 1 if EXACT_STEPS > 1 else 0):
+            key, step = tile_scheduler.next_key(key, links, batch, KEYS), step + 1
+            acc, packed, rescale, softmax = _exact_iteration(
+                smem, batch, scoring, tile, softmax, queries, packed, acc, key, step, qk, TRAITS
+            )
+            acc *= _each_row(rescale, acc)
+        for _ in range(steps - EXACT_STEPS):
+            key, step = tile_scheduler.next_key(key, links, batch, KEYS), step + 1
+            acc, packed, softmax = _lazy_iteration(
+                smem, batch, scoring, tile, softmax, queries, packed, acc, key, step, qk, TRAITS
+            )
+        consumer_release(smem.q, stage_of(smem.q, number))
+
+        done, done_softmax, number, step = tile, softmax, number + 1, step + 1
+        tile, goes_on, key, steps, links, queries = _open_tile(smem, batch, number, qk, CONSUMER)
+        softmax = _start_softmax(batch, scoring, tile, qk, TRAITS)
+        acc, packed, rescale, softmax = _exact_iteration(
+            smem, batch, scoring, tile, softmax, queries, packed, acc, key, step, qk, TRAITS
+        )
+        _epilogue(smem, out, out_boxes, lse, batch, done, done_softmax, acc, TRAITS, CONSUMER)
+
+    # No copy may still be under way when the program ends.
+    consumer_wait(smem.v, step)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _open_tile(
+    smem: SharedStorage, batch: Batch, number: gl.tensor, qk: gl.constexpr, CONSUMER: gl.constexpr
+) -> gl.tuple:
+    """Waits for a tile. Returns this half, whether the tile is real, its steps, and the queries."""
+    KEYS: gl.constexpr = smem.k.buffer.shape[1]
+    whole = tile_scheduler.unpack(_next_tile(smem, number))
+    key, steps, links = tile_scheduler.key_steps(whole, batch, KEYS)
+    half = Tile(
+        whole.rows - CONSUMER * WGMMA_M, whole.q_item, whole.token + CONSUMER * WGMMA_M,
+        whole.own + CONSUMER * WGMMA_M, whole.request, whole.k_start, whole.kv_len, whole.head,
+    )  # fmt: skip
+    queries = smem.q.buffer.index(2 * stage_of(smem.q, number) + CONSUMER)
+    if queries.dtype != smem.k.buffer.dtype:
+        queries = queries.load(gl.DotOperandLayout(0, qk, 2)).to(smem.k.buffer.dtype)
+    return half, whole.rows > 0, key, steps, links, queries
+
+
+@gluon.jit
+def _clear_unused_values(smem: SharedStorage, used: gl.tensor, step: gl.tensor) -> None:
+    """The other consumer does the same at the same time, but stores the same values."""
+    if used < smem.v.buffer.shape[1]:
+        _clear_rows(smem.v.buffer.index(consumer_wait(smem.v, step)), used)
+        fence_async_shared()  # The tensor cores must see these stores,
+        barrier()  # from every warp.
+
+
+@gluon.jit
+def _exact_iteration(
+    smem: SharedStorage, batch: Batch, scoring: Scoring, tile: Tile, softmax: Softmax, queries: gl.base_value,
+    packed: gl.tensor, acc: gl.tensor, key: gl.tensor, step: gl.tensor, qk: gl.constexpr,
+    TRAITS: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """The sums up to the step before; this step's weights, the factor for those sums, and the new state."""
+    products, pending = _issue_wgmmas(smem, queries, packed, acc, step, qk)
+    consumer_release(smem.k, stage_of(smem.k, step))
+    weights, rescale, softmax = _exact_softmax(
+        smem, batch, scoring, tile, softmax, products, key, step, TRAITS
+    )
+    acc = _wait_pv(smem, pending, step)
+    return acc, _pack_weights(smem, weights, step, TRAITS), rescale, softmax
+
+
+@gluon.jit
+def _lazy_iteration(
+    smem: SharedStorage, batch: Batch, scoring: Scoring, tile: Tile, softmax: Softmax, queries: gl.base_value,
+    packed: gl.tensor, acc: gl.tensor, key: gl.tensor, step: gl.tensor, qk: gl.constexpr,
+    TRAITS: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """The same, with any rescaling done."""
+    products, pending = _issue_wgmmas(smem, queries, packed, acc, step, qk)
+    weights, added, fits = _lazy_softmax(
+        smem, batch, scoring, tile, softmax, products, key, step, TRAITS
+    )
+    acc = _wait_pv(smem, pending, step)
+    if fits:
+        softmax = Softmax(softmax.factor, softmax.row_max, softmax.row_sum + added, softmax.descale)
+    else:
+        products = warpgroup_mma_wait(0, deps=[_issue_qk(smem, queries, step, qk)])
+        weights, rescale, softmax = _exact_softmax(
+            smem, batch, scoring, tile, softmax, products, key, step, TRAITS
+        )
+        acc *= _each_row(rescale, acc)
+    consumer_release(smem.k, stage_of(smem.k, step))
+    return acc, _pack_weights(smem, weights, step, TRAITS), softmax
+
+
+@gluon.jit
+def _issue_qk(
+    smem: SharedStorage, queries: gl.base_value, step: gl.tensor, qk: gl.constexpr
+) -> gl.base_value:
+    keys = smem.k.buffer.index(consumer_wait(smem.k, step)).permute((1, 0))
+    KEYS: gl.constexpr = keys.shape[1]
+    unused = gl.zeros([WGMMA_M, KEYS], gl.float32, qk)
+    return warpgroup_mma(queries, keys, unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _issue_wgmmas(
+    smem: SharedStorage, queries: gl.base_value, packed: gl.tensor, acc: gl.tensor, step: gl.tensor,
+    qk: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """This step's products; and the step before's weighted values, which are not ready yet."""
+    even, odd = packed.to(gl.int16), (packed >> 16).to(gl.int16)
+    operand = gl.join(even, odd).reshape([WGMMA_M, 2 * packed.shape[1]])
+    operand = operand.to(smem.v.buffer.dtype, bitcast=True)
+    operand = gl.convert_layout(operand, gl.DotOperandLayout(0, acc.type.layout, 2), True)
+    products = _issue_qk(smem, queries, step, qk)
+    values = smem.v.buffer.index(consumer_wait(smem.v, step - 1))
+    pending = warpgroup_mma(operand, values, acc, is_async=True)
+    return warpgroup_mma_wait(1, deps=[products]), (pending, operand)
+
+
+@gluon.constexpr_function
+def _narrowing(dtype: gl.dtype) -> str:
+    return f"cvt.rn.{'f16' if dtype.is_fp16() else 'bf16'}x2.f32 $0, $2, $1;"
+
+
+@gluon.jit
+def _wait_pv(smem: SharedStorage, pending: gl.tuple, step: gl.tensor) -> gl.tensor:
+    # Naming the weights too keeps their registers for the product that still reads them.
+    acc = warpgroup_mma_wait(0, deps=[pending[0], pending[1]])[0]
+    consumer_release(smem.v, stage_of(smem.v, step - 1))
+    return acc
+
+
+@gluon.jit
+def _pack_weights(
+    smem: SharedStorage, weights: gl.tensor, step: gl.tensor, TRAITS: gl.constexpr
+) -> gl.tensor:
+    """A step's weights are final: frees its scales, and packs the weights, two to an int32.
+
+    As 16-bit values, the compiler would unpack and repack them wherever loops meet.
+    """
+    if TRAITS.per_token:
+        consumer_release(smem.scales, stage_of(smem.scales, step))
+    narrow: gl.constexpr = _narrowing(smem.v.buffer.dtype)
+    even, odd = weights.reshape([WGMMA_M, weights.shape[1] // 2, 2]).split()
+    return gl.inline_asm_elementwise(narrow, "=r,r,r", [even, odd], gl.int32, is_pure=True, pack=1)
+
+
+# Online softmax, which sets the pace. After a tile's first steps it rescales lazily: it assumes that `row_max` is still
+# high enough, which saves finding the maximum and rescaling the accumulator. The sum of the weights shows when that was
+# wrong, and the step is then done again, exactly.
+
+
+_LIMIT = gl.constexpr(65000.0)  # fp16 holds this.
+_EVERY_THREAD = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
+
+
+
+
+@gluon.jit
+def _start_softmax(
+    batch: Batch, scoring: Scoring, tile: Tile, layout: gl.constexpr, TRAITS: gl.constexpr
+) -> Softmax:
+    row = gl.arange(0, WGMMA_M, gl.SliceLayout(1, layout))
+    kv_head, is_row = tile.head // batch.group, row < tile.rows
+    factor = score_factor(
+        scoring, tile.q_item, tile.token + row, tile.head, kv_head, is_row, TRAITS
+    )
+    row_max, row_sum = softmax_start(scoring, tile.head + row * 0, is_row)
+    row_sum = gl.where(gl.arange(0, 8, gl.SliceLayout(0, layout))[None, :] == 0, row_sum[:, None], 0.0)
+    return Softmax(factor, row_max, row_sum, first_descale(scoring, kv_head, row_max, TRAITS))
+
+
+@gluon.jit
+def _exact_softmax(
+    smem: SharedStorage, batch: Batch, scoring: Scoring, tile: Tile, softmax: Softmax, products: gl.tensor,
+    key: gl.tensor, step: gl.tensor, TRAITS: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """The weights, the factor for the sums so far, and the new `Softmax`."""
+    products, factor = _score(smem, batch, scoring, tile, softmax, products, key, step, TRAITS)
+    largest = gl.max(gl.max(_by_thread(products), 1), 1)
+    largest = gl.convert_layout(largest, factor.type.layout, assert_trivial=True)
+    weights, rescale, row_max = online_softmax_fused(products, largest, factor, softmax.row_max)
+    row_sum, descale = softmax.row_sum * rescale[:, None] + _thread_sums(weights), softmax.descale
+    if TRAITS.v_per_token:
+        scales = _scales(smem, step, 1, products)
+        weights, rescale, descale = scale_values(weights, rescale, descale, scales)
+    return weights, rescale, Softmax(softmax.factor, row_max, row_sum, descale)
+
+
+@gluon.jit
+def _lazy_softmax(
+    smem: SharedStorage, batch: Batch, scoring: Scoring, tile: Tile, softmax: Softmax, products: gl.tensor,
+    key: gl.tensor, step: gl.tensor, TRAITS: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """The weights, what they add to `row_sum`, and whether all of them are small enough."""
+    products, factor = _score(smem, batch, scoring, tile, softmax, products, key, step, TRAITS)
+    weights = gl.exp2(products * factor[:, None] - softmax.row_max[:, None])
+    added = _thread_sums(weights)
+    fits = added < _LIMIT
+    if TRAITS.v_per_token:
+        weights *= _scales(smem, step, 1, products) * (1.0 / softmax.descale)[:, None]
+        fits &= _thread_sums(weights) < _LIMIT
+    # By warp first: a reduction across warps in one go takes two barriers.
+    by_warp = gl.min(fits.to(gl.int32).reshape([4, WGMMA_M * 2]), 1)
+    return weights, added, gl.min(gl.convert_layout(by_warp, _EVERY_THREAD), 0) != 0
+
+
+@gluon.jit
+def _each_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """A value a row, as a column for a product of another width."""
+    return gl.convert_layout(x, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def _score(
+    smem: SharedStorage, batch: Batch, scoring: Scoring, tile: Tile, softmax: Softmax, products: gl.tensor,
+    key: gl.tensor, step: gl.tensor, TRAITS: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """Applies the keys' own scales, the cap and the mask. Returns products and row factors."""
+    if TRAITS.k_per_token:
+        products *= _scales(smem, step, 0, products)
+    products, factor = soft_cap(scoring, products, softmax.factor)
+
+    KEYS: gl.constexpr = products.shape[1]
+    hides_late = gl.minimum(tile.own + batch.ahead, tile.kv_len - 1) - key < KEYS - 1
+    hides_early = tile.own + WGMMA_M - 1 - batch.behind > key
+    if hides_late | hides_early:
+        own = tile.own + gl.arange(0, WGMMA_M, gl.SliceLayout(1, products.type.layout))[:, None]
+        column = gl.arange(0, KEYS, gl.SliceLayout(0, products.type.layout))[None, :]
+        # Only bits 1 and 2 of a column differ between threads. The rest then needs no register.
+        column, first = column & ~6, key + (column & 6)
+        highest = gl.minimum(own + batch.ahead, tile.kv_len - 1)
+        products = gl.where(column <= highest - first, products, -float("inf"))
+        if hides_early:
+            products = gl.where(column >= own - batch.behind - first, products, -float("inf"))
+    return products, factor
+
+
+@gluon.jit
+def _scales(smem: SharedStorage, step: gl.tensor, OF_V: gl.constexpr, like: gl.tensor) -> gl.tensor:
+    scales = smem.scales.buffer.index(2 * consumer_wait(smem.scales, step) + OF_V)
+    return scales.load(gl.SliceLayout(0, like.type.layout))[None, :]
+
+
+@gluon.jit
+def _by_thread(x: gl.tensor) -> gl.tensor:
+    """[rows, keys] with a middle axis that lies within a thread, in four short chains."""
+    return x.reshape([WGMMA_M, x.shape[1] // 8, 8])
+
+
+@gluon.jit
+def _thread_sums(x: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(gl.sum(_by_thread(x), 1), x.type.layout, assert_trivial=True)
+
+
+# The epilogue.
+
+
+@gluon.jit
+def _epilogue(
+    smem: SharedStorage, out: View, boxes: tma.tensor_descriptor, lse: gl.tensor | None, batch: Batch,
+    tile: Tile, softmax: Softmax, acc: gl.tensor, TRAITS: gl.constexpr, CONSUMER: gl.constexpr,
+) -> None:  # fmt: skip
+    row_sum = gl.sum(softmax.row_sum, 1)
+    if lse is not None:
+        row = gl.arange(0, WGMMA_M, row_sum.type.layout)
+        pointers = lse_at(lse, batch, tile.q_item, tile.token + row, tile.head)
+        gl.store(pointers, (softmax.row_max + gl.log2(row_sum)) / LOG2_E, row < tile.rows)
+    results = (acc * _each_row(inverse(row_sum) * softmax.descale, acc)).to(boxes.dtype)
+    # TMA would write a half that is not full over the next request's rows.
+    if not TRAITS.stores_by_tma or tile.rows < WGMMA_M:
+        _store_from_registers(out, tile, results)
+    else:
+        COLUMNS: gl.constexpr = TRAITS.head_dim // boxes.block_shape[3]
+        tma.store_wait(0)  # The last tile's copy may still be reading this memory,
+        barrier()  # and only one thread has waited.
+        smem.out.index(CONSUMER).store(results)
+        fence_async_shared()  # TMA must see that store,
+        barrier()  # from every warp.
+        for column in gl.static_range(COLUMNS):
+            box = _as_boxes(smem.out, boxes).index(CONSUMER * COLUMNS + column)
+            tma_store(boxes, [tile.q_item, tile.token, tile.head, column * box.shape[3]], box)
+
+
+@gluon.jit
+def _store_from_registers(out: View, tile: Tile, results: gl.tensor) -> None:
+    layout: gl.constexpr = gl.DotOperandLayout(0, results.type.layout, 4)  # Whole 32-byte sectors.
+    row = gl.arange(0, WGMMA_M, gl.SliceLayout(1, layout))[:, None]
+    feature = gl.arange(0, results.shape[1], gl.SliceLayout(0, layout))[None, :]
+    pointers = at(out, tile.q_item, tile.token + row, tile.head) + feature
+    gl.store(pointers, gl.convert_layout(results, layout), row < tile.rows)

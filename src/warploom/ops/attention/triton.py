@@ -1,0 +1,284 @@
+"""Attention in Triton: online softmax on tensor cores. `call` defines a program's work.
+
+Few rows a request (decode) take blocks of 16 rows, and split the keys until the GPU is full.
+Many rows (prefill) take tall blocks and no split.
+
+FP8 is widened to 16 bits, which is exact. The scales of q and k multiply the scores, and that of v
+the weights.
+
+With a block mask, a step of keys is skipped if no row of the block keeps it.
+"""
+
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from warploom.ops.attention import combine
+from warploom.ops.attention.call import MASK_BLOCK, Call, allocate_partials, count_blocks
+from warploom.ops.attention.select import Triton
+from warploom.primitives.gpu.arithmetic import (
+    INTERPRETED,
+    LOG2_E,
+    dot,
+    load_wide,
+    narrow,
+    store_narrow,
+    widen,
+)
+from warploom.primitives.gpu.pdl import pdl_sync
+from warploom.primitives.gpu.softmax import FLOAT16_LIFT, LOWEST, online_softmax
+from warploom.runtime.gpu_kernel import gpu_kernel
+
+_MASK_BLOCK = tl.constexpr(MASK_BLOCK)
+
+
+
+
+
+
+
+
+
+def launch(call: Call, config: Triton) -> None:
+    q, k, v, table, out, lse = call.q, call.k, call.v, call.page_table, call.out, call.lse
+    (_, q_length, _, head_dim), (_, k_length, kv_heads, value_dim) = q.shape, v.shape
+    rows, page_size = out.numel() // value_dim, 0 if table is None else k_length
+    block_d, block_dv = (max(16, triton.next_power_of_2(dim)) for dim in (head_dim, value_dim))
+    splits = config.splits
+    results, lses = (out[None], lse) if splits == 1 else allocate_partials(out, splits)
+    _triton_attention(
+        (count_blocks(call, config.rows) * kv_heads, splits),
+        q, q.stride(), k, k.stride(), v, v.stride(), call.cu_seqlens_q, call.cu_seqlens_k,
+        table, 0 if table is None else table.stride(0), call.kv_lens,
+        _strided(call.q_scale), _strided(call.k_scale), _strided(call.v_scale),
+        call.sinks, _sized(call.block_mask), call.scale, call.window, call.softcap or None,
+        results, results.stride(), lses, call.batch, q_length, k_length, rows,
+        CAUSAL=call.causal, KV_HEADS=kv_heads, GROUP=call.group, HEAD_DIM=head_dim,
+        VALUE_DIM=value_dim, PAGE_SIZE=page_size,
+        BLOCK_M=config.rows, BLOCK_N=config.keys, BLOCK_D=block_d, BLOCK_DV=block_dv,
+        num_warps=config.warps, num_stages=config.stages,
+    )  # fmt: skip
+    if splits > 1:
+        combine.launch(results, lses, out, lse)
+
+
+
+
+def _strided(scale: Tensor | None) -> tuple[Tensor | int, ...] | None:
+    """A scale and its three strides, which change with lengths."""
+    return None if scale is None else (scale, *scale.stride())
+
+
+def _sized(mask: Tensor | None) -> tuple[Tensor | int, ...] | None:
+    """A block mask, its four strides, and how many blocks of queries and of keys it has."""
+    return None if mask is None else (mask, *mask.stride(), *mask.shape[2:])
+
+
+@gpu_kernel(
+    "cu_seqlens_q", "cu_seqlens_k", "page_table", "table_stride", "kv_lens",
+    "q_scale", "k_scale", "v_scale",
+    "sinks", "block_mask", "window", "batch", "q_length", "k_length", "rows",
+)  # fmt: skip
+def _triton_attention(
+    q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor,
+    v_strides: tl.tuple, cu_seqlens_q: tl.tensor | None, cu_seqlens_k: tl.tensor | None,
+    page_table: tl.tensor | None, table_stride: tl.tensor, kv_lens: tl.tensor | None,
+    q_scale: tl.tuple | None, k_scale: tl.tuple | None, v_scale: tl.tuple | None,
+    sinks: tl.tensor | None, block_mask: tl.tuple | None, scale: float, window: tl.tensor,
+    softcap: tl.tensor | None, out: tl.tensor, out_strides: tl.tuple, lse: tl.tensor | None,
+    batch: tl.tensor, q_length: tl.tensor, k_length: tl.tensor, rows: tl.tensor,
+    CAUSAL: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr,
+) -> None:  # fmt: skip
+    # The last blocks of a causal request are the longest, so they go first.
+    block = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
+    kv_head = (tl.program_id(0) % KV_HEADS).to(tl.int64)
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    pdl_sync()
+
+    request, top_row, q_item, q_start, q_len = _locate(
+        block, cu_seqlens_q, batch, q_length, GROUP, BLOCK_M
+    )
+    if top_row >= q_len * GROUP:
+        return
+    if page_table is not None:
+        page_table += request * table_stride
+        kv_len = tl.load(kv_lens + request).to(tl.int32)
+    elif cu_seqlens_k is not None:
+        k_item, k_start = 0, tl.load(cu_seqlens_k + request).to(tl.int64)
+        kv_len = (tl.load(cu_seqlens_k + request + 1) - k_start).to(tl.int32)
+    else:
+        k_item, k_start, kv_len = request, 0, k_length
+
+    row = top_row + tl.arange(0, BLOCK_M)
+    is_row = row < q_len * GROUP
+    token, head = q_start + row // GROUP, kv_head * GROUP + row % GROUP
+    feature, value_feature = tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_DV)
+    q += q_item * q_strides[0] + token * q_strides[1] + head * q_strides[2]
+    queries = tl.load(q[:, None] + feature, is_row[:, None] & (feature < HEAD_DIM), other=0.0)
+    if queries.dtype.is_fp8():
+        queries = _widen_fp8(queries, tl.float16)
+    factor = scale
+    if q_scale is not None:
+        factor = scale * _load_scales(q_scale, q_item, token, head, is_row)[:, None]
+
+    # A row stands at key position `own`, and sees nothing after it.
+    own = kv_len - q_len + row // GROUP
+    begin, end = 0, kv_len
+    if CAUSAL:
+        begin = tl.maximum(0, kv_len - q_len + top_row // GROUP - window + 1)
+        end = tl.minimum(kv_len, kv_len - q_len + (top_row + BLOCK_M - 1) // GROUP + 1)
+    if block_mask is not None:
+        first_key = begin
+        begin = begin // BLOCK_N * BLOCK_N  # A step must lie within one of the mask's blocks.
+    span = tl.cdiv(tl.maximum(end - begin, 0), splits * BLOCK_N) * BLOCK_N
+    begin, end = begin + split * span, tl.minimum(end, begin + (split + 1) * span)
+
+    row_max = tl.full([BLOCK_M], LOWEST, tl.float32)
+    row_sum = tl.zeros([BLOCK_M], tl.float32)
+    acc = tl.zeros([BLOCK_M, BLOCK_DV], tl.float32)
+    if sinks is not None:
+        sink = tl.where(split == 0, widen(tl.load(sinks + head)) * LOG2_E, -float("inf"))
+        row_max, row_sum = tl.maximum(row_max, sink), tl.where(sink < row_max, 0.0, 1.0)
+    if v_scale is not None:  # A shared one comes last, so that the top weight stays exactly 1.
+        is_shared = (v_scale[1] == 0) & (v_scale[2] == 0)
+    for start in range(begin, end, BLOCK_N):
+        if block_mask is not None:
+            kept = _load_kept(block_mask, request, head, row // GROUP, start, is_row)
+        if block_mask is None or tl.max(kept.to(tl.int32)) > 0:
+            key = start + tl.arange(0, BLOCK_N)
+            # This masks the loads too: an unused slot may hold NaN, and 0 * NaN is NaN.
+            is_key = key < end
+            if block_mask is not None:
+                is_key &= key >= first_key
+            if page_table is not None:
+                item = tl.load(page_table + key // PAGE_SIZE, is_key, other=0).to(tl.int64)
+                slot = (key % PAGE_SIZE).to(tl.int64)
+            else:
+                item, slot = k_item, k_start + key.to(tl.int64)
+            k_rows = k + kv_head * k_strides[2] + item * k_strides[0] + slot * k_strides[1]
+            v_rows = v + kv_head * v_strides[2] + item * v_strides[0] + slot * v_strides[1]
+            at, is_feature = k_rows[:, None] + feature, is_key[:, None] & (feature < HEAD_DIM)
+            keys = tl.load(at, is_feature, other=0.0)
+            is_value = is_key[:, None] & (value_feature < VALUE_DIM)
+            values = tl.load(v_rows[:, None] + value_feature, is_value, other=0.0)
+            if keys.dtype.is_fp8():
+                keys = _widen_fp8(keys, queries.dtype)
+
+            scores = dot(queries, tl.trans(keys), tl.zeros([BLOCK_M, BLOCK_N], tl.float32))
+            if k_scale is not None:
+                scores *= _load_scales(k_scale, item, slot, kv_head, is_key)[None, :]
+            if softcap is None:
+                scores *= factor * LOG2_E
+            else:
+                scores = _tanh(scores * (factor / softcap)) * softcap * LOG2_E
+            visible = is_key[None, :]
+            if CAUSAL:
+                visible = visible & (key <= own[:, None]) & (key > own[:, None] - window)
+            if block_mask is not None:
+                visible = visible & kept[:, None]
+            scores = tl.where(visible, scores, -float("inf"))
+            weights, rescale, row_max, row_sum = online_softmax(scores, row_max, row_sum)
+            if v_scale is not None:
+                scales = _load_scales(v_scale, item, slot, kv_head, is_key)
+                weights *= tl.where(is_shared, 1.0, scales)[None, :]
+            acc = add_weighted(weights, values, acc * rescale[:, None], q.dtype.element_ty)
+    if v_scale is not None:
+        acc *= tl.load(v_scale[0] + kv_head * v_scale[3], is_shared & (kv_len > 0), other=1.0)
+    if v.dtype.element_ty == tl.float16:
+        acc /= FLOAT16_LIFT
+
+    out += split.to(tl.int64) * out_strides[0] + q_item * out_strides[1]
+    out += token * out_strides[2] + head * out_strides[3]
+    result = acc / tl.where(row_sum == 0, 1.0, row_sum)[:, None]
+    is_result = is_row[:, None] & (value_feature < VALUE_DIM)
+    store_narrow(out[:, None] + value_feature, result, is_result)
+    if lse is not None:
+        lse += split.to(tl.int64) * rows + (q_item * q_length + token) * (KV_HEADS * GROUP) + head
+        tl.store(lse, (row_max + tl.log2(row_sum)) / LOG2_E, is_row)
+
+
+@triton.jit
+def add_weighted(
+    weights: tl.tensor, values: tl.tensor, acc: tl.tensor, q_dtype: tl.constexpr
+) -> tl.tensor:
+    """sums + weights @ values, as precise as q. For float16 values, the weights are lifted."""
+    if values.dtype.is_fp8():
+        # Weights that carry scales need bfloat16's range. It has fewer bits than float16, which a
+        # second product makes up for.
+        values, rounded = _widen_fp8(values, tl.bfloat16), narrow(weights, tl.bfloat16)
+        if q_dtype == tl.float16:
+            acc = dot(narrow(weights - widen(rounded), tl.bfloat16), values, acc)
+    elif values.dtype == tl.float16:
+        rounded = narrow(weights * FLOAT16_LIFT, tl.float16)
+    else:
+        rounded = narrow(weights, values.dtype)
+    return dot(rounded, values, acc)
+
+
+@triton.jit
+def _widen_fp8(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """FP8 to a 16-bit float, exactly. A GPU has no need to pass through float32."""
+    if INTERPRETED:
+        x = widen(x)
+    return x.to(dtype)
+
+
+@triton.jit
+def _load_scales(
+    scale: tl.tuple, item: tl.tensor, token: tl.tensor, head: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    return load_wide(scale[0] + head * scale[3] + item * scale[1] + token * scale[2], mask)
+
+
+@triton.jit
+def _load_kept(
+    mask: tl.tuple, request: tl.tensor, head: tl.tensor, query: tl.tensor, key: tl.tensor,
+    is_row: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """Whether a block mask lets each row see this key. What the mask lacks is hidden."""
+    row, column = (query // _MASK_BLOCK).to(tl.int64), tl.cast(key // _MASK_BLOCK, tl.int64)
+    at = request * mask[1] + head * mask[2] + row * mask[3] + column * mask[4]
+    rows = tl.where(column < mask[6], mask[5], 0)
+    return tl.load(mask[0] + at, is_row & (row < rows), other=0) != 0
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Within 5e-7, relatively: a Padé fraction for tanh(x / 8), whose angle is doubled thrice.
+
+    The hardware's tanh is off by up to 2 ** -11, which a cap of 50 makes 2% of a weight.
+    """
+    x = tl.clamp(x, -10.0, 10.0, propagate_nan=tl.PropagateNan.ALL) * 0.125
+    above, below = x * (x * x + 15), x * x * 6 + 15
+    for _ in tl.static_range(3):
+        above, below = above * below * 2, above * above + below * below
+    return above / below
+
+
+@triton.jit
+def _locate(
+    block: tl.tensor, cu_seqlens_q: tl.tensor | None, batch: tl.tensor, q_length: tl.tensor,
+    GROUP: tl.constexpr, BLOCK_M: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """A block's request and first row; the request's batch index, first token and length in q."""
+    zero = tl.zeros([], tl.int64)
+    if cu_seqlens_q is None:
+        blocks = tl.cdiv(q_length * GROUP, BLOCK_M)
+        request = (block // blocks).to(tl.int64)
+        return request, block % blocks * BLOCK_M, request, zero, q_length
+    else:
+        request, beyond = zero, zero + batch
+        while beyond - request > 1:
+            middle = (request + beyond) // 2
+            reached = tl.load(cu_seqlens_q + middle).to(tl.int64) * GROUP // BLOCK_M + middle
+            request = tl.where(reached <= block, middle, request)
+            beyond = tl.where(reached <= block, beyond, middle)
+        start = tl.load(cu_seqlens_q + request).to(tl.int64)
+        within = (block - (start * GROUP // BLOCK_M + request)).to(tl.int32)
+        length = (tl.load(cu_seqlens_q + request + 1) - start).to(tl.int32)
+        return request, within * BLOCK_M, zero, start, length
+
+

@@ -1,0 +1,181 @@
+"""Matrix products. Each public call reduces to a `Gemm`, and on a GPU `select` says which kernel runs it."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from warploom.ops.gemm import reference
+from warploom.ops.gemm.call import NO_HINT, Gemm
+from warploom.ops.gemm.checks import (
+    HALVES,
+    OPERANDS,
+    Scale,
+    check_groups,
+    checked_scale,
+    checked_weight,
+    make_result,
+    result_dtypes,
+    scale_of_rows,
+    unpacks,
+)
+from warploom.ops.gemm.select import sm90_declines
+from warploom.quant import Weight
+from warploom.runtime.autograd import forward_only
+from warploom.runtime.checks import FLOATS, FP8, INDICES, as_rows, as_writable_rows, check_tensor
+from warploom.runtime.errors import InputError
+from warploom.runtime.operator import Operator
+from warploom.runtime.plans import planned
+
+_operator = functools.partial(Operator, writes=("out",), sm90_declines=sm90_declines)
+_linear = _operator(reference.gemm, name="linear")
+_grouped_gemm = _operator(reference.gemm, name="grouped_gemm", check_values=check_groups)
+_fused_gemv = _operator(reference.fused_gemv, is_listed=False)
+
+
+@unpacks(weight="w_scale")
+@forward_only
+@planned
+def linear(
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None = None,
+    *,
+    x_scale: Scale = None,
+    w_scale: Scale = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`x @ weight.T + bias`, summed in float32 and rounded once.
+
+    Args:
+        x: `[..., in_features]`, a float or FP8. The result has its dtype, or is bfloat16 if x is
+            FP8.
+        weight: `[out_features, in_features]`, in x's dtype or FP8, or from `quantize_weight`. A
+            float x is not quantised, and int8 and int4 need one. Under a 16-bit x it may also be
+            float32, as a router's is: it then keeps its precision, and the result is float32.
+        bias: `[out_features]`, in x's dtype or float32; if x is FP8, in any dtype that `out` takes.
+        x_scale: Of an FP8 x: one value, `[..., 1]`, or `[..., in_features / 128]`.
+        w_scale: Of FP8 weights: one value, `[out_features, 1]`, `[out_features / 128,
+            in_features / 128]` or `[out_features, in_features / 128]`. Block counts round up. For
+            either scale, None stands for 1.
+        out: `[..., out_features]`, filled and returned. It may be float32, which skips the
+            rounding, or float16 if x is FP8. It must not overlap an input.
+    """
+    check_tensor("x", x, ("...", "in_features"), OPERANDS)
+    dtypes = (x.dtype, torch.float32, FP8) if x.dtype in HALVES else (x.dtype, FP8)
+    weight = checked_weight("weight", weight, w_scale, ("out_features",), x.shape[-1], dtypes, x)
+    shape = (*x.shape[:-1], weight.shape[0])
+    if bias is not None:
+        check_tensor("bias", bias, shape[-1:], result_dtypes(x.dtype), x.device)
+    x_scale = scale_of_rows(x_scale, x)
+    w_scale = checked_scale("w_scale", w_scale, "weight", weight)
+    out = make_result(out, shape, x.dtype if weight.itemsize == 1 else weight.dtype, x)
+    if out is x or out is weight:
+        raise InputError("out: expected a tensor of its own, got one of the inputs")
+    weight, w_scale = _one_group(weight, w_scale)
+    _linear(Gemm(as_rows(x), weight, as_writable_rows("out", out), x_scale=x_scale, w_scale=w_scale, bias=bias))
+    return out
+
+
+@unpacks(weight="w_scale")
+@forward_only
+@planned
+def grouped_gemm(
+    x: Tensor,
+    weight: Weight,
+    offsets: Tensor,
+    *,
+    counts: Tensor | None = None,
+    x_scale: Scale = None,
+    w_scale: Scale = None,
+    expected_rows: float | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`x[m] @ weight[g].T` for each row m of each group g, summed in float32: `[M, N]`.
+
+    A row in no group is not written: it keeps its value in a given `out`, and holds anything in a
+    new one. What x and x_scale hold in such a row does not matter.
+
+    Args:
+        x: `[M, K]`, a float or FP8. The result has its dtype, or is bfloat16 if x is FP8.
+        weight: `[E, N, K]`, in x's dtype or FP8, or from `quantize_weight`. A float x is not
+            quantised, and int8 and int4 need one.
+        offsets: `[E + 1]`. Group g has rows `offsets[g]` to `offsets[g + 1] - 1`. They never fall,
+            and lie from 0 to M.
+        counts: `[E]`. Group g uses only its first `counts[g]` rows.
+        x_scale: Of an FP8 x: one value, `[M, 1]`, or `[M, K / 128]`. None stands for 1.
+        w_scale: Of FP8 weights: one value, `[E]`, `[E, N, 1]`, `[E, N / 128, K / 128]` or
+            `[E, N, K / 128]`. Block counts round up. None stands for 1.
+        expected_rows: The mean rows of a group, by default `M / E`. It only chooses tiles.
+        out: `[M, N]`, filled and returned. It may be float32, or float16 if x is FP8. It must not
+            overlap an input.
+    """
+    check_tensor("x", x, ("M", "K"), OPERANDS)
+    weight = checked_weight("weight", weight, w_scale, ("E", "N"), x.shape[1], (x.dtype, FP8), x)
+    groups, columns, _ = weight.shape
+    check_tensor("offsets", offsets, (groups + 1,), INDICES, x.device)
+    if counts is not None:
+        check_tensor("counts", counts, (groups,), INDICES, x.device)
+    x_scale = scale_of_rows(x_scale, x)
+    w_scale = checked_scale("w_scale", w_scale, "weight", weight)
+    if expected_rows is None:
+        expected_rows = NO_HINT
+    elif not (isinstance(expected_rows, int | float) and 0 <= expected_rows < math.inf):
+        raise InputError(f"expected_rows: expected a number from 0, or None, got {expected_rows!r}")
+    out = make_result(out, (x.shape[0], columns), x.dtype, x)
+    if out is x:
+        raise InputError("out: expected a tensor of its own, got one of the inputs")
+    _grouped_gemm(Gemm(x, weight, out, offsets, counts, x_scale, w_scale, rows_hint=float(expected_rows)))
+    return out
+
+
+def fused_gemv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    w_scale: Tensor | None = None,
+    norm: Tensor | None = None,
+    eps: float = 1e-6,
+    gated: bool = False,
+    accumulate: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`linear` of one row, with what stands before and after it in a decoder's layer, in one launch.
+
+    Sums are float32 until `out` is written.
+
+    All but x and `out` are a model's constants, and are read while earlier kernels may still run.
+    Whatever wrote them must have finished. The Hopper kernel rounds x, after the norm's weights.
+
+    Args:
+        x: `[1, in_features]`, a float.
+        weight: As in `linear`, like `bias` and `w_scale`.
+        norm: `[in_features]`, the weight of an `rms_norm` that x passes first.
+        eps: Its epsilon.
+        gated: Whether the product is gate and up, and passes `silu_mul`.
+        accumulate: Whether the result is added to what `out` holds.
+        out: `[1, out_features]`, half as wide if `gated`, in x's dtype or float32. It must not
+            overlap an input.
+    """
+    check_tensor("x", x, (1, "in_features"), FLOATS)
+    size_k, dtypes = x.shape[1], (x.dtype, torch.float32, FP8)
+    height = checked_weight("weight", weight, w_scale, ("out_features",), size_k, dtypes, x).shape[0]
+    if gated and height % 2:
+        raise InputError(f"weight: expected as many gate rows as up rows, got {height} in all")
+    if bias is not None:
+        check_tensor("bias", bias, (height,), result_dtypes(x.dtype), x.device)
+    if norm is not None:
+        check_tensor("norm", norm, (size_k,), (x.dtype, torch.float32), x.device)
+    if accumulate and out is None:
+        raise InputError("out: expected a tensor to add to, got None")
+    w_scale = checked_scale("w_scale", w_scale, "weight", weight)
+    out = make_result(out, (1, height // 2 if gated else height), x.dtype, x)
+    weight, w_scale = _one_group(weight, w_scale)
+    _fused_gemv(Gemm(x, weight, out, w_scale=w_scale, bias=bias, gated=gated, weights_ready=True, norm=norm, eps=eps, accumulate=accumulate))
+    return out
+
+
+def _one_group(weight: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    return weight[None], None if scale is None else scale[None]

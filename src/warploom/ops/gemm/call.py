@@ -1,0 +1,79 @@
+"""The one form that `linear`, `grouped_gemm`, `fused_gemv` and `fused_moe` reduce to, and all that a kernel sees."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from warploom.quant.formats import BLOCK, Format, dequantize, format_of
+
+NO_HINT = -1.0
+
+
+class Gemm(NamedTuple):
+    """`out[m] = x[m] @ weight[g].T` for each row m of each group g. Other rows are not written.
+
+    A gated GEMM has gate rows and then up rows in its weights, and gives `silu(gate) * up`, half as wide. If its `out`
+    is FP8, there is an `out_scale`.
+    """
+
+    x: Tensor  # [rows, K]
+    weight: Tensor  # [groups, N, K], as its format stores that.
+    out: Tensor  # [M, N], or [M, N / 2] if gated. With split-K, a kernel gets float32 [splits, M, N].
+    offsets: Tensor | None = None  # [groups + 1]. Without them, one group has all rows.
+    counts: Tensor | None = None  # [groups]
+    x_scale: Tensor | None = None  # [rows, 1 or K blocks], with any strides.
+    w_scale: Tensor | None = None  # Its format's, with dense rows. FP8's is [groups, N or blocks, 1 or K blocks].
+    bias: Tensor | None = None  # [N]
+    sources: Tensor | None = None  # [M] int32: row m reads x and x_scale at row sources[m].
+    out_scale: Tensor | None = None  # [1] is given. [M, blocks of out's width] is computed.
+    counter: Tensor | None = None  # [1] int32 scratch that holds 0. It saves a launch to clear one.
+    gated: bool = False
+    rows_hint: float = NO_HINT  # A default computed from shapes would make torch.compile specialise on it.
+    # Whether all but x and `out` are final before the launch ahead of this one starts, and so may be read early.
+    weights_ready: bool = False
+    # Only `fused_gemv` has these.
+    norm: Tensor | None = None  # [K], the weight of an RMSNorm that x passes first.
+    eps: float = 0.0
+    accumulate: bool = False  # Whether the result is added to what `out` holds.
+
+    @property
+    def format(self) -> Format | None:
+        return format_of(self.weight, self.w_scale)
+
+    @property
+    def expected_rows(self) -> float:
+        """A group's, on average over all groups."""
+        return self.out.shape[-2] / max(self.weight.shape[0], 1) if self.rows_hint == NO_HINT else self.rows_hint
+
+    @property
+    def computes_scale(self) -> bool:
+        return self.out_scale is not None and self.out_scale.ndim == 2
+
+    def for_kernels(self) -> "Gemm":
+        """Itself, or with its weights dequantised if no kernel unpacks their format."""
+        if (format := self.format) is None or format.has_kernels or self.w_scale is None:
+            return self
+        matrices = [dequantize(*matrix).to(self.x.dtype) for matrix in zip(self.weight, self.w_scale, strict=True)]
+        return self._replace(weight=torch.stack(matrices), w_scale=None)
+
+
+def row_steps(x_scale: Tensor | None) -> tuple[int, int]:
+    """`(a, b)`: the scale of `x[m, k]` lies at `m * a + k // BLOCK * b`."""
+    if x_scale is None:
+        return 0, 0
+    return x_scale.stride(0), x_scale.stride(1) if x_scale.shape[1] > 1 else 0
+
+
+def weight_steps(w_scale: Tensor | None, height: int) -> tuple[int, int, int, int]:
+    """`(a, b, c, s)`: that of `weight[g, n, k]` at `g * a + (n >> s) * b + k // BLOCK * c`."""
+    if w_scale is None:
+        return 0, 0, 0, 0
+    group, row, block = w_scale.stride()[:3]
+    shift = 0 if w_scale.shape[1] == height else BLOCK.bit_length() - 1
+    return group, row, block if w_scale.shape[2] > 1 else 0, shift
+
+
+def is_aligned(x: Tensor) -> bool:
+    """Whether x can be copied 16 bytes at a time. Triton only sees multiples of 16 elements."""
+    return x.data_ptr() % 16 == 0 and all(step > 0 and step % 16 == 0 for step in (*x.stride()[:-1], x.shape[-1]))

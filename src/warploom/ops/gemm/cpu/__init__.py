@@ -1,0 +1,39 @@
+"""GEMMs on the CPU, in two kernels. Each group takes the one that suits its size.
+
+Few rows are bound by memory, and take `gemv`. Many are bound by arithmetic, and take `tiled`.
+
+Sizes are read when a kernel runs, so a launch cannot count its work. Its units are equal parts of
+whatever work there then is.
+"""
+
+
+from warploom.ops.gemm.call import Gemm, row_steps, weight_steps
+from warploom.ops.gemm.cpu import gemv, tiled
+from warploom.ops.gemm.cpu.operands import GEMV_MAX_ROWS
+from warploom.quant.formats import INT4
+
+
+def gemm(call: Gemm, *, small_m: bool = False) -> None:
+    """Any GEMM that is not gated and has no `out_scale`.
+
+    `small_m` says that no group is likely to pass `GEMV_MAX_ROWS`, so `gemv` takes all.
+    """
+    assert not call.gated
+    assert call.out_scale is None
+    call = call.for_kernels()
+    x, weight, out, offsets = call[:4]
+    (groups, columns, _), rows = weight.shape, out.shape[0]
+    if rows == 0:
+        return
+    small_m = small_m or rows <= GEMV_MAX_ROWS
+    inputs = (x, x.stride(0), call.sources, call.x_scale, row_steps(call.x_scale))
+    scales = (None, call.w_scale) if call.format is INT4 else (call.w_scale, None)
+    operands = (
+        offsets, call.counts, groups, weight, weight.stride()[:2], *scales,
+        weight_steps(call.w_scale, columns), call.bias, out, out.stride(0), rows, columns,
+        x.shape[1],
+    )  # fmt: skip
+    if small_m or offsets is not None:
+        gemv.launch(call, rows if small_m else GEMV_MAX_ROWS, inputs, operands)
+    if not small_m:
+        tiled.launch(call, inputs, operands)

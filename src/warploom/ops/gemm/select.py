@@ -1,0 +1,363 @@
+"""Which GPU kernel runs a `Gemm`, and with which config. `_kernels` is the table.
+
+All here is a pure function of shapes, strides, formats and the count of SMs, and imports no Triton. A config's class
+names its kernel. Every config is right for any sizes of the groups. The figures come from sweeps on an H100 and an H200.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple, TypeVar
+
+import torch
+
+from warploom.ops.gemm.call import Gemm, is_aligned, row_steps
+from warploom.primitives.integers import cdiv, next_power_of_2
+from warploom.quant.formats import BLOCK, E4M3, INT4, INT8
+
+WGMMA_M, PANEL, STEP_BYTES = 64, 128, 128  # See `sm90_gemm`.
+
+Entry = TypeVar("Entry")
+
+# Up to so many rows, unpacking in every tile beats dequantising once: on an H200, with Llama-3.1-8B's weights.
+_DEQUANTIZE_PAST = {INT4: 128, INT8: 256, E4M3: 128}
+_MAX_GROUPS, _MAX_ROWS = 1024, 2**26  # `sm90_gemm`'s producer keeps a 32-bit key for each group in its registers.
+# For smaller bfloat16 weights `triton_gemv` is as fast: their few steps cost as much in latency as loading early saves.
+_LEAST_GEMV_SIDE = 4096
+_ALIGNED = "an address aligned to 16 bytes, and a width and strides of multiples of 16"
+
+
+def select(call: Gemm, sms: int, sm90: bool) -> "Config":
+    """`sm90` allows the Hopper kernels, for a call that they do not decline."""
+    return _by_rows(_kernels(call, sm90), call.out.shape[0]).choose(call, sms)
+
+
+def variants(call: Gemm, sms: int, sm90: bool) -> Iterator["Config"]:
+    """A config for each compiled kernel that these weights may need, whatever the rows."""
+    for kernel in _kernels(call, sm90).values():
+        yield from kernel.variants(call, sms)
+
+
+def _kernels(call: Gemm, sm90: bool) -> dict[float, type["Config"]]:
+    """The kernels for these weights, each under the most rows that it takes."""
+    if call.offsets is not None:
+        return {math.inf: Sm90Gemm if sm90 else TritonGemm}
+    if call.weights_ready:  # `fused_gemv`
+        return {1: Sm90Gemv if sm90 else TritonGemv}
+    if not sm90:
+        is_router = call.weight.dtype == torch.float32 and call.x.dtype != torch.float32
+        return {1: TritonGemv, math.inf: TritonRouter if is_router else TritonGemm}
+    if (format := call.format) is None or call.x.dtype == call.weight.dtype:
+        return {1: TritonGemv, math.inf: Sm90Gemm}
+    small_m: dict[float, type[Config]] = {1: TritonGemv} if format is E4M3 else {8: Sm90MixedGemm}
+    if _dequantize_declines(call):
+        return small_m | {math.inf: TritonGemm}
+    return small_m | {_DEQUANTIZE_PAST[format]: TritonGemm, math.inf: Dequantize}
+
+
+def _by_rows(table: dict[float, Entry], rows: float) -> Entry:
+    return next(entry for most, entry in table.items() if rows <= most)
+
+
+def sm90_declines(call: Gemm) -> str | None:
+    """Why the Hopper backend does not take a call, or None."""
+    x, weight, format = call.x, call.weight, call.format
+    if call.offsets is None and call.weights_ready:
+        return _gemv_declines(call)
+    if call.offsets is None and format in (INT8, INT4):
+        if x.dtype != torch.bfloat16:
+            return f"it needs bfloat16 over int8 or int4, not {x.dtype}"
+        is_whole = len(x) and weight.numel() and weight.shape[2] % 16 == 0
+        return None if is_whole else "it needs a row of x, and weight rows of a multiple of 16 bytes"
+    if call.offsets is None and format is E4M3 and x.dtype == torch.bfloat16:
+        return _dequantize_declines(call)
+    return operands_decline(x, weight, len(x)) or weights_decline(weight, call.w_scale)
+
+
+def operands_decline(x: torch.Tensor, weight: torch.Tensor, rows: int) -> str | None:
+    if x.dtype != weight.dtype or x.itemsize > 2:
+        return f"it needs bfloat16, float16 or FP8 on both sides, not {x.dtype} and {weight.dtype}"
+    if not 1 <= rows <= _MAX_ROWS:
+        return f"it needs 1 to {_MAX_ROWS} rows, not {rows}"
+    return None if is_aligned(x) else f"x needs {_ALIGNED}"
+
+
+def weights_decline(weight: torch.Tensor, scale: torch.Tensor | None) -> str | None:
+    groups, height, _ = weight.shape
+    if not (1 <= groups <= _MAX_GROUPS and height):
+        return f"it needs 1 to {_MAX_GROUPS} groups, with at least one weight row"
+    if scale is not None and scale.shape[1] == height and scale.shape[2] > 1:
+        return "it needs weight scales for whole rows, or for blocks of 128 x 128"
+    return None if is_aligned(weight) else f"the weight needs {_ALIGNED}"
+
+
+def _dequantize_declines(call: Gemm) -> str | None:
+    x, weight, scale = call.x, call.weight, call.w_scale
+    if call.format is E4M3 and scale is not None and scale.shape[1:] != (weight.shape[1], 1):
+        return "under a float x, it needs FP8 weights to have a scale for each row"
+    return operands_decline(x, x, len(x)) if weight.numel() else "it needs weights"
+
+
+def _gemv_declines(call: Gemm) -> str | None:
+    weight, format = call.weight, call.format
+    if weight.dtype != torch.bfloat16 and format not in (INT8, INT4):
+        return f"it needs weights in bfloat16, int8 or int4, not {weight.dtype}"
+    # A float32 result would show how x is rounded.
+    if any(t is not None and t.dtype != torch.bfloat16 for t in (call.x, call.norm, call.out)):
+        return "it needs x, the norm and the result in bfloat16"
+    if format is None and min(weight.shape[1:]) < _LEAST_GEMV_SIDE:
+        return f"it needs bfloat16 weights of at least {_LEAST_GEMV_SIDE} by {_LEAST_GEMV_SIDE}"
+    if not weight.numel() or weight.shape[2] * weight.itemsize % 16:
+        return "it needs weights, in rows of a multiple of 16 bytes"
+    copied = (weight, call.w_scale) if call.w_scale is not None and format is INT4 else (weight,)
+    if any(t.data_ptr() % 16 or t.stride(1) * t.itemsize % 16 or not t.stride(1) for t in copied):
+        return "it needs rows of weights, and of int4's scales, that are aligned to 16 bytes"
+    return None
+
+
+@dataclass(frozen=True)
+class Config:
+    splits: int = field(default=0, kw_only=True)  # If above 0, K is cut into so many parts, which `split_k` reduces.
+    MAX_SPLITS: ClassVar[int] = 8
+
+    @classmethod
+    def choose(cls, call: Gemm, sms: int) -> "Config":
+        return cls()
+
+    @classmethod
+    def variants(cls, call: Gemm, sms: int) -> set["Config"]:
+        return {cls.choose(call, sms)}
+
+
+class Dequantize(Config):
+    """Weights become bfloat16 in scratch memory, for `sm90_gemm`."""
+
+
+class Sm90Tile(NamedTuple):
+    consumers: int  # Of 64 rows each.
+    panels: int
+    stages: int
+    programs: int = 1  # On an SM.
+
+
+WIDE = Sm90Tile(consumers=2, panels=2, stages=4)
+MEDIUM = Sm90Tile(consumers=2, panels=1, stages=6)
+SKINNY = Sm90Tile(consumers=1, panels=1, stages=8)
+SHALLOW = Sm90Tile(consumers=1, panels=1, stages=4, programs=2)  # One stores while the other loads.
+GATED = Sm90Tile(consumers=1, panels=2, stages=5)  # Skinny, but with a gate and an up panel.
+
+_STEP_TIMES = {WIDE: 1.0, MEDIUM: 0.56, SKINNY: 0.4}  # If memory keeps up.
+_SHALLOW_STEPS = 4  # With so few, starting and storing a tile is most of its time.
+_COLD_ROWS = 32  # Above that many a group on average, some will need a second consumer.
+_ENOUGH_TILES = 48  # To draw the memory's whole bandwidth.
+_GATED_WAVES = 1.75  # With fewer, tiles of half the size gain more than a second kernel costs.
+_MAX_PARTIALS_BYTES = 32 * 2**20
+
+
+@dataclass(frozen=True)
+class Sm90Gemm(Config):
+    tile: Sm90Tile
+    gathers: bool  # See `sm90_gemm.Traits` for these two.
+    prefetches_scales: bool
+    dynamic: bool = True  # Whether programs claim tiles as they go, rather than take turns.
+    paired_loads: bool = False  # Whether tiles of one consumer load two steps at a time.
+
+    @classmethod
+    def choose(cls, call: Gemm, sms: int) -> Config:
+        """K is split only up to 64 rows. With more, writing and adding the parts mostly costs more than idle SMs do."""
+        rows, steps, skinny_tiles = call.expected_rows, _steps(call), _count_tiles(call, SKINNY)
+        small_m, is_cold = rows <= WGMMA_M, rows <= _COLD_ROWS
+        # TMA is slow past the end of x. Threads copy it instead, at 0.25 us a step and not 0.18.
+        is_short = call.offsets is None and rows < WGMMA_M
+        if call.gated:
+            is_thin = _count_tiles(call, WIDE) < (_GATED_WAVES if is_cold else 1) * sms
+        else:
+            is_thin = skinny_tiles < (sms // 2 if is_short else _ENOUGH_TILES) and steps > _SHALLOW_STEPS
+        room = _MAX_PARTIALS_BYTES // (4 * call.out.shape[0] * call.weight.shape[1])
+
+        splits = 0
+        if small_m and is_thin and room:
+            programs = sms if is_cold else sms * 3 // 4  # Rows make partials dear.
+            most = min(programs // skinny_tiles, steps // _SHALLOW_STEPS, room, cls.MAX_SPLITS)
+            tile, splits = SKINNY, cdiv(steps, cdiv(steps, max(most, 1)))  # No part is empty.
+        elif call.gated:
+            tile, splits = GATED if is_cold else WIDE, int(_straddles_scales(call))
+        elif steps <= _SHALLOW_STEPS:
+            tile = SHALLOW if small_m else WIDE
+        elif small_m:
+            tile = SKINNY if is_cold or call.offsets is None else MEDIUM
+        else:
+            tile = min(_STEP_TIMES, key=lambda tile: cdiv(_count_tiles(call, tile), sms) * _STEP_TIMES[tile])
+        # Taking turns, programs drift apart, and then no longer find each other's reads in L2.
+        waves = _count_tiles(call, tile) / (sms * tile.programs)
+        paired_loads = tile in (SKINNY, GATED) and not splits and small_m and waves > 1
+        return cls._fitted(call, tile, splits, is_short, waves > 2 or call.counter is not None, paired_loads)
+
+    @classmethod
+    def variants(cls, call: Gemm, sms: int) -> set[Config]:
+        if call.gated:
+            choices = [(SKINNY, 1), *((tile, int(_straddles_scales(call))) for tile in (GATED, WIDE))]
+        elif _steps(call) <= _SHALLOW_STEPS:
+            choices = [(SHALLOW, 0), (WIDE, 0)]
+        else:
+            choices = [(SKINNY, 1), *((tile, 0) for tile in _STEP_TIMES)]
+        return {cls._fitted(call, *choice, is_short) for choice in choices for is_short in (False, True)}
+
+    @classmethod
+    def _fitted(cls, call: Gemm, tile: Sm90Tile, splits: int, is_short: bool, *scheduling: bool) -> Config:
+        """Adapts a tile to the call's scales, and to its x."""
+        if tile == MEDIUM and call.x.itemsize == 1:  # The scales leave no room for a sixth stage.
+            tile = tile._replace(stages=5)
+        across_rows, along_k = row_steps(call.x_scale)
+        stay_in_l1 = call.x_scale is not None and along_k < max(across_rows, 1)
+        prefetches = tile == WIDE and _steps(call) > _SHALLOW_STEPS and stay_in_l1 and call.sources is None
+        gathers = call.offsets is None and tile.consumers == 1 and (is_short or splits > 0)
+        return cls(tile, gathers or call.sources is not None, prefetches, *scheduling, splits=splits)
+
+
+def _steps(call: Gemm) -> int:
+    return cdiv(call.x.shape[1] * call.x.itemsize, STEP_BYTES)
+
+
+def _count_tiles(call: Gemm, tile: Sm90Tile) -> int:
+    """How many are expected. Where rows fall on groups at random, some groups get none."""
+    (groups, height, _), rows = call.weight.shape, call.expected_rows
+    used = max(round(groups * -math.expm1(-rows)), 1)
+    return used * max(math.ceil(rows / (tile.consumers * WGMMA_M)), 1) * cdiv(height, tile.panels * PANEL)
+
+
+def _straddles_scales(call: Gemm) -> bool:
+    """Whether a panel of up rows would lie in two blocks of the weights' scales."""
+    scale, height = call.w_scale, call.weight.shape[1]
+    return scale is not None and scale.shape[1] != height and scale.stride(1) != 0 and height // 2 % PANEL != 0
+
+
+@dataclass(frozen=True)
+class Sm90MixedGemm(Config):
+    warps: int
+    steps: int  # Whose loads are issued together.
+
+    @classmethod
+    def choose(cls, call: Gemm, sms: int) -> Config:
+        warps = 2 if call.weight.shape[1] > 8192 else 8
+        return cls(warps, _evenly(cdiv(call.weight.shape[2], 64 * warps), 8))
+
+
+@dataclass(frozen=True)
+class Sm90Gemv(Config):
+    stages: int
+    registers: int  # Of a thread, on average over three warpgroups.
+
+    @classmethod
+    def choose(cls, call: Gemm, sms: int) -> Config:
+        """In a decoder, GEMVs that accumulate take turns with GEMVs that do not.
+
+        The first kind takes over half of an SM's registers, and the second over half of its shared memory. So an SM can
+        hold one of each, but never gets two programs of one launch, which would leave another SM idle.
+        """
+        stages = (4, 6) if call.format is INT4 else (6, 7)
+        return cls(stages[0], 88) if call.accumulate else cls(stages[1], 80)
+
+
+@dataclass(frozen=True)
+class TritonGemv(Config):
+    rows: int  # Of the weights, in a team. An even number, if gated.
+    team: int  # Threads.
+    steps: int  # Whose loads are issued together.
+    spare: int  # Registers beside those of these loads. With no limit, ptxas fills all with x.
+
+    @classmethod
+    def choose(cls, call: Gemm, sms: int) -> Config:
+        height, row_bytes = call.weight.shape[1], call.weight.shape[2] * call.weight.itemsize
+        is_one_wave = height <= 4096
+        if call.weight.itemsize == 1:
+            rows, team, steps, spare = (2, 32, 4, 72) if is_one_wave else (4, 32, 2, 72)
+        elif call.weights_ready and is_one_wave:  # All that is loaded early is time saved.
+            rows, team, steps, spare = 2, 32, 16 if row_bytes <= 8192 else 8, 64
+        elif row_bytes >= 8192:
+            rows, team, steps, spare = 2, 128, 8, 40
+        else:
+            rows, team, steps, spare = 2 if height < 8192 else 4, 32, 4, 48
+        return cls(rows, team, _evenly(max(cdiv(row_bytes, 16 * team), 1), steps), spare)
+
+
+def _evenly(count: int, most: int) -> int:
+    """The size of the fewest even parts of `count` that have at most `most` each."""
+    return cdiv(count, cdiv(count, most))
+
+
+class TritonTile(NamedTuple):
+    rows: int
+    columns: int  # Weight rows: in a gated GEMM, half gate and half up.
+    k_bytes: int
+    warps: int
+    stages: int
+
+
+# By the most rows a group. All fit the 99 KiB of shared memory of sm_86 and sm_89. A single group takes narrower tiles,
+# to make enough programs. With int8 and int4, columns are the left operand's rows, so they fill the 64 of a warpgroup,
+# also in each half of a gated GEMM.
+_LARGE, _MIDDLE, _SMALL = TritonTile(128, 128, 128, 8, 3), TritonTile(64, 128, 128, 8, 4), TritonTile(16, 64, 256, 4, 4)
+_GROUPED_TILES = {12: _SMALL, 96: _MIDDLE, math.inf: _LARGE}
+_SINGLE_TILES = {32: TritonTile(16, 32, 512, 4, 4), 256: TritonTile(64, 64, 256, 4, 3), math.inf: _LARGE}
+_INTEGER_TILES = {16: _SMALL, 32: TritonTile(32, 64, 256, 4, 4), 96: _MIDDLE, math.inf: _LARGE}
+_FLOAT32_INTEGER_TILES = {math.inf: TritonTile(16, 32, 128, 4, 2)}
+_WARPS_AN_SM, _LEAST_STEPS_A_SPLIT = 12, 4
+
+
+@dataclass(frozen=True)
+class TritonGemm(Config):
+    tile: TritonTile
+
+    @classmethod
+    def choose(cls, call: Gemm, sms: int) -> Config:
+        tiles, may_split = cls._tiles(call)
+        tile, splits = _by_rows(tiles, call.expected_rows), 0
+        if may_split:
+            warps = cdiv(call.out.shape[0], tile.rows) * cdiv(call.out.shape[1], tile.columns) * tile.warps
+            most = call.x.shape[1] * call.x.itemsize // (_LEAST_STEPS_A_SPLIT * tile.k_bytes)
+            splits = min(_WARPS_AN_SM * sms // warps, most, cls.MAX_SPLITS)
+        return cls(tile, splits=splits if splits > 1 else 0)
+
+    @classmethod
+    def variants(cls, call: Gemm, sms: int) -> set[Config]:
+        tiles, may_split = cls._tiles(call)
+        return {cls(tile, splits=splits) for tile in tiles.values() for splits in (0, 2 * may_split)}
+
+    @staticmethod
+    def _tiles(call: Gemm) -> tuple[dict[float, TritonTile], bool]:
+        """And whether K may be split."""
+        if call.format in (INT8, INT4):
+            return _INTEGER_TILES if call.x.itemsize == 2 else _FLOAT32_INTEGER_TILES, call.offsets is None
+        tiles = _SINGLE_TILES if call.offsets is None else _GROUPED_TILES
+        if call.computes_scale:  # A program needs all columns that share a scale, and the registers for them.
+            columns = BLOCK * (2 if call.gated else 1)
+            tiles = {most: TritonTile(min(tile.rows, 64), columns, 128, 8, 3) for most, tile in tiles.items()}
+        elif call.x.itemsize == 4 and call.format is E4M3:  # Larger tiles spill their registers.
+            tiles = {math.inf: TritonTile(16, 64, 128, 4, 3)}
+        return tiles, False
+
+
+@dataclass(frozen=True)
+class TritonRouter(Config):
+    block_m: int
+    block_n: int
+    block_k: int
+    MAX_SPLITS: ClassVar[int] = 32
+
+    @classmethod
+    def choose(cls, call: Gemm, sms: int) -> Config:
+        block_m, block_n, block_k = _by_rows(cls._tiles(call), call.out.shape[0])
+        wanted = 2 * sms // (cdiv(call.out.shape[0], block_m) * cdiv(call.out.shape[1], block_n))
+        steps = max(cdiv(call.x.shape[1], block_k), 1)
+        splits = cdiv(steps, cdiv(steps, min(max(wanted, 1), cls.MAX_SPLITS)))
+        return cls(block_m, block_n, block_k, splits=splits if splits > 1 else 0)
+
+    @classmethod
+    def variants(cls, call: Gemm, sms: int) -> set[Config]:
+        return {cls(*tile, splits=splits) for tile in cls._tiles(call).values() for splits in (0, 2)}
+
+    @staticmethod
+    def _tiles(call: Gemm) -> dict[float, tuple[int, int, int]]:
+        columns = max(next_power_of_2(call.out.shape[1]), 16)
+        return {64: (16, min(columns, 32), 128), math.inf: (64, min(columns, 64), 64)}

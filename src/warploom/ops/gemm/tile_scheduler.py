@@ -1,0 +1,166 @@
+"""The tile scheduler of `sm90_gemm`: it finds tiles from the groups' sizes on the device, and passes them to consumers.
+
+A group is cut into blocks of rows, and each block into tiles: one for each range of columns and
+each split of K. Tiles are numbered group by group. Programs take them in turn, or each claims the
+next from a counter.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from warploom.ops.gemm import select
+from warploom.primitives.gpu.pipeline import (
+    Pipeline,
+    consumer_release,
+    consumer_wait,
+    producer_acquire,
+    producer_commit,
+)
+from warploom.runtime.renames import barrier
+
+WGMMA_M = gl.constexpr(select.WGMMA_M)  # Of x: what one warpgroup multiplies.
+FIELDS = gl.constexpr(8)
+ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+
+
+class Groups(NamedTuple):
+    offsets: Any
+    counts: Any
+    count: Any
+    sources: Any
+
+
+class Sizes(NamedTuple):
+    size_k: Any
+    rows: Any  # Of the output,
+    width: Any  # as is this.
+    splits: Any
+
+
+class Scheduler(NamedTuple):
+    dynamic: Any  # If not, programs take tiles in turn,
+    counter: Any  # and this is not touched.
+    paired_loads: Any
+    weights_ready: Any  # Whether the producer begins before the launch ahead has finished.
+
+
+# Numbers run down a band of this many blocks first, so that tiles that run together share L2 lines.
+_BAND = gl.constexpr(16)
+_EVERY_THREAD = gl.constexpr(gl.BlockedLayout([FIELDS], [32], [4], [0]))
+
+
+class Tile(NamedTuple):
+    rows: Any  # 0 once no work is left.
+    row: Any
+    column: Any
+    group: Any
+    split: Any
+    steps: Any
+
+
+@gluon.jit
+def index_groups(groups: Groups, sizes: Sizes, TRAITS: gl.constexpr) -> gl.tuple:
+    """Each group's key, which orders by first block and then by group; and the count of blocks."""
+    GROUPS: gl.constexpr = TRAITS.groups
+    if groups.offsets is None:
+        return 0, gl.cdiv(sizes.rows, TRAITS.consumers * WGMMA_M)
+    else:
+        group = gl.arange(0, GROUPS, gl.BlockedLayout([max(GROUPS // 128, 1)], [32], [4], [0]))
+        blocks = gl.cdiv(_rows_of(groups, group)[1], TRAITS.consumers * WGMMA_M)
+        first = gl.associative_scan(blocks, 0, _add) - blocks
+        return first * GROUPS + group, gl.sum(blocks, 0)
+
+
+@gluon.jit
+def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return a + b
+
+
+@gluon.jit
+def _rows_of(groups: Groups, group: gl.tensor) -> gl.tuple:
+    """The first row and the count of rows of one or many groups. None past the last group."""
+    real = group < groups.count
+    start = gl.load(groups.offsets + group, real, other=0).to(gl.int32)
+    if groups.counts is None:
+        return start, gl.load(groups.offsets + group + 1, real, other=0).to(gl.int32) - start
+    else:
+        return start, gl.load(groups.counts + group, real, other=0).to(gl.int32)
+
+
+@gluon.jit
+def tiles_a_block(sizes: Sizes, TRAITS: gl.constexpr) -> gl.tensor:
+    return gl.cdiv(sizes.width, TRAITS.columns) * sizes.splits
+
+
+@gluon.jit
+def claim(number: gl.tensor, scheduler: Scheduler) -> gl.tensor:
+    """The tile to do after `number`, counted from the first that no program starts with."""
+    thread = gl.arange(0, 128, ONE_EACH)
+    asks = scheduler.dynamic & (thread == 0)
+    taken = gl.atomic_add(scheduler.counter + thread * 0, thread * 0 + 1, asks, "relaxed")
+    taken = gl.sum(gl.where(asks, taken, 0), 0)
+    return gl.where(scheduler.dynamic, taken, number)
+
+
+@gluon.jit
+def look_up(
+    groups: Groups, keys: gl.tensor, sizes: Sizes, number: gl.tensor, steps: gl.tensor,
+    TRAITS: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """A tile, and its first step out of the `steps` that K has."""
+    BLOCK_ROWS: gl.constexpr = TRAITS.consumers * WGMMA_M
+    across = tiles_a_block(sizes, TRAITS)
+    if groups.offsets is None:
+        group, start, rows = number * 0, 0, sizes.rows
+    else:
+        # An empty group shares its first block with a later one, whose key is higher.
+        key = gl.max(gl.where(keys < (number // across + 1) * TRAITS.groups, keys, 0), 0)
+        group, number = key % TRAITS.groups, number - key // TRAITS.groups * across
+        start, rows = _rows_of(groups, group)
+    band, within = _divmod(number, _BAND * across)
+    place, block = _divmod(within, gl.minimum(gl.cdiv(rows, BLOCK_ROWS) - band * _BAND, _BAND))
+    column, split = _divmod(place, sizes.splits)
+    row, most = (band * _BAND + block) * BLOCK_ROWS, gl.cdiv(steps, sizes.splits)
+    tile = Tile(
+        gl.minimum(rows - row, BLOCK_ROWS), start + row, column * TRAITS.columns, group, split,
+        gl.minimum(steps - split * most, most),
+    )  # fmt: skip
+    return tile, split * most
+
+
+@gluon.jit
+def origin(row: gl.tensor, sizes: Sizes, TRAITS: gl.constexpr) -> gl.tensor:
+    """Where a consumer's x that starts at `row` is copied from. TMA is slow past the end of x."""
+    return row if TRAITS.gathers else gl.minimum(row, gl.maximum(sizes.rows - WGMMA_M, 0))
+
+
+@gluon.jit
+def _divmod(a: gl.tensor, b: gl.tensor) -> gl.tuple:
+    quotient = (a.to(gl.uint32) // b.to(gl.uint32)).to(gl.int32)
+    return quotient, a - quotient * b
+
+
+@gluon.jit
+def post(pipeline: Pipeline, taken: gl.tensor, tile: Tile) -> None:
+    index = gl.arange(0, FIELDS, ONE_EACH)
+    fields = index * 0
+    for at in gl.static_range(len(tile)):
+        fields = gl.where(index == at, tile[at], fields)
+    stage = producer_acquire(pipeline, taken)
+    pipeline.buffer.index(stage).store(fields)
+    barrier()  # The thread that signals the stage may not be the one that stored.
+    producer_commit(pipeline, stage)
+
+
+@gluon.jit
+def receive(pipeline: Pipeline, taken: gl.tensor) -> Tile:
+    stage = consumer_wait(pipeline, taken)
+    index, fields = (
+        gl.arange(0, FIELDS, _EVERY_THREAD),
+        pipeline.buffer.index(stage).load(_EVERY_THREAD),
+    )
+    barrier()  # Every warp has read them.
+    consumer_release(pipeline, stage)
+    return Tile(*[gl.sum(gl.where(index == at, fields, 0), 0) for at in (0, 1, 2, 3, 4, 5)])

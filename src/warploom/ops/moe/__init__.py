@@ -1,0 +1,154 @@
+"""The MLPs of a mixture of experts, from routed tokens to their weighted sum."""
+
+import torch
+from torch import Tensor
+
+from warploom.ops.gemm.checks import (
+    HALVES,
+    OPERANDS,
+    Scale,
+    check_unscaled,
+    checked_scale,
+    checked_weight,
+    checked_x_scale,
+    make_result,
+    result_dtypes,
+    scale_of_rows,
+    unpacks,
+)
+from warploom.ops.gemm.select import operands_decline, weights_decline
+from warploom.ops.moe import reference
+from warploom.ops.moe.call import Call
+from warploom.ops.rowwise import quantize_fp8
+from warploom.quant import Weight
+from warploom.runtime.autograd import forward_only
+from warploom.runtime.checks import (
+    FP8,
+    INDICES,
+    ONE_VALUE,
+    as_rows,
+    as_scale,
+    as_writable_rows,
+    check_dtype_and_device,
+    check_tensor,
+)
+from warploom.runtime.errors import InputError
+from warploom.runtime.operator import Operator
+from warploom.runtime.plans import planned
+
+_MAX_EXPERTS = 2**31 - 1
+
+
+def sm90_declines(call: Call) -> str | None:
+    """Both GEMMs must fit `sm90_gemm`."""
+    refusal = operands_decline(call.x, call.gate_up, call.topk_ids.numel())
+    return refusal or weights_decline(call.gate_up, call.gate_up_scale) or weights_decline(call.down, call.down_scale)
+
+
+_operator = Operator(reference.fused_moe, writes=("out",), sm90_declines=sm90_declines)
+
+
+@unpacks(gate_up="gate_up_scale", down="down_scale")
+@forward_only
+@planned
+def fused_moe(
+    x: Tensor,
+    gate_up: Weight,
+    down: Weight,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    *,
+    x_scale: Scale = None,
+    gate_up_scale: Scale = None,
+    down_scale: Scale = None,
+    act_scale: Scale = None,
+    first_expert: int = 0,
+    num_experts: int | None = None,
+    shared_output: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """For each token, the weighted sum of `down[e] @ (silu(gate) * up)` over its experts e.
+
+    gate and up stay in float32. Their activation is rounded once: to FP8 if the weights are,
+    and else to x's dtype. An expert's output may be rounded to the result's dtype; the sum over a
+    token's slots is float32, in slot order. The same call gives the same bits.
+
+    Args:
+        x: `[..., H]`, a float or FP8. The result has its shape and dtype, or is bfloat16 if x is
+            FP8. With FP8 weights a float x is quantised first: with `x_scale` if that is given,
+            else with scales of its own, for each 128 columns if `gate_up_scale` has such blocks,
+            and for each token if not.
+        gate_up: `[E, 2 * I, H]`, gate rows first, in x's dtype or FP8, or from `quantize_weight`.
+            int8 and int4 need a float x, and leave it as it is.
+        down: `[E, H, I]`, in gate_up's dtype or format.
+        topk_ids: `[..., k]`. An id outside `first_expert` to `first_expert + E - 1`, such as -1,
+            adds nothing, whatever its weight. A repeated id counts each time.
+        topk_weights: `[..., k]`, in float32 or the result's dtype.
+        x_scale: With FP8 weights: one value, `[..., 1]`, or `[..., H / 128]`.
+        gate_up_scale: Of FP8 weights, in any form of `grouped_gemm`'s `w_scale`. Blocks run over
+            the `2 * I` rows as they lie, so one may hold gate rows and up rows.
+        down_scale: Likewise.
+        act_scale: With FP8 weights, one value: the activation is stored divided by it. Without
+            it, each 128 columns of an activation get the scale `amax / 448`.
+        first_expert: The id of `gate_up[0]`, where this is one shard of the experts.
+        num_experts: Over all shards, by default `first_expert + E`. It only chooses tiles.
+        shared_output: `[..., H]`, in float32 or the result's dtype. It is added to the sum.
+        out: `[..., H]`, filled and returned. It may be float32, or float16 if x is FP8. It may be
+            `shared_output` or `x` itself, and must not overlap an input otherwise.
+    """
+    check_tensor("x", x, ("...", "H"), OPERANDS)
+    gate_up, down = _checked_weights(x, gate_up, down, gate_up_scale, down_scale)
+    results = result_dtypes(x.dtype)
+    check_tensor("topk_ids", topk_ids, (*x.shape[:-1], "k"), INDICES, x.device)
+    check_tensor("topk_weights", topk_weights, topk_ids.shape, results, x.device)
+    check_unscaled("x_scale", x_scale, "gate_up", gate_up.dtype)
+    gate_up_scale = checked_scale("gate_up_scale", gate_up_scale, "gate_up", gate_up)
+    down_scale = checked_scale("down_scale", down_scale, "down", down)
+    if act_scale is not None:
+        check_unscaled("act_scale", act_scale, "down", down.dtype)
+        act_scale = as_scale("act_scale", act_scale, x.device, ONE_VALUE)
+    _check_count("first_expert", first_expert, 0, _MAX_EXPERTS - gate_up.shape[0])
+    end = first_expert + gate_up.shape[0]
+    num_experts = end if num_experts is None else num_experts
+    _check_count("num_experts", num_experts, end, _MAX_EXPERTS)
+    if shared_output is not None:
+        check_tensor("shared_output", shared_output, x.shape, results, x.device)
+        shared_output = as_rows(shared_output)
+    out = make_result(out, x.shape, x.dtype, x)
+    out_rows = as_writable_rows("out", out)
+
+    if x.dtype != gate_up.dtype == FP8:
+        x, x_scale = _quantized(x, x_scale, gate_up_scale)
+    _operator(Call(
+        as_rows(x), gate_up, down, as_rows(topk_ids), as_rows(topk_weights),
+        scale_of_rows(x_scale, x), gate_up_scale, down_scale, act_scale, first_expert, num_experts,
+        shared_output, out_rows,
+    ))  # fmt: skip
+    return out
+
+
+def _checked_weights(x: Tensor, gate_up: Weight, down: Weight, gate_up_scale: Scale, down_scale: Scale) -> tuple[Tensor, Tensor]:
+    hidden = x.shape[-1]
+    dtypes = (x.dtype, FP8) if x.dtype in (*HALVES, torch.float32) else (x.dtype,)
+    gate_up = checked_weight("gate_up", gate_up, gate_up_scale, ("E", "2 * I"), hidden, dtypes, x)
+    experts, height, _ = gate_up.shape
+    if height % 2:
+        raise InputError(f"gate_up: expected an even number of rows, got {list(gate_up.shape)}")
+    down = checked_weight("down", down, down_scale, (experts, hidden), height // 2, (gate_up.dtype,), x)
+    check_dtype_and_device("down", down, gate_up.dtype, x.device)
+    return gate_up, down
+
+
+def _check_count(name: str, count: int, low: int, high: int) -> None:
+    if isinstance(count, bool) or not (isinstance(count, int) and low <= count <= high):
+        raise InputError(f"{name}: expected a whole number from {low} to {high}, got {count!r}")
+
+
+def _quantized(x: Tensor, scale: Scale, gate_up_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    if scale is None:
+        blockwise = gate_up_scale is not None and gate_up_scale.shape[2] != 1
+        return quantize_fp8(x, "block" if blockwise else "token")
+    scale = checked_x_scale(scale, x)
+    if scale.shape == ONE_VALUE:
+        return quantize_fp8(x, "tensor", scale=scale)
+    return quantize_fp8(x, "token" if scale.shape[-1] == 1 else "block", scale=scale)

@@ -1,0 +1,131 @@
+"""`fused_moe` on the CPU: sort the slots by expert, multiply, activate, multiply, and sum.
+
+A slot is one of a token's k choices. Each local slot gets a row of the two GEMMs.
+"""
+
+
+import torch
+
+from warploom.ops.gemm.call import Gemm
+from warploom.ops.gemm.cpu import gemm
+from warploom.ops.gemm.cpu.operands import GEMV_MAX_ROWS
+from warploom.ops.moe.call import Call
+from warploom.primitives.cpu.rows import scale_for, store_scaled
+from warploom.primitives.cpu.vector import (
+    LANES,
+    LOG2_E,
+    exp2,
+    fma,
+    load_until,
+    splat,
+    store,
+    store_until,
+)
+from warploom.quant.formats import BLOCK, blocks
+from warploom.runtime.checks import FP8, FP8_MAX
+from warploom.runtime.cpu.kernel import CpuKernel
+from warploom.runtime.cpu.pointer import Pointer, stack_floats
+
+_NOT_LOCAL = -1
+
+
+def fused_moe(call: Call) -> None:
+    x, ids, weights, shared, out = call.x, call.topk_ids, call.topk_weights, *call[-2:]
+    (tokens, top_k), (experts, hidden, _) = ids.shape, call.down.shape
+    width = call.gate_up.shape[1] // 2
+    slots, small_m = tokens * top_k, tokens <= GEMV_MAX_ROWS
+
+    offsets = x.new_empty(experts + 1, dtype=torch.int32)
+    sources, row_of_slot = x.new_empty((2, slots), dtype=torch.int32)
+    _sort(
+        1, slots, ids, ids.stride(0), tokens, top_k, call.first_expert, experts,
+        offsets, sources, row_of_slot,
+    )  # fmt: skip
+
+    both = x.new_empty((slots, 2 * width), dtype=torch.float32)
+    first = Gemm(x, call.gate_up, both, offsets, None, call.x_scale, call.gate_up_scale)
+    gemm(first._replace(sources=sources), small_m=small_m)
+
+    activation, scale = x.new_empty((slots, width)), None
+    computes = x.dtype == FP8 and call.act_scale is None
+    if computes:
+        scale = x.new_empty((slots, blocks(width)), dtype=torch.float32)
+    elif call.act_scale is not None:
+        scale = call.act_scale.expand(slots, 1)
+    _activate(slots, 2 * width, both, offsets, experts, width, computes, scale, activation)
+
+    results = out.new_empty((slots, hidden))
+    second = Gemm(activation, call.down, results, offsets, None, scale, call.down_scale)
+    gemm(second, small_m=small_m)
+
+    _combine(
+        tokens, top_k * hidden, results, row_of_slot, weights, weights.stride(0), top_k, hidden,
+        shared, 0 if shared is None else shared.stride(0), out, out.stride(0),
+    )  # fmt: skip
+
+
+@CpuKernel
+def _sort(
+    _first: int, _last: int, ids: Pointer, ids_stride: int, tokens: int, top_k: int,
+    first_expert: int, experts: int, offsets: Pointer, sources: Pointer, row_of_slot: Pointer,
+) -> None:  # fmt: skip
+    """A stable counting sort, in one unit. `sources` is each row's token, and 0 in unused rows."""
+    for expert in range(experts + 1):
+        offsets[expert] = 0
+    for slot in range(tokens * top_k):
+        expert = ids[slot // top_k * ids_stride + slot % top_k] - first_expert
+        sources[slot], row_of_slot[slot] = 0, _NOT_LOCAL
+        if 0 <= expert < experts:
+            row_of_slot[slot] = expert
+            offsets[expert] += 1
+    for expert in range(experts):
+        offsets[expert + 1] += offsets[expert]
+    # Each offset is now its expert's end, and counts down to its start.
+    for slot in range(tokens * top_k - 1, -1, -1):
+        expert = row_of_slot[slot]
+        if expert != _NOT_LOCAL:
+            row = offsets[expert] - 1
+            offsets[expert], row_of_slot[slot], sources[row] = row, row, slot // top_k
+
+
+@CpuKernel
+def _activate(
+    first: int, last: int, both: Pointer, offsets: Pointer, experts: int, width: int,
+    computes: bool, scale: Pointer | None, out: Pointer,
+) -> None:  # fmt: skip
+    """A unit is a row. `scale` is one value, or is computed for each block of each row."""
+    block = stack_floats(BLOCK)
+    for row in range(first, min(last, offsets[experts])):
+        for start in range(0, width, BLOCK):
+            gates, count = both + (2 * row * width + start), min(BLOCK, width - start)
+            for at in range(0, count, LANES):
+                gate, up = load_until(gates, at, count), load_until(gates + width, at, count)
+                store(block, at, gate / (1.0 + exp2(gate * -LOG2_E)) * up)
+            divisor = 1.0
+            if scale is not None:
+                place = 0
+                if computes:
+                    place = row * -(-width // BLOCK) + start // BLOCK
+                    scale[place] = scale_for(block, count, FP8_MAX)
+                divisor = scale[place]
+            store_scaled(block, divisor, out + (row * width + start), count)
+
+
+@CpuKernel
+def _combine(
+    first: int, last: int, results: Pointer, row_of_slot: Pointer, weights: Pointer,
+    weights_stride: int, top_k: int, hidden: int, shared: Pointer | None, shared_stride: int,
+    out: Pointer, out_stride: int,
+) -> None:  # fmt: skip
+    """A unit is a token."""
+    for token in range(first, last):
+        for at in range(0, hidden, LANES):
+            sums = splat(0.0)
+            for choice in range(top_k):
+                row = row_of_slot[token * top_k + choice]
+                if row != _NOT_LOCAL:
+                    result = load_until(results + row * hidden, at, hidden)
+                    sums = fma(weights[token * weights_stride + choice], result, sums)
+            if shared is not None:
+                sums += load_until(shared + token * shared_stride, at, hidden)
+            store_until(out + token * out_stride, at, hidden, sums)

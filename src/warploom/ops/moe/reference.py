@@ -1,0 +1,36 @@
+"""`fused_moe` in plain PyTorch, one expert at a time."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from warploom.ops.gemm.reference import multiply, real
+from warploom.ops.moe.call import Call
+from warploom.primitives.reference import narrow, scale_for, widen
+from warploom.quant.formats import BLOCK
+from warploom.runtime.checks import FP8
+
+
+def fused_moe(call: Call) -> None:
+    x, topk_ids = call.x, call.topk_ids
+    inputs = real(x, call.x_scale)
+    terms = inputs.new_zeros((*topk_ids.shape, x.shape[1]))
+    for expert in range(call.gate_up.shape[0]):
+        tokens, slots = torch.where(topk_ids == call.first_expert + expert)
+        if len(tokens):
+            both = multiply(inputs[tokens], real(call.gate_up, call.gate_up_scale, expert))
+            gate, up = both.tensor_split(2, dim=1)
+            activation = _rounded(silu(gate) * up, x.dtype, call.act_scale)
+            result = multiply(activation, real(call.down, call.down_scale, expert))
+            terms[tokens, slots] = result * call.topk_weights[tokens, slots, None]
+    total = terms.sum(1)
+    call.out.copy_(total if call.shared_output is None else total + call.shared_output)
+
+
+def _rounded(activation: Tensor, dtype: torch.dtype, scale: Tensor | None) -> Tensor:
+    """What the activation stands for once it is stored in `dtype`."""
+    if dtype == FP8 and scale is None:
+        blocks = activation.split(BLOCK, dim=1)
+        return torch.cat([_rounded(block, dtype, scale_for(block)) for block in blocks], dim=1)
+    stored = widen(narrow(activation, dtype, scale))
+    return stored if scale is None else stored * scale

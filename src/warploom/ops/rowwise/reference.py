@@ -1,0 +1,53 @@
+"""The row-wise operators in plain PyTorch."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from warploom.primitives.reference import narrow, normalize, scale_for, widen
+from warploom.quant.formats import BLOCK
+
+
+def embed(table: Tensor, ids: Tensor, out: Tensor) -> None:
+    out.copy_(table[ids])
+
+
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, out_scale: Tensor | None,
+    out: Tensor,
+) -> None:  # fmt: skip
+    if residual is not None:
+        x = residual.add_(x)
+    out.copy_(narrow(normalize(widen(x), weight, eps), out.dtype, out_scale))
+
+
+def silu_mul(gate_up: Tensor, out_scale: Tensor | None, round_steps: bool, out: Tensor) -> None:
+    gate, up = (gate_up if round_steps else widen(gate_up)).tensor_split(2, dim=-1)
+    out.copy_(narrow(widen(silu(gate) * up), out.dtype, out_scale))
+
+
+def quantize_fp8(
+    x: Tensor, granularity: str, limit: float, given: Tensor | None, computed: Tensor | None,
+    out: Tensor,
+) -> None:  # fmt: skip
+    """Exactly one of `given` and `computed` is there: `[rows, groups]`, or `[1, 1]` for all."""
+    scale = given if computed is None else computed
+    assert scale is not None
+    for group in range(scale.shape[1]):
+        columns = slice(group * BLOCK, (group + 1) * BLOCK if granularity == "block" else None)
+        values, shared = widen(x[:, columns]), scale[:, group, None]
+        if computed is not None:
+            shared.copy_(scale_for(values.flatten() if granularity == "tensor" else values, limit))
+        out[:, columns] = narrow(values, out.dtype, shared)
+
+
+def merge_attention(
+    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, out: Tensor, lse: Tensor
+) -> None:
+    # Shares come from the difference: an LSE far from zero has few bits left for them.
+    def share(half: Tensor, own: Tensor, other: Tensor) -> Tensor:
+        own, other = own[..., None], other[..., None]
+        return torch.where(own == -torch.inf, 0.0, widen(half) * torch.sigmoid(own - other))
+
+    out.copy_(share(out_a, lse_a, lse_b) + share(out_b, lse_b, lse_a))
+    lse.copy_(torch.logaddexp(lse_a, lse_b))

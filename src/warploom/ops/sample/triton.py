@@ -1,0 +1,288 @@
+"""`sample` in Triton: exact top-k and top-p without a sort, by rejection.
+
+Call the token with the largest score plus noise the *favourite*. It is the answer if top-p keeps
+it, that is, if the tokens ranked ahead of it hold less than p of the mass. If not, the answer is
+among those tokens, so their favourite is tried next, with the same noise. Most rows need one try.
+
+1. `_summarize`, many programs a row: each group of tokens' best score, mass and favourite.
+2. `_shortlist`, many programs a row: lists the tokens that can still matter. Under top-k, those
+   that reach the k-th best group's score; else those ahead of the favourite, with their mass.
+3. `_pick`, one program a row: finds the exact k-th score in the list, and tries favourites.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from warploom.ops.sample import reference
+from warploom.primitives.gpu.arithmetic import order_of
+from warploom.primitives.gpu.pdl import pdl_sync
+from warploom.primitives.gpu.splitmix import GOLDEN, mix
+from warploom.runtime.gpu_kernel import gpu_kernel
+
+_MAX_UNIFORM, _MAX_SCORE = tl.constexpr(reference.MAX_UNIFORM), tl.constexpr(reference.MAX_SCORE)
+_GREEDY_BELOW, _UNIT_MASS = tl.constexpr(reference.GREEDY_BELOW), tl.constexpr(reference.UNIT_MASS)
+_NO_TOKEN = tl.constexpr(reference.NO_TOKEN)
+_NOBODY = tl.constexpr(-(2**63))  # Below every entry of `_race`.
+
+_BLOCK = tl.constexpr(1024)  # Tokens that a program of the first two kernels takes at once,
+_GROUPS = tl.constexpr(8)  # and the groups that it sorts them into.
+_MAX_CHUNKS = 256  # Programs a row. A longer row gives each of them several blocks.
+_SHORTLISTERS = 1024  # Programs, as far as rows allow. Each first finds its row's bar for itself.
+_SCAN = tl.constexpr(2048)
+
+
+def sample(
+    logits: Tensor, by_row: Sequence[Tensor | None], for_all: Sequence[float], seen: Tensor | None,
+    seeds: Tensor | None, offsets: Tensor | None, noise: Tensor | None, out: Tensor,
+) -> None:  # fmt: skip
+    numbers = (for_all[0], int(for_all[1]), *for_all[2:])
+    temperature, top_k, top_p, penalty = zip(by_row, numbers, strict=True)
+    batch, vocabulary = logits.shape
+    chunk = triton.cdiv(vocabulary, _MAX_CHUNKS * _BLOCK.value) * _BLOCK.value
+    chunks = triton.cdiv(vocabulary, chunk)
+    groups = chunks * _GROUPS.value
+
+    def scratch(width: int, *dtypes: torch.dtype) -> list[Tensor]:
+        return [logits.new_empty((batch, width), dtype=dtype) for dtype in dtypes]
+
+    scores, noisy, listed = scratch(vocabulary, torch.float32, torch.float32, torch.int32)
+    summary = tuple(scratch(groups, torch.float32, torch.float32, torch.int64))
+    (tallies,) = scratch(2, torch.int64)  # The list's length and mass.
+    _summarize(
+        (batch, chunks), logits, logits.stride(0), temperature, penalty,
+        seen, 0 if seen is None else seen.stride(0), seeds, offsets,
+        noise, 0 if noise is None else noise.stride(0), scores, noisy, summary, tallies,
+        VOCABULARY=vocabulary, CHUNK=chunk,
+    )  # fmt: skip
+    state = (scores, temperature, top_k, top_p, summary, listed, tallies)
+    sizes = {"VOCABULARY": vocabulary, "COUNT": groups, "PADDED": triton.next_power_of_2(groups)}
+    span = triton.cdiv(chunks, triton.cdiv(_SHORTLISTERS, max(batch, 1)))
+    _shortlist((batch, triton.cdiv(chunks, span)), *state, span, **sizes, CHUNK=chunk)
+    _pick((batch,), *state, noisy, out, **sizes, num_warps=16)
+
+
+@gpu_kernel(
+    "logits", "logits_stride", "temperature", "penalty", "seen", "seen_stride", "seeds", "offsets",
+    "noise", "noise_stride",
+)  # fmt: skip
+def _summarize(
+    logits: tl.tensor, logits_stride: tl.tensor, temperature: tl.tuple, penalty: tl.tuple,
+    seen: tl.tensor | None, seen_stride: tl.tensor, seeds: tl.tensor | None,
+    offsets: tl.tensor | None, noise: tl.tensor | None, noise_stride: tl.tensor, scores: tl.tensor,
+    noisy: tl.tensor, summary: tl.tuple, tallies: tl.tensor, VOCABULARY: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, chunk, group = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, _GROUPS)
+    within = group[:, None] * (_BLOCK // _GROUPS) + tl.arange(0, _BLOCK // _GROUPS)
+    pdl_sync()
+    divisor, factor = _of_row(temperature, row), _of_row(penalty, row)
+    greedy = divisor < _GREEDY_BELOW
+    if seeds is not None:
+        stream = mix(tl.load(seeds + row).to(tl.int64).to(tl.uint64))
+        if offsets is not None:
+            stream += tl.load(offsets + row).to(tl.int64).to(tl.uint64)
+        stream = mix(stream)
+
+    top = tl.full([_GROUPS], -float("inf"), tl.float32)
+    mass = tl.zeros([_GROUPS], tl.float32)
+    favourite = tl.full([_GROUPS], _NOBODY, tl.int64)
+    for start in range(0, CHUNK, _BLOCK):
+        token = chunk * CHUNK + start + within
+        real = token < VOCABULARY
+        score = tl.load(logits + row * logits_stride + token, real, other=0.0).to(tl.float32)
+        if seen is not None:
+            penalised = tl.where(score > 0, tl.div_rn(score, factor), score * factor)
+            is_seen = tl.load(seen + row * seen_stride + token, real, other=0)
+            score = tl.where(is_seen, penalised, score)
+        score = tl.div_rn(score, tl.where(greedy, 1.0, divisor))
+        score = tl.where(score == score, tl.minimum(score, _MAX_SCORE), float("inf"))  # Marks NaN.
+        score = tl.where(real, score, -float("inf"))
+        if noise is not None:
+            gumbel = tl.load(noise + row * noise_stride + token, real, other=0.0)
+        else:
+            gumbel = _gumbel(stream, token)
+        perturbed = tl.where(greedy, score, score + gumbel)
+        tl.store(scores + row * VOCABULARY + token, score, real)
+        tl.store(noisy + row * VOCABULARY + token, perturbed, real)
+
+        new_top = tl.maximum(top, tl.max(score, 1))
+        base = tl.where(new_top == -float("inf"), 0.0, new_top)
+        top, mass = new_top, mass * tl.exp(top - base) + tl.sum(tl.exp(score - base[:, None]), 1)
+        favourite = tl.maximum(favourite, tl.max(_race(perturbed, token), 1))
+
+    at = (row * tl.num_programs(1) + chunk) * _GROUPS + group
+    tl.store(summary[0] + at, top)
+    tl.store(summary[1] + at, mass)
+    tl.store(summary[2] + at, favourite)
+    if chunk == 0:
+        tl.store(tallies + 2 * row + tl.arange(0, 2), 0)
+
+
+@gpu_kernel("temperature", "top_k", "top_p", "span")
+def _shortlist(
+    scores: tl.tensor, temperature: tl.tuple, top_k: tl.tuple, top_p: tl.tuple,
+    summary: tl.tuple, listed: tl.tensor, tallies: tl.tensor, span: tl.tensor,
+    VOCABULARY: tl.constexpr, COUNT: tl.constexpr, PADDED: tl.constexpr, CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    scores += row * VOCABULARY
+    pdl_sync()
+    peak, _, favourite = _combine(summary, row, COUNT, PADDED)
+    k, p = _filters(temperature, top_k, top_p, row, peak, VOCABULARY)
+    if (k == 0) & (p >= 1):
+        return
+    bar, bar_token = tl.load(scores + favourite), favourite
+    if k > 0:
+        bar = _kth_largest(summary[0] + row * COUNT, None, COUNT, k)
+        bar_token = tl.full([], VOCABULARY, tl.int32)
+
+    first = tl.program_id(1) * span
+    for chunk in range(first, tl.minimum(first + span, COUNT // _GROUPS)):
+        tops = tl.load(summary[0] + row * COUNT + chunk * _GROUPS + tl.arange(0, _GROUPS))
+        for start in range(0, tl.where(tl.max(tops, 0) >= bar, CHUNK, 0), _BLOCK):
+            token = chunk * CHUNK + start + tl.arange(0, _BLOCK)
+            score = tl.load(scores + token, token < VOCABULARY, other=-float("inf"))
+            ahead = _is_ahead(score, token, bar, bar_token) & (score > -float("inf"))
+            count, mass = tl.sum(ahead.to(tl.int32), 0), tl.sum(_mass(score, peak, ahead))
+            end = tl.atomic_add(tallies + 2 * row, count.to(tl.int64), sem="relaxed")
+            tl.atomic_add(tallies + 2 * row + 1, mass, sem="relaxed")
+            at = end + tl.cumsum(ahead.to(tl.int32), 0) - 1
+            tl.store(listed + row * VOCABULARY + at, token, ahead)
+
+
+@gpu_kernel("temperature", "top_k", "top_p")
+def _pick(
+    scores: tl.tensor, temperature: tl.tuple, top_k: tl.tuple, top_p: tl.tuple,
+    summary: tl.tuple, listed: tl.tensor, tallies: tl.tensor, noisy: tl.tensor, out: tl.tensor,
+    VOCABULARY: tl.constexpr, COUNT: tl.constexpr, PADDED: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    scores += row * VOCABULARY
+    noisy += row * VOCABULARY
+    listed += row * VOCABULARY
+    pdl_sync()
+    length, ahead = tl.load(tallies + 2 * row).to(tl.int32), tl.load(tallies + 2 * row + 1)
+    peak, mass, pick = _combine(summary, row, COUNT, PADDED)
+    k, p = _filters(temperature, top_k, top_p, row, peak, VOCABULARY)
+    whole = (mass * _UNIT_MASS).to(tl.int64)
+    if k > 0:
+        floor = _kth_largest(scores, listed, length, k)
+        whole, pick = _scan(scores, noisy, listed, length, peak, floor, VOCABULARY)
+        ahead = whole  # Not known yet, so assume the worst.
+    if p < 1:
+        limit = tl.maximum(whole.to(tl.float64) * p.to(tl.float64), 1.0)
+        while ahead.to(tl.float64) >= limit:
+            ahead, better = _scan(scores, noisy, listed, length, peak, tl.load(scores + pick), pick)
+            pick = tl.where(ahead.to(tl.float64) >= limit, better, pick)
+    tl.store(out + row, tl.where(tl.abs(peak) < float("inf"), pick, _NO_TOKEN))
+
+
+@triton.jit
+def _of_row(setting: tl.tuple, row: tl.tensor) -> tl.tensor:
+    return setting[1] if setting[0] is None else tl.load(setting[0] + row)
+
+
+@triton.jit
+def _combine(
+    summary: tl.tuple, row: tl.tensor, COUNT: tl.constexpr, PADDED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A row's best score, its mass with the best token as 1, and its favourite."""
+    group = tl.arange(0, PADDED)
+    tops = tl.load(summary[0] + row * COUNT + group, group < COUNT, other=-float("inf"))
+    masses = tl.load(summary[1] + row * COUNT + group, group < COUNT, other=0.0)
+    entries = tl.load(summary[2] + row * COUNT + group, group < COUNT, other=_NOBODY)
+    peak = tl.max(tops, 0)
+    mass = tl.sum(tl.where(masses > 0, masses * tl.exp(tops - peak), 0.0), 0)
+    return peak, mass, _token_of(tl.max(entries, 0))
+
+
+@triton.jit
+def _filters(
+    temperature: tl.tuple, top_k: tl.tuple, top_p: tl.tuple, row: tl.tensor, peak: tl.tensor,
+    VOCABULARY: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """A row's top-k and top-p, as 0 and 1 where they cannot change the result."""
+    draws = (_of_row(temperature, row) >= _GREEDY_BELOW) & (tl.abs(peak) < float("inf"))
+    k, p = _of_row(top_k, row), _of_row(top_p, row)
+    k = tl.where(draws & (k > 0) & (k < VOCABULARY), k, 0).to(tl.int32)
+    return k, tl.where(draws, p, 1.0)
+
+
+@triton.jit
+def _scan(
+    scores: tl.tensor, noisy: tl.tensor, listed: tl.tensor, length: tl.tensor, peak: tl.tensor,
+    bar: tl.tensor, bar_token: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """The mass and the favourite of the listed tokens that rank ahead of the bar."""
+    mass, best = tl.zeros([_SCAN], tl.int64), tl.full([_SCAN], _NOBODY, tl.int64)
+    for start in range(0, length, _SCAN):
+        at = start + tl.arange(0, _SCAN)
+        token = tl.load(listed + at, at < length, other=0)
+        score, perturbed = tl.load(scores + token), tl.load(noisy + token)
+        ahead = _is_ahead(score, token, bar, bar_token) & (at < length)
+        mass += _mass(score, peak, ahead)
+        best = tl.maximum(best, tl.where(ahead, _race(perturbed, token), _NOBODY))
+    return tl.sum(mass, 0), _token_of(tl.max(best, 0))
+
+
+@triton.jit
+def _kth_largest(
+    scores: tl.tensor, listed: tl.tensor | None, length: tl.tensor, k: tl.tensor
+) -> tl.tensor:
+    """A score that only the k largest, and their ties, reach. It bisects over all floats."""
+    low, high = tl.full([], -0x7F800000, tl.int64), tl.full([], 0x7F800000, tl.int64)
+    first = _load_orders(scores, listed, 0, length)  # Usually all of them.
+    while high - low > 1:
+        middle = (low + high) >> 1
+        reached = (first >= middle.to(tl.int32)).to(tl.int32)
+        for start in range(_SCAN, length, _SCAN):
+            orders = _load_orders(scores, listed, start, length)
+            reached += (orders >= middle.to(tl.int32)).to(tl.int32)
+        count = tl.sum(reached, 0)
+        low, high = tl.where(count >= k, middle, low), tl.where(count <= k, middle, high)
+    magnitude = tl.abs(low).to(tl.int32).to(tl.float32, bitcast=True)
+    return tl.where(low < 0, -magnitude, magnitude)
+
+
+@triton.jit
+def _load_orders(
+    scores: tl.tensor, listed: tl.tensor | None, start: tl.tensor, length: tl.tensor
+) -> tl.tensor:
+    at = start + tl.arange(0, _SCAN)
+    index = at if listed is None else tl.load(listed + at, at < length, other=0)
+    return order_of(tl.load(scores + index, at < length, other=-float("inf")))
+
+
+@triton.jit
+def _race(perturbed: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """An int64 whose maximum finds the largest value, and among equals the lowest token."""
+    return (order_of(perturbed).to(tl.int64) << 32) | (0x7FFFFFFF - token).to(tl.int64)
+
+
+@triton.jit
+def _token_of(entry: tl.tensor) -> tl.tensor:
+    return 0x7FFFFFFF - (entry & 0x7FFFFFFF).to(tl.int32)
+
+
+@triton.jit
+def _is_ahead(
+    score: tl.tensor, token: tl.tensor, bar: tl.tensor, bar_token: tl.tensor
+) -> tl.tensor:
+    return (score > bar) | ((score == bar) & (token < bar_token))
+
+
+@triton.jit
+def _mass(score: tl.tensor, peak: tl.tensor, counted: tl.tensor) -> tl.tensor:
+    return (tl.where(counted, tl.exp(score - peak), 0.0) * _UNIT_MASS).to(tl.int64)
+
+
+@triton.jit
+def _gumbel(stream: tl.tensor, token: tl.tensor) -> tl.tensor:
+    bits = (mix(stream + (token + 1).to(tl.uint64) * GOLDEN) >> 33).to(tl.int32)
+    u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-31, _MAX_UNIFORM)
+    series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))  # -log(1 - u)
+    return -tl.log(tl.where(u < 1 / 16, series, -tl.log(1 - u)))

@@ -1,0 +1,125 @@
+"""The forward pass. A program takes one head of one piece, with an online softmax over its steps.
+
+A step gathers the keys and values of its slots, and both products run on tensor cores. If `out`
+is wider than q, it is meant for the backward pass, and the weights are not rounded either.
+"""
+
+import triton
+import triton.language as tl
+
+from warploom.ops.sparse_attention.triton import tiles
+from warploom.ops.sparse_attention.triton.preprocess import WINDOW_ROWS
+from warploom.primitives.gpu.arithmetic import LOG2_E
+from warploom.primitives.gpu.pdl import pdl_sync
+from warploom.primitives.gpu.softmax import FLOAT16_LIFT, LOWEST, online_softmax
+from warploom.runtime.gpu_kernel import gpu_kernel
+
+
+@gpu_kernel("slots", "pieces", "bias", "dropout", "nodes", "heads", "lse", "partial_lse")
+def _attend_windows(
+    q: tl.tuple, k: tl.tuple, v: tl.tuple, slots: tl.tuple, pieces: tl.tensor,
+    numbering: tl.tuple | None, bias: tl.tuple | None, dropout: tl.tuple | None, scale: float,
+    nodes: tl.tensor, heads: tl.tensor, out: tl.tensor, lse: tl.tensor, partials: tl.tensor,
+    partial_lse: tl.tensor, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_DV: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
+    pdl_sync(LAUNCH_EARLY=False)
+
+    if tiles.find_piece(pieces, heads, None)[3] < 0:
+        return
+    if not tiles.is_finite(
+        _attend_rows(
+            pieces,
+            None,
+            q,
+            k,
+            v,
+            slots,
+            numbering,
+            bias,
+            dropout,
+            scale,
+            nodes,
+            heads,
+            out,
+            lse,
+            partials,
+            partial_lse,
+            HEAD_DIM,
+            VALUE_DIM,
+            BLOCK_D,
+            BLOCK_DV,
+            BLOCK_N,
+        )
+    ):
+        for alone in tl.range(WINDOW_ROWS, disable_licm=True):
+            _attend_rows(
+                pieces,
+                alone,
+                q,
+                k,
+                v,
+                slots,
+                numbering,
+                bias,
+                dropout,
+                scale,
+                nodes,
+                heads,
+                out,
+                lse,
+                partials,
+                partial_lse,
+                HEAD_DIM,
+                VALUE_DIM,
+                BLOCK_D,
+                BLOCK_DV,
+                16,
+            )
+
+
+@triton.jit
+def _attend_rows(
+    pieces: tl.tensor, alone: tl.tensor | None,
+    q: tl.tuple, k: tl.tuple, v: tl.tuple, slots: tl.tuple,
+    numbering: tl.tuple | None, bias: tl.tuple | None, dropout: tl.tuple | None, scale: float,
+    nodes: tl.tensor, heads: tl.tensor, out: tl.tensor, lse: tl.tensor, partials: tl.tensor,
+    partial_lse: tl.tensor, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_DV: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    PRECISE: tl.constexpr = out.dtype.element_ty == tl.float32
+    LIFT: tl.constexpr = FLOAT16_LIFT if v[0].dtype.element_ty == tl.float16 else 1.0
+    head, row, first, end, part = tiles.find_piece(pieces, heads, alone)
+    is_row = tiles.own_rows(row, nodes, alone)
+    queries = tiles.load_rows(q, row, head, is_row, HEAD_DIM, BLOCK_D)
+    row_max = tl.full([WINDOW_ROWS], LOWEST, tl.float32)
+    row_sum = tl.full([WINDOW_ROWS], 0.0, tl.float32)
+    acc = tl.full([WINDOW_ROWS, BLOCK_DV], 0.0, tl.float32)
+    for start in range(first, end, BLOCK_N):
+        _, is_slot, is_edge, keys, values = tiles.load_step(
+            slots, start, end, alone, head, k, v, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, BLOCK_N
+        )
+        if numbering is not None:
+            edge = tiles.number_edges(numbering, slots, start, is_slot, is_edge)
+
+        scores = tiles.dots(queries, keys) * (scale * LOG2_E)
+        if bias is not None:
+            scores += tiles.load_bias(bias, edge, head, is_edge)
+        scores = tl.where(is_edge, scores, -float("inf"))
+        weights, rescale, row_max, row_sum = online_softmax(scores, row_max, row_sum)
+        if dropout is not None:
+            weights = tl.where(tiles.is_kept(dropout, edge, heads, head), weights, 0.0)
+        acc = tiles.add_weighted(acc, rescale[:, None], weights * LIFT, values, PRECISE)
+
+    is_empty = row_sum == 0
+    row_sum = tl.where(is_empty, 1.0, row_sum)
+    factor = 1 / (row_sum * LIFT)
+    if dropout is not None:
+        factor *= dropout[2]
+    result = tl.where(is_empty[:, None], 0.0, acc * factor[:, None])
+    tiles.store_rows(result, out, partials, part, row, is_row, heads, head, VALUE_DIM)
+    if part < 0:
+        tl.store(lse + row.to(tl.int64) * heads + head, row_max + tl.log2(row_sum), is_row)
+    else:
+        tl.store(partial_lse + tiles.part_rows(part, heads, head), row_max + tl.log2(row_sum), is_row)
+    return result

@@ -1,0 +1,158 @@
+"""What the kernels of both passes do with a tile: a window's 16 rows by a step's slots.
+
+An input comes as `(pointer, node stride, head stride)`. Outputs and scratch are contiguous.
+`slots` is `(columns, bits)`.
+
+A product over a tile multiplies by 0 where there is no edge, and 0 x NaN is NaN. So if a window's
+sums are not finite, a kernel computes each row again, `alone`: it gathers only that row's slots.
+"""
+
+import triton
+import triton.language as tl
+
+from warploom.ops.sparse_attention import call
+from warploom.ops.sparse_attention.triton.preprocess import PIECE_FIELDS, WINDOW_ROWS
+from warploom.primitives.gpu.arithmetic import LOG2_E, dot, load_wide, narrow, store_narrow, widen
+from warploom.primitives.gpu.splitmix import GOLDEN, mix
+
+_DROPOUT_BITS = tl.constexpr(call.DROPOUT_BITS)
+
+
+@triton.jit
+def find_piece(pieces: tl.tensor, heads: tl.tensor, alone: tl.tensor | None) -> tl.tuple:
+    """This program's head, its window's nodes, its first slot, its slots' end and its part.
+
+    The end of an unused entry is -1.
+    """
+    entry = pieces + tl.program_id(0) // heads * PIECE_FIELDS
+    if alone is not None:
+        # Adds 0. If the compiler saw the same entry, the first pass would keep its addresses in
+        # registers for this rare one, and spill.
+        entry += alone // WINDOW_ROWS
+    node = tl.load(entry) * WINDOW_ROWS + tl.arange(0, WINDOW_ROWS)
+    head = (tl.program_id(0) % heads).to(tl.int64)
+    return head, node, tl.load(entry + 1), ~tl.load(entry + 2), tl.load(entry + 3)
+
+
+@triton.jit
+def load_step(
+    slots: tl.tuple, start: tl.tensor, end: tl.tensor, alone: tl.tensor | None, head: tl.tensor,
+    a: tl.tuple, b: tl.tuple, A_DIM: tl.constexpr, B_DIM: tl.constexpr, BLOCK_A: tl.constexpr,
+    BLOCK_B: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Each slot's node, whether it is there, the tile's edges, and the nodes' rows of a and b."""
+    slot = start + tl.arange(0, BLOCK_N)
+    is_slot = slot < end
+    node = tl.load(slots[0] + slot, is_slot, other=0)
+    rows = tl.load(slots[1] + slot, is_slot, other=0)
+    if alone is not None:
+        rows &= 1 << alone
+        is_slot = rows != 0
+    is_edge = rows[None, :] & (1 << tl.arange(0, WINDOW_ROWS)[:, None]) != 0
+    a_rows = load_rows(a, node, head, is_slot, A_DIM, BLOCK_A)
+    return node, is_slot, is_edge, a_rows, load_rows(b, node, head, is_slot, B_DIM, BLOCK_B)
+
+
+@triton.jit
+def own_rows(node: tl.tensor, nodes: tl.tensor, alone: tl.tensor | None) -> tl.tensor:
+    """Which of a window's rows are being computed."""
+    if alone is None:
+        return node < nodes
+    else:
+        return (node < nodes) & (tl.arange(0, WINDOW_ROWS) == alone)
+
+
+@triton.jit
+def is_finite(acc: tl.tensor) -> tl.tensor:
+    return tl.sum(acc * 0) == 0
+
+
+@triton.jit
+def number_edges(
+    numbering: tl.tuple, slots: tl.tuple, start: tl.tensor, is_slot: tl.tensor, is_edge: tl.tensor
+) -> tl.tensor:
+    """Each edge's place in the caller's order."""
+    slot = start + tl.arange(0, is_slot.shape[0])
+    rows = tl.load(slots[1] + slot, is_slot, other=0)
+    above = rows[None, :] & ((1 << tl.arange(0, WINDOW_ROWS)[:, None]) - 1)
+    above -= (above >> 1) & 0x5555  # These lines count its bits.
+    above = (above & 0x3333) + ((above >> 2) & 0x3333)
+    above = (above + (above >> 4)) & 0x0F0F
+    above = (above + (above >> 8)) & 0x1F
+    place = tl.load(numbering[0] + slot, is_slot, other=0)[None, :] + above
+    return tl.load(numbering[1] + place, is_edge, other=0).to(tl.int64)
+
+
+@triton.jit
+def load_bias(bias: tl.tuple, edge: tl.tensor, head: tl.tensor, is_edge: tl.tensor) -> tl.tensor:
+    """As a log to base 2."""
+    return load_wide(bias[0] + head + edge * bias[1], is_edge) * LOG2_E
+
+
+@triton.jit
+def is_kept(dropout: tl.tuple, edge: tl.tensor, heads: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """`dropout` is `(seed, threshold, gain)`."""
+    word = mix(tl.load(dropout[0]).to(tl.uint64) + (edge * heads + head).to(tl.uint64) * GOLDEN)
+    return (word >> (64 - _DROPOUT_BITS)).to(tl.int32) >= dropout[1]
+
+
+@triton.jit
+def load_rows(
+    x: tl.tuple, node: tl.tensor, head: tl.tensor, is_node: tl.tensor, DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    feature = tl.arange(0, BLOCK)[None, :]
+    start = x[0] + head * x[2]
+    if start.dtype.element_ty.primitive_bitwidth == 16 and (node + x[1]).dtype == tl.int32:
+        # An offset in bytes is then a product of two 32-bit numbers, which is one instruction.
+        offset = node.to(tl.uint32).to(tl.int64) * (tl.cast(x[1], tl.uint32) * 2).to(tl.int64)
+        rows = (start.to(tl.pointer_type(tl.int8)) + offset).to(start.dtype)
+    else:
+        rows = start + node.to(tl.int64) * x[1]
+    return tl.load(rows[:, None] + feature, is_node[:, None] & (feature < DIM), other=0.0)
+
+
+@triton.jit
+def store_rows(
+    x: tl.tensor, out: tl.tensor, partials: tl.tensor, part: tl.tensor, node: tl.tensor,
+    is_node: tl.tensor, heads: tl.tensor, head: tl.tensor, DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    """Stores a whole window's rows in `out`, and those of a part in `partials`."""
+    feature = tl.arange(0, x.shape[1])[None, :]
+    mask = is_node[:, None] & (feature < DIM)
+    if part < 0:
+        store_narrow(out + (node.to(tl.int64) * heads + head)[:, None] * DIM + feature, x, mask)
+    else:
+        tl.store(partials + part_rows(part, heads, head)[:, None] * DIM + feature, x, mask)
+
+
+@triton.jit
+def part_rows(part: tl.tensor, heads: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """Scratch is `[partials * 16, heads, ...]`. These count along its first two axes."""
+    return (part.to(tl.int64) * WINDOW_ROWS + tl.arange(0, WINDOW_ROWS)) * heads + head
+
+
+@triton.jit
+def dots(own: tl.tensor, gathered: tl.tensor) -> tl.tensor:
+    """own @ gathered.T. Three tf32 products stand for one in float32."""
+    if own.dtype == tl.float32:
+        return tl.dot(own, tl.trans(gathered), input_precision="tf32x3")
+    else:
+        return dot(own, tl.trans(gathered), None)
+
+
+@triton.jit
+def add_weighted(
+    acc: tl.tensor, rescale: tl.tensor, weights: tl.tensor, gathered: tl.tensor,
+    PRECISE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """sums * decay + weights @ gathered. If `PRECISE`, weights enter as two 16-bit numbers."""
+    if gathered.dtype == tl.float32:
+        # Tensor cores truncate as they add, which over a long window would show in float32.
+        return tl.fma(acc, rescale, tl.dot(weights, gathered, input_precision="tf32x3"))
+    else:
+        rounded = narrow(weights, gathered.dtype)
+        acc *= rescale
+        if PRECISE:
+            acc = dot(narrow(weights - widen(rounded), gathered.dtype), gathered, acc)
+        return dot(rounded, gathered, acc)

@@ -1,0 +1,135 @@
+"""Which kernel a call gets on an H200. The tensors have no data, so this needs no GPU."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from warploom.ops.attention import select as attention
+from warploom.ops.attention.call import NO_WINDOW, Call
+from warploom.ops.gemm import select as gemm
+from warploom.ops.gemm.call import Gemm
+from warploom.quant.formats import FORMATS
+
+SMS = 132
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def gemm_of(rows, format=None, n=4096, k=4096, groups=None, x=torch.bfloat16, **options):
+    weight, scale = empty(groups or 1, n, k, dtype=x), None
+    if format == "float32":
+        weight = weight.float()
+    elif format is not None:
+        format = FORMATS[format]
+        weight = empty(groups or 1, n, k // format.packing, dtype=format.dtype)
+        scale = empty(*format.scale_shape(weight.shape[:2], k), dtype=format.scale_dtype)
+    offsets = groups and empty(groups + 1, dtype=torch.int32)
+    out = empty(rows, n // 2 if options.get("gated") else n)
+    return Gemm(empty(rows, k, dtype=x), weight, out, offsets, w_scale=scale, **options)
+
+
+def kernel_for(call):
+    return gemm.select(call, SMS, gemm.sm90_declines(call) is None)
+
+
+@pytest.mark.parametrize(
+    ("format", "kernels"),
+    [
+        (None, {1: gemm.TritonGemv, 2: gemm.Sm90Gemm, 8192: gemm.Sm90Gemm}),
+        ("float32", {1: gemm.TritonGemv, 2: gemm.TritonRouter, 8192: gemm.TritonRouter}),
+        ("fp8", {1: gemm.TritonGemv, 2: gemm.TritonGemm, 128: gemm.TritonGemm, 129: gemm.Dequantize}),
+        ("int8", {1: gemm.Sm90MixedGemm, 8: gemm.Sm90MixedGemm, 9: gemm.TritonGemm, 257: gemm.Dequantize}),
+        ("int4", {1: gemm.Sm90MixedGemm, 8: gemm.Sm90MixedGemm, 128: gemm.TritonGemm, 129: gemm.Dequantize}),
+    ],
+)
+def test_linear(format, kernels):
+    assert {rows: type(kernel_for(gemm_of(rows, format))) for rows in kernels} == kernels
+
+
+@pytest.mark.parametrize(
+    ("options", "kernel"),
+    [
+        ({}, gemm.Sm90Gemv),
+        ({"format": "int8"}, gemm.Sm90Gemv),
+        ({"format": "int4"}, gemm.Sm90Gemv),
+        ({"format": "fp8"}, gemm.TritonGemv),
+        ({"n": 1536}, gemm.TritonGemv),
+        ({"x": torch.float16}, gemm.TritonGemv),
+    ],
+)
+def test_a_decoders_gemv(options, kernel):
+    assert type(kernel_for(gemm_of(1, weights_ready=True, **options))) is kernel
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "tile", "is_split"),
+    [
+        (16, {}, gemm.SKINNY, True),
+        (16, {"n": 28672}, gemm.SKINNY, False),
+        (8192, {}, gemm.WIDE, False),
+        (64, {"groups": 128, "n": 1536, "gated": True}, gemm.GATED, False),
+        (64, {"groups": 128, "k": 256}, gemm.SHALLOW, False),
+        (32768, {"groups": 128, "format": "fp8", "x": torch.float8_e4m3fn}, gemm.WIDE, False),
+    ],
+)
+def test_the_hopper_gemms_tiles(rows, options, tile, is_split):
+    config = kernel_for(gemm_of(rows, **options))
+    assert (config.tile, config.splits > 0) == (tile, is_split)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"x": torch.float32}, "bfloat16, float16 or FP8 on both sides"),
+        ({"k": 4104}, "multiples of 16"),
+        ({"groups": 1025}, "1 to 1024 groups"),
+        ({"groups": 8, "format": "int4"}, "on both sides"),
+    ],
+)
+def test_what_hopper_declines_goes_to_triton(options, reason):
+    call = gemm_of(64, **options)
+    assert reason in gemm.sm90_declines(call)
+    assert type(kernel_for(call)) is gemm.TritonGemm
+
+
+def attention_of(requests, queries, keys, *, packed=False, dim=128, page_size=64, **options):
+    q = empty(1, queries, 32, dim) if packed else empty(requests, queries, 32, dim)
+    cache, indices = empty(9, page_size, 8, dim), empty(requests + 1, dtype=torch.int32)
+    table = empty(requests, keys // page_size, dtype=torch.int32)
+    given = {"q": q, "k": cache, "v": cache, "out": q, "page_table": table, "kv_lens": indices[1:]}
+    given |= {"cu_seqlens_q": indices if packed else None, "max_seqlen_q": queries, "scale": 1.0, "window": NO_WINDOW}
+    return Call(**dict.fromkeys(Call._fields) | given | options)
+
+
+@pytest.mark.parametrize(
+    ("call", "decode_rows", "has_prefill"),
+    [
+        (attention_of(64, 1, 4096), 8, False),
+        (attention_of(64, 4, 4096), 16, False),
+        (attention_of(1, 100, 32768), 64, False),  # A short chunk after a long context.
+        (attention_of(1, 4096, 4096), None, True),
+        (attention_of(8, 2048, 4096, packed=True), 16, True),
+        (attention_of(64, 1, 4096, block_mask=empty(64, 32, 1, 32, dtype=torch.bool)), None, True),
+    ],
+)
+def test_attention(call, decode_rows, has_prefill):
+    assert attention.sm90_declines(call) is None
+    config = attention.select(call, SMS, sm90=True)
+    assert (config.decode and config.decode.rows, config.longest_decode < NO_WINDOW) == (decode_rows, has_prefill)
+    assert config.decode in [variant.decode for variant in attention.variants(call, sm90=True)]
+
+
+def test_attention_in_triton_splits_keys_only_to_fill_the_gpu():
+    assert "head dim" in attention.sm90_declines(attention_of(1, 1, 4096, dim=96))
+    assert "pages" in attention.sm90_declines(attention_of(1, 1, 4096, page_size=8))
+    sizes = [(1, 1, 4096), (1, 1, 128), (64, 1, 4096), (1, 512, 4096)]
+    assert [attention.select(attention_of(*each), SMS, sm90=False).splits for each in sizes] == [32, 2, 1, 1]
+
+
+def test_choosing_imports_no_triton():
+    program = "import sys, warploom.ops.attention.select, warploom.ops.gemm.select; sys.exit('triton' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
