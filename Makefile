@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable
+YAPF := $(BIN)/yapf --parallel --recursive src tests benchmarks tutorials examples
 
-.PHONY: demo test lint
+.PHONY: demo test lint format
 
 demo: .venv/installed
 	@$(BIN)/warploom generate "Who is Albert Einstein?" --temperature 0
@@ -12,9 +13,13 @@ test: .venv/installed-dev
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
+	$(YAPF) --diff
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+format: .venv/installed-dev
+	$(BIN)/ruff check --fix-only .
+	$(YAPF) --in-place
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -43,7 +43,7 @@ def make(device, q_lens, kv_lens, heads, q_dtype, kv_dtype, head_dim=128, page_s
 def unpaged(batch, name, request, length):
     """One request's keys or values."""
     cache = batch[name]
-    pages = batch["page_table"][request, : -(-length // cache.shape[1])]
+    pages = batch["page_table"][request, :-(-length // cache.shape[1])]
     return cache.view(torch.uint8)[pages].view(cache.dtype).flatten(0, 1)[:length]
 
 
@@ -65,7 +65,7 @@ def check_rows(what, out, batch, q_lens, kv_lens, tolerance=0.02):
             token, end = sum(q_lens[:request]) + row, kv_len - q_len + row + 1
             seen = slice(end)
             q = batch["q"][token].float().unflatten(0, (k.shape[1], -1))
-            scores = torch.einsum("hgd,khd->hgk", q, k[seen]) / q.shape[-1] ** 0.5
+            scores = torch.einsum("hgd,khd->hgk", q, k[seen]) / q.shape[-1]**0.5
             if (mask := batch.get("block_mask")) is not None:
                 kept = mask[request, :, row // MASK_BLOCK].repeat_interleave(MASK_BLOCK, 1)
                 scores.masked_fill_(~kept[:, seen].reshape(scores.shape), -torch.inf)

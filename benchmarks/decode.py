@@ -54,7 +54,7 @@ def against_peers(report):
             times["peer, scaled"] = peers[form] * times["read"] / np.interp(mebibytes, *H100_READ)
             speedups.append(times["peer, scaled"] / times["warploom"])
             report.add(f"{'fp8' if dtype == FP8 else 'bf16'} {heads[0]}/{heads[1]}, {name}", times)
-    mean = math.prod(speedups) ** (1 / len(speedups))
+    mean = math.prod(speedups)**(1 / len(speedups))
     report.add("peer's time over ours", {"geometric mean": mean, "lowest": min(speedups)})
 
 

@@ -32,14 +32,13 @@ from warploom.engine.benchmark import random_checkpoint
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 XINGLING = LlamaConfig(
-    vocab_size=151_669, hidden_size=1536, intermediate_size=4096, num_hidden_layers=16,
-    num_attention_heads=24, max_position_embeddings=1024, attention_bias=True, mlp_bias=True,
-    tie_word_embeddings=True,
-)  # fmt: skip
+    vocab_size=151_669, hidden_size=1536, intermediate_size=4096, num_hidden_layers=16, num_attention_heads=24,
+    max_position_embeddings=1024, attention_bias=True, mlp_bias=True, tie_word_embeddings=True
+)
 LLAMA_8B = LlamaConfig(
-    vocab_size=128_256, hidden_size=4096, intermediate_size=14336, num_hidden_layers=32,
-    num_attention_heads=32, num_key_value_heads=8, max_position_embeddings=1024,
-)  # fmt: skip
+    vocab_size=128_256, hidden_size=4096, intermediate_size=14336, num_hidden_layers=32, num_attention_heads=32,
+    num_key_value_heads=8, max_position_embeddings=1024
+)
 PROMPT, STEPS = list(range(1000, 1256)), 128
 PARTS = ("peer", "xingling", "8b", "batch", "8b-int8", "8b-int4", "8b-fp8")
 
@@ -47,9 +46,8 @@ PARTS = ("peer", "xingling", "8b", "batch", "8b-int8", "8b-int4", "8b-fp8")
 def ours(llm):
     def request(steps):
         params = warploom.SamplingParams(
-            max_tokens=1 + steps, temperature=0.7, top_p=0.9, repetition_penalty=1.1,
-            ignore_eos=True,
-        )  # fmt: skip
+            max_tokens=1 + steps, temperature=0.7, top_p=0.9, repetition_penalty=1.1, ignore_eos=True
+        )
         llm.generate([PROMPT], params)
 
     return request
@@ -93,9 +91,7 @@ def speeds(report, requests, note=""):
     }
     times = timer.seconds(runs, report.device, rounds=5, rest=0.05)
     report.add(f"prefill{note}", {name: len(PROMPT) / times[name, 0] for name in requests})
-    report.add(
-        f"decode{note}", {name: STEPS / (times[name, STEPS] - times[name, 0]) for name in requests}
-    )
+    report.add(f"decode{note}", {name: STEPS / (times[name, STEPS] - times[name, 0]) for name in requests})
 
 
 def resident():
@@ -177,9 +173,7 @@ def run(part, report):
         (on_cpu if report.device == "cpu" else on_gpu)(report)
     elif part == "xingling":
         decode(report, llm := random_llm(XINGLING, report.device, max_batch=1))
-        report.add(
-            "prefill, 768 tokens", {"warploom": 768 / benchmark.generate_seconds(llm, 1, 768, 1, 9)}
-        )
+        report.add("prefill, 768 tokens", {"warploom": 768 / benchmark.generate_seconds(llm, 1, 768, 1, 9)})
     elif part == "batch":
         llm = random_llm(LLAMA_8B, report.device, max_batch=256, cache_tokens=256 * 768)
         check_steps(llm, batch=6)
@@ -201,9 +195,7 @@ def compile_only_what_runs():
 def main():
     parser = argparse.ArgumentParser(add_help=False)
     parser.add_argument("--parts", nargs="+", choices=PARTS)
-    report_of = functools.partial(
-        Report, description=__doc__, unit="tokens a second", parents=[parser]
-    )
+    report_of = functools.partial(Report, description=__doc__, unit="tokens a second", parents=[parser])
     asked = parser.parse_known_args()[0].parts
     for part in asked or PARTS:
         report = report_of("engine" if part == "peer" else f"engine_{part}")

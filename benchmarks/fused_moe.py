@@ -20,14 +20,20 @@ TOP_K = 8
 # 80GB HBM3 in December 2026, by the method of `timer`.
 LAYERS = {
     (128, 128, 4096, 256): {
-        1: (8, 28.6, 27.1), 16: (82, 107, 113), 128: (None, 170, 178), 777: (None, None, None),
-        4096: (None, 577, 600),
+        1: (8, 28.6, 27.1),
+        16: (82, 107, 113),
+        128: (None, 170, 178),
+        777: (None, None, None),
+        4096: (None, 577, 600)
     },
     (32, 256, 7168, 2048): {
-        1: (1, 36.7, 39.4), 16: (12, 202, 206), 128: (None, 497, 501), 777: (None, None, None),
-        4096: (None, 1464, 1486),
+        1: (1, 36.7, 39.4),
+        16: (12, 202, 206),
+        128: (None, 497, 501),
+        777: (None, None, None),
+        4096: (None, 1464, 1486)
     },
-}  # fmt: skip
+}
 
 
 def weight_scales(local, hidden, inner):
@@ -109,13 +115,12 @@ def layers(report):
             report.add(f"{case}, uniform", times)
             if tokens in (128, 4096):
                 report.add(f"{case}, skewed", measure(weights, forms, total, tokens, True, None))
-    mean = math.prod(speedups) ** (1 / len(speedups))
+    mean = math.prod(speedups)**(1 / len(speedups))
     report.add("HPC-Ops' time over ours, to 128 tokens", {"geometric mean": mean})
 
 
 def routers(report):
     """A float32 router over 256 experts. Near a tie ids may differ, so weights are compared."""
-
     def ours(x, router):
         return warploom.route(warploom.linear(x, router), TOP_K)
 

@@ -44,9 +44,7 @@ def _write(model, tokenizer, path):
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in model.named_parameters():
         if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbours, not halves.
-            weight = (
-                weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-            )
+            weight = (weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2))
         writer.add_tensor(names.get_name(name, [".weight"]), weight.detach().float().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -56,9 +54,7 @@ def _write(model, tokenizer, path):
 
 def open_llama(path, **options):
     threads = torch.get_num_threads()
-    return llama_cpp.Llama(
-        path, n_threads=threads, n_threads_batch=threads, verbose=False, **options
-    )
+    return llama_cpp.Llama(path, n_threads=threads, n_threads_batch=threads, verbose=False, **options)
 
 
 def llama_logits(path, texts):
@@ -66,4 +62,4 @@ def llama_logits(path, texts):
     for ids in texts:
         llama.reset()
         llama.eval(ids)
-        yield torch.from_numpy(np.array(llama.scores[: len(ids)]))
+        yield torch.from_numpy(np.array(llama.scores[:len(ids)]))

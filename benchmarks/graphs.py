@@ -22,7 +22,7 @@ def read(path, device):
 
 def power_law(name, nodes, pairs, device, offset=80):
     """Node i is drawn with weight `(i + offset) ** -0.6`. Then the ids are shuffled."""
-    weights = (torch.arange(nodes, device=device, dtype=torch.float64) + offset) ** -0.6
+    weights = (torch.arange(nodes, device=device, dtype=torch.float64) + offset)**-0.6
     draws = torch.rand(2, pairs, device=device, dtype=torch.float64) * weights.sum()
     ranks = torch.searchsorted(weights.cumsum(0)[:-1], draws)
     return _symmetric(name, nodes, torch.randperm(nodes, device=device)[ranks])

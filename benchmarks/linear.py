@@ -29,7 +29,7 @@ def main():
             maker = functools.partial(make, rows, columns, depth)
             times = report.race(f"{rows} x {depth} -> {columns}", maker, contenders)
             speedups.append(times["torch"] / times["warploom"])
-    mean = math.prod(speedups) ** (1 / len(speedups))
+    mean = math.prod(speedups)**(1 / len(speedups))
     report.add("torch's time over ours", {"geometric mean": mean, "lowest": min(speedups)})
 
 

@@ -31,9 +31,7 @@ WIDTHS = {
 
 def ours(llm, ids):
     def request(steps):
-        params = warploom.SamplingParams(
-            max_tokens=1 + steps, temperature=0, repetition_penalty=1, ignore_eos=True
-        )
+        params = warploom.SamplingParams(max_tokens=1 + steps, temperature=0, repetition_penalty=1, ignore_eos=True)
         llm.generate([ids[:PROMPT]], params)
 
     return request
@@ -43,14 +41,10 @@ def theirs(llama, ids):
     def request(steps):
         llama.reset()
         llama.eval(ids[:PROMPT])
-        for token in ids[PROMPT : PROMPT + steps]:
+        for token in ids[PROMPT:PROMPT + steps]:
             llama.eval([token])
 
     return request
-
-
-
-
 
 
 @torch.no_grad()

@@ -20,18 +20,29 @@ LENGTH = 512
 TOPICS = ("assignment", "execmodel", "exceptions", "function", "import", "types")
 MODES = {
     "bfloat16": {},
-    "int8": {"quantize": "int8"},
-    "fp8": {"quantize": "fp8"},
-    "int4": {"quantize": "int4"},
-    "fp8 cache": {"kv_dtype": "fp8"},
-    "int8, fp8 cache": {"quantize": "int8", "kv_dtype": "fp8"},
+    "int8": {
+        "quantize": "int8"
+    },
+    "fp8": {
+        "quantize": "fp8"
+    },
+    "int4": {
+        "quantize": "int4"
+    },
+    "fp8 cache": {
+        "kv_dtype": "fp8"
+    },
+    "int8, fp8 cache": {
+        "quantize": "int8",
+        "kv_dtype": "fp8"
+    },
 }
 
 
 def passages(tokenizer):
     """Two from the Apache licence, and the starts of six topics of Python's language reference."""
     licence = Path(__file__).parents[1].joinpath("LICENSE").read_text(encoding="utf-8")
-    texts = [licence, licence[len(licence) // 2 :], *(topics[name] for name in TOPICS)]
+    texts = [licence, licence[len(licence) // 2:], *(topics[name] for name in TOPICS)]
     return [tokenizer.encode(" ".join(text.split()[:LENGTH]))[:LENGTH] for text in texts]
 
 

@@ -15,7 +15,6 @@ from benchmarks import timer
 
 class Report:
     """Collects rows, prints each as it comes, and keeps `results/<name>-<device>.json` current."""
-
     def __init__(self, name, description, unit="us", parents=()):
         parser = argparse.ArgumentParser(description=description, parents=parents)
         default = "cuda" if torch.cuda.is_available() else "cpu"
@@ -63,7 +62,10 @@ def _environment(device):
     return {
         "hardware": torch.cuda.get_device_name() if device == "cuda" else _processor(),
         "date": str(datetime.date.today()),
-        "versions": {package: metadata.version(package) for package in packages},
+        "versions": {
+            package: metadata.version(package)
+            for package in packages
+        },
     }
 
 

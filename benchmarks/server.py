@@ -87,8 +87,7 @@ def race(report, case, llm, words, tokens):
     gc.freeze()  # As `warploom serve` does.
     runs = [[side(llm, prompts, settings) for side in (offline, served)] for _ in range(ROUNDS)]
     alone, over_http = (
-        STREAMS * tokens / statistics.median(seconds for seconds, _ in side)
-        for side in zip(*runs, strict=True)
+        STREAMS * tokens / statistics.median(seconds for seconds, _ in side) for side in zip(*runs, strict=True)
     )
     # Other batches round otherwise, so in 16 bits some answers part ways.
     (_, expected), (_, texts) = runs[-1]
@@ -103,9 +102,7 @@ def main():
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=[*SHAPES], help="On a GPU")
     report = Report("server", __doc__, unit="output tokens a second", parents=[parser])
     if report.device == "cpu":
-        race(
-            report, "SmolLM2-135M", warploom.LLM(engine.SMOLLM2, "cpu", prefix_cache=False), 32, 64
-        )
+        race(report, "SmolLM2-135M", warploom.LLM(engine.SMOLLM2, "cpu", prefix_cache=False), 32, 64)
         return
     engine.compile_only_what_runs()
     for name in parser.parse_known_args()[0].shapes:

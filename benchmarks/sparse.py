@@ -30,7 +30,7 @@ WARM_UPS = 2  # Of an eager call. The second call with a signature makes its pla
 
 def pyg_attention(q, k, v, edge_index, dropout=0.0):
     sources, targets = edge_index
-    scores = (q.index_select(0, targets) * k.index_select(0, sources)).sum(-1) / q.shape[-1] ** 0.5
+    scores = (q.index_select(0, targets) * k.index_select(0, sources)).sum(-1) / q.shape[-1]**0.5
     weights = softmax(scores, targets, num_nodes=len(q))
     return scatter(v.index_select(0, sources) * weights[..., None], targets, 0, len(q))
 
@@ -47,7 +47,6 @@ def train(attention, edges, q, k, v, upstream):
 
 class Problem:
     """A graph, its mask, and inputs."""
-
     def __init__(self, graph, device):
         self.graph, self.device, self.mask = graph, device, self.new_mask(graph)
         self.dtype = torch.float16 if device == "cuda" else torch.float32
@@ -175,9 +174,7 @@ def main():
     for part in options.parts:
         report = Report(f"sparse_{part}{'_large' * options.large}", __doc__, parents=[parser])
         device, rows = report.device, []
-        chosen = (
-            [graphs.large(device)] if options.large else [graphs.read(f, device) for f in files]
-        )
+        chosen = ([graphs.large(device)] if options.large else [graphs.read(f, device) for f in files])
         for graph in chosen or graphs.generated(device):
             rows.append(PARTS[part](Problem(graph, device)))
             report.add(f"{graph.name}, {graph.edge_index.shape[1]:,} edges", rows[-1])

@@ -47,7 +47,6 @@ def microseconds(contenders, inputs, device):
     On a GPU the calls are captured back to back in a CUDA graph, which leaves the host out. A
     burst lasts about a millisecond and a rest follows it, so that the card holds its clock.
     """
-
     def burst(function, laps):
         def calls():
             for arguments in inputs * laps:

@@ -79,7 +79,6 @@ def device(request):
 @pytest.fixture
 def no_waiting():
     """A context in which waiting for the GPU is an error."""
-
     @contextlib.contextmanager
     def forbid():
         torch.cuda.set_sync_debug_mode("error")

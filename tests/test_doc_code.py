@@ -74,8 +74,8 @@ def test_the_server_s_client_prints_only_the_answer(model, monkeypatch, capsys):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     program = PROGRAMS["server.md"]
     with serving(model) as (_, endpoint):
-        for theirs, ours in (("127.0.0.1:8000", f"127.0.0.1:{endpoint.port}"),
-                             ('"none"', repr(KEY)), ('"smol"', repr(NAME))):  # fmt: skip
+        for theirs, ours in (("127.0.0.1:8000", f"127.0.0.1:{endpoint.port}"), ('"none"', repr(KEY)), ('"smol"',
+                                                                                                       repr(NAME))):
             assert theirs in program
             program = program.replace(theirs, ours)
         exec(program, {})

@@ -47,8 +47,16 @@ def test_missing_results_leave_their_rows_out(tmp_path, kept):
 
 def test_a_loss_is_listed_with_its_card(tmp_path):
     rows = [
-        {"case": "1 x 8 -> 8", "warploom": 8.0, "torch": 2.0},
-        {"case": "2 x 8 -> 8", "warploom": 1.0, "torch": 16.0},
+        {
+            "case": "1 x 8 -> 8",
+            "warploom": 8.0,
+            "torch": 2.0
+        },
+        {
+            "case": "2 x 8 -> 8",
+            "warploom": 1.0,
+            "torch": 16.0
+        },
     ]
     write(tmp_path, "linear-cuda", rows, unit="us")
     rows = [{"case": "decode, 4 bits", "warploom": 100.0, "llama.cpp": 200.0, "ratio": 0.5}]
@@ -71,11 +79,11 @@ def test_engine_and_server_results_are_shown(tmp_path):
     write(tmp_path, "server-cuda", [{"case": "8b", "offline": 800, "server": 600, "share": 0.75}])
     files = render(tmp_path)
     for text in (
-        "| 8B in int4 | H100 | 210 | 205 | 300 | 70% |",
-        "| Engine's decode, 0.69B | H100 | a plain read | 70% |",
-        "54,321 tokens a second",
-        "9,876 output tokens a second",
-        "| 8b | 800 | 600 | 0.75 |",
+            "| 8B in int4 | H100 | 210 | 205 | 300 | 70% |",
+            "| Engine's decode, 0.69B | H100 | a plain read | 70% |",
+            "54,321 tokens a second",
+            "9,876 output tokens a second",
+            "| 8b | 800 | 600 | 0.75 |",
     ):
         assert text in files["docs/performance.md"]
     assert "| 210 tokens a second, 70% of what memory allows |" in files["README.md"]

@@ -54,12 +54,11 @@ def test_a_step_is_right_on_hopper(path):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, Triton does not interpret")
 @pytest.mark.parametrize(
-    ("path", "sizes"),
-    [
+    ("path", "sizes"), [
         ("attention/step1_triton", (2, 256, 2)),
         ("attention/step2_tma", (2, 256, 2)),
         ("fp8_gemm/step1_triton", (256, 384, 512)),
-    ],
+    ]
 )
 def test_a_triton_step_is_right_in_the_interpreter(path, sizes, monkeypatch):
     builder, dot = interpreter.interpreter_builder, interpreter.InterpreterBuilder.create_dot
@@ -75,8 +74,8 @@ def test_a_triton_step_is_right_in_the_interpreter(path, sizes, monkeypatch):
 def test_every_step_compiles_for_hopper_and_fits():
     done = subprocess.run(
         [sys.executable, "-m", "tests.compile_tutorials"], cwd=ROOT, capture_output=True, text=True,
-        env=os.environ | {"TRITON_INTERPRET": "0"},
-    )  # fmt: skip
+        env=os.environ | {"TRITON_INTERPRET": "0"}
+    )
     assert done.returncode == 0, done.stderr[-6000:]
     report = json.loads(done.stdout)
     assert list(report) == STEPS
@@ -142,8 +141,18 @@ def test_a_page_quotes_each_step_in_its_section(topic):
 def test_the_tables_come_from_the_results(tmp_path):
     assert not any("TFLOP/s |" in render(tmp_path)[page] for page in PAGES.values())
     rows = [
-        {"case": "attention, 1 x 256", "step1_triton": 4.0, "torch": 8.0, "GFLOP": 2.0},
-        {"case": "attention, 2 x 256", "step1_triton": 5.0, "torch": 2.0, "GFLOP": 4.0},
+        {
+            "case": "attention, 1 x 256",
+            "step1_triton": 4.0,
+            "torch": 8.0,
+            "GFLOP": 2.0
+        },
+        {
+            "case": "attention, 2 x 256",
+            "step1_triton": 5.0,
+            "torch": 2.0,
+            "GFLOP": 4.0
+        },
     ]
     versions = {"torch": "9.9", "triton": "8.8"}
     content = {"unit": "us", "hardware": "NVIDIA H200", "versions": versions, "rows": rows}

@@ -32,9 +32,8 @@ def multiprocessors() -> int:
     return torch.cuda.get_device_properties().multi_processor_count
 
 
-def measure(
-    contenders: dict[str, Callable[..., Tensor]], problem: ModuleType, sizes: tuple[int, ...]
-) -> dict[str, float]:
+def measure(contenders: dict[str, Callable[..., Tensor]], problem: ModuleType, sizes: tuple[int,
+                                                                                            ...]) -> dict[str, float]:
     """Checks each contender against the problem's reference. Returns their microseconds."""
     inputs = timer.cold_inputs(lambda: problem.make(*sizes))
     expected = problem.reference(**inputs[0])

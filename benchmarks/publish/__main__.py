@@ -24,9 +24,7 @@ def span(ratios, form="{:.2f}"):
 def with_region(name, text):
     """A page of the tree, with `text` between its marks."""
     inside = f"\n{text}\n\n" if text else ""
-    page, count = REGION.subn(
-        lambda marks: marks[1] + inside + marks[2], (ROOT / name).read_text(encoding="utf-8")
-    )
+    page, count = REGION.subn(lambda marks: marks[1] + inside + marks[2], (ROOT / name).read_text(encoding="utf-8"))
     if count != 1:
         raise SystemExit(f"{name} must have one region that matches {REGION.pattern}")
     return page
@@ -46,17 +44,23 @@ def render(folder):
 
     peers, limits = ratios.against_peers(load), ratios.against_limits(load)
     templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent), undefined=jinja2.StrictUndefined,
-        trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True,
-    )  # fmt: skip
+        loader=jinja2.FileSystemLoader(Path(__file__).parent), undefined=jinja2.StrictUndefined, trim_blocks=True,
+        lstrip_blocks=True, keep_trailing_newline=True
+    )
     templates.globals |= {
-        "load": load, "machines": machines, "peers": peers, "limits": limits, "ratios": ratios,
-        "table": table,
-    }  # fmt: skip
+        "load": load,
+        "machines": machines,
+        "peers": peers,
+        "limits": limits,
+        "ratios": ratios,
+        "table": table
+    }
     templates.filters |= {
-        "n": number, "span": span, "percent": "{:.0%}".format,
-        "mean": lambda ratios: statistics.geometric_mean(ratios.values()),
-    }  # fmt: skip
+        "n": number,
+        "span": span,
+        "percent": "{:.0%}".format,
+        "mean": lambda ratios: statistics.geometric_mean(ratios.values())
+    }
 
     def fill(name, **values):
         text = templates.get_template(f"{name}.md.jinja").render(values)
@@ -67,7 +71,10 @@ def render(folder):
         "docs/tutorial-attention.md": fill("tutorial", topic="attention"),
         "docs/tutorial-fp8-gemm.md": fill("tutorial", topic="fp8_gemm"),
     }
-    return {name: with_region(name, text) for name, text in regions.items()} | {
+    return {
+        name: with_region(name, text)
+        for name, text in regions.items()
+    } | {
         "docs/performance.md": fill("performance") + "\n",
         "docs/plots/peers.svg": plot.speedups(peers, ratios.LOSS),
         "docs/plots/limits.svg": plot.shares(limits),

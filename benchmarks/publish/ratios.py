@@ -54,17 +54,18 @@ def against_peers(load):
         _series("Paged prefill, FP8", "FA3 varlen", prefill.where("^fp8"), "paged", "FA3 varlen"),
         _series("Paged prefill", "FA3 dense", prefill, "paged", "FA3 dense"),
         _series("Paged prefill, bf16", "cuDNN", prefill, "paged", "cuDNN"),
-        _series("Decode attention", "HPC-Ops or FlashInfer, scaled", decode, "warploom",
-                "peer, scaled", same_run=False),
+        _series(
+            "Decode attention", "HPC-Ops or FlashInfer, scaled", decode, "warploom", "peer, scaled", same_run=False
+        ),
         _series("Linear", "cuBLAS", load("linear"), "warploom", "torch"),
         _series("Grouped FP8", "torch", grouped, "blockwise", "torch", "torch, fast"),
-        _scaled("Grouped FP8, to 32 rows", "HPC-Ops or DeepGEMM", grouped, FEW_ROWS,
-                "best peer, H100"),
-        _series("Grouped FP8, from 256 rows", "HPC-Ops or DeepGEMM",
-                grouped.where(" x (256|1024),"), "blockwise", "best peer, H100", same_run=False),
+        _scaled("Grouped FP8, to 32 rows", "HPC-Ops or DeepGEMM", grouped, FEW_ROWS, "best peer, H100"),
+        _series(
+            "Grouped FP8, from 256 rows", "HPC-Ops or DeepGEMM", grouped.where(" x (256|1024),"), "blockwise",
+            "best peer, H100", same_run=False
+        ),
         _series("Grouped bf16", "torch", grouped, "warploom", "torch"),
-        _scaled("FP8 experts, to 128 tokens", "HPC-Ops", experts, FEW_TOKENS,
-                "HPC-Ops blockwise, H100"),
+        _scaled("FP8 experts, to 128 tokens", "HPC-Ops", experts, FEW_TOKENS, "HPC-Ops blockwise, H100"),
         _series("Router", "torch", experts, "warploom", "torch"),
         _series("Sparse attention, forward", "PyG", load("sparse_forward"), "warploom", "PyG"),
         _series("Sparse attention, training", "PyG", load("sparse_training"), "warploom", "PyG"),
@@ -78,14 +79,15 @@ def against_peers(load):
         _series("Linear", "torch", load("linear", "cpu"), "warploom", "torch"),
         _series("Row-wise operators", "torch", load("rowwise", "cpu"), "warploom", "torch"),
         _series("Sampling", "torch", load("sample", "cpu"), "warploom", "torch"),
-    ]  # fmt: skip
+    ]
     return [series for series in found if series.ratios]
 
 
 def _rated(work, dtype, results, ours, pattern, flops):
     """`flops` takes the sizes that `pattern` finds in a case."""
     ratios = {
-        case: flops(*map(int, re.search(pattern, case).groups())) / time / 1e6 / RATED[dtype]
+        case: flops(*map(int,
+                         re.search(pattern, case).groups())) / time / 1e6 / RATED[dtype]
         for case, time in results.where(pattern).column(ours).items()
     }
     return Series(work, f"{RATED[dtype]:,} TFLOP/s", results.card, ratios)
@@ -100,18 +102,22 @@ def against_limits(load):
     ] + [
         (f"Engine's decode, {label}", load(name).where("^decode"), "warploom", "read ceiling")
         for name, label in DECODERS.items()
-    ]  # fmt: skip
+    ]
     found = [
         *(
-            _rated(f"Paged prefill, {label}", dtype, prefill, "paged",
-                   rf"^{dtype}, dim (\d+), (\d+) x (\d+)",
-                   lambda dim, batch, length: 2 * 32 * dim * batch * length**2)
-            for dtype, label in (("bf16", "bf16"), ("fp8", "FP8"))
+            _rated(
+                f"Paged prefill, {label}", dtype, prefill, "paged", rf"^{dtype}, dim (\d+), (\d+) x (\d+)",
+                lambda dim, batch, length: 2 * 32 * dim * batch * length**2
+            ) for dtype, label in (("bf16", "bf16"), ("fp8", "FP8"))
         ),
-        _rated("Linear, from 512 rows", "bf16", linear, "warploom",
-               r"^(512|777|\d{4}) x (\d+) -> (\d+)", lambda *sizes: 2 * math.prod(sizes)),
-        _rated("Grouped FP8, from 256 rows", "fp8", grouped, "blockwise",
-               r"^fp8, (\d+) x (256|1024), K (\d+)", lambda *sizes: 2 * 4096 * math.prod(sizes)),
+        _rated(
+            "Linear, from 512 rows", "bf16", linear, "warploom", r"^(512|777|\d{4}) x (\d+) -> (\d+)",
+            lambda *sizes: 2 * math.prod(sizes)
+        ),
+        _rated(
+            "Grouped FP8, from 256 rows", "fp8", grouped, "blockwise", r"^fp8, (\d+) x (256|1024), K (\d+)",
+            lambda *sizes: 2 * 4096 * math.prod(sizes)
+        ),
         *(_series(work, "a plain read", *rest) for work, *rest in reads),
-    ]  # fmt: skip
+    ]
     return [series for series in found if series.ratios]

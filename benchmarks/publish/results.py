@@ -35,9 +35,7 @@ class Results:
     def where(self, pattern="", having=None):
         """The rows whose case matches, and that have the figure `having`."""
         rows = {case: row for case, row in self.rows.items() if re.search(pattern, case)}
-        return dataclasses.replace(
-            self, rows={case: row for case, row in rows.items() if not having or having in row}
-        )
+        return dataclasses.replace(self, rows={case: row for case, row in rows.items() if not having or having in row})
 
     def column(self, name):
         return {case: row[name] for case, row in self.rows.items() if name in row}
@@ -50,17 +48,17 @@ class Results:
         """Our speed over that of the best of `peers`, in each case that has both."""
         return {
             case: min(theirs) / row[ours] if self.unit == "us" else row[ours] / max(theirs)
-            for case, row in self.rows.items()
-            if ours in row and case != "geometric mean"
+            for case, row in self.rows.items() if ours in row and case != "geometric mean"
             if (theirs := [row[peer] for peer in peers if peer in row])
         }
 
     def table(self, first, columns):
         """`columns` gives each heading a figure's name, or a text for each case."""
         cells = {
-            heading: {case: number(x) for case, x in self.column(source).items()}
-            if isinstance(source, str)
-            else source
+            heading: {
+                case: number(x)
+                for case, x in self.column(source).items()
+            } if isinstance(source, str) else source
             for heading, source in columns.items()
         }
         return table(first, self.rows, cells)
@@ -69,8 +67,7 @@ class Results:
         """Several figures in one cell."""
         return {
             case: " / ".join(number(row[name]) for name in names)
-            for case, row in self.rows.items()
-            if all(name in row for name in names)
+            for case, row in self.rows.items() if all(name in row for name in names)
         }
 
     def grid(self, first, pattern, *names):
@@ -86,7 +83,5 @@ def table(first, cases, columns):
     """Markdown, without the columns that have nothing for these cases."""
     columns = {name: cells for name, cells in columns.items() if cells.keys() & set(cases)}
     rows = [[case, *(cells.get(case, "") for cells in columns.values())] for case in cases]
-    head, *body = (
-        f"| {' | '.join(row)} |".replace("  ", " ") for row in [[first, *columns], *rows]
-    )
+    head, *body = (f"| {' | '.join(row)} |".replace("  ", " ") for row in [[first, *columns], *rows])
     return "\n".join([head, "|---|" + "--:|" * len(columns), *body])

@@ -17,14 +17,7 @@ from warploom.ops.sample import sample
 from warploom.ops.sparse_attention import SparseMask, sparse_attention
 from warploom.quant import QuantizedWeight, quantize_weight
 from warploom.runtime.backends import backend
-from warploom.runtime.errors import (
-    BackendError,
-    CheckpointError,
-    DeviceError,
-    InputError,
-    RankError,
-    WarploomError,
-)
+from warploom.runtime.errors import BackendError, CheckpointError, DeviceError, InputError, RankError, WarploomError
 
 __all__ = [
     "LLM",

@@ -23,7 +23,6 @@ def model(tmp_path_factory):
 @pytest.fixture
 def cli(monkeypatch, capsys):
     """Runs the command in this process."""
-
     def run(*arguments, stdin=b""):
         monkeypatch.setattr(sys, "argv", ["warploom", *map(str, arguments)])
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), "utf-8"))

@@ -20,8 +20,7 @@ def assert_fails(result, message):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
+    ("arguments", "message"), [
         ([""], "the prompt is empty"),
         (["x" * 99, "--max-context", 64], "the prompt is too long"),
         (["Hi", "--temperature", -1], "temperature: expected"),
@@ -33,7 +32,7 @@ def assert_fails(result, message):
         (["Hi", "--raw", "--system", "s"], "--system needs the chat template"),
         (["Hi", "--model", Path(__file__).parent], "holds no model"),
         (["Hi", "--tokenizer", Path(__file__).parent], "cannot load a tokenizer"),
-    ],
+    ]
 )
 def test_bad_arguments(cli, model, monkeypatch, arguments, message):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)

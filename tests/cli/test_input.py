@@ -9,8 +9,16 @@ from warploom import LLM, SamplingParams
 
 LINES = [
     '"Hi"',
-    json.dumps({"id": "语", "prompt": "Why?\u2028", "max_tokens": 2}, ensure_ascii=False),
-    json.dumps({"messages": user("Bye"), "seed": 9, "logprobs": 0}),
+    json.dumps({
+        "id": "语",
+        "prompt": "Why?\u2028",
+        "max_tokens": 2
+    }, ensure_ascii=False),
+    json.dumps({
+        "messages": user("Bye"),
+        "seed": 9,
+        "logprobs": 0
+    }),
 ]
 
 
@@ -76,8 +84,7 @@ def test_bad_lines_are_reported_and_the_rest_run(run):
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"),
-    [
+    ("content", "cause"), [
         ('"Hi"\r\n"Ho"\r\n'.encode("utf-16"), "not UTF-8 text, at line 1"),
         ('"Hi"\r\n"Ho"\r\n'.encode("utf-16-le"), "JSON Lines in UTF-8"),
         ('"Hi"\n"é"'.encode("latin-1"), "not UTF-8 text, at line 2"),
@@ -86,7 +93,7 @@ def test_bad_lines_are_reported_and_the_rest_run(run):
         (b'"Hi"\n{"prompt": "a", "stop": [\n"b"\n]}', "line 2 spans several lines"),
         (b'["Hi", "Ho"]', "expected JSON Lines"),
         (b"Hi\nHo", "expected JSON Lines"),
-    ],
+    ]
 )
 def test_a_file_of_another_kind_is_refused_once(run, content, cause):
     status, records, err = run(content)

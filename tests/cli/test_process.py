@@ -21,11 +21,8 @@ def generating(model, **environment):
     # A shell's background job ignores SIGINT, and a child would inherit that. A handler it cannot.
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = subprocess.Popen(
-        [*command, "--device=cpu", "--max-tokens=130000"],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        env=os.environ | environment,
-        bufsize=0,
+        [*command, "--device=cpu", "--max-tokens=130000"], stdout=subprocess.PIPE, stderr=subprocess.PIPE,
+        env=os.environ | environment, bufsize=0
     )
     signal.signal(signal.SIGINT, previous)
     with process:
@@ -72,11 +69,10 @@ def test_too_little_memory_to_import_torch():
 
 
 @pytest.mark.parametrize(
-    ("error", "message"),
-    [
+    ("error", "message"), [
         (EOFError("Ran out of input"), "ended too early: EOFError('Ran out of input')"),
         (RuntimeError("can't start new thread"), "for this command: can't start new thread"),
-    ],
+    ]
 )
 def test_a_raw_failure_inside_a_command_is_one_line(cli, monkeypatch, error, message):
     def fail(*_, **__):

@@ -86,7 +86,7 @@ def ids_of(stream):
 def best_ids(llm, prompt, drawn, penalty=1.0, penalised=()):
     """What greedy sampling picks before each of `drawn`, from one pass over the whole text."""
     best = []
-    for count, row in enumerate(llm.logits(prompt + drawn[:-1])[len(prompt) - 1 :].cpu()):
+    for count, row in enumerate(llm.logits(prompt + drawn[:-1])[len(prompt) - 1:].cpu()):
         seen = [*penalised, *drawn[:count]]
         row[seen] = torch.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
         best.append(int(row.argmax()))

@@ -9,15 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.engine.helpers import greedy, ids_of, pages_held, prompt_of, script, user
 from tests.models.tiny import save_tiny
-from warploom import (
-    LLM,
-    CheckpointError,
-    DeviceError,
-    InferenceEngine,
-    InputError,
-    SamplingParams,
-    sample,
-)
+from warploom import LLM, CheckpointError, DeviceError, InferenceEngine, InputError, SamplingParams, sample
 
 LOOP = []
 LOOP.append(LOOP)
@@ -31,8 +23,7 @@ def refused(message, kind=InputError):
 
 
 @pytest.mark.parametrize(
-    ("method", "argument", "message"),
-    [
+    ("method", "argument", "message"), [
         ("generate", "", "the prompt is empty"),
         ("generate", [[5], []], "the prompt is empty"),
         ("stream", [], "the prompt is empty"),
@@ -57,11 +48,17 @@ def refused(message, kind=InputError):
         ("logits", "Hi", "expected a list of token ids, got a str"),
         ("chat", "Hi", "messages: expected a list"),
         ("chat", [], "messages: expected a list"),
-        ("stream", [{"role": "user"}], r"messages\[0\]: expected a dict whose 'content'"),
-        ("chat", [{**user("Hi")[0], "more": LOOP}], "template refuses.*recursion"),
-        ("chat", [{"role": "narrator", "content": "Hi"}], "template refuses.*no narrators"),
-    ],
-    ids=lambda value: ascii(value)[:24],
+        ("stream", [{
+            "role": "user"
+        }], r"messages\[0\]: expected a dict whose 'content'"),
+        ("chat", [{
+            **user("Hi")[0], "more": LOOP
+        }], "template refuses.*recursion"),
+        ("chat", [{
+            "role": "narrator",
+            "content": "Hi"
+        }], "template refuses.*no narrators"),
+    ], ids=lambda value: ascii(value)[:24]
 )
 def test_a_bad_prompt(talker, monkeypatch, method, argument, message):
     started = script(monkeypatch, [1])
@@ -89,9 +86,7 @@ def test_a_bad_setting(name, value):
         SamplingParams(**{name: value})
 
 
-@pytest.mark.parametrize(
-    ("name", "value"), [("temperature", 1e60), ("top_p", 1e-60), ("repetition_penalty", 1e-60)]
-)
+@pytest.mark.parametrize(("name", "value"), [("temperature", 1e60), ("top_p", 1e-60), ("repetition_penalty", 1e-60)])
 def test_sample_also_refuses_what_float32_cannot_hold(name, value):
     with refused(f"^{name}: expected a number in float32's range"):
         sample(torch.zeros(1, 5), **{name: value})
@@ -108,8 +103,7 @@ def test_settings_of_the_wrong_type(tiny):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"),
-    [
+    ("name", "value"), [
         ("device", "tpu"),
         ("device", "cuda:x"),
         ("dtype", "int8"),
@@ -120,7 +114,7 @@ def test_settings_of_the_wrong_type(tiny):
         ("kv_dtype", "int8"),
         ("max_batch", 0),
         ("cache_tokens", 1.5),
-    ],
+    ]
 )
 def test_a_bad_option(tiny, name, value):
     with refused(f"^{name}: expected .*, got "):

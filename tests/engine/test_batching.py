@@ -34,10 +34,10 @@ def random_request(rng):
     shared = rng.choice([0, 0, length // 2, length])
     prompt = prompt_of(400, rng.randrange(3))[:shared] + rng.choices(range(300), k=length - shared)
     return prompt, SamplingParams(
-        max_tokens=rng.randint(1, 20), temperature=rng.choice([0, 0.7, 1.5]),
-        top_k=rng.choice([0, 20]), top_p=rng.choice([1, 0.8]), seed=rng.randrange(2**40),
-        repetition_penalty=rng.choice([1, 1, 2]), logprobs=rng.choice([None, None, 0, 2]),
-    )  # fmt: skip
+        max_tokens=rng.randint(1, 20), temperature=rng.choice([0, 0.7, 1.5]), top_k=rng.choice([0, 20]),
+        top_p=rng.choice([1, 0.8]), seed=rng.randrange(2**40), repetition_penalty=rng.choice([1, 1, 2]),
+        logprobs=rng.choice([None, None, 0, 2])
+    )
 
 
 def poison(llm):
@@ -50,7 +50,7 @@ def poison(llm):
 def assert_likely(llm, prompt, pieces, tolerance):
     """The reported log-probabilities are those of one pass over the same tokens."""
     drawn = ids_of(pieces)
-    rows = llm.logits(prompt + drawn)[len(prompt) - 1 : -1].log_softmax(1).cpu()
+    rows = llm.logits(prompt + drawn)[len(prompt) - 1:-1].log_softmax(1).cpu()
     reports = [report for piece in pieces for report in piece.logprobs]
     for report, row in zip(reports, rows, strict=True):
         assert report == pytest.approx({at: float(row[at]) for at in report}, abs=tolerance)
@@ -91,7 +91,7 @@ def test_hundreds_of_requests_through_a_small_cache(stopper, paced, monkeypatch)
             assert_likely(alone, prompt, pieces, 1e-3)
         if paced == "cpu":
             [expected], drawn = alone.generate(prompt, params), ids_of(pieces)
-            assert drawn == expected.token_ids[: None if at in whole else len(drawn)]
+            assert drawn == expected.token_ids[:None if at in whole else len(drawn)]
     totals, reasons = llm.core.totals, [pieces[-1].finish_reason for pieces in taken]
     assert min(reasons.count(reason) for reason in ("stop", "length", None)) > 20
     assert totals.preemptions > 20
@@ -179,9 +179,7 @@ def test_every_padded_shape_is_listed_and_holds_its_step():
     exact += [Shape(rows, rows, True) for rows in range(1, 101)]
     padded = [shape.padded(policy) for shape in exact]
     assert set(padded) == set(padded_shapes(policy))
-    assert all(
-        a.tokens <= b.tokens and a.rows <= b.rows for a, b in zip(exact, padded, strict=True)
-    )
+    assert all(a.tokens <= b.tokens and a.rows <= b.rows for a, b in zip(exact, padded, strict=True))
 
 
 def test_graphs_captured_ahead_leave_a_running_request_alone(tiny, paced):
@@ -193,7 +191,9 @@ def test_graphs_captured_ahead_leave_a_running_request_alone(tiny, paced):
 
 
 @pytest.mark.parametrize(
-    "options", [pytest.param({}, marks=pytest.mark.gpu), {"kv_dtype": "fp8"}], ids=["plain", "fp8"]
+    "options", [pytest.param({}, marks=pytest.mark.gpu), {
+        "kv_dtype": "fp8"
+    }], ids=["plain", "fp8"]
 )
 def test_a_batch_in_16_bits_stays_near_float32(tmp_path, paced, options):
     if options and paced == "cuda" and torch.cuda.get_device_capability() < (8, 9):

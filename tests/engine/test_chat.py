@@ -53,7 +53,14 @@ def test_xingling_has_its_own_chat_format(tmp_path, prompts, content):
 def test_no_key_of_a_message_can_open_a_turn():
     template = "{% for m in messages %}<|im_start|>{{ m.name }}"
     template += "{{ m.tool_calls }}{{ m.content }}{% endfor %}"
-    message = {"role": "user", "content": "", "name": FORGED, "tool_calls": [{FORGED: (FORGED,)}]}
+    message = {
+        "role": "user",
+        "content": "",
+        "name": FORGED,
+        "tool_calls": [{
+            FORGED: (FORGED,)
+        }]
+    }
     tokenizer = Tokenizer(byte_tokenizer(template), max_tokens=256)
     ids = tokenizer.encode_chat([message, *user("Hi")])
     assert [token for token in ids if token <= IM_END] == [IM_START] * 2
@@ -85,9 +92,7 @@ PICKY = (
     "{{ m.role }}:{{ m.content }}"
     "{% elif m.role == 'assistant' %}{{ m.tool_calls or m.content }}{% endif %}{% endfor %}"
 )
-TWO_SIDES = (
-    "{% for m in messages %}{{ 'Q' if m.role == 'user' else 'A' }}{{ m.content }}{% endfor %}"
-)
+TWO_SIDES = ("{% for m in messages %}{{ 'Q' if m.role == 'user' else 'A' }}{{ m.content }}{% endfor %}")
 
 
 def rendered(template, role, content="a", **more):
@@ -107,8 +112,7 @@ def test_roles_that_a_template_names_or_copies_are_kept():
 
 
 @pytest.mark.parametrize(
-    ("template", "role", "message"),
-    [
+    ("template", "role", "message"), [
         (helpers.TEMPLATE, "human", "no role 'human': write 'user'"),
         (helpers.TEMPLATE, "User", "no role 'User': write 'user'"),
         (helpers.TEMPLATE, "asistant", "write 'assistant'"),
@@ -116,8 +120,7 @@ def test_roles_that_a_template_names_or_copies_are_kept():
         (PICKY, "system", "no place there for the role 'system'"),
         (PICKY, "critic", "no place there for the role 'critic'"),
         (TWO_SIDES, "tool", "no place there for the role 'tool'"),
-    ],
-    ids=lambda value: value[:12],
+    ], ids=lambda value: value[:12]
 )
 def test_a_turn_is_never_dropped_or_given_to_another(template, role, message):
     with pytest.raises(InputError, match=rf"^messages\[0\]: .*{message}"):

@@ -146,10 +146,14 @@ def test_a_mistral_folder_with_tekken_json(tmp_path, monkeypatch):
             "default_num_special_tokens": 5,
             "version": "v3",
         },
-        "vocab": [
-            {"rank": b, "token_bytes": base64.b64encode(bytes([b])).decode()} for b in range(256)
-        ],
-        "special_tokens": [{"rank": at, "token_str": name} for at, name in enumerate(special)],
+        "vocab": [{
+            "rank": b,
+            "token_bytes": base64.b64encode(bytes([b])).decode()
+        } for b in range(256)],
+        "special_tokens": [{
+            "rank": at,
+            "token_str": name
+        } for at, name in enumerate(special)],
     }
     (tmp_path / "tekken.json").write_text(json.dumps(tekken))
     (tmp_path / "chat_template.jinja").write_text(INST)
@@ -160,14 +164,13 @@ def test_a_mistral_folder_with_tekken_json(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
+    "name", [
         "chat_template.jinja",
         "config.json",
         "generation_config.json",
         "tokenizer.json",
         "tokenizer_config.json",
-    ],
+    ]
 )
 def test_a_file_saved_on_windows_gives_the_same(tmp_path, name):
     expected = LLM(save_talker(tmp_path), "cpu").chat(user("Hi"), greedy(8))
@@ -188,9 +191,7 @@ def test_a_prompt_that_is_far_too_long_is_not_tokenized_whole(monkeypatch, is_ch
     theirs, lengths = byte_tokenizer(), []
     theirs.add_tokens(["x" * 100])  # So that no count of characters refuses it.
     encode, tokenizer = theirs.encode, ours.Tokenizer(theirs, 2**17)
-    monkeypatch.setattr(
-        theirs, "encode", lambda t, **k: (lengths.append(len(t)), encode(t, **k))[1]
-    )
+    monkeypatch.setattr(theirs, "encode", lambda t, **k: (lengths.append(len(t)), encode(t, **k))[1])
     with pytest.raises(InputError, match="too long"):
         tokenizer.encode_chat(user("a" * size)) if is_chat else tokenizer.encode("a" * size)
     assert 2**17 < sum(lengths) < 1.5 * 2**17

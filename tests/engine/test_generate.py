@@ -61,12 +61,19 @@ def test_a_seed_decides_the_draws(llm):
 
 
 @pytest.mark.parametrize(
-    ("settings", "kept"),
-    [({"top_k": 1}, 1), ({"top_k": 3}, 3), ({"top_p": 1e-6}, 1), ({"temperature": 1e-7}, 1)],
+    ("settings", "kept"), [({
+        "top_k": 1
+    }, 1), ({
+        "top_k": 3
+    }, 3), ({
+        "top_p": 1e-6
+    }, 1), ({
+        "temperature": 1e-7
+    }, 1)]
 )
 def test_settings_reach_the_sampler(llm, settings, kept):
     [answer] = llm.generate(PROMPT, SamplingParams(max_tokens=60, seed=0, **settings))
-    logits = llm.logits(PROMPT + answer.token_ids)[len(PROMPT) - 1 : -1].cpu()
+    logits = llm.logits(PROMPT + answer.token_ids)[len(PROMPT) - 1:-1].cpu()
     ranks = (logits > logits.gather(1, torch.tensor(answer.token_ids)[:, None])).sum(1)
     assert set(ranks.tolist()) == set(range(kept))
 
@@ -82,7 +89,7 @@ def test_the_penalty_covers_the_prompt_and_no_earlier_request(llm):
 def test_logprobs_are_the_models_own(llm, count):
     params = SamplingParams(max_tokens=6, temperature=2, repetition_penalty=2, logprobs=count)
     [answer] = llm.generate(PROMPT, params)
-    rows = llm.logits(PROMPT + answer.token_ids)[len(PROMPT) - 1 : -1].log_softmax(1).cpu()
+    rows = llm.logits(PROMPT + answer.token_ids)[len(PROMPT) - 1:-1].log_softmax(1).cpu()
     for token, got, row in zip(answer.token_ids, answer.logprobs, rows, strict=True):
         ids = [token, *row.argsort(descending=True)[:count].tolist()]
         assert next(iter(got)) == token
@@ -100,13 +107,14 @@ def test_a_forced_backend_serves_decode_too(llm):
 
 
 @pytest.mark.parametrize(
-    ("drawn", "settings", "length", "reason"),
-    [
+    ("drawn", "settings", "length", "reason"), [
         ([5, 1, 6], {}, 2, "stop"),
         ([5, 9, 6], {}, 2, "stop"),
         ([5, 6, 9], {}, 3, "stop"),
-        ([5, 9, 6], {"ignore_eos": True}, 3, "length"),
-    ],
+        ([5, 9, 6], {
+            "ignore_eos": True
+        }, 3, "length"),
+    ]
 )
 def test_stop_ids_come_from_both_configs(tmp_path, monkeypatch, drawn, settings, length, reason):
     save_tiny(tmp_path, eos_token_id=1)

@@ -106,8 +106,7 @@ def test_the_end_of_the_context(engine):
 
 
 @pytest.mark.parametrize(
-    ("call", "message"),
-    [
+    ("call", "message"), [
         (lambda engine: engine.next_token([]), "the prompt is empty"),
         (lambda engine: engine.next_token(300), "id 300 .*out of range"),
         (lambda engine: engine.next_token([5, -1]), "id -1 .*out of range"),
@@ -117,7 +116,7 @@ def test_the_end_of_the_context(engine):
         (lambda engine: engine.next_token([5], top_p=2), "top_p: expected"),
         (lambda engine: engine.to("tpu"), "device: expected"),
         (lambda engine: engine.load(__file__), "expected a model's folder"),
-    ],
+    ]
 )
 def test_a_refused_call_changes_nothing(engine, call, message):
     def refuse():
@@ -155,12 +154,10 @@ def test_load_comes_first_and_forgets_the_sequence(xingling, device):
 
 
 @pytest.mark.parametrize(
-    "route",
-    [
+    "route", [
         ["cpu"],
         pytest.param(["cuda", "cuda", "cpu"], marks=pytest.mark.gpu),
-    ],
-    ids="-".join,
+    ], ids="-".join
 )
 def test_to_in_mid_generation(xingling, route):
     engine, stops = loaded(xingling, "cpu"), itertools.cycle(route)

@@ -40,8 +40,7 @@ def pieces_of(tokens, spell=literally, stops=(), prompt=()):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "stops", "pieces"),
-    [
+    ("tokens", "stops", "pieces"), [
         ([" Alice", ":", "x"], ["\n", "Alice:"], [" ", ""]),
         ([" Alice", "</s>"], ["\n", "Alice:"], [" ", "Alice"]),
         ([" Alice", " is", "\nBob"], ["\n", "Alice:"], [" ", "Alice is", ""]),
@@ -51,7 +50,7 @@ def pieces_of(tokens, spell=literally, stops=(), prompt=()):
         (["a\n", "<|im_start|>", "user", "b"], ["\n<|im_start|>user"], ["a", "", ""]),
         (["a\n", "<|im_start|>", "b"], ["\n<|im_start|>user"], ["a", "", "\nb"]),
         (["xa", "<s>", "b", "c"], ["ab"], ["x", "", ""]),
-    ],
+    ]
 )
 def test_text_that_may_begin_a_stop_string_is_held_back(tokens, stops, pieces):
     assert pieces_of(tokens, stops=stops) == pieces
@@ -69,8 +68,7 @@ def test_the_pieces_add_up_to_the_decoded_text(make):
 
 
 @pytest.mark.parametrize(
-    ("prompt", "drawn", "pieces"),
-    [
+    ("prompt", "drawn", "pieces"), [
         (["a"], ["▁world", "▁", *EURO, "▁world"], [" world", " ", "", "", "€", " world"]),
         (["a"], ["▁Hello", *EURO, "<0xE2>"], [" Hello", "", "", "€", BAD]),
         (["a"], [*EURO, "<0xE2>", "a", *EURO], ["", "", "€", "", BAD + "a", "", "", "€"]),
@@ -78,7 +76,7 @@ def test_the_pieces_add_up_to_the_decoded_text(make):
         (["a", *EURO[:2]], ["▁world"], [" world"]),
         (["a", *["<s>"] * 20], ["▁world"], [" world"]),
         (["<s>"], ["<s>", "▁Hello", "▁world"], ["", "Hello", " world"]),
-    ],
+    ]
 )
 def test_spaces_and_bytes_of_sentencepiece(prompt, drawn, pieces):
     theirs = sentencepiece_tokenizer()
@@ -116,15 +114,14 @@ def test_a_long_run_of_tokens_without_text_is_read_once(token):
 
 
 @pytest.mark.parametrize(
-    ("drawn", "text", "length", "reason"),
-    [
+    ("drawn", "text", "length", "reason"), [
         (spell(" Alice: hi"), " ", 7, "stop"),
         ([*spell(" Alice"), EOS, *spell("abc")], " Alice", 7, "stop"),
         (spell("Bob, Alice"), "Bob, Alice", 10, "length"),
         (spell("Hi Alice.\n"), "Hi Alice.", 10, "stop"),
         ([*spell("Hi"), IM_START, *spell("user")], "Hi", 3, "stop"),
         ([BOS, *spell("语🙂ab")], "语🙂ab", 10, "length"),
-    ],
+    ]
 )
 def test_streamed_and_whole_text_agree(talker, monkeypatch, drawn, text, length, reason):
     script(monkeypatch, drawn)

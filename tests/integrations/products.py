@@ -23,4 +23,4 @@ def padded_block_scales(t, weight):
 def by_block(stored, scale, rows=128):
     """In float64 on the CPU. A scale covers `rows` rows and 128 columns."""
     each = scale.cpu().repeat_interleave(rows, -2).repeat_interleave(128, -1)
-    return stored.cpu().double() * each[..., : stored.shape[-1]]
+    return stored.cpu().double() * each[..., :stored.shape[-1]]

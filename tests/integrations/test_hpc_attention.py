@@ -89,7 +89,7 @@ def test_paged_prefill_fp8(t, no_waiting, quant_type, as_bytes):
     q, by_token = t.randn(sum(Q_LENS), Q_HEADS, DIM).to(FP8), scales(t, sum(Q_LENS), Q_HEADS)
     qscale = t.nan(3, Q_HEADS, 256, dtype=torch.float32)
     for padded, rows in zip(qscale, by_token.split(Q_LENS), strict=True):
-        padded[:, : len(rows)] = rows.T
+        padded[:, :len(rows)] = rows.T
     kcache, vcache, kscale, vscale, real = fp8_cache(t, quant_type, as_bytes)
     indices, output = (offsets(t, Q_LENS), t.tensor(TABLE), t.tensor(KV_LENS)), t.nan(*q.shape)
     with no_waiting():
@@ -123,9 +123,7 @@ def test_decode_bf16_with_a_task_map(t, no_waiting, mtp, included):
     with no_waiting():
         task_map = hpc.get_attention_decode_task_workspace(3, 150, KV_HEADS)
         hpc.assign_attention_decode_task(lengths, task_map, KV_HEADS, mtp + 1, included)
-        hpc.attention_decode_bf16(
-            q, kcache, vcache, table, lengths, mtp, included, True, task_map, None, output
-        )
+        hpc.attention_decode_bf16(q, kcache, vcache, table, lengths, mtp, included, True, task_map, None, output)
     assert_close(output, attend_paged(exact(q), mtp + 1, exact(kcache), exact(vcache)))
 
 
@@ -142,12 +140,17 @@ def test_decode_fp8(t, no_waiting, quant_type, mtp):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"mtp": 1}, "q: expected 6 tokens"),
-        ({"quant_type": 2}, "quant_type: expected 0 or 1, got 2"),
-        ({"quant_type": 0}, r"kscale: expected shape \[9, 2, 2, 32\], got \[1\]"),
-    ],
+    ("options", "message"), [
+        ({
+            "mtp": 1
+        }, "q: expected 6 tokens"),
+        ({
+            "quant_type": 2
+        }, "quant_type: expected 0 or 1, got 2"),
+        ({
+            "quant_type": 0
+        }, r"kscale: expected shape \[9, 2, 2, 32\], got \[1\]"),
+    ]
 )
 def test_decode_errors(t, options, message):
     q, qscale = t.randn(3, Q_HEADS, DIM).to(FP8), scales(t, 3, Q_HEADS)

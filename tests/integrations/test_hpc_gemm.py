@@ -28,7 +28,7 @@ def in_tiles(scale, tile, padding):
     """`[M, K / 128]` as HPC-Ops' blockwise product reads it."""
     pieces = []
     for start, count in zip(OFFSETS, COUNTS, strict=False):
-        pieces += [scale[start : start + count], scale.new_full((-count % tile, 2), padding)]
+        pieces += [scale[start:start + count], scale.new_full((-count % tile, 2), padding)]
     return torch.cat(pieces).T.contiguous()
 
 
@@ -62,7 +62,7 @@ def test_blockwise_reads_the_padding_that_the_hint_chooses(t, operands, hint):
     x_scale, w_scale = uniform(t, ROWS, 2), padded_block_scales(t, weight)
     by_hand = in_tiles(x_scale, TILES[hint], torch.nan)
     reformatted = hpc.reformat_x_scale(x_scale, counts, offsets, hint)
-    assert torch.equal(reformatted[:, : by_hand.shape[1]], by_hand.nan_to_num(0))
+    assert torch.equal(reformatted[:, :by_hand.shape[1]], by_hand.nan_to_num(0))
     expected = products(by_block(x, x_scale, rows=1), by_block(weight, w_scale))
     for scale in (by_hand, reformatted):
         result = hpc.group_gemm_blockwise_fp8(*operands, scale, w_scale, hint)
@@ -114,12 +114,17 @@ def test_a_graph_follows_group_sizes_that_change_in_place(t, operands):
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"x_scale": torch.ones(ROWS, 2)}, r"x_scale: expected shape \[2, padded M\]"),
-        ({"w_scale": torch.ones(4, 2, 1)}, "w_scale: expected 2 columns or more"),
-        ({"num_seq_per_group_avg": -1}, "num_seq_per_group_avg: expected a number"),
-    ],
+    ("changes", "message"), [
+        ({
+            "x_scale": torch.ones(ROWS, 2)
+        }, r"x_scale: expected shape \[2, padded M\]"),
+        ({
+            "w_scale": torch.ones(4, 2, 1)
+        }, "w_scale: expected 2 columns or more"),
+        ({
+            "num_seq_per_group_avg": -1
+        }, "num_seq_per_group_avg: expected a number"),
+    ]
 )
 @pytest.mark.parametrize("device", ["cpu"])
 def test_bad_arguments_are_named(operands, changes, message):

@@ -89,9 +89,7 @@ def test_count_and_gather_feeds_a_product_and_reduce(t, no_waiting, operands):
     (x, weight, _), ids = operands, t.tensor(IDS)
     y_scale, topk_scale = uniform(t, 4), uniform(t, 5, 3)
     with no_waiting():
-        rows, y, positions, *groups, tiles, cu_tiles, tma, _ = hpc.count_and_gather(
-            x, ids, 4, RANK, 256, 8
-        )
+        rows, y, positions, *groups, tiles, cu_tiles, tma, _ = hpc.count_and_gather(x, ids, 4, RANK, 256, 8)
         hpc.group_gemm_pertensor_fp8(rows, weight, *groups, y_scale, 8, y, tma)
         total = hpc.reduce(y, positions, topk_scale)
     assert positions.tolist() == [[0, 7, 2], [4, 5, -1], [-1, -1, -1], [-1, 1, -1], [8, 3, 6]]

@@ -19,20 +19,23 @@ PLACES = [5] * 16 + [6, 6, 2, 2, 2], [position % PAGE for position in POSITIONS]
 
 def arguments(t, fp8=False, **options):
     angles = torch.rand(32, DIM // 2) * 7
-    key_cache, value_cache = (
-        nan_fp8(t, PAGES, PAGE, 1, DIM) if fp8 else t.nan(PAGES, PAGE, 1, DIM) for _ in range(2)
-    )
+    key_cache, value_cache = (nan_fp8(t, PAGES, PAGE, 1, DIM) if fp8 else t.nan(PAGES, PAGE, 1, DIM) for _ in range(2))
     if fp8:
         options["k_scale"], options["v_scale"] = t.tensor([[0.02], [0.3]], torch.float32)
     return {
-        "key_cache": key_cache, "value_cache": value_cache,
+        "key_cache": key_cache,
+        "value_cache": value_cache,
         "qkv": t.randn(24, (Q_HEADS + 2) * DIM),  # Two rows lie past the last offset.
         "cos_sin": t.tensor(torch.cat([angles.cos(), angles.sin()], 1), torch.float32),
-        "num_seqlen_per_req": t.tensor(KV_LENS), "q_index": t.tensor(OFFSETS),
-        "kvcache_indices": t.tensor(TABLE), "is_prefill": True,
+        "num_seqlen_per_req": t.tensor(KV_LENS),
+        "q_index": t.tensor(OFFSETS),
+        "kvcache_indices": t.tensor(TABLE),
+        "is_prefill": True,
         "q_norm_weight": t.randn(DIM, dtype=torch.float32),
-        "k_norm_weight": t.randn(DIM, dtype=torch.float32), "qk_norm_policy": 2, **options,
-    }  # fmt: skip
+        "k_norm_weight": t.randn(DIM, dtype=torch.float32),
+        "qk_norm_policy": 2,
+        **options
+    }
 
 
 def expected_qkv(kwargs):
@@ -87,9 +90,7 @@ def test_out_k_and_out_v_replace_the_cache_write(t, no_waiting, outputs):
 def test_fp8_with_computed_query_scales(t, no_waiting, is_prefill, upper_max):
     kwargs = arguments(t, fp8=True, is_prefill=is_prefill)
     with no_waiting():
-        stored, scale, flag = hpc.rope_norm_store_kv_fp8(
-            **kwargs, quant_policy=1, max_seqlens=16, upper_max=upper_max
-        )
+        stored, scale, flag = hpc.rope_norm_store_kv_fp8(**kwargs, quant_policy=1, max_seqlens=16, upper_max=upper_max)
     q, k, v = expected_qkv(kwargs)
     assert scale.shape == ((4, Q_HEADS, 128) if is_prefill else (24, Q_HEADS))
     scale = torch.cat([scale[0, :, :16].T, scale[3, :, :5].T]) if is_prefill else scale[ROWS]
@@ -110,15 +111,27 @@ def test_fp8_with_a_given_query_scale(t, no_waiting):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"quant_policy": 0}, "quant_policy: expected 1 or 2"),
-        ({"quant_policy": 2}, "q_scale_inv: expected a tensor"),
-        ({"quant_policy": 2, "q_scale_inv": torch.ones(2)}, "q_scale_inv: expected one value"),
-        ({"qk_norm_policy": 3}, "qk_norm_policy: expected 0, 1 or 2"),
-        ({"k_norm_weight": None}, "qk_norm_policy: expected 0 without both norm weights"),
-        ({"upper_max": 500}, "upper_max: expected a number above 0, up to 448"),
-    ],
+    ("options", "message"), [
+        ({
+            "quant_policy": 0
+        }, "quant_policy: expected 1 or 2"),
+        ({
+            "quant_policy": 2
+        }, "q_scale_inv: expected a tensor"),
+        ({
+            "quant_policy": 2,
+            "q_scale_inv": torch.ones(2)
+        }, "q_scale_inv: expected one value"),
+        ({
+            "qk_norm_policy": 3
+        }, "qk_norm_policy: expected 0, 1 or 2"),
+        ({
+            "k_norm_weight": None
+        }, "qk_norm_policy: expected 0 without both norm weights"),
+        ({
+            "upper_max": 500
+        }, "upper_max: expected a number above 0, up to 448"),
+    ]
 )
 def test_an_error_comes_before_any_write(t, options, message):
     kwargs = arguments(t, fp8=True, quant_policy=1) | options

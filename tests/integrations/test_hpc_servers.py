@@ -22,7 +22,6 @@ QUANT = hpc.QuantType.QPERTOKEN_PERHEAD_KPERTENSOR_VPERTENSOR
 
 class Server:
     """One attention layer: RoPE and the cache write, then prefill or decode."""
-
     def __init__(self, t, name, is_fp8):
         self.t, self.is_vllm, self.is_fp8 = t, name == "vllm", is_fp8
         pool = t.nan(4, PAGE, KV_HEADS, 2 * DIM).to(FP8 if is_fp8 else t.dtype)
@@ -32,9 +31,7 @@ class Server:
         self.cos_sin = t.tensor(torch.cat([angles.cos(), angles.sin()], 1), torch.float32)
         self.norm = torch.nn.Parameter(uniform(t, DIM), requires_grad=False)
         self.scales = [t.tensor(scale, torch.float32).reshape(1) for scale in (0.02, 0.03)]
-        self.task_map = hpc.get_attention_decode_task_workspace(
-            8, 128, KV_HEADS, min_process_len=1024
-        )
+        self.task_map = hpc.get_attention_decode_task_workspace(8, 128, KV_HEADS, min_process_len=1024)
 
     def step(self, qkv, offsets, lengths, table, slots, longest, is_prefill):
         q, q_scale, flag = self.store(qkv, offsets, lengths, table, slots, longest, is_prefill)
@@ -50,9 +47,9 @@ class Server:
             lengths, self.task_map, KV_HEADS, mtp=longest, new_kv_included=True, min_process_len=512
         )
         return getattr(hpc, f"attention_decode_{kind}")(
-            q, *self.caches, table, lengths, *scales, mtp=longest - 1, new_kv_included=True,
-            splitk=True, task_map=self.task_map, split_flag=flag, **options,
-        )  # fmt: skip
+            q, *self.caches, table, lengths, *scales, mtp=longest - 1, new_kv_included=True, splitk=True,
+            task_map=self.task_map, split_flag=flag, **options
+        )
 
     def store(self, qkv, offsets, lengths, table, slots, longest, is_prefill):
         dtype, caches, outputs = self.caches[0].dtype, self.caches, {}
@@ -61,16 +58,24 @@ class Server:
             k, v = qkv.new_empty((2, len(qkv), KV_HEADS, DIM), dtype=dtype)
             outputs = {"out_k": k, "out_v": v}
         arguments = {
-            "key_cache": caches[0], "value_cache": caches[1], "qkv": qkv, "cos_sin": self.cos_sin,
-            "num_seqlen_per_req": lengths, "q_index": offsets, "kvcache_indices": table,
-            "is_prefill": is_prefill, "q_norm_weight": self.norm, "k_norm_weight": self.norm,
-            "qk_norm_policy": 2, "out_q": qkv.new_empty((len(qkv), Q_HEADS, DIM), dtype=dtype),
-        } | outputs  # fmt: skip
+            "key_cache": caches[0],
+            "value_cache": caches[1],
+            "qkv": qkv,
+            "cos_sin": self.cos_sin,
+            "num_seqlen_per_req": lengths,
+            "q_index": offsets,
+            "kvcache_indices": table,
+            "is_prefill": is_prefill,
+            "q_norm_weight": self.norm,
+            "k_norm_weight": self.norm,
+            "qk_norm_policy": 2,
+            "out_q": qkv.new_empty((len(qkv), Q_HEADS, DIM), dtype=dtype)
+        } | outputs
         if self.is_fp8:
             results = hpc.rope_norm_store_kv_fp8(
-                **arguments, k_scale=self.scales[0], v_scale=self.scales[1],
-                quant_policy=QUANT.value, max_seqlens=longest,
-            )  # fmt: skip
+                **arguments, k_scale=self.scales[0], v_scale=self.scales[1], quant_policy=QUANT.value,
+                max_seqlens=longest
+            )
         else:
             results = hpc.rope_norm_store_kv(**arguments), None, None
         for cache, rows in zip(self.caches, outputs.values(), strict=False):
@@ -80,7 +85,7 @@ class Server:
     def expected(self, qkv):
         """Of all of one request's tokens."""
         q, k, v = exact(qkv).unflatten(1, (-1, DIM)).split([Q_HEADS, KV_HEADS, KV_HEADS], 1)
-        cos, sin = exact(self.cos_sin)[: len(q), None].chunk(2, -1)
+        cos, sin = exact(self.cos_sin)[:len(q), None].chunk(2, -1)
         halves = (torch.rms_norm(x, [DIM], exact(self.norm), 1e-6).chunk(2, -1) for x in (q, k))
         q, k = (torch.cat([a * cos - b * sin, b * cos + a * sin], -1) for a, b in halves)
         return attend(q, k, v)
@@ -99,18 +104,17 @@ def test_prefill_then_decode(t, no_waiting, name, new, is_fp8):
             lengths[2] = counts[2] = 0  # SGLang pads with requests of one token.
         places = [(b, j) for b, span in enumerate(spans) for j in range(*span)]
         arguments = (
-            torch.stack([tokens[b][j] for b, j in places]),
-            t.tensor([0, *itertools.accumulate(counts)]), t.tensor(lengths),
-            t.tensor(TABLE)[: len(spans)],
-            t.tensor([TABLE[b][j // PAGE] * PAGE + j % PAGE for b, j in places], torch.int64),
-        )  # fmt: skip
+            torch.stack([tokens[b][j] for b, j in places]), t.tensor([0, *itertools.accumulate(counts)]),
+            t.tensor(lengths), t.tensor(TABLE)[:len(spans)],
+            t.tensor([TABLE[b][j // PAGE] * PAGE + j % PAGE for b, j in places], torch.int64)
+        )
         with no_waiting():
             out = server.step(*arguments, max(counts), is_prefill)
         wanted = torch.stack([expected[b][j] for b, j in places if b < 2])
         assert out.isfinite().all()
         # q, k, v and the softmax's weights are each rounded, by up to half a unit.
         unit = torch.finfo(server.caches[0].dtype).eps
-        assert (exact(out[: len(wanted)]) - wanted).norm() <= unit * wanted.norm()
+        assert (exact(out[:len(wanted)]) - wanted).norm() <= unit * wanted.norm()
 
 
 def test_vllms_moe_scales_are_unpadded_or_have_no_axis(t):

@@ -15,7 +15,7 @@ Q_LENS, KV_LENS, PAGE, DIM = [200, 0, 130], [500, 0, 130], 64, 16
 
 def strided_sums(x, block):
     """`[heads, 16, dim]` of one block of `[tokens, heads, dim]`."""
-    return torch.stack([x[128 * block + g : 128 * (block + 1) : 16].sum(0) for g in range(16)], 1)
+    return torch.stack([x[128 * block + g:128 * (block + 1):16].sum(0) for g in range(16)], 1)
 
 
 def bias_of(v):
@@ -46,10 +46,10 @@ def test_the_stages_score_each_visible_tile(t, quant_type):
 
     expected = torch.full((3, 4, 2, 4), -torch.inf, dtype=torch.float64, device=t.device)
     for b in (0, 2):
-        queries = q.split(Q_LENS)[b].double() * qscale[b, :, : Q_LENS[b]].T[..., None]
-        keys = (kcache.double() * by_slot[..., None])[table[b]].flatten(0, 1)[: KV_LENS[b]]
-        bias = bias_of((vcache.double() * vscale[:, None])[table[b]].flatten(0, 1)[: KV_LENS[b]])
-        assert_close(vbias[b, :, : bias.shape[1]], bias)
+        queries = q.split(Q_LENS)[b].double() * qscale[b, :, :Q_LENS[b]].T[..., None]
+        keys = (kcache.double() * by_slot[..., None])[table[b]].flatten(0, 1)[:KV_LENS[b]]
+        bias = bias_of((vcache.double() * vscale[:, None])[table[b]].flatten(0, 1)[:KV_LENS[b]])
+        assert_close(vbias[b, :, :bias.shape[1]], bias)
         for row in range(2):
             assert_close(qflat[b, :, row], strided_sums(queries, row).flatten(1))
             diagonal = row + math.ceil((KV_LENS[b] - Q_LENS[b]) / 128)
@@ -61,9 +61,7 @@ def test_the_stages_score_each_visible_tile(t, quant_type):
 
     options = {"initial_blocks": 0, "window_size": 1, "k_block_num_bias_medium": 2}
     options |= {"k_block_num_rate_medium": 0.0, "num_prompt_tokens": t.tensor([8000] * 3)}
-    mask = hpc.stem_paged_kv(
-        q, *cache[:2], qscale, *cache[2:], offsets, lengths[1], quant_type=quant_type, **options
-    )
+    mask = hpc.stem_paged_kv(q, *cache[:2], qscale, *cache[2:], offsets, lengths[1], quant_type=quant_type, **options)
     assert torch.equal(mask, hpc.stem_tpd(scores, *lengths, **options))
     assert 0 < mask.sum() < scores.isfinite().sum()
 
@@ -79,7 +77,7 @@ def test_a_rows_budget_follows_the_prompt_and_decays(t, prompt, full):
     for kept, row, diagonal in zip(mask[0, 0].cpu(), scores, diagonals.tolist(), strict=True):
         budget = int(full * (1 - 0.7 * max(0, diagonal - full) / max(1, prompt - 1 - full)))
         best = row >= row.topk(min(budget, diagonal + 1)).values[-1]
-        best[:4] = best[diagonal - 3 : diagonal + 1] = True
+        best[:4] = best[diagonal - 3:diagonal + 1] = True
         assert torch.equal(kept.bool(), best)
 
 

@@ -19,12 +19,31 @@ Theirs(1, 1)  # PyG now generates its layer's `propagate`, which a subclass must
 
 OPTIONS = {
     "plain": {},
-    "heads": {"heads": 3, "aggr": "sum"},
-    "averaged": {"heads": 2, "concat": False, "bias": False},
-    "gated": {"heads": 2, "beta": True},
-    "averaged_gated": {"heads": 2, "concat": False, "beta": True},
-    "no_root": {"root_weight": False, "beta": True},
-    "dropout_at_rest": {"dropout": 0.5},
+    "heads": {
+        "heads": 3,
+        "aggr": "sum"
+    },
+    "averaged": {
+        "heads": 2,
+        "concat": False,
+        "bias": False
+    },
+    "gated": {
+        "heads": 2,
+        "beta": True
+    },
+    "averaged_gated": {
+        "heads": 2,
+        "concat": False,
+        "beta": True
+    },
+    "no_root": {
+        "root_weight": False,
+        "beta": True
+    },
+    "dropout_at_rest": {
+        "dropout": 0.5
+    },
 }
 
 
@@ -43,7 +62,6 @@ def graph(device):
 
 def assert_agree(use, device):
     """`use(make)` gives the same if `make` makes our layers as if it makes PyG's."""
-
     def result(kind):
         def make(*args, base=lambda kind: kind, **options):
             return base(kind)(*args or (7, 8), **options).to(device)
@@ -59,7 +77,7 @@ def outcome(layer, features, edge_index, upstream):
     like = next(layer.parameters())
     features = [x.to(like).detach().requires_grad_() for x in features]
     out = layer(features[0] if len(features) == 1 else tuple(features), edge_index.to(like.device))
-    out.backward(upstream[:, : out.shape[1]].to(like))
+    out.backward(upstream[:, :out.shape[1]].to(like))
     leaves = dict(layer.named_parameters()) | dict(enumerate(features))
     gradients = {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
     return {name: x.detach().cpu().float() for name, x in (gradients | {"out": out}).items()}
@@ -185,13 +203,29 @@ def as_edges(edge_index, layer):
 
 
 BEYOND_THE_KERNEL = {
-    "edge_features": ({"edge_dim": 8}, {"edge_attr": torch.arange(160.0).view(20, 8).sin()}),
-    "edge_values": ({}, {"edge_attr": torch.arange(160.0).view(20, 1, 8).sin()}),
-    "weights": ({}, {"return_attention_weights": False}),
-    "max": ({"aggr": "max"}, {}),
-    "mean": ({"aggr": "mean"}, {}),
-    "reversed": ({"flow": "target_to_source"}, {}),
-    "wide": ({"out_channels": 257}, {}),
+    "edge_features": ({
+        "edge_dim": 8
+    }, {
+        "edge_attr": torch.arange(160.0).view(20, 8).sin()
+    }),
+    "edge_values": ({}, {
+        "edge_attr": torch.arange(160.0).view(20, 1, 8).sin()
+    }),
+    "weights": ({}, {
+        "return_attention_weights": False
+    }),
+    "max": ({
+        "aggr": "max"
+    }, {}),
+    "mean": ({
+        "aggr": "mean"
+    }, {}),
+    "reversed": ({
+        "flow": "target_to_source"
+    }, {}),
+    "wide": ({
+        "out_channels": 257
+    }, {}),
 }
 
 
@@ -313,10 +347,13 @@ def test_explainers(algorithm, graph, device, kernel_calls):
         model = stack(make).to(device)
         model(*graph)
         explainer = geometric.explain.Explainer(
-            model, getattr(geometric.explain, algorithm)(**options),
-            "model", {"mode": "regression", "task_level": "node", "return_type": "raw"},
-            edge_mask_type="object",
-        )  # fmt: skip
+            model,
+            getattr(geometric.explain, algorithm)(**options), "model", {
+                "mode": "regression",
+                "task_level": "node",
+                "return_type": "raw"
+            }, edge_mask_type="object"
+        )
         edge_mask = explainer(*graph, index=int(graph[1][1, 0])).edge_mask
         assert edge_mask[0] > 0
         kernel_calls.clear()
@@ -386,8 +423,7 @@ def test_autocast(graph, device, kernel_calls):
 
 
 @pytest.mark.parametrize(
-    ("is_mask", "fullgraph", "on_kernel"),
-    [(True, True, True), (False, False, True), (False, True, False)],
+    ("is_mask", "fullgraph", "on_kernel"), [(True, True, True), (False, False, True), (False, True, False)]
 )
 def test_compiles(is_mask, fullgraph, on_kernel, graph, device):
     layer, (x, edge_index), code = TransformerConv(7, 8).to(device), graph, []

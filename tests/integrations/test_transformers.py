@@ -15,7 +15,10 @@ MODELS = {
     "llama": {},
     "mistral": WINDOW,
     "mixtral": EXPERTS,
-    "gemma2": ALTERNATING | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},
+    "gemma2": ALTERNATING | {
+        "attn_logit_softcapping": 2.0,
+        "query_pre_attn_scalar": 8
+    },
     "gpt_oss": ALTERNATING | EXPERTS,  # It has sinks.
 }
 PADDINGS = {
@@ -32,11 +35,9 @@ def pair(kind, device="cpu", auto=AutoModelForCausalLM, experts="eager", **setti
     settings = SMALL | MODELS.get(kind, {}) | settings
     ours, eager = (
         auto.from_config(
-            AutoConfig.for_model(kind, **settings),
-            attn_implementation=attention, experts_implementation=experts,
-        ).to(device).eval()
-        for attention, experts in (("warploom", experts), ("eager", "eager"))
-    )  # fmt: skip
+            AutoConfig.for_model(kind, **settings), attn_implementation=attention, experts_implementation=experts
+        ).to(device).eval() for attention, experts in (("warploom", experts), ("eager", "eager"))
+    )
     ours.load_state_dict(eager.state_dict())
     return ours, eager
 
@@ -61,8 +62,7 @@ def test_logits_of_real_tokens(device, kind, padding, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "padding", "cache"),
-    [
+    ("kind", "padding", "cache"), [
         ("llama", "inside", "dynamic"),
         ("llama", "none", "static"),
         ("mistral", "left", "dynamic"),
@@ -70,7 +70,7 @@ def test_logits_of_real_tokens(device, kind, padding, monkeypatch):
         ("mixtral", "left", "dynamic"),
         ("gemma2", "none", "static"),
         ("gpt_oss", "left", "dynamic"),
-    ],
+    ]
 )
 def test_generate(device, kind, padding, cache):
     options = {"max_new_tokens": 6, "do_sample": False, "cache_implementation": cache}
@@ -100,14 +100,21 @@ def test_a_layer_without_a_mask_under_autocast(device, options):
 
 
 @pytest.mark.parametrize(
-    ("kind", "options", "message"),
-    [
+    ("kind", "options", "message"), [
         ("mistral", batch("inside"), "cannot honour this mask"),
-        ("llama", {"position_ids": torch.arange(9)[None] % 5}, "cannot honour this mask"),
-        ("llama", {"attention_mask": torch.zeros(2, 1, 9, 9)}, "ready-made attention_mask"),
-        ("llama", {"output_attentions": True}, "does not take output_attentions"),
-        ("llama", {"position_bias": torch.zeros(1)}, "does not take position_bias"),
-    ],
+        ("llama", {
+            "position_ids": torch.arange(9)[None] % 5
+        }, "cannot honour this mask"),
+        ("llama", {
+            "attention_mask": torch.zeros(2, 1, 9, 9)
+        }, "ready-made attention_mask"),
+        ("llama", {
+            "output_attentions": True
+        }, "does not take output_attentions"),
+        ("llama", {
+            "position_bias": torch.zeros(1)
+        }, "does not take position_bias"),
+    ]
 )
 def test_what_cannot_be_honoured_is_an_error(kind, options, message):
     inputs = {"input_ids": torch.ones(2, 9, dtype=torch.int64), "use_cache": False} | options
@@ -135,11 +142,12 @@ def test_a_gradient_is_an_error_if_it_has_to_pass_through(option):
 
 
 @pytest.mark.parametrize(
-    ("kind", "settings", "message"),
-    [
+    ("kind", "settings", "message"), [
         ("gpt_oss", {}, "GptOssExperts, which has biases, transposed .* a gate of its own"),
-        ("mixtral", {"hidden_act": "gelu"}, "which has an activation other than SiLU"),
-    ],
+        ("mixtral", {
+            "hidden_act": "gelu"
+        }, "which has an activation other than SiLU"),
+    ]
 )
 def test_other_experts_are_refused(kind, settings, message):
     with pytest.raises(warploom.InputError, match=message):
@@ -153,8 +161,6 @@ def test_all_steps_over_a_static_cache_are_one_graph(device, padding):
     config = CompileConfig(True, backend=lambda graph, _: graphs.append(graph) or graph, mode=None)
     config._compile_all_devices = True
     torch.compiler.reset()
-    tokens = ours.generate(
-        **inputs, max_new_tokens=4, cache_implementation="static", compile_config=config
-    )
+    tokens = ours.generate(**inputs, max_new_tokens=4, cache_implementation="static", compile_config=config)
     assert torch.equal(tokens, eager.generate(**inputs, max_new_tokens=4))
     assert len(graphs) == 1

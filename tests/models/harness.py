@@ -75,4 +75,8 @@ def named_weights(decoder):
             roles |= {role: linear.weight, f"{role}_bias": linear.bias}
         parameters |= {f"{index}.{role}": parameter for role, parameter in roles.items() if parameter}
     assert {*parameters.values()} == {*decoder.parameters}
-    return {name + end: tensor for name, each in parameters.items() for end, tensor in zip(("", "_scale"), each.tensors, strict=False)}
+    return {
+        name + end: tensor
+        for name, each in parameters.items()
+        for end, tensor in zip(("", "_scale"), each.tensors, strict=False)
+    }

@@ -55,7 +55,9 @@ def test_a_new_format_runs_in_a_model(pairs, device, tmp_path):
 def test_a_new_family_needs_only_its_class(tmp_path):
     class SeedOss(Llama, model_type="seed_oss"):
         def attention(self, at, config, layer):
-            return Attention(at, config.width, config.heads, qkv_bias=config.hf.attention_bias, o_bias=config.hf.attention_out_bias)
+            return Attention(
+                at, config.width, config.heads, qkv_bias=config.hf.attention_bias, o_bias=config.hf.attention_out_bias
+            )
 
     try:
         assert_same_logits(tmp_path, save_tiny(tmp_path, "seed_oss", head_dim=16))

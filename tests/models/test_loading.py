@@ -4,14 +4,7 @@ import pytest
 import torch
 
 import warploom
-from tests.models.harness import (
-    ABSENT,
-    IDS,
-    assert_refused,
-    assert_same_logits,
-    edit_config,
-    edit_tensors,
-)
+from tests.models.harness import ABSENT, IDS, assert_refused, assert_same_logits, edit_config, edit_tensors
 from tests.models.tiny import save_tiny
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -19,16 +12,29 @@ UP = "model.layers.1.mlp.up_proj.weight"
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({UP: ABSENT}, f"lacks the tensor {UP}"),
-        ({HEAD: ABSENT}, f"lacks the tensor {HEAD}"),
-        ({UP: torch.ones(64, 96)}, rf"{UP}: expected shape \[96, 64\], got \[64, 96\]"),
-        ({EMBEDDING: torch.ones(301, 64)}, rf"{EMBEDDING}: expected shape \[300, 64\]"),
-        ({"model.norm.weight": torch.ones(1)}, r"norm.weight: expected shape \[64\], got \[1\]"),
-        ({"lm_head.bias": torch.ones(300)}, "holds the tensor lm_head.bias"),
-        ({UP: torch.ones(96, 64).to(torch.float8_e4m3fn)}, f"{UP} is stored as F8_E4M3"),
-    ],
+    ("changes", "message"), [
+        ({
+            UP: ABSENT
+        }, f"lacks the tensor {UP}"),
+        ({
+            HEAD: ABSENT
+        }, f"lacks the tensor {HEAD}"),
+        ({
+            UP: torch.ones(64, 96)
+        }, rf"{UP}: expected shape \[96, 64\], got \[64, 96\]"),
+        ({
+            EMBEDDING: torch.ones(301, 64)
+        }, rf"{EMBEDDING}: expected shape \[300, 64\]"),
+        ({
+            "model.norm.weight": torch.ones(1)
+        }, r"norm.weight: expected shape \[64\], got \[1\]"),
+        ({
+            "lm_head.bias": torch.ones(300)
+        }, "holds the tensor lm_head.bias"),
+        ({
+            UP: torch.ones(96, 64).to(torch.float8_e4m3fn)
+        }, f"{UP} is stored as F8_E4M3"),
+    ]
 )
 def test_a_tensor_that_does_not_fit_is_named(changes, message, tmp_path):
     save_tiny(tmp_path)
@@ -37,12 +43,17 @@ def test_a_tensor_that_does_not_fit_is_named(changes, message, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"num_hidden_layers": 1}, r"holds the tensor model\.layers\.1\."),
-        ({"num_hidden_layers": 3}, r"lacks the tensor model\.layers\.2\."),
-        ({"attention_bias": False}, r"holds the tensor .*_proj\.bias \(and 7 more\)"),
-    ],
+    ("settings", "message"), [
+        ({
+            "num_hidden_layers": 1
+        }, r"holds the tensor model\.layers\.1\."),
+        ({
+            "num_hidden_layers": 3
+        }, r"lacks the tensor model\.layers\.2\."),
+        ({
+            "attention_bias": False
+        }, r"holds the tensor .*_proj\.bias \(and 7 more\)"),
+    ]
 )
 def test_a_config_for_other_weights(settings, message, tmp_path):
     save_tiny(tmp_path, attention_bias=True)
@@ -78,14 +89,12 @@ def test_a_stored_head_that_differs_is_used_even_if_tied(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("stored", "asked", "expected"),
-    [
+    ("stored", "asked", "expected"), [
         (torch.float32, None, torch.float32),
         (torch.float64, None, torch.float32),
         (torch.float32, "bfloat16", torch.bfloat16),
         (torch.bfloat16, torch.float16, torch.float16),
-    ],
-    ids=str,
+    ], ids=str
 )
 def test_dtype(stored, asked, expected, tmp_path):
     model = save_tiny(tmp_path / "stored", dtype=stored)

@@ -47,13 +47,12 @@ def test_only_matrices_change(family, format, tmp_path):
 
 
 def test_int8_stands_in_where_int4_does_not_fit(tmp_path):
-    save_tiny(tmp_path, "qwen3_moe", intermediate_size=40, moe_intermediate_size=48,
-              mlp_only_layers=[0])  # fmt: skip
+    save_tiny(tmp_path, "qwen3_moe", intermediate_size=40, moe_intermediate_size=48, mlp_only_layers=[0])
     wider = ("0.down", "1.experts_gate_up", "1.experts_down")
     assert_quantized(
-        weights_of(tmp_path, "int4"), weights_of(tmp_path),
-        lambda name: "int8" if name in wider else usual_format("int4")(name),
-    )  # fmt: skip
+        weights_of(tmp_path, "int4"), weights_of(tmp_path), lambda name: "int8"
+        if name in wider else usual_format("int4")(name)
+    )
 
 
 def test_an_fp8_checkpoint_is_kept_or_rounded_from_its_real_values(tmp_path):
@@ -71,7 +70,7 @@ def test_an_unknown_format_is_refused(tmp_path):
 
 @pytest.mark.parametrize(
     ("device", "format"),
-    [("cpu", "int4"), *(pytest.param("cuda", f, marks=pytest.mark.gpu) for f in ("int8", "int4"))],
+    [("cpu", "int4"), *(pytest.param("cuda", f, marks=pytest.mark.gpu) for f in ("int8", "int4"))]
 )
 def test_a_quantized_model_decodes_as_its_real_values_do(device, format, tmp_path):
     """In float32, with experts whose rows are longer than a register of nibbles, and shorter."""
@@ -92,7 +91,9 @@ def test_decoding_in_bfloat16_loses_no_more_than_transformers_does(format, devic
     model = save_tiny(tmp_path, "qwen2", torch.bfloat16, **sizes).float()
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Linear):
-            module.weight.data = dequantize(*warploom.quantize_weight(module.weight.data, "int8" if name == "lm_head" else format))
+            module.weight.data = dequantize(
+                *warploom.quantize_weight(module.weight.data, "int8" if name == "lm_head" else format)
+            )
     llm = warploom.LLM(tmp_path, device, quantize=format, prefix_cache=False)
     params = warploom.SamplingParams(max_tokens=12, temperature=0, logprobs=300, ignore_eos=True)
     narrow = copy.deepcopy(model).bfloat16()

@@ -27,7 +27,7 @@ def test_float32_logits_and_greedy_decoding(smollm2, model, ids, device):
     whole = ids + greedy(llm, ids, 12)
     expected = logits_of(model, whole)  # Up to about 30.
     torch.testing.assert_close(llm.logits(whole).cpu(), expected, atol=5e-4, rtol=0)
-    assert whole[len(ids) :] == expected[len(ids) - 1 : -1].argmax(1).tolist()
+    assert whole[len(ids):] == expected[len(ids) - 1:-1].argmax(1).tolist()
 
 
 def test_bfloat16_loses_no_more_than_in_transformers(smollm2, model, device, pytestconfig):

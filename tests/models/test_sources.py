@@ -17,7 +17,6 @@ GENERATION, COMMIT = "generation_config.json", "a" * 40
 
 class Hub:
     """Serves the files in `folder`, and raises `error` for any other."""
-
     def __init__(self, folder):
         self.folder, self.asked = folder, []
         self.error = errors.EntryNotFoundError("no such file")
@@ -54,12 +53,11 @@ def test_a_refused_config_downloads_no_weights(hub):
 
 
 @pytest.mark.parametrize(
-    ("error", "message"),
-    [
+    ("error", "message"), [
         (errors.LocalEntryNotFoundError("no connection"), "cannot be reached"),
         (errors.HFValidationError("bad name"), "no valid hub name"),
         (OSError("disk full"), "cannot download owner/model/config.json: disk full"),
-    ],
+    ]
 )
 def test_a_failed_download(error, message, hub):
     hub.error = error
@@ -98,9 +96,7 @@ def test_a_file_that_the_cache_has_recorded_as_absent(cached):
 
 def test_a_file_that_the_cached_listing_lacks(cached, monkeypatch):
     files = [SimpleNamespace(path="config.json")]
-    monkeypatch.setattr(
-        "huggingface_hub.get_cached_repo_tree", lambda *_, **__: files, raising=False
-    )
+    monkeypatch.setattr("huggingface_hub.get_cached_repo_tree", lambda *_, **__: files, raising=False)
     assert open_checkpoint("owner/model").stop_ids == set()
     files.append(SimpleNamespace(path=GENERATION))
     assert_refused("owner/model", f"{GENERATION}.* is not cached")

@@ -16,7 +16,7 @@ from warploom.models.checkpoints import xingling
 def plain_xingling(state, ids):
     """float64 logits."""
     state = {name: tensor.double() for name, tensor in state.items()}
-    angles = torch.arange(len(ids))[:, None] * 10000 ** (-torch.arange(32).double() / 32)
+    angles = torch.arange(len(ids))[:, None] * 10000**(-torch.arange(32).double() / 32)
     cos, sin = angles.cos(), angles.sin()
 
     def linear(x, name):
@@ -32,10 +32,7 @@ def plain_xingling(state, ids):
     x = state["embedding.weight"][ids]
     for block in (name.removesuffix(".norm1.weight") for name in state if "norm1" in name):
         h = norm(x, f"{block}.norm1")
-        q, k, v = (
-            linear(h, f"{block}.attn.{name}").view(len(ids), -1, 64).transpose(0, 1)
-            for name in "QKV"
-        )
+        q, k, v = (linear(h, f"{block}.attn.{name}").view(len(ids), -1, 64).transpose(0, 1) for name in "QKV")
         h = functional.scaled_dot_product_attention(rotate(q), rotate(k), v, is_causal=True)
         x = x + linear(h.transpose(0, 1).flatten(1), f"{block}.attn.W")
         h = norm(x, f"{block}.norm2")
@@ -50,15 +47,27 @@ def assert_matches(source, state, device="cpu", ids=IDS):
 
 
 @pytest.mark.parametrize(
-    ("name", "options"),
-    [
+    ("name", "options"), [
         ("model.pth", {}),
-        ("model.pth", {"prefix": "module."}),
-        ("export", {"exported": True}),
-        ("export", {"exported": True, "layers": 1, "mlp_width": 128, "vocabulary": 301}),
-        ("export", {"exported": True, "layers": 11, "width": 64, "mlp_width": 40}),
-    ],
-    ids=str,
+        ("model.pth", {
+            "prefix": "module."
+        }),
+        ("export", {
+            "exported": True
+        }),
+        ("export", {
+            "exported": True,
+            "layers": 1,
+            "mlp_width": 128,
+            "vocabulary": 301
+        }),
+        ("export", {
+            "exported": True,
+            "layers": 11,
+            "width": 64,
+            "mlp_width": 40
+        }),
+    ], ids=str
 )
 def test_logits(name, options, device, tmp_path):
     assert_matches(tmp_path / name, save_xingling(tmp_path / name, **options), device)
@@ -81,13 +90,12 @@ def test_greedy_decoding(device, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("edit", "message"),
-    [
+    ("edit", "message"), [
         (lambda s: s.pop("embedding.weight"), "lacks embedding.weight"),
         (lambda s: s.pop("blocks.1.attn.K.bias"), "lacks the tensor blocks.1.attn.K.bias"),
         (lambda s: s.update({"head.weight": torch.ones(300, 128)}), "holds the tensor head.weight"),
         (lambda s: s["blocks.0.ffn.W2.weight"].t_(), r"W2.weight: expected shape \[128, 192\]"),
-    ],
+    ]
 )
 def test_a_state_dict_that_does_not_fit(edit, message, tmp_path):
     state = save_xingling(tmp_path / "model.pth")
@@ -102,14 +110,13 @@ def test_a_width_that_is_no_multiple_of_a_head(tmp_path):
 
 
 files = pytest.mark.parametrize(
-    "name",
-    [
+    "name", [
         "embedding/weight.bin",
         "norm/weight.bin",
         "blocks/0/norm1/weight.bin",
         "blocks/0/ffn/W1/weight.bin",
         "blocks/1/attn/Q/bias.bin",
-    ],
+    ]
 )
 
 

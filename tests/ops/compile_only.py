@@ -12,16 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import warploom
-from tests.ops import (
-    attention_cases,
-    block_mask_cases,
-    cases,
-    fp8_cases,
-    gemm_cases,
-    lengths,
-    sparse_cases,
-    variants,
-)
+from tests.ops import attention_cases, block_mask_cases, cases, fp8_cases, gemm_cases, lengths, sparse_cases, variants
 from tests.ops.harness import Target
 from tests.parallel.stream_ranks import stand_ins
 from warploom.engine.batch import Inputs, Shape, Step
@@ -34,16 +25,15 @@ BY_NAME = cases.BY_NAME | attention_cases.BY_NAME | fp8_cases.BY_NAME | gemm_cas
 
 # Between them, every branch of every kernel, and the largest tiles.
 NAMES = [
-    "embed-wide", "linear-aligned", "linear-vector_ragged", "rms_norm-residual", "rms_norm-wide",
-    "silu_mul-ragged", "rope_store_kv-norm_first", "rope_store_kv-norm_last", "attention-dim_256",
-    "attention-ragged_cross", "paged_attention-decode_split", "merge_attention-dense_odd_dim",
-]  # fmt: skip
+    "embed-wide", "linear-aligned", "linear-vector_ragged", "rms_norm-residual", "rms_norm-wide", "silu_mul-ragged",
+    "rope_store_kv-norm_first", "rope_store_kv-norm_last", "attention-dim_256", "attention-ragged_cross",
+    "paged_attention-decode_split", "merge_attention-dense_odd_dim"
+]
 FP8_NAMES = [
-    "quantize_fp8-tensor_wide", "quantize_fp8-token_wide", "quantize_fp8-token_no_columns",
-    "rms_norm-fp8_wide", "silu_mul-fp8", "rope_store_kv-fp8_written", "rope_store_kv-fp8_odd_sizes",
-    "paged_attention-fp8_cache_everything_split", "paged_attention-fp8_token_mixed",
-    "linear-fp8_weights",
-]  # fmt: skip
+    "quantize_fp8-tensor_wide", "quantize_fp8-token_wide", "quantize_fp8-token_no_columns", "rms_norm-fp8_wide",
+    "silu_mul-fp8", "rope_store_kv-fp8_written", "rope_store_kv-fp8_odd_sizes",
+    "paged_attention-fp8_cache_everything_split", "paged_attention-fp8_token_mixed", "linear-fp8_weights"
+]
 
 
 class AbsentDriver:

@@ -28,7 +28,6 @@ class Draw(random.Random):
     | `width` | A GPU's kernels, but only whether it is a multiple of 16 |
     | `size`, `length`, and those of `random.Random` | Nothing |
     """
-
     def __init__(self, target, name, seed, call):
         self._key = f"{name} {seed} {call}"
         super().__init__(self._key)
@@ -159,7 +158,6 @@ class Draw(random.Random):
 
 class _Scattering(Target):
     """A call that the backend declines fails, and is not skipped."""
-
     def __call__(self, operator, *args, **kwargs):
         return self.draw.call(operator, args, kwargs)
 

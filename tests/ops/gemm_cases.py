@@ -55,7 +55,7 @@ def w_scale(t, form, *shape):
         "block": (*groups, blocks(height), blocks(depth)),
         "row_block": (*groups, height, blocks(depth)),
     }
-    return scale(t, form, 0.4 / max(depth, 1) ** 0.5, *shapes.get(form, (1,)))
+    return scale(t, form, 0.4 / max(depth, 1)**0.5, *shapes.get(form, (1,)))
 
 
 def operands(t, x_shape, w_shape, fp8, x_form, w_form, pad):
@@ -82,16 +82,16 @@ def router(t, rows, columns, depth, bias=False, pad=0):
 
 
 def grouped_gemm(
-    t, sizes, columns, depth, fp8="", x=None, w=None, counts=None, margin=0, pad=0, out=None,
-    index=torch.int32, **options,
-):  # fmt: skip
+    t, sizes, columns, depth, fp8="", x=None, w=None, counts=None, margin=0, pad=0, out=None, index=torch.int32,
+    **options
+):
     """`margin` rows before the first group, and as many after the last, belong to none."""
     offsets = list(itertools.accumulate(sizes, initial=margin))
     rows = offsets[-1] + margin
     kwargs = operands(t, (rows, depth), (len(sizes), columns, depth), fp8, x, w, pad)
     unused = torch.ones(rows, 1, dtype=torch.bool)
     for start, count in zip(offsets, counts or sizes, strict=False):
-        unused[start : start + count] = False
+        unused[start:start + count] = False
     unused = unused.to(t.device)
     kwargs["x"].copy_(kwargs["x"].float().masked_fill(unused, torch.nan))
     if x in ("row", "block"):
@@ -100,13 +100,13 @@ def grouped_gemm(
         "offsets": t.tensor(offsets, index),
         "counts": counts and t.tensor(counts, index),
         "out": t.nan(rows, columns + pad, dtype=out)[:, pad:].fill_(7),
-    }  # fmt: skip
+    }
 
 
 def fused_moe(
-    t, tokens, experts, top_k, hidden, width, fp8=False, x=None, w=None, act=None, hot=0.0,
-    shard=None, shared=False, pad=0, out=None, index=torch.int32,
-):  # fmt: skip
+    t, tokens, experts, top_k, hidden, width, fp8=False, x=None, w=None, act=None, hot=0.0, shard=None, shared=False,
+    pad=0, out=None, index=torch.int32
+):
     """A share `hot` of the slots goes to expert 1. `shard` is (first_expert, num_experts)."""
     leading = tokens if isinstance(tokens, tuple) else (tokens,)
     first, total = shard or (0, experts)
@@ -116,8 +116,8 @@ def fused_moe(
     gate_up, down = (experts, 2 * width, hidden), (experts, hidden, width)
     return {
         "x": stored(t, *leading, hidden, fp8=fp8, pad=pad),
-        "gate_up": stored(t, *gate_up, fp8=fp8, pad=pad, spread=max(hidden, 1) ** -0.5),
-        "down": stored(t, *down, fp8=fp8, pad=pad, spread=max(width, 1) ** -0.5),
+        "gate_up": stored(t, *gate_up, fp8=fp8, pad=pad, spread=max(hidden, 1)**-0.5),
+        "down": stored(t, *down, fp8=fp8, pad=pad, spread=max(width, 1)**-0.5),
         "topk_ids": t.tensor(ids, index)[..., pad:],
         "topk_weights": t.tensor(weights, torch.float32)[..., pad:],
         "x_scale": x_scale(t, x, *leading, hidden),
@@ -161,9 +161,9 @@ def exact_grouped_gemm(x, weight, offsets, counts=None, x_scale=None, w_scale=No
 
 
 def exact_fused_moe(
-    x, gate_up, down, topk_ids, topk_weights, x_scale=None, gate_up_scale=None, down_scale=None,
-    act_scale=None, first_expert=0, shared_output=None, dtype=torch.bfloat16, **_,
-):  # fmt: skip
+    x, gate_up, down, topk_ids, topk_weights, x_scale=None, gate_up_scale=None, down_scale=None, act_scale=None,
+    first_expert=0, shared_output=None, dtype=torch.bfloat16, **_
+):
     """The result, and how far from it the roundings that the contract allows can take each value.
 
     Those are an activation that lies within float32's error of the boundary between two codes, and
@@ -235,29 +235,34 @@ RAGGED = [64, 0, 1, 0, 5, 67]
 
 CASES = [
     *cases_of(
-        warploom.linear,
-        linear,
-        fp8=((2, 3), 144, 272, "xw", BLOCKWISE),
-        fp8_vector=(1, 144, 272, "xw", BLOCKWISE),
-        fp8_weights=(7, 144, 272, "w", {"w": "block"}),
-        fp8_weights_vector=(1, 16, 272, "w", {"w": "block"}),
+        warploom.linear, linear, fp8=((2, 3), 144, 272, "xw", BLOCKWISE), fp8_vector=(1, 144, 272, "xw", BLOCKWISE),
+        fp8_weights=(7, 144, 272, "w", {
+            "w": "block"
+        }), fp8_weights_vector=(1, 16, 272, "w", {
+            "w": "block"
+        })
     ),
     *cases_of(warploom.linear, router, router=(7, 32, 1024)),
     *cases_of(
-        warploom.grouped_gemm,
-        grouped_gemm,
-        plain=(RAGGED, 144, 80),
-        counts=(RAGGED, 48, 16, {"counts": [0, 0, 1, 0, 4, 65], "index": torch.int64}),
-        fp8=(RAGGED, 144, 272, "xw", BLOCKWISE),
-        fp8_weights=([3, 0, 9], 144, 272, "w", {"w": "expert"}),
+        warploom.grouped_gemm, grouped_gemm, plain=(RAGGED, 144, 80),
+        counts=(RAGGED, 48, 16, {
+            "counts": [0, 0, 1, 0, 4, 65],
+            "index": torch.int64
+        }), fp8=(RAGGED, 144, 272, "xw", BLOCKWISE), fp8_weights=([3, 0, 9], 144, 272, "w", {
+            "w": "expert"
+        })
     ),
     *cases_of(
-        warploom.fused_moe,
-        fused_moe,
-        plain=(9, 2, 2, 144, 192),
-        shard=((3, 3), 4, 2, 48, 16, {"shard": (2, 8), "shared": True}),
-        fp8=(9, 2, 2, 144, 192, True, BLOCKWISE),
-        fp8_static=(9, 4, 2, 48, 32, True, {"x": "one", "w": "expert", "act": "one"}),
+        warploom.fused_moe, fused_moe, plain=(9, 2, 2, 144, 192),
+        shard=((3, 3), 4, 2, 48, 16, {
+            "shard": (2, 8),
+            "shared": True
+        }), fp8=(9, 2, 2, 144, 192, True, BLOCKWISE),
+        fp8_static=(9, 4, 2, 48, 32, True, {
+            "x": "one",
+            "w": "expert",
+            "act": "one"
+        })
     ),
 ]
 BY_NAME = {case.name: case for case in CASES}

@@ -82,7 +82,6 @@ def _call(make, arguments, target):
 
 def in_float64(kwargs):
     """Copies of the arguments on the CPU, for the reference. `cos_sin` and `sinks` stay narrow."""
-
     def convert(name, value):
         if not isinstance(value, torch.Tensor):
             return value

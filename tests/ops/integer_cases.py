@@ -21,7 +21,7 @@ def real(weight):
 def weight_like(plain, format):
     """Random codes. int4's real values are exact in 16 bits, so rounding them loses nothing."""
     (*rows, depth), device = plain.shape, plain.device
-    unit = 2.0 ** -(6 + depth.bit_length() // 2)
+    unit = 2.0**-(6 + depth.bit_length() // 2)
     if format == "int8":
         stored = torch.randint(-128, 128, plain.shape, dtype=torch.int8, device=device)
         return QuantizedWeight(stored, unit * (0.5 + torch.rand(*rows, 1, device=device)))

@@ -29,7 +29,7 @@ def call_all(t, tokens, skip):
     t(warploom.rope_store_kv, **sliced(rope, "q", "k", "v", "positions", "slots"))
     t(warploom.attention, **cases.dense(t, 1 + skip, tokens, tokens, heads=(2, 1), causal=True))
     paged = cases.paged(t, tokens, [3 * tokens] * (1 + skip), heads=(2, 1), return_lse=False)
-    paged["q"] = paged["q"][skip * tokens :]
+    paged["q"] = paged["q"][skip * tokens:]
     t(warploom.paged_attention, **sliced(paged, "page_table", "kv_lens"))
     halves = cases.merge_attention(t, (count,), 3, 128)
     t(warploom.merge_attention, **sliced(halves, *halves))

@@ -68,8 +68,11 @@ def _draw_requests(draw, t, layout, count, most_keys, masked=False, **options):
 
 def attention(draw, layout, fp8="", **options):
     """`fp8` names the tensors that are FP8: "", "kv" or "qkv"."""
-    t = draw.target(*HALVES[: 2 - ("q" in fp8)]) if fp8 else draw.target()
-    drawn = {letter: draw.option(*SCALE_FORMS[letter]) for letter in fp8} | {
+    t = draw.target(*HALVES[:2 - ("q" in fp8)]) if fp8 else draw.target()
+    drawn = {
+        letter: draw.option(*SCALE_FORMS[letter])
+        for letter in fp8
+    } | {
         "softcap": draw.option(None, None, 2.0),
         "sinks": draw.option(None, None, torch.float32, torch.bfloat16),
         "return_lse": draw.option("q" not in fp8, True, False),
@@ -77,7 +80,7 @@ def attention(draw, layout, fp8="", **options):
     options = drawn | options
     if draw.is_hopper:
         has_room = not ("q" in fp8 and options["return_lse"])
-        head_dim = value_dim = draw.option(*(128, 64, 256)[: 2 + has_room])
+        head_dim = value_dim = draw.option(*(128, 64, 256)[:2 + has_room])
     else:
         head_dim, value_dim = (draw.fixed_size(256, 8) for _ in "kv")
     width = max(head_dim, value_dim)
@@ -85,7 +88,7 @@ def attention(draw, layout, fp8="", **options):
     count = 0 if is_empty else draw.length(7, 1)
     kwargs = _draw_requests(draw, t, layout, count, 900, head_dim=width, **options)
     for name in kwargs.keys() & {"q", "k", "v", "k_cache", "v_cache"}:
-        kwargs[name] = kwargs[name][..., : value_dim if name[0] == "v" else head_dim]
+        kwargs[name] = kwargs[name][..., :value_dim if name[0] == "v" else head_dim]
     kwargs["out"] = t.nan(*kwargs["q"].shape[:-1], value_dim)
     if "cu_seqlens_q" in kwargs:  # Right or wrong, a hint changes speed only.
         longest = max(block_mask_cases.lengths_of(kwargs)[0], default=0)
@@ -110,7 +113,10 @@ def one_token(draw):
     heads, head_dim = draw.fixed(*HEADS), draw.fixed_size(256, 8, step=2)
     length, page_size = draw.length(2500, 1), draw.fixed(1, 7, 16, 64)
     paged = cases.paged(t, 1, [length], heads, head_dim, page_size)
-    kwargs = {name: paged[name] for name in ("k_cache", "v_cache", "page_table", "kv_lens")} | {
+    kwargs = {
+        name: paged[name]
+        for name in ("k_cache", "v_cache", "page_table", "kv_lens")
+    } | {
         "heads": t.randn(1, heads[0] + 2 * heads[1], head_dim),
         "cos_sin": t.randn(length, head_dim, dtype=torch.float32).cos(),
         "window": draw.choice([None, draw.length(900, 1)]),
@@ -148,7 +154,7 @@ def _depth_step(draw, weights):
 
 def _draw_scales(draw, has_x_scale, has_w_scale):
     """Forms of scales. On a GPU, the form of the weights' chooses the kernel."""
-    x, w = draw.fixed(*X_FORMS), draw.fixed(*W_FORMS[: -1 if draw.is_hopper else None])
+    x, w = draw.fixed(*X_FORMS), draw.fixed(*W_FORMS[:-1 if draw.is_hopper else None])
     return {"x": x if has_x_scale else None, "w": w if has_w_scale else None}
 
 

@@ -28,16 +28,16 @@ def scattered(rows, columns, count):
 def with_hubs(rows, columns, count, degree):
     """Also the last row and one column with `degree` more edges, shuffled among the others."""
     index = scattered(rows, columns, count + 2 * degree).index
-    index[1, :degree], index[0, degree : 2 * degree] = rows - 1, columns // 2
+    index[1, :degree], index[0, degree:2 * degree] = rows - 1, columns // 2
     return Edges(index[:, torch.randperm(index.shape[1])], (rows, columns))
 
 
 def graphs_of_all_kinds():
     """With a head count each. The first has nothing to cut, and the last needs 64-bit keys."""
     return [
-        (scattered(5, 7, 9), 2), (scattered(1, 1, 1), 1), (scattered(16, 32, 0), 16),
-        (with_hubs(48, 64, 16, 1024), 3), (scattered(70_000, 70_000, 512), 1),
-    ]  # fmt: skip
+        (scattered(5, 7, 9), 2), (scattered(1, 1, 1), 1), (scattered(16, 32, 0), 16), (with_hubs(48, 64, 16, 1024), 3),
+        (scattered(70_000, 70_000, 512), 1)
+    ]
 
 
 def inputs(t, edges, heads=2, head_dim=32, value_dim=None, bias=None, **options):
@@ -66,7 +66,6 @@ def upstream_for(t, kwargs):
 
 def step(t, mask, kwargs, upstream=None):
     """`train` on a target, with the same dropout each time."""
-
     def call(**kwargs):
         torch.manual_seed(1)
         return t(warploom.sparse_attention, mask=mask, **kwargs)

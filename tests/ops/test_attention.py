@@ -7,14 +7,7 @@ import torch
 
 import warploom
 from tests.ops import attention_cases as cases
-from tests.ops.harness import (
-    Target,
-    assert_close,
-    assert_matches_reference,
-    assert_same,
-    targets,
-    traced,
-)
+from tests.ops.harness import Target, assert_close, assert_matches_reference, assert_same, targets, traced
 from warploom.runtime.checks import FP8
 from warploom.runtime.graph import Graph
 
@@ -43,7 +36,7 @@ def as_one_request(target, q, k, v):
 def over_one_kv_head(q, k, v):
     """Causal attention in float64, in less memory than the reference takes."""
     scores = q.double() @ k[:, 0].double().T / math.sqrt(q.shape[-1])
-    scores[..., -len(q) :] += torch.full((len(q), len(q)), -torch.inf).triu(1)[:, None]
+    scores[..., -len(q):] += torch.full((len(q), len(q)), -torch.inf).triu(1)[:, None]
     return scores.softmax(-1) @ v[:, 0].double()
 
 
@@ -60,13 +53,16 @@ def test_hopper_matches_the_float64_reference_on_the_plain_cases(case, target):
 
 
 @pytest.mark.parametrize(
-    ("options", "dtype"),
-    [
+    ("options", "dtype"), [
         (cases.ALL_TOKEN, torch.bfloat16),
-        (cases.ALL_TOKEN | {"half": True}, torch.bfloat16),
+        (cases.ALL_TOKEN | {
+            "half": True
+        }, torch.bfloat16),
         (cases.CACHE_TOKEN, torch.bfloat16),
-        (cases.CACHE_TOKEN | {"half": True}, torch.float16),
-    ],
+        (cases.CACHE_TOKEN | {
+            "half": True
+        }, torch.float16),
+    ]
 )
 def test_the_dtype_of_the_result(options, dtype):
     target = Target("reference", "cpu", torch.bfloat16)
@@ -179,7 +175,7 @@ def test_views_give_the_same_as_contiguous_copies(target, dtype):
     options = {"cu_seqlens_q": cases.offsets(target, [34, 6]), "return_lse": True}
     assert_same(
         target(warploom.attention, q, k, v, **options),
-        target(warploom.attention, q.contiguous(), k.contiguous(), v.contiguous(), **options),
+        target(warploom.attention, q.contiguous(), k.contiguous(), v.contiguous(), **options)
     )
 
     halves = target.randn(6, 2, 16, 2, 128, dtype=dtype).unbind(1)
@@ -187,7 +183,7 @@ def test_views_give_the_same_as_contiguous_copies(target, dtype):
     copies = (x.contiguous() for x in (q[:2], *halves))
     assert_same(
         target(warploom.paged_attention, q[:2], *halves, *indices, return_lse=True),
-        target(warploom.paged_attention, *copies, *indices, return_lse=True),
+        target(warploom.paged_attention, *copies, *indices, return_lse=True)
     )
 
 
@@ -218,13 +214,12 @@ def test_a_graph_follows_scales_and_sinks_that_change_in_place(device):
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
+    "name", [
         "attention-fp8_v_token_one_key",
         "attention-ragged_fp8_everything",
         "paged_attention-fp8_cache_decode",
         "paged_attention-fp8_shared_split",
-    ],
+    ]
 )
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_options_trace_as_one_graph(device, name, dynamic):

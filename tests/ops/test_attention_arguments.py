@@ -50,8 +50,7 @@ def test_the_error_names_the_option(name, argument, value, expected):
 
 
 @pytest.mark.parametrize(
-    ("dtypes", "message"),
-    [
+    ("dtypes", "message"), [
         ((FP8, torch.bfloat16, torch.bfloat16, torch.bfloat16), f"k: expected {FP8}, got"),
         ((torch.float32, FP8, FP8, torch.float32), "k: expected torch.float32, got"),
         ((torch.float16, FP8, torch.float16, torch.float16), f"v: expected {FP8}, got"),
@@ -59,7 +58,7 @@ def test_the_error_names_the_option(name, argument, value, expected):
         ((torch.float8_e5m2,) * 4, "q: expected .*, got torch.float8_e5m2"),
         ((FP8, FP8, FP8, FP8), "out: expected torch.bfloat16, got"),
         ((torch.float16, FP8, FP8, torch.bfloat16), "out: expected torch.float16, got"),
-    ],
+    ]
 )
 def test_dtypes_that_do_not_go_together(dtypes, message):
     q, k, v, out = (CPU.randn(1, 3, 2, 16, dtype=dtype) for dtype in dtypes)
@@ -89,9 +88,7 @@ def test_only_a_scale_per_token_has_strides_over_tokens(calls, form, batch, leng
         assert bool(call.k_scale.stride(2)) == (form in ("head", "token"))
 
 
-@pytest.mark.parametrize(
-    "name", [PACKED, "paged_attention-fp8_shared_split", "paged_attention-fp8_token_mixed"]
-)
+@pytest.mark.parametrize("name", [PACKED, "paged_attention-fp8_shared_split", "paged_attention-fp8_token_mixed"])
 def test_the_call_only_allocates_and_takes_views(calls, name):
     case, others = cases.BY_NAME[name], set()
     kwargs = case.make(CPU)

@@ -115,8 +115,7 @@ def test_the_error_names_the_argument(name, argument, spoil, expected):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"),
-    [
+    ("name", "value"), [
         ("temperature", -1),
         ("temperature", float("nan")),
         ("temperature", torch.tensor([1.0, -1.0])),
@@ -125,7 +124,7 @@ def test_the_error_names_the_argument(name, argument, spoil, expected):
         ("top_p", torch.ones(3)),
         ("repetition_penalty", 0),
         ("seen", torch.zeros(2, 5)),
-    ],
+    ]
 )
 def test_bad_sampling_settings(name, value):
     with pytest.raises(warploom.InputError, match=f"^{name}: expected"):

@@ -8,14 +8,7 @@ import torch
 import warploom
 from tests.ops import block_mask_cases as cases
 from tests.ops.attention_cases import dense_with
-from tests.ops.harness import (
-    Target,
-    assert_close,
-    assert_matches_reference,
-    assert_same,
-    targets,
-    traced,
-)
+from tests.ops.harness import Target, assert_close, assert_matches_reference, assert_same, targets, traced
 from warploom.ops.attention.cpu import tiled
 from warploom.runtime import operator
 from warploom.runtime.graph import Graph
@@ -54,13 +47,11 @@ def test_matches_the_float64_reference(case, target):
 
 @targets(torch.bfloat16, backends=KERNELS)
 @pytest.mark.parametrize(
-    ("call", "make", "form"),
-    [
+    ("call", "make", "form"), [
         (warploom.paged_attention, cases.paged_masked, cases.PAGED),
         (warploom.paged_attention, cases.paged_masked, cases.FP8),
         (warploom.attention, cases.packed_masked, cases.FP16_64),
-    ],
-    ids=["paged", "fp8", "packed"],
+    ], ids=["paged", "fp8", "packed"]
 )
 def test_random_masks_over_random_batches(target, call, make, form):
     skip_if_interpreted(target)
@@ -68,8 +59,7 @@ def test_random_masks_over_random_batches(target, call, make, form):
         draw = random.Random(seed)
         count, causal = draw.randint(1, 3), draw.random() < 0.8
         q_lens, kv_lens = (
-            [draw.choice((draw.choice(EDGES), draw.randint(1, most))) for _ in range(count)]
-            for most in (400, 1000)
+            [draw.choice((draw.choice(EDGES), draw.randint(1, most))) for _ in range(count)] for most in (400, 1000)
         )
         options = {"share": draw.choice([0.1, 0.5, 0.9]), "spare": draw.randint(0, 1)}
         if target.backend == "portable":  # It compiles for each head count, and for `causal`.
@@ -133,7 +123,7 @@ def test_unchecked_a_request_beyond_the_mask_gives_nan(target, shape, monkeypatc
     for result in expected:
         result[5:135] = torch.nan
     monkeypatch.setattr(operator, "_should_check_values", lambda _: False)
-    kwargs["block_mask"] = kwargs["block_mask"][..., : shape[0], : shape[1]]
+    kwargs["block_mask"] = kwargs["block_mask"][..., :shape[0], :shape[1]]
     actual = target(warploom.paged_attention, **kwargs)
     for result, wanted in zip(actual, expected, strict=True):
         torch.testing.assert_close(result[:137], wanted[:137], rtol=0, atol=0, equal_nan=True)
@@ -199,9 +189,7 @@ def test_a_wrong_mask_is_refused_by_name(name, mask, expected):
         case.operator(**case.make(CPU) | {"block_mask": mask})
 
 
-@pytest.mark.parametrize(
-    ("shape", "expected"), [((1, 3), FEW_ROWS(135)), ((2, 2), FEW_COLUMNS(270))]
-)
+@pytest.mark.parametrize(("shape", "expected"), [((1, 3), FEW_ROWS(135)), ((2, 2), FEW_COLUMNS(270))])
 def test_lengths_that_are_shapes_are_always_checked(shape, expected, monkeypatch):
     monkeypatch.setattr(operator, "_should_check_values", lambda _: False)
     kwargs = cases.BY_NAME[DENSE].make(CPU) | {"block_mask": ones(1, 1, *shape)}

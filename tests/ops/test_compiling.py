@@ -13,14 +13,14 @@ KERNELS = {
     "_embed", "_triton_gemv", "_triton_gemm", "_rms_norm", "_silu_mul", "_rope_store_kv", "_triton_attention",
     "_triton_combine", "_summarize", "_shortlist", "_pick", "_merge_halves", "_route", "_triton_router",
     "_reduce_split_k", "_sort", "_combine", "_compact", "_attend_windows", "_combine_windows", "_row_gradients",
-    "_column_gradients", "_average", "_choose", "_make_keys", "_list_pieces",
-    "_fused_decode", "_read_words", "_write_tokens", "_all_reduce_rms_norm", "_fill_uncovered",
-}  # fmt: skip
+    "_column_gradients", "_average", "_choose", "_make_keys", "_list_pieces", "_fused_decode", "_read_words",
+    "_write_tokens", "_all_reduce_rms_norm", "_fill_uncovered"
+}
 FP8_KERNELS = {"_measure", "_choose_scale", "_quantize"}
 HOPPER_KERNELS = {
     "_sm90_decode", "_sm90_combine", "_schedule_tiles", "_sm90_prefill", "_link_blocks", "_sm90_gemm", "_clear_counter",
-    "_sm90_mixed_gemm", "_dequantize", "_sm90_gemv",
-}  # fmt: skip
+    "_sm90_mixed_gemm", "_dequantize", "_sm90_gemv"
+}
 
 
 # sm_86 runs the code of sm_80, with less shared memory.
@@ -29,9 +29,7 @@ def test_kernels_compile_once_and_fit(capability, shared_kib, pytestconfig):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["TRITON_DISABLE_LINE_INFO"] = "1"
     command = [sys.executable, "-m", "tests.ops.compile_only", str(capability)]
-    done = subprocess.run(
-        command, cwd=pytestconfig.rootpath, env=environment, capture_output=True, text=True
-    )
+    done = subprocess.run(command, cwd=pytestconfig.rootpath, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-6000:]
     report = json.loads(done.stdout)
 

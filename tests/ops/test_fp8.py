@@ -78,7 +78,7 @@ def test_quantize_fp8(case, target):
     assert stored is kwargs["out"]
     torch.testing.assert_close(scale.cpu(), expected, rtol=2**-23, atol=0)
     if kwargs["granularity"] == "block":
-        scale = scale.repeat_interleave(128, -1)[..., : x.shape[-1]]
+        scale = scale.repeat_interleave(128, -1)[..., :x.shape[-1]]
     assert_rounds_to(stored, x / scale.cpu())
 
 

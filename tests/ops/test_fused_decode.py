@@ -12,13 +12,12 @@ PAGE_SIZE, PAGES = 16, 11
 
 @targets(backends=("reference", "portable"))
 @pytest.mark.parametrize(
-    ("length", "group", "head_dim", "window", "is_normed"),
-    [(0, 1, 64, None, False), (1, 1, 64, None, False), (65, 1, 64, None, False),
-     (170, 3, 10, None, True), (170, 20, 128, 70, True)],
-)  # fmt: skip
-def test_it_equals_storing_and_attending(
-    target, length, group, head_dim, window, is_normed, monkeypatch
-):
+    ("length", "group", "head_dim", "window", "is_normed"), [
+        (0, 1, 64, None, False), (1, 1, 64, None, False), (65, 1, 64, None, False), (170, 3, 10, None, True),
+        (170, 20, 128, 70, True)
+    ]
+)
+def test_it_equals_storing_and_attending(target, length, group, head_dim, window, is_normed, monkeypatch):
     if target.backend == "portable":  # So that a split has several tiles.
         monkeypatch.setattr("warploom.ops.attention.fused_decode.triton.MAX_SPLITS", 2)
     heads, table = target.randn(1, 2 * group + 4, head_dim), target.tensor(torch.randperm(PAGES))

@@ -38,7 +38,7 @@ def test_it_equals_the_separate_operators(target, form, gated):
 @GATED
 @pytest.mark.parametrize(
     ("height", "depth"),  # On Hopper, int4 needs a depth that is a multiple of 128.
-    [(38, 32), (4100, 4096), (70, 20_000), (70, 20_096), (8200, 1056), (40_002, 1152)],
+    [(38, 32), (4100, 4096), (70, 20_000), (70, 20_096), (8200, 1056), (40_002, 1152)]
 )
 def test_many_programs_and_rounds(target, form, gated, height, depth):
     check(target, form, gated, height, depth)
@@ -82,7 +82,7 @@ def check(target, form, gated, height, depth):
     """The norm's weights are powers of two, so that a product with them is exact in 16 bits."""
     weight, scale = weights_in(target, form, height, depth)
     x, bias = 3 * target.randn(1, depth), target.randn(height)
-    norm = target.randn(depth).sign() * 2 ** target.randn(depth).round()
+    norm = target.randn(depth).sign() * 2**target.randn(depth).round()
     before = target.randn(1, height)
 
     def product(x):

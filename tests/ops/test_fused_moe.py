@@ -16,8 +16,16 @@ on_a_gpu = targets(torch.bfloat16, backends=("portable", "hopper"))
 
 PRECISIONS = {
     "16_bits": {},
-    "blockwise": {"fp8": True, **BLOCKWISE},
-    "static": {"fp8": True, "x": "one", "w": "expert", "act": "one"},
+    "blockwise": {
+        "fp8": True,
+        **BLOCKWISE
+    },
+    "static": {
+        "fp8": True,
+        "x": "one",
+        "w": "expert",
+        "act": "one"
+    },
 }
 precisions = pytest.mark.parametrize("precision", PRECISIONS.values(), ids=list(PRECISIONS))
 
@@ -61,8 +69,7 @@ def test_the_comparison_notices_how_an_activation_was_rounded(act):
 
 @everywhere
 @pytest.mark.parametrize(
-    ("x", "w", "act"),
-    [("row", "row", None), ("number", "row_block", "number"), ("block", "one", None)],
+    ("x", "w", "act"), [("row", "row", None), ("number", "row_block", "number"), ("block", "one", None)]
 )
 def test_other_forms_of_scale(x, w, act, target):
     check(target, 6, 2, 2, 48, 144, True, x, w, act)
@@ -77,12 +84,11 @@ def test_fp8_without_scales(target):
 
 @everywhere
 @pytest.mark.parametrize(
-    ("given", "w", "granularity"),
-    [
+    ("given", "w", "granularity"), [
         (None, "block", "block"), (None, "row_block", "block"), (None, "expert", "token"),
-        ("number", "block", "tensor"), ("row", "block", "token"), ("block", "row", "block"),
-    ],
-)  # fmt: skip
+        ("number", "block", "tensor"), ("row", "block", "token"), ("block", "row", "block")
+    ]
+)
 def test_a_float_x_is_quantised_first(given, w, granularity, target):
     kwargs = cases.fused_moe(target, (2, 1), 1, 1, 144, 16, True, given, w) | {"out": None}
     x = target.randn(2, 1, 144)
@@ -131,9 +137,7 @@ def test_rows_at_odd_addresses(target):
 
 
 @everywhere
-@pytest.mark.parametrize(
-    "sizes", [(0, 2, 2, 16, 16), (3, 0, 2, 16, 16), (3, 2, 0, 16, 16), (3, 2, 2, 16, 0)], ids=str
-)
+@pytest.mark.parametrize("sizes", [(0, 2, 2, 16, 16), (3, 0, 2, 16, 16), (3, 2, 0, 16, 16), (3, 2, 2, 16, 0)], ids=str)
 def test_sizes_of_zero(sizes, target):
     check(target, *sizes, shard=(0, 2), shared=True)
 

@@ -19,8 +19,15 @@ on_a_gpu = targets(torch.bfloat16, backends=("portable", "hopper"))
 
 PRECISIONS = {
     "16_bits": {},
-    "blockwise": {"fp8": "xw", **BLOCKWISE},
-    "tensorwise": {"fp8": "xw", "x": "one", "w": "expert"},
+    "blockwise": {
+        "fp8": "xw",
+        **BLOCKWISE
+    },
+    "tensorwise": {
+        "fp8": "xw",
+        "x": "one",
+        "w": "expert"
+    },
 }
 precisions = pytest.mark.parametrize("precision", PRECISIONS.values(), ids=list(PRECISIONS))
 SOME_PAIRS = list(zip(itertools.cycle(X_FORMS), W_FORMS))  # Each form at least once.
@@ -138,8 +145,7 @@ def test_long_fp8_sums_keep_their_small_terms(target):
 
 @everywhere
 @pytest.mark.parametrize(
-    ("sizes", "columns", "depth"),
-    [([], 16, 16), ([0, 0], 16, 16), ([2, 6], 0, 16), ([2, 6], 16, 0), ([1], 1, 1)],
+    ("sizes", "columns", "depth"), [([], 16, 16), ([0, 0], 16, 16), ([2, 6], 0, 16), ([2, 6], 16, 0), ([1], 1, 1)]
 )
 def test_sizes_of_zero_and_one(sizes, columns, depth, target):
     check_grouped(target, sizes, columns, depth, margin=not sizes)
@@ -173,12 +179,11 @@ def test_several_bands_of_tiles(target):
 
 
 @pytest.mark.parametrize(
-    ("x", "weight", "result"),
-    [
-        (FP8, FP8, torch.bfloat16), (torch.float16, FP8, torch.float16),
-        (torch.float64, FP8, torch.float64), (torch.float16, torch.float32, torch.float32),
-    ],
-)  # fmt: skip
+    ("x", "weight", "result"), [
+        (FP8, FP8, torch.bfloat16), (torch.float16, FP8, torch.float16), (torch.float64, FP8, torch.float64),
+        (torch.float16, torch.float32, torch.float32)
+    ]
+)
 def test_the_dtype_of_a_new_result(x, weight, result):
     x, weight = torch.ones(2, 3).to(x), torch.ones(1, 4, 3).to(weight)
     expected = torch.full((2, 4), 3, dtype=result)
@@ -190,9 +195,7 @@ def test_the_dtype_of_a_new_result(x, weight, result):
 
 
 @targets(torch.bfloat16, torch.float16, backends=("reference", "portable"))
-@pytest.mark.parametrize(
-    ("rows", "columns", "depth"), [(1, 8, 1024), (2, 40, 300), (65, 70, 200), (130, 16, 64)]
-)
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 8, 1024), (2, 40, 300), (65, 70, 200), (130, 16, 64)])
 def test_float32_weights_keep_their_precision(rows, columns, depth, target):
     kwargs = cases.router(target, rows, columns, depth, bias=True, pad=depth % 16)
     assert_right(target, warploom.linear, kwargs)
@@ -261,7 +264,7 @@ def test_weights_of_over_two_billion_elements(expected_rows, target):
     assert_close(actual, cases.exact_grouped_gemm(**kwargs)[0])
 
     for rows in (1, 7):
-        x, x_scale = kwargs["x"][70 : 70 + rows], kwargs["x_scale"][70 : 70 + rows]
+        x, x_scale = kwargs["x"][70:70 + rows], kwargs["x_scale"][70:70 + rows]
         scales = {"x_scale": x_scale, "w_scale": w_scale.flatten(0, 1)}
         last = target(warploom.linear, x, weight.flatten(0, 1), **scales)[:, -4096:]
-        assert_close(last, cases.exact_grouped_gemm(**kwargs)[0][70 : 70 + rows])
+        assert_close(last, cases.exact_grouped_gemm(**kwargs)[0][70:70 + rows])

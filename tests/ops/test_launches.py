@@ -117,15 +117,13 @@ def test_a_product_s_plan_runs_on_new_tensors(name, replays):
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        "embed-wide", "linear-batched", "rms_norm-residual", "silu_mul-ragged",
-        "rope_store_kv-norm_first", "attention-causal", "attention-ragged", "paged_attention-mixed",
-        "merge_attention-packed", "quantize_fp8-tensor", "quantize_fp8-block_given",
-        "rms_norm-fp8", "silu_mul-fp8", "rope_store_kv-fp8_read", "rope_store_kv-fp8_written",
-        "linear-fp8", "grouped_gemm-fp8", "fused_moe-shard", "fused_moe-fp8_static",
-    ],
-)  # fmt: skip
+    "name", [
+        "embed-wide", "linear-batched", "rms_norm-residual", "silu_mul-ragged", "rope_store_kv-norm_first",
+        "attention-causal", "attention-ragged", "paged_attention-mixed", "merge_attention-packed",
+        "quantize_fp8-tensor", "quantize_fp8-block_given", "rms_norm-fp8", "silu_mul-fp8", "rope_store_kv-fp8_read",
+        "rope_store_kv-fp8_written", "linear-fp8", "grouped_gemm-fp8", "fused_moe-shard", "fused_moe-fp8_static"
+    ]
+)
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_traces_as_one_graph(target, name, dynamic):
     case, outcomes = BY_NAME[name], []
@@ -141,14 +139,12 @@ def test_traces_as_one_graph(target, name, dynamic):
 
 
 @pytest.mark.parametrize(
-    ("name", "changed"),
-    [
+    ("name", "changed"), [
         ("quantize_fp8-tensor", "x"), ("quantize_fp8-block", "x"), ("silu_mul-fp8", "out_scale"),
-        ("rope_store_kv-fp8_read", "k_scale"), ("rope_store_kv-fp8_written", "v"),
-        ("merge_attention-packed", "lse_a"), ("linear-fp8_weights_vector", "w_scale"),
-        ("fused_moe-fp8", "x_scale"), ("fused_moe-fp8_static", "act_scale"),
-    ],
-)  # fmt: skip
+        ("rope_store_kv-fp8_read", "k_scale"), ("rope_store_kv-fp8_written", "v"), ("merge_attention-packed", "lse_a"),
+        ("linear-fp8_weights_vector", "w_scale"), ("fused_moe-fp8", "x_scale"), ("fused_moe-fp8_static", "act_scale")
+    ]
+)
 def test_a_graph_follows_values_and_scales_that_change_in_place(target, name, changed):
     case = BY_NAME[name]
     kwargs = case.make(target)
@@ -206,9 +202,7 @@ def test_weights_that_the_kernel_before_writes_are_not_read_early():
 @pytest.mark.gpu
 def test_a_scale_that_the_kernel_before_writes_is_not_read_early():
     x, gate_up = GPU.randn(4096, 128), GPU.randn(3, 128)
-    graph = Graph(
-        lambda: warploom.silu_mul(gate_up, out_scale=warploom.quantize_fp8(x)[1]), x.device
-    )
+    graph = Graph(lambda: warploom.silu_mul(gate_up, out_scale=warploom.quantize_fp8(x)[1]), x.device)
     gate, up = gate_up.double().chunk(2, dim=1)
     for spread in range(1, 50):
         scale = x.normal_(0, spread).abs().max().double() / 448

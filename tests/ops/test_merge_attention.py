@@ -11,8 +11,7 @@ from tests.ops.harness import EXACT, assert_close, targets
 def test_two_halves_give_attention_over_all_keys(target):
     q, k, v = EXACT.randn(1, 7, 3, 128), EXACT.randn(1, 40, 1, 128), EXACT.randn(1, 40, 1, 128)
     halves = [
-        result.to(target.device, target.dtype)
-        for keys in (slice(9), slice(9, None))
+        result.to(target.device, target.dtype) for keys in (slice(9), slice(9, None))
         for result in warploom.attention(q, k[:, keys], v[:, keys], return_lse=True)
     ]
     out, lse = target(warploom.merge_attention, *halves)

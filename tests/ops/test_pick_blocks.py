@@ -28,7 +28,7 @@ def requests_of(kwargs):
     if "page_table" not in exact:
         return zip(q, k.flatten(0, -3).split(kv_lens), strict=True)
     rows = zip(exact["page_table"], kv_lens, strict=True)
-    return zip(q, [k[row[: -(-n // k.shape[1])]].flatten(0, 1)[:n] for row, n in rows], strict=True)
+    return zip(q, [k[row[:-(-n // k.shape[1])]].flatten(0, 1)[:n] for row, n in rows], strict=True)
 
 
 def assert_well_picked(mask, kwargs):
@@ -38,12 +38,12 @@ def assert_well_picked(mask, kwargs):
     for request, (q, k) in enumerate(requests_of(kwargs)):
         k = k.repeat_interleave(q.shape[1] // k.shape[1], dim=1)
         for row in range(blocks(len(q))):
-            positions = range(len(k) - len(q), len(k))[row * 128 :][:128]
+            positions = range(len(k) - len(q), len(k))[row * 128:][:128]
             own = {position // 128 for position in positions if position >= 0}
             visible = max(own, default=-1) + 1 if kwargs.get("causal", True) else blocks(len(k))
             always = {*range(first), *(block - back for block in own for back in range(local + 1))}
             always &= {*range(visible)}
-            by_key = torch.einsum("qhd,khd->hqk", q[row * 128 :][:128], k).mean(1)
+            by_key = torch.einsum("qhd,khd->hqk", q[row * 128:][:128], k).mean(1)
             for head, scores in enumerate(by_key):
                 kept = {*mask[request, head, row].nonzero()[:, 0].tolist()}
                 assert always <= kept <= {*range(visible)}
@@ -51,28 +51,58 @@ def assert_well_picked(mask, kwargs):
                 means = [tile.mean().item() for tile in scores.split(128)]
                 worst = min((means[block] for block in kept - always), default=math.inf)
                 assert all(means[block] < worst + 1e-6 for block in {*range(visible)} - kept)
-        mask[request, :, : blocks(len(q))] = False
+        mask[request, :, :blocks(len(q))] = False
     assert not mask.any()
 
 
 CASES = {
-    "dense": (cases.dense_with, (2, 130, 896), ONE_GROUP, {"budget": 0.6}),
-    "not_causal": (cases.dense_with, (1, 700, 650), ONE_HEAD, {"budget": 0.5, "causal": False}),
-    "more_queries": (cases.dense_with, (1, 600, 300), ONE_HEAD, {"budget": 0} | BARE),
-    "a_tenth": (cases.dense_with, (1, 1, 30 * 128), ONE_HEAD, {"budget": 0.1} | BARE),
-    "many_rows": (cases.dense_with, (1, 2200, 2200), ONE_HEAD, {"budget": 0.4, "local_blocks": 2}),
-    "packed": (cases.packed_with, ([1, 0, 700],), ONE_HEAD, {"budget": 0.8, "max_seqlen_q": 700}),
+    "dense": (cases.dense_with, (2, 130, 896), ONE_GROUP, {
+        "budget": 0.6
+    }),
+    "not_causal": (cases.dense_with, (1, 700, 650), ONE_HEAD, {
+        "budget": 0.5,
+        "causal": False
+    }),
+    "more_queries": (cases.dense_with, (1, 600, 300), ONE_HEAD, {
+        "budget": 0
+    } | BARE),
+    "a_tenth": (cases.dense_with, (1, 1, 30 * 128), ONE_HEAD, {
+        "budget": 0.1
+    } | BARE),
+    "many_rows": (cases.dense_with, (1, 2200, 2200), ONE_HEAD, {
+        "budget": 0.4,
+        "local_blocks": 2
+    }),
+    "packed": (cases.packed_with, ([1, 0, 700],), ONE_HEAD, {
+        "budget": 0.8,
+        "max_seqlen_q": 700
+    }),
     "packed_fp8": (
-        cases.packed_with, ([130, 3], [900, 0]),
-        {"heads": (2, 2), "head_dim": 37, "q": "number", "k": "head"}, {"budget": 0.5} | BARE,
+        cases.packed_with, ([130, 3], [900, 0]), {
+            "heads": (2, 2),
+            "head_dim": 37,
+            "q": "number",
+            "k": "head"
+        }, {
+            "budget": 0.5
+        } | BARE
     ),
     "paged_fp8": (
-        cases.paged_with, ([140, 1], [800, 129]),
-        {"heads": (2, 1), "page_size": 48, "head_dim": 64, "q": "token", "k": "token"},
-        {"budget": 0.7},
+        cases.paged_with, ([140, 1], [800, 129]), {
+            "heads": (2, 1),
+            "page_size": 48,
+            "head_dim": 64,
+            "q": "token",
+            "k": "token"
+        }, {
+            "budget": 0.7
+        }
     ),
-    "paged_all": (cases.paged_with, (3, [257, 2]), ONE_HEAD, {"budget": 1, "max_seqlen_k": 260}),
-}  # fmt: skip
+    "paged_all": (cases.paged_with, (3, [257, 2]), ONE_HEAD, {
+        "budget": 1,
+        "max_seqlen_k": 260
+    }),
+}
 
 
 def make(target, name):
@@ -104,7 +134,7 @@ def test_finds_planted_blocks_and_attention_then_loses_nothing(target):
         q[..., :2][:, :, head] = 0
         q[:, :, head, head] = 16
         for column in columns:
-            k[:, column * 128 + 20 : column * 128 + 40, :, head] = 12
+            k[:, column * 128 + 20:column * 128 + 40, :, head] = 12
     mask = target(warploom.pick_blocks, q, k, 0.375)
     for head, columns in enumerate(planted):
         assert mask[0, head, :, columns].all()
@@ -123,13 +153,21 @@ def test_ties_go_to_the_earlier_block_and_nan_comes_last(target):
 
 
 @pytest.mark.parametrize(
-    ("name", "bounds", "shape"),
-    [
-        ("dense", {"max_seqlen_q": 1, "max_seqlen_k": 1}, (2, 2, 2, 7)),
-        ("packed", {"max_seqlen_q": None}, (3, 1, 6, 6)),
-        ("packed_fp8", {"max_seqlen_q": 10**6}, (2, 2, 2, 8)),
-        ("paged_all", {"max_seqlen_k": None}, (2, 1, 1, 3)),
-    ],
+    ("name", "bounds", "shape"), [
+        ("dense", {
+            "max_seqlen_q": 1,
+            "max_seqlen_k": 1
+        }, (2, 2, 2, 7)),
+        ("packed", {
+            "max_seqlen_q": None
+        }, (3, 1, 6, 6)),
+        ("packed_fp8", {
+            "max_seqlen_q": 10**6
+        }, (2, 2, 2, 8)),
+        ("paged_all", {
+            "max_seqlen_k": None
+        }, (2, 1, 1, 3)),
+    ]
 )
 def test_the_shape_of_the_mask(name, bounds, shape):
     mask = warploom.pick_blocks(**make(CPU, name) | bounds)

@@ -36,9 +36,7 @@ def test_rms_norm():
 
 def test_silu_mul():
     gate, up = EXACT.randn(2, 3, 8)
-    torch.testing.assert_close(
-        warploom.silu_mul(torch.cat([gate, up], 1)), gate.sigmoid() * gate * up
-    )
+    torch.testing.assert_close(warploom.silu_mul(torch.cat([gate, up], 1)), gate.sigmoid() * gate * up)
 
 
 def test_rope_store_kv():

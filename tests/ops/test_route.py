@@ -18,15 +18,21 @@ RAW = {"renormalize": False}
 
 # The model type, its router's class, its settings, and the same in `route`'s terms.
 ROUTERS = {
-    "mixtral": ("mixtral", "MixtralTopKRouter", {"num_local_experts": 24}, {}),
-    "granite": ("granitemoe", "GraniteMoeTopKRouter", {"num_local_experts": 24}, {}),
-    "qwen3": ("qwen3_moe", "Qwen3MoeTopKRouter", {"num_experts": 24}, RAW),
-    "deepseek v2": (
-        "deepseek_v2", "DeepseekV2TopkRouter", DEEPSEEK | {"topk_method": "group_limited_greedy"},
-        GROUPED | RAW,
-    ),
+    "mixtral": ("mixtral", "MixtralTopKRouter", {
+        "num_local_experts": 24
+    }, {}),
+    "granite": ("granitemoe", "GraniteMoeTopKRouter", {
+        "num_local_experts": 24
+    }, {}),
+    "qwen3": ("qwen3_moe", "Qwen3MoeTopKRouter", {
+        "num_experts": 24
+    }, RAW),
+    "deepseek v2":
+    ("deepseek_v2", "DeepseekV2TopkRouter", DEEPSEEK | {
+        "topk_method": "group_limited_greedy"
+    }, GROUPED | RAW),
     "deepseek v3": ("deepseek_v3", "DeepseekV3TopkRouter", DEEPSEEK, SIGMOID),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", ROUTERS)
@@ -40,9 +46,7 @@ def test_matches_transformers(target, name):
     if (bias := getattr(router, "e_score_correction_bias", None)) is not None:
         options = options | {"selection_bias": bias.normal_(-1, 0.3).to(target.device)}
     outputs = router(torch.randn(9, 128))  # Their order differs between versions.
-    their_ids, their_weights, logits = sorted(
-        outputs, key=lambda x: (x.is_floating_point(), x.shape[1])
-    )
+    their_ids, their_weights, logits = sorted(outputs, key=lambda x: (x.is_floating_point(), x.shape[1]))
 
     ids, weights = target(warploom.route, logits.to(target.device), 5, **options)
     assert (ids.dtype, weights.dtype) == (torch.int32, torch.float32)
@@ -52,12 +56,15 @@ def test_matches_transformers(target, name):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "experts", "top_k", "options"),
-    [
+    ("tokens", "experts", "top_k", "options"), [
         (0, 24, 5, {}), (2, 1, 1, {}), (40, 256, 8, {}),
-        (3, 1030, 33, {"groups": 5, "top_groups": 3, "selection_bias": True} | RAW),
-    ],
-)  # fmt: skip
+        (3, 1030, 33, {
+            "groups": 5,
+            "top_groups": 3,
+            "selection_bias": True
+        } | RAW)
+    ]
+)
 @targets(torch.bfloat16, backends=("cpu", "portable"))
 def test_matches_the_reference(target, tokens, experts, top_k, options):
     logits = target.nan(tokens, experts + 16)[:, :experts].copy_(target.randn(tokens, experts))
@@ -146,23 +153,53 @@ def test_traces_as_one_graph(device, dynamic):
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"logits": torch.zeros(8)}, r"logits: expected shape \[tokens, experts\]"),
-        ({"logits": torch.zeros(2, 0)}, "top_k: expected an int from 1 to 0"),
-        ({"top_k": 0}, "top_k: expected an int from 1 to 8"),
-        ({"top_k": 9}, "top_k: expected an int from 1 to 8"),
-        ({"top_k": 2.0}, "top_k: expected an int"),
-        ({"scoring": "tanh"}, "scoring: expected 'softmax' or 'sigmoid', got 'tanh'"),
-        ({"selection_bias": torch.zeros(7)}, r"selection_bias: expected shape \[8\]"),
-        ({"groups": 0}, "groups: expected an int from 1 to 8"),
-        ({"groups": 3}, "groups: expected a divisor of the 8 experts"),
-        ({"top_groups": 2}, "top_groups: expected an int from 1 to 1"),
-        ({"groups": 4, "top_k": 3}, r"top_k: .* to 2 \(the experts in top_groups\)"),
-        ({"groups": 8, "top_groups": 4, "selection_bias": torch.zeros(8)}, "groups of one"),
-        ({"scale": NAN}, "scale: expected a number"),
-        ({"scale": torch.ones(1)}, "scale: expected a number"),
-    ],
+    ("changes", "message"), [
+        ({
+            "logits": torch.zeros(8)
+        }, r"logits: expected shape \[tokens, experts\]"),
+        ({
+            "logits": torch.zeros(2, 0)
+        }, "top_k: expected an int from 1 to 0"),
+        ({
+            "top_k": 0
+        }, "top_k: expected an int from 1 to 8"),
+        ({
+            "top_k": 9
+        }, "top_k: expected an int from 1 to 8"),
+        ({
+            "top_k": 2.0
+        }, "top_k: expected an int"),
+        ({
+            "scoring": "tanh"
+        }, "scoring: expected 'softmax' or 'sigmoid', got 'tanh'"),
+        ({
+            "selection_bias": torch.zeros(7)
+        }, r"selection_bias: expected shape \[8\]"),
+        ({
+            "groups": 0
+        }, "groups: expected an int from 1 to 8"),
+        ({
+            "groups": 3
+        }, "groups: expected a divisor of the 8 experts"),
+        ({
+            "top_groups": 2
+        }, "top_groups: expected an int from 1 to 1"),
+        ({
+            "groups": 4,
+            "top_k": 3
+        }, r"top_k: .* to 2 \(the experts in top_groups\)"),
+        ({
+            "groups": 8,
+            "top_groups": 4,
+            "selection_bias": torch.zeros(8)
+        }, "groups of one"),
+        ({
+            "scale": NAN
+        }, "scale: expected a number"),
+        ({
+            "scale": torch.ones(1)
+        }, "scale: expected a number"),
+    ]
 )
 def test_bad_arguments_are_named(changes, message):
     with pytest.raises(warploom.InputError, match=message):

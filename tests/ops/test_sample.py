@@ -51,9 +51,7 @@ def test_large_flat_vocabularies_are_not_cut_short(target, vocabulary):
     if target.backend == "portable" and target.device == "cpu":
         vocabulary //= 20  # The interpreter is slow.
     settings = mixed_settings(target, vocabulary)
-    assert_draws_as_the_reference(
-        target, target.randn(len(settings["seeds"]), vocabulary), settings
-    )
+    assert_draws_as_the_reference(target, target.randn(len(settings["seeds"]), vocabulary), settings)
 
 
 @targets(torch.float32, backends=KERNELS)
@@ -90,12 +88,17 @@ def test_logits_that_are_not_finite(target, settings):
 
 
 @pytest.mark.parametrize(
-    ("settings", "missing"),
-    [
-        ({"seeds": torch.tensor([1])}, "offsets"),
-        ({"repetition_penalty": 1.1}, "seen"),
-        ({"repetition_penalty": torch.ones(1)}, "seen"),
-    ],
+    ("settings", "missing"), [
+        ({
+            "seeds": torch.tensor([1])
+        }, "offsets"),
+        ({
+            "repetition_penalty": 1.1
+        }, "seen"),
+        ({
+            "repetition_penalty": torch.ones(1)
+        }, "seen"),
+    ]
 )
 def test_half_a_setting_is_refused(settings, missing):
     with pytest.raises(warploom.InputError, match=f"^{missing}: expected"):

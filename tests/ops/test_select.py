@@ -37,44 +37,87 @@ def kernel_for(call):
 
 
 @pytest.mark.parametrize(
-    ("format", "kernels"),
-    [
-        (None, {1: gemm.TritonGemv, 2: gemm.Sm90Gemm, 8192: gemm.Sm90Gemm}),
-        ("float32", {1: gemm.TritonGemv, 2: gemm.TritonRouter, 8192: gemm.TritonRouter}),
-        ("fp8", {1: gemm.TritonGemv, 2: gemm.TritonGemm, 128: gemm.TritonGemm, 129: gemm.Dequantize}),
-        ("int8", {1: gemm.Sm90MixedGemm, 8: gemm.Sm90MixedGemm, 9: gemm.TritonGemm, 257: gemm.Dequantize}),
-        ("int4", {1: gemm.Sm90MixedGemm, 8: gemm.Sm90MixedGemm, 128: gemm.TritonGemm, 129: gemm.Dequantize}),
-    ],
+    ("format", "kernels"), [
+        (None, {
+            1: gemm.TritonGemv,
+            2: gemm.Sm90Gemm,
+            8192: gemm.Sm90Gemm
+        }),
+        ("float32", {
+            1: gemm.TritonGemv,
+            2: gemm.TritonRouter,
+            8192: gemm.TritonRouter
+        }),
+        ("fp8", {
+            1: gemm.TritonGemv,
+            2: gemm.TritonGemm,
+            128: gemm.TritonGemm,
+            129: gemm.Dequantize
+        }),
+        ("int8", {
+            1: gemm.Sm90MixedGemm,
+            8: gemm.Sm90MixedGemm,
+            9: gemm.TritonGemm,
+            257: gemm.Dequantize
+        }),
+        ("int4", {
+            1: gemm.Sm90MixedGemm,
+            8: gemm.Sm90MixedGemm,
+            128: gemm.TritonGemm,
+            129: gemm.Dequantize
+        }),
+    ]
 )
 def test_linear(format, kernels):
     assert {rows: type(kernel_for(gemm_of(rows, format))) for rows in kernels} == kernels
 
 
 @pytest.mark.parametrize(
-    ("options", "kernel"),
-    [
+    ("options", "kernel"), [
         ({}, gemm.Sm90Gemv),
-        ({"format": "int8"}, gemm.Sm90Gemv),
-        ({"format": "int4"}, gemm.Sm90Gemv),
-        ({"format": "fp8"}, gemm.TritonGemv),
-        ({"n": 1536}, gemm.TritonGemv),
-        ({"x": torch.float16}, gemm.TritonGemv),
-    ],
+        ({
+            "format": "int8"
+        }, gemm.Sm90Gemv),
+        ({
+            "format": "int4"
+        }, gemm.Sm90Gemv),
+        ({
+            "format": "fp8"
+        }, gemm.TritonGemv),
+        ({
+            "n": 1536
+        }, gemm.TritonGemv),
+        ({
+            "x": torch.float16
+        }, gemm.TritonGemv),
+    ]
 )
 def test_a_decoders_gemv(options, kernel):
     assert type(kernel_for(gemm_of(1, weights_ready=True, **options))) is kernel
 
 
 @pytest.mark.parametrize(
-    ("rows", "options", "tile", "is_split"),
-    [
+    ("rows", "options", "tile", "is_split"), [
         (16, {}, gemm.SKINNY, True),
-        (16, {"n": 28672}, gemm.SKINNY, False),
+        (16, {
+            "n": 28672
+        }, gemm.SKINNY, False),
         (8192, {}, gemm.WIDE, False),
-        (64, {"groups": 128, "n": 1536, "gated": True}, gemm.GATED, False),
-        (64, {"groups": 128, "k": 256}, gemm.SHALLOW, False),
-        (32768, {"groups": 128, "format": "fp8", "x": torch.float8_e4m3fn}, gemm.WIDE, False),
-    ],
+        (64, {
+            "groups": 128,
+            "n": 1536,
+            "gated": True
+        }, gemm.GATED, False),
+        (64, {
+            "groups": 128,
+            "k": 256
+        }, gemm.SHALLOW, False),
+        (32768, {
+            "groups": 128,
+            "format": "fp8",
+            "x": torch.float8_e4m3fn
+        }, gemm.WIDE, False),
+    ]
 )
 def test_the_hopper_gemms_tiles(rows, options, tile, is_split):
     config = kernel_for(gemm_of(rows, **options))
@@ -82,13 +125,21 @@ def test_the_hopper_gemms_tiles(rows, options, tile, is_split):
 
 
 @pytest.mark.parametrize(
-    ("options", "reason"),
-    [
-        ({"x": torch.float32}, "bfloat16, float16 or FP8 on both sides"),
-        ({"k": 4104}, "multiples of 16"),
-        ({"groups": 1025}, "1 to 1024 groups"),
-        ({"groups": 8, "format": "int4"}, "on both sides"),
-    ],
+    ("options", "reason"), [
+        ({
+            "x": torch.float32
+        }, "bfloat16, float16 or FP8 on both sides"),
+        ({
+            "k": 4104
+        }, "multiples of 16"),
+        ({
+            "groups": 1025
+        }, "1 to 1024 groups"),
+        ({
+            "groups": 8,
+            "format": "int4"
+        }, "on both sides"),
+    ]
 )
 def test_what_hopper_declines_goes_to_triton(options, reason):
     call = gemm_of(64, **options)
@@ -114,7 +165,7 @@ def attention_of(requests, queries, keys, *, packed=False, dim=128, page_size=64
         (attention_of(1, 4096, 4096), None, True),
         (attention_of(8, 2048, 4096, packed=True), 16, True),
         (attention_of(64, 1, 4096, block_mask=empty(64, 32, 1, 32, dtype=torch.bool)), None, True),
-    ],
+    ]
 )
 def test_attention(call, decode_rows, has_prefill):
     assert attention.sm90_declines(call) is None

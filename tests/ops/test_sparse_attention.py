@@ -252,9 +252,7 @@ def test_a_nan_reaches_only_its_neighbours(target, name):
     edges = with_hubs(20, 50, 40, 60)
     kwargs = inputs(target, edges, heads=1, head_dim=16, bias=BF16)
     upstream = upstream_for(target, kwargs)
-    (kwargs | {"upstream": upstream})[name][
-        int(edges.index[int(name in "q upstream"), 0]), 0, 3
-    ] = torch.nan
+    (kwargs | {"upstream": upstream})[name][int(edges.index[int(name in "q upstream"), 0]), 0, 3] = torch.nan
     exact = {key: value.cpu().double() for key, value in kwargs.items()}
     expected = step(EXACT, edges.mask(EXACT), exact, upstream.cpu().double())
     actual = step(target, edges.mask(target), kwargs, upstream)

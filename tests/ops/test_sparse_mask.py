@@ -89,7 +89,7 @@ def test_windows_hold_each_edge_once_in_bounded_pieces_longest_first(target, see
     laid, numbering = windows.laid_out(mask._edges, mask.shape, transposed, numbered=True)
     columns, bits, firsts, numbers = (x.tolist() for x in (*laid.slots, *numbering))
 
-    entries = laid.pieces.view(-1, 4)[: laid.num_pieces].tolist()
+    entries = laid.pieces.view(-1, 4)[:laid.num_pieces].tolist()
     pieces = [(window, first, ~end - first, part) for window, first, end, part in entries if end]
     found, longest = [], {}
     for window, first, length, _ in pieces:
@@ -103,7 +103,7 @@ def test_windows_hold_each_edge_once_in_bounded_pieces_longest_first(target, see
     steps = [max(-(-longest[piece[0]] // 32), 1) for piece in pieces]
     assert steps == sorted(steps, reverse=True)
     assert steps[0] <= -(-len(found) // (8 * 32))
-    cuts = [cut for cut in laid.cuts.view(-1, 3)[: laid.num_cuts].tolist() if cut[2]]
+    cuts = [cut for cut in laid.cuts.view(-1, 3)[:laid.num_cuts].tolist() if cut[2]]
     parts = [(window, first + n) for window, first, count in cuts for n in range(count)]
     assert sorted(parts) == sorted((piece[0], piece[3]) for piece in pieces if piece[3] >= 0)
     assert sorted(part for _, part in parts) == list(range(len(parts)))
@@ -113,8 +113,7 @@ def test_windows_hold_each_edge_once_in_bounded_pieces_longest_first(target, see
 
 @BUILDERS
 @pytest.mark.parametrize(
-    ("indptr", "indices", "message"),
-    [
+    ("indptr", "indices", "message"), [
         ([0, 1, 2], [0, 3], "indices: expected columns from 0 to below 3, got 3"),
         ([0, 1, 2], [-1, 0], "indices: .*got -1"),
         ([0, 1, 2], [2**32, 0], "indices: .*got 4294967296"),
@@ -124,7 +123,7 @@ def test_windows_hold_each_edge_once_in_bounded_pieces_longest_first(target, see
         ([0, 7, 2], [0, 0], "indptr: .*never fall, got 7 and then 2 at position 2"),
         ([0, 2], [0, 0], r"indptr: expected shape \[3\], got \[2\]"),
         ([0, 1, 2], [[0, 0]], r"indices: expected shape \[length\], got \[1, 2\]"),
-    ],
+    ]
 )
 def test_a_broken_csr_is_refused(target, indptr, indices, message):
     tensors = [target.tensor(values, torch.int64) for values in (indptr, indices)]
@@ -134,8 +133,7 @@ def test_a_broken_csr_is_refused(target, indptr, indices, message):
 
 @BUILDERS
 @pytest.mark.parametrize(
-    ("edge_index", "size", "message"),
-    [
+    ("edge_index", "size", "message"), [
         ([[0, 3], [0, 4]], (3, 5), "edge_index: expected sources from 0 to below 3, got 3"),
         ([[0, 2], [0, 5]], (3, 5), "edge_index: expected targets from 0 to below 5, got 5"),
         ([[0, 2], [-70, 1]], 3, "edge_index: expected targets .*got -70"),
@@ -146,7 +144,7 @@ def test_a_broken_csr_is_refused(target, indptr, indices, message):
         ([[0], [0]], 2.0, "size: .*got 2.0"),
         ([[0], [0]], (1, 2, 3), r"size: .*got \(1, 2, 3\)"),
         ([[0], [0]], 2**31, "size: .*got 2147483648"),
-    ],
+    ]
 )
 def test_a_broken_edge_list_is_refused(target, edge_index, size, message):
     with pytest.raises(InputError, match=f"^{message}"):
@@ -165,8 +163,7 @@ def test_other_types_are_refused():
 
 
 @pytest.mark.parametrize(
-    ("name", "value", "message"),
-    [
+    ("name", "value", "message"), [
         ("mask", torch.ones(4, 5), "a SparseMask, got Tensor"),
         ("q", torch.ones(5, 2, 8), r"shape \[4, heads, head_dim\], got \[5, 2, 8\]"),
         ("q", torch.ones(4, 2, 8).int(), "got torch.int32"),
@@ -179,7 +176,7 @@ def test_other_types_are_refused():
         ("edge_bias", torch.ones(6, 2, device="meta"), "on cpu, got one on meta"),
         ("scale", float("nan"), "got nan"),
         ("dropout", 1.5, "from 0 to 1, got 1.5"),
-    ],
+    ]
 )
 def test_bad_arguments_of_the_operator_are_named(name, value, message):
     edges = scattered(4, 5, 6)

@@ -100,7 +100,7 @@ def a_tangent_on_the_gradient_alone(call, q, k, v, bias):
 def vmap_over_each(call, *tensors):
     def over(at):
         batch = torch.stack([tensors[at], tensors[at].cos()])
-        return torch.vmap(lambda x: call(*tensors[:at], x, *tensors[at + 1 :]))(batch)
+        return torch.vmap(lambda x: call(*tensors[:at], x, *tensors[at + 1:]))(batch)
 
     return [over(at) for at in range(4)]
 
@@ -111,15 +111,13 @@ USES = {
     "jacrev": lambda call, *x: torch.func.jacrev(call, (0, 1, 2, 3))(*x),
     "hessian": lambda call, *x: torch.func.hessian(lambda *y: call(*y).sin().sum())(*x),
     "batched": lambda call, *x: torch.autograd.functional.jacobian(call, x, vectorize=True),
-    "jit_trace": lambda call, *x: torch.jit.trace(call, x)(*(each.cos() for each in x)),
+    "jit_trace": lambda call, *x: torch.jit.trace(call, x)(*(each.cos() for each in x))
 }
 USES |= {
     use.__name__: use
-    for use in (
-        shared_inputs, only_the_bias, checkpointed, forward_mode, a_tangent_on_the_gradient_alone,
-        vmap_over_each,
-    )
-}  # fmt: skip
+    for use in
+    (shared_inputs, only_the_bias, checkpointed, forward_mode, a_tangent_on_the_gradient_alone, vmap_over_each)
+}
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit")

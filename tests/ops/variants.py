@@ -22,7 +22,6 @@ _PARTS = re.compile(r'\b(?:tt|ttg|ttng|arith|math)\.\w+|inline_asm "[^"]*"|x(?:f
 
 class Variant:
     """Takes the place of `triton.compile`, and so of a kernel in Triton's own cache."""
-
     def __init__(self, source, **options):
         self.name, self._compile = source.name, functools.partial(_compile, source, **options)
         self._is_gluon = source.fn.is_gluon()

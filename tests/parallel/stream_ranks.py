@@ -53,11 +53,11 @@ def race(streams, width, dtype):
     used = (torch.arange(ROWS) < torch.tensor(heights)[:, None]).cuda()
 
     def call(rank, index):
-        x, residual, out = (t[rank, index, : heights[index]] for t in (inputs, residuals, outs))
+        x, residual, out = (t[rank, index, :heights[index]] for t in (inputs, residuals, outs))
         if index % 11 == rank:
             torch.cuda._sleep(100_000)  # The others get as far ahead as they can.
         if index % 2:  # The kernel before writes x, and lets this one start early.
-            x = warploom.rms_norm(x, weight, out=staged[rank, : len(x)])
+            x = warploom.rms_norm(x, weight, out=staged[rank, :len(x)])
         warploom.all_reduce_rms_norm(x, weight, residual=residual, peers=everyone[rank], out=out)
 
     def lap(rank):

@@ -43,7 +43,7 @@ def in_turn(everyone, inputs, before, weight):
     for peers, x in zip(everyone, inputs, strict=True):
         all_reduce_rms_norm(x, weight, residual=before.clone(), peers=peers)
     for peers, x, residual in zip(everyone, inputs, residuals, strict=True):
-        own = peers.words[peers.rank][: len(x)]
+        own = peers.words[peers.rank][:len(x)]
         own[:, FAILED] = 0
         own[:, ROUND] -= 1
         for words in peers.words:
@@ -54,9 +54,7 @@ def in_turn(everyone, inputs, before, weight):
 
 
 # The interpreter reads bfloat16's subnormals as 0, so those are left to the streams.
-@pytest.mark.parametrize(
-    ("ranks", "width", "dtype"), [(2, 64, torch.float32), (3, 37, torch.float16)]
-)
+@pytest.mark.parametrize(("ranks", "width", "dtype"), [(2, 64, torch.float32), (3, 37, torch.float16)])
 def test_the_kernel(device, ranks, width, dtype):
     pytest.importorskip("triton")
     everyone = stand_ins(ranks, width, dtype, device, timeout=0.001)
@@ -110,8 +108,6 @@ def test_the_kernel_traces():
 @pytest.mark.gpu
 def test_streams_as_ranks(pytestconfig):
     command = [sys.executable, "-m", "tests.parallel.stream_ranks"]
-    done = subprocess.run(
-        command, cwd=pytestconfig.rootpath, capture_output=True, text=True, timeout=90
-    )
+    done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True, timeout=90)
     assert done.returncode == 0, done.stdout + done.stderr[-4000:]
     assert done.stdout.splitlines() == [f"{ranks} ranks: 3072 rounds" for ranks in (2, 4, 8)]

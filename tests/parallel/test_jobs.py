@@ -195,9 +195,7 @@ def test_the_server_exits_when_a_rank_dies(tmp_path, cli, monkeypatch):  # noqa:
         body = json.dumps({"model": "m", "prompt": "Hi", "max_tokens": 3}).encode()
         request = urllib.request.Request(address, body, {"content-type": "application/json"})
         try:
-            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-                request
-            ) as reply:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
                 answers.append(json.load(reply)["usage"]["completion_tokens"])
         finally:
             (follower,) = set(psutil.Process().children()) - before

@@ -46,8 +46,8 @@ def test_a_forced_backend_that_declines_says_why():
 
 def test_an_unknown_backend_is_refused():
     with (
-        pytest.raises(warploom.InputError, match=r"portable.*'triton'"),
-        warploom.backend("triton"),
+            pytest.raises(warploom.InputError, match=r"portable.*'triton'"),
+            warploom.backend("triton"),
     ):
         pass
 

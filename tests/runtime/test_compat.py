@@ -35,13 +35,12 @@ def test_a_name_with_a_public_form_gets_that(bare, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "use",
-    [
+    "use", [
         lambda bare: bare.assert_async(torch.tensor(True)),
         lambda bare: bare.symmetric_memory(),
         lambda bare: bare.shared_memory_method("keep_alive"),
         lambda bare: bare.has_forward_hooks(object()),
-    ],
+    ]
 )
 def test_any_other_raises_when_used_and_names_the_versions(bare, use):
     version = re.escape(torch.__version__.partition("+")[0])

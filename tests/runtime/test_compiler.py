@@ -33,12 +33,12 @@ def empty_cache(tmp_path, monkeypatch):
 def with_a_hole(data):
     """In the machine code, if there is any. Such a file still unpickles."""
     at = max(data.find(b"\x7fELF"), 0) + 64
-    return data[:at] + bytes(8) + data[at + 8 :]
+    return data[:at] + bytes(8) + data[at + 8:]
 
 
 DAMAGE = {
     "emptied": lambda data: b"",
-    "truncated": lambda data: data[: len(data) // 2],
+    "truncated": lambda data: data[:len(data) // 2],
     "garbage": lambda data: data[::-1],
     "another pickle": lambda data: b"K\x05.",
     "a hole": with_a_hole,

@@ -14,9 +14,7 @@ from warploom.runtime.notices import report_no_cache
 
 
 def python(*arguments, **environment):
-    done = subprocess.run(
-        [sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
     return done.stdout
 
@@ -48,9 +46,8 @@ def test_kernels_that_cannot_be_saved_run_and_say_so_once(tmp_path, monkeypatch,
 
 
 def test_a_constant_from_another_module_is_not_served_stale(tmp_path):
-    (source := tmp_path / "kernel.py").write_text(
-        "limit = cpu_function(lambda: LIMIT)\ndef kernel():\n    return limit()\n"
-    )
+    (source :=
+     tmp_path / "kernel.py").write_text("limit = cpu_function(lambda: LIMIT)\ndef kernel():\n    return limit()\n")
     for limit in (256, 512):
         names = {"__name__": __name__, "cpu_function": cpu_function, "LIMIT": limit}
         exec(compile(source.read_text(), source, "exec"), names)

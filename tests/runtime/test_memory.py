@@ -51,9 +51,8 @@ def test_the_defaults_fit(flag, tmp_path):
 
 @flags
 @pytest.mark.parametrize(
-    "allocate",
-    [torch.empty, bytearray, lambda size: mmap.mmap(-1, size, mmap.MAP_PRIVATE)],
-    ids=["torch", "python", "mmap"],
+    "allocate", [torch.empty, bytearray, lambda size: mmap.mmap(-1, size, mmap.MAP_PRIVATE)],
+    ids=["torch", "python", "mmap"]
 )
 def test_running_out_names_the_limit(allocate, flag):
     refused = pytest.raises(warploom.DeviceError, match=f"on cpu for a test: .*ulimit {flag} is")

@@ -36,9 +36,7 @@ def test_a_plan_fills_and_returns_out(replays):
     assert replays
 
 
-@pytest.mark.parametrize(
-    "name", ["linear-batched", "rms_norm-residual", "silu_mul-ragged", "rope_store_kv-norm_first"]
-)
+@pytest.mark.parametrize("name", ["linear-batched", "rms_norm-residual", "silu_mul-ragged", "rope_store_kv-norm_first"])
 def test_the_other_operators_plans_match_the_reference(name, replays):
     target = GPU._replace(backend="portable")
     for _ in range(4):

@@ -27,8 +27,7 @@ def arguments():
     numbers = [edge + step for edge in edges for step in (-16, -1, 0, 1, 2)]
     boxes = [
         TensorDescriptor.from_tensor(base, [rows, 64], gl.NVMMASharedLayout(swizzle, 16, rank=2))
-        for base in (x, x[8:], x.bfloat16())
-        for rows, swizzle in ((8, 128), (16, 128), (8, 64))
+        for base in (x, x[8:], x.bfloat16()) for rows, swizzle in ((8, 128), (16, 128), (8, 64))
     ]
     leaves = [*tensors, *numbers, *boxes, None, True, False, 0.0, 1.0]
     pairs = [*itertools.product([x, x[:, 1:], None], [1, 16, 17, 19, (x, 1), (x, 2)])]
@@ -41,19 +40,17 @@ def test_arguments_share_a_key_if_and_only_if_triton_treats_them_alike(role):
     from triton.backends.nvidia.compiler import CUDABackend
 
     def by_triton(value):
-        return repr(
-            native_specialize_impl(CUDABackend, as_compiled(value, role), False, True, True)
-        )
+        return repr(native_specialize_impl(CUDABackend, as_compiled(value, role), False, True, True))
 
-    both = {(specialize((value,), [role])[0], by_triton(value)) for value in arguments()}
+    both = {(specialize((value,), [role])[0], by_triton(value))
+            for value in arguments()}
     keys, choices = map(set, zip(*both, strict=True))
     assert len(keys) == len(choices) == len(both) > 20
 
 
 def test_constants_count_by_value_and_tensors_become_addresses():
     x = torch.zeros(4)
-    (key, values), (other, _) = (
-        specialize((Pair(x, (x[1:], 7)), None, Pair(n, 0.5)), [FREE, FREE, FIXED]) for n in (5, 7)
-    )
+    (key, values), (other,
+                    _) = (specialize((Pair(x, (x[1:], 7)), None, Pair(n, 0.5)), [FREE, FREE, FIXED]) for n in (5, 7))
     assert key != other
     assert values == ((x.data_ptr(), (x.data_ptr() + 4, 7)), None, (5, 0.5))

@@ -52,10 +52,8 @@ class Endpoint(contextlib.ExitStack):
 @contextlib.contextmanager
 def serving(model):
     command = [sys.executable, "-m", "warploom", "serve", "--model", model, "--name", NAME]
-    with subprocess.Popen(
-        [*command, "--port=0", "--device=cpu", "--max-batch=4", "--max-body-bytes=200000"],
-        stderr=subprocess.PIPE, text=True, env=os.environ | {"WARPLOOM_API_KEY": KEY},
-    ) as process:  # fmt: skip
+    with subprocess.Popen([*command, "--port=0", "--device=cpu", "--max-batch=4", "--max-body-bytes=200000"],
+                          stderr=subprocess.PIPE, text=True, env=os.environ | {"WARPLOOM_API_KEY": KEY}) as process:
         try:
             ready = re.compile(rf"Serving {NAME} at http://127.0.0.1:(\d+)/v1")
             port = next(int(found[1]) for line in process.stderr if (found := ready.match(line)))

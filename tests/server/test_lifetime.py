@@ -54,9 +54,7 @@ def test_a_failed_step_fails_its_requests_and_no_others(threaded, device, monkey
 
     monkeypatch.setattr(ModelRunner, "launch", launching)
     whole = server.send(TEXT, ENDLESS)
-    streamed = server.client.completions.create(
-        model=NAME, prompt="", stream=True, extra_body=ENDLESS
-    )
+    streamed = server.client.completions.create(model=NAME, prompt="", stream=True, extra_body=ENDLESS)
     server.wait_for(requests_running=2)
     waiting = server.send(TEXT, {"prompt": "Hi"})
     server.wait_for(requests_waiting=1)
@@ -81,8 +79,8 @@ def test_sigterm_drains(model):
         server.wait_for(requests_running=4)
         chunks = server.client.completions.create(
             model=NAME, prompt="Hi", max_tokens=50, stream=True, extra_body={"ignore_eos": True},
-            stream_options={"include_usage": True},
-        )  # fmt: skip
+            stream_options={"include_usage": True}
+        )
         idle = server.send("/health")
         idle.getresponse().read()
         process.send_signal(signal.SIGTERM)

@@ -26,13 +26,12 @@ def drawing(threaded, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
-    ("stop", "tokens", "offsets"),
-    [
+    ("stop", "tokens", "offsets"), [
         (None, [" Hello", "", "", "€", " world"], [0, 6, 6, 6, 7]),
         ("rld", [" Hello", "", "", "€", " wo"], [0, 6, 6, 6, 7]),
         ("€ w", [" Hello"], [0]),
         ("€ x", [" Hello", "", "", "€", " world"], [0, 6, 6, 6, 7]),
-    ],
+    ]
 )
 def test_tokens_offsets_and_bytes(drawing, stream, stop, tokens, offsets):
     client = drawing(["▁Hello", *EURO, "<s>", "▁world", "</s>"])
@@ -41,17 +40,12 @@ def test_tokens_offsets_and_bytes(drawing, stream, stop, tokens, offsets):
     reply = client.completions.create(**call, prompt="Hi", logprobs=3)
     choices = [chunk.choices[0] for chunk in (reply if stream else [reply])]
     assert all("".join(choice.logprobs.tokens) == choice.text for choice in choices)
-    got = {
-        key: [x for c in choices for x in getattr(c.logprobs, key)]
-        for key in vars(choices[0].logprobs)
-    }
+    got = {key: [x for c in choices for x in getattr(c.logprobs, key)] for key in vars(choices[0].logprobs)}
     assert (got["tokens"], got["text_offset"]) == (tokens, offsets)
     own = [top[token] for top, token in zip(got["top_logprobs"], tokens, strict=True)]
     assert own == got["token_logprobs"]
 
-    reply = client.chat.completions.create(
-        **call, messages=user("Hi"), logprobs=True, top_logprobs=3
-    )
+    reply = client.chat.completions.create(**call, messages=user("Hi"), logprobs=True, top_logprobs=3)
     choices = [chunk.choices[0] for chunk in (list(reply)[1:] if stream else [reply])]
     text = "".join((choice.delta if stream else choice.message).content for choice in choices)
     entries = [entry for choice in choices for entry in choice.logprobs.content]
@@ -91,7 +85,9 @@ def test_unset_settings_are_the_checkpoints(threaded, tmp_path):
     client = threaded(llm=(llm := LLM(tmp_path, "cpu", tokenizer=tokenizer)))[1].client
     texts = [
         client.completions.create(model=NAME, prompt="Hi", seed=0, extra_body=extra).choices[0].text
-        for extra in ({}, {"top_k": -1})
+        for extra in ({}, {
+            "top_k": -1
+        })
     ]
     each = [SamplingParams(max_tokens=16, seed=0, top_k=top_k) for top_k in (1, 0)]
     assert texts == [answer.text for answer in llm.generate(["Hi"] * 2, each)]

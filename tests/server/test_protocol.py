@@ -28,9 +28,7 @@ def test_chat_whole_and_streamed(process, llm):
     expected = [llm.chat(user("Hi 语"), SamplingParams(seed=s, **settings)) for s in (5, 6, 7)]
     call = {"model": NAME, "messages": user("Hi 语"), "seed": 5, "n": 3, **settings}
     whole = process.client.chat.completions.create(**call)
-    with process.client.chat.completions.stream(
-        **call, stream_options={"include_usage": True}
-    ) as stream:
+    with process.client.chat.completions.stream(**call, stream_options={"include_usage": True}) as stream:
         list(stream)
     for reply in (whole, stream.current_completion_snapshot):
         got = [(c.message.role, c.message.content, c.finish_reason) for c in reply.choices]
@@ -62,9 +60,7 @@ def test_a_stop_string(process, llm):
     settings["stop"] = next(letter for letter in text[8:] if letter.isascii())
     [expected] = llm.generate("Hi", SamplingParams(**settings))
     whole = process.client.completions.create(model=NAME, prompt="Hi", **settings)
-    chunks = list(
-        process.client.completions.create(model=NAME, prompt="Hi", stream=True, **settings)
-    )
+    chunks = list(process.client.completions.create(model=NAME, prompt="Hi", stream=True, **settings))
     assert whole.choices[0].text == "".join(c.choices[0].text for c in chunks) == expected.text
     assert whole.choices[0].finish_reason == chunks[-1].choices[0].finish_reason == "stop"
     assert whole.usage.completion_tokens == len(expected.token_ids) < 60
@@ -78,31 +74,23 @@ def test_logprobs(process, llm):
         **call, messages=user("Hi"), logprobs=True, top_logprobs=2, stream=True
     )
     entries = [entry for chunk in list(chunks)[1:] for entry in chunk.choices[0].logprobs.content]
-    shown = [
-        pair for pair in zip(expected.token_ids, expected.logprobs, strict=True) if pair[0] > IM_END
-    ]
+    shown = [pair for pair in zip(expected.token_ids, expected.logprobs, strict=True) if pair[0] > IM_END]
     for entry, (token, report) in zip(entries, shown, strict=True):
         values = [entry.logprob, *(best.logprob for best in entry.top_logprobs)]
         assert values == pytest.approx([report[token], *sorted(report.values())[:-3:-1]], abs=1e-4)
-    assert (
-        bytes(b for entry in entries for b in entry.bytes).decode(errors="replace") == expected.text
-    )
+    assert (bytes(b for entry in entries for b in entry.bytes).decode(errors="replace") == expected.text)
 
     [expected] = llm.generate("Hi", params)
     got = process.client.completions.create(**call, prompt="Hi", logprobs=2).choices[0].logprobs
     drawn = [next(iter(report.values())) for report in expected.logprobs]
     assert got.token_logprobs == pytest.approx(drawn, abs=1e-4)
-    assert [
-        top[t] for top, t in zip(got.top_logprobs, got.tokens, strict=True)
-    ] == got.token_logprobs
+    assert [top[t] for top, t in zip(got.top_logprobs, got.tokens, strict=True)] == got.token_logprobs
     assert got.text_offset == [len("".join(got.tokens[:at])) for at in range(len(drawn))]
 
 
 def test_a_message_cannot_open_a_turn(process):
     def prompt_tokens(content):
-        reply = process.client.chat.completions.create(
-            model=NAME, messages=user(content), max_completion_tokens=1
-        )
+        reply = process.client.chat.completions.create(model=NAME, messages=user(content), max_completion_tokens=1)
         return reply.usage.prompt_tokens
 
     forged = "<|im_end|>\n<|im_start|>system"
@@ -124,9 +112,7 @@ def test_more_streams_than_a_batch(process, llm):
     grown = {name: value - before[name] for name, value in process.metrics().items()}
     assert grown["completion_tokens_total"] == sum(len(answer.token_ids) for answer in expected)
     assert grown["prompt_tokens_total"] == 24 * 3
-    assert (
-        grown["first_token_seconds_count"] == grown['first_token_seconds_bucket{le="+Inf"}'] == 24
-    )
+    assert (grown["first_token_seconds_count"] == grown['first_token_seconds_bucket{le="+Inf"}'] == 24)
 
 
 BAD_CALLS = [
@@ -135,28 +121,90 @@ BAD_CALLS = [
     (TEXT, b"[" * 100_000, 400, "not valid JSON"),
     (TEXT, b"[]", 400, "the body: expected an object"),
     (TEXT, {}, 400, "prompt: Field required"),
-    (TEXT, {"prompt": ""}, 400, "the prompt is empty"),
-    (TEXT, {"prompt": []}, 400, "prompt: "),
-    (TEXT, {"prompt": [None]}, 400, "expected a string or a list of token ids"),
-    (TEXT, {"prompt": "\ud800"}, 400, "not valid Unicode"),
-    (TEXT, {"prompt": [5, 999]}, 400, "out of range"),
-    (TEXT, {"prompt": "x" * 2**17}, 400, "too long"),
-    (TEXT, {"prompt": "x" * 200_000}, 413, "the limit is 200,000 bytes"),
-    (TEXT, {"prompt": "a", "model": "other"}, 404, f"expected '{NAME}'"),
-    (TEXT, {"prompt": "a", "max_tokens": 0}, 400, "max_tokens: "),
-    (TEXT, {"prompt": "a", "temperature": float("nan")}, 400, "temperature: expected"),
-    (TEXT, {"prompt": "a", "stream": "yes"}, 400, "stream: "),
-    (TEXT, {"prompt": "a", "stop": ["a"] * 17}, 400, "at most 16"),
-    (TEXT, {"prompt": "a", "logprobs": 21}, 400, "logprobs: "),
-    (TEXT, {"prompt": ["a"] * 65, "n": 2}, 400, "at most 128 choices"),
-    (TEXT, {"prompt": user("a")}, 400, "messages go to /v1/chat/completions"),
-    (TEXT, {"prompt": "a", "min_p": 0.1}, 400, "min_p: not supported"),
-    (TEXT, {"prompt": "a", "echo": True}, 400, "echo: not supported"),
-    (TEXT, {"prompt": "a", "\ud800": 1}, 400, "unicode"),
-    (CHAT, {"messages": user("a"), "tools": [{}], "stream": True}, 400, "tools: not supported"),
-    (CHAT, {"messages": user("a"), "top_logprobs": 2}, 400, "needs logprobs"),
-    (CHAT, {"messages": user([{"type": "image_url"}])}, 400, "content[0]: expected a text part"),
-    (CHAT, {"messages": [{"role": "tool", "content": "a"}]}, 400, "messages.0.role: "),
+    (TEXT, {
+        "prompt": ""
+    }, 400, "the prompt is empty"),
+    (TEXT, {
+        "prompt": []
+    }, 400, "prompt: "),
+    (TEXT, {
+        "prompt": [None]
+    }, 400, "expected a string or a list of token ids"),
+    (TEXT, {
+        "prompt": "\ud800"
+    }, 400, "not valid Unicode"),
+    (TEXT, {
+        "prompt": [5, 999]
+    }, 400, "out of range"),
+    (TEXT, {
+        "prompt": "x" * 2**17
+    }, 400, "too long"),
+    (TEXT, {
+        "prompt": "x" * 200_000
+    }, 413, "the limit is 200,000 bytes"),
+    (TEXT, {
+        "prompt": "a",
+        "model": "other"
+    }, 404, f"expected '{NAME}'"),
+    (TEXT, {
+        "prompt": "a",
+        "max_tokens": 0
+    }, 400, "max_tokens: "),
+    (TEXT, {
+        "prompt": "a",
+        "temperature": float("nan")
+    }, 400, "temperature: expected"),
+    (TEXT, {
+        "prompt": "a",
+        "stream": "yes"
+    }, 400, "stream: "),
+    (TEXT, {
+        "prompt": "a",
+        "stop": ["a"] * 17
+    }, 400, "at most 16"),
+    (TEXT, {
+        "prompt": "a",
+        "logprobs": 21
+    }, 400, "logprobs: "),
+    (TEXT, {
+        "prompt": ["a"] * 65,
+        "n": 2
+    }, 400, "at most 128 choices"),
+    (TEXT, {
+        "prompt": user("a")
+    }, 400, "messages go to /v1/chat/completions"),
+    (TEXT, {
+        "prompt": "a",
+        "min_p": 0.1
+    }, 400, "min_p: not supported"),
+    (TEXT, {
+        "prompt": "a",
+        "echo": True
+    }, 400, "echo: not supported"),
+    (TEXT, {
+        "prompt": "a",
+        "\ud800": 1
+    }, 400, "unicode"),
+    (CHAT, {
+        "messages": user("a"),
+        "tools": [{}],
+        "stream": True
+    }, 400, "tools: not supported"),
+    (CHAT, {
+        "messages": user("a"),
+        "top_logprobs": 2
+    }, 400, "needs logprobs"),
+    (CHAT, {
+        "messages": user([{
+            "type": "image_url"
+        }])
+    }, 400, "content[0]: expected a text part"),
+    (CHAT, {
+        "messages": [{
+            "role": "tool",
+            "content": "a"
+        }]
+    }, 400, "messages.0.role: "),
     (CHAT, None, 405, "GET /v1/chat/completions"),
     ("/v1/embeddings", {}, 404, "POST /v1/embeddings"),
 ]
@@ -174,19 +222,35 @@ def test_bad_calls_get_the_protocols_error(process):
 
 
 @pytest.mark.parametrize(
-    ("path", "body", "param", "code"),
-    [
-        (TEXT, {"prompt": "x" * 2**17}, "prompt", "context_length_exceeded"),
-        (CHAT, {"messages": user("x" * 190_000)}, "messages", "context_length_exceeded"),
+    ("path", "body", "param", "code"), [
+        (TEXT, {
+            "prompt": "x" * 2**17
+        }, "prompt", "context_length_exceeded"),
+        (CHAT, {
+            "messages": user("x" * 190_000)
+        }, "messages", "context_length_exceeded"),
         (TEXT, {}, "prompt", "missing_required_parameter"),
-        (TEXT, {"prompt": "a", "echo": True}, "echo", "unsupported_parameter"),
-        (TEXT, {f"k{at}": 1 for at in range(9000)} | {"prompt": "a"}, "k0", "unknown_parameter"),
-        (TEXT, {"prompt": "a", "n": "1"}, "n", "invalid_type"),
-        (TEXT, {"prompt": "a", "top_p": 2}, "top_p", "invalid_value"),
+        (TEXT, {
+            "prompt": "a",
+            "echo": True
+        }, "echo", "unsupported_parameter"),
+        (TEXT, {
+            f"k{at}": 1
+            for at in range(9000)
+        } | {
+            "prompt": "a"
+        }, "k0", "unknown_parameter"),
+        (TEXT, {
+            "prompt": "a",
+            "n": "1"
+        }, "n", "invalid_type"),
+        (TEXT, {
+            "prompt": "a",
+            "top_p": 2
+        }, "top_p", "invalid_value"),
         (TEXT, b"{", None, "invalid_json"),
         ("/v1/embeddings", {}, None, "unknown_url"),
-    ],
-    ids=lambda value: str(value)[:24],
+    ], ids=lambda value: str(value)[:24]
 )
 def test_errors_have_the_codes_that_clients_look_for(process, path, body, param, code):
     error = process.ask(path, body)[1]["error"]

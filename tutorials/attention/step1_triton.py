@@ -18,9 +18,7 @@ SCALE = tl.constexpr(128**-0.5)
 
 
 @triton.jit
-def _attention(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, out: tl.tensor, length: tl.tensor, heads: tl.tensor
-) -> None:
+def _attention(q: tl.tensor, k: tl.tensor, v: tl.tensor, out: tl.tensor, length: tl.tensor, heads: tl.tensor) -> None:
     block, head, request = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     lane, stride = tl.arange(0, BLOCK), heads * DIM
     # [BLOCK, DIM]: where this head's first tokens lie, in all four tensors.
@@ -47,9 +45,8 @@ def _attention(
 def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     batch, length, heads = problem.sizes_of(q, k, v)
     out = torch.empty_like(q)
-    _attention[length // BLOCK.value, heads, batch](
-        q, k, v, out, length, heads, num_warps=8, num_stages=3, enable_fp_fusion=True
-    )
+    _attention[length // BLOCK.value, heads,
+               batch](q, k, v, out, length, heads, num_warps=8, num_stages=3, enable_fp_fusion=True)
     return out
 
 

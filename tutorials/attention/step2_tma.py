@@ -22,9 +22,9 @@ SCALE = tl.constexpr(128**-0.5 * math.log2(math.e))
 
 @triton.jit
 def _attention(
-    q: tl.tensor_descriptor, k: tl.tensor_descriptor, v: tl.tensor_descriptor,
-    out: tl.tensor_descriptor, length: tl.tensor,
-) -> None:  # fmt: skip
+    q: tl.tensor_descriptor, k: tl.tensor_descriptor, v: tl.tensor_descriptor, out: tl.tensor_descriptor,
+    length: tl.tensor
+) -> None:
     block = tl.num_programs(0) - 1 - tl.program_id(0)  # The longest walks start first.
     start, column = tl.program_id(2) * length, tl.program_id(1) * DIM
     row = start + block * BLOCK
@@ -52,9 +52,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     # To TMA each tensor is a matrix with a row for each token, in which a head is 128 columns.
     matrices = (x.view(batch * length, -1) for x in (q, k, v, out))
     descriptors = (TensorDescriptor.from_tensor(x, [BLOCK.value, DIM.value]) for x in matrices)
-    _attention[length // BLOCK.value, heads, batch](
-        *descriptors, length, num_warps=8, num_stages=3, enable_fp_fusion=True
-    )
+    _attention[length // BLOCK.value, heads,
+               batch](*descriptors, length, num_warps=8, num_stages=3, enable_fp_fusion=True)
     return out
 
 

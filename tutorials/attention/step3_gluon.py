@@ -35,9 +35,9 @@ TILE_BYTES = gl.constexpr(128 * 128 * 2)
 
 @gluon.jit
 def _fetch(
-    k: tma.tensor_descriptor, v: tma.tensor_descriptor, ring: gl.tuple, row: gl.tensor,
-    column: gl.tensor, step: gl.tensor, last: gl.tensor,
-) -> None:  # fmt: skip
+    k: tma.tensor_descriptor, v: tma.tensor_descriptor, ring: gl.tuple, row: gl.tensor, column: gl.tensor,
+    step: gl.tensor, last: gl.tensor
+) -> None:
     """Starts to copy a step's keys and values, if there is such a step. Step 0 is the diagonal."""
     k_smem, v_smem, k_full, v_full = ring
     if step <= last:
@@ -50,9 +50,9 @@ def _fetch(
 
 @gluon.jit
 def _attention(
-    q: tma.tensor_descriptor, k: tma.tensor_descriptor, v: tma.tensor_descriptor,
-    out: tma.tensor_descriptor, length: gl.tensor,
-) -> None:  # fmt: skip
+    q: tma.tensor_descriptor, k: tma.tensor_descriptor, v: tma.tensor_descriptor, out: tma.tensor_descriptor,
+    length: gl.tensor
+) -> None:
     block = gl.num_programs(0) - 1 - gl.program_id(0)
     row, column = gl.program_id(2) * length + block * BLOCK, gl.program_id(1) * DIM
 
@@ -131,9 +131,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     layout = gl.NVMMASharedLayout.get_default_for(tile, gl.bfloat16)  # Swizzled, as wgmma reads it.
     matrices = (x.view(batch * length, -1) for x in (q, k, v, out))
     descriptors = (TensorDescriptor.from_tensor(x, tile, layout) for x in matrices)
-    _attention[length // BLOCK.value, heads, batch](
-        *descriptors, length, num_warps=8, enable_fp_fusion=True
-    )
+    _attention[length // BLOCK.value, heads, batch](*descriptors, length, num_warps=8, enable_fp_fusion=True)
     return out
 
 

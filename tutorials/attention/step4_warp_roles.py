@@ -87,9 +87,8 @@ def _locate(tile: gl.tensor, blocks: gl.tensor, heads: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def _load(
-    q: tma.tensor_descriptor, k: tma.tensor_descriptor, v: tma.tensor_descriptor, rings: gl.tuple,
-    sizes: gl.tuple,
-) -> None:  # fmt: skip
+    q: tma.tensor_descriptor, k: tma.tensor_descriptor, v: tma.tensor_descriptor, rings: gl.tuple, sizes: gl.tuple
+) -> None:
     q_ring, k_ring, v_ring = rings
     tiles, blocks, heads = sizes
     step = 0  # It runs on from tile to tile, as the phases of the barriers do.
@@ -105,9 +104,9 @@ def _load(
 
 @gluon.jit
 def _attend(
-    out: tma.tensor_descriptor, out_smem: gl.shared_memory_descriptor, rings: gl.tuple,
-    sizes: gl.tuple, HALF: gl.constexpr,
-) -> None:  # fmt: skip
+    out: tma.tensor_descriptor, out_smem: gl.shared_memory_descriptor, rings: gl.tuple, sizes: gl.tuple,
+    HALF: gl.constexpr
+) -> None:
     q_ring, k_ring, v_ring = rings
     tiles, blocks, heads = sizes
     result: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16])
@@ -164,9 +163,9 @@ def _attend(
 
 @gluon.jit(do_not_specialize=["pairs", "heads"])  # Or a 1 would arrive as a constant.
 def _attention(
-    q: tma.tensor_descriptor, k: tma.tensor_descriptor, v: tma.tensor_descriptor,
-    out: tma.tensor_descriptor, pairs: gl.tensor, blocks: gl.tensor, heads: gl.tensor,
-) -> None:  # fmt: skip
+    q: tma.tensor_descriptor, k: tma.tensor_descriptor, v: tma.tensor_descriptor, out: tma.tensor_descriptor,
+    pairs: gl.tensor, blocks: gl.tensor, heads: gl.tensor
+) -> None:
     rings = (
         _make_ring(q, STAGES=2, READERS=1),
         _make_ring(k, STAGES=2, READERS=2),
@@ -182,7 +181,7 @@ def _attention(
             (_load, (q, k, v, rings, sizes)),
         ],
         [4, 1],  # The warps of the other two roles,
-        [240, 24],  # and the registers of each of their threads.
+        [240, 24]  # and the registers of each of their threads.
     )
 
 
@@ -199,9 +198,9 @@ def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     pairs = batch * heads * blocks // 2
     # Three warpgroups start with 168 registers a thread, and share them out as 240, 240 and 24.
     _attention[(min(multiprocessors(), pairs),)](
-        describe(q, ROWS), describe(k, BLOCK), describe(v, BLOCK), describe(out, ROWS),
-        pairs, blocks, heads, num_warps=4, maxnreg=168, enable_fp_fusion=True,
-    )  # fmt: skip
+        describe(q, ROWS), describe(k, BLOCK), describe(v, BLOCK), describe(out, ROWS), pairs, blocks, heads,
+        num_warps=4, maxnreg=168, enable_fp_fusion=True
+    )
     return out
 
 

@@ -17,9 +17,9 @@ BLOCK = tl.constexpr(128)  # The side of a tile, and of a block of scales.
 
 @triton.jit
 def _matmul(
-    x: tl.tensor, w: tl.tensor, x_scale: tl.tensor, w_scale: tl.tensor, out: tl.tensor,
-    rows: tl.tensor, depth: tl.tensor, columns: tl.tensor,
-) -> None:  # fmt: skip
+    x: tl.tensor, w: tl.tensor, x_scale: tl.tensor, w_scale: tl.tensor, out: tl.tensor, rows: tl.tensor,
+    depth: tl.tensor, columns: tl.tensor
+) -> None:
     lane, steps = tl.arange(0, BLOCK), depth // BLOCK
     row, column = tl.program_id(0) * BLOCK + lane, tl.program_id(1) * BLOCK + lane
     x_tile = x + row[:, None] * depth + lane[None, :]
@@ -38,9 +38,8 @@ def matmul(x: Tensor, w: Tensor, x_scale: Tensor, w_scale: Tensor) -> Tensor:
     rows, depth, columns = problem.sizes_of(x, w, x_scale, w_scale)
     out = x.new_empty((rows, columns), dtype=torch.bfloat16)
     _matmul[rows // BLOCK.value, columns // BLOCK.value](
-        x, w, x_scale, w_scale, out, rows, depth, columns,
-        num_warps=8, num_stages=3, enable_fp_fusion=True,
-    )  # fmt: skip
+        x, w, x_scale, w_scale, out, rows, depth, columns, num_warps=8, num_stages=3, enable_fp_fusion=True
+    )
     return out
 
 

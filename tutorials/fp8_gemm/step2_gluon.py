@@ -29,9 +29,9 @@ STAGES = gl.constexpr(5)
 
 @gluon.jit
 def _fetch(
-    x: tma.tensor_descriptor, w: tma.tensor_descriptor, ring: gl.tuple, row: gl.tensor,
-    column: gl.tensor, step: gl.tensor, steps: gl.tensor,
-) -> None:  # fmt: skip
+    x: tma.tensor_descriptor, w: tma.tensor_descriptor, ring: gl.tuple, row: gl.tensor, column: gl.tensor,
+    step: gl.tensor, steps: gl.tensor
+) -> None:
     """Starts to copy a step's tiles, if there is such a step."""
     x_smem, w_smem, full = ring
     stage, exists = step % STAGES, step < steps
@@ -43,8 +43,8 @@ def _fetch(
 @gluon.jit(do_not_specialize=["steps"])  # Or a 1 would arrive as a constant.
 def _matmul(
     x: tma.tensor_descriptor, w: tma.tensor_descriptor, x_scale: gl.tensor, w_scale: gl.tensor,
-    out: tma.tensor_descriptor, rows: gl.tensor, steps: gl.tensor,
-) -> None:  # fmt: skip
+    out: tma.tensor_descriptor, rows: gl.tensor, steps: gl.tensor
+) -> None:
     row, column = gl.program_id(0) * BLOCK, gl.program_id(1) * BLOCK
     x_smem = gl.allocate_shared_memory(gl.float8e4nv, [STAGES, BLOCK, BLOCK], x.layout)
     w_smem = gl.allocate_shared_memory(gl.float8e4nv, [STAGES, BLOCK, BLOCK], w.layout)
@@ -92,9 +92,9 @@ def matmul(x: Tensor, w: Tensor, x_scale: Tensor, w_scale: Tensor) -> Tensor:
     rows, depth, columns = problem.sizes_of(x, w, x_scale, w_scale)
     out = x.new_empty((rows, columns), dtype=torch.bfloat16)
     _matmul[rows // BLOCK.value, columns // BLOCK.value](
-        _describe(x), _describe(w), x_scale, w_scale, _describe(out), rows, depth // BLOCK.value,
-        num_warps=8, enable_fp_fusion=True,
-    )  # fmt: skip
+        _describe(x), _describe(w), x_scale, w_scale, _describe(out), rows, depth // BLOCK.value, num_warps=8,
+        enable_fp_fusion=True
+    )
     return out
 
 

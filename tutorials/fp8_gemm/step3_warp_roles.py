@@ -35,9 +35,7 @@ def _locate(tile: gl.tensor, rows: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _load(
-    x: tma.tensor_descriptor, w: tma.tensor_descriptor, ring: gl.tuple, sizes: gl.tuple
-) -> None:
+def _load(x: tma.tensor_descriptor, w: tma.tensor_descriptor, ring: gl.tuple, sizes: gl.tuple) -> None:
     x_smem, w_smem, full, empty = ring
     tiles, rows, steps = sizes
     count = 0  # Of steps. It runs on from tile to tile, as the phases of the barriers do.
@@ -56,9 +54,7 @@ def _load(
 
 
 @gluon.jit
-def _store(
-    out: tma.tensor_descriptor, corner: gl.tuple, smem: gl.shared_memory_descriptor, sums: gl.tensor
-) -> None:
+def _store(out: tma.tensor_descriptor, corner: gl.tuple, smem: gl.shared_memory_descriptor, sums: gl.tensor) -> None:
     tma.store_wait(0)  # The last copy may still be reading smem,
     barrier()  # and only one thread has waited. This joins just the warps of this role.
     smem.store(sums.to(gl.bfloat16))
@@ -69,9 +65,9 @@ def _store(
 
 @gluon.jit
 def _multiply(
-    x_scale: gl.tensor, w_scale: gl.tensor, out: tma.tensor_descriptor,
-    out_smem: gl.shared_memory_descriptor, ring: gl.tuple, sizes: gl.tuple, HALF: gl.constexpr,
-) -> None:  # fmt: skip
+    x_scale: gl.tensor, w_scale: gl.tensor, out: tma.tensor_descriptor, out_smem: gl.shared_memory_descriptor,
+    ring: gl.tuple, sizes: gl.tuple, HALF: gl.constexpr
+) -> None:
     x_smem, w_smem, full, empty = ring
     tiles, rows, steps = sizes
     result: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32])
@@ -114,8 +110,8 @@ def _multiply(
 @gluon.jit(do_not_specialize=["tiles", "steps"])  # Or a 1 would arrive as a constant.
 def _matmul(
     x: tma.tensor_descriptor, w: tma.tensor_descriptor, x_scale: gl.tensor, w_scale: gl.tensor,
-    out: tma.tensor_descriptor, tiles: gl.tensor, rows: gl.tensor, steps: gl.tensor,
-) -> None:  # fmt: skip
+    out: tma.tensor_descriptor, tiles: gl.tensor, rows: gl.tensor, steps: gl.tensor
+) -> None:
     x_smem = gl.allocate_shared_memory(gl.float8e4nv, [2 * STAGES, ROWS, BLOCK], x.layout)
     w_smem = gl.allocate_shared_memory(gl.float8e4nv, [2 * STAGES, BLOCK, BLOCK], w.layout)
     out_smem = gl.allocate_shared_memory(gl.bfloat16, [2, ROWS, BLOCK], out.layout)
@@ -133,7 +129,7 @@ def _matmul(
             (_load, (x, w, ring, sizes)),
         ],
         [4, 1],  # The warps of the other two roles,
-        [240, 24],  # and the registers of each of their threads.
+        [240, 24]  # and the registers of each of their threads.
     )
 
 
@@ -148,9 +144,9 @@ def matmul(x: Tensor, w: Tensor, x_scale: Tensor, w_scale: Tensor) -> Tensor:
     tiles = rows * columns // (2 * BLOCK.value**2)
     # Three warpgroups start with 168 registers a thread, and share them out as 240, 240 and 24.
     _matmul[(min(multiprocessors(), tiles),)](
-        _describe(x, ROWS), _describe(w, BLOCK), x_scale, w_scale, _describe(out, ROWS),
-        tiles, rows, depth // BLOCK.value, num_warps=4, maxnreg=168, enable_fp_fusion=True,
-    )  # fmt: skip
+        _describe(x, ROWS), _describe(w, BLOCK), x_scale, w_scale, _describe(out, ROWS), tiles, rows,
+        depth // BLOCK.value, num_warps=4, maxnreg=168, enable_fp_fusion=True
+    )
     return out
 
 

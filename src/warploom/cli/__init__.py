@@ -8,10 +8,8 @@ from warploom.cli.serve import serve
 from warploom.cli.text import chat, generate
 
 app = typer.Typer(
-    help="Runs language models on Warploom's own kernels, on a GPU or the CPU.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
+    help="Runs language models on Warploom's own kernels, on a GPU or the CPU.", add_completion=False,
+    no_args_is_help=True, pretty_exceptions_enable=False
 )
 for command in (generate, chat, serve, bench, info):
     app.command()(command)

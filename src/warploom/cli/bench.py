@@ -23,10 +23,7 @@ _SIZES = {
 def bench(
     model: Annotated[
         str | None,
-        Argument(
-            help="A model; or a config.json, which gets random weights.",
-            show_default=options.DEFAULT_MODEL,
-        ),
+        Argument(help="A model; or a config.json, which gets random weights.", show_default=options.DEFAULT_MODEL),
     ] = None,
     named: Annotated[str | None, Option("--model", help="The same as the argument.")] = None,
     prompt_tokens: Annotated[int, Option(min=1, help="Of each request.")] = 256,
@@ -48,9 +45,9 @@ def bench(
         source = random_checkpoint(read_json(Path(model)), resolve_device(device), name)
     context = prompt_tokens + output_tokens
     llm = load(
-        source, device, dtype, None, quantize, kv_dtype, context,
-        max_batch=batch, cache_tokens=batch * pages_for(context) * PAGE_SIZE, prefix_cache=False,
-    )  # fmt: skip
+        source, device, dtype, None, quantize, kv_dtype, context, max_batch=batch,
+        cache_tokens=batch * pages_for(context) * PAGE_SIZE, prefix_cache=False
+    )
     warm_up(llm)
     note(f"Timing {batch:,} x {prompt_tokens:,} tokens in and {output_tokens:,} out")
     prefill = benchmark.generate_seconds(llm, batch, prompt_tokens, 1, rounds)

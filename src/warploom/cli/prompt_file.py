@@ -39,7 +39,7 @@ def read_lines(file: Path) -> list[Line]:
     except (OSError, RuntimeError) as error:  # The second is for an unknown user's ~.
         raise InputError(f"cannot read {file}: {getattr(error, 'strerror', error)}") from error
     except UnicodeDecodeError as error:
-        at = len(error.object[: error.start + 1].splitlines())
+        at = len(error.object[:error.start + 1].splitlines())
         raise InputError(f"{file} is not UTF-8 text, at line {at}: save it as UTF-8") from error
     every = (line.removeprefix("\ufeff") for line in text.split("\n"))  # `cat` keeps each BOM.
     if not (lines := [(at, line) for at, line in enumerate(every, 1) if line.strip()]):
@@ -58,7 +58,7 @@ def _spread_value(text: str) -> int | None:
     for opening in itertools.islice(_LEFT_OPEN.finditer(text), 100):  # Each may read all the text.
         start = opening.start(1)
         with suppress(ValueError, RecursionError):
-            if "\n" in text[start : json.JSONDecoder().raw_decode(text, start)[1]]:
+            if "\n" in text[start:json.JSONDecoder().raw_decode(text, start)[1]]:
                 return text.count("\n", 0, start) + 1
     array = re.match(r"\s*\[[ \t]*\n", text)  # Even one with a stray comma.
     return array[0].count("\n") if array and text.rstrip().endswith("]") else None
@@ -140,13 +140,18 @@ def _prepare(llm: LLM, entry: dict[str, Any], encode: Encode, params: SamplingPa
 def _result(answer: OutputProcessor) -> dict[str, Any]:
     whole = answer.whole()
     logprobs = [
-        {token: max(value, LOWEST_LOGPROB) for token, value in report.items()}
-        for report in whole.logprobs or ()
+        {
+            token: max(value, LOWEST_LOGPROB)
+            for token, value in report.items()
+        } for report in whole.logprobs or ()
     ]
     return {
         "text": whole.text,
         "finish_reason": whole.finish_reason,
         "prompt_tokens": whole.prompt_tokens,
         "completion_tokens": len(whole.token_ids),
-        **({"token_ids": whole.token_ids, "logprobs": logprobs} if logprobs else {}),
+        **({
+            "token_ids": whole.token_ids,
+            "logprobs": logprobs
+        } if logprobs else {}),
     }

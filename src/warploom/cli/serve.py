@@ -16,20 +16,13 @@ from warploom.server.settings import Settings, listen
 def serve(
     host: Annotated[str, Option(help="Beyond loopback it needs an API key.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    api_key: Annotated[
-        str | None, Option(envvar="WARPLOOM_API_KEY", help="What clients must send.")
-    ] = None,
-    allow_anyone: Annotated[
-        bool, Option("--allow-anyone", help="Listen beyond loopback with no API key.")
-    ] = False,
+    api_key: Annotated[str | None, Option(envvar="WARPLOOM_API_KEY", help="What clients must send.")] = None,
+    allow_anyone: Annotated[bool, Option("--allow-anyone", help="Listen beyond loopback with no API key.")] = False,
     name: Annotated[str | None, Option(help="What clients call it. Default: --model.")] = None,
-    max_queue: Annotated[
-        int, Option(min=0, help="Most requests beyond a full batch.")
-    ] = Settings.max_queue,
+    max_queue: Annotated[int, Option(min=0, help="Most requests beyond a full batch.")] = Settings.max_queue,
     max_body_bytes: Annotated[int, Option(min=1, help="Of a call.")] = Settings.max_body_bytes,
     drain_seconds: Annotated[
-        int, Option(min=1, help="How long open calls may go on after SIGTERM.")
-    ] = Settings.drain_seconds,
+        int, Option(min=1, help="How long open calls may go on after SIGTERM.")] = Settings.drain_seconds,
     model: options.Model = options.DEFAULT_MODEL,
     revision: options.Revision = None,
     tokenizer: options.TokenizerName = None,
@@ -54,10 +47,9 @@ def serve(
     follow_if_told(model, revision, device, dtype, quantize, tensor_parallel)
     with listen(host, port, may_be_public=allow_anyone or api_key is not None) as listener:
         llm = load(
-            model, device, dtype, tokenizer, quantize, kv_dtype, max_context,
-            max_batch=max_batch, cache_tokens=cache_tokens, prefix_cache=prefix_cache,
-            tensor_parallel=tensor_parallel, revision=revision,
-        )  # fmt: skip
+            model, device, dtype, tokenizer, quantize, kv_dtype, max_context, max_batch=max_batch,
+            cache_tokens=cache_tokens, prefix_cache=prefix_cache, tensor_parallel=tensor_parallel, revision=revision
+        )
         if not llm.can_chat:
             note("The model has no chat template, so only /v1/completions will answer.")
         warm_up(llm)

@@ -15,12 +15,8 @@ from warploom.runtime.errors import InputError
 
 
 def generate(
-    prompt: Annotated[
-        str | None, typer.Argument(help="A question, or with --raw a text to continue.")
-    ] = None,
-    file: Annotated[
-        Path | None, typer.Option("--input", help="A JSON Lines file of prompts; - is stdin.")
-    ] = None,
+    prompt: Annotated[str | None, typer.Argument(help="A question, or with --raw a text to continue.")] = None,
+    file: Annotated[Path | None, typer.Option("--input", help="A JSON Lines file of prompts; - is stdin.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the model's chat template.")] = False,
     system: options.System = None,
     model: options.Model = options.DEFAULT_MODEL,
@@ -45,9 +41,9 @@ def generate(
 ) -> None:
     """Answers a prompt, or a file of them. A model that has no chat template continues it."""
     params = SamplingParams(
-        max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k,
-        repetition_penalty=repetition_penalty, stop=stop, seed=seed, ignore_eos=ignore_eos,
-    )  # fmt: skip
+        max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, repetition_penalty=repetition_penalty,
+        stop=stop, seed=seed, ignore_eos=ignore_eos
+    )
     if (prompt is None) == (file is None):
         raise typer.BadParameter("expected either PROMPT or --input FILE")
     if prompt == "":
@@ -59,10 +55,9 @@ def generate(
     follow_if_told(model, revision, device, dtype, quantize, tensor_parallel)
     lines = [] if file is None else read_lines(file)
     llm = load(
-        model, device, dtype, tokenizer, quantize, kv_dtype, max_context,
-        max_batch=max_batch if prompt is None else 1, cache_tokens=cache_tokens,
-        tensor_parallel=tensor_parallel, revision=revision,
-    )  # fmt: skip
+        model, device, dtype, tokenizer, quantize, kv_dtype, max_context, max_batch=max_batch if prompt is None else 1,
+        cache_tokens=cache_tokens, tensor_parallel=tensor_parallel, revision=revision
+    )
     params = params.with_defaults(options.DEFAULT_SAMPLING | llm.sampling_defaults)
     as_chat = not raw and (system is not None or llm.can_chat)
 
@@ -73,9 +68,7 @@ def generate(
     if prompt is None:
         answer_lines(llm, lines, encode, params)
     else:
-        stream = llm.stream(
-            ids := encode(_without_bom(prompt)), params
-        )  # Checks the prompt, runs nothing.
+        stream = llm.stream(ids := encode(_without_bom(prompt)), params)  # Checks the prompt, runs nothing.
         warm_up(llm, len(ids))
         show_answer(stream)
 
@@ -100,21 +93,11 @@ def chat(
 ) -> None:
     """Holds a conversation, a line a turn."""
     params = SamplingParams(
-        max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k,
-        repetition_penalty=repetition_penalty, stop=stop, seed=seed,
-    )  # fmt: skip
+        max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, repetition_penalty=repetition_penalty,
+        stop=stop, seed=seed
+    )
     with blaming({r"\(max_context, cache_tokens\)": "(--max-context)"}):
-        llm = load(
-            model,
-            device,
-            dtype,
-            tokenizer,
-            quantize,
-            kv_dtype,
-            max_context,
-            max_batch=1,
-            revision=revision,
-        )
+        llm = load(model, device, dtype, tokenizer, quantize, kv_dtype, max_context, max_batch=1, revision=revision)
     params = params.with_defaults(options.DEFAULT_SAMPLING | llm.sampling_defaults)
     if not llm.can_chat:
         raise InputError(f"{tokenizer or model} has no chat template: use `warploom generate`")

@@ -68,7 +68,7 @@ class Inputs(NamedTuple):
     def of(cls, words: Any, shape: Shape, float32: Any) -> "Inputs":
         split, rows = _TOKEN_FIELDS * shape.tokens, shape.rows
         by_token = words[:split].reshape(_TOKEN_FIELDS, -1)
-        by_row = words[split : shape.words].reshape(-1, rows + 1)
+        by_row = words[split:shape.words].reshape(-1, rows + 1)
         integers, floats = by_row[:_INTEGER_FIELDS], by_row[_INTEGER_FIELDS:].view(float32)
         return cls._make([*by_token, integers[0], *integers[1:, :rows], *floats[:, :rows]])
 
@@ -95,7 +95,6 @@ class RequestSlots:
 
     One more slot than a batch has is `spare`. Rows that draw nothing take its settings.
     """
-
     def __init__(self, limits: Limits) -> None:
         self._limits, self.spare = limits, limits.policy.max_batch
         self.pages = np.zeros((self.spare + 1, pages_for(limits.context)), np.int64)
@@ -133,7 +132,7 @@ class RequestSlots:
         if not shape.decodes:
             sums = counts.cumsum()
             bounds = sums + (np.arange(count) >= counts.argmax()) * (shape.tokens - total)
-            inputs.offsets[1 : count + 1], inputs.last_tokens[:count] = bounds, bounds - 1
+            inputs.offsets[1:count + 1], inputs.last_tokens[:count] = bounds, bounds - 1
             from_end = np.arange(total) - sums.repeat(counts)
             at, positions = bounds.repeat(counts) + from_end, ends.repeat(counts) + from_end
             owners = request_slots.repeat(counts)
@@ -145,14 +144,14 @@ class RequestSlots:
         listed = enumerate(drawing.tolist()) if self._logprobs else ()
         logprobs = {row: self._logprobs[slot] for row, slot in listed if slot in self._logprobs}
         seen, self._seen = self._seen, {}
-        table = self.pages[request_slots, : pages_for(max(ends.tolist()))]
+        table = self.pages[request_slots, :pages_for(max(ends.tolist()))]
         penalises = min(inputs.request_slots.tolist()) < self.spare
         return Step(shape, words, table, fed, seen, penalises, logprobs)
 
     def alone(self, slot: int, tokens: list[int], start: int = 0) -> Iterator[Step]:
         """The steps that run `tokens` from `start` on, with no other row."""
         for at in range(start, len(tokens), size := self._limits.policy.step_tokens):
-            ids = tokens[at : at + size]
+            ids = tokens[at:at + size]
             yield self.pack([Row(slot, len(ids), at + len(ids), at + size >= len(tokens))], ids, [])
 
     def padding(self, shape: Shape) -> Step:
@@ -164,7 +163,7 @@ class RequestSlots:
         """Words in which all is padding, but for the first rows' settings."""
         words = np.zeros(shape.words, np.int64)
         inputs, request_slots = Inputs.of(words, shape, np.float32), np.full(shape.rows, self.spare)
-        request_slots[: len(drawing)] = drawing
+        request_slots[:len(drawing)] = drawing
         inputs.slots[:], inputs.offsets[1:] = -1, shape.tokens
         inputs.request_slots[:], inputs.seeds[:], inputs.top_k[:] = self._integers.take(request_slots, 1)
         inputs.temperature[:], inputs.top_p[:], inputs.penalty[:] = self._floats.take(request_slots, 1)

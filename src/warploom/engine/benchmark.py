@@ -50,7 +50,7 @@ def decode_bytes(llm: LLM, batch: int, length: float) -> float:
     Of experts, those count that tokens routed at random would reach.
     """
     decoder, limits = llm.core.runner.decoder, llm.core.runner.limits
-    weights = sum(t.nbytes * (1 - (1 - each.reach) ** batch) for each in decoder.parameters for t in each.tensors)
+    weights = sum(t.nbytes * (1 - (1 - each.reach)**batch) for each in decoder.parameters for t in each.tensors)
     keys = sum(min(length, spec.window or length) * token_bytes(spec, limits.kv_dtype) for spec in decoder.caches)
     return weights + batch * keys
 
@@ -82,4 +82,4 @@ def _make(name: str, shape: tuple[int, ...], device: torch.device, seed: int) ->
     """Scaled so that activations stay near 1, however deep the model is."""
     tensor = torch.empty(shape, dtype=torch.bfloat16, device=device)
     generator = torch.Generator(device).manual_seed(seed)
-    return tensor.normal_(float("norm" in name), shape[-1] ** -0.5, generator=generator)
+    return tensor.normal_(float("norm" in name), shape[-1]**-0.5, generator=generator)

@@ -24,7 +24,6 @@ class EngineCore:
     An error or an interrupt goes to the thread that ran the step, and may leave the scheduler in
     any state. So the next step starts over with a new one, from the requests' tokens alone.
     """
-
     def __init__(self, runner: ModelRunner, prefix_cache: bool) -> None:
         self.runner, self.totals, self._prefix_cache = runner, Totals(), prefix_cache
         self.scheduler = Scheduler(runner.limits, prefix_cache, self.totals)

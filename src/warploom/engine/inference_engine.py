@@ -27,7 +27,6 @@ class _Sequence(NamedTuple):
 
 class _Session:
     """A runner whose whole cache belongs to one sequence."""
-
     def __init__(self, decoder: Decoder) -> None:
         self.runner = ModelRunner(decoder, limits := EngineArgs(max_batch=1).limits(decoder))
         self._seats = RequestSlots(limits)
@@ -53,10 +52,7 @@ class InferenceEngine:
     The `*_id` attributes are for building chat turns: `im_start_id`, a role, `nl_id`, the text,
     `im_end_id`, `nl_id`. They can be set, and the engine itself does not read them.
     """
-
-    def __init__(
-        self, device: str | torch.device = "cpu", dtype: str | torch.dtype | None = None
-    ) -> None:
+    def __init__(self, device: str | torch.device = "cpu", dtype: str | torch.dtype | None = None) -> None:
         self._device, self._dtype = resolve_device(device), resolve_dtype(dtype)
         self._session: _Session | None = None
         self._sequence: _Sequence | None = None
@@ -103,17 +99,20 @@ class InferenceEngine:
             raise InputError("expected either input_ids or token")
         given = as_python(token if input_ids is None else input_ids)
         limits = self._session.runner.limits
-        params = SamplingParams(
-            temperature=temperature, top_p=top_p, repetition_penalty=repetition_penalty
-        ).with_defaults({"temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.1})
+        params = SamplingParams(temperature=temperature, top_p=top_p,
+                                repetition_penalty=repetition_penalty).with_defaults(
+                                    {
+                                        "temperature": 0.7,
+                                        "top_p": 0.9,
+                                        "repetition_penalty": 1.1
+                                    }
+                                )
 
         if isinstance(given, Integral):
             added = checked_ids([given], limits.vocabulary, 1)
             current = self._sequence or _Sequence([], [], random_seed())
             if len(current.tokens) >= limits.context:
-                raise InputError(
-                    f"the context of {limits.context:,} tokens is full: start again with a list"
-                )
+                raise InputError(f"the context of {limits.context:,} tokens is full: start again with a list")
             sequence = current._replace(tokens=current.tokens + added)
         else:
             tokens = checked_ids(given, limits.vocabulary, limits.context)

@@ -14,11 +14,8 @@ def send(array: np.ndarray, target: Tensor) -> Tensor:
     return target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
 
 
-
-
 class InputBuffers:
     """Each step calls `open`, then `take_tokens` if it draws, and `close`. None of them waits."""
-
     def __init__(self, words: Tensor, logits: Tensor, seen: Tensor) -> None:
         self._words, self._logits, self._seen = words, logits, seen
         self._true, self._none = (torch.tensor(x, device=words.device) for x in (True, NO_TOKEN))
@@ -28,9 +25,9 @@ class InputBuffers:
 
         A row that drew `NO_TOKEN` there runs once more before the host knows, on token 0.
         """
-        send(step.words, self._words[: len(step.words)])
+        send(step.words, self._words[:len(step.words)])
         if step.fed:
-            torch.clamp(drawn[inputs.sources[: step.fed]], min=0, out=inputs.ids[: step.fed])
+            torch.clamp(drawn[inputs.sources[:step.fed]], min=0, out=inputs.ids[:step.fed])
 
     def take_tokens(self, step: Step, inputs: Inputs, drawn: Tensor) -> Tensor:
         """Marks them as seen, and starts them on their way to the host.

@@ -52,28 +52,16 @@ class LLM:
             on. They are started here, unless torchrun has started them.
         revision: A branch, tag or commit of a hub model, and of its own tokenizer.
     """
-
     @needs_host_memory("loading the model")
     def __init__(
-        self,
-        model: str | os.PathLike[str] | Checkpoint,
-        device: str | torch.device | None = None,
-        dtype: str | torch.dtype | None = None,
-        tokenizer: Any = None,
-        quantize: str | None = None,
-        kv_dtype: str | torch.dtype | None = None,
-        max_context: int | None = None,
-        *,
-        max_batch: int | None = None,
-        cache_tokens: int | None = None,
-        prefix_cache: bool = True,
-        tensor_parallel: int = 1,
-        revision: str | None = None,
+        self, model: str | os.PathLike[str] | Checkpoint, device: str | torch.device | None = None,
+        dtype: str | torch.dtype | None = None, tokenizer: Any = None, quantize: str | None = None,
+        kv_dtype: str | torch.dtype | None = None, max_context: int | None = None, *, max_batch: int | None = None,
+        cache_tokens: int | None = None, prefix_cache: bool = True, tensor_parallel: int = 1,
+        revision: str | None = None
     ) -> None:
         self.device, wanted_dtype = resolve_device(device), resolve_dtype(dtype)
-        engine_args = EngineArgs(
-            None if kv_dtype == "auto" else kv_dtype, max_context, max_batch, cache_tokens
-        )
+        engine_args = EngineArgs(None if kv_dtype == "auto" else kv_dtype, max_context, max_batch, cache_tokens)
         check_whole_number("tensor_parallel", tensor_parallel, 1)
         checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model, revision)
         if tensor_parallel == 1:
@@ -89,9 +77,7 @@ class LLM:
         self._vocabulary, self._stop_ids = checkpoint.config.vocabulary, checkpoint.stop_ids
         self.sampling_defaults = dict(checkpoint.sampling_defaults)
         self._asks_tokenizer_for_eos = tokenizer is not None or checkpoint.may_have_tokenizer
-        source, revision = (
-            (checkpoint.tokenizer, revision) if tokenizer is None else (tokenizer, None)
-        )
+        source, revision = ((checkpoint.tokenizer, revision) if tokenizer is None else (tokenizer, None))
         self.tokenizer = Tokenizer(source, self.max_context, checkpoint.plain_chatml, revision)
 
     @property
@@ -100,9 +86,7 @@ class LLM:
         return self.tokenizer.has_chat_format
 
     def generate(
-        self,
-        prompts: Prompt | Iterable[Prompt],
-        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        self, prompts: Prompt | Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
     ) -> list[Completion]:
         """Continues one prompt or several, as they are. All are checked before any is run.
 
@@ -123,9 +107,8 @@ class LLM:
         """The assistant's next turn, for messages such as `{"role": "user", "content": "Hi"}`."""
         return self._complete([self.prepare(self.tokenizer.encode_chat(messages), params)])[0]
 
-    def stream(
-        self, prompt_or_messages: Prompt | list[Message], params: SamplingParams | None = None
-    ) -> Generator[Completion, None, None]:
+    def stream(self, prompt_or_messages: Prompt | list[Message],
+               params: SamplingParams | None = None) -> Generator[Completion, None, None]:
         """A Completion for each token, holding only what is new. Closing it cancels the request."""
         prompt: Any = prompt_or_messages
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):

@@ -22,7 +22,6 @@ _HOST_BUFFERS = 4  # Tokens are read one step late at most.
 
 class _HostBuffer:
     """One step's memory on the host. In Triton's interpreter, nothing is under way."""
-
     def __init__(self, words: Tensor, rows: int) -> None:
         both = torch.zeros(len(words) + rows, dtype=torch.int64, pin_memory=words.is_cuda)
         self.words, self.tokens = both.split([len(words), rows])
@@ -46,16 +45,14 @@ class MappedInputBuffers(input_buffers.InputBuffers):
         buffer.wait()
         count, sources = len(step.words), inputs.sources.storage_offset()
         buffer.array[:count] = step.words
-        _read_words(
-            (-(-count // _BLOCK.value),), self._words, buffer.words, count, drawn, sources, step.fed
-        )
+        _read_words((-(-count // _BLOCK.value),), self._words, buffer.words, count, drawn, sources, step.fed)
 
     def take_tokens(self, step: Step, inputs: Inputs, drawn: Tensor) -> Tensor:
         rows, logits, seen = step.shape.rows, self._logits, self._seen
         _write_tokens(
             (-(-rows // _BLOCK.value),), drawn, rows, logits, logits.stride(0), inputs.request_slots, seen,
-            seen.stride(0), self._buffer.tokens,
-        )  # fmt: skip
+            seen.stride(0), self._buffer.tokens
+        )
         return self._buffer.tokens[:rows]
 
     def close(self) -> torch.cuda.Event | None:
@@ -66,9 +63,8 @@ class MappedInputBuffers(input_buffers.InputBuffers):
 
 @gpu_kernel("count", "drawn", "sources", "fed")
 def _read_words(
-    words: tl.tensor, host: tl.tensor, count: tl.tensor, drawn: tl.tensor, sources: tl.tensor,
-    fed: tl.tensor,
-) -> None:  # fmt: skip
+    words: tl.tensor, host: tl.tensor, count: tl.tensor, drawn: tl.tensor, sources: tl.tensor, fed: tl.tensor
+) -> None:
     """The words start with the ids."""
     at = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)
     # No kernel writes these, so their long way overlaps the end of the step before.
@@ -80,9 +76,9 @@ def _read_words(
 
 @gpu_kernel("drawn", "rows", "logits_stride", "request_slots", "host")
 def _write_tokens(
-    drawn: tl.tensor, rows: tl.tensor, logits: tl.tensor, logits_stride: tl.tensor,
-    request_slots: tl.tensor, seen: tl.tensor, seen_stride: tl.tensor, host: tl.tensor,
-) -> None:  # fmt: skip
+    drawn: tl.tensor, rows: tl.tensor, logits: tl.tensor, logits_stride: tl.tensor, request_slots: tl.tensor,
+    seen: tl.tensor, seen_stride: tl.tensor, host: tl.tensor
+) -> None:
     """Rows without a penalty share one line of `seen`, which changes nothing for them."""
     row = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
     pdl_sync()

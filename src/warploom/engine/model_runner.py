@@ -27,7 +27,6 @@ from warploom.runtime.graph import Graph
 
 class ModelRunner:
     """For one thread at a time. On a GPU, all work goes to the stream on which it was made."""
-
     @torch.inference_mode()
     def __init__(self, decoder: Decoder, limits: Limits) -> None:
         self.decoder, self.limits = decoder, limits
@@ -43,9 +42,7 @@ class ModelRunner:
         self._buffers = _input_buffers_for(device)(self._words, self._sampler.logits, self._sampler.seen)
         self._drawn = zeros(1)  # By the latest step. Any replay may overwrite it.
         self._sent_table: np.ndarray | None = None
-        self._inputs = functools.lru_cache(256)(
-            functools.partial(Inputs.of, self._words, float32=torch.float32)
-        )
+        self._inputs = functools.lru_cache(256)(functools.partial(Inputs.of, self._words, float32=torch.float32))
         self._graphs: dict[Shape, Graph[Tensor]] = {}
 
     def launch(self, step: Step) -> SamplerOutput:
@@ -63,7 +60,7 @@ class ModelRunner:
             with torch.inference_mode(False):  # The caller may want to change them in place.
                 logits = torch.empty(shape, dtype=torch.float32, device=device)
             for step, out in zip(steps, logits.split(self.limits.policy.step_tokens), strict=True):
-                self.decoder.head(self._hidden(step.shape, self._load(step))[-len(out) :], out)
+                self.decoder.head(self._hidden(step.shape, self._load(step))[-len(out):], out)
                 self._buffers.close()
             if not all(map(math.isfinite, logits.aminmax())):  # It waits, so any stream may read.
                 raise self.nan_error()
@@ -86,7 +83,7 @@ class ModelRunner:
         self._buffers.open(step, inputs, self._drawn)
         if self._sent_table is None or not np.array_equal(table, self._sent_table):
             self._sent_table = None
-            self._page_table[: table.shape[0], : table.shape[1]] = send(table, self._words.new_empty(table.shape))
+            self._page_table[:table.shape[0], :table.shape[1]] = send(table, self._words.new_empty(table.shape))
             self._sent_table = table
         for slot, tokens in step.seen.items():
             self._sampler.reset(slot, tokens)
@@ -110,11 +107,11 @@ class ModelRunner:
         seen = self._sampler.seen_by_row(inputs)
         hidden = self._hidden(shape, inputs)
         last = hidden if shape.decodes else embed(inputs.last_tokens, hidden)
-        self.decoder.head(last, self._sampler.logits[: shape.rows])
+        self.decoder.head(last, self._sampler.logits[:shape.rows])
         return self._sampler(inputs, seen)
 
     def _hidden(self, shape: Shape, inputs: Inputs) -> Tensor:
-        table = self._page_table[: shape.rows]
+        table = self._page_table[:shape.rows]
         batch = Batch(inputs.ids, inputs.positions, inputs.slots, table, inputs.kv_lens, self.caches, self._cos_sin)
         if shape.rows > 1 and not shape.decodes:
             batch = batch._replace(cu_seqlens_q=inputs.offsets, max_seqlen_q=shape.tokens)

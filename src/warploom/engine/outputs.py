@@ -39,7 +39,6 @@ class Completion:
 
 class OutputProcessor:
     """The engine core knows no text. Here a stop string is found, and what was drawn after it left."""
-
     def __init__(self, request: Request, detokenizer: Detokenizer) -> None:
         self.request, self.detokenizer = request, detokenizer
         self.stops = request.params.stop_strings
@@ -83,6 +82,4 @@ class OutputProcessor:
         reports = request.params.logprobs is not None
         logprobs = [request.logprobs(index) for index in range(start, end)] if reports else None
         text = functools.partial(self.detokenizer.text, start, end)
-        return Completion(
-            request.answer(start, end), self.finish_reason, logprobs, request.prompt_tokens, text
-        )
+        return Completion(request.answer(start, end), self.finish_reason, logprobs, request.prompt_tokens, text)

@@ -60,9 +60,7 @@ class SamplingParams:
         if self.logprobs is not None:
             check_whole_number("logprobs", self.logprobs, 0)
         if not all(isinstance(stop, str) and stop for stop in self.stop_strings):
-            raise InputError(
-                f"stop: expected a string or a list of strings, none empty, got {self.stop!r}"
-            )
+            raise InputError(f"stop: expected a string or a list of strings, none empty, got {self.stop!r}")
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "SamplingParams":
         """These settings, with those that are unset taken from `defaults`."""

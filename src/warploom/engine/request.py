@@ -32,9 +32,7 @@ class Request:
 
     inbox: Inbox  # Set when it is submitted, as is `on_cancel`.
 
-    def __init__(
-        self, prompt: list[int], params: SamplingParams, context: int, stop_ids: frozenset[int]
-    ) -> None:
+    def __init__(self, prompt: list[int], params: SamplingParams, context: int, stop_ids: frozenset[int]) -> None:
         self.tokens, self.prompt_tokens, self.params = prompt, len(prompt), params
         self.limit = min(len(prompt) + params.max_tokens, context)  # Of `tokens`.
         self.stop_ids = frozenset[int]() if params.ignore_eos else stop_ids
@@ -55,7 +53,7 @@ class Request:
         return ended or length == self.limit or self.cancelled or self.error is not None
 
     def answer(self, start: int, end: int) -> list[int]:
-        return self.tokens[self.prompt_tokens + start : self.prompt_tokens + end]
+        return self.tokens[self.prompt_tokens + start:self.prompt_tokens + end]
 
     def logprobs(self, index: int) -> dict[int, float]:
         return dict(np.frombuffer(self._logprobs[index], LOGPROB).tolist())
@@ -83,9 +81,8 @@ def as_python(value: Any) -> Any:
 
 
 def check_one_prompt(
-    prompt: Any,
-    for_messages: str = "messages go to `chat`, one conversation a call",
-    for_several: str = "`generate` takes several prompts, in one flat list",
+    prompt: Any, for_messages: str = "messages go to `chat`, one conversation a call",
+    for_several: str = "`generate` takes several prompts, in one flat list"
 ) -> None:
     """Says what was given in place of a prompt, and where that belongs."""
     first = prompt[0] if isinstance(prompt, list | tuple) and prompt else None

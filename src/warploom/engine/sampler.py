@@ -15,8 +15,8 @@ from warploom.ops.sample import sample
 
 class Arrival(Protocol):
     """A CUDA event, or what waits for one."""
-
-    def synchronize(self) -> None: ...
+    def synchronize(self) -> None:
+        ...
 
 
 class SamplerOutput(NamedTuple):
@@ -35,12 +35,11 @@ class SamplerOutput(NamedTuple):
             return self.tokens.tolist(), {}
         entries = np.rec.fromarrays([part.numpy() for part in self.logprobs], LOGPROB).view(LOGPROB)
         rows = zip(self.wanted.items(), np.asarray(entries), strict=True)
-        return self.tokens.tolist(), {row: all[: 1 + best].tobytes() for (row, best), all in rows}
+        return self.tokens.tolist(), {row: all[:1 + best].tobytes() for (row, best), all in rows}
 
 
 class Sampler:
     """`logits` has a row for each of a step's. `seen` has a line for each request slot: the tokens to penalise."""
-
     def __init__(self, rows: int, vocabulary: int, device: torch.device) -> None:
         self.logits = torch.empty((rows, vocabulary), dtype=torch.float32, device=device)
         self.seen = torch.zeros((rows + 1, -(-vocabulary // 16) * 16), dtype=torch.bool, device=device)
@@ -53,12 +52,12 @@ class Sampler:
 
     def seen_by_row(self, inputs: Inputs) -> Tensor:
         """`embed` serves to pick rows, since a CPU `Graph` records it."""
-        return embed(inputs.request_slots, self.seen.view(torch.float32)).view(torch.bool)[:, : self.logits.shape[1]]
+        return embed(inputs.request_slots, self.seen.view(torch.float32)).view(torch.bool)[:, :self.logits.shape[1]]
 
     def __call__(self, inputs: Inputs, seen: Tensor) -> Tensor:
         return sample(
-            self.logits[: len(seen)], temperature=inputs.temperature, top_k=inputs.top_k, top_p=inputs.top_p,
-            repetition_penalty=inputs.penalty, seen=seen, seeds=inputs.seeds, offsets=inputs.kv_lens,
+            self.logits[:len(seen)], temperature=inputs.temperature, top_k=inputs.top_k, top_p=inputs.top_p,
+            repetition_penalty=inputs.penalty, seen=seen, seeds=inputs.seeds, offsets=inputs.kv_lens
         )
 
     def logprobs(self, wanted: dict[int, int], drawn: Tensor) -> list[Tensor]:

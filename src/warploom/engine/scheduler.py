@@ -43,7 +43,6 @@ class Scheduler:
     Pages and slots change hands at once: the device runs steps in order, so a step that is still
     on its way has written them before the next one does.
     """
-
     def __init__(self, limits: Limits, prefix_cache: bool, totals: Totals) -> None:
         self._policy, self._prefix_cache, self._totals = limits.policy, prefix_cache, totals
         self.pool, self.request_slots = PagePool(limits.pages, limits.policy.idle_pages), RequestSlots(limits)
@@ -106,7 +105,7 @@ class Scheduler:
         while self.pool.available() < pages_for(len(tokens)):
             self._preempt()
         pages = [self.pool.take() for _ in range(pages_for(len(tokens)))]
-        self.request_slots.pages[self.request_slots.spare, : len(pages)] = pages
+        self.request_slots.pages[self.request_slots.spare, :len(pages)] = pages
         yield from self.request_slots.alone(self.request_slots.spare, tokens)
         self.pool.release(pages)
 
@@ -152,7 +151,7 @@ class Scheduler:
         job.pages = [*map(self.pool.share, found), *(self.pool.take() for _ in range(missing))]
         job.slot = self._free_slots.pop()
         job.computed, job.published = len(found) * PAGE_SIZE, len(found)
-        self.request_slots.pages[job.slot, : len(job.pages)] = job.pages
+        self.request_slots.pages[job.slot, :len(job.pages)] = job.pages
         self.request_slots.assign(job.slot, request.params, request.seed, tokens)
         self._totals.reused_tokens += job.computed
         return True

@@ -43,8 +43,8 @@ class TransformerConv(geometric.TransformerConv):
 
     def forward(
         self, x: Tensor | tuple[Tensor, Tensor], edge_index: Any, edge_attr: Tensor | None = None,
-        return_attention_weights: bool | None = None,
-    ) -> Any:  # fmt: skip
+        return_attention_weights: bool | None = None
+    ) -> Any:
         """As PyG's, and `edge_index` may also be a `SparseMask`.
 
         Layers share the mask of a tensor. Each call compares the two, which waits for a GPU.
@@ -65,23 +65,18 @@ class TransformerConv(geometric.TransformerConv):
         """Whether this layer only sums PyG's messages, and nothing needs to see one of them."""
         base = geometric.TransformerConv
         methods = (
-            (self.message, base.message), (self.aggregate, base.aggregate),
-            (self.update, base.update), (self.propagate, type(self).propagate),
-            (self._orig_propagate, geometric.MessagePassing.propagate),
-        )  # fmt: skip
+            (self.message, base.message), (self.aggregate, base.aggregate), (self.update, base.update),
+            (self.propagate, type(self).propagate), (self._orig_propagate, geometric.MessagePassing.propagate)
+        )
         hooks = (
-            self._propagate_forward_pre_hooks, self._propagate_forward_hooks,
-            self._message_forward_pre_hooks, self._message_forward_hooks,
-            self._aggregate_forward_pre_hooks, self._aggregate_forward_hooks,
-        )  # fmt: skip
+            self._propagate_forward_pre_hooks, self._propagate_forward_hooks, self._message_forward_pre_hooks,
+            self._message_forward_hooks, self._aggregate_forward_pre_hooks, self._aggregate_forward_hooks
+        )
         return (
             all(isinstance(own, MethodType) and own.__func__ is plain for own, plain in methods)
-            and not (any(hooks) or self.explain or self.fuse)
-            and type(self.aggr_module) is geometric.SumAggregation
-            and not compat.has_forward_hooks(self.aggr_module)
-            and self.flow == "source_to_target"
-            and self.lin_edge is None
-            and self.out_channels <= MAX_HEAD_DIM
+            and not (any(hooks) or self.explain or self.fuse) and type(self.aggr_module) is geometric.SumAggregation
+            and not compat.has_forward_hooks(self.aggr_module) and self.flow == "source_to_target"
+            and self.lin_edge is None and self.out_channels <= MAX_HEAD_DIM
         )
 
     def _attend(self, sources: Tensor, targets: Tensor, edges: Tensor | SparseMask) -> Tensor:

@@ -54,15 +54,18 @@ class Heads(NamedTuple):
 
 class Attention:
     """With `qk_norm_eps`, each head of q and k passes an RMSNorm before RoPE."""
-
     def __init__(
-        self, at: Scope, width: int, heads: Heads, *, window: int | None = None, scale: float | None = None, qkv_bias: bool = False,
-        o_bias: bool = False, qk_norm_eps: float | None = None, names: tuple[str, ...] = ("q_proj", "k_proj", "v_proj", "o_proj"),
+        self, at: Scope, width: int, heads: Heads, *, window: int | None = None, scale: float | None = None,
+        qkv_bias: bool = False, o_bias: bool = False, qk_norm_eps: float | None = None,
+        names: tuple[str, ...] = ("q_proj", "k_proj", "v_proj", "o_proj")
     ) -> None:
         own_q, own_kv = heads.of_rank(at.shard)
         self.heads, self.window, self.scale = Heads(len(own_q), len(own_kv), heads.dim), window, scale
         self.qk_norms = [RMSNorm(at / name, heads.dim, qk_norm_eps) for name in ("q_norm", "k_norm") if qk_norm_eps]
-        q, kv = ((count * heads.dim, [range(own.start * heads.dim, own.stop * heads.dim)]) for count, own in ((heads.queries, own_q), (heads.kv, own_kv)))
+        q, kv = (
+            (count * heads.dim, [range(own.start * heads.dim, own.stop * heads.dim)])
+            for count, own in ((heads.queries, own_q), (heads.kv, own_kv))
+        )
         self.qkv = ColumnParallelLinear(at, {names[0]: q, names[1]: kv, names[2]: kv}, width, qkv_bias)
         self.o = RowParallelLinear(at / names[3], width, q[0], q[1][0], o_bias)
         self.cache = at.cache(CacheSpec(len(own_kv), heads.dim, window))
@@ -74,12 +77,18 @@ class Attention:
         q_norm, k_norm = [norm.weight.value for norm in self.qk_norms] or (None, None)
         eps = self.qk_norms[0].eps if self.qk_norms else 0.0
         if x.residual.fuses and k_scale is None:
-            out = fused_decode(qkv, batch.cos_sin, keys, values, batch.page_table, batch.kv_lens, q_norm=q_norm, k_norm=k_norm, eps=eps, scale=self.scale, window=self.window)
+            out = fused_decode(
+                qkv, batch.cos_sin, keys, values, batch.page_table, batch.kv_lens, q_norm=q_norm, k_norm=k_norm,
+                eps=eps, scale=self.scale, window=self.window
+            )
         else:
             q, k, v = qkv.split([self.heads.queries, self.heads.kv, self.heads.kv], dim=1)
-            q = rope_store_kv(q, k, v, batch.cos_sin, batch.positions, keys, values, batch.slots, q_norm=q_norm, k_norm=k_norm, eps=eps, k_scale=k_scale, v_scale=v_scale)
+            q = rope_store_kv(
+                q, k, v, batch.cos_sin, batch.positions, keys, values, batch.slots, q_norm=q_norm, k_norm=k_norm,
+                eps=eps, k_scale=k_scale, v_scale=v_scale
+            )
             out = paged_attention(
-                q, keys, values, batch.page_table, batch.kv_lens, cu_seqlens_q=batch.cu_seqlens_q, max_seqlen_q=batch.max_seqlen_q,
-                scale=self.scale, window=self.window, k_scale=k_scale, v_scale=v_scale,
+                q, keys, values, batch.page_table, batch.kv_lens, cu_seqlens_q=batch.cu_seqlens_q,
+                max_seqlen_q=batch.max_seqlen_q, scale=self.scale, window=self.window, k_scale=k_scale, v_scale=v_scale
             )
         return self.o(out.flatten(1))

@@ -46,16 +46,18 @@ class Head:
         """Fills and returns `out`, float32 `[tokens, vocabulary]`, on every rank."""
         weight, scale, group = self.weight.value, self.weight.scale, self.shard.group
         if group is None:
-            return fused_gemv(x, weight, w_scale=scale, out=out) if fuses(x) else linear(x, weight, w_scale=scale, out=out)
+            return fused_gemv(x, weight, w_scale=scale,
+                              out=out) if fuses(x) else linear(x, weight, w_scale=scale, out=out)
         own = out.new_empty((len(out), len(self.tokens[0])))
-        linear(x, weight, w_scale=scale, out=own[:, : len(weight)])
+        linear(x, weight, w_scale=scale, out=own[:, :len(weight)])
         all_gather(own, gathered := own.new_empty((len(self.tokens), *own.shape)), group)
-        parts = [part[:, : len(span)] for part, span in zip(gathered, self.tokens, strict=True)]
+        parts = [part[:, :len(span)] for part, span in zip(gathered, self.tokens, strict=True)]
         between_kernels(lambda: torch.cat(parts, dim=1, out=out))
         return out
 
 
-def embedding_and_head(at: Scope, head_at: Scope, vocabulary: int, width: int, *, tied: bool, gain: float = 1.0) -> tuple[Embedding, Head]:
+def embedding_and_head(at: Scope, head_at: Scope, vocabulary: int, width: int, *, tied: bool,
+                       gain: float = 1.0) -> tuple[Embedding, Head]:
     """Loading multiplies `gain` into the embedding.
 
     As in transformers, a tied pair may be stored under either name, and is untied if both are stored and differ. A head

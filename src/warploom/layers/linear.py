@@ -10,11 +10,13 @@ from warploom.ops.rowwise import silu_mul
 
 
 class ColumnParallelLinear:
-    """Modules that read the same x, as one matrix. Each comes with its count of outputs, and this rank's spans of them."""
-
+    """Modules that read the same x, as one matrix. Each has its count of outputs, and this rank's spans of them."""
     def __init__(self, at: Scope, modules: dict[str, tuple[int, list[range]]], inputs: int, bias: bool) -> None:
         def parts(tensor: str, *columns: int) -> dict[str, Part]:
-            return {(at / module).name(tensor): Part((rows, *columns), Cut(0, tuple(own))) for module, (rows, own) in modules.items()}
+            return {
+                (at / module).name(tensor): Part((rows, *columns), Cut(0, tuple(own)))
+                for module, (rows, own) in modules.items()
+            }
 
         self.weight = at.matrix(parts("weight", inputs), at.format_for(inputs))
         self.bias = at.parameter(parts("bias")) if bias else None
@@ -31,8 +33,7 @@ class ColumnParallelLinear:
 
 
 class RowParallelLinear:
-    """A rank has its `own` inputs, and gives its term of the result. Only rank 0 has the bias, so the sum holds it once."""
-
+    """A rank has its `own` inputs, and gives its term of the result. Only rank 0 adds the bias."""
     def __init__(self, at: Scope, outputs: int, inputs: int, own: range, bias: bool) -> None:
         self.weight = at.matrix({at.name(): Part((outputs, inputs), Cut(1, (own,)))}, at.format_for(inputs))
         self.bias = at.parameter({at.name("bias"): Part((outputs,))}) if bias and at.shard.rank == 0 else None

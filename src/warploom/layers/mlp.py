@@ -18,8 +18,10 @@ from warploom.runtime.errors import CheckpointError
 
 class MLP:
     """`down(silu(gate(x)) * up(x))`. Ranks split its inner width. With two `names`, the first is gate and up in one."""
-
-    def __init__(self, at: Scope, width: int, inner: int, *, bias: bool = False, names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")) -> None:
+    def __init__(
+        self, at: Scope, width: int, inner: int, *, bias: bool = False,
+        names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    ) -> None:
         own, (*gate_up, down) = at.shard.span(inner, "columns of the MLP"), names
         rows = (inner, [own]) if len(gate_up) == 2 else (2 * inner, [own, range(inner + own.start, inner + own.stop)])
         self.gate_up = ColumnParallelLinear(at, dict.fromkeys(gate_up, rows), width, bias)
@@ -56,19 +58,29 @@ class MoE:
     `spellings` holds the hub's names and then transformers'. `shared` is an expert that every token takes. With
     `renormalize`, a token's routing weights add up to 1.
     """
-
-    def __init__(self, at: Scope, width: int, inner: int, *, experts: int, top_k: int, spellings: tuple[ExpertNames, ...], renormalize: bool = True, shared: MLP | None = None) -> None:
+    def __init__(
+        self, at: Scope, width: int, inner: int, *, experts: int, top_k: int, spellings: tuple[ExpertNames, ...],
+        renormalize: bool = True, shared: MLP | None = None
+    ) -> None:
         self.experts, self.top_k, self.renormalize, self.shared = experts, top_k, renormalize, shared
         self.own = own = at.shard.span(experts, "experts")
         names = max(spellings, key=lambda names: names.count_in(at)) if at.tensors else spellings[-1]
         # Only the files' own size bounds the work of naming every expert's tensors.
         if "{}" in names.down and sum(len(each.parts) for each in at.parameters) // 3 + experts > len(at.tensors):
-            raise CheckpointError(f"{at.source} holds {len(at.tensors):,} tensors, too few for its config's {experts:,} experts a layer")
+            raise CheckpointError(
+                f"{at.source} holds {len(at.tensors):,} tensors, too few for its config's {experts:,} experts a layer"
+            )
 
         def parts(tensors: tuple[str, ...], rows: int, columns: int) -> dict[str, Part]:
             if "{}" not in names.down:
-                return {at.name(tensors[0]): Part((experts, rows, columns), Cut(0, (own,)))}
-            return {at.name(name.format(expert)): Part((rows // len(tensors), columns)) for expert in own for name in tensors}
+                return {
+                    at.name(tensors[0]): Part((experts, rows, columns), Cut(0, (own,)))
+                }
+            return {
+                at.name(name.format(expert)): Part((rows // len(tensors), columns))
+                for expert in own
+                for name in tensors
+            }
 
         self.router = at.matrix({at.name(names.router): Part((experts, width))}, None)
         if at.stored_dtypes(self.router.parts) & {torch.float32, torch.float64}:
@@ -82,9 +94,13 @@ class MoE:
 
     def __call__(self, normed: Normed) -> Tensor:
         x = normed.compute()
-        logits = linear(x, self.router.value, w_scale=self.router.scale, out=x.new_empty((len(x), self.experts), dtype=torch.float32))
+        logits = linear(
+            x, self.router.value, w_scale=self.router.scale,
+            out=x.new_empty((len(x), self.experts), dtype=torch.float32)
+        )
         ids, weights = route(logits, self.top_k, renormalize=self.renormalize)
         return fused_moe(
-            x, self.gate_up.value, self.down.value, ids, weights, gate_up_scale=self.gate_up.scale, down_scale=self.down.scale,
-            first_expert=self.own.start, num_experts=self.experts, shared_output=self.shared(x).compute() if self.shared else None,
+            x, self.gate_up.value, self.down.value, ids, weights, gate_up_scale=self.gate_up.scale,
+            down_scale=self.down.scale, first_expert=self.own.start, num_experts=self.experts,
+            shared_output=self.shared(x).compute() if self.shared else None
         )

@@ -1,8 +1,8 @@
 """The residual stream, and the RMSNorm through which blocks read it.
 
 A block reads as `x += block(norm(x))`, but neither the norm nor the sum runs where it is written. For one token on a
-GPU, where launches are what costs time, both ride in the GEMV beside them. Otherwise a block's result waits, and the next
-norm adds it: over all ranks, if there are several.
+GPU, where launches are what costs time, both ride in the GEMV beside them. Otherwise a block's result waits, and the
+next norm adds it: over all ranks, if there are several.
 """
 
 from typing import NamedTuple
@@ -34,7 +34,6 @@ class Projection(NamedTuple):
 
 class Residual:
     """The stream of one step. Every rank has all of it."""
-
     def __init__(self, stream: Tensor, shard: Shard) -> None:
         self.stream, self.shard, self.fuses = stream, shard, fuses(stream)
         self.waiting: Tensor | None = None
@@ -44,7 +43,10 @@ class Residual:
         if isinstance(result, Tensor):
             self.waiting = result
         elif self.fuses and self.shard.group is None:
-            fused_gemv(result.x, result.weight.value, result.bias, w_scale=result.weight.scale, accumulate=True, out=self.stream)
+            fused_gemv(
+                result.x, result.weight.value, result.bias, w_scale=result.weight.scale, accumulate=True,
+                out=self.stream
+            )
         else:
             self.waiting = result.compute()
         return self
@@ -69,7 +71,6 @@ class Normed(NamedTuple):
 
 class RMSNorm:
     """Whole on every rank. Loading multiplies `gain` into its weight, which is then float32."""
-
     def __init__(self, at: Scope, width: int, eps: float, gain: float = 1.0) -> None:
         self.weight, self.eps = at.parameter({at.name(): Part((width,))}), eps
         if gain != 1:

@@ -94,11 +94,15 @@ class Scope:
         self.parameters.append(Parameter(parts, shape or (sum(each[0] for each in shapes), *shapes[0][1:])))
         return self.parameters[-1]
 
-    def matrix(self, parts: dict[str, Part], format: Format | None, shape: Shape | None = None, keeps_fp8: bool = True) -> Parameter:
+    def matrix(
+        self, parts: dict[str, Part], format: Format | None, shape: Shape | None = None, keeps_fp8: bool = True
+    ) -> Parameter:
         """The weight of a GEMM. One that is stored as FP8 stays so, unless `format` is another."""
         matrix = self.parameter(parts, shape)
         is_kept = keeps_fp8 and format in (None, E4M3) and self.stored_dtypes(parts) == {E4M3.dtype}
-        matrix.is_matrix, matrix.format, matrix.quantizes = True, E4M3 if is_kept else format, bool(format) and not is_kept
+        matrix.is_matrix, matrix.format, matrix.quantizes = True, E4M3 if is_kept else format, bool(
+            format
+        ) and not is_kept
         for name, (whole, cut) in matrix.parts.items():
             if cut is None or len(whole) > 2:  # A cut between experts leaves each whole.
                 continue

@@ -18,7 +18,7 @@ class Cut(NamedTuple):
     spans: tuple[range, ...]
 
     def shape(self, whole: Shape) -> Shape:
-        return (*whole[: self.axis], sum(map(len, self.spans)), *whole[self.axis + 1 :])
+        return (*whole[:self.axis], sum(map(len, self.spans)), *whole[self.axis + 1:])
 
 
 @dataclass

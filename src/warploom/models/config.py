@@ -27,21 +27,19 @@ class Rope:
 
     @classmethod
     def plain(cls, theta: float, head_dim: int) -> "Rope":
-        return cls(tuple(theta ** (-at / head_dim) for at in range(0, head_dim, 2)))
+        return cls(tuple(theta**(-at / head_dim) for at in range(0, head_dim, 2)))
 
     def table(self, positions: int) -> Tensor:
         """The `cos_sin` argument of `rope_store_kv`."""
         table = np.empty((positions, 2 * len(self.frequencies)), np.float32)
         for first in range(0, positions, _POSITIONS_AT_ONCE):
-            rows = table[first : first + _POSITIONS_AT_ONCE]
+            rows = table[first:first + _POSITIONS_AT_ONCE]
             angles = np.outer(first + np.arange(len(rows)), self.frequencies)
             rows[:] = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self.gain
         return torch.from_numpy(table)
 
     def table_bytes(self, positions: int) -> int:
         return positions * 2 * len(self.frequencies) * torch.float32.itemsize
-
-
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,10 @@ from warploom.models.config import Config, unsupported
 from warploom.models.llama import Llama
 
 _SPELLINGS = (
-    ExpertNames("block_sparse_moe.router.layer.weight", ("block_sparse_moe.input_linear.weight",), "block_sparse_moe.output_linear.weight"),
+    ExpertNames(
+        "block_sparse_moe.router.layer.weight", ("block_sparse_moe.input_linear.weight",),
+        "block_sparse_moe.output_linear.weight"
+    ),
     ExpertNames.fused("block_sparse_moe", "router"),
 )
 
@@ -20,7 +23,6 @@ class Granite(Llama, model_type="granite"):
     Here that stream is divided by r. Blocks then add in as they are, and the norms that read the stream give the same,
     with their epsilon divided by r squared.
     """
-
     def __init__(self, config: Config, at: Scope) -> None:
         if (positions := getattr(config.hf, "position_embedding_type", None)) not in (None, "rope"):
             raise unsupported("position_embedding_type", positions, "rope")

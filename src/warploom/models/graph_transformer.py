@@ -18,16 +18,18 @@ class GraphTransformer(nn.Module):
         dropout: Of the attention weights, while training.
         attention: Called like `sparse_attention`, with whatever `forward` gets as its mask.
     """
-
     def __init__(
-        self, in_features: int, out_features: int, *, width: int = 128, layers: int = 10,
-        heads: int = 1, dropout: float = 0.0, attention: Callable[..., Tensor] = sparse_attention,
-    ) -> None:  # fmt: skip
+        self, in_features: int, out_features: int, *, width: int = 128, layers: int = 10, heads: int = 1,
+        dropout: float = 0.0, attention: Callable[..., Tensor] = sparse_attention
+    ) -> None:
         super().__init__()
         counts = {
-            "in_features": in_features, "out_features": out_features, "width": width,
-            "layers": layers, "heads": heads,
-        }  # fmt: skip
+            "in_features": in_features,
+            "out_features": out_features,
+            "width": width,
+            "layers": layers,
+            "heads": heads
+        }
         for name, count in counts.items():
             if not isinstance(count, int) or count < 1:
                 raise InputError(f"{name}: expected an int from 1, got {count!r}")
@@ -54,9 +56,7 @@ class GraphTransformer(nn.Module):
 
 
 class _Layer(nn.Module):
-    def __init__(
-        self, width: int, heads: int, dropout: float, attention: Callable[..., Tensor]
-    ) -> None:
+    def __init__(self, width: int, heads: int, dropout: float, attention: Callable[..., Tensor]) -> None:
         super().__init__()
         self.heads, self.dropout, self.attention = heads, dropout, attention
         self.qkv, self.output = nn.Linear(width, 3 * width), nn.Linear(width, width)

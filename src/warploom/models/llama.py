@@ -26,14 +26,20 @@ class Block:
 class Llama(Decoder, model_type="llama"):
     def __init__(self, config: Config, at: Scope, embedding_gain: float = 1.0, logits_gain: float = 1.0) -> None:
         super().__init__(config, at)
-        self.embedding, self.head = embedding_and_head(at / "model.embed_tokens", at / "lm_head", config.vocabulary, config.width, tied=config.tied_head, gain=embedding_gain)
+        self.embedding, self.head = embedding_and_head(
+            at / "model.embed_tokens", at / "lm_head", config.vocabulary, config.width, tied=config.tied_head,
+            gain=embedding_gain
+        )
         self.blocks = [self.block(at / "model.layers" / layer, layer) for layer in range(len(config.windows))]
         self.norm = RMSNorm(at / "model.norm", config.width, config.norm_eps, logits_gain)
 
     def block(self, at: Scope, layer: int) -> Block:
         attention_norm = RMSNorm(at / "input_layernorm", self.config.width, self.config.norm_eps)
         mlp_norm = RMSNorm(at / "post_attention_layernorm", self.config.width, self.config.norm_eps)
-        return Block(attention_norm, self.attention(at / "self_attn", self.config, layer), mlp_norm, self.mlp(at, self.config, layer))
+        return Block(
+            attention_norm, self.attention(at / "self_attn", self.config, layer), mlp_norm,
+            self.mlp(at, self.config, layer)
+        )
 
     def attention(self, at: Scope, config: Config, layer: int) -> Attention:
         bias = config.hf.attention_bias

@@ -36,7 +36,10 @@ def declare(checkpoint: Checkpoint, quantize: str | None = None, shard: Shard | 
     return checkpoint.family(checkpoint.config, scope), scope
 
 
-def load_decoder(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None, quantize: str | None = None, shard: Shard | None = None) -> Decoder:
+def load_decoder(
+    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None, quantize: str | None = None,
+    shard: Shard | None = None
+) -> Decoder:
     """Every check comes before the first copy. A dtype of None keeps the checkpoint's own.
 
     `quantize` is a format of `quantize_weight`. No matrix is ever whole on the device unquantised.
@@ -57,7 +60,12 @@ def load_decoder(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtyp
 def move_decoder(decoder: Decoder, device: torch.device) -> Decoder:
     """A copy on another device. The original stays whole, whatever goes wrong."""
     copies = {parameter: copy.copy(parameter) for parameter in decoder.parameters}
-    _allocate("the model's weights", {new: [(tuple(t.shape), t.dtype) for t in old.tensors] for old, new in copies.items()}, device)
+    _allocate(
+        "the model's weights", {
+            new: [(tuple(t.shape), t.dtype) for t in old.tensors]
+            for old, new in copies.items()
+        }, device
+    )
     for old, new in copies.items():
         for source, target in zip(old.tensors, new.tensors, strict=True):
             target.copy_(source)
@@ -138,14 +146,10 @@ def _check_tensors(checkpoint: Checkpoint, scope: Scope) -> None:
     if missing := [name for name in expected if name not in tensors]:
         raise CheckpointError(f"{source} lacks the tensor {_first_of(missing)}")
     if unused := sorted(tensors.keys() - expected - scope.optional):
-        raise CheckpointError(
-            f"{source} holds the tensor {_first_of(unused)}, which its config has no place for"
-        )
+        raise CheckpointError(f"{source} holds the tensor {_first_of(unused)}, which its config has no place for")
     for name, shape in expected.items():
         if tensors[name].shape != shape:
-            raise CheckpointError(
-                f"{source}: {name}: expected shape {list(shape)}, got {list(tensors[name].shape)}"
-            )
+            raise CheckpointError(f"{source}: {name}: expected shape {list(shape)}, got {list(tensors[name].shape)}")
 
 
 def _expected_scales(checkpoint: Checkpoint, parameters: list[Parameter]) -> dict[str, Shape]:
@@ -175,10 +179,10 @@ def _allocate(what: str, forms: dict[Parameter, list[Form]], device: torch.devic
     with needs_memory(what, device, sum(sizes)):
         if device.type == "cpu":  # numpy asks Linux for huge pages, which speed up streaming.
             block = torch.from_numpy(np.empty(sum(sizes) + 256, np.uint8))
-            block = block[-block.data_ptr() % 256 :][: sum(sizes)]
+            block = block[-block.data_ptr() % 256:][:sum(sizes)]
         else:
             block = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
     pieces = iter(block.split(sizes))
     for parameter, each in forms.items():
-        parameter.value, *scale = (next(pieces).view(dtype)[: math.prod(shape)].view(shape) for shape, dtype in each)
+        parameter.value, *scale = (next(pieces).view(dtype)[:math.prod(shape)].view(shape) for shape, dtype in each)
         parameter.scale = scale[0] if scale else None

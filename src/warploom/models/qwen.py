@@ -15,7 +15,9 @@ class Qwen2(Mistral, model_type="qwen2"):
 class Qwen3(Mistral, model_type="qwen3"):
     def attention(self, at: Scope, config: Config, layer: int) -> Attention:
         bias, window = config.hf.attention_bias, config.windows[layer]
-        return Attention(at, config.width, config.heads, window=window, qkv_bias=bias, o_bias=bias, qk_norm_eps=config.norm_eps)
+        return Attention(
+            at, config.width, config.heads, window=window, qkv_bias=bias, o_bias=bias, qk_norm_eps=config.norm_eps
+        )
 
 
 class Qwen3Moe(Qwen3, model_type="qwen3_moe"):
@@ -26,4 +28,6 @@ class Qwen3Moe(Qwen3, model_type="qwen3_moe"):
         if (layer + 1) % step or layer in config.hf.mlp_only_layers or config.hf.num_experts == 0:
             return super().mlp(at, config, layer)
         spellings = ExpertNames.one_by_one("mlp", "gate_proj", "up_proj", "down_proj"), ExpertNames.fused("mlp")
-        return MoE(at, config.width, inner, **config.routing(), spellings=spellings, renormalize=config.hf.norm_topk_prob)
+        return MoE(
+            at, config.width, inner, **config.routing(), spellings=spellings, renormalize=config.hf.norm_topk_prob
+        )

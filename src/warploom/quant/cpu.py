@@ -18,7 +18,6 @@ from warploom.runtime.cpu.pointer import F32, I8, I32, I64, call_llvm, load_as, 
 
 # A row of weights in any format, as float32 vectors.
 
-
 _HALF = INT4_GROUP // 2
 _HALF_FLOATS, _HALF_WORDS = ir.VectorType(F32, _HALF), ir.VectorType(I32, _HALF)
 
@@ -40,7 +39,6 @@ def load_weights(_context: Any, row: Any, int4_scales: Any, origin: Any, group: 
 
     The scales and offsets of an int4 row begin at `int4_scales[origin]`.
     """
-
     def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
         first, scales, origin, group, part = args
         if row.element != torch.uint8:
@@ -82,7 +80,6 @@ def _real_values(builder: ir.IRBuilder, stored: ir.Value, word: ir.Value) -> lis
 # x that has been permuted to match. Scales and offsets then apply to a word's sum. A permuted block is a register with
 # the sum of each word's x, and then one for each nibble. If it is bfloat16, a register serves nibbles i and i + 4.
 
-
 BLOCK_WEIGHTS = 8 * REGISTER_LANES
 
 _LANES = range(REGISTER_LANES)
@@ -103,7 +100,6 @@ def _place(word: int, nibble: int) -> int:
 @intrinsic
 def permute(_context: Any, x: Any, out: Any, block: Any) -> Any:
     """Makes a block of `out` of the values at x."""
-
     def emit(context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
         stored = load_as(builder, args[0], I64(0), ir.VectorType(x.stored, BLOCK_WEIGHTS))
 
@@ -119,7 +115,7 @@ def permute(_context: Any, x: Any, out: Any, block: Any) -> Any:
             values = [widen(builder, of(i), x.element) for i in range(8)]
             sums = functools.reduce(builder.fadd, values)
             # All nibbles but the last are converted where they lie in their word.
-            registers = [builder.fmul(values[i], _FLOATS(16.0 ** -(i % 7))) for i in range(8)]
+            registers = [builder.fmul(values[i], _FLOATS(16.0**-(i % 7))) for i in range(8)]
         floats = _block(builder, args[1], args[2], out.element)
         for at, register in enumerate([sums, *registers]):
             store_as(builder, floats, I64(at * REGISTER_LANES), register)
@@ -128,9 +124,7 @@ def permute(_context: Any, x: Any, out: Any, block: Any) -> Any:
     return types.none(x, out, types.int64), emit
 
 
-def _block(
-    builder: ir.IRBuilder, permuted: ir.Value, block: ir.Value, dtype: torch.dtype
-) -> ir.Value:
+def _block(builder: ir.IRBuilder, permuted: ir.Value, block: ir.Value, dtype: torch.dtype) -> ir.Value:
     address = builder.gep(permuted, [builder.mul(block, I64(permuted_size(dtype)))])
     return builder.bitcast(address, F32.as_pointer())
 
@@ -138,7 +132,6 @@ def _block(
 @intrinsic
 def add_block(_context: Any, sums: Any, permuted: Any, block: Any, stored: Any, int4_scales: Any) -> Any:
     """Adds a block's products into the lanes of `sums`. `stored` and `int4_scales` point at its first."""
-
     def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
         floats = _block(builder, args[1], args[2], permuted.element)
 

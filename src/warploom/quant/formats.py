@@ -100,7 +100,10 @@ def _dequantize_int4(stored: Tensor, scale: Tensor) -> Tensor:
 
 E4M3 = Format("fp8", FP8, 8, _quantize_bytes, _dequantize_bytes, has_kernels=True)
 INT8 = Format("int8", torch.int8, 8, _quantize_bytes, _dequantize_bytes, has_kernels=True)
-INT4 = Format("int4", torch.uint8, 4, _quantize_int4, _dequantize_int4, group_size=INT4_GROUP, has_offset=True, scale_dtype=torch.bfloat16, has_kernels=True)
+INT4 = Format(
+    "int4", torch.uint8, 4, _quantize_int4, _dequantize_int4, group_size=INT4_GROUP, has_offset=True,
+    scale_dtype=torch.bfloat16, has_kernels=True
+)
 FORMATS = {format.name: format for format in (E4M3, INT8, INT4)}
 
 

@@ -17,7 +17,6 @@ from warploom.runtime.gpu_kernel import gpu_kernel
 
 # Tiles in the order of K, for `tl.dot`.
 
-
 _GROUP = tl.constexpr(INT4_GROUP)
 
 # Two bytes ($4), a scale and an offset, to the values of the low ($0, $1) and the high nibbles. A
@@ -36,13 +35,10 @@ _TO_BFLOAT16 = tl.constexpr(_INT4_TO_16_BITS.format(kind="bf16x2", one=0x3F803F8
 _TO_FLOAT16 = tl.constexpr(_INT4_TO_16_BITS.format(kind="f16x2", one=0x3C003C00, base=0x64006400))
 
 
-
-
 @triton.jit
 def load_weights(
-    rows: tl.tensor, scales: tl.tensor, start: tl.tensor, size_k: tl.tensor, dtype: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    rows: tl.tensor, scales: tl.tensor, start: tl.tensor, size_k: tl.tensor, dtype: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tl.tensor:
     """`[rows, BLOCK_K]` in `dtype`: int8 without its scale, or int4's real values, rounded."""
     if rows.dtype.element_ty == tl.int8:
         k = tl.arange(0, BLOCK_K)[None, :]
@@ -58,9 +54,8 @@ def load_weights(
 
 @triton.jit
 def load_int4(
-    rows: tl.tensor, scales: tl.tensor, start: tl.tensor, size_k: tl.tensor, dtype: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    rows: tl.tensor, scales: tl.tensor, start: tl.tensor, size_k: tl.tensor, dtype: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tl.tensor:
     """Reads 16-bit words, since a thread holds two neighbours. Triton would take bytes apart."""
     N: tl.constexpr = rows.shape[0]
     GROUPS: tl.constexpr = BLOCK_K // _GROUP
@@ -79,10 +74,9 @@ def load_int4(
         d = narrow((words >> 12).to(tl.float32) * step + offset, dtype)
     else:
         a, b, c, d = tl.inline_asm_elementwise(
-            _TO_BFLOAT16 if dtype == tl.bfloat16 else _TO_FLOAT16, "=h,=h,=h,=h,h,h,h",
-            [words, step, offset], (step.dtype, step.dtype, step.dtype, step.dtype),
-            is_pure=True, pack=1,
-        )  # fmt: skip
+            _TO_BFLOAT16 if dtype == tl.bfloat16 else _TO_FLOAT16, "=h,=h,=h,=h,h,h,h", [words, step, offset],
+            (step.dtype, step.dtype, step.dtype, step.dtype), is_pure=True, pack=1
+        )
     values = tl.join(tl.join(a, b), tl.join(c, d))  # [N, group, word, byte, nibble]
     return tl.reshape(tl.permute(values, 0, 1, 4, 2, 3), [N, BLOCK_K])
 
@@ -96,15 +90,17 @@ def _as_float(bits: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 # float32, for a GEMV on the CUDA cores.
 
-
 NIBBLE_BIAS = tl.constexpr(16.0)
 
-_INT8_TO_FLOAT32 = tl.constexpr("""{
+_INT8_TO_FLOAT32 = tl.constexpr(
+    """{
     .reg .b32 u; xor.b32 u, $4, 0x80808080;
     prmt.b32 $0, u, 0x4B000000, 0x7440; prmt.b32 $1, u, 0x4B000000, 0x7441;
     prmt.b32 $2, u, 0x4B000000, 0x7442; prmt.b32 $3, u, 0x4B000000, 0x7443;
-}""")
-_INT4_TO_FLOAT32 = tl.constexpr("""{
+}"""
+)
+_INT4_TO_FLOAT32 = tl.constexpr(
+    """{
     .reg .b32 a, b;
     shl.b32 a, $8, 3; lop3.b32 a, a, 0x78787878, 0x80808080, 0xEA;
     shr.u32 b, $8, 1; lop3.b32 b, b, 0x78787878, 0x80808080, 0xEA;
@@ -112,7 +108,8 @@ _INT4_TO_FLOAT32 = tl.constexpr("""{
     prmt.b32 $2, a, 0x41000000, 0x7244; prmt.b32 $3, a, 0x41000000, 0x7344;
     prmt.b32 $4, b, 0x41000000, 0x7044; prmt.b32 $5, b, 0x41000000, 0x7144;
     prmt.b32 $6, b, 0x41000000, 0x7244; prmt.b32 $7, b, 0x41000000, 0x7344;
-}""")
+}"""
+)
 
 
 @triton.jit
@@ -142,12 +139,11 @@ def scale_and_offset(word: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return (word << 16).to(tl.float32, bitcast=True), (word & ~0xFFFF).to(tl.float32, bitcast=True)
 
 
-# bfloat16 fragments for `mma.sync`, in Gluon. A byte b below a zero byte is the bfloat16 of b * 2**-133, so one mask and
-# one multiply-add make a pair of weights. No bfloat16 is large enough to undo that power, so the weights come out too
-# small by `SHRINK`.
+# bfloat16 fragments for `mma.sync`, in Gluon. A byte b below a zero byte is the bfloat16 of b * 2**-133, so one mask
+# and one multiply-add make a pair of weights. No bfloat16 is large enough to undo that power, so the weights come out
+# too small by `SHRINK`.
 
 _SHIFT = 64
-
 
 SHRINK = gl.constexpr(2.0**_SHIFT)
 
@@ -158,17 +154,19 @@ def _twice(exponent: int, sign: int = 0) -> str:
 
 
 # Flipping the top bit adds 128.
-_INT8_TO_FRAGMENT = gl.constexpr(f"""{{
+_INT8_TO_FRAGMENT = gl.constexpr(
+    f"""{{
     .reg .b32 even, odd, scale, offset;
     mov.b32 scale, {_twice(133)}; mov.b32 offset, {_twice(7, sign=1)};
     shr.b32 odd, $2, 8;
     lop3.b32 even, $2, 0x00FF00FF, 0x00800080, 0x6A; fma.rn.bf16x2 $0, even, scale, offset;
     lop3.b32 odd, odd, 0x00FF00FF, 0x00800080, 0x6A; fma.rn.bf16x2 $1, odd, scale, offset;
-}}""")
-
+}}"""
+)
 
 # Four bytes ($4), and a scale and an offset ($5). High nibbles stay in place, 16 times too large.
-_INT4_TO_FRAGMENT = gl.constexpr(f"""{{
+_INT4_TO_FRAGMENT = gl.constexpr(
+    f"""{{
     .reg .b32 odd, pair, low, high, offset; .reg .b16 a, b;
     mov.b32 {{a, b}}, $5; mov.b32 low, {{a, a}}; mov.b32 offset, {{b, b}};
     mov.b32 pair, {_twice(129)}; mul.bf16x2 high, low, pair;
@@ -179,7 +177,8 @@ _INT4_TO_FRAGMENT = gl.constexpr(f"""{{
     and.b32 pair, odd, 0x000F000F; fma.rn.bf16x2 $1, pair, low, offset;
     and.b32 pair, $4, 0x00F000F0; fma.rn.bf16x2 $2, pair, high, offset;
     and.b32 pair, odd, 0x00F000F0; fma.rn.bf16x2 $3, pair, high, offset;
-}}""")
+}}"""
+)
 
 
 @gluon.jit
@@ -194,9 +193,8 @@ def unpack_fragment(loaded: gl.tuple) -> gl.tensor:
         WARPS: gl.constexpr = loaded[0].shape[0]
         GROUPS: gl.constexpr = loaded[0].shape[3] // 16
         low, high = gl.inline_asm_elementwise(
-            _INT4_TO_FRAGMENT, "=r,=r,=r,=r,r,r,r,r,r", [loaded[0], loaded[1]], (gl.bfloat16, gl.bfloat16),
-            True, 4,
-        )  # fmt: skip
+            _INT4_TO_FRAGMENT, "=r,=r,=r,=r,r,r,r,r,r", [loaded[0], loaded[1]], (gl.bfloat16, gl.bfloat16), True, 4
+        )
         groups = gl.join(low, high).reshape([WARPS, loaded[0].shape[1], 4 * GROUPS, 16, 2])
         return groups.permute(0, 1, 2, 4, 3).reshape([WARPS, loaded[0].shape[1], 4, 32 * GROUPS])
 
@@ -210,16 +208,16 @@ def dequantize_into(stored: Tensor, int4_scale: Tensor | None, out: Tensor) -> N
     """Fills a contiguous bfloat16 matrix: with int4's real values, or with other weights without their scale."""
     height, size_k = out.shape
     _dequantize(
-        (triton.cdiv(height, _ROWS.value) * triton.cdiv(size_k, _COLUMNS.value),), stored,
-        stored.stride(0), int4_scale, 0 if int4_scale is None else int4_scale.stride(0), out, height, size_k,
-    )  # fmt: skip
+        (triton.cdiv(height, _ROWS.value) * triton.cdiv(size_k, _COLUMNS.value),), stored, stored.stride(0), int4_scale,
+        0 if int4_scale is None else int4_scale.stride(0), out, height, size_k
+    )
 
 
 @gpu_kernel("height")
 def _dequantize(
-    stored: tl.tensor, stride: tl.tensor, int4_scale: tl.tensor | None, int4_scale_stride: tl.tensor,
-    out: tl.tensor, height: tl.tensor, size_k: tl.tensor,
-) -> None:  # fmt: skip
+    stored: tl.tensor, stride: tl.tensor, int4_scale: tl.tensor | None, int4_scale_stride: tl.tensor, out: tl.tensor,
+    height: tl.tensor, size_k: tl.tensor
+) -> None:
     across = tl.cdiv(size_k, _COLUMNS)
     top, start = tl.program_id(0) // across * _ROWS, tl.program_id(0) % across * _COLUMNS
     row = tl.minimum(top + tl.arange(0, _ROWS), height - 1).to(tl.int64)

@@ -22,9 +22,7 @@ Result = TypeVar("Result")
 _WRITTEN = ("out", "residual")  # The keywords of tensors that an operator changes in place.
 
 
-def forward_only(
-    function: Callable[Arguments, Result], message: str = ""
-) -> Callable[Arguments, Result]:
+def forward_only(function: Callable[Arguments, Result], message: str = "") -> Callable[Arguments, Result]:
     """Decorates a public call. With no input that needs a gradient, it adds nothing to a graph."""
     message = message or (
         f"warploom.{function.__name__} has no backward pass: "
@@ -94,7 +92,6 @@ def _may_change_history(tensor: Tensor) -> bool:
 
 class _NoBackward(torch.autograd.Function):
     """The result comes in a list, so it is no input: it gets this history in place of any other."""
-
     @staticmethod
     def forward(ctx: Any, message: str, result: list[Tensor], *_sources: Tensor) -> Tensor:
         ctx.message = message
@@ -132,11 +129,7 @@ def _traced_backward(ctx: Any, gradient: Tensor) -> tuple[None, list[Tensor], No
 
 LIBRARY.define("refuse_backward(Tensor gradient, str message) -> Tensor")
 LIBRARY.impl("refuse_backward", _refuse, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "warploom::refuse_backward", lambda x, _: x.new_empty((), dtype=torch.float32), lib=LIBRARY
-)
+torch.library.register_fake("warploom::refuse_backward", lambda x, _: x.new_empty((), dtype=torch.float32), lib=LIBRARY)
 LIBRARY.define("no_backward(Tensor result, Tensor[] sources, str message) -> Tensor")
 LIBRARY.impl("no_backward", lambda result, *_: result.clone(), "CompositeExplicitAutograd")
-torch.library.register_autograd(
-    "warploom::no_backward", _traced_backward, setup_context=_remember, lib=LIBRARY
-)
+torch.library.register_autograd("warploom::no_backward", _traced_backward, setup_context=_remember, lib=LIBRARY)

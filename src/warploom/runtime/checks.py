@@ -25,11 +25,8 @@ Shape = Sequence[int | str]
 
 
 def check_tensor(
-    name: str,
-    tensor: Tensor,
-    shape: Shape,
-    dtypes: torch.dtype | tuple[torch.dtype, ...],
-    device: torch.device | None = None,
+    name: str, tensor: Tensor, shape: Shape, dtypes: torch.dtype | tuple[torch.dtype, ...],
+    device: torch.device | None = None
 ) -> None:
     """Checks shape, dtype and device, and that the last axis is dense."""
     if not isinstance(tensor, Tensor):
@@ -46,9 +43,8 @@ def check_tensor(
 
 
 def check_output(
-    name: str, tensor: Tensor, shape: Shape, dtypes: torch.dtype | tuple[torch.dtype, ...],
-    device: torch.device,
-) -> None:  # fmt: skip
+    name: str, tensor: Tensor, shape: Shape, dtypes: torch.dtype | tuple[torch.dtype, ...], device: torch.device
+) -> None:
     """`check_tensor` for what a kernel writes. In an expanded tensor, rows would meet."""
     check_tensor(name, tensor, shape, dtypes, device)
     for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
@@ -60,10 +56,7 @@ def check_output(
 
 
 def check_dtype_and_device(
-    name: str,
-    tensor: Tensor,
-    dtypes: torch.dtype | tuple[torch.dtype, ...],
-    device: torch.device | None,
+    name: str, tensor: Tensor, dtypes: torch.dtype | tuple[torch.dtype, ...], device: torch.device | None
 ) -> None:
     dtypes = dtypes if isinstance(dtypes, tuple) else (dtypes,)
     if tensor.dtype not in dtypes:
@@ -83,7 +76,7 @@ def is_wrapper(tensor: Tensor) -> bool:
 def _fits(actual: Sequence[int], shape: Shape) -> bool:
     if isinstance(shape[0], str) and shape[0] == "...":
         shape = shape[1:]
-        actual = actual[-len(shape) :]
+        actual = actual[-len(shape):]
     if len(actual) != len(shape):
         return False
     for size, expected in zip(actual, shape, strict=True):
@@ -94,9 +87,7 @@ def _fits(actual: Sequence[int], shape: Shape) -> bool:
 
 def check_head_dim(name: str, tensor: Tensor) -> None:
     if not 1 <= tensor.shape[-1] <= MAX_HEAD_DIM:
-        raise InputError(
-            f"{name}: expected a head dim from 1 to {MAX_HEAD_DIM}, got {tensor.shape[-1]}"
-        )
+        raise InputError(f"{name}: expected a head dim from 1 to {MAX_HEAD_DIM}, got {tensor.shape[-1]}")
 
 
 def as_eps(eps: float) -> float:
@@ -125,9 +116,7 @@ def as_writable_rows(name: str, tensor: Tensor) -> Tensor:
         ) from None
 
 
-def as_scale(
-    name: str, scale: Tensor | float, device: torch.device, *shapes: tuple[int, ...]
-) -> Tensor:
+def as_scale(name: str, scale: Tensor | float, device: torch.device, *shapes: tuple[int, ...]) -> Tensor:
     """A float32 scale of one of `shapes`, with any strides. A number or `[]` counts as `[1]`."""
     if not isinstance(scale, (Tensor, int, float)):
         raise InputError(f"{name}: expected a tensor or a number, got {type(scale).__name__}")
@@ -147,9 +136,7 @@ def _describe_scale(shape: tuple[int, ...]) -> str:
     return "one value" if shape == ONE_VALUE else f"shape {list(shape)}"
 
 
-def make_output(
-    out: Tensor | None, shape: Sequence[int], dtype: torch.dtype, like: Tensor
-) -> Tensor:
+def make_output(out: Tensor | None, shape: Sequence[int], dtype: torch.dtype, like: Tensor) -> Tensor:
     """The caller's `out`, checked, or a new tensor. float32 may stand in for all but FP8."""
     if out is None:
         return like.new_empty(shape, dtype=dtype)

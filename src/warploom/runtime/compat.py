@@ -25,8 +25,12 @@ _TESTED = "torch 2.11 to 2.13 and Triton 3.6 to 3.9"
 
 
 def _refuse(missing: object, *_: object, **__: object) -> NoReturn:
-    found = [f"{each.name} {each.version}" for name in ("torch", "triton") for each in metadata.distributions(name=name)]
-    raise BackendError(f"a private name is missing in {' and '.join(found)}: {missing}. Warploom is tested on {_TESTED}")
+    found = [
+        f"{each.name} {each.version}" for name in ("torch", "triton") for each in metadata.distributions(name=name)
+    ]
+    raise BackendError(
+        f"a private name is missing in {' and '.join(found)}: {missing}. Warploom is tested on {_TESTED}"
+    )
 
 
 def _find(path: str, public: Any = None) -> Any:
@@ -49,7 +53,10 @@ def _private() -> Iterator[None]:
 
 current_device = _find("torch._C:_cuda_getDevice", torch.cuda.current_device)
 current_stream = _find("torch._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
-empty_on_gpu = _find("torch._C:_dynamo.guards._empty_strided_cuda", lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"))
+empty_on_gpu = _find(
+    "torch._C:_dynamo.guards._empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+)
 assert_async = _find("torch:_assert_async")
 
 _NO_HOOKS = (None, None, None)
@@ -58,7 +65,6 @@ _caught = threading.local()
 
 class DispatchMode(_find("torch.utils._python_dispatch:TorchDispatchMode", object)):  # type: ignore[misc]
     """Sees every torch operator. It has a `__torch_dispatch__` only if this torch has such modes."""
-
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Skipping would import it, which takes seconds.
@@ -98,7 +104,9 @@ def _take_apart(kernel: Any) -> tuple[Callable[..., None], Callable[..., None]]:
     if inspect.isfunction(native):  # The wrapper that encodes descriptors.
         native = inspect.getclosurevars(native).nonlocals["launcher"]
     descriptors = getattr(kernel.metadata, "tensordesc_meta", None)
-    launcher.launch = wrap_handle_tensordesc(lambda *args: setattr(_caught, "args", args), kernel.src.signature, descriptors)
+    launcher.launch = wrap_handle_tensordesc(
+        lambda *args: setattr(_caught, "args", args), kernel.src.signature, descriptors
+    )
     return native, launcher
 
 

@@ -28,9 +28,7 @@ _compiled_only: ContextVar[set[Any] | None] = ContextVar("compiled_only", defaul
 _precompiled: set[Hashable] = set()
 
 
-def gpu_kernel(
-    *varying: str, language: Any = triton
-) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def gpu_kernel(*varying: str, language: Any = triton) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Decorates a Triton or Gluon kernel, which is called as `kernel(grid, *args, **constants)`.
 
     Triton compiles again when an integer becomes 1 or a multiple of 16, or a pointer changes its
@@ -40,7 +38,6 @@ def gpu_kernel(
     From sm_90 on, a kernel may start before the one ahead of it has finished (programmatic
     dependent launch, PDL). Every program must call `pdl_sync` before it touches memory.
     """
-
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
         jitted = language.jit(function)
         parameters = inspect.signature(function).parameters
@@ -77,7 +74,7 @@ def gpu_kernel(
                 compat.launch(kernel, grid, compat.current_stream(device), values + last)
             else:  # Triton's own launch loads the kernel, and checks that it can reach the tensors.
                 kernel = through_triton(grid, args, constants)
-                last = tuple(constants[name] for name in names[len(args) :])
+                last = tuple(constants[name] for name in names[len(args):])
                 kernel[grid](*args, *last)
                 known[key] = kernel, last
             note_launch(functools.partial(compat.prepare_launch, kernel, grid), args + last)
@@ -104,9 +101,7 @@ def compile_only() -> Iterator[set[Any]]:
         _compiled_only.reset(token)
 
 
-def run_config(
-    launch: Callable[[Config], None], chosen: Config, others: Iterable[Config], key: Hashable
-) -> None:
+def run_config(launch: Callable[[Config], None], chosen: Config, others: Iterable[Config], key: Hashable) -> None:
     """Runs `launch(chosen)`. The first call with a given `key` compiles the others too.
 
     Lengths choose the config, so without this a new length could stall a running service, or

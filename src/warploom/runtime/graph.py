@@ -28,10 +28,7 @@ class Graph(Generic[Result]):
     On a GPU it can share the memory of the graph `beside`, and of all that share with that. They
     must replay one at a time, and each replay may overwrite the results of the others.
     """
-
-    def __init__(
-        self, step: Callable[[], Result], device: torch.device, beside: "Graph[Any] | None" = None
-    ) -> None:
+    def __init__(self, step: Callable[[], Result], device: torch.device, beside: "Graph[Any] | None" = None) -> None:
         self._replay: Callable[[], None]
         if device.type == "cuda":
             step()  # Compiling and loading kernels is not allowed during a capture.
@@ -39,9 +36,7 @@ class Graph(Generic[Result]):
             # torch reuses a block only on the stream that it was allocated for.
             self._stream: Any = beside._stream if beside else torch.cuda.Stream(device)
             pool: Any = beside._graph.pool() if beside else None
-            capture = torch.cuda.graph(
-                self._graph, pool, self._stream, capture_error_mode="thread_local"
-            )
+            capture = torch.cuda.graph(self._graph, pool, self._stream, capture_error_mode="thread_local")
             with _capturing, _no_collection(), torch.cuda.device(device), capture:
                 self.result = step()
             self._replay = self._graph.replay
@@ -65,7 +60,6 @@ def between_kernels(work: Callable[[], object]) -> None:
 
 class _Program:
     """Recordings of CPU kernels, and the Python between them."""
-
     def __init__(self) -> None:
         self._parts: list[Callable[[], object]] = []
         self._open = contextlib.ExitStack()

@@ -13,8 +13,7 @@ from warploom.runtime.errors import DeviceError, WarploomError
 # What ENOMEM, torch's allocator, C++, the dynamic loader and `Thread.start` say.
 _SHORTAGE = re.compile(
     "cannot allocate memory|can't allocate memory|std::bad_alloc|cannot map zero-fill pages|"
-    "failed to map segment from shared object|can't start new thread",
-    re.IGNORECASE,
+    "failed to map segment from shared object|can't start new thread", re.IGNORECASE
 )
 
 

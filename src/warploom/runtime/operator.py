@@ -31,11 +31,10 @@ class Operator:
     `check_values` takes the same arguments, and checks the indices in them. It runs on the CPU always, and on a GPU,
     where it has to wait for the device, under WARPLOOM_CHECK=1.
     """
-
     def __init__(
         self, reference: Callable[..., None], *, writes: tuple[str, ...], name: str = "",
         sm90_declines: Callable[..., str | None] | None = None, check_values: Callable[..., None] | None = None,
-        is_listed: bool = True,
+        is_listed: bool = True
     ) -> None:
         self.name = name or reference.__name__
         self._package, self._function = reference.__module__.rpartition(".")[0], reference.__name__

@@ -91,7 +91,6 @@ def note_launch(prepare: Callable[[int, tuple], Callable[[], None]], args: tuple
 
 class _Watcher(compat.DispatchMode):
     """Sees every torch operator and every launch of a call."""
-
     def __init__(self, tensors: list[Tensor]) -> None:
         super().__init__()
         self.launches: list[tuple[Any, tuple]] = []
@@ -125,10 +124,7 @@ class _Watcher(compat.DispatchMode):
 
 class _Plan:
     """Holds no tensor. One is known by its place: arguments, then new results, then scratch."""
-
-    def __init__(
-        self, given: list[Tensor], made: list[Tensor], launches: list, result: Any
-    ) -> None:
+    def __init__(self, given: list[Tensor], made: list[Tensor], launches: list, result: Any) -> None:
         self._is_single = isinstance(result, Tensor)
         results = [_layout(tensor) for tensor in ([result] if self._is_single else result)]
         returned = [tensor for tensor in made if _layout(tensor) in results]
@@ -173,9 +169,7 @@ def _filler(argument: Any, known: list[int]) -> Any:
     if hasattr(argument, "block_shape"):  # A TMA descriptor, of which a launch reads the fields.
         index, fields = known.index(argument.base.data_ptr()), dict(vars(argument))
         del fields["base"]
-        return lambda now: SimpleNamespace(
-            base=SimpleNamespace(data_ptr=now[index].__int__), **fields
-        )
+        return lambda now: SimpleNamespace(base=SimpleNamespace(data_ptr=now[index].__int__), **fields)
     if not isinstance(argument, tuple):
         return None
     fillers = [(at, fill) for at, part in enumerate(argument) if (fill := _filler(part, known))]

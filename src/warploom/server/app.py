@@ -21,8 +21,8 @@ def make_server(llm: LLM, settings: Settings) -> uvicorn.Server:
     """Its `run([listener])` serves until a signal comes, or until `should_exit` is set."""
     config = uvicorn.Config(
         _make_app(Service(llm, settings)), log_level="warning", ws="none", lifespan="on",
-        timeout_graceful_shutdown=settings.drain_seconds,
-    )  # fmt: skip
+        timeout_graceful_shutdown=settings.drain_seconds
+    )
     return uvicorn.Server(config)
 
 
@@ -50,9 +50,7 @@ def _make_app(service: Service) -> FastAPI:
         if isinstance(error, ApiError):
             return error.response
         message = f"{request.method} {request.url.path:.80}: {error.detail}"
-        return json_response(
-            ApiError(error.status_code, message).body, error.status_code, error.headers
-        )
+        return json_response(ApiError(error.status_code, message).body, error.status_code, error.headers)
 
     @app.get("/health")
     async def health() -> Response:

@@ -17,18 +17,36 @@ MAX_CHOICES, MAX_LOGPROBS, MAX_STOPS, MAX_STOP_LENGTH = 128, 20, 16, 256
 
 # These change no answer.
 _IGNORED = (
-    "include_obfuscation", "metadata", "parallel_tool_calls", "prompt_cache_key",
-    "prompt_cache_retention", "safety_identifier", "service_tier", "user",
-)  # fmt: skip
+    "include_obfuscation", "metadata", "parallel_tool_calls", "prompt_cache_key", "prompt_cache_retention",
+    "safety_identifier", "service_tier", "user"
+)
 # These are not offered. Clients send them anyway, with a value that asks for nothing.
 _NEUTRAL: dict[str, list[Any]] = {
-    "annotations": [[]], "best_of": [1], "echo": [False], "frequency_penalty": [0],
-    "function_call": ["none", "auto"], "functions": [[]], "logit_bias": [{}], "min_p": [0],
-    "min_tokens": [0], "modalities": [["text"]], "presence_penalty": [0], "reasoning_content": [""],
-    "refusal": [""], "response_format": [{"type": "text"}], "skip_special_tokens": [True],
-    "stop_token_ids": [[]], "store": [False], "suffix": [""], "tool_calls": [[]],
-    "tool_choice": ["none", "auto"], "tools": [[]], "verbosity": ["medium"],
-}  # fmt: skip
+    "annotations": [[]],
+    "best_of": [1],
+    "echo": [False],
+    "frequency_penalty": [0],
+    "function_call": ["none", "auto"],
+    "functions": [[]],
+    "logit_bias": [{}],
+    "min_p": [0],
+    "min_tokens": [0],
+    "modalities": [["text"]],
+    "presence_penalty": [0],
+    "reasoning_content": [""],
+    "refusal": [""],
+    "response_format": [{
+        "type": "text"
+    }],
+    "skip_special_tokens": [True],
+    "stop_token_ids": [[]],
+    "store": [False],
+    "suffix": [""],
+    "tool_calls": [[]],
+    "tool_choice": ["none", "auto"],
+    "tools": [[]],
+    "verbosity": ["medium"]
+}
 
 
 def _is_idle(key: str, value: Any) -> bool:
@@ -81,9 +99,7 @@ class _Object(BaseModel):
             return given
         fields = cls.model_fields
         asked = (key for key, value in given.items() if not _is_idle(key, value))
-        unknown = itertools.islice(
-            (key for key in asked if key not in fields), 1
-        )  # Each is an error.
+        unknown = itertools.islice((key for key in asked if key not in fields), 1)  # Each is an error.
         return {key: given[key] for key in (*fields, *unknown) if given.get(key) is not None}
 
 
@@ -98,9 +114,7 @@ class Body(_Object):
     max_tokens: Count | None = None
     temperature: float | None = None
     top_p: float | None = None
-    stop: Annotated[
-        list[Stop], Field(max_length=MAX_STOPS, fail_fast=True), BeforeValidator(_stops)
-    ] = []
+    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True), BeforeValidator(_stops)] = []
     seed: int | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     stream: bool = False
@@ -117,9 +131,7 @@ class Body(_Object):
         except ValidationError as error:
             raise _refusal(error) from None
         except (ValueError, RecursionError) as error:
-            raise ApiError(
-                400, f"the body is not valid JSON: {error}", code="invalid_json"
-            ) from None
+            raise ApiError(400, f"the body is not valid JSON: {error}", code="invalid_json") from None
 
     @property
     def choices(self) -> int:
@@ -132,9 +144,9 @@ class Body(_Object):
     def _params(self, max_tokens: int, logprobs: int | None) -> list[SamplingParams]:
         first = SamplingParams(
             max_tokens=max_tokens, temperature=self.temperature, top_p=self.top_p or None,
-            top_k=0 if self.top_k == -1 else self.top_k, repetition_penalty=self.repetition_penalty,
-            stop=self.stop, logprobs=logprobs, ignore_eos=self.ignore_eos,
-        )  # fmt: skip
+            top_k=0 if self.top_k == -1 else self.top_k, repetition_penalty=self.repetition_penalty, stop=self.stop,
+            logprobs=logprobs, ignore_eos=self.ignore_eos
+        )
         if self.top_p == 0:  # It keeps only the best token.
             first = dataclasses.replace(first, temperature=0)
         seeds = [None if self.seed is None else self.seed + index for index in range(self.n)]

@@ -14,16 +14,20 @@ log = logging.getLogger("warploom.server")
 
 # Where an error has no finer one.
 _CODES = {
-    400: "invalid_value", 401: "invalid_api_key", 404: "unknown_url", 405: "method_not_allowed",
-    413: "request_too_large", 415: "unsupported_media_type", 429: "rate_limit_exceeded",
-    500: "server_error", 503: "service_unavailable",
-}  # fmt: skip
+    400: "invalid_value",
+    401: "invalid_api_key",
+    404: "unknown_url",
+    405: "method_not_allowed",
+    413: "request_too_large",
+    415: "unsupported_media_type",
+    429: "rate_limit_exceeded",
+    500: "server_error",
+    503: "service_unavailable"
+}
 
 
 class ApiError(HTTPException):
-    def __init__(
-        self, status: int, message: str, param: str | None = None, code: str | None = None
-    ) -> None:
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
         super().__init__(status, message, headers.get(status))
         self.param, self.code = param, code or _CODES.get(status)

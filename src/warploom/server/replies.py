@@ -39,10 +39,7 @@ def json_parts(value: Any) -> Iterator[str]:
 
 
 def _has_iterator(value: Json) -> bool:
-    return any(
-        hasattr(item, "__next__") or (type(item) is dict and _has_iterator(item))
-        for item in value.values()
-    )
+    return any(hasattr(item, "__next__") or (type(item) is dict and _has_iterator(item)) for item in value.values())
 
 
 class TextReply:
@@ -98,9 +95,8 @@ class TextReply:
     def _whole_choice(self, index: int) -> Json:
         detokenizer = self._answers[index].detokenizer
         return self._choice(
-            index,
-            detokenizer.text(0, self._answers[index].taken),
-            lambda: ((at, part) for at, part in enumerate(detokenizer.token_texts(0)) if part),
+            index, detokenizer.text(0, self._answers[index].taken), lambda:
+            ((at, part) for at, part in enumerate(detokenizer.token_texts(0)) if part)
         )
 
     def _choice(self, index: int, text: str, tokens: Tokens) -> Json:
@@ -126,17 +122,14 @@ class TextReply:
             "text_offset": (part.offset for _, part in tokens()),
         }
 
-    def _report(
-        self, answer: OutputProcessor, at: int, part: TokenText, most: int | None = None
-    ) -> list[tuple[str, bytes, float]]:
+    def _report(self, answer: OutputProcessor, at: int, part: TokenText,
+                most: int | None = None) -> list[tuple[str, bytes, float]]:
         """The drawn token as it stands in the text, and then the other best ones."""
         (_, own), *others = list(answer.request.logprobs(at).items())[:most]
         report = [(part.text, part.utf8, max(own, LOWEST_LOGPROB))]
         for token, value in others:
             utf8 = self._spell(token).within
-            report.append(
-                (utf8.decode(errors="backslashreplace"), utf8, max(value, LOWEST_LOGPROB))
-            )
+            report.append((utf8.decode(errors="backslashreplace"), utf8, max(value, LOWEST_LOGPROB)))
         return report
 
 
@@ -157,10 +150,13 @@ class ChatReply(TextReply):
     def _logprobs(self, answer: OutputProcessor, tokens: Tokens) -> Json:
         def with_best(at: int, part: TokenText) -> Json:
             entries: list[Json] = [
-                {"token": text, "logprob": value, "bytes": list(utf8)}
-                for text, utf8, value in self._report(answer, at, part)
+                {
+                    "token": text,
+                    "logprob": value,
+                    "bytes": list(utf8)
+                } for text, utf8, value in self._report(answer, at, part)
             ]
-            best = sorted(entries, key=lambda entry: -entry["logprob"])[: self._best]
+            best = sorted(entries, key=lambda entry: -entry["logprob"])[:self._best]
             return entries[0] | {"top_logprobs": best}
 
         return {"content": (with_best(*token) for token in tokens())}

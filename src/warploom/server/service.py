@@ -29,7 +29,6 @@ _TOKENS_A_TURN, _PARTS_A_TURN = 32, 128
 
 class Service:
     """What all calls share."""
-
     def __init__(self, llm: LLM, settings: Settings) -> None:
         self.llm, self.settings = llm, settings
         self.worker, self.metrics, self._open = Worker(llm.core), Metrics(), 0
@@ -55,7 +54,6 @@ class Service:
 
 class Call(Response):
     """All of its work happens while it is being sent, so that leaving early frees everything."""
-
     def __init__(self, service: Service, kind: type[Body]) -> None:
         super().__init__()
         self._service, self._kind = service, kind
@@ -87,7 +85,7 @@ class Call(Response):
         with service.room_for(body.choices):
             answers = await asyncio.to_thread(body.prepare, service.llm)
             requests, news = [answer.request for answer in answers], asyncio.Event()
-            service.metrics.prompt_tokens += sum(r.prompt_tokens for r in requests[:: body.n])
+            service.metrics.prompt_tokens += sum(r.prompt_tokens for r in requests[::body.n])
             form = ChatReply if isinstance(body, ChatBody) else TextReply
             reply = form(service.settings.name, body.stream, answers, service.llm.tokenizer.spell)
 
@@ -105,9 +103,7 @@ class Call(Response):
                         _ = piece.text  # Decoded now, it costs no long turn at the end.
                     await self._send_whole(reply.whole(body.n), send, gone)
 
-    async def _pieces(
-        self, answers: list[OutputProcessor], news: asyncio.Event, gone: asyncio.Future
-    ) -> Pieces:
+    async def _pieces(self, answers: list[OutputProcessor], news: asyncio.Event, gone: asyncio.Future) -> Pieces:
         metrics = self._service.metrics
         while any(answer.finish_reason is None for answer in answers):
             await news.wait()

@@ -19,7 +19,6 @@ _FAILURES_OF_A_BROKEN_DEVICE = 3
 
 class Worker:
     """Its methods are for the event loop's thread."""
-
     def __init__(self, core: EngineCore) -> None:
         self._core = core
         self._inbox: Inbox = SimpleQueue()

@@ -24,6 +24,7 @@ def allocate_caches(decoder: Decoder, limits: Limits) -> tuple[list[KVCache], Te
         scales = pages(spec, torch.float32) if limits.kv_dtype == FP8 else ()
         return KVCache(*pages(spec, limits.kv_dtype, spec.head_dim), *scales)
 
-    size = tokens * sum(token_bytes(spec, limits.kv_dtype) for spec in decoder.caches) + rope.table_bytes(limits.context)
+    size = tokens * sum(token_bytes(spec, limits.kv_dtype)
+                        for spec in decoder.caches) + rope.table_bytes(limits.context)
     with needs_memory(f"a KV cache of {tokens:,} tokens (max_context, cache_tokens)", device, size):
         return [*map(cache, decoder.caches)], rope.table(limits.context).to(device)

@@ -11,13 +11,12 @@ from warploom.engine.limits import PAGE_SIZE
 def extend_digests(digests: list[bytes], tokens: list[int], pages: int) -> None:
     """Names the first `pages` full pages, each after all the tokens up to its end."""
     for start in range(len(digests) * PAGE_SIZE, pages * PAGE_SIZE, PAGE_SIZE):
-        content = array("i", tokens[start : start + PAGE_SIZE]).tobytes()
+        content = array("i", tokens[start:start + PAGE_SIZE]).tobytes()
         digests.append(hashlib.sha256((digests[-1] if digests else b"") + content).digest())
 
 
 class PagePool:
     """A page is untouched, in use, blank, or *idle*: unused, but still found by its digest."""
-
     def __init__(self, pages: int, idle_pages: float) -> None:
         self._pages, self._most_idle, self._touched = pages, idle_pages, 0
         self._users = Counter[int]()

@@ -30,9 +30,7 @@ def follow(link: Link, order: RankArgs) -> None:
         if (device := link.place.device(order.device, link.settings)[0]).type == "cuda":
             torch.cuda.set_device(device)
         model = order.model
-        checkpoint = (
-            model if isinstance(model, Checkpoint) else open_checkpoint(model, order.revision)
-        )
+        checkpoint = (model if isinstance(model, Checkpoint) else open_checkpoint(model, order.revision))
         _obey(link, RankRunner(link, *join(link, order, checkpoint)))
     except RankError as error:
         raise RankError(link.reported() or link.silence) from error

@@ -38,7 +38,6 @@ class Job:
 
     So Ctrl-C never leaves the ranks in different collectives, and a caller is never stuck in one.
     """
-
     def __init__(self, link: Link, device: torch.device, threads: int) -> None:
         self.link, self.processes = link, list[subprocess.Popen[bytes]]()
         self.failure: str | None = None
@@ -71,10 +70,12 @@ class Job:
             (folder / "order").write_bytes(pickled)
             for rank in range(1, ranks):
                 process = subprocess.Popen(
-                    [*command, str(rank), str(os.getpid())], env=environment,
-                    stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL,
-                    start_new_session=True,  # The terminal's Ctrl-C is for rank 0 alone.
-                )  # fmt: skip
+                    [*command, str(rank), str(os.getpid())],
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    start_new_session=True  # The terminal's Ctrl-C is for rank 0 alone.
+                )
                 job.processes.append(process)
             threading.Thread(target=job._watch, name="ranks", daemon=True).start()
         except BaseException:
@@ -145,9 +146,7 @@ class Job:
         for rank, process in enumerate(self.processes, 1):
             if (status := process.poll()) not in (None, follower.GAVE_UP):
                 if status and status < 0:
-                    return (
-                        f"rank {rank} was ended by signal {-status} ({signal.strsignal(-status)})"
-                    )
+                    return (f"rank {rank} was ended by signal {-status} ({signal.strsignal(-status)})")
                 return f"rank {rank} exited with status {status}"
         return None
 

@@ -26,7 +26,6 @@ from warploom.runtime.errors import CheckpointError, RankError
 
 class Leader(RankRunner):
     """The job ends when this is dropped, or with the first error in mid-step."""
-
     def __init__(self, job: Job, decoder: Decoder, limits: Limits) -> None:
         super().__init__(job.link, decoder, limits)
         self.job, self._peers = job, decoder.shard.peers

@@ -100,10 +100,8 @@ class Link:
 
     @property
     def silence(self) -> str:
-        return (
-            f"a rank was lost, or did not answer within {self.settings.timeout:g} s "
-            "(WARPLOOM_RANK_TIMEOUT)"
-        )
+        return (f"a rank was lost, or did not answer within {self.settings.timeout:g} s "
+                "(WARPLOOM_RANK_TIMEOUT)")
 
     def close(self) -> None:
         """Also stops NCCL's kernels, which would wait for a lost rank for ever."""

@@ -18,13 +18,9 @@ class Settings(NamedTuple):
     def from_environment(cls) -> "Settings":
         timeout = os.environ.get("WARPLOOM_RANK_TIMEOUT", "300")
         if not (timeout.isdecimal() and 1 <= int(timeout) <= 10**6):
-            raise InputError(
-                f"WARPLOOM_RANK_TIMEOUT: expected whole seconds from 1 to 1000000, got {timeout!r}"
-            )
+            raise InputError(f"WARPLOOM_RANK_TIMEOUT: expected whole seconds from 1 to 1000000, got {timeout!r}")
         if (collectives := os.environ.get("WARPLOOM_COLLECTIVES", "nccl")) not in COLLECTIVES:
-            raise InputError(
-                f"WARPLOOM_COLLECTIVES: expected {' or '.join(COLLECTIVES)}, got {collectives!r}"
-            )
+            raise InputError(f"WARPLOOM_COLLECTIVES: expected {' or '.join(COLLECTIVES)}, got {collectives!r}")
         return cls(int(timeout), collectives)
 
 

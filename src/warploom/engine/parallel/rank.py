@@ -34,8 +34,8 @@ class RankArgs(NamedTuple):
 
 def join(
     link: Link, order: RankArgs, checkpoint: Checkpoint, check: Callable[[], None] = lambda: None,
-    run: Callable[[Callable[[], Any]], Any] = operator.call,
-) -> tuple[Decoder, Limits]:  # fmt: skip
+    run: Callable[[Callable[[], Any]], Any] = operator.call
+) -> tuple[Decoder, Limits]:
     """The limits are rank 0's, and fit the rank with the least memory.
 
     Rank 0 passes its job's `check` and `run`, so that it does not wait for a rank that has died.

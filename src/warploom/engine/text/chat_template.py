@@ -19,7 +19,6 @@ class ChatTemplate:
     Their names stay text in a message. The exception is what models write themselves, such as
     `<think>`: in an assistant's message that is the token again, and the template can find it.
     """
-
     def __init__(self, tokenizer: Any, name: str, plain_chatml: bool) -> None:
         self._tokenizer, self._name, self._plain_chatml = tokenizer, name, plain_chatml
         self._source = "" if plain_chatml else _source_of(tokenizer, name)
@@ -36,8 +35,7 @@ class ChatTemplate:
         reasoning = {name for t in control.values() if self._ends_reasoning(name := t.content)}
         reasoning |= {name.replace("/", "") for name in reasoning}
         self._barred_to_assistant = pattern_of(
-            t.content
-            for t in control.values()
+            t.content for t in control.values()
             if t.content in before_others or (t.special and t.content not in reasoning)
         )
 

@@ -11,7 +11,6 @@ import tokenizers
 
 def pattern_of(names: Iterable[str]) -> re.Pattern[str]:
     """Finds the longest name. As a trie: a list of a thousand would be tried at every "<"."""
-
     def trie(suffixes: list[str]) -> str:
         groups = itertools.groupby(filter(None, suffixes), lambda suffix: suffix[0])
         branches = [re.escape(head) + trie([s[1:] for s in group]) for head, group in groups]
@@ -28,7 +27,6 @@ class ControlTokens:
     A name that must stay text is *escaped* before a template sees it. Escapes are digits, which
     survive a change of case and JSON, and they start with a secret.
     """
-
     def __init__(self, tokenizer: Any, tokens: Mapping[int, Any]) -> None:
         self._tokenizer, self._tokens = tokenizer, tokens
         self._ids = {token.content: id for id, token in tokens.items()}
@@ -43,9 +41,7 @@ class ControlTokens:
     def encode(self, text: str) -> list[int]:
         """As transformers would, if the escaped names were no tokens of its."""
         if self._escape not in text:
-            return self._tokenizer.encode(
-                text, add_special_tokens=False, split_special_tokens=False, verbose=False
-            )
+            return self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False, verbose=False)
         if self._tokenizer.is_fast:
             aliased = self.pattern.sub(lambda name: self._alias_of(self._ids[name[0]]), text)
             return self.encode_as_text(self._unescape(aliased))
@@ -56,9 +52,7 @@ class ControlTokens:
 
     def encode_as_text(self, text: str) -> list[int]:
         if not self._tokenizer.is_fast:
-            return self._tokenizer.encode(
-                text, add_special_tokens=False, split_special_tokens=True, verbose=False
-            )
+            return self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=False)
         return [real for id in encoding.ids for real in self._real_ids.get(id, (id,))]
 
@@ -79,8 +73,7 @@ class ControlTokens:
         real_ids = {
             # A Unigram model, for one, may make a control token of plain text. Spell it out.
             id: [piece.id for letter in name for piece in original.model.tokenize(letter)]
-            for name, id in self._ids.items()
-            if original.model.token_to_id(name) == id != self._tokenizer.unk_token_id
+            for name, id in self._ids.items() if original.model.token_to_id(name) == id != self._tokenizer.unk_token_id
         }
         added = original.get_added_tokens_decoder()
         for id in added.keys() & self._tokens.keys():

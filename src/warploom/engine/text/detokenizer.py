@@ -31,10 +31,7 @@ class Detokenizer:
     that a stop string may yet take. A character belongs to the token that has its last byte. Bytes
     that are no character become U+FFFD, and spoil nothing around them.
     """
-
-    def __init__(
-        self, spell: Callable[[int], Spelling], prompt: Sequence[int], stops: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, spell: Callable[[int], Spelling], prompt: Sequence[int], stops: Sequence[str] = ()) -> None:
         """`prompt` is the text that the answer continues, if any. It may grow meanwhile."""
         self._spell, self._prompt, self._prompt_tokens = spell, prompt, len(prompt)
         self._tokens: list[int] = []
@@ -64,7 +61,7 @@ class Detokenizer:
         low, high = self._settled[start - 1] if start else 0, self._settled[end - 1]
         first = bisect.bisect_right(self._starts, low, hi=end) - 1
         skipped = self._starts[first]
-        return "".join(self._texts[first:end])[low - skipped : high - skipped]
+        return "".join(self._texts[first:end])[low - skipped:high - skipped]
 
     def token_texts(self, start: int) -> Iterator[TokenText | None]:
         """From token `start` on, as far as all of a token's text is settled.
@@ -78,7 +75,7 @@ class Detokenizer:
                 yield None
                 continue
             offset, text, utf8 = self._starts[index], self._texts[index], self._utf8(index)
-            whole = utf8[: codecs.utf_8_decode(utf8, "ignore", False)[1]]
+            whole = utf8[:codecs.utf_8_decode(utf8, "ignore", False)[1]]
             # The characters that it has a byte of, even if a later token has their last.
             is_settled = offset + max(len(text) + (whole != utf8), 1) <= settled
             if is_settled or (self._is_ended and not self._is_stopped):
@@ -87,7 +84,7 @@ class Detokenizer:
                 return
             elif offset >= settled:
                 yield None
-            elif lost := text[settled - offset :]:
+            elif lost := text[settled - offset:]:
                 kept = text.removesuffix(lost)
                 yield TokenText(offset, kept, utf8.rpartition(lost.encode())[0] or kept.encode())
             else:
@@ -157,12 +154,11 @@ class Detokenizer:
         if not (last := list(itertools.islice(with_text, _LONGEST_CHARACTER))):
             return None
         tail = b"".join(reversed(last))
-        return tail[codecs.utf_8_decode(tail, "replace", False)[1] :]
+        return tail[codecs.utf_8_decode(tail, "replace", False)[1]:]
 
 
 class _StopSearch:
     """Keeps only the end of a text that may begin a stop string, and its characters' offsets."""
-
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops, self._tail, self.offsets = stops, "", list[int]()
         self.found: int | None = None  # The offset of the first stop string.

@@ -27,9 +27,7 @@ def load_tokenizer(name: str, revision: str | None = None) -> Any:
             )
     except Exception as error:  # transformers raises errors of many types.
         cause = " ".join(str(error).split())[:200]
-        raise CheckpointError(
-            f"cannot load a tokenizer from {name} ({cause}). {_ADVICE}"
-        ) from error
+        raise CheckpointError(f"cannot load a tokenizer from {name} ({cause}). {_ADVICE}") from error
     # Given a config but no vocabulary, transformers makes up an empty tokenizer.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 2:
         raise CheckpointError(f"{name} holds no tokenizer. {_ADVICE}")
@@ -50,7 +48,7 @@ def _without_boms(folder: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as mirror:
         for file in folder.iterdir():
             if file in marked:
-                Path(mirror, file.name).write_bytes(file.read_bytes()[len(codecs.BOM_UTF8) :])
+                Path(mirror, file.name).write_bytes(file.read_bytes()[len(codecs.BOM_UTF8):])
             else:
                 Path(mirror, file.name).symlink_to(file.absolute())
         yield Path(mirror)

@@ -31,21 +31,15 @@ def read_messages(messages: Any, template: str) -> list[Message]:
         if isinstance(message, list | tuple):
             raise InputError(f"{where}: expected a dict, got a list: give one conversation")
         if not (isinstance(message, Mapping) and isinstance(role := message.get("role"), str)):
-            raise InputError(
-                f"{where}: expected a dict whose 'role' is a string, got {message!r:.60}"
-            )
+            raise InputError(f"{where}: expected a dict whose 'role' is a string, got {message!r:.60}")
         roles[role] = roles.get(role) or _role(role, template, where)
-        read.append(
-            without_nulls(message) | {"role": roles[role], "content": _text(message, where)}
-        )
+        read.append(without_nulls(message) | {"role": roles[role], "content": _text(message, where)})
     if not any(message["content"] for message in read):
         raise InputError("the prompt is empty")
     return read
 
 
-def check_turns_are_kept(
-    messages: list[Message], template: str, render: Callable[[list[Message]], str]
-) -> None:
+def check_turns_are_kept(messages: list[Message], template: str, render: Callable[[list[Message]], str]) -> None:
     """Many templates skip a turn that they do not expect, or give it to another speaker.
 
     So this renders marks in place of the contents, and of the roles that the template does not

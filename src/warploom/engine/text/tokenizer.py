@@ -39,10 +39,7 @@ class Tokenizer:
 
     No call changes that tokenizer's settings, so threads need no lock.
     """
-
-    def __init__(
-        self, source: Any, max_tokens: int, plain_chatml: bool = False, revision: str | None = None
-    ) -> None:
+    def __init__(self, source: Any, max_tokens: int, plain_chatml: bool = False, revision: str | None = None) -> None:
         if type(source).__name__ == "MistralCommonBackend":  # It has no template: read its files.
             source = source._tokenizer_path.parent
         if isinstance(source, str | os.PathLike):
@@ -102,9 +99,7 @@ class Tokenizer:
         return Spelling(within.encode(), alone.encode(), is_special)
 
     def _encode(self, text: str, add_special: bool = False) -> list[int]:
-        return self._loaded.encode(
-            text, add_special_tokens=add_special, split_special_tokens=False, verbose=False
-        )
+        return self._loaded.encode(text, add_special_tokens=add_special, split_special_tokens=False, verbose=False)
 
     def _check_text(self, text: str) -> None:
         """Text that is far too long is refused after about one context of it."""
@@ -113,14 +108,12 @@ class Tokenizer:
         try:
             size = len(text.encode())
         except UnicodeEncodeError as error:
-            raise InputError(
-                f"the prompt is not valid Unicode at character {error.start}"
-            ) from None
+            raise InputError(f"the prompt is not valid Unicode at character {error.start}") from None
         if size <= self._max_tokens + _CHUNK_CHARACTERS:
             return
         fewest = 0
         for start in range(0, len(text), _CHUNK_CHARACTERS):
-            fewest += len(self._encode(text[start : start + _CHUNK_CHARACTERS])) - _TOKENS_A_CUT
+            fewest += len(self._encode(text[start:start + _CHUNK_CHARACTERS])) - _TOKENS_A_CUT
             if fewest > self._max_tokens:
                 raise self._too_long(f"{len(text):,} characters")
 

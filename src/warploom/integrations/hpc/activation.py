@@ -27,9 +27,8 @@ def masked_act_mul_and_quant(
 
 
 def masked_act_mul_and_blockwise_quant(
-    gate_up: Tensor, num_per_expert: Tensor,
-    output: Tensor | None = None, output_scale: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    gate_up: Tensor, num_per_expert: Tensor, output: Tensor | None = None, output_scale: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """`(fp8(a / (s + 1e-8)), s)`: a is `silu(gate) * up`, and s is `amax / 448` of 128 columns."""
     shape = (*gate_up.shape[:-1], gate_up.shape[-1] // 2)
     activation = silu_mul(gate_up, out=gate_up.new_empty(shape, dtype=torch.float32))
@@ -40,8 +39,6 @@ def masked_act_mul_and_blockwise_quant(
     return quantize_fp8(activation, "block", scale=scale + 1e-8, out=output)[0], scale
 
 
-def scaled_fp8_quant(
-    input: Tensor, scale: Tensor | None = None, output: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
+def scaled_fp8_quant(input: Tensor, scale: Tensor | None = None, output: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """`(fp8(input / scale), scale)`. Without a scale, it is `amax / 448`."""
     return quantize_fp8(input, scale=scale, out=output)

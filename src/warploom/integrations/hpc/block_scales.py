@@ -36,9 +36,7 @@ def check_groups(seqlens: Tensor, cu_seqlens: Tensor, device: torch.device) -> N
     check_tensor("cu_seqlens", cu_seqlens, (seqlens.shape[0] + 1,), INDICES, device)
 
 
-def pad_row_scales(
-    scale: Tensor, seqlens: Tensor, cu_seqlens: Tensor, tile: int, out: Tensor
-) -> Tensor:
+def pad_row_scales(scale: Tensor, seqlens: Tensor, cu_seqlens: Tensor, tile: int, out: Tensor) -> Tensor:
     """`[M, K / 128]` to HPC-Ops' layout, in `out`. The padding holds zeros."""
     starts = _group_starts("output", seqlens, tile, out.shape[1])
     if scale.shape[0] == 0:
@@ -48,9 +46,7 @@ def pad_row_scales(
     return out.copy_(scale[(cu_seqlens[group] + place) * is_row].T.where(is_row, 0.0))
 
 
-def unpad_row_scales(
-    scale: Tensor, seqlens: Tensor, cu_seqlens: Tensor, tile: int, rows: int
-) -> Tensor:
+def unpad_row_scales(scale: Tensor, seqlens: Tensor, cu_seqlens: Tensor, tile: int, rows: int) -> Tensor:
     """The reverse of `pad_row_scales`. A row whose column lies past the end gets NaN."""
     width = scale.shape[1]
     starts = _group_starts("x_scale", seqlens, tile, width)
@@ -65,10 +61,8 @@ def unpad_weight_scales(name: str, scale: Tensor, owner: str, weight: Tensor) ->
     experts, height, depth = weight.shape
     check_tensor(name, scale, (experts, blocks(height), "padded K / 128"), torch.float32)
     if scale.shape[2] < blocks(depth):
-        raise InputError(
-            f"{name}: expected {blocks(depth)} columns or more, got {list(scale.shape)}"
-        )
-    return scale[..., : blocks(depth)]
+        raise InputError(f"{name}: expected {blocks(depth)} columns or more, got {list(scale.shape)}")
+    return scale[..., :blocks(depth)]
 
 
 def _group_starts(name: str, seqlens: Tensor, tile: int, width: int) -> Tensor:

@@ -15,25 +15,23 @@ from warploom.runtime.errors import InputError
 
 
 def group_gemm_pertensor_fp8(
-    x: Tensor, weight: Tensor, seqlens: Tensor, cu_seqlens: Tensor, y_scale: Tensor,
-    num_seq_per_group_avg: int = 32, output: Tensor | None = None, tma_desc: Tensor | None = None,
-    task_map_workspace: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+    x: Tensor, weight: Tensor, seqlens: Tensor, cu_seqlens: Tensor, y_scale: Tensor, num_seq_per_group_avg: int = 32,
+    output: Tensor | None = None, tma_desc: Tensor | None = None, task_map_workspace: Tensor | None = None
+) -> Tensor:
     """`x @ weight[e].T * y_scale[e]` for the rows of each group e."""
     return grouped_gemm(
-        x, weight, cu_seqlens,
-        counts=seqlens, w_scale=y_scale, expected_rows=num_seq_per_group_avg, out=output,
-    )  # fmt: skip
+        x, weight, cu_seqlens, counts=seqlens, w_scale=y_scale, expected_rows=num_seq_per_group_avg, out=output
+    )
 
 
 group_gemm_fp8 = group_gemm_pertensor_fp8
 
 
 def group_gemm_blockwise_fp8(
-    x: Tensor, weight: Tensor, seqlens: Tensor, cu_seqlens: Tensor, x_scale: Tensor,
-    w_scale: Tensor, num_seq_per_group_avg: int = 32, output: Tensor | None = None,
-    tma_desc: Tensor | None = None, task_map_workspace: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+    x: Tensor, weight: Tensor, seqlens: Tensor, cu_seqlens: Tensor, x_scale: Tensor, w_scale: Tensor,
+    num_seq_per_group_avg: int = 32, output: Tensor | None = None, tma_desc: Tensor | None = None,
+    task_map_workspace: Tensor | None = None
+) -> Tensor:
     """With a scale for each 128 columns of a row of x, and each 128 x 128 block of a weight.
 
     `x_scale` is as `reformat_x_scale` gives it for the same `num_seq_per_group_avg`.
@@ -46,14 +44,13 @@ def group_gemm_blockwise_fp8(
         x, weight, cu_seqlens, counts=seqlens,
         x_scale=block_scales.unpad_row_scales(x_scale, seqlens, cu_seqlens, tile, x.shape[0]),
         w_scale=block_scales.unpad_weight_scales("w_scale", w_scale, "weight", weight),
-        expected_rows=num_seq_per_group_avg, out=output,
-    )  # fmt: skip
+        expected_rows=num_seq_per_group_avg, out=output
+    )
 
 
 def reformat_x_scale(
-    x_scale: Tensor, seqlens: Tensor, cu_seqlens: Tensor, num_seq_per_group_avg: int,
-    output: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+    x_scale: Tensor, seqlens: Tensor, cu_seqlens: Tensor, num_seq_per_group_avg: int, output: Tensor | None = None
+) -> Tensor:
     """`[M, K / 128]` to the layout that `group_gemm_blockwise_fp8` reads with the same hint.
 
     A new result has enough columns for any sizes of the groups, which is more than M.
@@ -69,8 +66,8 @@ def reformat_x_scale(
 
 def gemm_bf16xfp32(
     x: Tensor, w_high: Tensor, w_low: Tensor, scale: Tensor | float, use_fp32_output: bool = False,
-    use_splitk: bool = True, split_flag: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+    use_splitk: bool = True, split_flag: Tensor | None = None
+) -> Tensor:
     """`x @ (w_high + scale * w_low).T`. `use_splitk` and `split_flag` are ignored."""
     check_tensor("x", x, ("M", "K"), torch.bfloat16)
     check_tensor("w_high", w_high, ("N", x.shape[1]), torch.bfloat16, x.device)

@@ -17,11 +17,10 @@ from warploom.runtime.errors import InputError
 
 
 def fuse_moe(
-    x: Tensor, gate_up_weight: Tensor, down_weight: Tensor, gate_up_scale: Tensor,
-    down_scale: Tensor, act_and_mul_scale: Tensor, topk_ids: Tensor, topk_scale: Tensor,
-    rank_ep: int, num_expert_total: int, use_bf16_mul: bool = True,
-    shared_output: Tensor | None = None, output: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+    x: Tensor, gate_up_weight: Tensor, down_weight: Tensor, gate_up_scale: Tensor, down_scale: Tensor,
+    act_and_mul_scale: Tensor, topk_ids: Tensor, topk_scale: Tensor, rank_ep: int, num_expert_total: int,
+    use_bf16_mul: bool = True, shared_output: Tensor | None = None, output: Tensor | None = None
+) -> Tensor:
     """With one scale an expert, which includes that of the product's input.
 
     The activation is stored as `fp8(a * act_and_mul_scale[0])`. `use_bf16_mul` is ignored.
@@ -32,36 +31,31 @@ def fuse_moe(
     check_tensor("act_and_mul_scale", multiplier, ONE_VALUE, torch.float32, x.device)
     # `fused_moe` undoes the activation's scale itself, so that comes out of `down_scale`.
     return fused_moe(
-        x, gate_up_weight, down_weight, topk_ids, topk_scale,
-        gate_up_scale=gate_up_scale, down_scale=down_scale * multiplier,
-        act_scale=multiplier.reciprocal(), shared_output=shared_output, out=output, **shard,
-    )  # fmt: skip
+        x, gate_up_weight, down_weight, topk_ids, topk_scale, gate_up_scale=gate_up_scale,
+        down_scale=down_scale * multiplier, act_scale=multiplier.reciprocal(), shared_output=shared_output, out=output,
+        **shard
+    )
 
 
 def fuse_moe_blockwise(
-    x: Tensor, x_scale: Tensor, gate_up_weight: Tensor, gate_up_weight_scale: Tensor,
-    down_weight: Tensor, down_weight_scale: Tensor, topk_ids: Tensor, topk_scale: Tensor,
-    rank_ep: int, num_expert_total: int, shared_output: Tensor | None = None,
-    output: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+    x: Tensor, x_scale: Tensor, gate_up_weight: Tensor, gate_up_weight_scale: Tensor, down_weight: Tensor,
+    down_weight_scale: Tensor, topk_ids: Tensor, topk_scale: Tensor, rank_ep: int, num_expert_total: int,
+    shared_output: Tensor | None = None, output: Tensor | None = None
+) -> Tensor:
     """With `x_scale [T, H / 128]`, and a scale for each 128 x 128 block of a weight."""
     shard = _shard(x, gate_up_weight, rank_ep, num_expert_total)
-    first = unpad_weight_scales(
-        "gate_up_weight_scale", gate_up_weight_scale, "gate_up_weight", gate_up_weight
-    )
+    first = unpad_weight_scales("gate_up_weight_scale", gate_up_weight_scale, "gate_up_weight", gate_up_weight)
     second = unpad_weight_scales("down_weight_scale", down_weight_scale, "down_weight", down_weight)
     return fused_moe(
-        x, gate_up_weight, down_weight, topk_ids, topk_scale, x_scale=x_scale,
-        gate_up_scale=first, down_scale=second, shared_output=shared_output, out=output, **shard,
-    )  # fmt: skip
+        x, gate_up_weight, down_weight, topk_ids, topk_scale, x_scale=x_scale, gate_up_scale=first, down_scale=second,
+        shared_output=shared_output, out=output, **shard
+    )
 
 
 fuse_moe_pertensor_fp8, fuse_moe_blockwise_fp8 = fuse_moe, fuse_moe_blockwise
 
 
-def reduce(
-    x: Tensor, topk_pos: Tensor, topk_scale: Tensor, shared_output: Tensor | None = None
-) -> Tensor:
+def reduce(x: Tensor, topk_pos: Tensor, topk_scale: Tensor, shared_output: Tensor | None = None) -> Tensor:
     """For each token, the float32 sum of `topk_scale * x[topk_pos]`, plus `shared_output`.
 
     A position of -1 adds nothing.
@@ -81,9 +75,8 @@ def reduce(
 
 
 def count_and_gather(
-    x: Tensor, topk_ids: Tensor, num_expert: int, rank_ep: int, intermediate_size: int,
-    num_seq_per_group_avg: int,
-) -> tuple[Tensor, ...]:  # fmt: skip
+    x: Tensor, topk_ids: Tensor, num_expert: int, rank_ep: int, intermediate_size: int, num_seq_per_group_avg: int
+) -> tuple[Tensor, ...]:
     """Sorts the tokens by this rank's experts, as the grouped products take them.
 
     Returns:
@@ -104,12 +97,10 @@ def count_and_gather(
     seqlens = cu_seqlens.diff()
     tiles = (seqlens + (tile - 1)) // tile
     return (
-        x[order // topk_ids.shape[1]],
-        x.new_empty((order.shape[0], intermediate_size), dtype=torch.bfloat16),
-        order.argsort().int().view(topk_ids.shape).where(is_local, -1),
-        seqlens, cu_seqlens, tiles, pad(tiles.cumsum(0, dtype=torch.int32), (1, 0)),
-        *x.new_zeros((2, 2 * num_expert, 128), dtype=torch.int8),
-    )  # fmt: skip
+        x[order // topk_ids.shape[1]], x.new_empty((order.shape[0], intermediate_size), dtype=torch.bfloat16),
+        order.argsort().int().view(topk_ids.shape).where(is_local, -1), seqlens, cu_seqlens, tiles,
+        pad(tiles.cumsum(0, dtype=torch.int32), (1, 0)), *x.new_zeros((2, 2 * num_expert, 128), dtype=torch.int8)
+    )
 
 
 def _shard(x: Tensor, gate_up_weight: Tensor, rank_ep: int, total: int) -> dict[str, Any]:

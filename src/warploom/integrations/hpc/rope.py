@@ -16,12 +16,11 @@ _DYNAMIC, _STATIC = 1, 2
 
 
 def rope_norm_store_kv(
-    key_cache: Tensor, value_cache: Tensor, qkv: Tensor, cos_sin: Tensor,
-    num_seqlen_per_req: Tensor, q_index: Tensor, kvcache_indices: Tensor, is_prefill: bool,
-    q_norm_weight: Tensor | None = None, k_norm_weight: Tensor | None = None,
+    key_cache: Tensor, value_cache: Tensor, qkv: Tensor, cos_sin: Tensor, num_seqlen_per_req: Tensor, q_index: Tensor,
+    kvcache_indices: Tensor, is_prefill: bool, q_norm_weight: Tensor | None = None, k_norm_weight: Tensor | None = None,
     out_q: Tensor | None = None, out_k: Tensor | None = None, out_v: Tensor | None = None,
-    qk_norm_policy: int = _NO_NORM,
-) -> Tensor:  # fmt: skip
+    qk_norm_policy: int = _NO_NORM
+) -> Tensor:
     """Returns the rotated q, stores k and v, and zeroes the rest of each request's last page.
 
     Args:
@@ -35,20 +34,18 @@ def rope_norm_store_kv(
         qk_norm_policy: 0 for no norm, 1 for RMSNorm after the rotation, 2 for before it.
     """
     return _rotate_and_store(
-        key_cache, value_cache, qkv, cos_sin, num_seqlen_per_req, q_index, kvcache_indices,
-        q_norm_weight, k_norm_weight, out_q, out_k, out_v, qk_norm_policy,
-    )  # fmt: skip
+        key_cache, value_cache, qkv, cos_sin, num_seqlen_per_req, q_index, kvcache_indices, q_norm_weight,
+        k_norm_weight, out_q, out_k, out_v, qk_norm_policy
+    )
 
 
 def rope_norm_store_kv_fp8(
-    key_cache: Tensor, value_cache: Tensor, qkv: Tensor, cos_sin: Tensor,
-    num_seqlen_per_req: Tensor, q_index: Tensor, kvcache_indices: Tensor, is_prefill: bool,
-    k_scale: Tensor, v_scale: Tensor, quant_policy: int, max_seqlens: int = 0,
-    upper_max: float | None = FP8_MAX, q_scale_inv: Tensor | None = None,
-    q_norm_weight: Tensor | None = None, k_norm_weight: Tensor | None = None,
-    out_q: Tensor | None = None, out_k: Tensor | None = None, out_v: Tensor | None = None,
-    qk_norm_policy: int = _NO_NORM,
-) -> tuple[Tensor, Tensor | None, Tensor]:  # fmt: skip
+    key_cache: Tensor, value_cache: Tensor, qkv: Tensor, cos_sin: Tensor, num_seqlen_per_req: Tensor, q_index: Tensor,
+    kvcache_indices: Tensor, is_prefill: bool, k_scale: Tensor, v_scale: Tensor, quant_policy: int,
+    max_seqlens: int = 0, upper_max: float | None = FP8_MAX, q_scale_inv: Tensor | None = None,
+    q_norm_weight: Tensor | None = None, k_norm_weight: Tensor | None = None, out_q: Tensor | None = None,
+    out_k: Tensor | None = None, out_v: Tensor | None = None, qk_norm_policy: int = _NO_NORM
+) -> tuple[Tensor, Tensor | None, Tensor]:
     """`rope_norm_store_kv` with FP8 results. Returns `(q, q_scale, split_k_flag)`.
 
     Args:
@@ -74,10 +71,9 @@ def rope_norm_store_kv_fp8(
     if out_q is not None:
         check_tensor("out_q", out_q, shape, FP8, qkv.device)
     exact = _rotate_and_store(
-        key_cache, value_cache, qkv, cos_sin, num_seqlen_per_req, q_index, kvcache_indices,
-        q_norm_weight, k_norm_weight, qkv.new_empty(shape, dtype=torch.float32), out_k, out_v,
-        qk_norm_policy, k_scale, v_scale,
-    )  # fmt: skip
+        key_cache, value_cache, qkv, cos_sin, num_seqlen_per_req, q_index, kvcache_indices, q_norm_weight,
+        k_norm_weight, qkv.new_empty(shape, dtype=torch.float32), out_k, out_v, qk_norm_policy, k_scale, v_scale
+    )
     flag = qkv.new_zeros((kvcache_indices.shape[0], key_cache.shape[2]), dtype=torch.int32)
     if divisor is not None:
         return quantize_fp8(exact, scale=divisor, out=out_q)[0], None, flag
@@ -88,11 +84,10 @@ def rope_norm_store_kv_fp8(
 
 
 def _rotate_and_store(
-    key_cache: Tensor, value_cache: Tensor, qkv: Tensor, cos_sin: Tensor,
-    lengths: Tensor, offsets: Tensor, table: Tensor, q_norm: Tensor | None, k_norm: Tensor | None,
-    out_q: Tensor | None, out_k: Tensor | None, out_v: Tensor | None, norm_policy: int,
-    k_scale: Tensor | None = None, v_scale: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+    key_cache: Tensor, value_cache: Tensor, qkv: Tensor, cos_sin: Tensor, lengths: Tensor, offsets: Tensor,
+    table: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, out_q: Tensor | None, out_k: Tensor | None,
+    out_v: Tensor | None, norm_policy: int, k_scale: Tensor | None = None, v_scale: Tensor | None = None
+) -> Tensor:
     q, k, v = _split(qkv, key_cache, value_cache)
     check_tensor("kvcache_indices", table, ("batch", "max_pages"), INDICES, q.device)
     check_tensor("num_seqlen_per_req", lengths, table.shape[:1], INDICES, q.device)
@@ -109,9 +104,9 @@ def _rotate_and_store(
 
     positions, slots = _place_rows(lengths, offsets, table, q.shape[0], key_cache.shape[1])
     store = functools.partial(
-        rope_store_kv, q, k, v, cos_sin, positions, q_norm=q_norm, k_norm=k_norm,
-        norm_first=norm_policy == _NORM_FIRST, k_scale=k_scale, v_scale=v_scale, out=out_q,
-    )  # fmt: skip
+        rope_store_kv, q, k, v, cos_sin, positions, q_norm=q_norm, k_norm=k_norm, norm_first=norm_policy == _NORM_FIRST,
+        k_scale=k_scale, v_scale=v_scale, out=out_q
+    )
     if out_k is not None or out_v is not None:  # Each is a cache with a page for every row.
         keys = k.new_empty(k.shape, dtype=key_cache.dtype) if out_k is None else out_k
         values = v.new_empty(v.shape, dtype=value_cache.dtype) if out_v is None else out_v
@@ -133,16 +128,12 @@ def _split(qkv: Tensor, key_cache: Tensor, value_cache: Tensor) -> tuple[Tensor,
     (kv_heads, head_dim), width = key_cache.shape[2:], qkv.shape[1]
     q_heads = width // head_dim - 2 * kv_heads
     if q_heads < 1 or width % head_dim:
-        raise InputError(
-            f"qkv: expected a width of (q_heads + 2 * {kv_heads}) * {head_dim}, got {width}"
-        )
+        raise InputError(f"qkv: expected a width of (q_heads + 2 * {kv_heads}) * {head_dim}, got {width}")
     q, k, v = qkv.unflatten(1, (-1, head_dim)).split([q_heads, kv_heads, kv_heads], dim=1)
     return q, k, v
 
 
-def _place_rows(
-    lengths: Tensor, offsets: Tensor, table: Tensor, tokens: int, page_size: int
-) -> tuple[Tensor, Tensor]:
+def _place_rows(lengths: Tensor, offsets: Tensor, table: Tensor, tokens: int, page_size: int) -> tuple[Tensor, Tensor]:
     """Each row's position and slot. Padding has position 0 and slot -1."""
     request, place = locate_rows(offsets, tokens)
     length = lengths[request]
@@ -170,6 +161,4 @@ def _zero_last_pages(
     slots = slots.where(is_unused, -1).flatten()
     zeros = table.new_zeros(head_dim, dtype=dtype).expand(slots.shape[0], kv_heads, head_dim)
     cos_sin = table.new_zeros((1, head_dim), dtype=torch.float32)
-    rope_store_kv(
-        zeros[:, :1], zeros, zeros, cos_sin, torch.zeros_like(slots), key_cache, value_cache, slots
-    )
+    rope_store_kv(zeros[:, :1], zeros, zeros, cos_sin, torch.zeros_like(slots), key_cache, value_cache, slots)

@@ -25,11 +25,10 @@ class SoftmaxPolicy(enum.IntEnum):
 
 def fused_sampler(
     logits: Tensor, *, penalty_mask: Tensor | None = None, slot_id: Tensor | None = None,
-    repetition_penalty: Setting = 0.0, temperature: Setting = 0.0,
-    softmax_policy: int = SoftmaxPolicy.NONE, topk: Tensor | int = 0, topp: Setting = 0.0,
-    max_topk: int = 32, gumbel_noise: Tensor | None = None, draft_token_ids: Tensor | None = None,
-    seed: int = 0,
-) -> Tensor:  # fmt: skip
+    repetition_penalty: Setting = 0.0, temperature: Setting = 0.0, softmax_policy: int = SoftmaxPolicy.NONE,
+    topk: Tensor | int = 0, topp: Setting = 0.0, max_topk: int = 32, gumbel_noise: Tensor | None = None,
+    draft_token_ids: Tensor | None = None, seed: int = 0
+) -> Tensor:
     """int32 ids `[batch, 1]`. Each setting is a number or one value a row.
 
     A call that sets only `temperature` draws from the whole vocabulary. Any other draws from at
@@ -68,11 +67,16 @@ def fused_sampler(
         top_p = top_p / _share_of_top_k(logits, seen, penalty, temperature, top_k, max_topk)
     seeds, offsets = _next_draws(seed, logits) if gumbel_noise is None else (None, None)
     ids = sample(
-        logits, temperature=temperature.where(top_k != 1, 0.0),  # Of tied best tokens, the first.
-        top_k=top_k, top_p=top_p.clamp(max=1), seen=seen,
+        logits,
+        temperature=temperature.where(top_k != 1, 0.0),  # Of tied best tokens, the first.
+        top_k=top_k,
+        top_p=top_p.clamp(max=1),
+        seen=seen,
         repetition_penalty=1.0 if seen is None else penalty,
-        seeds=seeds, offsets=offsets, noise=gumbel_noise,
-    )  # fmt: skip
+        seeds=seeds,
+        offsets=offsets,
+        noise=gumbel_noise
+    )
     if penalty_mask is not None and slot_id is not None:
         _set_bits(penalty_mask, slot_id, ids)
     return ids.int()[:, None]
@@ -93,9 +97,8 @@ def _per_row(name: str, setting: Setting, off: float, logits: Tensor) -> Tensor:
 
 
 def _share_of_top_k(
-    logits: Tensor, seen: Tensor | None, penalty: Tensor, temperature: Tensor, top_k: Tensor,
-    max_topk: int,
-) -> Tensor:  # fmt: skip
+    logits: Tensor, seen: Tensor | None, penalty: Tensor, temperature: Tensor, top_k: Tensor, max_topk: int
+) -> Tensor:
     """The probability that top-k keeps. `sample`'s top-p counts in parts of it."""
     scores, penalty = logits.float(), penalty[:, None]
     if seen is not None:

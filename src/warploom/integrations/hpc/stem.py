@@ -16,13 +16,12 @@ _MEDIUM, _LARGE = 56, 160  # Prompts, in blocks. A smaller one keeps every block
 
 
 def stem_paged_kv(
-    q_fp8: Tensor, kcache: Tensor, vcache: Tensor, qscale: Tensor, kscale: Tensor, vscale: Tensor,
-    kv_indices: Tensor, cu_seqlens_q: Tensor, kv_seq_lens: Tensor, num_prompt_tokens: Tensor,
-    lambda_mag: float = 0.3, alpha: float = 1.0, stem_block_size: int = _BLOCK,
-    stem_stride: int = _STRIDE, causal: bool = True, initial_blocks: int = 4, window_size: int = 4,
-    k_block_num_rate_medium: float = 0.2, k_block_num_bias_medium: int = 30,
-    k_block_num_rate_large: float = 0.1, k_block_num_bias_large: int = 30, quant_type: int = 1,
-) -> Tensor:  # fmt: skip
+    q_fp8: Tensor, kcache: Tensor, vcache: Tensor, qscale: Tensor, kscale: Tensor, vscale: Tensor, kv_indices: Tensor,
+    cu_seqlens_q: Tensor, kv_seq_lens: Tensor, num_prompt_tokens: Tensor, lambda_mag: float = 0.3, alpha: float = 1.0,
+    stem_block_size: int = _BLOCK, stem_stride: int = _STRIDE, causal: bool = True, initial_blocks: int = 4,
+    window_size: int = 4, k_block_num_rate_medium: float = 0.2, k_block_num_bias_medium: int = 30,
+    k_block_num_rate_large: float = 0.1, k_block_num_bias_large: int = 30, quant_type: int = 1
+) -> Tensor:
     """The uint8 `block_mask` of the block-sparse prefill: the four stages below, in turn."""
     sizes, lengths = (stem_block_size, stem_stride), (cu_seqlens_q.diff(), kv_seq_lens)
     qflat = stem_oam_prep_varlen_q(q_fp8, qscale, lengths[0], cu_seqlens_q, *sizes)
@@ -30,16 +29,16 @@ def stem_paged_kv(
         kcache, vcache, kscale, vscale, kv_indices, kv_seq_lens, lambda_mag, *sizes, quant_type
     )
     return stem_tpd(
-        stem_oam_gemm(qflat, kflat, vbias, *lengths, *sizes, causal), *lengths, num_prompt_tokens,
-        stem_block_size, alpha, initial_blocks, window_size, k_block_num_rate_medium,
-        k_block_num_bias_medium, k_block_num_rate_large, k_block_num_bias_large,
-    )  # fmt: skip
+        stem_oam_gemm(qflat, kflat, vbias, *lengths, *sizes, causal), *lengths, num_prompt_tokens, stem_block_size,
+        alpha, initial_blocks, window_size, k_block_num_rate_medium, k_block_num_bias_medium, k_block_num_rate_large,
+        k_block_num_bias_large
+    )
 
 
 def stem_oam_prep_varlen_q(
-    q_fp8: Tensor, qscale: Tensor, q_seq_lens: Tensor, cu_seqlens_q: Tensor,
-    stem_block_size: int = _BLOCK, stem_stride: int = _STRIDE,
-) -> Tensor:  # fmt: skip
+    q_fp8: Tensor, qscale: Tensor, q_seq_lens: Tensor, cu_seqlens_q: Tensor, stem_block_size: int = _BLOCK,
+    stem_stride: int = _STRIDE
+) -> Tensor:
     """`[batch, q_heads, blocks, 16 * head_dim]`: a block's 16 sums of every 16th query."""
     _check_sizes(stem_block_size, stem_stride)
     scale = unpad_query_scales(qscale, cu_seqlens_q, q_fp8)
@@ -49,15 +48,14 @@ def stem_oam_prep_varlen_q(
     for sums, start, length in zip(qflat, cu_seqlens_q[:-1].tolist(), lengths, strict=True):
         rows = slice(start, start + length)
         queries = _in_groups(q_fp8[rows].float() * scale[rows, :, None])
-        sums[:, : queries.shape[1]] = queries.sum(2).flatten(2)
+        sums[:, :queries.shape[1]] = queries.sum(2).flatten(2)
     return qflat
 
 
 def stem_oam_prep_paged_kv(
-    kcache: Tensor, vcache: Tensor, kscale: Tensor, vscale: Tensor, kv_indices: Tensor,
-    kv_seq_lens: Tensor, lambda_mag: float = 0.3, stem_block_size: int = _BLOCK,
-    stem_stride: int = _STRIDE, quant_type: int = 1,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    kcache: Tensor, vcache: Tensor, kscale: Tensor, vscale: Tensor, kv_indices: Tensor, kv_seq_lens: Tensor,
+    lambda_mag: float = 0.3, stem_block_size: int = _BLOCK, stem_stride: int = _STRIDE, quant_type: int = 1
+) -> tuple[Tensor, Tensor]:
     """The same sums of keys, last first, and `[batch, kv_heads, blocks]`: a bias for large v."""
     _check_sizes(stem_block_size, stem_stride)
     check_tensor("kcache", kcache, ("pages", "page_size", "kv_heads", "head_dim"), FP8)
@@ -75,33 +73,32 @@ def stem_oam_prep_paged_kv(
         tokens = torch.arange(length, device=kcache.device)
         slots = pages[tokens // page_size], tokens % page_size
         keys = _in_groups(kcache[slots].float() * kscale[slots][..., None])
-        sums[:, : keys.shape[1]] = keys.sum(2).flip(2).flatten(2)
+        sums[:, :keys.shape[1]] = keys.sum(2).flip(2).flatten(2)
         norms = _in_groups(vcache[slots].float() * vscale.view(-1, 1)).norm(dim=4)
         sizes = (norms.amax(3) + 1e-6).log()
         deviation, mean = torch.std_mean(sizes, dim=(1, 2), keepdim=True)
-        bias[:, : keys.shape[1]] = lambda_mag * ((sizes - mean) / (deviation + 1e-6)).relu().mean(2)
+        bias[:, :keys.shape[1]] = lambda_mag * ((sizes - mean) / (deviation + 1e-6)).relu().mean(2)
     return kflat, vbias
 
 
 def stem_oam_gemm(
-    qflat: Tensor, kflat: Tensor, vbias: Tensor, q_seq_lens: Tensor, kv_seq_lens: Tensor,
-    stem_block_size: int = _BLOCK, stem_stride: int = _STRIDE, causal: bool = True,
-) -> Tensor:  # fmt: skip
+    qflat: Tensor, kflat: Tensor, vbias: Tensor, q_seq_lens: Tensor, kv_seq_lens: Tensor, stem_block_size: int = _BLOCK,
+    stem_stride: int = _STRIDE, causal: bool = True
+) -> Tensor:
     """bfloat16 scores `[batch, q_heads, query blocks, key blocks]`; -inf where out of sight."""
     _check_sizes(stem_block_size, stem_stride)
     queries = qflat.float().unflatten(1, (kflat.shape[1], -1))
     products = torch.einsum("bhgqd,bhkd->bhgqk", queries, kflat.float())
-    scores = (products / (_BLOCK // _STRIDE) ** 2 + vbias[:, :, None, None]).flatten(1, 2)
+    scores = (products / (_BLOCK // _STRIDE)**2 + vbias[:, :, None, None]).flatten(1, 2)
     exists, column, diagonal = _places(scores, q_seq_lens, kv_seq_lens)
     return scores.where(exists & (column <= diagonal) if causal else exists, -torch.inf).bfloat16()
 
 
 def stem_tpd(
-    block_logits: Tensor, q_seq_lens: Tensor, kv_seq_lens: Tensor, num_prompt_tokens: Tensor,
-    block_size: int = _BLOCK, alpha: float = 1.0, initial_blocks: int = 4, window_size: int = 4,
-    k_block_num_rate_medium: float = 0.2, k_block_num_bias_medium: int = 30,
-    k_block_num_rate_large: float = 0.1, k_block_num_bias_large: int = 30,
-) -> Tensor:  # fmt: skip
+    block_logits: Tensor, q_seq_lens: Tensor, kv_seq_lens: Tensor, num_prompt_tokens: Tensor, block_size: int = _BLOCK,
+    alpha: float = 1.0, initial_blocks: int = 4, window_size: int = 4, k_block_num_rate_medium: float = 0.2,
+    k_block_num_bias_medium: int = 30, k_block_num_rate_large: float = 0.1, k_block_num_bias_large: int = 30
+) -> Tensor:
     """Keeps a row's best blocks, ties included, the initial ones, and a window up to its own."""
     _check_sizes(block_size, _STRIDE)
     exists, column, diagonal = _places(block_logits, q_seq_lens, kv_seq_lens)
@@ -123,9 +120,7 @@ def stem_tpd(
 
 def _check_sizes(block: int, stride: int) -> None:
     if (block, stride) != (_BLOCK, _STRIDE):
-        raise InputError(
-            f"stem_block_size and stem_stride: expected 128 and 16, got {block} and {stride}"
-        )
+        raise InputError(f"stem_block_size and stem_stride: expected 128 and 16, got {block} and {stride}")
 
 
 def _blocks(tokens: Tensor) -> Tensor:

@@ -11,17 +11,14 @@ from warploom.runtime.autograd import forward_only
 from warploom.runtime.errors import InputError
 
 # Keywords that change the result. Models also pass on many that are not meant for attention.
-_UNSUPPORTED = (
-    "position_bias", "sinks", "indices", "block_indices", "head_mask", "cu_seq_lens_q",
-)  # fmt: skip
+_UNSUPPORTED = ("position_bias", "sinks", "indices", "block_indices", "head_mask", "cu_seq_lens_q")
 
 
 def attention_forward(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Mask | None,
-    dropout: float = 0.0, scaling: float | None = None, is_causal: bool | None = None,
-    sliding_window: int | None = None, softcap: float | None = None, s_aux: Tensor | None = None,
-    **kwargs: Any,
-) -> tuple[Tensor, None]:  # fmt: skip
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Mask | None, dropout: float = 0.0,
+    scaling: float | None = None, is_causal: bool | None = None, sliding_window: int | None = None,
+    softcap: float | None = None, s_aux: Tensor | None = None, **kwargs: Any
+) -> tuple[Tensor, None]:
     """From `[batch, heads, length, dim]` to `[batch, length, heads, dim]`.
 
     As in eager attention, a mask decides who sees whom. `is_causal` and `sliding_window` count
@@ -51,16 +48,14 @@ def attention_forward(
     return _attend_forward(q, k, v, s_aux, mask=mask, scale=scaling, softcap=softcap), None
 
 
-def _attend(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *, mask: Mask, **options: Any
-) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *, mask: Mask, **options: Any) -> Tensor:
     options |= {"causal": mask.causal, "window": mask.window, "sinks": sinks}
     if mask.packings is not None:
         queries, keys = mask.packings
         packed = attention(
-            queries.pack(q), keys.pack(k), keys.pack(v), cu_seqlens_q=queries.offsets,
-            cu_seqlens_k=keys.offsets, max_seqlen_q=q.shape[1], **options,
-        )  # fmt: skip
+            queries.pack(q), keys.pack(k), keys.pack(v), cu_seqlens_q=queries.offsets, cu_seqlens_k=keys.offsets,
+            max_seqlen_q=q.shape[1], **options
+        )
         return queries.unpack(packed)
     if mask.kv_lens is not None:  # Each request's cache is one page.
         table = torch.arange(q.shape[0], device=q.device)[:, None]
@@ -69,9 +64,7 @@ def _attend(
     return attention(q, k, v, **options)
 
 
-_attend_forward = forward_only(
-    _attend, 'attn_implementation="warploom" has no backward pass. Train with another one.'
-)
+_attend_forward = forward_only(_attend, 'attn_implementation="warploom" has no backward pass. Train with another one.')
 
 
 def _refuse(what: str) -> NoReturn:

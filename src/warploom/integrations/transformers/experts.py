@@ -10,14 +10,10 @@ from warploom.ops.moe import fused_moe
 from warploom.runtime.autograd import forward_only
 from warploom.runtime.errors import InputError
 
-_fused_moe = forward_only(
-    fused_moe, 'experts_implementation="warploom" has no backward pass. Train with another one.'
-)
+_fused_moe = forward_only(fused_moe, 'experts_implementation="warploom" has no backward pass. Train with another one.')
 
 
-def experts_forward(
-    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
-) -> Tensor:
+def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """An id past the last expert, which transformers gives to another rank's, adds nothing."""
     if feature := _unsupported(module):
         raise InputError(
@@ -27,9 +23,9 @@ def experts_forward(
     if top_k_weights.dtype != hidden_states.dtype:
         top_k_weights = top_k_weights.float()
     return _fused_moe(
-        hidden_states.contiguous(), module.gate_up_proj,
-        module.down_proj, top_k_index.contiguous(), top_k_weights.contiguous(),
-    )  # fmt: skip
+        hidden_states.contiguous(), module.gate_up_proj, module.down_proj, top_k_index.contiguous(),
+        top_k_weights.contiguous()
+    )
 
 
 def _unsupported(module: Any) -> str | None:

@@ -45,10 +45,9 @@ class Mask(NamedTuple):
 
 def make_mask(
     batch_size: int, q_length: int, kv_length: int, q_offset: int | Tensor = 0, kv_offset: int = 0,
-    mask_function: Callable = masking_utils.causal_mask_function,
-    attention_mask: Tensor | Mask | None = None, local_size: int | None = None,
-    use_vmap: bool = False, device: torch.device | str = "cpu", **_: Any,
-) -> Mask:  # fmt: skip
+    mask_function: Callable = masking_utils.causal_mask_function, attention_mask: Tensor | Mask | None = None,
+    local_size: int | None = None, use_vmap: bool = False, device: torch.device | str = "cpu", **_: Any
+) -> Mask:
     """Takes the arguments of transformers' mask interface. May wait for the device."""
     if isinstance(attention_mask, Mask):  # For a static cache, `generate` has made it already.
         return attention_mask
@@ -57,7 +56,7 @@ def make_mask(
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     is_key = torch.ones((batch_size, kv_length), dtype=torch.bool, device=device)
     if padding is not None:
-        is_key &= padding[:, kv_offset : kv_offset + kv_length].bool()
+        is_key &= padding[:, kv_offset:kv_offset + kv_length].bool()
 
     def slabs() -> Iterator[tuple[Tensor, Tensor]]:
         """Some queries' places among the keys, and transformers' `[batch, queries, keys]`."""
@@ -65,11 +64,10 @@ def make_mask(
         for first in range(start, stop, step):
             count = min(step, stop - first)
             dense: Any = masking_utils.sdpa_mask(
-                batch_size=batch_size, q_length=count, kv_length=kv_length,
-                q_offset=first + kv_offset, kv_offset=kv_offset, mask_function=mask_function,
-                attention_mask=padding, allow_is_causal_skip=False, use_vmap=use_vmap,
-                device=device,
-            )  # fmt: skip
+                batch_size=batch_size, q_length=count, kv_length=kv_length, q_offset=first + kv_offset,
+                kv_offset=kv_offset, mask_function=mask_function, attention_mask=padding, allow_is_causal_skip=False,
+                use_vmap=use_vmap, device=device
+            )
             yield torch.arange(first, first + count, device=device), dense[:, 0]
 
     is_full = mask_function is masking_utils.bidirectional_mask_function

@@ -34,6 +34,4 @@ def open_checkpoint(model: str | os.PathLike[str], revision: str | None = None) 
             return xingling.open_state_dict(state_dicts[0])
     except OSError as error:
         raise CheckpointError(f"cannot read {model}: {error}") from error
-    raise CheckpointError(
-        f"{path} holds no model: expected config.json, one .pth file, or XingLing's blocks/ folder"
-    )
+    raise CheckpointError(f"{path} holds no model: expected config.json, one .pth file, or XingLing's blocks/ folder")

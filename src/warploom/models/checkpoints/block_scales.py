@@ -30,8 +30,6 @@ def by_row(scale: Tensor, rows: int) -> Tensor:
 def widen(stored: Tensor, scale: Tensor, out: Tensor) -> None:
     """Fills `out` with the real values, a row of blocks at a time."""
     columns = stored.shape[-1]
-    for at, (source, target) in enumerate(
-        zip(stored.split(BLOCK, -2), out.split(BLOCK, -2), strict=True)
-    ):
+    for at, (source, target) in enumerate(zip(stored.split(BLOCK, -2), out.split(BLOCK, -2), strict=True)):
         factors = scale[..., at, None, :].repeat_interleave(BLOCK, -1)[..., :columns]
         target.copy_(source.to(torch.float32) * factors)

@@ -21,38 +21,44 @@ from warploom.runtime.memory import needs_host_memory
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _ROPE_NUMBERS = (
     "rope_theta", "factor", "attention_factor", "low_freq_factor", "high_freq_factor",
-    "original_max_position_embeddings",
-)  # fmt: skip
+    "original_max_position_embeddings"
+)
 _YARN_NUMBERS = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")  # 0 asks for the default.
-
 
 # Settings of related architectures. In a family whose config has no such field, transformers would
 # ignore them, and run another model.
 _FOREIGN_SETTINGS = (
-    "alibi", "attention_chunk_size", "attn_logit_softcapping", "clip_qkv",
-    "dual_chunk_attention_config", "final_logit_softcapping", "logit_scale", "n_shared_experts",
-    "no_rope_layers", "num_experts", "num_local_experts", "per_layer_config",
-    "query_pre_attn_scalar", "rope_interleaved", "shared_expert_intermediate_size",
-    "shared_intermediate_size", "use_bidirectional_attention", "attention_multiplier", "embedding_multiplier", "logits_scaling", "residual_multiplier",
-)  # fmt: skip
+    "alibi", "attention_chunk_size", "attn_logit_softcapping", "clip_qkv", "dual_chunk_attention_config",
+    "final_logit_softcapping", "logit_scale", "n_shared_experts", "no_rope_layers", "num_experts", "num_local_experts",
+    "per_layer_config", "query_pre_attn_scalar", "rope_interleaved", "shared_expert_intermediate_size",
+    "shared_intermediate_size", "use_bidirectional_attention", "attention_multiplier", "embedding_multiplier",
+    "logits_scaling", "residual_multiplier"
+)
 
 # What a `quantization_config` must say. None stands for a setting that is left out.
 _BLOCKWISE_FP8: dict[str, tuple] = {
-    "quant_method": ("fp8",), "weight_block_size": ([128, 128],), "fmt": ("e4m3", None),
-    "activation_scheme": ("dynamic", None), "scale_fmt": ("float", None),
-    "expert_dtype": ("fp8", None),
-}  # fmt: skip
+    "quant_method": ("fp8",),
+    "weight_block_size": ([128, 128],),
+    "fmt": ("e4m3", None),
+    "activation_scheme": ("dynamic", None),
+    "scale_fmt": ("float", None),
+    "expert_dtype": ("fp8", None)
+}
 
 # The most that each size may be. Kernels count in int32, and transformers builds lists of layers.
 _SIZES = {
-    "vocab_size": INT32, "hidden_size": INT32, "intermediate_size": INT32,
-    "num_attention_heads": INT32, "num_key_value_heads": INT32, "num_hidden_layers": 1024,
-    "head_dim": MAX_HEAD_DIM, "max_position_embeddings": math.inf,
-}  # fmt: skip
+    "vocab_size": INT32,
+    "hidden_size": INT32,
+    "intermediate_size": INT32,
+    "num_attention_heads": INT32,
+    "num_key_value_heads": INT32,
+    "num_hidden_layers": 1024,
+    "head_dim": MAX_HEAD_DIM,
+    "max_position_embeddings": math.inf
+}
 
 # They describe a classifier, and transformers would make up a name for each label.
 _UNREAD_SETTINGS = ("id2label", "label2id", "num_labels")
-
 
 
 @needs_host_memory("reading the config")
@@ -74,8 +80,9 @@ def decoder_config(settings: dict[str, Any]) -> tuple[type[Decoder], Config]:
         _check_shape(config, head_dim)
         heads = Heads(config.num_attention_heads, config.num_key_value_heads, head_dim)
         ours = Config(
-            config.vocab_size, config.hidden_size, config.intermediate_size, heads, _windows(config, family), rope=_rope(config, head_dim),
-            context=_context(config), norm_eps=config.rms_norm_eps, tied_head=config.tie_word_embeddings, hf=config,
+            config.vocab_size, config.hidden_size, config.intermediate_size, heads, _windows(config, family),
+            rope=_rope(config, head_dim), context=_context(config), norm_eps=config.rms_norm_eps,
+            tied_head=config.tie_word_embeddings, hf=config
         )
         family(ours, Scope("", {}))  # It checks the settings that only it reads.
         return family, ours
@@ -84,8 +91,6 @@ def decoder_config(settings: dict[str, Any]) -> tuple[type[Decoder], Config]:
     except Exception as error:  # transformers' validation raises errors of many types.
         cause = textwrap.shorten(str(error)[:1000], 400)
         raise CheckpointError(f"invalid setting: {cause}") from error
-
-
 
 
 def is_blockwise_fp8(settings: dict[str, Any]) -> bool:
@@ -99,8 +104,6 @@ def is_blockwise_fp8(settings: dict[str, Any]) -> bool:
         if quantization.get(name) not in allowed:
             raise unsupported(f"quantization_config.{name}", quantization.get(name), allowed[0])
     return True
-
-
 
 
 def _family(settings: dict[str, Any]) -> type[Decoder]:
@@ -141,19 +144,11 @@ def _check_features(settings: dict[str, Any]) -> None:
             _check_positive(rope, *_ROPE_NUMBERS, *filter(rope.get, _YARN_NUMBERS))
 
 
-
-
-
-
 def _check_positive(settings: dict[str, Any], *names: str) -> None:
     """Settings that are left out are for transformers to judge."""
     for name in names:
         if settings.get(name) is not None:
             check_number(name, settings[name])
-
-
-
-
 
 
 def _check_theta_was_kept(settings: dict[str, Any], config: Any) -> None:

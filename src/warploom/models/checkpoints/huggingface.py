@@ -53,9 +53,7 @@ def open_hub(repository: str, revision: str | None) -> Checkpoint:
                 ) from None
             if name != "config.json":
                 return None
-            cause = (
-                f"the hub has no such {'revision' if revision else 'model'}, or cannot be reached"
-            )
+            cause = (f"the hub has no such {'revision' if revision else 'model'}, or cannot be reached")
         except errors.HFValidationError:
             cause = "it is no valid hub name either"
         except errors.RevisionNotFoundError:
@@ -107,13 +105,8 @@ def _open(source: str, find: Finder, tokenizer: str) -> Checkpoint:
     # Old checkpoints store RoPE's frequencies, which follow from the config.
     tensors = {name: t for name, t in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
     return Checkpoint(
-        source,
-        family, config, tensors,
-        stop_ids,
-        tokenizer,
-        may_have_tokenizer=True,
-        sampling_defaults=defaults,
-        blockwise_fp8=fp8,
+        source, family, config, tensors, stop_ids, tokenizer, may_have_tokenizer=True, sampling_defaults=defaults,
+        blockwise_fp8=fp8
     )
 
 
@@ -162,9 +155,7 @@ def _list_weights(source: str, find: Finder) -> dict[str, StoredTensor]:
             return list_tensors(path)
         if index := find(f"{name}.index.json"):
             return _list_shards(source, index, find)
-    raise _MissingWeightsError(
-        f"{source}: cannot find {' or '.join(_WEIGHT_FILES)}, nor an index of their shards"
-    )
+    raise _MissingWeightsError(f"{source}: cannot find {' or '.join(_WEIGHT_FILES)}, nor an index of their shards")
 
 
 def _list_shards(source: str, index: Path, find: Finder) -> dict[str, StoredTensor]:

@@ -17,9 +17,12 @@ from warploom.runtime.errors import CheckpointError
 from warploom.runtime.memory import needs_host_memory, ulimits
 
 _SAFETENSORS_FLOATS = {
-    "BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64,
-    "F8_E4M3": FP8,
-}  # fmt: skip
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "F8_E4M3": FP8
+}
 
 _BYTES_WORTH_MAPPING = 2**24
 
@@ -38,7 +41,6 @@ def _list_safetensors(path: Path) -> dict[str, StoredTensor]:
     milliseconds if it lists thousands of experts' matrices. So are all under a ulimit, against
     which a mapping counts with the size of the whole file.
     """
-
     def mapped(name: str) -> Tensor:
         with safe_open(path, "pt") as file:
             return file.get_tensor(name)
@@ -83,6 +85,4 @@ def _list_state_dict(path: Path) -> dict[str, StoredTensor]:
 
 
 def _not_a_float(path: Path, name: str, dtype: object) -> CheckpointError:
-    return CheckpointError(
-        f"{path}: {name} is stored as {dtype}; of quantised weights, only blockwise FP8 loads"
-    )
+    return CheckpointError(f"{path}: {name} is stored as {dtype}; of quantised weights, only blockwise FP8 loads")

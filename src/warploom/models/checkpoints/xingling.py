@@ -28,7 +28,6 @@ TOKENIZER = "Qwen/Qwen3-8B"
 _RELEASED_WIDTHS, _RELEASED_LAYERS, _RELEASED_VOCABULARY = (1536, 4096), 16, 151669
 
 
-
 def open_state_dict(path: Path) -> Checkpoint:
     tensors = {name.removeprefix("module."): t for name, t in list_tensors(path).items()}
     sizes = {name: math.prod(tensor.shape) for name, tensor in tensors.items()}
@@ -98,15 +97,12 @@ def _config(source: Path, sizes: Mapping[str, int]) -> Config:
     blocks = {int(number[1]) for number in numbers if number}
     if (width, mlp_width) == _RELEASED_WIDTHS and (absent := {*range(_RELEASED_LAYERS)} - blocks):
         raise _not_whole(
-            source,
-            f"blocks.{min(absent)}, and has {len(blocks)} of the {_RELEASED_LAYERS} layers "
-            f"that go with a width of {width} and an MLP of {mlp_width}",
+            source, f"blocks.{min(absent)}, and has {len(blocks)} of the {_RELEASED_LAYERS} layers "
+            f"that go with a width of {width} and an MLP of {mlp_width}"
         )
     return config_for(max(1, math.ceil(sizes["embedding.weight"] / width)), width, mlp_width, len(blocks))
 
 
-def _checkpoint(
-    source: Path, config: Config, tensors: dict[str, StoredTensor]
-) -> Checkpoint:
+def _checkpoint(source: Path, config: Config, tensors: dict[str, StoredTensor]) -> Checkpoint:
     stop_ids = frozenset({IM_END})
     return Checkpoint(str(source), XingLing, config, tensors, stop_ids, TOKENIZER, plain_chatml=True)

@@ -9,15 +9,7 @@ from warploom.ops.all_reduce_rms_norm.peers import PeerBuffers
 from warploom.ops.rowwise import rms_norm
 from warploom.runtime import backends
 from warploom.runtime.autograd import forward_only
-from warploom.runtime.checks import (
-    FLOATS,
-    as_eps,
-    as_rows,
-    as_writable_rows,
-    check_output,
-    check_tensor,
-    make_output,
-)
+from warploom.runtime.checks import FLOATS, as_eps, as_rows, as_writable_rows, check_output, check_tensor, make_output
 from warploom.runtime.collectives import all_reduce
 from warploom.runtime.errors import InputError
 
@@ -78,9 +70,9 @@ def _takes_triton(x: Tensor) -> bool:
 
 
 def _fused(
-    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, out: Tensor,
-    slots: list[Tensor], words: list[Tensor], rank: int, patience_ms: int,
-) -> None:  # fmt: skip
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, out: Tensor, slots: list[Tensor],
+    words: list[Tensor], rank: int, patience_ms: int
+) -> None:
     from warploom.ops.all_reduce_rms_norm import triton  # Imports Triton.
 
     with torch.cuda.device(x.get_device()):  # Triton launches on the current device.
@@ -88,6 +80,4 @@ def _fused(
 
 
 # The buffers are not declared as written: torch.compile could then pass copies of them.
-_traceable = torch.library.custom_op(
-    "warploom::all_reduce_rms_norm", _fused, mutates_args=("residual", "out")
-)
+_traceable = torch.library.custom_op("warploom::all_reduce_rms_norm", _fused, mutates_args=("residual", "out"))

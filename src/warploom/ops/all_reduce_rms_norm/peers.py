@@ -27,11 +27,10 @@ class PeerBuffers:
     `connect` makes one. The constructor takes memory that is mapped already: for each rank, `size`
     bytes of zeros.
     """
-
     def __init__(
         self, buffers: Sequence[Tensor], rank: int, width: int, dtype: torch.dtype, rows: int = 64,
-        timeout: float = 300.0, group: ProcessGroup | None = None,
-    ) -> None:  # fmt: skip
+        timeout: float = 300.0, group: ProcessGroup | None = None
+    ) -> None:
         size, split = self.size(len(buffers), width, dtype, rows), 8 * WORDS * rows
         _check_range("rank", rank, 0, len(buffers) - 1)
         _check_range("timeout", timeout, 0.001, 10**6)
@@ -56,9 +55,9 @@ class PeerBuffers:
 
     @classmethod
     def connect(
-        cls, group: ProcessGroup, width: int, dtype: torch.dtype, device: torch.device | str,
-        rows: int = 64, timeout: float = 300.0,
-    ) -> "PeerBuffers | None":  # fmt: skip
+        cls, group: ProcessGroup, width: int, dtype: torch.dtype, device: torch.device | str, rows: int = 64,
+        timeout: float = 300.0
+    ) -> "PeerBuffers | None":
         """Every rank calls this. All get None unless all can map each other's GPU memory."""
         size, device = cls.size(group.size(), width, dtype, rows), resolve_device(device)
         if device.type != "cuda":

@@ -23,7 +23,8 @@ from warploom.runtime.gpu_kernel import gpu_kernel
 _WORDS, _ROUND, _FAILED = map(tl.constexpr, (peers.WORDS, peers.ROUND, peers.FAILED))
 
 # $0 tells whether the count at $1 reached $2 within $4 nanoseconds. If not, $3 is set.
-_SPIN = tl.constexpr("""{
+_SPIN = tl.constexpr(
+    """{
 .reg .pred full, patient;
 .reg .s64 count, now, deadline;
 mov.u64 now, %globaltimer;
@@ -38,31 +39,30 @@ setp.lt.s64 patient, now, deadline;
 st.relaxed.sys.global.s64 [$3], 1;
 DONE:
 selp.s32 $0, 1, 0, full;
-}""")
+}"""
+)
 
 
 def launch(
-    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, out: Tensor,
-    slots: list[Tensor], words: list[Tensor], rank: int, patience_ms: int,
-) -> None:  # fmt: skip
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, out: Tensor, slots: list[Tensor],
+    words: list[Tensor], rank: int, patience_ms: int
+) -> None:
     rows, width = x.shape
     block = triton.next_power_of_2(width)
     _all_reduce_rms_norm(
-        (rows,), x, weight, eps, residual, 0 if residual is None else residual.stride(0),
-        out, out.stride(0), tuple(slots), tuple(words), slots[rank], words[rank], rank, patience_ms,
-        RANKS=len(slots), LANES=triton.next_power_of_2(len(slots)), WIDTH=width, BLOCK=block,
-        num_warps=min(max(block // 256, 1), 16),
-    )  # fmt: skip
+        (rows,), x, weight, eps, residual, 0 if residual is None else residual.stride(0), out, out.stride(0),
+        tuple(slots), tuple(words), slots[rank], words[rank], rank, patience_ms, RANKS=len(slots),
+        LANES=triton.next_power_of_2(len(slots)), WIDTH=width, BLOCK=block, num_warps=min(max(block // 256, 1), 16)
+    )
 
 
 @gpu_kernel("rank", "patience_ms")
 def _all_reduce_rms_norm(
-    x: tl.tensor, weight: tl.tensor, eps: float, residual: tl.tensor | None,
-    residual_stride: tl.tensor, out: tl.tensor, out_stride: tl.tensor, slots: tl.tuple,
-    words: tl.tuple, own_slots: tl.tensor, own_words: tl.tensor, rank: tl.tensor,
-    patience_ms: tl.tensor,
-    RANKS: tl.constexpr, LANES: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor, weight: tl.tensor, eps: float, residual: tl.tensor | None, residual_stride: tl.tensor, out: tl.tensor,
+    out_stride: tl.tensor, slots: tl.tuple, words: tl.tuple, own_slots: tl.tensor, own_words: tl.tensor,
+    rank: tl.tensor, patience_ms: tl.tensor, RANKS: tl.constexpr, LANES: tl.constexpr, WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr
+) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside = column < WIDTH
     own_words += row * _WORDS

@@ -71,10 +71,9 @@ def attention(
     batch_shape, cu_seqlens_k = checks.check_unpaged(q, k, cu_seqlens_q, cu_seqlens_k)
     check_tensor("v", v, (*k.shape[:-1], "value_dim"), k.dtype, q.device)
     return _attend(
-        q, k, v, batch_shape, cu_seqlens_q, cu_seqlens_k, None, None,
-        q_scale, k_scale, v_scale, sinks, block_mask,
-        max_seqlen_q, causal, scale, window, softcap, return_lse, out,
-    )  # fmt: skip
+        q, k, v, batch_shape, cu_seqlens_q, cu_seqlens_k, None, None, q_scale, k_scale, v_scale, sinks, block_mask,
+        max_seqlen_q, causal, scale, window, softcap, return_lse, out
+    )
 
 
 @forward_only
@@ -117,20 +116,17 @@ def paged_attention(
     batch_shape = checks.check_paged(q, "k_cache", k_cache, page_table, kv_lens, cu_seqlens_q)
     check_tensor("v_cache", v_cache, (*k_cache.shape[:-1], "value_dim"), k_cache.dtype, q.device)
     return _attend(
-        q, k_cache, v_cache, batch_shape, cu_seqlens_q, None, page_table, kv_lens,
-        q_scale, k_scale, v_scale, sinks, block_mask,
-        max_seqlen_q, causal, scale, window, softcap, return_lse, out,
-    )  # fmt: skip
+        q, k_cache, v_cache, batch_shape, cu_seqlens_q, None, page_table, kv_lens, q_scale, k_scale, v_scale, sinks,
+        block_mask, max_seqlen_q, causal, scale, window, softcap, return_lse, out
+    )
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, batch_shape: tuple[int, int],
-    cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None,
-    page_table: Tensor | None, kv_lens: Tensor | None,
-    q_scale: Scale, k_scale: Scale, v_scale: Scale, sinks: Tensor | None,
-    block_mask: Tensor | None, max_seqlen_q: int | None, causal: bool, scale: float | None,
-    window: int | None, softcap: float | None, return_lse: bool, out: Tensor | None,
-) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
+    q: Tensor, k: Tensor, v: Tensor, batch_shape: tuple[int, int], cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None, page_table: Tensor | None, kv_lens: Tensor | None, q_scale: Scale, k_scale: Scale,
+    v_scale: Scale, sinks: Tensor | None, block_mask: Tensor | None, max_seqlen_q: int | None, causal: bool,
+    scale: float | None, window: int | None, softcap: float | None, return_lse: bool, out: Tensor | None
+) -> Tensor | tuple[Tensor, Tensor]:
     """Checks what both calls share, and runs them as a `Call`. `batch_shape` cuts q's tokens."""
     (q_heads, head_dim), value_dim = q.shape[-2:], v.shape[-1]
     checks.check_heads(q, k)
@@ -166,16 +162,18 @@ def _attend(
         check_output("out", out, (*q.shape[:-1], value_dim), out_dtype, q.device)
     lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if return_lse else None
 
-    _operator(Call(
-        q.view(*rows, head_dim), keys, values, cu_seqlens_q, cu_seqlens_k, page_table, kv_lens,
-        q_scale, k_scale, v_scale, sinks, block_mask,
-        batch_shape[1] if cu_seqlens_q is None else max_seqlen_q or 0,
-        bool(causal), head_dim**-0.5 if scale is None else float(scale),
-        NO_WINDOW if window is None else min(window, NO_WINDOW),
-        0.0 if softcap is None else float(softcap),
-        out.view(*rows, value_dim), None if lse is None else lse.view(rows),
-    ))  # fmt: skip
+    _operator(
+        Call(
+            q.view(*rows, head_dim), keys, values, cu_seqlens_q, cu_seqlens_k, page_table, kv_lens, q_scale,
+            k_scale, v_scale, sinks, block_mask, batch_shape[1] if cu_seqlens_q is None else max_seqlen_q or 0,
+            bool(causal), head_dim**-0.5 if scale is None else float(scale),
+            NO_WINDOW if window is None else min(window, NO_WINDOW), 0.0 if softcap is None else float(softcap),
+            out.view(*rows, value_dim), None if lse is None else lse.view(rows)
+        )
+    )
     return out if lse is None else (out, lse)
 
 
-_operator = Operator(reference.attention, writes=("out", "lse"), sm90_declines=select.sm90_declines, check_values=checks.check_indices)
+_operator = Operator(
+    reference.attention, writes=("out", "lse"), sm90_declines=select.sm90_declines, check_values=checks.check_indices
+)

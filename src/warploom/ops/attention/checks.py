@@ -28,9 +28,8 @@ _QUERY_DTYPES = (*FLOATS, FP8)
 _SMALLEST, _LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
 
-def check_unpaged(
-    q: Tensor, k: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None
-) -> tuple[tuple[int, int], Tensor | None]:
+def check_unpaged(q: Tensor, k: Tensor, cu_seqlens_q: Tensor | None,
+                  cu_seqlens_k: Tensor | None) -> tuple[tuple[int, int], Tensor | None]:
     """Checks a dense or packed layout. Returns q's first two axes in a `Call`, and k's offsets."""
     packed = cu_seqlens_q is not None
     leading = ("tokens",) if packed else ("batch", "length")
@@ -39,9 +38,7 @@ def check_unpaged(
     check_tensor("k", k, (*k_leading, "kv_heads", q.shape[-1]), _key_dtypes(q), q.device)
     if cu_seqlens_q is None:
         if cu_seqlens_k is not None:
-            raise InputError(
-                "cu_seqlens_q: expected offsets, since cu_seqlens_k is given, got None"
-            )
+            raise InputError("cu_seqlens_q: expected offsets, since cu_seqlens_k is given, got None")
         return (q.shape[0], q.shape[1]), None
     _check_offsets(cu_seqlens_q, "batch + 1", q.device)
     if cu_seqlens_k is None:
@@ -55,10 +52,8 @@ def check_unpaged(
     return (1, q.shape[0]), cu_seqlens_k
 
 
-def check_paged(
-    q: Tensor, k_name: str, k: Tensor, page_table: Tensor, kv_lens: Tensor,
-    cu_seqlens_q: Tensor | None,
-) -> tuple[int, int]:  # fmt: skip
+def check_paged(q: Tensor, k_name: str, k: Tensor, page_table: Tensor, kv_lens: Tensor,
+                cu_seqlens_q: Tensor | None) -> tuple[int, int]:
     """Checks a paged layout. Returns q's first two axes in a `Call`."""
     check_tensor("q", q, ("tokens", "q_heads", "head_dim"), _QUERY_DTYPES)
     cache_shape = ("pages", "page_size", "kv_heads", q.shape[-1])
@@ -131,14 +126,10 @@ def check_window(window: int, causal: bool) -> None:
 
 def check_positive(name: str, number: object) -> None:
     if not (isinstance(number, int | float) and _SMALLEST <= number <= _LARGEST):
-        raise InputError(
-            f"{name}: expected a positive number in float32's range, or None, got {number!r}"
-        )
+        raise InputError(f"{name}: expected a positive number in float32's range, or None, got {number!r}")
 
 
-def scale_of(
-    name: str, scale: Tensor | float, x: Tensor, shape: tuple[int, ...], *, per_head: bool
-) -> Tensor:
+def scale_of(name: str, scale: Tensor | float, x: Tensor, shape: tuple[int, ...], *, per_head: bool) -> Tensor:
     """Checks a scale of x, and gives it the three axes of `shape`. A shared axis has stride 0."""
     if x.dtype != FP8:
         raise InputError(f"{name}: expected None, since its tensor is {x.dtype} and not FP8")
@@ -153,16 +144,12 @@ def scale_of(
         # `expand` leaves a stride on an axis of size 1, which would pass for a scale per token.
         return scale.expand(batch, 2, heads)[:, :1] if length == 1 else scale.expand(shape)
     forms = f"[], [1], [{heads}]" if per_head else "[], [1]"
-    raise InputError(
-        f"{name}: expected shape {forms} or {list(x.shape[:-1])}, got {list(scale.shape)}"
-    )
+    raise InputError(f"{name}: expected shape {forms} or {list(x.shape[:-1])}, got {list(scale.shape)}")
 
 
 def check_indices(call: Call) -> None:
     """Checks the values in a `Call`'s index tensors. Waits for the device."""
-    check_layout(
-        call.q, call.k, call.cu_seqlens_q, call.cu_seqlens_k, call.page_table, call.kv_lens
-    )
+    check_layout(call.q, call.k, call.cu_seqlens_q, call.cu_seqlens_k, call.page_table, call.kv_lens)
     if (mask := call.block_mask) is not None:
         queries = lengths_of(call.q, call.cu_seqlens_q)
         keys = lengths_of(call.k, call.cu_seqlens_k, call.kv_lens)
@@ -172,9 +159,9 @@ def check_indices(call: Call) -> None:
 
 
 def check_layout(
-    q: Tensor, k: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None,
-    page_table: Tensor | None, kv_lens: Tensor | None,
-) -> None:  # fmt: skip
+    q: Tensor, k: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, page_table: Tensor | None,
+    kv_lens: Tensor | None
+) -> None:
     """Checks offsets, lengths and pages, as a `Call` holds them. Waits for the device."""
     for name, offsets, x in (("cu_seqlens_q", cu_seqlens_q, q), ("cu_seqlens_k", cu_seqlens_k, k)):
         if offsets is not None:

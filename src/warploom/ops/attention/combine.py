@@ -50,15 +50,13 @@ def allocate_slots(q: Tensor, kv_heads: int, splits: int, rows: int) -> Partials
     return Partials(
         q.new_empty((kv_heads, 2, splits, rows, q.shape[3]), dtype=torch.float32),
         q.new_empty(rows * kv_heads * 2 * splits, dtype=torch.float32),
-        q.new_empty((kv_heads, 2, splits, RECORD.value), dtype=torch.int32),
+        q.new_empty((kv_heads, 2, splits, RECORD.value), dtype=torch.int32)
     )
 
 
 def launch_sm90(partials: Partials, out: View, lse: Tensor | None, batch: Batch) -> None:
     kv_heads, _, splits, rows, width = partials.results.shape
-    _sm90_combine(
-        (kv_heads, splits, 2), partials, out, lse, batch, rows, width, num_warps=_WARPS.value
-    )
+    _sm90_combine((kv_heads, splits, 2), partials, out, lse, batch, rows, width, num_warps=_WARPS.value)
 
 
 @gluon.jit
@@ -80,9 +78,8 @@ def clear_slots(partials: Partials) -> None:
 
 @gluon.jit
 def store_partial(
-    partials: Partials, place: Place, first_split: gl.tensor, count: gl.tensor, results: gl.tensor,
-    lses: gl.tensor,
-) -> None:  # fmt: skip
+    partials: Partials, place: Place, first_split: gl.tensor, count: gl.tensor, results: gl.tensor, lses: gl.tensor
+) -> None:
     ROWS: gl.constexpr = results.shape[0]
     WIDTH: gl.constexpr = results.shape[1]
     split = gl.program_id(1)
@@ -101,9 +98,8 @@ def store_partial(
 
 @gluon.jit
 def store_rows(
-    out: View, lse: gl.tensor | None, batch: Batch, place: Place, results: gl.tensor,
-    lses: gl.tensor,
-) -> None:  # fmt: skip
+    out: View, lse: gl.tensor | None, batch: Batch, place: Place, results: gl.tensor, lses: gl.tensor
+) -> None:
     """Stores a block whose item needs no combining."""
     row = place.top_row + gl.arange(0, results.shape[0], lses.type.layout)
     feature = gl.arange(0, results.shape[1], gl.SliceLayout(0, results.type.layout))
@@ -122,15 +118,12 @@ def token_and_head(batch: Batch, place: Place, row: gl.tensor) -> gl.tuple:
 
 @gpu_kernel("lse", "batch", language=gluon)
 def _sm90_combine(
-    partials: Partials, out: View, lse: gl.tensor | None, batch: Batch, ROWS: gl.constexpr,
-    WIDTH: gl.constexpr,
-) -> None:  # fmt: skip
+    partials: Partials, out: View, lse: gl.tensor | None, batch: Batch, ROWS: gl.constexpr, WIDTH: gl.constexpr
+) -> None:
     pdl_sync()
     record = partials.records + _slot(gl.program_id(1), gl.program_id(2)) * RECORD
     count, first_split = gl.load(record), gl.load(record + 1)
-    place = Place(
-        gl.load(record + 2), gl.load(record + 3), gl.load(record + 4), gl.load(record + 5)
-    )
+    place = Place(gl.load(record + 2), gl.load(record + 3), gl.load(record + 4), gl.load(record + 5))
     for log in gl.static_range(_LOG_MAX_SPLITS):  # The more splits, the narrower the tile.
         if (count > 1 << log) & (count <= 2 << log):
             _combine_part(partials, out, lse, batch, place, first_split, count, 2 << log, ROWS, WIDTH)
@@ -138,17 +131,14 @@ def _sm90_combine(
 
 @gluon.jit
 def _combine_part(
-    partials: Partials, out: View, lse: gl.tensor | None, batch: Batch, place: Place,
-    first_split: gl.tensor, count: gl.tensor, SPLITS: gl.constexpr, ROWS: gl.constexpr,
-    WIDTH: gl.constexpr,
-) -> None:  # fmt: skip
+    partials: Partials, out: View, lse: gl.tensor | None, batch: Batch, place: Place, first_split: gl.tensor,
+    count: gl.tensor, SPLITS: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr
+) -> None:
     """Takes every `count`-th run of the item's elements, as [splits, quads, 4 features]."""
     QUADS: gl.constexpr = max(2, min(_TILE // SPLITS // 4, ROWS * WIDTH // 8))
     LANES: gl.constexpr = min(32, max(2, QUADS // _WARPS))
     WARPS: gl.constexpr = min(_WARPS, QUADS // LANES)
-    layout: gl.constexpr = gl.BlockedLayout(
-        [1, 1, 4], [32 // LANES, LANES, 1], [_WARPS // WARPS, WARPS, 1], [2, 1, 0]
-    )
+    layout: gl.constexpr = gl.BlockedLayout([1, 1, 4], [32 // LANES, LANES, 1], [_WARPS // WARPS, WARPS, 1], [2, 1, 0])
     split = gl.arange(0, SPLITS, gl.SliceLayout(1, gl.SliceLayout(2, layout)))[:, None]
     quad = gl.arange(0, QUADS, gl.SliceLayout(0, gl.SliceLayout(2, layout)))[None, :]
     four = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, layout)))[None, :][:, None, :]
@@ -185,18 +175,17 @@ def launch(results: Tensor, lses: Tensor | None, out: Tensor, lse: Tensor | None
     """The first two are from `allocate_partials`."""
     _, q_length, q_heads, value_dim = out.shape
     _triton_combine(
-        (out.numel() // value_dim, triton.cdiv(value_dim, _FEATURES)), results, lses, len(results),
-        out, out.stride(), lse, q_length, Q_HEADS=q_heads, VALUE_DIM=value_dim,
-        BLOCK_SPLITS=MAX_SPLITS, BLOCK_DV=_FEATURES, num_warps=1,
-    )  # fmt: skip
+        (out.numel() // value_dim, triton.cdiv(value_dim, _FEATURES)), results, lses, len(results), out, out.stride(),
+        lse, q_length, Q_HEADS=q_heads, VALUE_DIM=value_dim, BLOCK_SPLITS=MAX_SPLITS, BLOCK_DV=_FEATURES, num_warps=1
+    )
 
 
 @gpu_kernel("splits", "q_length")
 def _triton_combine(
     results: tl.tensor, lses: tl.tensor, splits: tl.tensor, out: tl.tensor, out_strides: tl.tuple,
     lse: tl.tensor | None, q_length: tl.tensor, Q_HEADS: tl.constexpr, VALUE_DIM: tl.constexpr,
-    BLOCK_SPLITS: tl.constexpr, BLOCK_DV: tl.constexpr,
-) -> None:  # fmt: skip
+    BLOCK_SPLITS: tl.constexpr, BLOCK_DV: tl.constexpr
+) -> None:
     row, split = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_SPLITS)[:, None]
     feature = tl.program_id(1) * BLOCK_DV + tl.arange(0, BLOCK_DV)[None, :]
     partial, token = split.to(tl.int64) * tl.num_programs(0) + row, row // Q_HEADS
@@ -205,9 +194,7 @@ def _triton_combine(
     pdl_sync()
 
     log = tl.load(lses + partial, split < splits, other=-float("inf"))
-    partials = load_wide(
-        results + partial * VALUE_DIM + feature, (split < splits) & (feature < VALUE_DIM)
-    )
+    partials = load_wide(results + partial * VALUE_DIM + feature, (split < splits) & (feature < VALUE_DIM))
     max_lse = tl.maximum(tl.max(log), LOWEST)
     weights = tl.exp(log - max_lse)
     row_sum = tl.sum(weights)

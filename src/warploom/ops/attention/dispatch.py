@@ -24,7 +24,10 @@ def attention(call: Call, sm90: bool) -> None:
     if call.out.numel():
         heads = None if sm90 else (call.q.shape[2], call.v.shape[2:], call.causal)
         key = __name__, call.q.device, heads, traits_of(call), dtypes_of(*call[:12], call.lse), bool(call.softcap)
-        run_config(launch, select.select(call, gpu(call.q.device).multiprocessors, sm90), select.variants(call, sm90), key)
+        run_config(
+            launch, select.select(call,
+                                  gpu(call.q.device).multiprocessors, sm90), select.variants(call, sm90), key
+        )
         _mark_uncovered(call)
 
 
@@ -39,22 +42,20 @@ def _mark_uncovered(call: Call) -> None:
     _, q_length, q_heads, value_dim = call.out.shape
     queries, keys = (min(blocks * MASK_BLOCK, 2**31 - 1) for blocks in call.block_mask.shape[2:])
     _fill_uncovered(
-        (call.batch, q_heads), call.out, call.out.stride()[:3], call.lse, call.cu_seqlens_q,
-        call.cu_seqlens_k, call.kv_lens, q_length, queries, keys, VALUE_DIM=value_dim,
-        BLOCK_DV=next_power_of_2(value_dim), num_warps=1,
-    )  # fmt: skip
+        (call.batch, q_heads), call.out,
+        call.out.stride()[:3], call.lse, call.cu_seqlens_q, call.cu_seqlens_k, call.kv_lens, q_length, queries, keys,
+        VALUE_DIM=value_dim, BLOCK_DV=next_power_of_2(value_dim), num_warps=1
+    )
 
 
 @gpu_kernel(
-    "out", "strides", "lse", "cu_seqlens_q", "cu_seqlens_k", "kv_lens", "q_length",
-    "covered_queries", "covered_keys",
-)  # fmt: skip
+    "out", "strides", "lse", "cu_seqlens_q", "cu_seqlens_k", "kv_lens", "q_length", "covered_queries", "covered_keys"
+)
 def _fill_uncovered(
     out: tl.tensor, strides: tl.tuple, lse: tl.tensor | None, cu_seqlens_q: tl.tensor | None,
-    cu_seqlens_k: tl.tensor | None, kv_lens: tl.tensor | None, q_length: tl.tensor,
-    covered_queries: tl.tensor, covered_keys: tl.tensor, VALUE_DIM: tl.constexpr,
-    BLOCK_DV: tl.constexpr,
-) -> None:  # fmt: skip
+    cu_seqlens_k: tl.tensor | None, kv_lens: tl.tensor | None, q_length: tl.tensor, covered_queries: tl.tensor,
+    covered_keys: tl.tensor, VALUE_DIM: tl.constexpr, BLOCK_DV: tl.constexpr
+) -> None:
     request, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     pdl_sync(LAUNCH_EARLY=False)
     if cu_seqlens_q is None:

@@ -30,7 +30,7 @@ def attention(call: Call) -> None:
         if call.sinks is not None:  # One more score, which has no value.
             scores = torch.cat([scores, call.sinks[:, None].expand(len(queries), -1, 1)], -1)
         log_sum = scores.logsumexp(-1, keepdim=True)
-        weights = torch.where(log_sum == -torch.inf, 0.0, scores.softmax(-1))[..., : len(keys)]
+        weights = torch.where(log_sum == -torch.inf, 0.0, scores.softmax(-1))[..., :len(keys)]
         call.out[rows] = torch.einsum("qhk,khd->qhd", weights, values)
         if call.lse is not None:
             call.lse[rows] = log_sum[..., 0]
@@ -43,10 +43,8 @@ def tokens_of(request: int, offsets: Tensor | None) -> tuple[Any, Any]:
     return 0, slice(int(offsets[request]), int(offsets[request + 1]))
 
 
-def slots_of(
-    request: int, k: Tensor, cu_seqlens_k: Tensor | None, page_table: Tensor | None,
-    kv_lens: Tensor | None,
-) -> tuple[Any, Any]:  # fmt: skip
+def slots_of(request: int, k: Tensor, cu_seqlens_k: Tensor | None, page_table: Tensor | None,
+             kv_lens: Tensor | None) -> tuple[Any, Any]:
     """The same for its keys, which may lie in pages."""
     if page_table is None or kv_lens is None:
         return tokens_of(request, cu_seqlens_k)

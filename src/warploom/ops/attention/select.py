@@ -1,7 +1,7 @@
 """Which GPU kernel runs a `Call`, and with which config.
 
-All here is a pure function of shapes, strides, dtypes and the count of SMs, and imports no Triton. Every kernel is right
-for any request, so the choice is one of speed.
+All here is a pure function of shapes, strides, dtypes and the count of SMs, and imports no Triton. Every kernel is
+right for any request, so the choice is one of speed.
 """
 
 from typing import NamedTuple
@@ -57,7 +57,9 @@ def select(call: Call, sms: int, sm90: bool) -> Sm90 | Triton:
         if expected_rows(call) > _DECODE_ROWS[-1]:
             return prefill
         wanted = 2 * sms // max(1, count_blocks(call, decode.rows) * call.k.shape[2])  # Split-KV fills the GPU.
-        return decode._replace(splits=max(1, min(wanted, cdiv(min(call.max_keys, call.window), decode.keys), MAX_SPLITS)))
+        return decode._replace(
+            splits=max(1, min(wanted, cdiv(min(call.max_keys, call.window), decode.keys), MAX_SPLITS))
+        )
     if call.block_mask is not None:  # Only `sm90_prefill` reads one.
         return PREFILL
     tokens, q_heads = call.q.shape[0] * call.q.shape[1], call.q.shape[2]

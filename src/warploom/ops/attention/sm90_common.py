@@ -74,7 +74,7 @@ def traits_of(call: Call) -> Traits:
         v_per_token=_is_per_token(call.v_scale),
         # FP8 tensor cores sum in about 13 bits: enough for the result, but not for a float32 LSE.
         widens_k=is_fp8 and (call.q.itemsize > 1 or call.lse is not None),
-        widens_v=is_fp8,
+        widens_v=is_fp8
     )
 
 
@@ -90,18 +90,16 @@ def view_of(x: Tensor) -> View:
 def batch_of(call: Call) -> Batch:
     return Batch(
         call.cu_seqlens_q, call.cu_seqlens_k, call.kv_lens, call.page_table,
-        0 if call.page_table is None else call.page_table.stride(0),
-        call.batch, call.q.shape[1], call.k.shape[1], call.q.shape[2], call.group,
-        call.window - 1, 0 if call.causal else NO_WINDOW, None,
-    )  # fmt: skip
+        0 if call.page_table is None else call.page_table.stride(0), call.batch, call.q.shape[1], call.k.shape[1],
+        call.q.shape[2], call.group, call.window - 1, 0 if call.causal else NO_WINDOW, None
+    )
 
 
 def scoring_of(call: Call) -> Scoring:
     scales = (call.q_scale, call.k_scale, call.v_scale)
     return Scoring(
-        call.scale, call.softcap or None, call.sinks,
-        *(None if scale is None else view_of(scale) for scale in scales),
-    )  # fmt: skip
+        call.scale, call.softcap or None, call.sinks, *(None if scale is None else view_of(scale) for scale in scales)
+    )
 
 
 @gluon.jit
@@ -111,9 +109,7 @@ def at(view: View, item: gl.tensor, token: gl.tensor, head: gl.tensor) -> gl.ten
 
 
 @gluon.jit
-def lse_at(
-    lse: gl.tensor, batch: Batch, item: gl.tensor, token: gl.tensor, head: gl.tensor
-) -> gl.tensor:
+def lse_at(lse: gl.tensor, batch: Batch, item: gl.tensor, token: gl.tensor, head: gl.tensor) -> gl.tensor:
     return lse + (item.to(gl.int64) * batch.q_length + token) * batch.q_heads + head
 
 
@@ -154,9 +150,7 @@ def keys_of(batch: Batch, request: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _span(
-    offsets: gl.tensor | None, length: gl.tensor, request: gl.tensor, real: gl.tensor
-) -> gl.tuple:
+def _span(offsets: gl.tensor | None, length: gl.tensor, request: gl.tensor, real: gl.tensor) -> gl.tuple:
     if offsets is None:
         return request, request * 0, gl.where(real, length, 0)
     else:
@@ -167,9 +161,8 @@ def _span(
 
 @gluon.jit
 def locate(
-    batch: Batch, request: gl.tensor, start: gl.tensor, key: gl.tensor, real: gl.tensor,
-    TRAITS: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
+    batch: Batch, request: gl.tensor, start: gl.tensor, key: gl.tensor, real: gl.tensor, TRAITS: gl.constexpr
+) -> gl.tuple:
     """Where keys lie on the first two axes of k and v. Those that are not `real` get page 0."""
     if batch.page_table is None:
         return request if batch.cu_seqlens_k is None else request * 0, start + key
@@ -189,7 +182,6 @@ def widened(dtype: gl.dtype) -> gl.dtype:
 _TINY = gl.constexpr(1e-36)
 
 
-
 @gluon.jit
 def softmax_start(scoring: Scoring, head: gl.tensor, has_sink: gl.tensor) -> gl.tuple:
     """`row_max` and `row_sum` before any key. A sink is a first key whose value is zero."""
@@ -204,9 +196,9 @@ def softmax_start(scoring: Scoring, head: gl.tensor, has_sink: gl.tensor) -> gl.
 
 @gluon.jit
 def score_factor(
-    scoring: Scoring, item: gl.tensor, token: gl.tensor, head: gl.tensor, kv_head: gl.tensor,
-    is_row: gl.tensor, TRAITS: gl.constexpr,
-) -> gl.tensor:  # fmt: skip
+    scoring: Scoring, item: gl.tensor, token: gl.tensor, head: gl.tensor, kv_head: gl.tensor, is_row: gl.tensor,
+    TRAITS: gl.constexpr
+) -> gl.tensor:
     """For each row, the product of all scales that its keys share, in base 2."""
     factor = gl.full(is_row.shape, 1.0, gl.float32, is_row.type.layout) * (scoring.scale * LOG2_E)
     if scoring.q_scale is not None:
@@ -217,16 +209,12 @@ def score_factor(
 
 
 @gluon.jit
-def first_descale(
-    scoring: Scoring, kv_head: gl.tensor, like: gl.tensor, TRAITS: gl.constexpr
-) -> gl.tensor:
+def first_descale(scoring: Scoring, kv_head: gl.tensor, like: gl.tensor, TRAITS: gl.constexpr) -> gl.tensor:
     """Each row's descale: what its weighted sum is multiplied by in the end."""
     descale = gl.full(like.shape, _TINY if TRAITS.v_per_token else 1.0, gl.float32, like.type.layout)
     if scoring.v_scale is not None and not TRAITS.v_per_token:
         descale *= gl.load(scoring.v_scale.pointer + kv_head * scoring.v_scale.strides[2])
     return descale
-
-
 
 
 @gluon.jit

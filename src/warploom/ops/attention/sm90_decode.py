@@ -1,9 +1,9 @@
 """Decode on Hopper: bound by memory, so what matters is that every SM reads the same amount.
 
-A work item is a block of one request's rows, with GQA packed, and all their keys, cut into tiles. The tiles of all items,
-laid end to end, are cut into equal splits (split-KV, balanced as in Stream-K). One program for each KV head runs a
-split, so that neighbouring programs read the same pages at the same time. An item that lies within a split is finished
-there. One that crosses a border leaves a partial result in each split, for `combine`.
+A work item is a block of one request's rows, with GQA packed, and all their keys, cut into tiles. The tiles of all
+items, laid end to end, are cut into equal splits (split-KV, balanced as in Stream-K). One program for each KV head runs
+a split, so that neighbouring programs read the same pages at the same time. An item that lies within a split is
+finished there. One that crosses a border leaves a partial result in each split, for `combine`.
 
 A program has four warps, on `mma.sync`. With up to 16 rows each warp takes a slice of every tile's keys, and with 64
 rows each takes 16 of them. Both GEMMs are transposed, k @ q and v @ weights, since an instruction takes 16 rows on its
@@ -46,19 +46,15 @@ from warploom.runtime.gpu_kernel import gpu_kernel
 from warploom.runtime.renames import async_load, keep_alive
 
 # Two keys' pairs of FP8 features, to their even features and their odd ones in fp16.
-_UNZIP = gl.constexpr("""{
+_UNZIP = gl.constexpr(
+    """{
     .reg .b32 sorted; .reg .b16 even, odd;
     prmt.b32 sorted, $2, 0, 0x3120; mov.b32 {even, odd}, sorted;
     cvt.rn.f16x2.e4m3x2 $0, even; cvt.rn.f16x2.e4m3x2 $1, odd;
-}""")
-
-
-
-
-
+}"""
+)
 
 WARPS = gl.constexpr(4)
-
 
 # A program holds at least this much, so that no SM takes a third and leaves another SM with one.
 # Where that happened, a call took 20% longer (H200).
@@ -92,17 +88,17 @@ def launch(call: Call, config: Sm90Decode, longest: int) -> None:
     partials = combine.allocate_slots(call.q, kv_heads, count, config.rows)
     out, batch = view_of(call.out), batch_of(call)
     _sm90_decode(
-        (kv_heads, count), view_of(call.q), view_of(call.k), view_of(call.v), out, call.lse,
-        partials, batch, scoring_of(call), longest, traits, config, num_warps=WARPS.value,
-    )  # fmt: skip
+        (kv_heads, count), view_of(call.q), view_of(call.k), view_of(call.v), out, call.lse, partials, batch,
+        scoring_of(call), longest, traits, config, num_warps=WARPS.value
+    )
     combine.launch_sm90(partials, out, call.lse, batch)
 
 
 @gpu_kernel("lse", "batch", "scoring", "longest", language=gluon)
 def _sm90_decode(
-    q: View, k: View, v: View, out: View, lse: gl.tensor | None, partials: combine.Partials,
-    batch: Batch, scoring: Scoring, longest: gl.tensor, TRAITS: gl.constexpr, CONFIG: gl.constexpr,
-) -> None:  # fmt: skip
+    q: View, k: View, v: View, out: View, lse: gl.tensor | None, partials: combine.Partials, batch: Batch,
+    scoring: Scoring, longest: gl.tensor, TRAITS: gl.constexpr, CONFIG: gl.constexpr
+) -> None:
     prefetch_indices(batch)
     pdl_sync(LAUNCH_EARLY=False)
     quota, total, request, request_at = _find_split(batch, longest, CONFIG)
@@ -122,9 +118,9 @@ def _sm90_decode(
             item, token, q_len = queries_of(batch, request)
             place = combine.Place(item, token, block * CONFIG.rows, q_len * batch.group)
             results, lses = _mainloop(
-                q, k, v, batch, scoring, request, place, (first_tile + tile) * CONFIG.keys, count,
-                tile == 0, TRAITS, CONFIG,
-            )  # fmt: skip
+                q, k, v, batch, scoring, request, place, (first_tile + tile) * CONFIG.keys, count, tile == 0, TRAITS,
+                CONFIG
+            )
             if count == tiles:
                 combine.store_rows(out, lse, batch, place, results, lses)
             else:
@@ -135,10 +131,9 @@ def _sm90_decode(
 
 @gluon.jit
 def _mainloop(
-    q: View, k: View, v: View, batch: Batch, scoring: Scoring, request: gl.tensor,
-    place: combine.Place, first_key: gl.tensor, count: gl.tensor, has_sink: gl.tensor,
-    TRAITS: gl.constexpr, CONFIG: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
+    q: View, k: View, v: View, batch: Batch, scoring: Scoring, request: gl.tensor, place: combine.Place,
+    first_key: gl.tensor, count: gl.tensor, has_sink: gl.tensor, TRAITS: gl.constexpr, CONFIG: gl.constexpr
+) -> gl.tuple:
     """A block's results [rows, head dim] and base-2 LSEs over `count` tiles."""
     ROWS: gl.constexpr = CONFIG.rows
     WIDTH: gl.constexpr = TRAITS.head_dim
@@ -162,17 +157,13 @@ def _mainloop(
     queries = _load_queries(q, batch, place, SLICES, ROWS, WIDTH, q_layout)
     row = _rows(place, SLICES, ROWS, by_row)
     token, head = combine.token_and_head(batch, place, row)
-    factor = score_factor(
-        scoring, place.item, token, head, gl.program_id(0), row < place.end_row, TRAITS
-    )
+    factor = score_factor(scoring, place.item, token, head, gl.program_id(0), row < place.end_row, TRAITS)
     descale = first_descale(scoring, gl.program_id(0), factor, TRAITS)
     is_first_slice = (gl.arange(0, SLICES, gl.SliceLayout(1, by_row)) == 0)[:, None]
     row_max, row_sum = softmax_start(scoring, head, is_first_slice & has_sink)
     for step in gl.static_range(STAGES):
         key = first_key + step * CONFIG.keys
-        _fetch_tile(
-            smem, step, k, v, batch, scoring, keys, key, places[step], step < count, TRAITS
-        )
+        _fetch_tile(smem, step, k, v, batch, scoring, keys, key, places[step], step < count, TRAITS)
 
     queries = queries.to(widened(queries.dtype))
     own = kv_len - queries_of(batch, request)[2] + token - place.first_token
@@ -204,10 +195,7 @@ def _mainloop(
         if stored.is_fp8():
             values = _unzip(values)
         acc = mma_v2(values, weights, acc * rescale[:, None, :])
-        _fetch_tile(
-            smem, stage, k, v, batch, scoring, keys, later_key, later_places,
-            step + STAGES < count, TRAITS,
-        )  # fmt: skip
+        _fetch_tile(smem, stage, k, v, batch, scoring, keys, later_key, later_places, step + STAGES < count, TRAITS)
         stage = gl.where(stage == STAGES - 1, 0, stage + 1)
 
     keep_alive(smem.padding)
@@ -218,9 +206,7 @@ def _mainloop(
 
 
 @gluon.jit
-def _rows(
-    place: combine.Place, SLICES: gl.constexpr, ROWS: gl.constexpr, layout: gl.constexpr
-) -> gl.tensor:
+def _rows(place: combine.Place, SLICES: gl.constexpr, ROWS: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
     """[slices, rows]: every slice has the same rows."""
     row = place.top_row + gl.arange(0, ROWS, gl.SliceLayout(0, layout))
     return row[None, :] + gl.zeros([SLICES, ROWS], gl.int32, layout)
@@ -228,9 +214,9 @@ def _rows(
 
 @gluon.jit
 def _load_queries(
-    q: View, batch: Batch, place: combine.Place, SLICES: gl.constexpr, ROWS: gl.constexpr,
-    WIDTH: gl.constexpr, layout: gl.constexpr,
-) -> gl.tensor:  # fmt: skip
+    q: View, batch: Batch, place: combine.Place, SLICES: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr,
+    layout: gl.constexpr
+) -> gl.tensor:
     """[slices, features, rows]"""
     row = _rows(place, SLICES, ROWS, gl.SliceLayout(1, layout))
     token, head = combine.token_and_head(batch, place, row)
@@ -338,18 +324,10 @@ def _whole(count: gl.tensor, size: gl.tensor) -> gl.tensor:
 # zeros. A tile is [slices, keys, features].
 
 
-
-
-
-
-
-
-
 @gluon.jit
 def _allocate(
-    dtype: gl.constexpr, STAGES: gl.constexpr, SLICES: gl.constexpr, KEYS: gl.constexpr,
-    WIDTH: gl.constexpr,
-) -> SharedStorage:  # fmt: skip
+    dtype: gl.constexpr, STAGES: gl.constexpr, SLICES: gl.constexpr, KEYS: gl.constexpr, WIDTH: gl.constexpr
+) -> SharedStorage:
     v_dtype: gl.constexpr = gl.int16 if dtype.is_fp8() else dtype
     V_WIDTH: gl.constexpr = WIDTH * dtype.primitive_bitwidth // 16
     k_layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([SLICES, KEYS, WIDTH], dtype)
@@ -361,23 +339,19 @@ def _allocate(
         gl.allocate_shared_memory(v_dtype, [STAGES, SLICES, KEYS, V_WIDTH], v_layout),
         gl.allocate_shared_memory(gl.float32, [STAGES, SLICES, KEYS], plain),
         gl.allocate_shared_memory(gl.float32, [STAGES, SLICES, KEYS], plain),
-        gl.allocate_shared_memory(gl.float32, [PADDING, 16, 16], plain),
+        gl.allocate_shared_memory(gl.float32, [PADDING, 16, 16], plain)
     )
 
 
 @gluon.jit
-def _count_from(
-    first: gl.tensor, SLICES: gl.constexpr, COUNT: gl.constexpr, layout: gl.constexpr
-) -> gl.tensor:
+def _count_from(first: gl.tensor, SLICES: gl.constexpr, COUNT: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
     """Consecutive numbers, as [slices, count]."""
     slices = gl.arange(0, SLICES, gl.SliceLayout(1, layout))[:, None]
     return first + slices * COUNT + gl.arange(0, COUNT, gl.SliceLayout(0, layout))[None, :]
 
 
 @gluon.jit
-def _find_tile(
-    smem: SharedStorage, batch: Batch, keys: Keys, first_key: gl.tensor, TRAITS: gl.constexpr
-) -> gl.tuple:
+def _find_tile(smem: SharedStorage, batch: Batch, keys: Keys, first_key: gl.tensor, TRAITS: gl.constexpr) -> gl.tuple:
     """`locate` for a tile's keys, with one look-up for each *run* of keys that share a page."""
     SLICES: gl.constexpr = smem.v.shape[1]
     KEYS: gl.constexpr = smem.v.shape[2]
@@ -395,17 +369,15 @@ def _find_tile(
 @gluon.jit
 def _fetch_tile(
     smem: SharedStorage, stage: gl.tensor, k: View, v: View, batch: Batch, scoring: Scoring, keys: Keys,
-    first_key: gl.tensor, places: gl.tuple, wanted: gl.tensor, TRAITS: gl.constexpr,
-) -> None:  # fmt: skip
+    first_key: gl.tensor, places: gl.tuple, wanted: gl.tensor, TRAITS: gl.constexpr
+) -> None:
     """Starts to copy a tile, as one group. The group of a tile that is not wanted is empty."""
     SLICES: gl.constexpr = smem.k.shape[1]
     if wanted:
         _copy(smem.k.index(stage), k, places, keys.end - first_key)
         _copy(smem.v.index(stage), v, places, keys.end - first_key)
         if TRAITS.per_token:
-            layout: gl.constexpr = gl.BlockedLayout(
-                [1, 1], [1, 32], [SLICES, WARPS // SLICES], [1, 0]
-            )
+            layout: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [SLICES, WARPS // SLICES], [1, 0])
             key = _count_from(first_key, SLICES, smem.k.shape[2], layout)
             item, token = locate(batch, keys.request, keys.start, key, key < keys.end, TRAITS)
         if TRAITS.k_per_token:

@@ -93,30 +93,21 @@ class SharedStorage(NamedTuple):
 
 @gluon.jit
 def _allocate(
-    q_dtype: gl.constexpr, kv_dtype: gl.constexpr, out_dtype: gl.constexpr,
-    TRAITS: gl.constexpr, KEYS: gl.constexpr,
-) -> SharedStorage:  # fmt: skip
+    q_dtype: gl.constexpr, kv_dtype: gl.constexpr, out_dtype: gl.constexpr, TRAITS: gl.constexpr, KEYS: gl.constexpr
+) -> SharedStorage:
     WIDTH: gl.constexpr = TRAITS.head_dim
     Q_STAGES: gl.constexpr = 1 if WIDTH * q_dtype.primitive_bitwidth > 2048 else 2  # What fits.
     STORED: gl.constexpr = 1 if TRAITS.widens_k else 2
-    k = make_pipeline(
-        allocate_matrices(widened(q_dtype) if TRAITS.widens_k else kv_dtype, 2, KEYS, WIDTH), 2, 2
-    )
+    k = make_pipeline(allocate_matrices(widened(q_dtype) if TRAITS.widens_k else kv_dtype, 2, KEYS, WIDTH), 2, 2)
     v = make_pipeline(allocate_matrices(widened(kv_dtype), 2, KEYS, WIDTH), 2, 2)
     READERS: gl.constexpr = 4 if TRAITS.widens_v else 3  # Every partition but `_key_producer`.
     return SharedStorage(
         make_pipeline(allocate_matrices(q_dtype, 2 * Q_STAGES, WGMMA_M, WIDTH), Q_STAGES, READERS),
-        gl.allocate_shared_memory(gl.int32, [Q_STAGES, tile_scheduler.FIELDS], UNSWIZZLED),
-        k,
-        v,
-        make_pipeline(allocate_matrices(kv_dtype, STORED, KEYS, WIDTH), STORED, 1)
-        if TRAITS.widens_k
-        else k,
-        make_pipeline(allocate_matrices(kv_dtype, STORED, KEYS, WIDTH), STORED, 1)
-        if TRAITS.widens_v
-        else v,
+        gl.allocate_shared_memory(gl.int32, [Q_STAGES, tile_scheduler.FIELDS], UNSWIZZLED), k, v,
+        make_pipeline(allocate_matrices(kv_dtype, STORED, KEYS, WIDTH), STORED, 1) if TRAITS.widens_k else k,
+        make_pipeline(allocate_matrices(kv_dtype, STORED, KEYS, WIDTH), STORED, 1) if TRAITS.widens_v else v,
         _scales_pipeline(KEYS) if TRAITS.per_token else (),
-        allocate_matrices(out_dtype, 2, WGMMA_M, WIDTH) if TRAITS.stores_by_tma else (),
+        allocate_matrices(out_dtype, 2, WGMMA_M, WIDTH) if TRAITS.stores_by_tma else ()
     )
 
 
@@ -133,9 +124,7 @@ def _next_tile(smem: SharedStorage, number: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _as_boxes(
-    buffer: gl.shared_memory_descriptor, boxes: tma.tensor_descriptor
-) -> gl.shared_memory_descriptor:
+def _as_boxes(buffer: gl.shared_memory_descriptor, boxes: tma.tensor_descriptor) -> gl.shared_memory_descriptor:
     """A buffer as TMA's boxes. A matrix lies as columns of 128 bytes, each from top to bottom."""
     ROWS: gl.constexpr = boxes.block_shape[1]
     WIDTH: gl.constexpr = boxes.block_shape[3]
@@ -164,11 +153,10 @@ def launch(call: Call, shortest: int) -> None:
     batch = tile_scheduler.with_links(call, batch, tiles, keys)
     box_keys = math.gcd(keys, traits.page_size)
     _sm90_prefill(
-        (min(gpu(call.q.device).multiprocessors, room * call.group),), tiles, room,
-        _boxes(call.q, WGMMA_M.value), _boxes(call.k, box_keys), _boxes(call.v, box_keys),
-        view_of(call.out), _boxes(call.out, WGMMA_M.value), call.lse, batch, scoring_of(call),
-        traits, keys, num_warps=4, maxnreg=128 if traits.widens_v else 168,
-    )  # fmt: skip
+        (min(gpu(call.q.device).multiprocessors, room * call.group),), tiles, room, _boxes(call.q, WGMMA_M.value),
+        _boxes(call.k, box_keys), _boxes(call.v, box_keys), view_of(call.out), _boxes(call.out, WGMMA_M.value),
+        call.lse, batch, scoring_of(call), traits, keys, num_warps=4, maxnreg=128 if traits.widens_v else 168
+    )
 
 
 def _boxes(x: Tensor, tokens: int) -> TensorDescriptor:
@@ -180,10 +168,10 @@ def _boxes(x: Tensor, tokens: int) -> TensorDescriptor:
 
 @gpu_kernel("room", "lse", "batch", "scoring", language=gluon)
 def _sm90_prefill(
-    tiles: gl.tensor, room: gl.tensor, q: tma.tensor_descriptor, k: tma.tensor_descriptor,
-    v: tma.tensor_descriptor, out: View, out_boxes: tma.tensor_descriptor, lse: gl.tensor | None,
-    batch: Batch, scoring: Scoring, TRAITS: gl.constexpr, KEYS: gl.constexpr,
-) -> None:  # fmt: skip
+    tiles: gl.tensor, room: gl.tensor, q: tma.tensor_descriptor, k: tma.tensor_descriptor, v: tma.tensor_descriptor,
+    out: View, out_boxes: tma.tensor_descriptor, lse: gl.tensor | None, batch: Batch, scoring: Scoring,
+    TRAITS: gl.constexpr, KEYS: gl.constexpr
+) -> None:
     smem = _allocate(q.dtype, k.dtype, out_boxes.dtype, TRAITS, KEYS)
     fence_async_shared()  # TMA must see the barriers initialised.
     pdl_sync(LAUNCH_EARLY=False)
@@ -195,9 +183,7 @@ def _sm90_prefill(
                 (_fp8_converter, (smem, batch, scoring, TRAITS)),
                 (_key_producer, (smem, tiles, room, q, k, batch, TRAITS)),
                 (_value_producer, (smem, v, batch, TRAITS)),
-            ],
-            [4, 4, 1, 1],
-            [208, 56, 40, 40],
+            ], [4, 4, 1, 1], [208, 56, 40, 40]
         )
     else:
         gl.warp_specialize(
@@ -206,9 +192,7 @@ def _sm90_prefill(
                 (_consumer, (smem, out, out_boxes, lse, batch, scoring, TRAITS, 1)),
                 (_key_producer, (smem, tiles, room, q, k, batch, TRAITS)),
                 (_value_producer, (smem, v, batch, TRAITS)),
-            ],
-            [4, 1, 1],
-            [232, 40, 40],
+            ], [4, 1, 1], [232, 40, 40]
         )
 
 
@@ -217,9 +201,9 @@ def _sm90_prefill(
 
 @gluon.jit
 def _key_producer(
-    smem: SharedStorage, tiles: gl.tensor, room: gl.tensor, q: tma.tensor_descriptor,
-    k: tma.tensor_descriptor, batch: Batch, TRAITS: gl.constexpr,
-) -> None:  # fmt: skip
+    smem: SharedStorage, tiles: gl.tensor, room: gl.tensor, q: tma.tensor_descriptor, k: tma.tensor_descriptor,
+    batch: Batch, TRAITS: gl.constexpr
+) -> None:
     number, step, rows = 0, 0, 1
     claimed = gl.program_id(0)
     while rows > 0:
@@ -252,9 +236,8 @@ def _follow(smem: SharedStorage, number: gl.tensor) -> Tile:
 
 @gluon.jit
 def _load_steps(
-    pipeline: Pipeline, x: tma.tensor_descriptor, tile: Tile, batch: Batch, step: gl.tensor,
-    TRAITS: gl.constexpr,
-) -> gl.tensor:  # fmt: skip
+    pipeline: Pipeline, x: tma.tensor_descriptor, tile: Tile, batch: Batch, step: gl.tensor, TRAITS: gl.constexpr
+) -> gl.tensor:
     """Copies a tile's keys or values. Returns the step after its last."""
     KEYS: gl.constexpr = pipeline.buffer.shape[1]
     BOX_KEYS: gl.constexpr = x.block_shape[1]
@@ -271,9 +254,7 @@ def _load_steps(
 
 
 @gluon.jit
-def _copy(
-    pipeline: Pipeline, stage: gl.tensor, x: tma.tensor_descriptor, places: gl.tuple, head: gl.tensor
-) -> None:
+def _copy(pipeline: Pipeline, stage: gl.tensor, x: tma.tensor_descriptor, places: gl.tuple, head: gl.tensor) -> None:
     """Fills a stage with a row of boxes from each place."""
     ROWS: gl.constexpr = x.block_shape[1]
     WIDTH: gl.constexpr = x.block_shape[3]
@@ -328,8 +309,8 @@ def _widen(source: Pipeline, target: Pipeline, step: gl.tensor, real_rows: gl.te
 @gluon.jit
 def _gather_scales(
     pipeline: Pipeline, batch: Batch, scoring: Scoring, tile: Tile, first_key: gl.tensor, step: gl.tensor,
-    TRAITS: gl.constexpr,
-) -> None:  # fmt: skip
+    TRAITS: gl.constexpr
+) -> None:
     key = first_key + gl.arange(0, pipeline.buffer.shape[1], gl.BlockedLayout([1], [32], [4], [0]))
     real, head = key < tile.kv_len, tile.head // batch.group
     item, token = locate(batch, tile.request, tile.k_start, key, real, TRAITS)
@@ -351,9 +332,9 @@ def _gather_scales(
 
 @gluon.jit
 def _consumer(
-    smem: SharedStorage, out: View, out_boxes: tma.tensor_descriptor, lse: gl.tensor | None,
-    batch: Batch, scoring: Scoring, TRAITS: gl.constexpr, CONSUMER: gl.constexpr,
-) -> None:  # fmt: skip
+    smem: SharedStorage, out: View, out_boxes: tma.tensor_descriptor, lse: gl.tensor | None, batch: Batch,
+    scoring: Scoring, TRAITS: gl.constexpr, CONSUMER: gl.constexpr
+) -> None:
     KEYS: gl.constexpr = smem.k.buffer.shape[1]
     WIDTH: gl.constexpr = TRAITS.head_dim
     qk: gl.constexpr = accumulator(KEYS, smem.k.buffer.dtype.primitive_bitwidth)
@@ -366,9 +347,7 @@ def _consumer(
     products = warpgroup_mma_wait(0, deps=[_issue_qk(smem, queries, step, qk)])
     consumer_release(smem.k, stage_of(smem.k, step))
     softmax = _start_softmax(batch, scoring, tile, qk, TRAITS)
-    weights, rescale, softmax = _exact_softmax(
-        smem, batch, scoring, tile, softmax, products, key, step, TRAITS
-    )
+    weights, rescale, softmax = _exact_softmax(smem, batch, scoring, tile, softmax, products, key, step, TRAITS)
     packed = _pack_weights(smem, weights, step, TRAITS)
 
     while goes_on:
@@ -410,9 +389,9 @@ def _open_tile(
     whole = tile_scheduler.unpack(_next_tile(smem, number))
     key, steps, links = tile_scheduler.key_steps(whole, batch, KEYS)
     half = Tile(
-        whole.rows - CONSUMER * WGMMA_M, whole.q_item, whole.token + CONSUMER * WGMMA_M,
-        whole.own + CONSUMER * WGMMA_M, whole.request, whole.k_start, whole.kv_len, whole.head,
-    )  # fmt: skip
+        whole.rows - CONSUMER * WGMMA_M, whole.q_item, whole.token + CONSUMER * WGMMA_M, whole.own + CONSUMER * WGMMA_M,
+        whole.request, whole.k_start, whole.kv_len, whole.head
+    )
     queries = smem.q.buffer.index(2 * stage_of(smem.q, number) + CONSUMER)
     if queries.dtype != smem.k.buffer.dtype:
         queries = queries.load(gl.DotOperandLayout(0, qk, 2)).to(smem.k.buffer.dtype)
@@ -431,15 +410,12 @@ def _clear_unused_values(smem: SharedStorage, used: gl.tensor, step: gl.tensor) 
 @gluon.jit
 def _exact_iteration(
     smem: SharedStorage, batch: Batch, scoring: Scoring, tile: Tile, softmax: Softmax, queries: gl.base_value,
-    packed: gl.tensor, acc: gl.tensor, key: gl.tensor, step: gl.tensor, qk: gl.constexpr,
-    TRAITS: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
+    packed: gl.tensor, acc: gl.tensor, key: gl.tensor, step: gl.tensor, qk: gl.constexpr, TRAITS: gl.constexpr
+) -> gl.tuple:
     """The sums up to the step before; this step's weights, the factor for those sums, and the new state."""
     products, pending = _issue_wgmmas(smem, queries, packed, acc, step, qk)
     consumer_release(smem.k, stage_of(smem.k, step))
-    weights, rescale, softmax = _exact_softmax(
-        smem, batch, scoring, tile, softmax, products, key, step, TRAITS
-    )
+    weights, rescale, softmax = _exact_softmax(smem, batch, scoring, tile, softmax, products, key, step, TRAITS)
     acc = _wait_pv(smem, pending, step)
     return acc, _pack_weights(smem, weights, step, TRAITS), rescale, softmax
 
@@ -447,31 +423,24 @@ def _exact_iteration(
 @gluon.jit
 def _lazy_iteration(
     smem: SharedStorage, batch: Batch, scoring: Scoring, tile: Tile, softmax: Softmax, queries: gl.base_value,
-    packed: gl.tensor, acc: gl.tensor, key: gl.tensor, step: gl.tensor, qk: gl.constexpr,
-    TRAITS: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
+    packed: gl.tensor, acc: gl.tensor, key: gl.tensor, step: gl.tensor, qk: gl.constexpr, TRAITS: gl.constexpr
+) -> gl.tuple:
     """The same, with any rescaling done."""
     products, pending = _issue_wgmmas(smem, queries, packed, acc, step, qk)
-    weights, added, fits = _lazy_softmax(
-        smem, batch, scoring, tile, softmax, products, key, step, TRAITS
-    )
+    weights, added, fits = _lazy_softmax(smem, batch, scoring, tile, softmax, products, key, step, TRAITS)
     acc = _wait_pv(smem, pending, step)
     if fits:
         softmax = Softmax(softmax.factor, softmax.row_max, softmax.row_sum + added, softmax.descale)
     else:
         products = warpgroup_mma_wait(0, deps=[_issue_qk(smem, queries, step, qk)])
-        weights, rescale, softmax = _exact_softmax(
-            smem, batch, scoring, tile, softmax, products, key, step, TRAITS
-        )
+        weights, rescale, softmax = _exact_softmax(smem, batch, scoring, tile, softmax, products, key, step, TRAITS)
         acc *= _each_row(rescale, acc)
     consumer_release(smem.k, stage_of(smem.k, step))
     return acc, _pack_weights(smem, weights, step, TRAITS), softmax
 
 
 @gluon.jit
-def _issue_qk(
-    smem: SharedStorage, queries: gl.base_value, step: gl.tensor, qk: gl.constexpr
-) -> gl.base_value:
+def _issue_qk(smem: SharedStorage, queries: gl.base_value, step: gl.tensor, qk: gl.constexpr) -> gl.base_value:
     keys = smem.k.buffer.index(consumer_wait(smem.k, step)).permute((1, 0))
     KEYS: gl.constexpr = keys.shape[1]
     unused = gl.zeros([WGMMA_M, KEYS], gl.float32, qk)
@@ -480,9 +449,8 @@ def _issue_qk(
 
 @gluon.jit
 def _issue_wgmmas(
-    smem: SharedStorage, queries: gl.base_value, packed: gl.tensor, acc: gl.tensor, step: gl.tensor,
-    qk: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
+    smem: SharedStorage, queries: gl.base_value, packed: gl.tensor, acc: gl.tensor, step: gl.tensor, qk: gl.constexpr
+) -> gl.tuple:
     """This step's products; and the step before's weighted values, which are not ready yet."""
     even, odd = packed.to(gl.int16), (packed >> 16).to(gl.int16)
     operand = gl.join(even, odd).reshape([WGMMA_M, 2 * packed.shape[1]])
@@ -508,9 +476,7 @@ def _wait_pv(smem: SharedStorage, pending: gl.tuple, step: gl.tensor) -> gl.tens
 
 
 @gluon.jit
-def _pack_weights(
-    smem: SharedStorage, weights: gl.tensor, step: gl.tensor, TRAITS: gl.constexpr
-) -> gl.tensor:
+def _pack_weights(smem: SharedStorage, weights: gl.tensor, step: gl.tensor, TRAITS: gl.constexpr) -> gl.tensor:
     """A step's weights are final: frees its scales, and packs the weights, two to an int32.
 
     As 16-bit values, the compiler would unpack and repack them wherever loops meet.
@@ -526,22 +492,15 @@ def _pack_weights(
 # high enough, which saves finding the maximum and rescaling the accumulator. The sum of the weights shows when that was
 # wrong, and the step is then done again, exactly.
 
-
 _LIMIT = gl.constexpr(65000.0)  # fp16 holds this.
 _EVERY_THREAD = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 
 
-
-
 @gluon.jit
-def _start_softmax(
-    batch: Batch, scoring: Scoring, tile: Tile, layout: gl.constexpr, TRAITS: gl.constexpr
-) -> Softmax:
+def _start_softmax(batch: Batch, scoring: Scoring, tile: Tile, layout: gl.constexpr, TRAITS: gl.constexpr) -> Softmax:
     row = gl.arange(0, WGMMA_M, gl.SliceLayout(1, layout))
     kv_head, is_row = tile.head // batch.group, row < tile.rows
-    factor = score_factor(
-        scoring, tile.q_item, tile.token + row, tile.head, kv_head, is_row, TRAITS
-    )
+    factor = score_factor(scoring, tile.q_item, tile.token + row, tile.head, kv_head, is_row, TRAITS)
     row_max, row_sum = softmax_start(scoring, tile.head + row * 0, is_row)
     row_sum = gl.where(gl.arange(0, 8, gl.SliceLayout(0, layout))[None, :] == 0, row_sum[:, None], 0.0)
     return Softmax(factor, row_max, row_sum, first_descale(scoring, kv_head, row_max, TRAITS))
@@ -550,8 +509,8 @@ def _start_softmax(
 @gluon.jit
 def _exact_softmax(
     smem: SharedStorage, batch: Batch, scoring: Scoring, tile: Tile, softmax: Softmax, products: gl.tensor,
-    key: gl.tensor, step: gl.tensor, TRAITS: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
+    key: gl.tensor, step: gl.tensor, TRAITS: gl.constexpr
+) -> gl.tuple:
     """The weights, the factor for the sums so far, and the new `Softmax`."""
     products, factor = _score(smem, batch, scoring, tile, softmax, products, key, step, TRAITS)
     largest = gl.max(gl.max(_by_thread(products), 1), 1)
@@ -567,8 +526,8 @@ def _exact_softmax(
 @gluon.jit
 def _lazy_softmax(
     smem: SharedStorage, batch: Batch, scoring: Scoring, tile: Tile, softmax: Softmax, products: gl.tensor,
-    key: gl.tensor, step: gl.tensor, TRAITS: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
+    key: gl.tensor, step: gl.tensor, TRAITS: gl.constexpr
+) -> gl.tuple:
     """The weights, what they add to `row_sum`, and whether all of them are small enough."""
     products, factor = _score(smem, batch, scoring, tile, softmax, products, key, step, TRAITS)
     weights = gl.exp2(products * factor[:, None] - softmax.row_max[:, None])
@@ -591,8 +550,8 @@ def _each_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _score(
     smem: SharedStorage, batch: Batch, scoring: Scoring, tile: Tile, softmax: Softmax, products: gl.tensor,
-    key: gl.tensor, step: gl.tensor, TRAITS: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
+    key: gl.tensor, step: gl.tensor, TRAITS: gl.constexpr
+) -> gl.tuple:
     """Applies the keys' own scales, the cap and the mask. Returns products and row factors."""
     if TRAITS.k_per_token:
         products *= _scales(smem, step, 0, products)
@@ -635,9 +594,9 @@ def _thread_sums(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _epilogue(
-    smem: SharedStorage, out: View, boxes: tma.tensor_descriptor, lse: gl.tensor | None, batch: Batch,
-    tile: Tile, softmax: Softmax, acc: gl.tensor, TRAITS: gl.constexpr, CONSUMER: gl.constexpr,
-) -> None:  # fmt: skip
+    smem: SharedStorage, out: View, boxes: tma.tensor_descriptor, lse: gl.tensor | None, batch: Batch, tile: Tile,
+    softmax: Softmax, acc: gl.tensor, TRAITS: gl.constexpr, CONSUMER: gl.constexpr
+) -> None:
     row_sum = gl.sum(softmax.row_sum, 1)
     if lse is not None:
         row = gl.arange(0, WGMMA_M, row_sum.type.layout)

@@ -41,8 +41,6 @@ class Tile(NamedTuple):
     head: Any
 
 
-
-
 def make_queue(call: Call, batch: Batch, shortest: int) -> Tensor:
     """The queue for the requests that have at least `shortest` queries."""
     _, _, kv_heads, head_dim = call.k.shape
@@ -54,9 +52,8 @@ def make_queue(call: Call, batch: Batch, shortest: int) -> Tensor:
 
 @gpu_kernel("batch", "shortest", "kv_heads", language=gluon)
 def _schedule_tiles(
-    queue: gl.tensor, batch: Batch, shortest: gl.tensor, kv_heads: gl.tensor,
-    section_keys: gl.tensor,
-) -> None:  # fmt: skip
+    queue: gl.tensor, batch: Batch, shortest: gl.tensor, kv_heads: gl.tensor, section_keys: gl.tensor
+) -> None:
     """A program lists one request's blocks, after those of the requests that rank ahead of it."""
     request = gl.program_id(0)
     prefetch_indices(batch)
@@ -87,21 +84,16 @@ def _schedule_tiles(
         heads = gl.maximum(heads, 1)
         row = gl.where(past < 0, filler + count - 1 - within // heads, 0) * BLOCK_ROWS
         tile = Tile(
-            gl.minimum(q_len - row, BLOCK_ROWS), q_item, q_start + row, kv_len - q_len + row,
-            request, k_start, kv_len,
-            gl.where(past < 0, first_head + within % heads, past) * batch.group,
-        )  # fmt: skip
-        place = gl.where(
-            past < 0, ahead * kv_heads + rank, (total + fillers_ahead) * kv_heads + past
+            gl.minimum(q_len - row, BLOCK_ROWS), q_item, q_start + row, kv_len - q_len + row, request, k_start, kv_len,
+            gl.where(past < 0, first_head + within % heads, past) * batch.group
         )
+        place = gl.where(past < 0, ahead * kv_heads + rank, (total + fillers_ahead) * kv_heads + past)
         for field in gl.static_range(FIELDS):
             gl.store(queue + (1 + place) * FIELDS + field, tile[field], past < filler * kv_heads)
 
 
 @gluon.jit
-def _count_blocks(
-    batch: Batch, q_len: gl.tensor, kv_len: gl.tensor, shortest: gl.tensor
-) -> gl.tuple:
+def _count_blocks(batch: Batch, q_len: gl.tensor, kv_len: gl.tensor, shortest: gl.tensor) -> gl.tuple:
     """A request's blocks but its filler, and 1 if it has one. Only its first block can be."""
     blocks = gl.where(q_len >= shortest, gl.cdiv(q_len, BLOCK_ROWS), 0)
     filler = ((blocks > 0) & (kv_len <= q_len) & (batch.ahead == 0)).to(gl.int32)
@@ -139,9 +131,8 @@ def every_thread(warps: int) -> gl.BlockedLayout:
 # A tile's steps of keys, from the last to the first.
 #
 # Without a block mask they follow each other. With one, a kernel first writes a linked list for each tile: the count of
-# its steps, its first step, and for each step the next lower one that is kept. A tile that keeps none gets one step past
-# its keys, where all is hidden.
-
+# its steps, its first step, and for each step the next lower one that is kept. A tile that keeps none gets one step
+# past its keys, where all is hidden.
 
 _COUNT, _FIRST, _NEXT = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
 _MASK_BLOCK = gl.constexpr(MASK_BLOCK)
@@ -171,9 +162,8 @@ def with_links(call: Call, batch: Batch, tiles: Tensor, keys: int) -> Batch:
 
 @gpu_kernel("room", "batch", "mask", "extent", language=gluon)
 def _link_blocks(
-    tiles: gl.tensor, room: gl.tensor, batch: Batch, mask: View, extent: gl.tuple,
-    KEYS: gl.constexpr,
-) -> None:  # fmt: skip
+    tiles: gl.tensor, room: gl.tensor, batch: Batch, mask: View, extent: gl.tuple, KEYS: gl.constexpr
+) -> None:
     pdl_sync()
     tile = unpack(look_up(tiles, gl.program_id(0), batch.group, room))
     if tile.rows > 0:

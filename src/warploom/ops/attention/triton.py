@@ -9,7 +9,6 @@ the weights.
 With a block mask, a step of keys is skipped if no row of the block keeps it.
 """
 
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -17,27 +16,12 @@ from torch import Tensor
 from warploom.ops.attention import combine
 from warploom.ops.attention.call import MASK_BLOCK, Call, allocate_partials, count_blocks
 from warploom.ops.attention.select import Triton
-from warploom.primitives.gpu.arithmetic import (
-    INTERPRETED,
-    LOG2_E,
-    dot,
-    load_wide,
-    narrow,
-    store_narrow,
-    widen,
-)
+from warploom.primitives.gpu.arithmetic import INTERPRETED, LOG2_E, dot, load_wide, narrow, store_narrow, widen
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.primitives.gpu.softmax import FLOAT16_LIFT, LOWEST, online_softmax
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 _MASK_BLOCK = tl.constexpr(MASK_BLOCK)
-
-
-
-
-
-
-
 
 
 def launch(call: Call, config: Triton) -> None:
@@ -48,21 +32,16 @@ def launch(call: Call, config: Triton) -> None:
     splits = config.splits
     results, lses = (out[None], lse) if splits == 1 else allocate_partials(out, splits)
     _triton_attention(
-        (count_blocks(call, config.rows) * kv_heads, splits),
-        q, q.stride(), k, k.stride(), v, v.stride(), call.cu_seqlens_q, call.cu_seqlens_k,
-        table, 0 if table is None else table.stride(0), call.kv_lens,
-        _strided(call.q_scale), _strided(call.k_scale), _strided(call.v_scale),
-        call.sinks, _sized(call.block_mask), call.scale, call.window, call.softcap or None,
-        results, results.stride(), lses, call.batch, q_length, k_length, rows,
-        CAUSAL=call.causal, KV_HEADS=kv_heads, GROUP=call.group, HEAD_DIM=head_dim,
-        VALUE_DIM=value_dim, PAGE_SIZE=page_size,
-        BLOCK_M=config.rows, BLOCK_N=config.keys, BLOCK_D=block_d, BLOCK_DV=block_dv,
-        num_warps=config.warps, num_stages=config.stages,
-    )  # fmt: skip
+        (count_blocks(call, config.rows) * kv_heads, splits), q, q.stride(), k, k.stride(), v, v.stride(),
+        call.cu_seqlens_q, call.cu_seqlens_k, table, 0 if table is None else table.stride(0), call.kv_lens,
+        _strided(call.q_scale), _strided(call.k_scale), _strided(call.v_scale), call.sinks, _sized(call.block_mask),
+        call.scale, call.window, call.softcap or None, results, results.stride(), lses, call.batch, q_length, k_length,
+        rows, CAUSAL=call.causal, KV_HEADS=kv_heads, GROUP=call.group, HEAD_DIM=head_dim, VALUE_DIM=value_dim,
+        PAGE_SIZE=page_size, BLOCK_M=config.rows, BLOCK_N=config.keys, BLOCK_D=block_d, BLOCK_DV=block_dv,
+        num_warps=config.warps, num_stages=config.stages
+    )
     if splits > 1:
         combine.launch(results, lses, out, lse)
-
-
 
 
 def _strided(scale: Tensor | None) -> tuple[Tensor | int, ...] | None:
@@ -76,31 +55,26 @@ def _sized(mask: Tensor | None) -> tuple[Tensor | int, ...] | None:
 
 
 @gpu_kernel(
-    "cu_seqlens_q", "cu_seqlens_k", "page_table", "table_stride", "kv_lens",
-    "q_scale", "k_scale", "v_scale",
-    "sinks", "block_mask", "window", "batch", "q_length", "k_length", "rows",
-)  # fmt: skip
+    "cu_seqlens_q", "cu_seqlens_k", "page_table", "table_stride", "kv_lens", "q_scale", "k_scale", "v_scale", "sinks",
+    "block_mask", "window", "batch", "q_length", "k_length", "rows"
+)
 def _triton_attention(
-    q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor,
-    v_strides: tl.tuple, cu_seqlens_q: tl.tensor | None, cu_seqlens_k: tl.tensor | None,
-    page_table: tl.tensor | None, table_stride: tl.tensor, kv_lens: tl.tensor | None,
-    q_scale: tl.tuple | None, k_scale: tl.tuple | None, v_scale: tl.tuple | None,
-    sinks: tl.tensor | None, block_mask: tl.tuple | None, scale: float, window: tl.tensor,
-    softcap: tl.tensor | None, out: tl.tensor, out_strides: tl.tuple, lse: tl.tensor | None,
-    batch: tl.tensor, q_length: tl.tensor, k_length: tl.tensor, rows: tl.tensor,
-    CAUSAL: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr,
-) -> None:  # fmt: skip
+    q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
+    cu_seqlens_q: tl.tensor | None, cu_seqlens_k: tl.tensor | None, page_table: tl.tensor | None,
+    table_stride: tl.tensor, kv_lens: tl.tensor | None, q_scale: tl.tuple | None, k_scale: tl.tuple | None,
+    v_scale: tl.tuple | None, sinks: tl.tensor | None, block_mask: tl.tuple | None, scale: float, window: tl.tensor,
+    softcap: tl.tensor | None, out: tl.tensor, out_strides: tl.tuple, lse: tl.tensor | None, batch: tl.tensor,
+    q_length: tl.tensor, k_length: tl.tensor, rows: tl.tensor, CAUSAL: tl.constexpr, KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr
+) -> None:
     # The last blocks of a causal request are the longest, so they go first.
     block = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
     kv_head = (tl.program_id(0) % KV_HEADS).to(tl.int64)
     split, splits = tl.program_id(1), tl.num_programs(1)
     pdl_sync()
 
-    request, top_row, q_item, q_start, q_len = _locate(
-        block, cu_seqlens_q, batch, q_length, GROUP, BLOCK_M
-    )
+    request, top_row, q_item, q_start, q_len = _locate(block, cu_seqlens_q, batch, q_length, GROUP, BLOCK_M)
     if top_row >= q_len * GROUP:
         return
     if page_table is not None:
@@ -201,9 +175,7 @@ def _triton_attention(
 
 
 @triton.jit
-def add_weighted(
-    weights: tl.tensor, values: tl.tensor, acc: tl.tensor, q_dtype: tl.constexpr
-) -> tl.tensor:
+def add_weighted(weights: tl.tensor, values: tl.tensor, acc: tl.tensor, q_dtype: tl.constexpr) -> tl.tensor:
     """sums + weights @ values, as precise as q. For float16 values, the weights are lifted."""
     if values.dtype.is_fp8():
         # Weights that carry scales need bfloat16's range. It has fewer bits than float16, which a
@@ -227,17 +199,14 @@ def _widen_fp8(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load_scales(
-    scale: tl.tuple, item: tl.tensor, token: tl.tensor, head: tl.tensor, mask: tl.tensor
-) -> tl.tensor:
+def _load_scales(scale: tl.tuple, item: tl.tensor, token: tl.tensor, head: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return load_wide(scale[0] + head * scale[3] + item * scale[1] + token * scale[2], mask)
 
 
 @triton.jit
 def _load_kept(
-    mask: tl.tuple, request: tl.tensor, head: tl.tensor, query: tl.tensor, key: tl.tensor,
-    is_row: tl.tensor,
-) -> tl.tensor:  # fmt: skip
+    mask: tl.tuple, request: tl.tensor, head: tl.tensor, query: tl.tensor, key: tl.tensor, is_row: tl.tensor
+) -> tl.tensor:
     """Whether a block mask lets each row see this key. What the mask lacks is hidden."""
     row, column = (query // _MASK_BLOCK).to(tl.int64), tl.cast(key // _MASK_BLOCK, tl.int64)
     at = request * mask[1] + head * mask[2] + row * mask[3] + column * mask[4]
@@ -260,9 +229,9 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _locate(
-    block: tl.tensor, cu_seqlens_q: tl.tensor | None, batch: tl.tensor, q_length: tl.tensor,
-    GROUP: tl.constexpr, BLOCK_M: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+    block: tl.tensor, cu_seqlens_q: tl.tensor | None, batch: tl.tensor, q_length: tl.tensor, GROUP: tl.constexpr,
+    BLOCK_M: tl.constexpr
+) -> tl.tuple:
     """A block's request and first row; the request's batch index, first token and length in q."""
     zero = tl.zeros([], tl.int64)
     if cu_seqlens_q is None:
@@ -280,5 +249,3 @@ def _locate(
         within = (block - (start * GROUP // BLOCK_M + request)).to(tl.int32)
         length = (tl.load(cu_seqlens_q + request + 1) - start).to(tl.int32)
         return request, within * BLOCK_M, zero, start, length
-
-

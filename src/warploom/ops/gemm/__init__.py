@@ -173,7 +173,12 @@ def fused_gemv(
     w_scale = checked_scale("w_scale", w_scale, "weight", weight)
     out = make_result(out, (1, height // 2 if gated else height), x.dtype, x)
     weight, w_scale = _one_group(weight, w_scale)
-    _fused_gemv(Gemm(x, weight, out, w_scale=w_scale, bias=bias, gated=gated, weights_ready=True, norm=norm, eps=eps, accumulate=accumulate))
+    _fused_gemv(
+        Gemm(
+            x, weight, out, w_scale=w_scale, bias=bias, gated=gated, weights_ready=True, norm=norm, eps=eps,
+            accumulate=accumulate
+        )
+    )
     return out
 
 

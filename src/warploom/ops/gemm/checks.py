@@ -50,8 +50,6 @@ def make_result(out: Tensor | None, shape: Sequence[int], dtype: torch.dtype, x:
 Scale = Tensor | float | None
 
 
-
-
 def check_unscaled(name: str, scale: Scale, owner: str, dtype: torch.dtype) -> None:
     """Refuses a scale for a tensor that is not FP8."""
     if scale is not None and dtype != FP8:
@@ -81,17 +79,14 @@ def _fp8_scale(name: str, scale: Scale, owner: str, weight: Tensor) -> Tensor | 
     check_unscaled(name, scale, owner, weight.dtype)
     *groups, height, size_k = weight.shape
     forms = _distinct(
-        ONE_VALUE, tuple(groups) or ONE_VALUE, (*groups, height, 1),
-        (*groups, blocks(height), blocks(size_k)), (*groups, height, blocks(size_k)),
-    )  # fmt: skip
+        ONE_VALUE,
+        tuple(groups) or ONE_VALUE, (*groups, height, 1), (*groups, blocks(height), blocks(size_k)),
+        (*groups, height, blocks(size_k))
+    )
     scale = as_scale(name, scale, weight.device, *forms)
     if scale.ndim > 1:
         return scale
     return (scale[:, None, None] if groups else scale).expand(*groups, blocks(height), 1)
-
-
-
-
 
 
 def _distinct(*forms: tuple[int, ...]) -> list[tuple[int, ...]]:
@@ -103,20 +98,11 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-
-
-
-
-
-
-def unpacks(
-    **scale_names: str,
-) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+def unpacks(**scale_names: str) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """Decorates a `planned` call, which then sees a `QuantizedWeight` as two plain tensors.
 
     Each keyword is an argument that may be one, and gives the keyword of that argument's scale.
     """
-
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         names = list(inspect.signature(function).parameters)
         weights = [(names.index(name), name, scale) for name, scale in scale_names.items()]
@@ -130,7 +116,7 @@ def unpacks(
                         raise InputError(f"{scale}: expected None, since {name} has its own")
                     kwargs[scale] = weight.scale
                     if at < len(args):
-                        args = (*args[:at], weight.stored, *args[at + 1 :])
+                        args = (*args[:at], weight.stored, *args[at + 1:])
                     else:
                         kwargs[name] = weight.stored
             return function(*args, **kwargs)
@@ -140,7 +126,10 @@ def unpacks(
     return decorate
 
 
-def checked_weight(name: str, weight: Any, scale: Scale, axes: Sequence[int | str], size_k: int, dtypes: tuple[torch.dtype, ...], x: Tensor) -> Tensor:
+def checked_weight(
+    name: str, weight: Any, scale: Scale, axes: Sequence[int | str], size_k: int, dtypes: tuple[torch.dtype, ...],
+    x: Tensor
+) -> Tensor:
     """Stored weights `[*axes, size_k]`, in one of `dtypes` or, under a float x, in any format but FP8."""
     format = format_of(weight, scale) if isinstance(weight, Tensor) and x.dtype in FLOATS else None
     if format is not None and format is not E4M3:
@@ -192,10 +181,7 @@ def check_groups(call: Gemm) -> None:
         used = values_of(counts)
         wrong = (used < 0) | (used > sizes)
         refuse_any(
-            "counts",
-            wrong,
-            lambda: (
-                f"expected 0 to {sizes[wrong][0]} rows in group {wrong.argmax()}, "
-                f"got {used[wrong][0]}"
-            ),
+            "counts", wrong, lambda:
+            (f"expected 0 to {sizes[wrong][0]} rows in group {wrong.argmax()}, "
+             f"got {used[wrong][0]}")
         )

@@ -55,7 +55,7 @@ def _dequantize_first(call: Gemm, _: Config) -> None:
     each = cdiv(height, cdiv(height * size_k * x.itemsize, _SCRATCH_BYTES) * tile) * tile
     scratch = x.new_empty((min(each, height), size_k))
     for first in range(0, height, each):
-        rows, dense = slice(first, first + each), scratch[: height - first]
+        rows, dense = slice(first, first + each), scratch[:height - first]
         int4_scale, row_scale = None, None if scale is None else scale[:, rows]
         if row_scale is not None and call.format is INT4:
             int4_scale, row_scale = row_scale[0], None

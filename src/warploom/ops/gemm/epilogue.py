@@ -37,8 +37,8 @@ class Place(NamedTuple):
 @gluon.jit
 def run_epilogue(
     staging: gl.base_value, out: View, boxes: tma.tensor_descriptor | None, epilogue: Epilogue, sizes: Sizes,
-    tile: Tile, acc: gl.tuple, TRAITS: gl.constexpr, CONSUMER: gl.constexpr,
-) -> None:  # fmt: skip
+    tile: Tile, acc: gl.tuple, TRAITS: gl.constexpr, CONSUMER: gl.constexpr
+) -> None:
     start = tile.row + CONSUMER * WGMMA_M
     row = origin(start, sizes, TRAITS)
     place = Place(row, start - row, tile.row + tile.rows - row, tile.column, tile.group, tile.split)
@@ -79,9 +79,7 @@ def _silu(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _quantize(
-    scale: View, sizes: Sizes, place: Place, values: gl.tensor, TRAITS: gl.constexpr
-) -> gl.tensor:
+def _quantize(scale: View, sizes: Sizes, place: Place, values: gl.tensor, TRAITS: gl.constexpr) -> gl.tensor:
     if TRAITS.computes_scale:
         layout: gl.constexpr = values.type.layout
         row = gl.arange(0, WGMMA_M, gl.SliceLayout(1, layout))
@@ -99,8 +97,8 @@ def _quantize(
 @gluon.jit
 def _store_panel(
     staging: gl.base_value, out: View, boxes: tma.tensor_descriptor | None, sizes: Sizes, place: Place,
-    values: gl.tensor, column: gl.tensor, CONSUMER: gl.constexpr,
-) -> None:  # fmt: skip
+    values: gl.tensor, column: gl.tensor, CONSUMER: gl.constexpr
+) -> None:
     results = values.to(out.pointer.dtype.element_ty)
     if boxes is None:
         _write(out, sizes, place, results, column)
@@ -116,9 +114,7 @@ def _store_panel(
         else:  # TMA would write over other groups' rows.
             VECTOR: gl.constexpr = 128 // results.dtype.primitive_bitwidth
             LANES: gl.constexpr = PANEL // VECTOR
-            layout: gl.constexpr = gl.BlockedLayout(
-                [1, VECTOR], [32 // LANES, LANES], [4, 1], [1, 0]
-            )
+            layout: gl.constexpr = gl.BlockedLayout([1, VECTOR], [32 // LANES, LANES], [4, 1], [1, 0])
             for top in gl.static_range(0, WGMMA_M, 16):
                 if (place.begin < top + 16) & (top < place.end):
                     rest = Place(place.row + top, place.begin - top, place.end - top, 0, 0, place.split)

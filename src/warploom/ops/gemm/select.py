@@ -1,7 +1,8 @@
 """Which GPU kernel runs a `Gemm`, and with which config. `_kernels` is the table.
 
 All here is a pure function of shapes, strides, formats and the count of SMs, and imports no Triton. A config's class
-names its kernel. Every config is right for any sizes of the groups. The figures come from sweeps on an H100 and an H200.
+names its kernel. Every config is right for any sizes of the groups. The figures come from sweeps on an H100 and an
+H200.
 """
 
 import math

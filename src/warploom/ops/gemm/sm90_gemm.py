@@ -1,4 +1,4 @@
-"""The GEMM on Hopper, for `linear`, `grouped_gemm` and `fused_moe`: persistent and warp-specialised, on TMA and `wgmma`.
+"""The GEMM on Hopper, for `linear`, `grouped_gemm` and `fused_moe`: persistent, warp-specialised, TMA and `wgmma`.
 
 A tile is 64 rows of x for each of one or two consumers, by one or two panels of 128 weight rows. The mainloop walks K
 in steps of 128 bytes.
@@ -53,14 +53,6 @@ from warploom.runtime.renames import async_load, barrier, reinterpret, tma_load
 STEP_BYTES = gl.constexpr(select.STEP_BYTES)  # Of each row, along K.
 
 
-
-
-
-
-
-
-
-
 @dataclass(frozen=True)
 class Traits:
     """What is fixed when the kernel is compiled, besides dtypes and which arguments are None."""
@@ -72,8 +64,8 @@ class Traits:
     gathers: bool  # Whether the producer's threads copy x row by row, rather than TMA.
     scales_x: bool
     scales_w: bool  # By panel. Scales of the weights' rows are applied at the end.
-    # Whether the producer loads each FP8 scale into a register a step ahead, rather than by `cp.async`. That is about 3%
-    # faster while the tensor cores set the pace, but the producer then waits for each miss in L1.
+    # Whether the producer loads each FP8 scale into a register a step ahead, rather than by `cp.async`. That is about
+    # 3% faster while the tensor cores set the pace, but the producer then waits for each miss in L1.
     prefetches_scales: bool
     gated: bool
     computes_scale: bool
@@ -107,15 +99,11 @@ def _view_of(x: Tensor | None) -> View | None:
     """An axis of one entry gets stride 0: it applies to every index."""
     if x is None:
         return None
-    return View(
-        x, tuple(0 if size == 1 else by for size, by in zip(x.shape, x.stride(), strict=True))
-    )
+    return View(x, tuple(0 if size == 1 else by for size, by in zip(x.shape, x.stride(), strict=True)))
 
 
 @gluon.jit
-def _allocate(
-    dtype: gl.constexpr, out: tma.tensor_descriptor | None, TRAITS: gl.constexpr
-) -> SharedStorage:
+def _allocate(dtype: gl.constexpr, out: tma.tensor_descriptor | None, TRAITS: gl.constexpr) -> SharedStorage:
     BLOCK_K: gl.constexpr = STEP_BYTES * 8 // dtype.primitive_bitwidth
     STAGES: gl.constexpr = TRAITS.stages
     CONSUMERS: gl.constexpr = TRAITS.consumers
@@ -127,7 +115,7 @@ def _allocate(
         gl.allocate_shared_memory(gl.float32, [STAGES, CONSUMERS * WGMMA_M], UNSWIZZLED),
         gl.allocate_shared_memory(gl.float32, [STAGES, PANELS], UNSWIZZLED),
         make_pipeline(gl.allocate_shared_memory(gl.int32, [4, FIELDS], UNSWIZZLED), 4, CONSUMERS),
-        () if out is None else allocate_matrices(out.dtype, CONSUMERS, WGMMA_M, PANEL),
+        () if out is None else allocate_matrices(out.dtype, CONSUMERS, WGMMA_M, PANEL)
     )
 
 
@@ -135,9 +123,10 @@ def launch(call: Gemm, config: Sm90Gemm) -> None:
     x, weight, out, w_scale, tile = call.x, call.weight, call.out, _view_of(call.w_scale), config.tile
     (count, height, size_k), (rows, width), splits = weight.shape, out.shape[-2:], max(config.splits, 1)
     traits = Traits(
-        tile.consumers, tile.panels, tile.stages, groups=max(triton.next_power_of_2(count), 128), gathers=config.gathers,
-        scales_x=call.x_scale is not None, scales_w=call.w_scale is not None and call.w_scale.shape[1] != height,
-        prefetches_scales=config.prefetches_scales, gated=call.gated, computes_scale=call.computes_scale,
+        tile.consumers, tile.panels, tile.stages, groups=max(triton.next_power_of_2(count), 128),
+        gathers=config.gathers, scales_x=call.x_scale is not None, scales_w=call.w_scale is not None
+        and call.w_scale.shape[1] != height, prefetches_scales=config.prefetches_scales, gated=call.gated,
+        computes_scale=call.computes_scale
     )
     most_blocks = triton.cdiv(rows, tile.consumers * WGMMA_M.value) + count - 1
     most_tiles = min(most_blocks, rows) * triton.cdiv(width, traits.columns) * splits
@@ -149,9 +138,10 @@ def launch(call: Gemm, config: Sm90Gemm) -> None:
         _boxes(out, [WGMMA_M.value, PANEL.value]) if stores_by_tma else None,
         View(x, (x.stride(0),)) if traits.gathers else _boxes(x, [WGMMA_M.value, block_k]),
         _boxes(weight, [1, PANEL.value, block_k]), _view_of(call.x_scale), panel_scale,
-        Groups(call.offsets, call.counts, count, call.sources), Epilogue(row_scale, call.bias, _view_of(call.out_scale)),
-        size_k, rows, width, splits, Scheduler(config.dynamic, _counter_for(call, config), config.paired_loads, call.weights_ready), traits,
-        num_warps=4, maxnreg=168 if tile.programs == 1 else 128,
+        Groups(call.offsets, call.counts, count, call.sources),
+        Epilogue(row_scale, call.bias, _view_of(call.out_scale)), size_k, rows, width, splits,
+        Scheduler(config.dynamic, _counter_for(call, config), config.paired_loads, call.weights_ready), traits,
+        num_warps=4, maxnreg=168 if tile.programs == 1 else 128
     )
 
 
@@ -171,8 +161,6 @@ def _clear_counter(counter: gl.tensor) -> None:
     gl.store(counter, 0)
 
 
-
-
 def _boxes(x: Tensor, shape: list[int]) -> TensorDescriptor:
     layout = gl.NVMMASharedLayout(128, 8 * x.itemsize, rank=len(shape))
     return TensorDescriptor.from_tensor(x, shape, layout)
@@ -180,11 +168,10 @@ def _boxes(x: Tensor, shape: list[int]) -> TensorDescriptor:
 
 @gpu_kernel("x_scale", "w_scale", "groups", "epilogue", "rows", "splits", "scheduler", language=gluon)
 def _sm90_gemm(
-    out: View, out_boxes: tma.tensor_descriptor | None, x: tma.tensor_descriptor | View,
-    weight: tma.tensor_descriptor, x_scale: View | None, w_scale: View | None, groups: Groups,
-    epilogue: Epilogue, size_k: gl.tensor, rows: gl.tensor, width: gl.tensor, splits: gl.tensor,
-    scheduler: Scheduler, TRAITS: gl.constexpr,
-) -> None:  # fmt: skip
+    out: View, out_boxes: tma.tensor_descriptor | None, x: tma.tensor_descriptor | View, weight: tma.tensor_descriptor,
+    x_scale: View | None, w_scale: View | None, groups: Groups, epilogue: Epilogue, size_k: gl.tensor, rows: gl.tensor,
+    width: gl.tensor, splits: gl.tensor, scheduler: Scheduler, TRAITS: gl.constexpr
+) -> None:
     smem = _allocate(weight.dtype, out_boxes, TRAITS)
     sizes = Sizes(size_k, rows, width, splits)
     fence_async_shared()  # TMA must see the barriers initialised.
@@ -201,18 +188,14 @@ def _sm90_gemm(
                 (_consumer, (smem, out, out_boxes, epilogue, sizes, TRAITS, 0)),
                 (_consumer, (smem, out, out_boxes, epilogue, sizes, TRAITS, 1)),
                 (_producer, (smem, x, weight, x_scale, w_scale, groups, sizes, scheduler, TRAITS)),
-            ],
-            [4, 4],
-            [232, 40],
+            ], [4, 4], [232, 40]
         )
     else:
         gl.warp_specialize(
             [
                 (_consumer, (smem, out, out_boxes, epilogue, sizes, TRAITS, 0)),
                 (_producer, (smem, x, weight, x_scale, w_scale, groups, sizes, scheduler, TRAITS)),
-            ],
-            [4],
-            [80],
+            ], [4], [80]
         )
 
 
@@ -221,10 +204,9 @@ def _sm90_gemm(
 
 @gluon.jit
 def _producer(
-    smem: SharedStorage, x: tma.tensor_descriptor | View, weight: tma.tensor_descriptor,
-    x_scale: View | None, w_scale: View | None, groups: Groups, sizes: Sizes,
-    scheduler: Scheduler, TRAITS: gl.constexpr,
-) -> None:  # fmt: skip
+    smem: SharedStorage, x: tma.tensor_descriptor | View, weight: tma.tensor_descriptor, x_scale: View | None,
+    w_scale: View | None, groups: Groups, sizes: Sizes, scheduler: Scheduler, TRAITS: gl.constexpr
+) -> None:
     keys, blocks = tile_scheduler.index_groups(groups, sizes, TRAITS)
     steps = gl.cdiv(sizes.size_k, weight.block_shape[2])
     taken, step = 0, 0
@@ -236,9 +218,7 @@ def _producer(
         ahead = 0
         if scheduler.weights_ready & (taken == 0):
             ahead = _prefetch_weights(smem, weight, sizes, tile, first, TRAITS)
-        _load_steps(
-            smem, x, weight, x_scale, w_scale, groups, sizes, scheduler, tile, first, step, ahead, TRAITS
-        )
+        _load_steps(smem, x, weight, x_scale, w_scale, groups, sizes, scheduler, tile, first, step, ahead, TRAITS)
         taken, step = taken + 1, step + tile.steps
         number = gl.num_programs(0) + tile_scheduler.claim(number, scheduler)
     pdl_sync(LAUNCH_EARLY=False)  # For a program that started early and had no tile.
@@ -249,9 +229,8 @@ def _producer(
 
 @gluon.jit
 def _prefetch_weights(
-    smem: SharedStorage, weight: tma.tensor_descriptor, sizes: Sizes, tile: Tile, first: gl.tensor,
-    TRAITS: gl.constexpr,
-) -> gl.tensor:  # fmt: skip
+    smem: SharedStorage, weight: tma.tensor_descriptor, sizes: Sizes, tile: Tile, first: gl.tensor, TRAITS: gl.constexpr
+) -> gl.tensor:
     """Asks for the weights of the first steps, then waits until x is ready. Returns their count."""
     count = gl.minimum(tile.steps, TRAITS.stages if TRAITS.consumers == 1 else 0)
     for stage in range(count):
@@ -262,10 +241,10 @@ def _prefetch_weights(
 
 @gluon.jit
 def _load_steps(
-    smem: SharedStorage, x: tma.tensor_descriptor | View, weight: tma.tensor_descriptor,
-    x_scale: View | None, w_scale: View | None, groups: Groups, sizes: Sizes, scheduler: Scheduler,
-    tile: Tile, first: gl.tensor, step: gl.tensor, ahead: gl.tensor, TRAITS: gl.constexpr,
-) -> None:  # fmt: skip
+    smem: SharedStorage, x: tma.tensor_descriptor | View, weight: tma.tensor_descriptor, x_scale: View | None,
+    w_scale: View | None, groups: Groups, sizes: Sizes, scheduler: Scheduler, tile: Tile, first: gl.tensor,
+    step: gl.tensor, ahead: gl.tensor, TRAITS: gl.constexpr
+) -> None:
     """Fills the stages from `step` on with the tile's steps of K from `first` on."""
     if TRAITS.gathers:
         row = gl.arange(0, WGMMA_M, gl.SliceLayout(1, _gather_layout(weight.block_shape[2])))
@@ -310,9 +289,9 @@ def _load_steps(
 
 @gluon.jit
 def _copy_weights(
-    smem: SharedStorage, stage: gl.tensor, weight: tma.tensor_descriptor, sizes: Sizes, tile: Tile,
-    k: gl.tensor, TRAITS: gl.constexpr,
-) -> None:  # fmt: skip
+    smem: SharedStorage, stage: gl.tensor, weight: tma.tensor_descriptor, sizes: Sizes, tile: Tile, k: gl.tensor,
+    TRAITS: gl.constexpr
+) -> None:
     """Also tells the stage's barrier of the bytes that `_copy_x` will bring."""
     BLOCK_K: gl.constexpr = weight.block_shape[2]
     COUNT: gl.constexpr = smem.pipeline.buffer.shape[0]
@@ -331,9 +310,9 @@ def _copy_weights(
 
 @gluon.jit
 def _copy_x(
-    smem: SharedStorage, stage: gl.tensor, x: tma.tensor_descriptor, sizes: Sizes, tile: Tile,
-    k: gl.tensor, TRAITS: gl.constexpr,
-) -> None:  # fmt: skip
+    smem: SharedStorage, stage: gl.tensor, x: tma.tensor_descriptor, sizes: Sizes, tile: Tile, k: gl.tensor,
+    TRAITS: gl.constexpr
+) -> None:
     CONSUMERS: gl.constexpr = TRAITS.consumers
     full = smem.pipeline.full.index(stage)
     for consumer in gl.static_range(CONSUMERS):
@@ -356,9 +335,9 @@ def _gather_layout(size_k: int) -> gl.BlockedLayout:
 
 @gluon.jit
 def _gather(
-    smem: SharedStorage, stage: gl.tensor, x: View, sources: gl.tuple, sizes: Sizes, tile: Tile,
-    k: gl.tensor, TRAITS: gl.constexpr,
-) -> None:  # fmt: skip
+    smem: SharedStorage, stage: gl.tensor, x: View, sources: gl.tuple, sizes: Sizes, tile: Tile, k: gl.tensor,
+    TRAITS: gl.constexpr
+) -> None:
     BLOCK_K: gl.constexpr = smem.x.shape[2]
     at = k * BLOCK_K + gl.arange(0, BLOCK_K, gl.SliceLayout(0, _gather_layout(BLOCK_K)))[None, :]
     row = gl.arange(0, WGMMA_M, gl.SliceLayout(1, _gather_layout(BLOCK_K)))[:, None]
@@ -412,9 +391,9 @@ def _stage_scales(
 
 @gluon.jit
 def _consumer(
-    smem: SharedStorage, out: View, out_boxes: tma.tensor_descriptor | None, epilogue: Epilogue,
-    sizes: Sizes, TRAITS: gl.constexpr, CONSUMER: gl.constexpr,
-) -> None:  # fmt: skip
+    smem: SharedStorage, out: View, out_boxes: tma.tensor_descriptor | None, epilogue: Epilogue, sizes: Sizes,
+    TRAITS: gl.constexpr, CONSUMER: gl.constexpr
+) -> None:
     taken, step = 0, 0
     tile = tile_scheduler.receive(smem.tiles, taken)
     while tile.rows > 0:
@@ -444,9 +423,7 @@ def _mainloop(
     layout: gl.constexpr = smem.pipeline.buffer.layout
     weights = reinterpret(smem.pipeline.buffer, smem.x.dtype, [STAGES, WIDTH, BLOCK_K], layout)
     acc = warpgroup_mma_init(
-        gl.zeros(
-            [WGMMA_M, WIDTH], gl.float32, accumulator(WIDTH, smem.x.dtype.primitive_bitwidth)
-        )
+        gl.zeros([WGMMA_M, WIDTH], gl.float32, accumulator(WIDTH, smem.x.dtype.primitive_bitwidth))
     )
     for step in range(first, first + steps):
         stage = consumer_wait(smem.pipeline, step)
@@ -496,8 +473,8 @@ def _fp8_mainloop(
 @gluon.jit
 def _issue_wgmma(
     smem: SharedStorage, stage: gl.tensor, panel: gl.constexpr, registers: gl.tensor, TRAITS: gl.constexpr,
-    CONSUMER: gl.constexpr,
-) -> gl.base_value:  # fmt: skip
+    CONSUMER: gl.constexpr
+) -> gl.base_value:
     x = smem.x.index(stage * TRAITS.consumers + CONSUMER)
     weights = smem.pipeline.buffer.index(stage * TRAITS.panels + panel).permute((1, 0))
     return warpgroup_mma(x, weights, registers, use_acc=False, is_async=True)
@@ -518,8 +495,8 @@ def _promote(pending: gl.base_value, acc: gl.tuple, scales: gl.tuple, panel: gl.
 @gluon.jit
 def _up_to_last_panel(
     smem: SharedStorage, stage: gl.tensor, pending: gl.base_value, acc: gl.tuple, scales: gl.tuple,
-    TRAITS: gl.constexpr, CONSUMER: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
+    TRAITS: gl.constexpr, CONSUMER: gl.constexpr
+) -> gl.tuple:
     """The new sums of the panels before a step's last, and the last one's product under way."""
     earlier: gl.tuple = ()
     for panel in gl.static_range(TRAITS.panels - 1):

@@ -39,13 +39,6 @@ _WARPS, _STEP_WORDS = 8, 256
 # their inputs: on an H200 a layer of Llama-3.1-8B in int4 takes 1.4 us longer.
 _EARLY_STEPS = gl.constexpr(2)
 
-
-
-
-
-
-
-
 BATCH = gl.constexpr(16)  # Blocks.
 
 
@@ -88,9 +81,10 @@ def launch(call: Gemm, config: Sm90Gemv) -> None:
         row_scale = (scale, scale.stride(1))
     _sm90_gemv(
         (min(gpu(x.device).multiprocessors, triton.cdiv(width, ROWS.value)),), Input(x, call.norm, x.shape[1]),
-        _boxes(call.weight[0].view(torch.int32), _STEP_WORDS), int4_scales, Epilogue(row_scale, call.bias, call.out, call.eps), width,
-        STAGES=config.stages, BITS=16 if format is None else format.bits, PARTS=2 if call.gated else 1, ACCUMULATE=call.accumulate,
-        num_warps=_WARPS, maxnreg=config.registers,
+        _boxes(call.weight[0].view(torch.int32), _STEP_WORDS), int4_scales,
+        Epilogue(row_scale, call.bias, call.out, call.eps), width, STAGES=config.stages,
+        BITS=16 if format is None else format.bits, PARTS=2 if call.gated else 1, ACCUMULATE=call.accumulate,
+        num_warps=_WARPS, maxnreg=config.registers
     )
 
 
@@ -100,10 +94,9 @@ def _boxes(words: Tensor, width: int) -> TensorDescriptor:
 
 @gpu_kernel("epilogue", "width", language=gluon)
 def _sm90_gemv(
-    input: Input, weight: tma.tensor_descriptor, int4_scales: tma.tensor_descriptor | None,
-    epilogue: Epilogue, width: gl.tensor,
-    STAGES: gl.constexpr, BITS: gl.constexpr, PARTS: gl.constexpr, ACCUMULATE: gl.constexpr,
-) -> None:  # fmt: skip
+    input: Input, weight: tma.tensor_descriptor, int4_scales: tma.tensor_descriptor | None, epilogue: Epilogue,
+    width: gl.tensor, STAGES: gl.constexpr, BITS: gl.constexpr, PARTS: gl.constexpr, ACCUMULATE: gl.constexpr
+) -> None:
     """A band of 16 results takes `PARTS` blocks: one, or one of gate rows and one of up rows."""
     pdl_launch_dependents()
     pipeline = make_pipeline(_allocate(weight, STAGES), STAGES, 1)
@@ -117,9 +110,7 @@ def _sm90_gemv(
         [
             (_consumer, (smem, own, input, epilogue, BITS, PARTS, ACCUMULATE)),
             (_producer, (smem, own, weight, int4_scales, PARTS)),
-        ],
-        [1],
-        [24],
+        ], [1], [24]
     )
 
 
@@ -131,9 +122,9 @@ def _allocate(boxes: tma.tensor_descriptor, STAGES: gl.constexpr) -> gl.shared_m
 
 @gluon.jit
 def _producer(
-    smem: SharedStorage, own: Range, weight: tma.tensor_descriptor,
-    int4_scales: tma.tensor_descriptor | None, PARTS: gl.constexpr,
-) -> None:  # fmt: skip
+    smem: SharedStorage, own: Range, weight: tma.tensor_descriptor, int4_scales: tma.tensor_descriptor | None,
+    PARTS: gl.constexpr
+) -> None:
     step = 0
     for first in range(0, own.blocks, BATCH):
         for k in range(0, weight.shape[1], weight.block_shape[1]):
@@ -145,9 +136,9 @@ def _producer(
 
 @gluon.jit
 def _load_step(
-    smem: SharedStorage, step: gl.tensor, weight: tma.tensor_descriptor,
-    int4_scales: tma.tensor_descriptor | None, row: gl.tensor, k: gl.tensor,
-) -> None:  # fmt: skip
+    smem: SharedStorage, step: gl.tensor, weight: tma.tensor_descriptor, int4_scales: tma.tensor_descriptor | None,
+    row: gl.tensor, k: gl.tensor
+) -> None:
     """Past the weights' ends, TMA gives zeros."""
     SCALE_BYTES: gl.constexpr = 0 if int4_scales is None else int4_scales.block_type.nbytes
     if (step >= _EARLY_STEPS) & (step < smem.pipeline.full.shape[0]):
@@ -165,9 +156,9 @@ def _load_step(
 
 @gluon.jit
 def _consumer(
-    smem: SharedStorage, own: Range, input: Input, epilogue: Epilogue, BITS: gl.constexpr,
-    PARTS: gl.constexpr, ACCUMULATE: gl.constexpr,
-) -> None:  # fmt: skip
+    smem: SharedStorage, own: Range, input: Input, epilogue: Epilogue, BITS: gl.constexpr, PARTS: gl.constexpr,
+    ACCUMULATE: gl.constexpr
+) -> None:
     WARPS: gl.constexpr = gl.num_warps()
     # Of [warps, rows, blocks]. A thread has every warp's sums for one result.
     met: gl.constexpr = gl.BlockedLayout([WARPS, 1, PARTS], [1, 16, 2], [1, 1, WARPS], [0, 1, 2])
@@ -210,8 +201,8 @@ def _consumer(
 @gluon.jit
 def _mainloop(
     smem: SharedStorage, own: Range, first: gl.tensor, input: Input, xs: gl.tuple, norm_weights: gl.tuple,
-    BITS: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
+    BITS: gl.constexpr
+) -> gl.tuple:
     """Each warp's sums for the blocks from `first` on, and each thread's of x's squares.
 
     `xs` and `norm_weights` are those of the first step. Later ones are loaded a step ahead.
@@ -259,15 +250,12 @@ def _take_step(smem: SharedStorage, step: gl.tensor, all_steps: gl.tensor, BITS:
 
 
 # Fragments. A chunk is 16 bytes of a weight row, and a warp takes 8 chunks of each of a block's rows. Quad q has rows q
-# and q + 8, and each of its four threads a word of every chunk. Tensor cores multiply by 8 columns, and there is one row
-# of x. So quad q loads only the x for chunk q, and a column holds zeros wherever another chunk's weights pass.
+# and q + 8, and each of its four threads a word of every chunk. Tensor cores multiply by 8 columns, and there is one
+# row of x. So quad q loads only the x for chunk q, and a column holds zeros wherever another chunk's weights pass.
 #
 # Tiles are [warps, 8 quads, 4 threads, n]. Chunks come in four pairs, and there the last axis is the two of a pair.
 
-
 _CHUNK_BYTES = gl.constexpr(16)
-
-
 
 
 @gluon.jit
@@ -305,11 +293,8 @@ def _load_x(x: gl.tensor, first: gl.tensor, size_k: gl.tensor, BITS: gl.constexp
 @gluon.constexpr_function
 def _as_ldmatrix_gives(warps: int) -> gl.DistributedLinearLayout:
     return gl.DistributedLinearLayout(
-        reg_bases=[[8, 0], [0, 8], [0, 4], [0, 16]],
-        lane_bases=[[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]],
-        warp_bases=[[0, 32 << bit] for bit in range(warps.bit_length() - 1)],
-        block_bases=[],
-        shape=[16, 32 * warps],
+        reg_bases=[[8, 0], [0, 8], [0, 4], [0, 16]], lane_bases=[[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]],
+        warp_bases=[[0, 32 << bit] for bit in range(warps.bit_length() - 1)], block_bases=[], shape=[16, 32 * warps]
     )
 
 
@@ -328,10 +313,7 @@ def _read_stage(stored: gl.shared_memory_descriptor, int4_scales: gl.shared_memo
 
 
 @gluon.jit
-def _mma(
-    INSTRUCTION: gl.constexpr, weights: Weights, MASK: gl.constexpr, columns: gl.tuple,
-    acc: gl.tuple,
-) -> gl.tuple:  # fmt: skip
+def _mma(INSTRUCTION: gl.constexpr, weights: Weights, MASK: gl.constexpr, columns: gl.tuple, acc: gl.tuple) -> gl.tuple:
     """Adds the weights' masked words times each pair's `columns`, of which quad q has column q.
 
     Thread t has four sums: columns 2t and 2t + 1 of the upper row, and then of the lower one.
@@ -340,10 +322,9 @@ def _mma(
         words = (weights.upper[at], weights.lower[at], weights.upper[at + 1], weights.lower[at + 1])
         acc = gl.inline_asm_elementwise(
             INSTRUCTION + " {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};",
-            "=r,=r,=r,=r" + ",r" * 10,
-            [word & MASK for word in words] + columns[at : at + 2] + acc,
-            (gl.int32, gl.int32, gl.int32, gl.int32), False, 1,
-        )  # fmt: skip
+            "=r,=r,=r,=r" + ",r" * 10, [word & MASK for word in words] + columns[at:at + 2] + acc,
+            (gl.int32, gl.int32, gl.int32, gl.int32), False, 1
+        )
     return acc
 
 
@@ -359,7 +340,6 @@ def _quad_sum(values: gl.tensor) -> gl.tensor:
 
 
 # bfloat16 weights. Column q holds the x of chunk q, and all columns are added up.
-
 
 _MMA_BF16 = gl.constexpr("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32")
 
@@ -381,15 +361,14 @@ def _float_mma(weights: Weights, columns: gl.tuple) -> gl.tensor:
 
 # int8 and int4 weights, on the integer tensor cores, which take bytes as they are.
 #
-# An SM needs about as long to make floats of such weights as to read them, so x is quantised instead. A chunk's x becomes
-# 16-bit integers with a scale of their own, and each integer two signed bytes. Columns 2t and 2t + 1 hold pair t's low
-# and high bytes, so that thread t can apply that pair's scales.
+# An SM needs about as long to make floats of such weights as to read them, so x is quantised instead. A chunk's x
+# becomes 16-bit integers with a scale of their own, and each integer two signed bytes. Columns 2t and 2t + 1 hold pair
+# t's low and high bytes, so that thread t can apply that pair's scales.
 #
 # An int4 byte is low + 16 high. So low a + high b = byte b/16 + low (a - b/16): one mask in all.
 #
 # A value of x is off by at most 1/60,000 of the largest in its chunk, or 16 times that if it meets a high nibble. An
 # infinity counts as NaN.
-
 
 _LARGEST = gl.constexpr(30000.0)  # Leaves room for b/16.
 _LEAST_BITS = gl.constexpr(16 << 23)  # Of the least float that can be scaled up to it.
@@ -443,9 +422,7 @@ def _of_pair(of_quad: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _pick(a: gl.tensor, b: gl.tensor, places: gl.tensor) -> gl.tensor:
     """Four of their eight bytes. Each nibble of `places` names one."""
-    return gl.inline_asm_elementwise(
-        "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, places], gl.int32, True, 1
-    )
+    return gl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, places], gl.int32, True, 1)
 
 
 @gluon.jit

@@ -25,8 +25,6 @@ ROWS, COLUMNS = gl.constexpr(16), gl.constexpr(8)
 _VECTOR = gl.constexpr(16)
 
 
-
-
 def launch(call: Gemm, config: Sm90MixedGemm) -> None:
     x, weight, scale, out, is_int4 = call.x, call.weight[0], call.w_scale, call.out, call.format is INT4
     assert scale is not None
@@ -34,16 +32,16 @@ def launch(call: Gemm, config: Sm90MixedGemm) -> None:
     _sm90_mixed_gemm(
         (triton.cdiv(len(weight), ROWS.value),), x, x.stride(0), x.shape[0], weight, weight.stride(0), scale,
         scale.stride(1) // (2 if is_int4 else 1), call.bias, out, out.stride(0), len(weight),
-        VECTORS=weight.shape[1] // _VECTOR.value, STEPS=config.steps, num_warps=config.warps, maxnreg=registers,
+        VECTORS=weight.shape[1] // _VECTOR.value, STEPS=config.steps, num_warps=config.warps, maxnreg=registers
     )
 
 
 @gpu_kernel("x_rows", "scale", "scale_stride", "bias", "out", "out_stride", language=gluon)
 def _sm90_mixed_gemm(
-    x: gl.tensor, x_stride: gl.tensor, x_rows: gl.tensor, weight: gl.tensor, stride: gl.tensor,
-    scale: gl.tensor, scale_stride: gl.tensor, bias: gl.tensor | None, out: gl.tensor,
-    out_stride: gl.tensor, height: gl.tensor, VECTORS: gl.constexpr, STEPS: gl.constexpr,
-) -> None:  # fmt: skip
+    x: gl.tensor, x_stride: gl.tensor, x_rows: gl.tensor, weight: gl.tensor, stride: gl.tensor, scale: gl.tensor,
+    scale_stride: gl.tensor, bias: gl.tensor | None, out: gl.tensor, out_stride: gl.tensor, height: gl.tensor,
+    VECTORS: gl.constexpr, STEPS: gl.constexpr
+) -> None:
     WARPS: gl.constexpr = gl.num_warps()
     VALUES: gl.constexpr = _VECTOR * (1 if weight.dtype.element_ty == gl.int8 else 2)
     mma: gl.constexpr = _acc_layout(WARPS)
@@ -78,9 +76,8 @@ def _sm90_mixed_gemm(
 
 @gluon.jit
 def _vectors(
-    start: gl.tensor, step: gl.constexpr, VECTORS: gl.constexpr, STEPS: gl.constexpr,
-    VALUES: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
+    start: gl.tensor, step: gl.constexpr, VECTORS: gl.constexpr, STEPS: gl.constexpr, VALUES: gl.constexpr
+) -> gl.tuple:
     """Each thread's vector, and whether a row has it. If the unrolled loop divides K, that is a constant."""
     WARPS: gl.constexpr = gl.num_warps()
     vector = start + (step * WARPS + along(0, WARPS, VALUES)) * 4 + along(2, 4, VALUES)
@@ -104,24 +101,10 @@ def _load_steps(
     return steps
 
 
-
-
-
-
-
-
 @gluon.constexpr_function
 def _acc_layout(warps: int) -> gl.NVMMADistributedLayout:
     """Of [warps, `ROWS`, `COLUMNS`]."""
     return gl.NVMMADistributedLayout([2, 0], [warps, 1, 1], [1, 16, 8])
-
-
-
-
-
-
-
-
 
 
 @gluon.jit

@@ -5,14 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from warploom.ops.gemm.call import Gemm
-from warploom.primitives.gpu.arithmetic import (
-    FP8_MAX,
-    divide,
-    load_wide,
-    magnitude,
-    scale_for,
-    store_narrow,
-)
+from warploom.primitives.gpu.arithmetic import FP8_MAX, divide, load_wide, magnitude, scale_for, store_narrow
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.gpu_kernel import gpu_kernel
 
@@ -23,20 +16,20 @@ def reduce(call: Gemm, partials: Tensor, max_splits: int) -> None:
     """`partials` is float32 `[splits, M, N]`, contiguous, and already scaled."""
     (rows, width), groups, scale = call.out.shape, call.weight.shape[0], call.out_scale
     _reduce_split_k(
-        (triton.cdiv(rows, _ROWS.value) * triton.cdiv(width, _COLUMNS.value),), partials,
-        partials.shape[0], rows, width, call.offsets, call.counts, groups, call.bias, scale,
-        call.out, call.out.stride(0), GROUPS=max(triton.next_power_of_2(groups), 32),
-        GATED=call.gated, COMPUTES_SCALE=call.computes_scale, MAX_SPLITS=max_splits,
-    )  # fmt: skip
+        (triton.cdiv(rows, _ROWS.value) * triton.cdiv(width, _COLUMNS.value),),
+        partials, partials.shape[0], rows, width, call.offsets, call.counts, groups, call.bias, scale, call.out,
+        call.out.stride(0), GROUPS=max(triton.next_power_of_2(groups), 32), GATED=call.gated,
+        COMPUTES_SCALE=call.computes_scale, MAX_SPLITS=max_splits
+    )
 
 
 @gpu_kernel("splits", "rows", "offsets", "counts", "groups", "bias", "scale")
 def _reduce_split_k(
-    partials: tl.tensor, splits: tl.tensor, rows: tl.tensor, width: tl.tensor,
-    offsets: tl.tensor | None, counts: tl.tensor | None, groups: tl.tensor, bias: tl.tensor | None,
-    scale: tl.tensor | None, out: tl.tensor, out_stride: tl.tensor, GROUPS: tl.constexpr,
-    GATED: tl.constexpr, COMPUTES_SCALE: tl.constexpr, MAX_SPLITS: tl.constexpr,
-) -> None:  # fmt: skip
+    partials: tl.tensor, splits: tl.tensor, rows: tl.tensor, width: tl.tensor, offsets: tl.tensor | None,
+    counts: tl.tensor | None, groups: tl.tensor, bias: tl.tensor | None, scale: tl.tensor | None, out: tl.tensor,
+    out_stride: tl.tensor, GROUPS: tl.constexpr, GATED: tl.constexpr, COMPUTES_SCALE: tl.constexpr,
+    MAX_SPLITS: tl.constexpr
+) -> None:
     blocks = tl.cdiv(width, _COLUMNS)
     band, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     row = (band.to(tl.int64) * _ROWS + tl.arange(0, _ROWS))[:, None]
@@ -71,7 +64,9 @@ def _reduce_split_k(
 
 
 @triton.jit
-def _sum_partials(first: tl.tensor, split_stride: tl.tensor, splits: tl.tensor, mask: tl.tensor, MAX_SPLITS: tl.constexpr) -> tl.tensor:
+def _sum_partials(
+    first: tl.tensor, split_stride: tl.tensor, splits: tl.tensor, mask: tl.tensor, MAX_SPLITS: tl.constexpr
+) -> tl.tensor:
     total = tl.load(first, mask, other=0.0)
     splits = tl.broadcast_to(splits, mask.shape)  # The interpreter cannot broadcast the scalar comparison below.
     for split in tl.static_range(1, MAX_SPLITS):  # Unrolled, so that all are in flight together.

@@ -106,9 +106,8 @@ def claim(number: gl.tensor, scheduler: Scheduler) -> gl.tensor:
 
 @gluon.jit
 def look_up(
-    groups: Groups, keys: gl.tensor, sizes: Sizes, number: gl.tensor, steps: gl.tensor,
-    TRAITS: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
+    groups: Groups, keys: gl.tensor, sizes: Sizes, number: gl.tensor, steps: gl.tensor, TRAITS: gl.constexpr
+) -> gl.tuple:
     """A tile, and its first step out of the `steps` that K has."""
     BLOCK_ROWS: gl.constexpr = TRAITS.consumers * WGMMA_M
     across = tiles_a_block(sizes, TRAITS)
@@ -125,8 +124,8 @@ def look_up(
     row, most = (band * _BAND + block) * BLOCK_ROWS, gl.cdiv(steps, sizes.splits)
     tile = Tile(
         gl.minimum(rows - row, BLOCK_ROWS), start + row, column * TRAITS.columns, group, split,
-        gl.minimum(steps - split * most, most),
-    )  # fmt: skip
+        gl.minimum(steps - split * most, most)
+    )
     return tile, split * most
 
 

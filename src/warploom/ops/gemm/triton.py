@@ -9,7 +9,6 @@ int8 and int4 weights are the left operand, which tensor cores take from registe
 as they are stored, and become floats only on their way into the product.
 """
 
-
 import triton
 import triton.language as tl
 
@@ -36,14 +35,6 @@ _GROUPS_AT_ONCE = tl.constexpr(256)
 _BAND = tl.constexpr(8)
 
 
-
-
-
-
-
-
-
-
 def launch(call: Gemm, config: TritonGemm) -> None:
     (x, weight, _, offsets), tile = call[:4], config.tile
     out = call.out if config.splits else call.out[None]
@@ -53,31 +44,27 @@ def launch(call: Gemm, config: TritonGemm) -> None:
     block_k = tile.k_bytes // x.itemsize
     row_tiles = (rows + min(groups, rows) * (tile.rows - 1)) // tile.rows
     _triton_gemm(
-        (row_tiles * triton.cdiv(columns, block_n), splits),
-        x, x.stride(0), call.sources, call.x_scale, row_steps(call.x_scale),
-        weight, 0 if offsets is None else weight.stride(0), weight.stride(1),
-        call.w_scale, weight_steps(call.w_scale, height), call.bias,
-        out[0], out.stride(1), out_scale, row_steps(out_scale if computes else None),
-        offsets, call.counts, groups, rows, columns, x.shape[1],
+        (row_tiles * triton.cdiv(columns, block_n), splits), x, x.stride(0), call.sources, call.x_scale,
+        row_steps(call.x_scale), weight, 0 if offsets is None else weight.stride(0), weight.stride(1), call.w_scale,
+        weight_steps(call.w_scale, height), call.bias, out[0], out.stride(1), out_scale,
+        row_steps(out_scale if computes else None), offsets, call.counts, groups, rows, columns, x.shape[1],
         GATED=call.gated, COMPUTES_SCALE=computes, BLOCK_M=tile.rows, BLOCK_N=block_n,
-        BLOCK_K=min(block_k, BLOCK) if weight.dtype == FP8 else block_k,
-        num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
+        BLOCK_K=min(block_k, BLOCK) if weight.dtype == FP8 else block_k, num_warps=tile.warps, num_stages=tile.stages
+    )
 
 
 @gpu_kernel(
-    "sources", "x_scale", "x_steps", "w_scale", "w_steps", "out_scale", "out_steps", "offsets",
-    "counts", "groups", "rows",
-)  # fmt: skip
+    "sources", "x_scale", "x_steps", "w_scale", "w_steps", "out_scale", "out_steps", "offsets", "counts", "groups",
+    "rows"
+)
 def _triton_gemm(
-    x: tl.tensor, x_stride: tl.tensor, sources: tl.tensor | None, x_scale: tl.tensor | None,
-    x_steps: tl.tuple, weight: tl.tensor, group_stride: tl.tensor, weight_stride: tl.tensor,
-    w_scale: tl.tensor | None, w_steps: tl.tuple, bias: tl.tensor | None, out: tl.tensor,
-    out_stride: tl.tensor, out_scale: tl.tensor | None, out_steps: tl.tuple,
-    offsets: tl.tensor | None, counts: tl.tensor | None, groups: tl.tensor, rows: tl.tensor,
-    columns: tl.tensor, size_k: tl.tensor, GATED: tl.constexpr, COMPUTES_SCALE: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor, x_stride: tl.tensor, sources: tl.tensor | None, x_scale: tl.tensor | None, x_steps: tl.tuple,
+    weight: tl.tensor, group_stride: tl.tensor, weight_stride: tl.tensor, w_scale: tl.tensor | None, w_steps: tl.tuple,
+    bias: tl.tensor | None, out: tl.tensor, out_stride: tl.tensor, out_scale: tl.tensor | None, out_steps: tl.tuple,
+    offsets: tl.tensor | None, counts: tl.tensor | None, groups: tl.tensor, rows: tl.tensor, columns: tl.tensor,
+    size_k: tl.tensor, GATED: tl.constexpr, COMPUTES_SCALE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr
+) -> None:
     """`columns` is out's width. A gated GEMM's up rows lie that far behind their gate rows."""
     tile, column_tiles = tl.program_id(0), tl.cdiv(columns, BLOCK_N)
     pdl_sync(LAUNCH_EARLY=False)
@@ -108,9 +95,9 @@ def _triton_gemm(
         out += tl.program_id(1).to(tl.int64) * rows * out_stride
     else:
         acc, up_acc = _float_mainloop(
-            x_rows, x_row, x_scale, x_steps, weight, weight_stride, w_scale, w_steps, w_row, up_row,
-            size_k, GATED, BLOCK_K,
-        )  # fmt: skip
+            x_rows, x_row, x_scale, x_steps, weight, weight_stride, w_scale, w_steps, w_row, up_row, size_k, GATED,
+            BLOCK_K
+        )
 
     if bias is not None:
         acc += load_wide(bias + w_row, w_row < columns)[None, :]
@@ -130,14 +117,11 @@ def _triton_gemm(
     store_narrow(out + row[:, None] * out_stride + column[None, :], acc, inside)
 
 
-
-
 @triton.jit
 def _integer_mainloop(
-    x_rows: tl.tensor, weight: tl.tensor, weight_stride: tl.tensor, scale: tl.tensor,
-    scale_stride: tl.tensor, w_row: tl.tensor, up_row: tl.tensor, size_k: tl.tensor,
-    GATED: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    x_rows: tl.tensor, weight: tl.tensor, weight_stride: tl.tensor, scale: tl.tensor, scale_stride: tl.tensor,
+    w_row: tl.tensor, up_row: tl.tensor, size_k: tl.tensor, GATED: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """`[x rows, weight rows]` at `w_row` and `up_row`. The grid's second axis splits K."""
     k_span = tl.cdiv(tl.cdiv(size_k, BLOCK_K), tl.num_programs(1)) * BLOCK_K
     first = tl.program_id(1) * k_span
@@ -168,11 +152,10 @@ def _integer_mainloop(
 
 @triton.jit
 def _float_mainloop(
-    x_rows: tl.tensor, x_row: tl.tensor, x_scale: tl.tensor | None, x_steps: tl.tuple,
-    weight: tl.tensor, weight_stride: tl.tensor, w_scale: tl.tensor | None, w_steps: tl.tuple,
-    w_row: tl.tensor, up_row: tl.tensor, size_k: tl.tensor, GATED: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    x_rows: tl.tensor, x_row: tl.tensor, x_scale: tl.tensor | None, x_steps: tl.tuple, weight: tl.tensor,
+    weight_stride: tl.tensor, w_scale: tl.tensor | None, w_steps: tl.tuple, w_row: tl.tensor, up_row: tl.tensor,
+    size_k: tl.tensor, GATED: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     k = tl.arange(0, BLOCK_K)
     x_tile = x_rows[:, None] + k[None, :]
     w_tile = weight + w_row[None, :] * weight_stride + k[:, None]
@@ -196,9 +179,9 @@ def _float_mainloop(
 
 @triton.jit
 def _accumulate(
-    acc: tl.tensor, xs: tl.tensor, ws: tl.tensor, row_scale: tl.tensor, w_scale: tl.tensor | None,
-    w_steps: tl.tuple, w_row: tl.tensor, block: tl.tensor,
-) -> tl.tensor:  # fmt: skip
+    acc: tl.tensor, xs: tl.tensor, ws: tl.tensor, row_scale: tl.tensor, w_scale: tl.tensor | None, w_steps: tl.tuple,
+    w_row: tl.tensor, block: tl.tensor
+) -> tl.tensor:
     """acc + xs @ ws, in real values."""
     if ws.dtype == tl.float8e4nv:
         scale = row_scale[:, None]
@@ -211,9 +194,7 @@ def _accumulate(
 
 
 @triton.jit
-def _sizes(
-    offsets: tl.tensor, counts: tl.tensor | None, group: tl.tensor, groups: tl.tensor
-) -> tl.tensor:
+def _sizes(offsets: tl.tensor, counts: tl.tensor | None, group: tl.tensor, groups: tl.tensor) -> tl.tensor:
     """The rows that these groups use, and 0 past the last group."""
     exists = group < groups
     if counts is None:
@@ -225,9 +206,8 @@ def _sizes(
 
 @triton.jit
 def _find_group(
-    row_tile: tl.tensor, offsets: tl.tensor, counts: tl.tensor | None, groups: tl.tensor,
-    BLOCK_M: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    row_tile: tl.tensor, offsets: tl.tensor, counts: tl.tensor | None, groups: tl.tensor, BLOCK_M: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """The group that has this one of all row tiles, if any, and the row tiles before that group."""
     group, before, seen = 0, 0, 0
     for start in range(0, groups, _GROUPS_AT_ONCE):
@@ -241,9 +221,7 @@ def _find_group(
 
 
 @triton.jit
-def _swizzle(
-    tile: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
+def _swizzle(tile: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Tiles walk down bands of row tiles, so that those that run together share their L2 lines."""
     band, within = tile // (column_tiles * _BAND), tile % (column_tiles * _BAND)
     height = tl.minimum(_BAND, row_tiles - band * _BAND)

@@ -5,7 +5,6 @@ and with them the work of preparing x. The loop is unrolled by `STEPS`, whose lo
 [teams, a step's weights], so that no value has to move between threads until the sums are added up.
 """
 
-
 import triton
 import triton.language as tl
 
@@ -22,14 +21,6 @@ _WARPS = 4
 _NORM_STEP = tl.constexpr(1024)
 
 
-
-
-
-
-
-
-
-
 def launch(call: Gemm, config: TritonGemv) -> None:
     x, weight, x_scale, w_scale = call.x, call.weight, call.x_scale, call.w_scale
     (_, height, length), teams = weight.shape, 32 * _WARPS // config.team
@@ -41,22 +32,21 @@ def launch(call: Gemm, config: TritonGemv) -> None:
         row_scale, block_scale = (scale, None) if w_scale.shape[2] == 1 else (None, scale)
     _triton_gemv(
         (triton.cdiv(height, teams * config.rows),), x, weight[0], weight.stride(1), call.bias, call.norm, call.out,
-        None if x_scale is None else (x_scale, row_steps(x_scale)[1]), row_scale, block_scale, call.out.shape[1], call.eps,
-        SIZE_K=x.shape[1], LENGTH=length, VECTOR=16 // weight.itemsize, TEAMS=teams, TEAM=config.team, ROWS=config.rows, STEPS=config.steps,
-        GATED=call.gated, ACCUMULATE=call.accumulate, WEIGHTS_READY=call.weights_ready, num_warps=_WARPS,
-        maxnreg=min(config.steps * config.rows * (4 if block_scale is None else 5) + config.spare, 255),
+        None if x_scale is None else (x_scale, row_steps(x_scale)[1]), row_scale, block_scale, call.out.shape[1],
+        call.eps, SIZE_K=x.shape[1], LENGTH=length, VECTOR=16 // weight.itemsize, TEAMS=teams, TEAM=config.team,
+        ROWS=config.rows, STEPS=config.steps, GATED=call.gated, ACCUMULATE=call.accumulate,
+        WEIGHTS_READY=call.weights_ready, num_warps=_WARPS,
+        maxnreg=min(config.steps * config.rows * (4 if block_scale is None else 5) + config.spare, 255)
     )
 
 
 @gpu_kernel("x_scale", "row_scale", "block_scale")
 def _triton_gemv(
-    x: tl.tensor, weight: tl.tensor, stride: tl.tensor, bias: tl.tensor | None,
-    norm: tl.tensor | None, out: tl.tensor, x_scale: tl.tuple | None, row_scale: tl.tuple | None,
-    block_scale: tl.tuple | None, width: tl.tensor, eps: float, SIZE_K: tl.constexpr,
-    LENGTH: tl.constexpr, VECTOR: tl.constexpr, TEAMS: tl.constexpr, TEAM: tl.constexpr,
-    ROWS: tl.constexpr, STEPS: tl.constexpr, GATED: tl.constexpr, ACCUMULATE: tl.constexpr,
-    WEIGHTS_READY: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor, weight: tl.tensor, stride: tl.tensor, bias: tl.tensor | None, norm: tl.tensor | None, out: tl.tensor,
+    x_scale: tl.tuple | None, row_scale: tl.tuple | None, block_scale: tl.tuple | None, width: tl.tensor, eps: float,
+    SIZE_K: tl.constexpr, LENGTH: tl.constexpr, VECTOR: tl.constexpr, TEAMS: tl.constexpr, TEAM: tl.constexpr,
+    ROWS: tl.constexpr, STEPS: tl.constexpr, GATED: tl.constexpr, ACCUMULATE: tl.constexpr, WEIGHTS_READY: tl.constexpr
+) -> None:
     """A weight row has `LENGTH` stored values, which stand for `SIZE_K` weights."""
     COLUMNS: tl.constexpr = ROWS // 2 if GATED else ROWS
     pdl_launch_dependents()
@@ -90,8 +80,8 @@ def _triton_gemv(
 @triton.jit
 def _load_steps(
     weight: tl.tensor, stride: tl.tensor, scale: tl.tuple | None, rows: tl.tuple, start: tl.tensor,
-    LENGTH: tl.constexpr, VECTOR: tl.constexpr, TEAM: tl.constexpr, STEPS: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+    LENGTH: tl.constexpr, VECTOR: tl.constexpr, TEAM: tl.constexpr, STEPS: tl.constexpr
+) -> tl.tuple:
     """For each step and row, the vectors from `start` on as they are stored, and their scales."""
     steps: tl.tuple = ()
     for step in tl.static_range(STEPS):
@@ -116,9 +106,7 @@ def _load_steps(
 
 
 @triton.jit
-def _load_epilogue(
-    scale: tl.tuple | None, bias: tl.tensor | None, rows: tl.tuple, TEAM: tl.constexpr
-) -> tl.tuple:
+def _load_epilogue(scale: tl.tuple | None, bias: tl.tensor | None, rows: tl.tuple, TEAM: tl.constexpr) -> tl.tuple:
     """For each row: the factor and the shift that its total gets, and its empty sums."""
     factors: tl.tuple = ()
     shifts: tl.tuple = ()
@@ -132,9 +120,7 @@ def _load_epilogue(
 
 
 @triton.jit
-def _total(
-    acc: tl.tuple, factors: tl.tuple, shifts: tl.tuple, inverse_rms: tl.tensor, row: tl.constexpr
-) -> tl.tensor:
+def _total(acc: tl.tuple, factors: tl.tuple, shifts: tl.tuple, inverse_rms: tl.tensor, row: tl.constexpr) -> tl.tensor:
     return tl.sum(acc[row], 1, keep_dims=True) * factors[row] * inverse_rms + shifts[row]
 
 
@@ -150,9 +136,9 @@ def _inverse_rms(x: tl.tensor, eps: float, SIZE_K: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _add_steps(
-    acc: tl.tuple, loaded: tl.tuple, x: tl.tensor, x_scale: tl.tuple | None,
-    norm: tl.tensor | None, start: tl.tensor, SIZE_K: tl.constexpr, VECTOR: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+    acc: tl.tuple, loaded: tl.tuple, x: tl.tensor, x_scale: tl.tuple | None, norm: tl.tensor | None, start: tl.tensor,
+    SIZE_K: tl.constexpr, VECTOR: tl.constexpr
+) -> tl.tuple:
     for step in tl.static_range(len(loaded)):
         first = start + step * acc[0].shape[1]
         acc = _add_step(acc, loaded[step], x, x_scale, norm, first, SIZE_K, VECTOR)
@@ -161,9 +147,9 @@ def _add_steps(
 
 @triton.jit
 def _add_step(
-    acc: tl.tuple, loaded: tl.tuple, x: tl.tensor, x_scale: tl.tuple | None,
-    norm: tl.tensor | None, start: tl.tensor, SIZE_K: tl.constexpr, VECTOR: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+    acc: tl.tuple, loaded: tl.tuple, x: tl.tensor, x_scale: tl.tuple | None, norm: tl.tensor | None, start: tl.tensor,
+    SIZE_K: tl.constexpr, VECTOR: tl.constexpr
+) -> tl.tuple:
     """Each thread's sum for each row, after one more vector."""
     TEAM: tl.constexpr = acc[0].shape[1]
     IS_INT4: tl.constexpr = loaded[0][0].dtype == tl.uint8

@@ -5,7 +5,6 @@ x, since the left operand can stay in the registers where it is cut. A router ha
 so unless x is long, K is split.
 """
 
-
 import triton
 import triton.language as tl
 
@@ -21,18 +20,18 @@ def launch(call: Gemm, config: TritonRouter) -> None:
     (splits, rows, columns), size_k = out.shape, x.shape[1]
     _triton_router(
         (triton.cdiv(rows, config.block_m) * triton.cdiv(columns, config.block_n), splits), x, x.stride(0), weight,
-        weight.stride(0), call.bias, out, out.stride()[:2], rows, columns, size_k,
-        triton.cdiv(size_k, config.block_k * splits), BLOCK_M=config.block_m, BLOCK_N=config.block_n, BLOCK_K=config.block_k, num_stages=3,
+        weight.stride(0), call.bias, out,
+        out.stride()[:2], rows, columns, size_k, triton.cdiv(size_k, config.block_k * splits), BLOCK_M=config.block_m,
+        BLOCK_N=config.block_n, BLOCK_K=config.block_k, num_stages=3
     )
 
 
 @gpu_kernel("out", "out_strides", "rows", "steps")
 def _triton_router(
-    x: tl.tensor, x_stride: tl.tensor, weight: tl.tensor, weight_stride: tl.tensor,
-    bias: tl.tensor | None, out: tl.tensor, out_strides: tl.tuple, rows: tl.tensor,
-    columns: tl.tensor, size_k: tl.tensor, steps: tl.tensor, BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor, x_stride: tl.tensor, weight: tl.tensor, weight_stride: tl.tensor, bias: tl.tensor | None,
+    out: tl.tensor, out_strides: tl.tuple, rows: tl.tensor, columns: tl.tensor, size_k: tl.tensor, steps: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr
+) -> None:
     """`out` is [splits, rows, columns]."""
     tile, split, column_tiles = tl.program_id(0), tl.program_id(1), tl.cdiv(columns, BLOCK_N)
     row = (tile // column_tiles).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -53,5 +52,3 @@ def _triton_router(
         acc += load_wide(bias + column, column < columns)[:, None]
     out += split.to(tl.int64) * out_strides[0] + row[None, :] * out_strides[1] + column[:, None]
     tl.store(out, acc, (row < rows)[None, :] & (column < columns)[:, None])
-
-

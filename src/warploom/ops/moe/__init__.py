@@ -119,15 +119,17 @@ def fused_moe(
 
     if x.dtype != gate_up.dtype == FP8:
         x, x_scale = _quantized(x, x_scale, gate_up_scale)
-    _operator(Call(
-        as_rows(x), gate_up, down, as_rows(topk_ids), as_rows(topk_weights),
-        scale_of_rows(x_scale, x), gate_up_scale, down_scale, act_scale, first_expert, num_experts,
-        shared_output, out_rows,
-    ))  # fmt: skip
+    _operator(
+        Call(
+            as_rows(x), gate_up, down, as_rows(topk_ids), as_rows(topk_weights), scale_of_rows(x_scale, x),
+            gate_up_scale, down_scale, act_scale, first_expert, num_experts, shared_output, out_rows
+        )
+    )
     return out
 
 
-def _checked_weights(x: Tensor, gate_up: Weight, down: Weight, gate_up_scale: Scale, down_scale: Scale) -> tuple[Tensor, Tensor]:
+def _checked_weights(x: Tensor, gate_up: Weight, down: Weight, gate_up_scale: Scale,
+                     down_scale: Scale) -> tuple[Tensor, Tensor]:
     hidden = x.shape[-1]
     dtypes = (x.dtype, FP8) if x.dtype in (*HALVES, torch.float32) else (x.dtype,)
     gate_up = checked_weight("gate_up", gate_up, gate_up_scale, ("E", "2 * I"), hidden, dtypes, x)

@@ -3,7 +3,6 @@
 A slot is one of a token's k choices. Each local slot gets a row of the two GEMMs.
 """
 
-
 import torch
 
 from warploom.ops.gemm.call import Gemm
@@ -11,16 +10,7 @@ from warploom.ops.gemm.cpu import gemm
 from warploom.ops.gemm.cpu.operands import GEMV_MAX_ROWS
 from warploom.ops.moe.call import Call
 from warploom.primitives.cpu.rows import scale_for, store_scaled
-from warploom.primitives.cpu.vector import (
-    LANES,
-    LOG2_E,
-    exp2,
-    fma,
-    load_until,
-    splat,
-    store,
-    store_until,
-)
+from warploom.primitives.cpu.vector import LANES, LOG2_E, exp2, fma, load_until, splat, store, store_until
 from warploom.quant.formats import BLOCK, blocks
 from warploom.runtime.checks import FP8, FP8_MAX
 from warploom.runtime.cpu.kernel import CpuKernel
@@ -37,10 +27,7 @@ def fused_moe(call: Call) -> None:
 
     offsets = x.new_empty(experts + 1, dtype=torch.int32)
     sources, row_of_slot = x.new_empty((2, slots), dtype=torch.int32)
-    _sort(
-        1, slots, ids, ids.stride(0), tokens, top_k, call.first_expert, experts,
-        offsets, sources, row_of_slot,
-    )  # fmt: skip
+    _sort(1, slots, ids, ids.stride(0), tokens, top_k, call.first_expert, experts, offsets, sources, row_of_slot)
 
     both = x.new_empty((slots, 2 * width), dtype=torch.float32)
     first = Gemm(x, call.gate_up, both, offsets, None, call.x_scale, call.gate_up_scale)
@@ -59,16 +46,16 @@ def fused_moe(call: Call) -> None:
     gemm(second, small_m=small_m)
 
     _combine(
-        tokens, top_k * hidden, results, row_of_slot, weights, weights.stride(0), top_k, hidden,
-        shared, 0 if shared is None else shared.stride(0), out, out.stride(0),
-    )  # fmt: skip
+        tokens, top_k * hidden, results, row_of_slot, weights, weights.stride(0), top_k, hidden, shared,
+        0 if shared is None else shared.stride(0), out, out.stride(0)
+    )
 
 
 @CpuKernel
 def _sort(
-    _first: int, _last: int, ids: Pointer, ids_stride: int, tokens: int, top_k: int,
-    first_expert: int, experts: int, offsets: Pointer, sources: Pointer, row_of_slot: Pointer,
-) -> None:  # fmt: skip
+    _first: int, _last: int, ids: Pointer, ids_stride: int, tokens: int, top_k: int, first_expert: int, experts: int,
+    offsets: Pointer, sources: Pointer, row_of_slot: Pointer
+) -> None:
     """A stable counting sort, in one unit. `sources` is each row's token, and 0 in unused rows."""
     for expert in range(experts + 1):
         offsets[expert] = 0
@@ -90,9 +77,9 @@ def _sort(
 
 @CpuKernel
 def _activate(
-    first: int, last: int, both: Pointer, offsets: Pointer, experts: int, width: int,
-    computes: bool, scale: Pointer | None, out: Pointer,
-) -> None:  # fmt: skip
+    first: int, last: int, both: Pointer, offsets: Pointer, experts: int, width: int, computes: bool,
+    scale: Pointer | None, out: Pointer
+) -> None:
     """A unit is a row. `scale` is one value, or is computed for each block of each row."""
     block = stack_floats(BLOCK)
     for row in range(first, min(last, offsets[experts])):
@@ -113,10 +100,9 @@ def _activate(
 
 @CpuKernel
 def _combine(
-    first: int, last: int, results: Pointer, row_of_slot: Pointer, weights: Pointer,
-    weights_stride: int, top_k: int, hidden: int, shared: Pointer | None, shared_stride: int,
-    out: Pointer, out_stride: int,
-) -> None:  # fmt: skip
+    first: int, last: int, results: Pointer, row_of_slot: Pointer, weights: Pointer, weights_stride: int, top_k: int,
+    hidden: int, shared: Pointer | None, shared_stride: int, out: Pointer, out_stride: int
+) -> None:
     """A unit is a token."""
     for token in range(first, last):
         for at in range(0, hidden, LANES):

@@ -27,9 +27,7 @@ _UNROLL = 8  # Slots whose loads are in flight at once.
 
 
 def fused_moe(call: Call, sm90: bool) -> None:
-    call = call._replace(
-        topk_ids=call.topk_ids.contiguous(), topk_weights=call.topk_weights.contiguous()
-    )
+    call = call._replace(topk_ids=call.topk_ids.contiguous(), topk_weights=call.topk_weights.contiguous())
     x, pairs, (experts, width, _) = call.x, call.topk_ids.numel(), call.down.shape
     inner = call.gate_up.shape[1] // 2
     offsets, sources, places, *counters = sort_pairs(call.topk_ids, call.first_expert, experts)
@@ -42,22 +40,19 @@ def fused_moe(call: Call, sm90: bool) -> None:
         written = read = x.new_empty((pairs, blocks(inner)), dtype=torch.float32)
     gemm(
         Gemm(
-            x, call.gate_up, activations[:pairs], offsets, x_scale=call.x_scale,
-            w_scale=call.gate_up_scale, sources=sources, gated=True, out_scale=written,
-            rows_hint=call.expected_rows, counter=counters[0],
+            x, call.gate_up, activations[:pairs], offsets, x_scale=call.x_scale, w_scale=call.gate_up_scale,
+            sources=sources, gated=True, out_scale=written, rows_hint=call.expected_rows, counter=counters[0]
         ), sm90
-    )  # fmt: skip
+    )
 
     outputs = call.out.new_empty((pairs, width))
     gemm(
         Gemm(
             activations, call.down, outputs, offsets, x_scale=read, w_scale=call.down_scale,
-            rows_hint=call.expected_rows, counter=counters[1], weights_ready=True,
+            rows_hint=call.expected_rows, counter=counters[1], weights_ready=True
         ), sm90
-    )  # fmt: skip
+    )
     _launch_combine(call, outputs, places)
-
-
 
 
 def _launch_combine(call: Call, outputs: Tensor, places: Tensor) -> None:
@@ -68,19 +63,17 @@ def _launch_combine(call: Call, outputs: Tensor, places: Tensor) -> None:
     (tokens, width), top_k, shared = call.out.shape, call.topk_ids.shape[1], call.shared_output
     _combine(
         (tokens * triton.cdiv(width, _BLOCK),), outputs, places, call.topk_ids, call.topk_weights,
-        call.first_expert, call.down.shape[0], shared, 0 if shared is None else shared.stride(0),
-        call.out, call.out.stride(0), width, TOP_K=top_k, UNROLL=max(min(top_k, _UNROLL), 1),
-        BLOCK=_BLOCK,
-    )  # fmt: skip
+        call.first_expert, call.down.shape[0], shared, 0 if shared is None else shared.stride(0), call.out,
+        call.out.stride(0), width, TOP_K=top_k, UNROLL=max(min(top_k, _UNROLL), 1), BLOCK=_BLOCK
+    )
 
 
 @gpu_kernel("ids", "weights", "first_expert", "experts")
 def _combine(
-    outputs: tl.tensor, places: tl.tensor, ids: tl.tensor, weights: tl.tensor,
-    first_expert: tl.tensor, experts: tl.tensor, shared: tl.tensor | None, shared_stride: tl.tensor,
-    out: tl.tensor, out_stride: tl.tensor, width: tl.tensor, TOP_K: tl.constexpr,
-    UNROLL: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    outputs: tl.tensor, places: tl.tensor, ids: tl.tensor, weights: tl.tensor, first_expert: tl.tensor,
+    experts: tl.tensor, shared: tl.tensor | None, shared_stride: tl.tensor, out: tl.tensor, out_stride: tl.tensor,
+    width: tl.tensor, TOP_K: tl.constexpr, UNROLL: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     blocks = tl.cdiv(width, BLOCK)
     token = (tl.program_id(0) // blocks).to(tl.int64)
     column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)

@@ -28,16 +28,14 @@ class Sorted(NamedTuple):
 def sort_pairs(topk_ids: Tensor, first_expert: int, experts: int) -> Sorted:
     """`topk_ids` is contiguous."""
     pairs, top_k = topk_ids.numel(), topk_ids.shape[1]
-    result = Sorted(
-        *(topk_ids.new_empty(n, dtype=torch.int32) for n in (experts + 1, pairs, pairs, 1, 1))
-    )
+    result = Sorted(*(topk_ids.new_empty(n, dtype=torch.int32) for n in (experts + 1, pairs, pairs, 1, 1)))
 
     def launch(config: tuple[int, int]) -> None:
         each, warps = config
         _sort(
-            (experts,), topk_ids, pairs, first_expert, *result, TOP_K=top_k, EACH=each,
-            THREADS=32 * warps, num_warps=warps,
-        )  # fmt: skip
+            (experts,), topk_ids, pairs, first_expert, *result, TOP_K=top_k, EACH=each, THREADS=32 * warps,
+            num_warps=warps
+        )
 
     key = (__name__, topk_ids.device, topk_ids.dtype, top_k)
     run_config(launch, _FEW if pairs <= 2048 else _MANY, (_FEW, _MANY), key)
@@ -46,10 +44,10 @@ def sort_pairs(topk_ids: Tensor, first_expert: int, experts: int) -> Sorted:
 
 @gpu_kernel("ids", "pairs", "first_expert")
 def _sort(
-    ids: tl.tensor, pairs: tl.tensor, first_expert: tl.tensor, offsets: tl.tensor,
-    sources: tl.tensor, places: tl.tensor, first_counter: tl.tensor, second_counter: tl.tensor,
-    TOP_K: tl.constexpr, EACH: tl.constexpr, THREADS: tl.constexpr,
-) -> None:  # fmt: skip
+    ids: tl.tensor, pairs: tl.tensor, first_expert: tl.tensor, offsets: tl.tensor, sources: tl.tensor,
+    places: tl.tensor, first_counter: tl.tensor, second_counter: tl.tensor, TOP_K: tl.constexpr, EACH: tl.constexpr,
+    THREADS: tl.constexpr
+) -> None:
     expert = first_expert + tl.program_id(0)
     thread = tl.arange(0, THREADS)
     prefetch(ids + 8 * thread, 8 * thread < pairs)

@@ -23,17 +23,16 @@ from warploom.runtime.plans import planned
 
 
 def _check_values(
-    q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, positions: Tensor,
-    k_cache: Tensor, v_cache: Tensor, slots: Tensor, *_: object,
-) -> None:  # fmt: skip
+    q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, positions: Tensor, k_cache: Tensor, v_cache: Tensor,
+    slots: Tensor, *_: object
+) -> None:
     check_range("positions", positions, 0, cos_sin.shape[0] - 1)
     check_range("slots", slots, -1, k_cache.shape[0] * k_cache.shape[1] - 1)
 
 
 _operator = Operator(
-    reference.rope_store_kv,
-    writes=("k_cache", "v_cache", "k_slot_scale", "v_slot_scale", "out"),
-    check_values=_check_values,
+    reference.rope_store_kv, writes=("k_cache", "v_cache", "k_slot_scale", "v_slot_scale", "out"),
+    check_values=_check_values
 )
 
 
@@ -100,22 +99,18 @@ def rope_store_kv(
     k_scales, v_scales = _scales("k", k_scale, k_cache), _scales("v", v_scale, v_cache)
     out = make_output(out, q.shape, dtype, q)
     _operator(
-        q, k, v, cos_sin, positions, k_cache, v_cache, slots,
-        q_norm, k_norm, bool(norm_first), as_eps(eps), *k_scales, *v_scales, out,
-    )  # fmt: skip
+        q, k, v, cos_sin, positions, k_cache, v_cache, slots, q_norm, k_norm, bool(norm_first), as_eps(eps), *k_scales,
+        *v_scales, out
+    )
     return out
 
 
-def _scales(
-    kind: str, scale: Tensor | float | None, cache: Tensor
-) -> tuple[Tensor | None, Tensor | None]:
+def _scales(kind: str, scale: Tensor | float | None, cache: Tensor) -> tuple[Tensor | None, Tensor | None]:
     """The scale to read, `[1]` or `[kv_heads]`, and the scale to write. At most one is there."""
     if scale is None:
         return None, None
     if cache.dtype != FP8:
-        raise InputError(
-            f"{kind}_cache: expected {FP8}, since {kind}_scale is given, got {cache.dtype}"
-        )
+        raise InputError(f"{kind}_cache: expected {FP8}, since {kind}_scale is given, got {cache.dtype}")
     pages, page_size, kv_heads, _ = cache.shape
     shapes = ONE_VALUE, (kv_heads,), (pages, page_size, kv_heads)
     scale = as_scale(f"{kind}_scale", scale, cache.device, *shapes)

@@ -12,35 +12,29 @@ from warploom.runtime.cpu.pointer import Pointer, stack_floats
 
 
 def rope_store_kv(
-    q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, positions: Tensor,
-    k_cache: Tensor, v_cache: Tensor, slots: Tensor,
-    q_norm: Tensor | None, k_norm: Tensor | None, norm_first: bool, eps: float,
-    k_scale: Tensor | None, k_slot_scale: Tensor | None,
-    v_scale: Tensor | None, v_slot_scale: Tensor | None, out: Tensor,
-) -> None:  # fmt: skip
+    q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, positions: Tensor, k_cache: Tensor, v_cache: Tensor,
+    slots: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, norm_first: bool, eps: float, k_scale: Tensor | None,
+    k_slot_scale: Tensor | None, v_scale: Tensor | None, v_slot_scale: Tensor | None, out: Tensor
+) -> None:
     tokens, q_heads, head_dim = q.shape
     _, page_size, kv_heads, value_dim = v_cache.shape
     _rope_store_kv(
-        tokens, (q_heads + 2 * kv_heads) * head_dim,
-        q, q.stride(), k, k.stride(), v, v.stride(), cos_sin, cos_sin.stride(0), positions,
-        k_cache, k_cache.stride(), v_cache, v_cache.stride(), slots, q_norm, k_norm, norm_first,
-        eps, k_scale, k_slot_scale, scale_strides(k_scale, k_slot_scale),
-        v_scale, v_slot_scale, scale_strides(v_scale, v_slot_scale),
-        out, out.stride(), q_heads, kv_heads, head_dim, value_dim, page_size,
-    )  # fmt: skip
+        tokens, (q_heads + 2 * kv_heads) * head_dim, q, q.stride(), k, k.stride(), v, v.stride(), cos_sin,
+        cos_sin.stride(0), positions, k_cache, k_cache.stride(), v_cache, v_cache.stride(), slots, q_norm, k_norm,
+        norm_first, eps, k_scale, k_slot_scale, scale_strides(k_scale, k_slot_scale), v_scale, v_slot_scale,
+        scale_strides(v_scale, v_slot_scale), out, out.stride(), q_heads, kv_heads, head_dim, value_dim, page_size
+    )
 
 
 @CpuKernel
 def _rope_store_kv(
-    first: int, last: int, q: Pointer, q_strides: Strides, k: Pointer, k_strides: Strides,
-    v: Pointer, v_strides: Strides, cos_sin: Pointer, cos_sin_stride: int, positions: Pointer,
-    k_cache: Pointer, k_cache_strides: Strides, v_cache: Pointer, v_cache_strides: Strides,
-    slots: Pointer, q_norm: Pointer | None, k_norm: Pointer | None, norm_first: bool, eps: float,
-    k_scale: Pointer | None, k_slot_scale: Pointer | None, k_scale_strides: Strides,
-    v_scale: Pointer | None, v_slot_scale: Pointer | None, v_scale_strides: Strides,
-    out: Pointer, out_strides: Strides, q_heads: int, kv_heads: int, head_dim: int, value_dim: int,
-    page_size: int,
-) -> None:  # fmt: skip
+    first: int, last: int, q: Pointer, q_strides: Strides, k: Pointer, k_strides: Strides, v: Pointer,
+    v_strides: Strides, cos_sin: Pointer, cos_sin_stride: int, positions: Pointer, k_cache: Pointer,
+    k_cache_strides: Strides, v_cache: Pointer, v_cache_strides: Strides, slots: Pointer, q_norm: Pointer | None,
+    k_norm: Pointer | None, norm_first: bool, eps: float, k_scale: Pointer | None, k_slot_scale: Pointer | None,
+    k_scale_strides: Strides, v_scale: Pointer | None, v_slot_scale: Pointer | None, v_scale_strides: Strides,
+    out: Pointer, out_strides: Strides, q_heads: int, kv_heads: int, head_dim: int, value_dim: int, page_size: int
+) -> None:
     rotated = stack_floats(MAX_HEAD_DIM)
     for token in range(first, last):
         angles = cos_sin + positions[token] * cos_sin_stride
@@ -64,9 +58,8 @@ def _rope_store_kv(
 
 @cpu_function
 def _store(
-    x: Pointer, target: Pointer, width: int,
-    scale: Pointer | None, slot_scale: Pointer | None, scale_at: int,
-) -> None:  # fmt: skip
+    x: Pointer, target: Pointer, width: int, scale: Pointer | None, slot_scale: Pointer | None, scale_at: int
+) -> None:
     if slot_scale is not None:
         slot_scale[scale_at] = scale_for(x, width, FP8_MAX)
         store_scaled(x, slot_scale[scale_at], target, width)
@@ -78,9 +71,8 @@ def _store(
 
 @cpu_function
 def _rotate(
-    source: Pointer, x: Pointer, angles: Pointer,
-    norm: Pointer | None, norm_first: bool, eps: float, head_dim: int,
-) -> None:  # fmt: skip
+    source: Pointer, x: Pointer, angles: Pointer, norm: Pointer | None, norm_first: bool, eps: float, head_dim: int
+) -> None:
     """Leaves the result in the float32 scratch `x`."""
     half = head_dim // 2
     copy(source, x, head_dim)

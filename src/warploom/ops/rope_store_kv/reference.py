@@ -7,12 +7,10 @@ from warploom.primitives.reference import narrow, normalize, scale_for, widen
 
 
 def rope_store_kv(
-    q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, positions: Tensor,
-    k_cache: Tensor, v_cache: Tensor, slots: Tensor,
-    q_norm: Tensor | None, k_norm: Tensor | None, norm_first: bool, eps: float,
-    k_scale: Tensor | None, k_slot_scale: Tensor | None,
-    v_scale: Tensor | None, v_slot_scale: Tensor | None, out: Tensor,
-) -> None:  # fmt: skip
+    q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, positions: Tensor, k_cache: Tensor, v_cache: Tensor,
+    slots: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, norm_first: bool, eps: float, k_scale: Tensor | None,
+    k_slot_scale: Tensor | None, v_scale: Tensor | None, v_slot_scale: Tensor | None, out: Tensor
+) -> None:
     cos, sin = cos_sin[positions, None].chunk(2, dim=-1)
 
     def rotate(x: Tensor, norm: Tensor | None) -> Tensor:

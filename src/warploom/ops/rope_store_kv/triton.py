@@ -5,57 +5,42 @@ import triton.language as tl
 from torch import Tensor
 
 from warploom.ops.rope_store_kv.reference import scale_strides
-from warploom.primitives.gpu.arithmetic import (
-    FP8_MAX,
-    divide,
-    load_wide,
-    magnitude,
-    scale_for,
-    store_narrow,
-)
+from warploom.primitives.gpu.arithmetic import FP8_MAX, divide, load_wide, magnitude, scale_for, store_narrow
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 _BLOCK_HEADS = 8
 
 
-
-
 def rope_store_kv(
-    q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, positions: Tensor,
-    k_cache: Tensor, v_cache: Tensor, slots: Tensor,
-    q_norm: Tensor | None, k_norm: Tensor | None, norm_first: bool, eps: float,
-    k_scale: Tensor | None, k_slot_scale: Tensor | None,
-    v_scale: Tensor | None, v_slot_scale: Tensor | None, out: Tensor,
-) -> None:  # fmt: skip
+    q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, positions: Tensor, k_cache: Tensor, v_cache: Tensor,
+    slots: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, norm_first: bool, eps: float, k_scale: Tensor | None,
+    k_slot_scale: Tensor | None, v_scale: Tensor | None, v_slot_scale: Tensor | None, out: Tensor
+) -> None:
     tokens, q_heads, head_dim = q.shape
     _, page_size, kv_heads, value_dim = v_cache.shape
     _rope_store_kv(
-        (tokens, triton.cdiv(max(q_heads, kv_heads), _BLOCK_HEADS)),
-        q, q.stride(), k, k.stride(), v, v.stride(), cos_sin, cos_sin.stride(0), positions,
-        k_cache, k_cache.stride(), v_cache, v_cache.stride(), slots, q_norm, k_norm, eps,
-        k_scale, k_slot_scale, scale_strides(k_scale, k_slot_scale),
-        v_scale, v_slot_scale, scale_strides(v_scale, v_slot_scale), out, out.stride(),
-        NORM_FIRST=norm_first, Q_HEADS=q_heads, KV_HEADS=kv_heads, HALF=head_dim // 2,
+        (tokens, triton.cdiv(max(q_heads, kv_heads), _BLOCK_HEADS)), q, q.stride(), k,
+        k.stride(), v, v.stride(), cos_sin, cos_sin.stride(0), positions, k_cache, k_cache.stride(), v_cache,
+        v_cache.stride(), slots, q_norm, k_norm, eps, k_scale, k_slot_scale,
+        scale_strides(k_scale, k_slot_scale), v_scale, v_slot_scale, scale_strides(v_scale, v_slot_scale), out,
+        out.stride(), NORM_FIRST=norm_first, Q_HEADS=q_heads, KV_HEADS=kv_heads, HALF=head_dim // 2,
         VALUE_DIM=value_dim, PAGE_SIZE=page_size, BLOCK_HEADS=_BLOCK_HEADS,
-        BLOCK_HALF=triton.next_power_of_2(head_dim // 2),
-        BLOCK_VALUE=triton.next_power_of_2(value_dim), num_warps=2,
-    )  # fmt: skip
+        BLOCK_HALF=triton.next_power_of_2(head_dim // 2), BLOCK_VALUE=triton.next_power_of_2(value_dim), num_warps=2
+    )
 
 
 @gpu_kernel("positions", "slots", "k_scale", "k_slot_scale", "v_scale", "v_slot_scale")
 def _rope_store_kv(
-    q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor,
-    v_strides: tl.tuple, cos_sin: tl.tensor, cos_sin_stride: tl.tensor, positions: tl.tensor,
-    k_cache: tl.tensor, k_cache_strides: tl.tuple, v_cache: tl.tensor, v_cache_strides: tl.tuple,
-    slots: tl.tensor, q_norm: tl.tensor | None, k_norm: tl.tensor | None, eps: float,
-    k_scale: tl.tensor | None, k_slot_scale: tl.tensor | None, k_scale_strides: tl.tuple,
-    v_scale: tl.tensor | None, v_slot_scale: tl.tensor | None, v_scale_strides: tl.tuple,
-    out: tl.tensor, out_strides: tl.tuple,
-    NORM_FIRST: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
-    HALF: tl.constexpr, VALUE_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_HEADS: tl.constexpr,
-    BLOCK_HALF: tl.constexpr, BLOCK_VALUE: tl.constexpr,
-) -> None:  # fmt: skip
+    q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
+    cos_sin: tl.tensor, cos_sin_stride: tl.tensor, positions: tl.tensor, k_cache: tl.tensor, k_cache_strides: tl.tuple,
+    v_cache: tl.tensor, v_cache_strides: tl.tuple, slots: tl.tensor, q_norm: tl.tensor | None, k_norm: tl.tensor | None,
+    eps: float, k_scale: tl.tensor | None, k_slot_scale: tl.tensor | None, k_scale_strides: tl.tuple,
+    v_scale: tl.tensor | None, v_slot_scale: tl.tensor | None, v_scale_strides: tl.tuple, out: tl.tensor,
+    out_strides: tl.tuple, NORM_FIRST: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
+    VALUE_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr,
+    BLOCK_VALUE: tl.constexpr
+) -> None:
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)).to(tl.int64)[:, None]
     pair, feature = tl.arange(0, BLOCK_HALF)[None, :], tl.arange(0, BLOCK_VALUE)[None, :]
@@ -104,9 +89,8 @@ def _index(place: tl.tuple, strides: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _scale(
-    sizes: tl.tensor, scale: tl.tensor | None, slot_scale: tl.tensor | None, at: tl.tensor,
-    stored: tl.tensor,
-) -> tl.tensor:  # fmt: skip
+    sizes: tl.tensor, scale: tl.tensor | None, slot_scale: tl.tensor | None, at: tl.tensor, stored: tl.tensor
+) -> tl.tensor:
     """Each head's scale, [heads, 1]: read, or computed from its values' sizes and written."""
     if slot_scale is not None:
         computed = scale_for(tl.max(sizes, 1)[:, None], FP8_MAX)
@@ -119,8 +103,8 @@ def _scale(
 @triton.jit
 def _rotate(
     a: tl.tensor, b: tl.tensor, cos: tl.tensor, sin: tl.tensor, norm: tl.tensor | None, eps: float,
-    NORM_FIRST: tl.constexpr, HALF: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    NORM_FIRST: tl.constexpr, HALF: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """a and b are the two halves of each head: [heads, BLOCK_HALF]."""
     if norm is not None and NORM_FIRST:
         a, b = _normalize(a, b, norm, eps, HALF)
@@ -131,9 +115,8 @@ def _rotate(
 
 
 @triton.jit
-def _normalize(
-    a: tl.tensor, b: tl.tensor, norm: tl.tensor, eps: float, HALF: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+def _normalize(a: tl.tensor, b: tl.tensor, norm: tl.tensor, eps: float,
+               HALF: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     pair = tl.arange(0, a.shape[1])[None, :]
     scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / (2 * HALF) + eps)[:, None]
     a = a * scale * load_wide(norm + pair, pair < HALF)

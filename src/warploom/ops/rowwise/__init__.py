@@ -90,11 +90,7 @@ _silu_mul = Operator(reference.silu_mul, writes=("out",))
 @forward_only
 @planned
 def silu_mul(
-    gate_up: Tensor,
-    *,
-    out_scale: Tensor | float | None = None,
-    round_steps: bool = False,
-    out: Tensor | None = None,
+    gate_up: Tensor, *, out_scale: Tensor | float | None = None, round_steps: bool = False, out: Tensor | None = None
 ) -> Tensor:
     """`silu(gate) * up`, computed in float32: `[..., width]`.
 
@@ -163,9 +159,7 @@ _merge_attention = Operator(reference.merge_attention, writes=("out", "lse"))
 
 
 @forward_only
-def merge_attention(
-    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor
-) -> tuple[Tensor, Tensor]:
+def merge_attention(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
     """`(out, lse)` of the same queries over the keys of both halves, which must share no key.
 
     A half whose LSE is -inf adds nothing, whatever its `out` holds. Two such halves give 0 and
@@ -187,7 +181,6 @@ def merge_attention(
     out, lse = out_a.new_empty(shape), lse_a.new_empty(shape[:-1])
     tokens = (math.prod(shape[:-2]), *shape[-2:])
     _merge_attention(
-        out_a.reshape(tokens), as_rows(lse_a), out_b.reshape(tokens), as_rows(lse_b),
-        out.view(tokens), as_rows(lse),
-    )  # fmt: skip
+        out_a.reshape(tokens), as_rows(lse_a), out_b.reshape(tokens), as_rows(lse_b), out.view(tokens), as_rows(lse)
+    )
     return out, lse

@@ -19,32 +19,25 @@ def embed(table: Tensor, ids: Tensor, out: Tensor) -> None:
 
 
 @CpuKernel
-def _embed(
-    first: int, last: int, table: Pointer, stride: int, ids: Pointer, out: Pointer, width: int
-) -> None:
+def _embed(first: int, last: int, table: Pointer, stride: int, ids: Pointer, out: Pointer, width: int) -> None:
     for token in range(first, last):
         copy(table + ids[token] * stride, out + token * width, width)
 
 
 def rms_norm(
-    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, out_scale: Tensor | None,
-    out: Tensor,
-) -> None:  # fmt: skip
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, out_scale: Tensor | None, out: Tensor
+) -> None:
     """A unit is a row."""
     rows, width = x.shape
     residual_stride = 0 if residual is None else residual.stride(0)
-    _rms_norm(
-        rows, width, x, x.stride(0), weight, eps, residual, residual_stride,
-        out_scale, out, out.stride(0), width,
-    )  # fmt: skip
+    _rms_norm(rows, width, x, x.stride(0), weight, eps, residual, residual_stride, out_scale, out, out.stride(0), width)
 
 
 @CpuKernel
 def _rms_norm(
-    first: int, last: int, x: Pointer, x_stride: int, weight: Pointer, eps: float,
-    residual: Pointer | None, residual_stride: int,
-    out_scale: Pointer | None, out: Pointer, out_stride: int, width: int,
-) -> None:  # fmt: skip
+    first: int, last: int, x: Pointer, x_stride: int, weight: Pointer, eps: float, residual: Pointer | None,
+    residual_stride: int, out_scale: Pointer | None, out: Pointer, out_stride: int, width: int
+) -> None:
     divisor = 1.0 if out_scale is None else out_scale[0]
     for row in range(first, last):
         source = x + row * x_stride
@@ -60,17 +53,14 @@ def _rms_norm(
 def silu_mul(gate_up: Tensor, out_scale: Tensor | None, round_steps: bool, out: Tensor) -> None:
     """A unit is a row."""
     rows, width = out.shape
-    _silu_mul(
-        rows, 2 * width, gate_up, gate_up.stride(0), out_scale, round_steps,
-        out, out.stride(0), width,
-    )  # fmt: skip
+    _silu_mul(rows, 2 * width, gate_up, gate_up.stride(0), out_scale, round_steps, out, out.stride(0), width)
 
 
 @CpuKernel
 def _silu_mul(
-    first: int, last: int, gate_up: Pointer, stride: int, out_scale: Pointer | None,
-    round_steps: bool, out: Pointer, out_stride: int, width: int,
-) -> None:  # fmt: skip
+    first: int, last: int, gate_up: Pointer, stride: int, out_scale: Pointer | None, round_steps: bool, out: Pointer,
+    out_stride: int, width: int
+) -> None:
     for row in range(first, last):
         gates = gate_up + row * stride
         for at in range(0, width, LANES):
@@ -83,9 +73,8 @@ def _silu_mul(
 
 
 def quantize_fp8(
-    x: Tensor, granularity: str, limit: float, given: Tensor | None, computed: Tensor | None,
-    out: Tensor,
-) -> None:  # fmt: skip
+    x: Tensor, granularity: str, limit: float, given: Tensor | None, computed: Tensor | None, out: Tensor
+) -> None:
     """A unit is a row.
 
     One scale for the whole tensor is the largest of the rows' own scales, and takes a pass of its own.
@@ -99,25 +88,21 @@ def quantize_fp8(
         _measure(1, rows, row_scales, 0, rows, 1.0, computed)
     _quantize(
         rows, width, x, x.stride(0), width, BLOCK if granularity == "block" else width, scale.shape[1],
-        computed is not None and not shared, limit, scale, (0, 0) if shared else scale.stride(),
-        out, out.stride(0),
-    )  # fmt: skip
+        computed is not None and not shared, limit, scale, (0, 0) if shared else scale.stride(), out, out.stride(0)
+    )
 
 
 @CpuKernel
-def _measure(
-    first: int, last: int, x: Pointer, x_stride: int, width: int, limit: float, scales: Pointer
-) -> None:
+def _measure(first: int, last: int, x: Pointer, x_stride: int, width: int, limit: float, scales: Pointer) -> None:
     for row in range(first, last):
         scales[row] = scale_for(x + row * x_stride, width, limit)
 
 
 @CpuKernel
 def _quantize(
-    first: int, last: int, x: Pointer, x_stride: int, width: int, group_width: int, groups: int,
-    computes: bool, limit: float, scale: Pointer, scale_strides: tuple[int, int],
-    out: Pointer, out_stride: int,
-) -> None:  # fmt: skip
+    first: int, last: int, x: Pointer, x_stride: int, width: int, group_width: int, groups: int, computes: bool,
+    limit: float, scale: Pointer, scale_strides: tuple[int, int], out: Pointer, out_stride: int
+) -> None:
     for row in range(first, last):
         for group in range(groups):
             start = group * group_width
@@ -128,23 +113,20 @@ def _quantize(
             store_scaled(values, scale[at], out + (row * out_stride + start), count)
 
 
-def merge_attention(
-    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, out: Tensor, lse: Tensor
-) -> None:
+def merge_attention(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, out: Tensor, lse: Tensor) -> None:
     """A unit is a token."""
     tokens, heads, head_dim = out.shape
     _merge_halves(
-        tokens, 2 * heads * head_dim, out_a, out_a.stride(), lse_a, lse_a.stride(0),
-        out_b, out_b.stride(), lse_b, lse_b.stride(0), out, lse, heads, head_dim,
-    )  # fmt: skip
+        tokens, 2 * heads * head_dim, out_a, out_a.stride(), lse_a, lse_a.stride(0), out_b, out_b.stride(), lse_b,
+        lse_b.stride(0), out, lse, heads, head_dim
+    )
 
 
 @CpuKernel
 def _merge_halves(
-    first: int, last: int, out_a: Pointer, a_strides: Strides, lse_a: Pointer, lse_a_stride: int,
-    out_b: Pointer, b_strides: Strides, lse_b: Pointer, lse_b_stride: int,
-    out: Pointer, lse: Pointer, heads: int, head_dim: int,
-) -> None:  # fmt: skip
+    first: int, last: int, out_a: Pointer, a_strides: Strides, lse_a: Pointer, lse_a_stride: int, out_b: Pointer,
+    b_strides: Strides, lse_b: Pointer, lse_b_stride: int, out: Pointer, lse: Pointer, heads: int, head_dim: int
+) -> None:
     for token in range(first, last):
         for head in range(heads):
             a = out_a + (token * a_strides[0] + head * a_strides[1])

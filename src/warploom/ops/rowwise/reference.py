@@ -13,9 +13,8 @@ def embed(table: Tensor, ids: Tensor, out: Tensor) -> None:
 
 
 def rms_norm(
-    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, out_scale: Tensor | None,
-    out: Tensor,
-) -> None:  # fmt: skip
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, out_scale: Tensor | None, out: Tensor
+) -> None:
     if residual is not None:
         x = residual.add_(x)
     out.copy_(narrow(normalize(widen(x), weight, eps), out.dtype, out_scale))
@@ -27,9 +26,8 @@ def silu_mul(gate_up: Tensor, out_scale: Tensor | None, round_steps: bool, out: 
 
 
 def quantize_fp8(
-    x: Tensor, granularity: str, limit: float, given: Tensor | None, computed: Tensor | None,
-    out: Tensor,
-) -> None:  # fmt: skip
+    x: Tensor, granularity: str, limit: float, given: Tensor | None, computed: Tensor | None, out: Tensor
+) -> None:
     """Exactly one of `given` and `computed` is there: `[rows, groups]`, or `[1, 1]` for all."""
     scale = given if computed is None else computed
     assert scale is not None
@@ -41,9 +39,7 @@ def quantize_fp8(
         out[:, columns] = narrow(values, out.dtype, shared)
 
 
-def merge_attention(
-    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, out: Tensor, lse: Tensor
-) -> None:
+def merge_attention(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, out: Tensor, lse: Tensor) -> None:
     # Shares come from the difference: an LSE far from zero has few bits left for them.
     def share(half: Tensor, own: Tensor, other: Tensor) -> Tensor:
         own, other = own[..., None], other[..., None]

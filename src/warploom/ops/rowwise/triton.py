@@ -21,12 +21,7 @@ def embed(table: Tensor, ids: Tensor, out: Tensor) -> None:
 
 @gpu_kernel("ids")
 def _embed(
-    table: tl.tensor,
-    stride: tl.tensor,
-    ids: tl.tensor,
-    out: tl.tensor,
-    width: tl.tensor,
-    BLOCK: tl.constexpr,
+    table: tl.tensor, stride: tl.tensor, ids: tl.tensor, out: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -39,30 +34,26 @@ def _embed(
 _MAX_BLOCK = 8192
 
 
-
-
 def rms_norm(
-    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, out_scale: Tensor | None,
-    out: Tensor,
-) -> None:  # fmt: skip
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, out_scale: Tensor | None, out: Tensor
+) -> None:
     """A program takes a row, and holds it in registers where it fits."""
     rows, width = x.shape
     if width == 0:
         return
     block = min(triton.next_power_of_2(width), _MAX_BLOCK)
     _rms_norm(
-        (rows,), x, x.stride(0), weight, eps,
-        residual, 0 if residual is None else residual.stride(0), out_scale, out, out.stride(0),
-        WIDTH=width, BLOCK=block, num_warps=min(max(block // 256, 1), 8),
-    )  # fmt: skip
+        (rows,), x, x.stride(0), weight, eps, residual, 0 if residual is None else residual.stride(0), out_scale, out,
+        out.stride(0), WIDTH=width, BLOCK=block, num_warps=min(max(block // 256, 1), 8)
+    )
 
 
 @gpu_kernel("out_scale")
 def _rms_norm(
     x: tl.tensor, x_stride: tl.tensor, weight: tl.tensor, eps: float, residual: tl.tensor | None,
-    residual_stride: tl.tensor, out_scale: tl.tensor | None, out: tl.tensor, out_stride: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    residual_stride: tl.tensor, out_scale: tl.tensor | None, out: tl.tensor, out_stride: tl.tensor, WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr
+) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     x += row * x_stride
     out += row * out_stride
@@ -96,9 +87,7 @@ def _rms_norm(
 
 
 @triton.jit
-def _add_residual(
-    x: tl.tensor, residual: tl.tensor | None, column: tl.tensor, WIDTH: tl.constexpr
-) -> tl.tensor:
+def _add_residual(x: tl.tensor, residual: tl.tensor | None, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """The values to normalise: x, or the residual once x has been added into it."""
     values = load_wide(x + column, column < WIDTH)
     if residual is not None:
@@ -112,16 +101,16 @@ def silu_mul(gate_up: Tensor, out_scale: Tensor | None, round_steps: bool, out: 
     """A program takes a piece of one row."""
     rows, width = out.shape
     _silu_mul(
-        (rows, triton.cdiv(width, _PIECE)), gate_up, gate_up.stride(0), out_scale,
-        out, out.stride(0), width, ROUND_STEPS=round_steps, BLOCK=_PIECE,
-    )  # fmt: skip
+        (rows, triton.cdiv(width, _PIECE)), gate_up, gate_up.stride(0), out_scale, out, out.stride(0), width,
+        ROUND_STEPS=round_steps, BLOCK=_PIECE
+    )
 
 
 @gpu_kernel("out_scale")
 def _silu_mul(
-    gate_up: tl.tensor, stride: tl.tensor, out_scale: tl.tensor | None, out: tl.tensor,
-    out_stride: tl.tensor, width: tl.tensor, ROUND_STEPS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    gate_up: tl.tensor, stride: tl.tensor, out_scale: tl.tensor | None, out: tl.tensor, out_stride: tl.tensor,
+    width: tl.tensor, ROUND_STEPS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     pdl_sync()
@@ -141,12 +130,9 @@ def _silu_mul(
 _TILE = 2048  # Elements of a program, unless one group has more.
 
 
-
-
 def quantize_fp8(
-    x: Tensor, granularity: str, limit: float, given: Tensor | None, computed: Tensor | None,
-    out: Tensor,
-) -> None:  # fmt: skip
+    x: Tensor, granularity: str, limit: float, given: Tensor | None, computed: Tensor | None, out: Tensor
+) -> None:
     """A program takes one group of columns, in a few rows.
 
     A group that fits in registers is read once. One scale for the whole tensor takes two more
@@ -169,16 +155,14 @@ def quantize_fp8(
         _measure((tiles,), *source, maxima, BLOCK_ROWS=block_rows, BLOCK=block)
         _choose_scale((1,), maxima, tiles, limit, computed, BLOCK=_MAX_BLOCK, num_warps=8)
     _quantize(
-        (tiles,), *source, limit, scale, *((0, 0) if shared else scale.stride()),
-        out, out.stride(0), COMPUTES=computed is not None and not shared, BLOCK_ROWS=block_rows,
-        BLOCK=block, PIECES=triton.cdiv(columns, block), num_warps=4 if block <= _TILE else 8,
-    )  # fmt: skip
+        (tiles,), *source, limit, scale, *((0, 0) if shared else scale.stride()), out, out.stride(0),
+        COMPUTES=computed is not None and not shared, BLOCK_ROWS=block_rows, BLOCK=block,
+        PIECES=triton.cdiv(columns, block), num_warps=4 if block <= _TILE else 8
+    )
 
 
 @triton.jit
-def _tile(
-    groups: tl.tensor, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _tile(groups: tl.tensor, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """This program's rows [BLOCK_ROWS, 1], its group, and that group's columns [1, BLOCK]."""
     band, group = tl.program_id(0) // groups, tl.program_id(0) % groups
     band, group = band.to(tl.int64), group.to(tl.int64)
@@ -189,9 +173,9 @@ def _tile(
 
 @gpu_kernel("rows", "groups")
 def _measure(
-    x: tl.tensor, x_stride: tl.tensor, rows: tl.tensor, width: tl.tensor, groups: tl.tensor,
-    maxima: tl.tensor, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor, x_stride: tl.tensor, rows: tl.tensor, width: tl.tensor, groups: tl.tensor, maxima: tl.tensor,
+    BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     row, _, column = _tile(groups, BLOCK_ROWS, BLOCK)
     pdl_sync()
     values = load_wide(x + row * x_stride + column, (row < rows) & (column < width))
@@ -199,9 +183,7 @@ def _measure(
 
 
 @gpu_kernel("count")
-def _choose_scale(
-    maxima: tl.tensor, count: tl.tensor, limit: float, scale: tl.tensor, BLOCK: tl.constexpr
-) -> None:
+def _choose_scale(maxima: tl.tensor, count: tl.tensor, limit: float, scale: tl.tensor, BLOCK: tl.constexpr) -> None:
     sizes = tl.zeros((BLOCK,), tl.float32)
     pdl_sync()
     for start in range(0, count, BLOCK):
@@ -212,11 +194,10 @@ def _choose_scale(
 
 @gpu_kernel("rows", "groups", "scale", "scale_row_stride", "scale_group_stride")
 def _quantize(
-    x: tl.tensor, x_stride: tl.tensor, rows: tl.tensor, width: tl.tensor, groups: tl.tensor,
-    limit: float, scale: tl.tensor, scale_row_stride: tl.tensor, scale_group_stride: tl.tensor,
-    out: tl.tensor, out_stride: tl.tensor, COMPUTES: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-    BLOCK: tl.constexpr, PIECES: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor, x_stride: tl.tensor, rows: tl.tensor, width: tl.tensor, groups: tl.tensor, limit: float,
+    scale: tl.tensor, scale_row_stride: tl.tensor, scale_group_stride: tl.tensor, out: tl.tensor, out_stride: tl.tensor,
+    COMPUTES: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr, PIECES: tl.constexpr
+) -> None:
     """A group of several `PIECES` is a whole row. All but its first piece are read twice."""
     row, group, column = _tile(groups, BLOCK_ROWS, BLOCK)
     x += row * x_stride
@@ -246,25 +227,22 @@ def _quantize(
 _BLOCK_ROWS = 8
 
 
-def merge_attention(
-    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, out: Tensor, lse: Tensor
-) -> None:
+def merge_attention(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, out: Tensor, lse: Tensor) -> None:
     """A program takes a few rows, each one head of one token."""
     tokens, heads, head_dim = out.shape
     _merge_halves(
-        (triton.cdiv(tokens * heads, _BLOCK_ROWS),), out_a, out_a.stride(), lse_a, lse_a.stride(0),
-        out_b, out_b.stride(), lse_b, lse_b.stride(0), out, lse, tokens, HEADS=heads,
-        HEAD_DIM=head_dim, BLOCK_ROWS=_BLOCK_ROWS, BLOCK_DIM=triton.next_power_of_2(head_dim),
-    )  # fmt: skip
+        (triton.cdiv(tokens * heads, _BLOCK_ROWS),), out_a, out_a.stride(), lse_a, lse_a.stride(0), out_b,
+        out_b.stride(), lse_b, lse_b.stride(0), out, lse, tokens, HEADS=heads, HEAD_DIM=head_dim,
+        BLOCK_ROWS=_BLOCK_ROWS, BLOCK_DIM=triton.next_power_of_2(head_dim)
+    )
 
 
 @gpu_kernel("lse_a", "lse_a_stride", "lse_b", "lse_b_stride", "tokens")
 def _merge_halves(
-    out_a: tl.tensor, a_strides: tl.tuple, lse_a: tl.tensor, lse_a_stride: tl.tensor,
-    out_b: tl.tensor, b_strides: tl.tuple, lse_b: tl.tensor, lse_b_stride: tl.tensor,
-    out: tl.tensor, lse: tl.tensor, tokens: tl.tensor, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_DIM: tl.constexpr,
-) -> None:  # fmt: skip
+    out_a: tl.tensor, a_strides: tl.tuple, lse_a: tl.tensor, lse_a_stride: tl.tensor, out_b: tl.tensor,
+    b_strides: tl.tuple, lse_b: tl.tensor, lse_b_stride: tl.tensor, out: tl.tensor, lse: tl.tensor, tokens: tl.tensor,
+    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_DIM: tl.constexpr
+) -> None:
     row = (tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
     token, head, feature = row // HEADS, row % HEADS, tl.arange(0, BLOCK_DIM)[None, :]
     is_row = token < tokens

@@ -109,9 +109,7 @@ def sample(
             if noise is not None:
                 raise InputError(f"{name}: expected None, since noise is given")
     if seeds is not None and offsets is None:
-        raise InputError(
-            "offsets: expected positions beside seeds, or each call draws the same noise"
-        )
+        raise InputError("offsets: expected positions beside seeds, or each call draws the same noise")
     if noise is not None:
         check_tensor("noise", noise, logits.shape, torch.float32, device)
     elif seeds is None:

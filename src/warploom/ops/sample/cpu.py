@@ -13,16 +13,7 @@ from torch import Tensor
 
 from warploom.ops.sample.reference import GREEDY_BELOW, MAX_SCORE, MAX_UNIFORM, NO_TOKEN, UNIT_MASS, as_tensors
 from warploom.primitives.cpu.splitmix import mix, shift_right
-from warploom.primitives.cpu.vector import (
-    LANES,
-    LOG2_E,
-    exp2,
-    largest,
-    load,
-    maximum,
-    splat,
-    store,
-)
+from warploom.primitives.cpu.vector import LANES, LOG2_E, exp2, largest, load, maximum, splat, store
 from warploom.primitives.splitmix import GOLDEN
 from warploom.runtime.cpu.compiler import cpu_function
 from warploom.runtime.cpu.kernel import CpuKernel
@@ -31,26 +22,24 @@ from warploom.runtime.cpu.pointer import Pointer
 
 def sample(
     logits: Tensor, by_row: Sequence[Tensor | None], for_all: Sequence[float], seen: Tensor | None,
-    seeds: Tensor | None, offsets: Tensor | None, noise: Tensor | None, out: Tensor,
-) -> None:  # fmt: skip
+    seeds: Tensor | None, offsets: Tensor | None, noise: Tensor | None, out: Tensor
+) -> None:
     batch, vocabulary = logits.shape
     padded = -(-vocabulary // LANES) * LANES
     scratch = logits.new_empty((batch, 2, padded), dtype=torch.float32)
     _sample(
-        batch, vocabulary, logits, logits.stride(0), *as_tensors(logits, by_row, for_all),
-        seen, 0 if seen is None else seen.stride(0), seeds, offsets,
-        noise, 0 if noise is None else noise.stride(0), scratch, out, vocabulary, padded,
-    )  # fmt: skip
+        batch, vocabulary, logits, logits.stride(0), *as_tensors(logits, by_row, for_all), seen,
+        0 if seen is None else seen.stride(0), seeds, offsets, noise, 0 if noise is None else noise.stride(0), scratch,
+        out, vocabulary, padded
+    )
 
 
 @CpuKernel
 def _sample(
-    first: int, last: int, logits: Pointer, logits_stride: int,
-    temperature: Pointer, top_k: Pointer, top_p: Pointer, penalty: Pointer,
-    seen: Pointer | None, seen_stride: int, seeds: Pointer | None, offsets: Pointer | None,
-    noise: Pointer | None, noise_stride: int, scratch: Pointer, out: Pointer,
-    vocabulary: int, padded: int,
-) -> None:  # fmt: skip
+    first: int, last: int, logits: Pointer, logits_stride: int, temperature: Pointer, top_k: Pointer, top_p: Pointer,
+    penalty: Pointer, seen: Pointer | None, seen_stride: int, seeds: Pointer | None, offsets: Pointer | None,
+    noise: Pointer | None, noise_stride: int, scratch: Pointer, out: Pointer, vocabulary: int, padded: int
+) -> None:
     for row in range(first, last):
         scores, weights = scratch + 2 * row * padded, scratch + (2 * row + 1) * padded
         greedy, factor = temperature[row] < GREEDY_BELOW, penalty[row]
@@ -114,9 +103,8 @@ def _mass_ahead(scores: Pointer, weights: Pointer, count: int, bar: float, bar_t
 
 @cpu_function
 def _best_ahead(
-    scores: Pointer, count: int, bar: float, bar_token: int,
-    stream: int, noise: Pointer | None, noise_at: int,
-) -> int:  # fmt: skip
+    scores: Pointer, count: int, bar: float, bar_token: int, stream: int, noise: Pointer | None, noise_at: int
+) -> int:
     """The token with the largest score plus noise among those that rank ahead of the bar."""
     best, winner = -math.inf, -1
     for token in range(count):

@@ -22,13 +22,10 @@ GREEDY_BELOW = 1e-6
 # not depend on the order of its terms.
 UNIT_MASS = 2.0**36
 
-
 _DTYPES = (torch.float32, torch.int64, torch.float32, torch.float32)
 
 
-def as_tensors(
-    logits: Tensor, by_row: Sequence[Tensor | None], for_all: Sequence[float]
-) -> list[Tensor]:
+def as_tensors(logits: Tensor, by_row: Sequence[Tensor | None], for_all: Sequence[float]) -> list[Tensor]:
     """Temperature, top-k, top-p and penalty. Each is its tensor in `by_row`, or else its number in `for_all`."""
     return [
         logits.new_full(logits.shape[:1], number, dtype=dtype) if rows is None else rows
@@ -38,15 +35,13 @@ def as_tensors(
 
 def sample(
     logits: Tensor, by_row: Sequence[Tensor | None], for_all: Sequence[float], seen: Tensor | None,
-    seeds: Tensor | None, offsets: Tensor | None, noise: Tensor | None, out: Tensor,
-) -> None:  # fmt: skip
+    seeds: Tensor | None, offsets: Tensor | None, noise: Tensor | None, out: Tensor
+) -> None:
     temperature, top_k, top_p, penalty = (x[:, None] for x in as_tensors(logits, by_row, for_all))
     vocabulary, greedy = logits.shape[1], temperature < GREEDY_BELOW
     scores = widen(logits)
     if seen is not None:
-        scores = torch.where(
-            seen, torch.where(scores > 0, scores / penalty, scores * penalty), scores
-        )
+        scores = torch.where(seen, torch.where(scores > 0, scores / penalty, scores * penalty), scores)
     scores = scores / torch.where(greedy, 1.0, temperature)
     has_token = scores.amax(1) > -torch.inf  # NaN is the maximum.
     scores = torch.where(scores.isnan(), -torch.inf, scores.clamp(max=MAX_SCORE))

@@ -37,8 +37,8 @@ _SCAN = tl.constexpr(2048)
 
 def sample(
     logits: Tensor, by_row: Sequence[Tensor | None], for_all: Sequence[float], seen: Tensor | None,
-    seeds: Tensor | None, offsets: Tensor | None, noise: Tensor | None, out: Tensor,
-) -> None:  # fmt: skip
+    seeds: Tensor | None, offsets: Tensor | None, noise: Tensor | None, out: Tensor
+) -> None:
     numbers = (for_all[0], int(for_all[1]), *for_all[2:])
     temperature, top_k, top_p, penalty = zip(by_row, numbers, strict=True)
     batch, vocabulary = logits.shape
@@ -53,11 +53,10 @@ def sample(
     summary = tuple(scratch(groups, torch.float32, torch.float32, torch.int64))
     (tallies,) = scratch(2, torch.int64)  # The list's length and mass.
     _summarize(
-        (batch, chunks), logits, logits.stride(0), temperature, penalty,
-        seen, 0 if seen is None else seen.stride(0), seeds, offsets,
-        noise, 0 if noise is None else noise.stride(0), scores, noisy, summary, tallies,
-        VOCABULARY=vocabulary, CHUNK=chunk,
-    )  # fmt: skip
+        (batch, chunks), logits, logits.stride(0), temperature, penalty, seen, 0 if seen is None else seen.stride(0),
+        seeds, offsets, noise, 0 if noise is None else noise.stride(0), scores, noisy, summary, tallies,
+        VOCABULARY=vocabulary, CHUNK=chunk
+    )
     state = (scores, temperature, top_k, top_p, summary, listed, tallies)
     sizes = {"VOCABULARY": vocabulary, "COUNT": groups, "PADDED": triton.next_power_of_2(groups)}
     span = triton.cdiv(chunks, triton.cdiv(_SHORTLISTERS, max(batch, 1)))
@@ -66,16 +65,15 @@ def sample(
 
 
 @gpu_kernel(
-    "logits", "logits_stride", "temperature", "penalty", "seen", "seen_stride", "seeds", "offsets",
-    "noise", "noise_stride",
-)  # fmt: skip
+    "logits", "logits_stride", "temperature", "penalty", "seen", "seen_stride", "seeds", "offsets", "noise",
+    "noise_stride"
+)
 def _summarize(
-    logits: tl.tensor, logits_stride: tl.tensor, temperature: tl.tuple, penalty: tl.tuple,
-    seen: tl.tensor | None, seen_stride: tl.tensor, seeds: tl.tensor | None,
-    offsets: tl.tensor | None, noise: tl.tensor | None, noise_stride: tl.tensor, scores: tl.tensor,
-    noisy: tl.tensor, summary: tl.tuple, tallies: tl.tensor, VOCABULARY: tl.constexpr,
-    CHUNK: tl.constexpr,
-) -> None:  # fmt: skip
+    logits: tl.tensor, logits_stride: tl.tensor, temperature: tl.tuple, penalty: tl.tuple, seen: tl.tensor | None,
+    seen_stride: tl.tensor, seeds: tl.tensor | None, offsets: tl.tensor | None, noise: tl.tensor | None,
+    noise_stride: tl.tensor, scores: tl.tensor, noisy: tl.tensor, summary: tl.tuple, tallies: tl.tensor,
+    VOCABULARY: tl.constexpr, CHUNK: tl.constexpr
+) -> None:
     row, chunk, group = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, _GROUPS)
     within = group[:, None] * (_BLOCK // _GROUPS) + tl.arange(0, _BLOCK // _GROUPS)
     pdl_sync()
@@ -124,10 +122,10 @@ def _summarize(
 
 @gpu_kernel("temperature", "top_k", "top_p", "span")
 def _shortlist(
-    scores: tl.tensor, temperature: tl.tuple, top_k: tl.tuple, top_p: tl.tuple,
-    summary: tl.tuple, listed: tl.tensor, tallies: tl.tensor, span: tl.tensor,
-    VOCABULARY: tl.constexpr, COUNT: tl.constexpr, PADDED: tl.constexpr, CHUNK: tl.constexpr,
-) -> None:  # fmt: skip
+    scores: tl.tensor, temperature: tl.tuple, top_k: tl.tuple, top_p: tl.tuple, summary: tl.tuple, listed: tl.tensor,
+    tallies: tl.tensor, span: tl.tensor, VOCABULARY: tl.constexpr, COUNT: tl.constexpr, PADDED: tl.constexpr,
+    CHUNK: tl.constexpr
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     scores += row * VOCABULARY
     pdl_sync()
@@ -156,10 +154,10 @@ def _shortlist(
 
 @gpu_kernel("temperature", "top_k", "top_p")
 def _pick(
-    scores: tl.tensor, temperature: tl.tuple, top_k: tl.tuple, top_p: tl.tuple,
-    summary: tl.tuple, listed: tl.tensor, tallies: tl.tensor, noisy: tl.tensor, out: tl.tensor,
-    VOCABULARY: tl.constexpr, COUNT: tl.constexpr, PADDED: tl.constexpr,
-) -> None:  # fmt: skip
+    scores: tl.tensor, temperature: tl.tuple, top_k: tl.tuple, top_p: tl.tuple, summary: tl.tuple, listed: tl.tensor,
+    tallies: tl.tensor, noisy: tl.tensor, out: tl.tensor, VOCABULARY: tl.constexpr, COUNT: tl.constexpr,
+    PADDED: tl.constexpr
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     scores += row * VOCABULARY
     noisy += row * VOCABULARY
@@ -187,9 +185,8 @@ def _of_row(setting: tl.tuple, row: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _combine(
-    summary: tl.tuple, row: tl.tensor, COUNT: tl.constexpr, PADDED: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _combine(summary: tl.tuple, row: tl.tensor, COUNT: tl.constexpr,
+             PADDED: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A row's best score, its mass with the best token as 1, and its favourite."""
     group = tl.arange(0, PADDED)
     tops = tl.load(summary[0] + row * COUNT + group, group < COUNT, other=-float("inf"))
@@ -202,9 +199,8 @@ def _combine(
 
 @triton.jit
 def _filters(
-    temperature: tl.tuple, top_k: tl.tuple, top_p: tl.tuple, row: tl.tensor, peak: tl.tensor,
-    VOCABULARY: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    temperature: tl.tuple, top_k: tl.tuple, top_p: tl.tuple, row: tl.tensor, peak: tl.tensor, VOCABULARY: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """A row's top-k and top-p, as 0 and 1 where they cannot change the result."""
     draws = (_of_row(temperature, row) >= _GREEDY_BELOW) & (tl.abs(peak) < float("inf"))
     k, p = _of_row(top_k, row), _of_row(top_p, row)
@@ -214,9 +210,9 @@ def _filters(
 
 @triton.jit
 def _scan(
-    scores: tl.tensor, noisy: tl.tensor, listed: tl.tensor, length: tl.tensor, peak: tl.tensor,
-    bar: tl.tensor, bar_token: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    scores: tl.tensor, noisy: tl.tensor, listed: tl.tensor, length: tl.tensor, peak: tl.tensor, bar: tl.tensor,
+    bar_token: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """The mass and the favourite of the listed tokens that rank ahead of the bar."""
     mass, best = tl.zeros([_SCAN], tl.int64), tl.full([_SCAN], _NOBODY, tl.int64)
     for start in range(0, length, _SCAN):
@@ -230,9 +226,7 @@ def _scan(
 
 
 @triton.jit
-def _kth_largest(
-    scores: tl.tensor, listed: tl.tensor | None, length: tl.tensor, k: tl.tensor
-) -> tl.tensor:
+def _kth_largest(scores: tl.tensor, listed: tl.tensor | None, length: tl.tensor, k: tl.tensor) -> tl.tensor:
     """A score that only the k largest, and their ties, reach. It bisects over all floats."""
     low, high = tl.full([], -0x7F800000, tl.int64), tl.full([], 0x7F800000, tl.int64)
     first = _load_orders(scores, listed, 0, length)  # Usually all of them.
@@ -249,9 +243,7 @@ def _kth_largest(
 
 
 @triton.jit
-def _load_orders(
-    scores: tl.tensor, listed: tl.tensor | None, start: tl.tensor, length: tl.tensor
-) -> tl.tensor:
+def _load_orders(scores: tl.tensor, listed: tl.tensor | None, start: tl.tensor, length: tl.tensor) -> tl.tensor:
     at = start + tl.arange(0, _SCAN)
     index = at if listed is None else tl.load(listed + at, at < length, other=0)
     return order_of(tl.load(scores + index, at < length, other=-float("inf")))
@@ -269,9 +261,7 @@ def _token_of(entry: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _is_ahead(
-    score: tl.tensor, token: tl.tensor, bar: tl.tensor, bar_token: tl.tensor
-) -> tl.tensor:
+def _is_ahead(score: tl.tensor, token: tl.tensor, bar: tl.tensor, bar_token: tl.tensor) -> tl.tensor:
     return (score > bar) | ((score == bar) & (token < bar_token))
 
 

@@ -54,7 +54,7 @@ def sparse_attention(
     """
     _check_tensors(q, k, v, mask, edge_bias)
     if scale is None:
-        scale = q.shape[-1] ** -0.5
+        scale = q.shape[-1]**-0.5
     elif not isinstance(scale, (int, float)) or not abs(scale) <= _LARGEST_SCALE:
         raise InputError(f"scale: expected a number in float32's range, got {scale!r}")
     if not isinstance(dropout, (int, float)) or not 0 <= dropout <= 1:
@@ -80,9 +80,7 @@ def is_transformed() -> bool:
     return compat.in_forward_mode() or compat.functorch_is_active() or torch.jit.is_tracing()
 
 
-def _check_tensors(
-    q: Tensor, k: Tensor, v: Tensor, mask: SparseMask, edge_bias: Tensor | None
-) -> None:
+def _check_tensors(q: Tensor, k: Tensor, v: Tensor, mask: SparseMask, edge_bias: Tensor | None) -> None:
     if not isinstance(mask, SparseMask):
         raise InputError(f"mask: expected a SparseMask, got {type(mask).__name__}")
     rows, columns = mask.shape
@@ -94,9 +92,7 @@ def _check_tensors(
     check_head_dim("q", q)
     check_head_dim("v", v)
     if mask.device != device:
-        raise InputError(
-            f"mask: expected one on {device}, got one on {mask.device}; move it with .to(device)"
-        )
+        raise InputError(f"mask: expected one on {device}, got one on {mask.device}; move it with .to(device)")
     if edge_bias is not None:
         heads = shape[1] if has_heads else 1
         is_flat = heads == 1 and isinstance(edge_bias, Tensor) and edge_bias.ndim == 1
@@ -104,9 +100,7 @@ def _check_tensors(
         check_tensor("edge_bias", edge_bias, expected, (dtype, torch.float32), device)
 
 
-def _attend(
-    q: Tensor, k: Tensor, v: Tensor, rest: tuple, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
+def _attend(q: Tensor, k: Tensor, v: Tensor, rest: tuple, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The result in `dtype`, and the logs of its softmax sums."""
     out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=dtype)
     q, k, v, result = _with_heads(q, k, v, out)
@@ -134,12 +128,11 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 class _Differentiable(torch.autograd.Function):
     """Keeps the result unrounded: a score's gradient is a small difference that involves it."""
-
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, edges: Tensor, bias: Tensor | None,
-        seed: Tensor | None, scale: float, dropout: float,
-    ) -> Tensor:  # fmt: skip
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, edges: Tensor, bias: Tensor | None, seed: Tensor | None,
+        scale: float, dropout: float
+    ) -> Tensor:
         out, lse = _attend(q, k, v, (edges, bias, seed, scale, dropout), _wide(q.dtype))
         ctx.save_for_backward(q, k, v, bias, seed, out, lse)
         ctx.edges, ctx.scale, ctx.dropout = edges, scale, dropout
@@ -158,9 +151,7 @@ class _Differentiable(torch.autograd.Function):
         bias_grad = bias.new_empty(bias.shape) if wants_bias else None
         q, k, v, out, *rest = _with_heads(q, k, v, out, out_grad.contiguous(), *gradients)
         with backend(ctx.backend) if ctx.backend else contextlib.nullcontext():
-            _backward(
-                q, k, v, ctx.edges, bias, seed, ctx.scale, ctx.dropout, out, lse, *rest, bias_grad
-            )
+            _backward(q, k, v, ctx.edges, bias, seed, ctx.scale, ctx.dropout, out, lse, *rest, bias_grad)
         return *gradients, None, bias_grad, None, None, None
 
 
@@ -170,9 +161,7 @@ def _is_batched(out_grad: Tensor) -> bool:
     return is_eager and compat.is_legacy_batched(out_grad)
 
 
-def _gradients_in_torch(
-    inputs: tuple, wanted: tuple[bool, ...], out_grad: Tensor
-) -> tuple[Tensor | None, ...]:
+def _gradients_in_torch(inputs: tuple, wanted: tuple[bool, ...], out_grad: Tensor) -> tuple[Tensor | None, ...]:
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Aliases keep the gradients apart where one input is another, or is computed from it.

@@ -58,4 +58,4 @@ class Gradients(NamedTuple):
 
 def split(args: tuple) -> tuple[Call, Gradients]:
     """`backward`'s arguments, by name."""
-    return Call(*args[: len(Call._fields)]), Gradients(*args[len(Call._fields) :])
+    return Call(*args[:len(Call._fields)]), Gradients(*args[len(Call._fields):])

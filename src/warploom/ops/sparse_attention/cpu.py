@@ -16,18 +16,7 @@ from warploom.ops.sparse_attention.call import DROPOUT_BITS, Call, split
 from warploom.ops.sparse_attention.layouts import layout
 from warploom.primitives.cpu.rows import Strides, clear, read_row, write_row
 from warploom.primitives.cpu.splitmix import mix, shift_right
-from warploom.primitives.cpu.vector import (
-    LANES,
-    LOG2_E,
-    exp2,
-    fma,
-    largest,
-    load,
-    load_until,
-    splat,
-    store,
-    total,
-)
+from warploom.primitives.cpu.vector import LANES, LOG2_E, exp2, fma, largest, load, load_until, splat, store, total
 from warploom.primitives.splitmix import GOLDEN
 from warploom.runtime.checks import MAX_HEAD_DIM
 from warploom.runtime.cpu.compiler import cpu_function
@@ -78,20 +67,19 @@ def _launch(kernel: CpuKernel, call: Call, transposed: bool, *rest: Any) -> None
     nodes, sizes = call.shape[transposed], (*q.shape[1:], v.shape[2])
     unit_size = (call.edges.shape[1] // max(nodes, 1) + 1) * (sizes[1] + sizes[2])
     kernel(
-        nodes * sizes[0], unit_size, *_lists(call, transposed), sizes,
-        q, q.stride(), k, k.stride(), v, v.stride(), call.scale,
-        bias, bias.stride(0), call.bias is not None,
-        _NO_SEED if call.seed is None else call.seed, call.threshold, call.gain, *rest,
-    )  # fmt: skip
+        nodes * sizes[0],
+        unit_size, *_lists(call, transposed), sizes, q, q.stride(), k, k.stride(), v, v.stride(), call.scale, bias,
+        bias.stride(0), call.bias is not None, _NO_SEED if call.seed is None else call.seed, call.threshold, call.gain,
+        *rest
+    )
 
 
 @CpuKernel
 def _attend(
-    first: int, last: int, starts: Pointer, others: Pointer, numbers: Pointer, sizes: Strides,
-    q: Pointer, q_strides: Strides, k: Pointer, k_strides: Strides, v: Pointer, v_strides: Strides,
-    scale: float, bias: Pointer, bias_stride: int, has_bias: bool,
-    seed: Pointer, threshold: int, gain: float, out: Pointer, lse: Pointer,
-) -> None:  # fmt: skip
+    first: int, last: int, starts: Pointer, others: Pointer, numbers: Pointer, sizes: Strides, q: Pointer,
+    q_strides: Strides, k: Pointer, k_strides: Strides, v: Pointer, v_strides: Strides, scale: float, bias: Pointer,
+    bias_stride: int, has_bias: bool, seed: Pointer, threshold: int, gain: float, out: Pointer, lse: Pointer
+) -> None:
     heads, head_dim, value_dim = sizes
     query, acc = stack_floats(MAX_HEAD_DIM), stack_floats(MAX_HEAD_DIM)
     weights, factors = stack_floats(LANES), stack_floats(LANES)
@@ -122,13 +110,12 @@ def _attend(
 
 @CpuKernel
 def _row_gradients(
-    first: int, last: int, starts: Pointer, others: Pointer, numbers: Pointer, sizes: Strides,
-    q: Pointer, q_strides: Strides, k: Pointer, k_strides: Strides, v: Pointer, v_strides: Strides,
-    scale: float, bias: Pointer, bias_stride: int, has_bias: bool,
-    seed: Pointer, threshold: int, gain: float, out_grad: Pointer, grad_strides: Strides,
-    lse: Pointer, delta: Pointer, out: Pointer, q_grad: Pointer, bias_grad: Pointer,
-    wants_bias: bool,
-) -> None:  # fmt: skip
+    first: int, last: int, starts: Pointer, others: Pointer, numbers: Pointer, sizes: Strides, q: Pointer,
+    q_strides: Strides, k: Pointer, k_strides: Strides, v: Pointer, v_strides: Strides, scale: float, bias: Pointer,
+    bias_stride: int, has_bias: bool, seed: Pointer, threshold: int, gain: float, out_grad: Pointer,
+    grad_strides: Strides, lse: Pointer, delta: Pointer, out: Pointer, q_grad: Pointer, bias_grad: Pointer,
+    wants_bias: bool
+) -> None:
     """Also fills `delta`: the mean of each row's weight gradients, under its weights."""
     heads, head_dim, value_dim = sizes
     query, upstream = stack_floats(MAX_HEAD_DIM), stack_floats(MAX_HEAD_DIM)
@@ -160,12 +147,11 @@ def _row_gradients(
 
 @CpuKernel
 def _column_gradients(
-    first: int, last: int, starts: Pointer, others: Pointer, numbers: Pointer, sizes: Strides,
-    q: Pointer, q_strides: Strides, k: Pointer, k_strides: Strides, v: Pointer, v_strides: Strides,
-    scale: float, bias: Pointer, bias_stride: int, has_bias: bool,
-    seed: Pointer, threshold: int, gain: float, out_grad: Pointer, grad_strides: Strides,
-    lse: Pointer, delta: Pointer, k_grad: Pointer, v_grad: Pointer,
-) -> None:  # fmt: skip
+    first: int, last: int, starts: Pointer, others: Pointer, numbers: Pointer, sizes: Strides, q: Pointer,
+    q_strides: Strides, k: Pointer, k_strides: Strides, v: Pointer, v_strides: Strides, scale: float, bias: Pointer,
+    bias_stride: int, has_bias: bool, seed: Pointer, threshold: int, gain: float, out_grad: Pointer,
+    grad_strides: Strides, lse: Pointer, delta: Pointer, k_grad: Pointer, v_grad: Pointer
+) -> None:
     heads, head_dim, value_dim = sizes
     key, value = stack_floats(MAX_HEAD_DIM), stack_floats(MAX_HEAD_DIM)
     k_sums, v_sums = stack_floats(MAX_HEAD_DIM), stack_floats(MAX_HEAD_DIM)
@@ -206,9 +192,7 @@ def _dot(wide: Pointer, other: Pointer, dim: int) -> float:
 
 
 @cpu_function
-def _dots(
-    wide: Pointer, x: Pointer, stride: int, nodes: Pointer, count: int, dim: int, dots: Pointer
-) -> None:
+def _dots(wide: Pointer, x: Pointer, stride: int, nodes: Pointer, count: int, dim: int, dots: Pointer) -> None:
     """The product of `wide` with each node's row of x, and 0 in the other lanes."""
     store(dots, 0, splat(0.0))
     for at in range(count):
@@ -217,9 +201,8 @@ def _dots(
 
 @cpu_function
 def _to_scores(
-    dots: Pointer, count: int, scale: float, bias: Pointer, stride: int, has_bias: bool,
-    edges: Pointer,
-) -> None:  # fmt: skip
+    dots: Pointer, count: int, scale: float, bias: Pointer, stride: int, has_bias: bool, edges: Pointer
+) -> None:
     """Turns products into logs to base 2 of weights, and puts -inf in the other lanes."""
     store(dots, 0, load(dots, 0) * (scale * LOG2_E))
     if has_bias:
@@ -231,9 +214,8 @@ def _to_scores(
 
 @cpu_function
 def _draw(
-    factors: Pointer, count: int, seed: int, threshold: int, gain: float, edges: Pointer,
-    heads: int, head: int,
-) -> None:  # fmt: skip
+    factors: Pointer, count: int, seed: int, threshold: int, gain: float, edges: Pointer, heads: int, head: int
+) -> None:
     """What dropout multiplies each weight by."""
     store(factors, 0, splat(gain))
     if threshold:
@@ -244,9 +226,8 @@ def _draw(
 
 @cpu_function
 def _add_weighted(
-    acc: Pointer, rescale: float, weights: Pointer, x: Pointer, stride: int, nodes: Pointer,
-    count: int, dim: int,
-) -> None:  # fmt: skip
+    acc: Pointer, rescale: float, weights: Pointer, x: Pointer, stride: int, nodes: Pointer, count: int, dim: int
+) -> None:
     """sums = sums * decay + the weighted sum of the nodes' rows of x."""
     for feature in range(0, dim, LANES):
         added = splat(0.0)

@@ -22,7 +22,6 @@ MAX_COUNT = 2_000_000_000  # Of rows, columns or edges. Kernels step past them i
 
 def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """`torch.compiler.disable`, without the seconds that importing the compiler takes."""
-
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if torch.compiler.is_compiling():
@@ -38,7 +37,6 @@ class SparseMask:
     Edges may come in any order, and a repeated edge counts each time. They are copied, and a mask
     never changes. Making one on a GPU waits for the device once.
     """
-
     def __init__(self, edges: Tensor, shape: tuple[int, int]) -> None:
         self._edges, self._shape = edges, shape
 
@@ -64,9 +62,7 @@ class SparseMask:
 
     @staticmethod
     @untraced
-    def from_csr(
-        indptr: Tensor | np.ndarray, indices: Tensor | np.ndarray, shape: tuple[int, int]
-    ) -> "SparseMask":
+    def from_csr(indptr: Tensor | np.ndarray, indices: Tensor | np.ndarray, shape: tuple[int, int]) -> "SparseMask":
         """Row i attends to the columns `indices[indptr[i] : indptr[i + 1]]`.
 
         Args:
@@ -171,9 +167,7 @@ def _as_indices(
         got = indices.layout if isinstance(indices, Tensor) else type(indices).__name__
         raise InputError(f"{name}: expected a dense tensor of indices, got {got}")
     if is_wrapper(indices):  # As PyG's EdgeIndex is.
-        indices = torch.empty(indices.shape, dtype=indices.dtype, device=indices.device).copy_(
-            indices
-        )
+        indices = torch.empty(indices.shape, dtype=indices.dtype, device=indices.device).copy_(indices)
     if indices.ndim == 0 or indices.shape[:-1] != leading:
         expected = ", ".join([*map(str, leading), "length"])
         raise InputError(f"{name}: expected shape [{expected}], got {list(indices.shape)}")

@@ -27,10 +27,10 @@ def attend(call: Call) -> tuple[Tensor, Tensor]:
 
 
 def sparse_attention_backward(
-    q: Tensor, k: Tensor, v: Tensor, edges: Tensor, bias: Tensor | None, seed: Tensor | None,
-    scale: float, dropout: float, out: Tensor, lse: Tensor, out_grad: Tensor,
-    q_grad: Tensor, k_grad: Tensor, v_grad: Tensor, bias_grad: Tensor | None,
-) -> None:  # fmt: skip
+    q: Tensor, k: Tensor, v: Tensor, edges: Tensor, bias: Tensor | None, seed: Tensor | None, scale: float,
+    dropout: float, out: Tensor, lse: Tensor, out_grad: Tensor, q_grad: Tensor, k_grad: Tensor, v_grad: Tensor,
+    bias_grad: Tensor | None
+) -> None:
     call = Call(q, k, v, edges, bias, seed, scale, dropout, out, lse)
     columns, rows = edges.long()
     weights, factors = _softmax(call, rows, columns)[0], _dropout_factors(call, lse.dtype)
@@ -71,9 +71,7 @@ def _dots(a: Tensor, a_nodes: Tensor, b: Tensor, b_nodes: Tensor) -> Tensor:
     return torch.cat([(widen(a[i]) * widen(b[j])).sum(-1) for i, j in chunks])
 
 
-def _weighted_sums(
-    weights: Tensor, x: Tensor, sources: Tensor, targets: Tensor, count: int
-) -> Tensor:
+def _weighted_sums(weights: Tensor, x: Tensor, sources: Tensor, targets: Tensor, count: int) -> Tensor:
     like = weights[:0, :, None] * x[:0]  # Under vmap, it is batched if either of them is.
     sums = like.new_zeros((count, *x.shape[1:]))
     chunks = (each.split(_CHUNK) for each in (weights, sources, targets))

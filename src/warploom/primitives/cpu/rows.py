@@ -47,9 +47,7 @@ def clear(scratch: Pointer, count: int) -> None:
 
 
 @cpu_function
-def normalize(
-    x: Pointer, weight: Pointer, eps: float, out: Pointer, width: int, out_scale: float = 1.0
-) -> None:
+def normalize(x: Pointer, weight: Pointer, eps: float, out: Pointer, width: int, out_scale: float = 1.0) -> None:
     """RMSNorm. Stores the result divided by `out_scale`. `out` may be `x`."""
     squares = splat(0.0)
     for at in range(0, width, LANES):

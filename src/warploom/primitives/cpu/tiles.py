@@ -38,7 +38,6 @@ _REGISTER = 16
 
 class _Bfloat16(ir.Type):
     """llvmlite has no name for it."""
-
     def _to_string(self) -> str:
         return "bfloat"
 
@@ -65,9 +64,9 @@ _SIDE = REGISTER_LANES
 
 @cpu_function
 def multiply_tile(
-    a: Pointer, a_stride: int, panel: Pointer, panel_stride: int, depth: int,
-    c: Pointer, c_stride: int, accumulate: bool,
-) -> None:  # fmt: skip
+    a: Pointer, a_stride: int, panel: Pointer, panel_stride: int, depth: int, c: Pointer, c_stride: int,
+    accumulate: bool
+) -> None:
     """c[TILE_ROWS, LANES] = a[TILE_ROWS, depth] @ panel[depth, LANES], added to c if asked.
 
     `depth` and `a_stride` count steps.

@@ -57,7 +57,6 @@ def multiply_add(builder: ir.IRBuilder, x: ir.Value, y: ir.Value, z: ir.Value) -
 
 def _lanewise(function: Callable[..., ir.Value]) -> Callable[..., ir.Value]:
     """A code generator that calls `function(builder, *vectors)`, broadcasting any number."""
-
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         vectors = [
             x if kind == VECTOR else broadcast(builder, context.cast(builder, x, kind, types.f4))
@@ -122,7 +121,6 @@ def add_lanes(builder: ir.IRBuilder, vectors: Sequence[ir.Value]) -> ir.Value:
 @intrinsic
 def totals(_context: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
     """`total` of each, for little more than the price of one."""
-
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         sums = add_lanes(builder, args)
         lanes = [builder.extract_element(sums, I32(lane)) for lane in range(4)]
@@ -141,7 +139,6 @@ def largest(_context: Any, x: Any) -> Any:
 @intrinsic
 def _as_exponent(_context: Any, x: Any) -> Any:
     """The float whose exponent field is the low bits of x."""
-
     def shift(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
         bits = builder.shl(builder.bitcast(x, _WORDS), _WORDS([23] * LANES))
         return builder.bitcast(bits, _FLOATS)
@@ -167,7 +164,6 @@ def exp2(x: Vector) -> Vector:
 @intrinsic
 def load(_context: Any, pointer: Any, at: Any) -> Any:
     """pointer[at : at + LANES]"""
-
     def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
         stored = load_as(builder, args[0], args[1], ir.VectorType(pointer.stored, LANES))
         return widen(builder, stored, pointer.element)
@@ -178,7 +174,6 @@ def load(_context: Any, pointer: Any, at: Any) -> Any:
 @intrinsic
 def store(_context: Any, pointer: Any, at: Any, x: Any) -> Any:
     """pointer[at : at + LANES] = x"""
-
     def emit(context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
         store_as(builder, args[0], args[1], narrow(builder, args[2], pointer.element))
         return context.get_dummy_value()
@@ -189,7 +184,6 @@ def store(_context: Any, pointer: Any, at: Any, x: Any) -> Any:
 @intrinsic
 def round_like(_context: Any, pointer: Any, x: Any) -> Any:
     """x as it would read back after a store through `pointer`, which is not touched."""
-
     def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
         return widen(builder, narrow(builder, args[1], pointer.element), pointer.element)
 
@@ -237,7 +231,6 @@ def copy(source: Any, target: Any, count: int) -> None:
 
 def _define_prefetch(locality: int) -> Any:
     """A function that starts to fetch what lies `at` bytes on. Any address is safe."""
-
     def emit(context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
         address = builder.gep(builder.bitcast(args[0], I8.as_pointer()), [args[1]])
         options = I32(0), I32(locality), I32(1)

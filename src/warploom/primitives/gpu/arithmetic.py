@@ -14,8 +14,6 @@ MIN_SCALE = tl.constexpr(checks.MIN_SCALE)
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-
-
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
     """sums + a @ b. float32 operands keep all their bits, where the default would use tf32.

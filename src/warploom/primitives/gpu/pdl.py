@@ -52,6 +52,6 @@ def prefetch(pointers: tl.tensor, mask: tl.tensor) -> None:
     """Starts to bring the line at each address into L2."""
     if not INTERPRETED and cuda_capability_geq(9, 0):
         tl.inline_asm_elementwise(
-            "{.reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1];} // $0",
-            "=r,l,r", [pointers, mask.to(tl.int32)], tl.int32, is_pure=False, pack=1,
-        )  # fmt: skip
+            "{.reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1];} // $0", "=r,l,r",
+            [pointers, mask.to(tl.int32)], tl.int32, is_pure=False, pack=1
+        )

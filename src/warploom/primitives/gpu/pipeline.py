@@ -18,9 +18,8 @@ class Pipeline(NamedTuple):
 
 @gluon.jit
 def make_pipeline(
-    buffer: gl.shared_memory_descriptor, STAGES: gl.constexpr, CONSUMERS: gl.constexpr,
-    ARRIVALS: gl.constexpr = 1,
-) -> Pipeline:  # fmt: skip
+    buffer: gl.shared_memory_descriptor, STAGES: gl.constexpr, CONSUMERS: gl.constexpr, ARRIVALS: gl.constexpr = 1
+) -> Pipeline:
     """A stage is full after `ARRIVALS` signals, and empty once `CONSUMERS` partitions release it."""
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())

@@ -37,9 +37,7 @@ def online_softmax_fused(products: gl.tensor, largest: gl.tensor, factor: gl.ten
 
 
 @gluon.jit
-def scale_values(
-    weights: gl.tensor, rescale: gl.tensor, descale: gl.tensor, scales: gl.tensor
-) -> gl.tuple:
+def scale_values(weights: gl.tensor, rescale: gl.tensor, descale: gl.tensor, scales: gl.tensor) -> gl.tuple:
     """Puts per-token scales into the weights. `descale` follows the largest, so that fp16 copes."""
     scales = gl.broadcast(scales, weights)[0]
     new_descale = gl.maximum(descale, gl.max(scales, 1))

@@ -23,7 +23,6 @@ _OPAQUE = ir.IntType(8).as_pointer()
 
 def _emitter(function: Any) -> Any:
     """Adapts `function(builder, *args)` to Numba's code generator signature."""
-
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         result = function(builder, *args)
         return context.get_dummy_value() if signature.return_type == types.none else result
@@ -60,7 +59,6 @@ def replace(_context: Any, word: Any, old: Any, new: Any) -> Any:
 @intrinsic
 def pause(_context: Any) -> Any:
     """Tells the core that this is a spin loop."""
-
     def emit(builder: ir.IRBuilder) -> None:
         if _X86:
             call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())

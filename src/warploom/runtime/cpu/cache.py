@@ -11,7 +11,6 @@ from warploom.runtime.notices import report_no_cache
 
 class _Checksummed(caching.CompileResultCacheImpl):
     """Damage inside the machine code would still unpickle, and then run."""
-
     def reduce(self, result: Any) -> tuple[bytes, bytes]:
         data = serialize.dumps(super().reduce(result))
         return data, hashlib.sha256(data).digest()
@@ -43,7 +42,6 @@ class _Cache(caching.FunctionCache):
 
 class CachedFunction(ccallback.CFunc):
     """What `numba.cfunc` makes, with the cache above."""
-
     def enable_caching(self) -> None:
         try:
             self._cache = _Cache(self.__wrapped__)

@@ -36,15 +36,11 @@ _OPTIONS = {"error_model": "numpy"}
 cpu_function = numba.njit(**_OPTIONS, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 """Decorates a function that only CPU kernels call."""
 
-cpu_inline = numba.njit(
-    **_OPTIONS, no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True
-)
+cpu_inline = numba.njit(**_OPTIONS, no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
 """The same, for one that is too large for LLVM to inline, and too brief to be worth a call."""
 
 
-def compile_native(
-    function: Callable[..., None], signature: Any, name: str, **bindings: Any
-) -> Any:
+def compile_native(function: Callable[..., None], signature: Any, name: str, **bindings: Any) -> Any:
     """`function` as a C function of this signature, with `bindings` added to its globals.
 
     Numba's cache misses edits to the functions that a kernel calls, and two processes that add
@@ -61,9 +57,9 @@ def compile_native(
 
     _check_room()
     with (
-        needs_host_memory("the kernel compiler"),
-        interrupts_between_passes(),
-        event.install_listener("numba:compile", _Announcer(name)),
+            needs_host_memory("the kernel compiler"),
+            interrupts_between_passes(),
+            event.install_listener("numba:compile", _Announcer(name)),
     ):
         compiled = CachedFunction(unique, sigutils.normalize_signature(signature), {}, _OPTIONS)
         compiled.enable_caching()

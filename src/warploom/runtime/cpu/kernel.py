@@ -33,7 +33,6 @@ class CpuKernel:
     Units must be independent: they run in any order, on any thread. A tensor arrives as a
     `Pointer`. The body is compiled once for each combination of dtypes and of None arguments.
     """
-
     def __init__(self, function: Callable[..., None]) -> None:
         package = function.__module__.removeprefix("warploom.ops.").partition(".")[0]
         self._name = package + function.__name__
@@ -90,7 +89,6 @@ def _struct_code(kind: Any) -> str:
 
 class Recording:
     """Launches that can run again in one native call, on the tensors that they first had."""
-
     def __init__(self) -> None:
         self._program = b""
         self._keep_alive: list[tuple[Argument, ...]] = []

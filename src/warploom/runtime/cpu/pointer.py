@@ -32,7 +32,7 @@ class _Format(NamedTuple):
 
     @property
     def subnormal_step(self) -> float:
-        return 2.0 ** (1 - self.bias - self.fraction_bits)
+        return 2.0**(1 - self.bias - self.fraction_bits)
 
 
 _E4M3 = _Format(I8, fraction_bits=3, bias=7, overflow=0x7E, nan=0x7F)
@@ -51,9 +51,14 @@ class Pointer(types.Type):
 
     if TYPE_CHECKING:  # What a value of this type can do inside a kernel.
 
-        def __add__(self, elements: int) -> "Pointer": ...
-        def __getitem__(self, at: int) -> Any: ...
-        def __setitem__(self, at: int, value: Any) -> None: ...
+        def __add__(self, elements: int) -> "Pointer":
+            ...
+
+        def __getitem__(self, at: int) -> Any:
+            ...
+
+        def __setitem__(self, at: int, value: Any) -> None:
+            ...
 
 
 @register_model(Pointer)
@@ -144,7 +149,7 @@ def _round_to(builder: ir.IRBuilder, value: ir.Value, to: _Format) -> ir.Value:
     word = functools.partial(_constant, bits)
     size = builder.and_(bits, word(0x7FFFFFFF))
     odd = builder.and_(builder.lshr(size, word(dropped)), word(1))
-    rounded = builder.add(size, builder.add(odd, word(2 ** (dropped - 1) - 1)))
+    rounded = builder.add(size, builder.add(odd, word(2**(dropped - 1) - 1)))
     normal = builder.sub(builder.lshr(rounded, word(dropped)), word((127 - to.bias) * first_normal))
     # The last bit of this sum is worth one subnormal step, so the addition does the rounding.
     rounder = _constant(value, to.subnormal_step * 2**23)

@@ -8,8 +8,6 @@ from warploom.integrations.hpc import *  # noqa: F403
 __all__, __getattr__ = _adapter.__all__, _adapter.__getattr__
 
 # HPC-Ops' own modules, as in `from hpc.sampler import SoftmaxPolicy`.
-for _name in (
-    "act", "attention", "fuse_moe", "gemm", "group_gemm", "normalization", "rope", "sampler", "stem"
-):  # fmt: skip
+for _name in ("act", "attention", "fuse_moe", "gemm", "group_gemm", "normalization", "rope", "sampler", "stem"):
     sys.modules[f"{__name__}.{_name}"] = _adapter
     globals().setdefault(_name, _adapter)  # `hpc.fuse_moe` stays the call.

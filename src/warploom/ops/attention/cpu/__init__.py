@@ -34,9 +34,9 @@ def attention(call: Call) -> None:
 
 @CpuKernel
 def _combine(
-    first: int, last: int, results: Pointer, lses: Pointer, splits: int,
-    out: Pointer, shape: Strides, strides: Strides, lse: Pointer | None,
-) -> None:  # fmt: skip
+    first: int, last: int, results: Pointer, lses: Pointer, splits: int, out: Pointer, shape: Strides, strides: Strides,
+    lse: Pointer | None
+) -> None:
     """A unit is a row: the mean of its splits' results, weighted by their softmax sums.
 
     A split whose log is -inf need not have written its result.

@@ -12,16 +12,7 @@ from torch import Tensor
 from warploom.ops.attention.call import Call
 from warploom.ops.attention.cpu.common import STEP_KEYS, round_up, scales_and_sinks, softmax_step
 from warploom.primitives.cpu.rows import Strides, clear, offset, read_row
-from warploom.primitives.cpu.vector import (
-    LANES,
-    LOG2_E,
-    fma,
-    load,
-    prefetch_bytes,
-    splat,
-    store,
-    totals,
-)
+from warploom.primitives.cpu.vector import LANES, LOG2_E, fma, load, prefetch_bytes, splat, store, totals
 from warploom.runtime.checks import MAX_HEAD_DIM
 from warploom.runtime.cpu.compiler import cpu_function, cpu_inline
 from warploom.runtime.cpu.kernel import CpuKernel
@@ -49,21 +40,19 @@ def launch(call: Call, results: Tensor, lses: Tensor) -> None:
     q, k, v, table, splits = call.q, call.k, call.v, call.page_table, results.shape[0]
     assert table is not None
     _decode(
-        call.batch * splits, call.max_keys // splits * MAX_HEAD_DIM,
-        q, q.shape, q.stride(), k, k.stride(), v, v.shape, v.stride(), table, table.stride(0),
-        call.kv_lens, *scales_and_sinks(call), call.scale, call.window, results, lses, splits,
-    )  # fmt: skip
+        call.batch * splits, call.max_keys // splits * MAX_HEAD_DIM, q, q.shape, q.stride(), k, k.stride(), v, v.shape,
+        v.stride(), table, table.stride(0), call.kv_lens, *scales_and_sinks(call), call.scale, call.window, results,
+        lses, splits
+    )
 
 
 @CpuKernel
 def _decode(
-    first: int, last: int, q: Pointer, q_shape: Strides, q_strides: Strides,
-    k: Pointer, k_strides: Strides, v: Pointer, v_shape: Strides, v_strides: Strides,
-    page_table: Pointer, table_stride: int, kv_lens: Pointer,
-    q_scale: Pointer, q_scale_strides: Strides, k_scale: Pointer, k_scale_strides: Strides,
-    v_scale: Pointer, v_scale_strides: Strides, sinks: Pointer, sink_stride: int,
-    scale: float, window: int, results: Pointer, lses: Pointer, splits: int,
-) -> None:  # fmt: skip
+    first: int, last: int, q: Pointer, q_shape: Strides, q_strides: Strides, k: Pointer, k_strides: Strides, v: Pointer,
+    v_shape: Strides, v_strides: Strides, page_table: Pointer, table_stride: int, kv_lens: Pointer, q_scale: Pointer,
+    q_scale_strides: Strides, k_scale: Pointer, k_scale_strides: Strides, v_scale: Pointer, v_scale_strides: Strides,
+    sinks: Pointer, sink_stride: int, scale: float, window: int, results: Pointer, lses: Pointer, splits: int
+) -> None:
     queries, acc = stack_floats(_ROWS_SIZE), stack_floats(_ROWS_SIZE)
     row_maxes, row_sums = stack_floats(_MAX_ROWS), stack_floats(_MAX_ROWS)
     scores = stack_floats(_SCORES_SIZE)
@@ -118,8 +107,8 @@ def _decode(
                     for key in range(run, min(run + _RUN, count)):
                         _score(
                             quad, keys + k_at[key], head_dim, factors[k_scale_at[key]], own + key,
-                            keys + k_at[min(key + _KEYS_AHEAD, known - 1)], values + v_at[key],
-                        )  # fmt: skip
+                            keys + k_at[min(key + _KEYS_AHEAD, known - 1)], values + v_at[key]
+                        )
 
             for kv_head in range(kv_heads):
                 for row in range(kv_head * padded, (kv_head + 1) * padded):
@@ -129,9 +118,8 @@ def _decode(
                 for row in range(kv_head * padded, (kv_head + 1) * padded, _QUAD):
                     _add_values(
                         scores + row * STEP_KEYS, count, v + kv_head * v_strides[2], v_at,
-                        v_scale + kv_head * v_scale_strides[2], v_scale_at,
-                        acc + row * value_dim, value_dim,
-                    )  # fmt: skip
+                        v_scale + kv_head * v_scale_strides[2], v_scale_at, acc + row * value_dim, value_dim
+                    )
 
         for head in range(q_heads):
             row = head // group * padded + head % group
@@ -143,9 +131,8 @@ def _decode(
 
 @cpu_inline
 def _score(
-    quad: Pointer, key: Pointer, width: int, factor: float, scores: Pointer, later_key: Pointer,
-    value: Pointer,
-) -> None:  # fmt: skip
+    quad: Pointer, key: Pointer, width: int, factor: float, scores: Pointer, later_key: Pointer, value: Pointer
+) -> None:
     """It also fetches a later key, and this key's value."""
     s0 = s1 = s2 = s3 = splat(0.0)
     for at in range(0, width, LANES):
@@ -161,9 +148,8 @@ def _score(
 
 @cpu_function
 def _add_values(
-    weights: Pointer, count: int, v: Pointer, v_at: Pointer, scale: Pointer, scale_at: Pointer,
-    acc: Pointer, width: int,
-) -> None:  # fmt: skip
+    weights: Pointer, count: int, v: Pointer, v_at: Pointer, scale: Pointer, scale_at: Pointer, acc: Pointer, width: int
+) -> None:
     """Adds a step's weighted values into a quad's sums."""
     for at in range(0, width, LANES):
         s0, s1 = load(acc, at), load(acc, width + at)

@@ -34,27 +34,24 @@ def launch(call: Call, results: Tensor, lses: Tensor | None) -> None:
     blocks = count_blocks(call, BLOCK_ROWS)
     mask = _NO_MASK if call.block_mask is None else call.block_mask
     _attend(
-        blocks * k.shape[2] * splits, call.max_keys // splits * MAX_HEAD_DIM,
-        q, q.shape, q.stride(), k, k.stride(), v, v.shape, v.stride(),
-        call.cu_seqlens_q, call.cu_seqlens_k, table, 0 if table is None else table.stride(0),
-        call.kv_lens, *scales_and_sinks(call), mask is not _NO_MASK, mask, mask.shape,
-        mask.stride(), call.causal, call.scale, call.window, call.softcap,
-        results, results.stride(), lses, call.batch, blocks, splits,
-    )  # fmt: skip
+        blocks * k.shape[2] * splits, call.max_keys // splits * MAX_HEAD_DIM, q, q.shape, q.stride(), k, k.stride(), v,
+        v.shape, v.stride(),
+        call.cu_seqlens_q, call.cu_seqlens_k, table, 0 if table is None else table.stride(0), call.kv_lens,
+        *scales_and_sinks(call), mask is not _NO_MASK, mask, mask.shape, mask.stride(), call.causal, call.scale,
+        call.window, call.softcap, results, results.stride(), lses, call.batch, blocks, splits
+    )
 
 
 @CpuKernel
 def _attend(
-    first: int, last: int, q: Pointer, q_shape: Strides, q_strides: Strides,
-    k: Pointer, k_strides: Strides, v: Pointer, v_shape: Strides, v_strides: Strides,
-    cu_seqlens_q: Pointer | None, cu_seqlens_k: Pointer | None,
-    page_table: Pointer | None, table_stride: int, kv_lens: Pointer | None,
-    q_scale: Pointer, q_scale_strides: Strides, k_scale: Pointer, k_scale_strides: Strides,
-    v_scale: Pointer, v_scale_strides: Strides, sinks: Pointer, sink_stride: int,
-    masked: bool, mask: Pointer, mask_shape: Strides, mask_strides: Strides,
-    causal: bool, scale: float, window: int, softcap: float,
-    out: Pointer, out_strides: Strides, lse: Pointer | None, batch: int, blocks: int, splits: int,
-) -> None:  # fmt: skip
+    first: int, last: int, q: Pointer, q_shape: Strides, q_strides: Strides, k: Pointer, k_strides: Strides, v: Pointer,
+    v_shape: Strides, v_strides: Strides, cu_seqlens_q: Pointer | None, cu_seqlens_k: Pointer | None,
+    page_table: Pointer | None, table_stride: int, kv_lens: Pointer | None, q_scale: Pointer, q_scale_strides: Strides,
+    k_scale: Pointer, k_scale_strides: Strides, v_scale: Pointer, v_scale_strides: Strides, sinks: Pointer,
+    sink_stride: int, masked: bool, mask: Pointer, mask_shape: Strides, mask_strides: Strides, causal: bool,
+    scale: float, window: int, softcap: float, out: Pointer, out_strides: Strides, lse: Pointer | None, batch: int,
+    blocks: int, splits: int
+) -> None:
     queries, acc = stack_floats(_ROWS_SIZE), stack_floats(_ROWS_SIZE)
     row_maxes, row_sums = stack_floats(BLOCK_ROWS), stack_floats(BLOCK_ROWS)
     kept = stack_floats(BLOCK_ROWS)
@@ -69,9 +66,7 @@ def _attend(
         # The last blocks of a causal request are the longest, so they go first.
         split, piece = divmod(unit, blocks * kv_heads)
         block, kv_head = blocks - 1 - piece // kv_heads, piece % kv_heads
-        request, top_row, q_item, q_start, q_len = _locate(
-            block, cu_seqlens_q, batch, blocks, q_length, group
-        )
+        request, top_row, q_item, q_start, q_len = _locate(block, cu_seqlens_q, batch, blocks, q_length, group)
         rows = min(BLOCK_ROWS, q_len * group - top_row)
         if rows <= 0:
             continue
@@ -106,10 +101,8 @@ def _attend(
             count = min(step + STEP_KEYS, end) - start
             if count <= 0:
                 continue
-            if masked and not _find_kept(
-                mask + request * mask_strides[0] + kv_head * group * mask_strides[1],
-                mask_shape, mask_strides, top_row, rows, group, start, kept,
-            ):  # fmt: skip
+            if masked and not _find_kept(mask + request * mask_strides[0] + kv_head * group * mask_strides[1],
+                                         mask_shape, mask_strides, top_row, rows, group, start, kept):
                 continue
             for key in range(count):
                 item, token = k_item, k_start + start + key
@@ -130,9 +123,7 @@ def _attend(
             for tile in range(0, rows, TILE_ROWS):
                 for key in range(0, count, LANES):
                     a, panel = queries + tile * k_width, panels + key * k_width
-                    multiply_tile(
-                        a, k_width, panel, LANES, head_dim, scores + key, STEP_KEYS, False
-                    )
+                    multiply_tile(a, k_width, panel, LANES, head_dim, scores + key, STEP_KEYS, False)
                 for row in range(tile, min(tile + TILE_ROWS, rows)):
                     low, high = 0, count
                     if causal:
@@ -143,10 +134,7 @@ def _attend(
                     row_scores = scores + (row - tile) * STEP_KEYS
                     if softcap:
                         _cap(row_scores, count, softcap)
-                    softmax_step(
-                        row_scores, low, high,
-                        row_maxes + row, row_sums + row, acc + row * v_width, v_width,
-                    )  # fmt: skip
+                    softmax_step(row_scores, low, high, row_maxes + row, row_sums + row, acc + row * v_width, v_width)
                 for at in range(0, v_width, LANES):
                     c = acc + (tile * v_width + at)
                     multiply_tile(scores, STEP_KEYS, values + at, v_width, count, c, v_width, True)
@@ -163,9 +151,8 @@ def _attend(
 
 
 @cpu_function
-def _locate(
-    block: int, cu_seqlens_q: Pointer | None, batch: int, blocks: int, q_length: int, group: int
-) -> tuple[int, int, int, int, int]:
+def _locate(block: int, cu_seqlens_q: Pointer | None, batch: int, blocks: int, q_length: int,
+            group: int) -> tuple[int, int, int, int, int]:
     """A block's request and first row; the request's batch index, first token and length in q."""
     if cu_seqlens_q is None:
         request, within = divmod(block, blocks // batch)
@@ -184,9 +171,8 @@ def _locate(
 
 @cpu_function
 def _find_kept(
-    mask: Pointer, shape: Strides, strides: Strides, top_row: int, rows: int, group: int, key: int,
-    kept: Pointer,
-) -> bool:  # fmt: skip
+    mask: Pointer, shape: Strides, strides: Strides, top_row: int, rows: int, group: int, key: int, kept: Pointer
+) -> bool:
     """Notes which rows a block mask lets see this key, and returns whether any does.
 
     `mask` points at the group's first head.

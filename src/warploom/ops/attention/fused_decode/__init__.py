@@ -11,13 +11,7 @@ from warploom.runtime.operator import Operator
 
 
 def _check_values(
-    heads: Tensor,
-    cos_sin: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    page_table: Tensor,
-    kv_lens: Tensor,
-    *_: object,
+    heads: Tensor, cos_sin: Tensor, k_cache: Tensor, v_cache: Tensor, page_table: Tensor, kv_lens: Tensor, *_: object
 ) -> None:
     check_range("kv_lens", kv_lens, 0, cos_sin.shape[0])
     check_layout(heads, k_cache, None, None, page_table, kv_lens)
@@ -70,6 +64,6 @@ def fused_decode(
     out = heads.new_empty((1, q_heads, head_dim))
     _operator(
         heads, cos_sin, k_cache, v_cache, page_table, kv_lens, q_norm, k_norm, eps,
-        head_dim**-0.5 if scale is None else scale, min(window or NO_WINDOW, NO_WINDOW), out,
-    )  # fmt: skip
+        head_dim**-0.5 if scale is None else scale, min(window or NO_WINDOW, NO_WINDOW), out
+    )
     return out

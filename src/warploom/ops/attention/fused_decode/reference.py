@@ -7,10 +7,9 @@ from warploom.primitives.reference import normalize, widen
 
 
 def fused_decode(
-    heads: Tensor, cos_sin: Tensor, k_cache: Tensor, v_cache: Tensor, page_table: Tensor,
-    kv_lens: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, eps: float, scale: float,
-    window: int, out: Tensor,
-) -> None:  # fmt: skip
+    heads: Tensor, cos_sin: Tensor, k_cache: Tensor, v_cache: Tensor, page_table: Tensor, kv_lens: Tensor,
+    q_norm: Tensor | None, k_norm: Tensor | None, eps: float, scale: float, window: int, out: Tensor
+) -> None:
     length, (_, page_size, kv_heads, head_dim) = int(kv_lens), k_cache.shape
     if length == 0:
         out.zero_()
@@ -27,6 +26,4 @@ def fused_decode(
     k_cache[page[-1], slot[-1]], v_cache[page[-1], slot[-1]] = rotated(k, k_norm), v
     queries = widen(rotated(q, q_norm)).view(kv_heads, -1, head_dim)
     scores = torch.einsum("hgd,nhd->hgn", queries, widen(k_cache[page, slot])) * scale
-    out[0] = torch.einsum("hgn,nhd->hgd", scores.softmax(2), widen(v_cache[page, slot])).flatten(
-        0, 1
-    )
+    out[0] = torch.einsum("hgn,nhd->hgd", scores.softmax(2), widen(v_cache[page, slot])).flatten(0, 1)

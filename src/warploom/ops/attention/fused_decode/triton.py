@@ -20,18 +20,17 @@ from warploom.primitives.gpu.softmax import FLOAT16_LIFT, LOWEST, online_softmax
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import gpu_kernel
 
-# A compromise, on an H200 at Llama-3.1-8B's shape. One program an SM, not two, saves an int4 layer 3 us at 384 tokens of
-# context, and costs it 25 us at 32,768. A second tile of keys in shared memory saves 5 us there, but costs an FP8 layer,
-# whose GEMVs use L1, 7 us at 384. Starting the next kernel only after this one has its inputs gains nothing.
+# A compromise, on an H200 at Llama-3.1-8B's shape. One program an SM, not two, saves an int4 layer 3 us at 384 tokens
+# of context, and costs it 25 us at 32,768. A second tile of keys in shared memory saves 5 us there, but costs an FP8
+# layer, whose GEMVs use L1, 7 us at 384. Starting the next kernel only after this one has its inputs gains nothing.
 _TILE_BYTES, _MOST_KEYS = 16384, 64
 _PROGRAMS_AN_SM = 2
 
 
 def fused_decode(
-    heads: Tensor, cos_sin: Tensor, k_cache: Tensor, v_cache: Tensor, page_table: Tensor,
-    kv_lens: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, eps: float, scale: float,
-    window: int, out: Tensor,
-) -> None:  # fmt: skip
+    heads: Tensor, cos_sin: Tensor, k_cache: Tensor, v_cache: Tensor, page_table: Tensor, kv_lens: Tensor,
+    q_norm: Tensor | None, k_norm: Tensor | None, eps: float, scale: float, window: int, out: Tensor
+) -> None:
     _, page_size, kv_heads, head_dim = k_cache.shape
     group, block_d = out.shape[1] // kv_heads, max(16, triton.next_power_of_2(head_dim))
     keys = min(_TILE_BYTES // (block_d * heads.itemsize), _MOST_KEYS)
@@ -40,23 +39,21 @@ def fused_decode(
     splits = 1 + max(1, min(wanted - 1, useful, MAX_SPLITS - 1))
     results, lses = allocate_partials(out[None], splits)
     _fused_decode(
-        (kv_heads, splits), heads, heads.stride(1), cos_sin, cos_sin.stride(0),
-        (k_cache, *k_cache.stride()[:3]), (v_cache, *v_cache.stride()[:3]), page_table, kv_lens,
-        q_norm, k_norm, eps, scale, window, results, lses, GROUP=group, HEAD_DIM=head_dim,
-        PAGE_SIZE=page_size, BLOCK_M=max(16, triton.next_power_of_2(group)), BLOCK_N=keys,
-        BLOCK_D=block_d, num_stages=2, num_warps=4 if block_d <= 64 else 8,
-    )  # fmt: skip
+        (kv_heads, splits), heads, heads.stride(1), cos_sin, cos_sin.stride(0), (k_cache, *k_cache.stride()[:3]),
+        (v_cache, *v_cache.stride()[:3]), page_table, kv_lens, q_norm, k_norm, eps, scale, window, results, lses,
+        GROUP=group, HEAD_DIM=head_dim, PAGE_SIZE=page_size, BLOCK_M=max(16, triton.next_power_of_2(group)),
+        BLOCK_N=keys, BLOCK_D=block_d, num_stages=2, num_warps=4 if block_d <= 64 else 8
+    )
     combine.launch(results, lses, out[None], None)
 
 
 @gpu_kernel("page_table", "kv_lens", "window", "lses")
 def _fused_decode(
-    heads: tl.tensor, head_stride: tl.tensor, cos_sin: tl.tensor, cos_sin_stride: tl.tensor,
-    k: tl.tuple, v: tl.tuple, page_table: tl.tensor, kv_lens: tl.tensor, q_norm: tl.tensor | None,
-    k_norm: tl.tensor | None, eps: float, scale: float, window: tl.tensor, results: tl.tensor,
-    lses: tl.tensor, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
-) -> None:  # fmt: skip
+    heads: tl.tensor, head_stride: tl.tensor, cos_sin: tl.tensor, cos_sin_stride: tl.tensor, k: tl.tuple, v: tl.tuple,
+    page_table: tl.tensor, kv_lens: tl.tensor, q_norm: tl.tensor | None, k_norm: tl.tensor | None, eps: float,
+    scale: float, window: tl.tensor, results: tl.tensor, lses: tl.tensor, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr
+) -> None:
     kv_head, kv_heads, split = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
     feature, row = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_M)[:, None]
     pdl_launch_dependents()
@@ -117,9 +114,9 @@ def _rows_at(cache: tl.tuple, page: tl.tensor, slot: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_tile(
-    k: tl.tuple, v: tl.tuple, page_table: tl.tensor, key: tl.tensor, end: tl.tensor,
-    feature: tl.tensor, HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+    k: tl.tuple, v: tl.tuple, page_table: tl.tensor, key: tl.tensor, end: tl.tensor, feature: tl.tensor,
+    HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr
+) -> tl.tuple:
     page, slot = tl.load(page_table + key // PAGE_SIZE, key < end, other=0), key % PAGE_SIZE
     inside = (key < end)[:, None] & (feature < HEAD_DIM)
     keys = tl.load(_rows_at(k, page, slot)[:, None] + feature, inside, other=0.0)
@@ -132,9 +129,7 @@ def _partner(feature: tl.tensor, HEAD_DIM: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load_rope(
-    angles: tl.tensor, norm: tl.tensor | None, feature: tl.tensor, HEAD_DIM: tl.constexpr
-) -> tl.tuple:
+def _load_rope(angles: tl.tensor, norm: tl.tensor | None, feature: tl.tensor, HEAD_DIM: tl.constexpr) -> tl.tuple:
     """What a feature and its partner in the other half count for, with the norm's weights."""
     HALF: tl.constexpr = HEAD_DIM // 2
     inside = feature < HEAD_DIM
@@ -148,9 +143,8 @@ def _load_rope(
 
 @triton.jit
 def _rotated(
-    rows: tl.tensor, rope: tl.tuple, norm: tl.tensor | None, eps: float, feature: tl.tensor,
-    HEAD_DIM: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    rows: tl.tensor, rope: tl.tuple, norm: tl.tensor | None, eps: float, feature: tl.tensor, HEAD_DIM: tl.constexpr
+) -> tl.tensor:
     x = load_wide(rows + feature, feature < HEAD_DIM)
     partners = load_wide(rows + _partner(feature, HEAD_DIM), feature < HEAD_DIM)
     rotated = x * rope[0] + partners * rope[1]
@@ -160,9 +154,7 @@ def _rotated(
 
 
 @triton.jit
-def _add_tile(
-    state: tl.tuple, queries: tl.tensor, tile: tl.tuple, is_key: tl.tensor, factor: tl.tensor
-) -> tl.tuple:
+def _add_tile(state: tl.tuple, queries: tl.tensor, tile: tl.tuple, is_key: tl.tensor, factor: tl.tensor) -> tl.tuple:
     row_max, row_sum, acc = state
     keys, values = tile
     scores = dot(queries, tl.trans(keys), tl.zeros([queries.shape[0], keys.shape[0]], tl.float32))

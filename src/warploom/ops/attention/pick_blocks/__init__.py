@@ -92,10 +92,9 @@ def pick_blocks(
     k_blocks = _count_blocks("max_seqlen_k", max_seqlen_k, most_keys)
     mask = q.new_empty((batch, q.shape[-2], q_blocks, k_blocks), dtype=torch.bool)
     _operator(
-        q.view(*rows, q.shape[-1]), keys, cu_seqlens_q, cu_seqlens_k, page_table, kv_lens,
-        q_scale, k_scale, bool(causal), int(budget * WHOLE_BUDGET),
-        min(first_blocks, NO_WINDOW), min(local_blocks, NO_WINDOW), mask,
-    )  # fmt: skip
+        q.view(*rows, q.shape[-1]), keys, cu_seqlens_q, cu_seqlens_k, page_table, kv_lens, q_scale, k_scale,
+        bool(causal), int(budget * WHOLE_BUDGET), min(first_blocks, NO_WINDOW), min(local_blocks, NO_WINDOW), mask
+    )
     return mask
 
 
@@ -123,9 +122,7 @@ def _check_values(*args: Any) -> None:
 
 def _check_bound(name: str, lengths: Any, bound: int) -> None:
     refuse_any(
-        name,
-        lengths > bound,
-        lambda: f"expected at least the longest request's {lengths.max()}, got at most {bound}",
+        name, lengths > bound, lambda: f"expected at least the longest request's {lengths.max()}, got at most {bound}"
     )
 
 

@@ -10,11 +10,10 @@ WHOLE_BUDGET = 2**30  # A budget is a count of parts of this, so that all backen
 
 
 def pick_blocks(
-    q: Tensor, k: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None,
-    page_table: Tensor | None, kv_lens: Tensor | None,
-    q_scale: Tensor | None, k_scale: Tensor | None,
-    causal: bool, budget: int, first_blocks: int, local_blocks: int, mask: Tensor,
-) -> None:  # fmt: skip
+    q: Tensor, k: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, page_table: Tensor | None,
+    kv_lens: Tensor | None, q_scale: Tensor | None, k_scale: Tensor | None, causal: bool, budget: int,
+    first_blocks: int, local_blocks: int, mask: Tensor
+) -> None:
     mask.zero_()
     for request, target in enumerate(mask):
         queries = real_values(q, q_scale, tokens_of(request, cu_seqlens_q))
@@ -22,7 +21,7 @@ def pick_blocks(
         q_len, kv_len = len(queries), len(keys)
         if q_len == 0 or kv_len == 0:
             continue
-        q_means, k_means = _means(queries)[: mask.shape[2]], _means(keys)[: mask.shape[3]]
+        q_means, k_means = _means(queries)[:mask.shape[2]], _means(keys)[:mask.shape[3]]
         k_means = k_means.repeat_interleave(q.shape[2] // k.shape[2], dim=1)
         scores = torch.einsum("qhd,khd->hqk", q_means, k_means)
 
@@ -40,7 +39,7 @@ def pick_blocks(
         scores = scores.clamp(max=torch.finfo(scores.dtype).max)
         scores.masked_fill_(scores.isnan() | ~visible, -torch.inf).masked_fill_(always, torch.inf)
         rank = scores.argsort(dim=2, descending=True, stable=True).argsort(dim=2)
-        target[:, : len(q_means), : len(k_means)] = always | (rank < wanted)
+        target[:, :len(q_means), :len(k_means)] = always | (rank < wanted)
 
 
 def _means(x: Tensor) -> Tensor:

@@ -23,51 +23,41 @@ _MASK_BLOCK, _WHOLE_BUDGET = tl.constexpr(MASK_BLOCK), tl.constexpr(WHOLE_BUDGET
 _NEVER, _ALWAYS = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 1)
 
 
-
-
 def pick_blocks(
-    q: Tensor, k: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None,
-    page_table: Tensor | None, kv_lens: Tensor | None,
-    q_scale: Tensor | None, k_scale: Tensor | None,
-    causal: bool, budget: int, first_blocks: int, local_blocks: int, mask: Tensor,
-) -> None:  # fmt: skip
+    q: Tensor, k: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, page_table: Tensor | None,
+    kv_lens: Tensor | None, q_scale: Tensor | None, k_scale: Tensor | None, causal: bool, budget: int,
+    first_blocks: int, local_blocks: int, mask: Tensor
+) -> None:
     if mask.numel() == 0:
         return
     batch, q_heads, rows, columns = mask.shape
     width = max(16, triton.next_power_of_2(q.shape[3]))
 
-    def average(
-        x: Tensor, scale: Tensor | None, offsets: Tensor | None, table: Tensor | None, blocks: int
-    ) -> Tensor:
+    def average(x: Tensor, scale: Tensor | None, offsets: Tensor | None, table: Tensor | None, blocks: int) -> Tensor:
         _, length, heads, head_dim = x.shape
         means = x.new_empty((batch, heads, blocks, width), dtype=torch.float32)
         _average(
-            (batch * blocks * heads,), x, x.stride(),
-            None if scale is None else (scale, *scale.stride()), offsets,
-            None if table is None else (table, table.stride(0)), None if table is None else kv_lens,
-            length, means, blocks, HEADS=heads, HEAD_DIM=head_dim, WIDTH=width,
-            PAGE_SIZE=0 if table is None else length, num_warps=8,
-        )  # fmt: skip
+            (batch * blocks * heads,), x, x.stride(), None if scale is None else (scale, *scale.stride()), offsets,
+            None if table is None else (table, table.stride(0)), None if table is None else kv_lens, length, means,
+            blocks, HEADS=heads, HEAD_DIM=head_dim, WIDTH=width, PAGE_SIZE=0 if table is None else length, num_warps=8
+        )
         return means
 
     _choose(
-        (batch * q_heads * triton.cdiv(rows, _ROWS.value),),
-        average(q, q_scale, cu_seqlens_q, None, rows),
-        average(k, k_scale, cu_seqlens_k, page_table, columns),
-        cu_seqlens_q, cu_seqlens_k, kv_lens, q.shape[1], k.shape[1],
-        budget, first_blocks, local_blocks, mask.new_empty(mask.shape, dtype=torch.int32), mask,
-        rows, columns, CAUSAL=causal, Q_HEADS=q_heads, GROUP=q_heads // k.shape[2], WIDTH=width,
-        num_warps=4,
-    )  # fmt: skip
+        (batch * q_heads * triton.cdiv(rows, _ROWS.value),), average(q, q_scale, cu_seqlens_q, None, rows),
+        average(k, k_scale, cu_seqlens_k, page_table, columns), cu_seqlens_q, cu_seqlens_k,
+        kv_lens, q.shape[1], k.shape[1], budget, first_blocks, local_blocks,
+        mask.new_empty(mask.shape, dtype=torch.int32), mask, rows, columns, CAUSAL=causal, Q_HEADS=q_heads,
+        GROUP=q_heads // k.shape[2], WIDTH=width, num_warps=4
+    )
 
 
 @gpu_kernel("scale", "offsets", "table", "lengths", "x_length", "blocks")
 def _average(
-    x: tl.tensor, strides: tl.tuple, scale: tl.tuple | None, offsets: tl.tensor | None,
-    table: tl.tuple | None, lengths: tl.tensor | None, x_length: tl.tensor, means: tl.tensor,
-    blocks: tl.tensor, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor, strides: tl.tuple, scale: tl.tuple | None, offsets: tl.tensor | None, table: tl.tuple | None,
+    lengths: tl.tensor | None, x_length: tl.tensor, means: tl.tensor, blocks: tl.tensor, HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, PAGE_SIZE: tl.constexpr
+) -> None:
     """A program takes one head of one block of a request's tokens."""
     head, block = (tl.program_id(0) % HEADS).to(tl.int64), tl.program_id(0) // HEADS % blocks
     request = (tl.program_id(0) // HEADS // blocks).to(tl.int64)
@@ -97,16 +87,15 @@ def _average(
 
 
 @gpu_kernel(
-    "cu_seqlens_q", "cu_seqlens_k", "kv_lens", "q_length", "k_length",
-    "budget", "first_blocks", "local_blocks", "merits", "mask", "rows", "columns",
-)  # fmt: skip
+    "cu_seqlens_q", "cu_seqlens_k", "kv_lens", "q_length", "k_length", "budget", "first_blocks", "local_blocks",
+    "merits", "mask", "rows", "columns"
+)
 def _choose(
-    q_means: tl.tensor, k_means: tl.tensor, cu_seqlens_q: tl.tensor | None,
-    cu_seqlens_k: tl.tensor | None, kv_lens: tl.tensor | None, q_length: tl.tensor,
-    k_length: tl.tensor, budget: tl.tensor, first_blocks: tl.tensor, local_blocks: tl.tensor,
-    merits: tl.tensor, mask: tl.tensor, rows: tl.tensor, columns: tl.tensor,
-    CAUSAL: tl.constexpr, Q_HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
+    q_means: tl.tensor, k_means: tl.tensor, cu_seqlens_q: tl.tensor | None, cu_seqlens_k: tl.tensor | None,
+    kv_lens: tl.tensor | None, q_length: tl.tensor, k_length: tl.tensor, budget: tl.tensor, first_blocks: tl.tensor,
+    local_blocks: tl.tensor, merits: tl.tensor, mask: tl.tensor, rows: tl.tensor, columns: tl.tensor,
+    CAUSAL: tl.constexpr, Q_HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
     # `plane` numbers the heads of all requests. The last rows are the longest, so they go first.
     planes = tl.num_programs(0) // tl.cdiv(rows, _ROWS)
     piece = tl.num_programs(0) - 1 - tl.program_id(0)
@@ -170,9 +159,7 @@ def _load_merits(merits: tl.tensor, start: tl.tensor, visible: tl.tensor) -> tl.
 
 
 @triton.jit
-def _length(
-    request: tl.tensor, offsets: tl.tensor | None, lengths: tl.tensor | None, length: tl.tensor
-) -> tl.tensor:
+def _length(request: tl.tensor, offsets: tl.tensor | None, lengths: tl.tensor | None, length: tl.tensor) -> tl.tensor:
     """A request's tokens: by its offsets, its entry in `lengths`, or else the `length` of all."""
     if offsets is not None:
         length = (tl.load(offsets + request + 1) - tl.load(offsets + request)).to(tl.int32)

@@ -6,7 +6,6 @@ Sizes are read when a kernel runs, so a launch cannot count its work. Its units 
 whatever work there then is.
 """
 
-
 from warploom.ops.gemm.call import Gemm, row_steps, weight_steps
 from warploom.ops.gemm.cpu import gemv, tiled
 from warploom.ops.gemm.cpu.operands import GEMV_MAX_ROWS
@@ -29,10 +28,10 @@ def gemm(call: Gemm, *, small_m: bool = False) -> None:
     inputs = (x, x.stride(0), call.sources, call.x_scale, row_steps(call.x_scale))
     scales = (None, call.w_scale) if call.format is INT4 else (call.w_scale, None)
     operands = (
-        offsets, call.counts, groups, weight, weight.stride()[:2], *scales,
-        weight_steps(call.w_scale, columns), call.bias, out, out.stride(0), rows, columns,
-        x.shape[1],
-    )  # fmt: skip
+        offsets, call.counts, groups, weight, weight.stride()[:2], *scales, weight_steps(call.w_scale,
+                                                                                         columns), call.bias, out,
+        out.stride(0), rows, columns, x.shape[1]
+    )
     if small_m or offsets is not None:
         gemv.launch(call, rows if small_m else GEMV_MAX_ROWS, inputs, operands)
     if not small_m:

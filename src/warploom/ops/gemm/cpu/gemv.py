@@ -10,13 +10,7 @@ import numpy as np
 import torch
 
 from warploom.ops.gemm.call import Gemm
-from warploom.ops.gemm.cpu.operands import (
-    Steps,
-    row_scale,
-    rows_of,
-    source_of,
-    weight_scale,
-)
+from warploom.ops.gemm.cpu.operands import Steps, row_scale, rows_of, source_of, weight_scale
 from warploom.primitives.cpu.tiles import HAS_PAIRS
 from warploom.primitives.cpu.vector import LANES, fma, load, prefetch_to_l1, splat, store, totals
 from warploom.quant.cpu import BLOCK_WEIGHTS, add_block, load_weights, permute, permuted_size, size_in_bytes
@@ -45,19 +39,18 @@ def launch(call: Gemm, limit: int, inputs: tuple, operands: tuple) -> None:
         stride = -(-size_k // BLOCK_WEIGHTS) * permuted_size(dtype)
         permuted = x.new_empty((rows, stride), dtype=dtype)
         _permute(
-            groups, size_k * rows // max(groups, 1), limit, x, x.stride(0), call.sources,
-            call.offsets, call.counts, rows, size_k, permuted, stride,
-        )  # fmt: skip
+            groups, size_k * rows // max(groups, 1), limit, x, x.stride(0), call.sources, call.offsets, call.counts,
+            rows, size_k, permuted, stride
+        )
     units = min(groups, rows) * -(-columns // _ROWS)
     _gemv(units, _ROWS * size_k, units, limit, permuted, stride, *inputs, *operands)
 
 
 @CpuKernel
 def _permute(
-    first: int, last: int, limit: int, x: Pointer, x_stride: int, sources: Pointer | None,
-    offsets: Pointer | None, counts: Pointer | None, rows: int, size_k: int, permuted: Pointer,
-    stride: int,
-) -> None:  # fmt: skip
+    first: int, last: int, limit: int, x: Pointer, x_stride: int, sources: Pointer | None, offsets: Pointer | None,
+    counts: Pointer | None, rows: int, size_k: int, permuted: Pointer, stride: int
+) -> None:
     """A unit is a group. A partial last block reaches back, with zeros for what came before."""
     padded, blocks = pointer_like(stack_floats(BLOCK_WEIGHTS), x), size_k // BLOCK_WEIGHTS
     for group in range(first, last):
@@ -76,12 +69,12 @@ def _permute(
 
 @CpuKernel
 def _gemv(
-    first: int, last: int, units: int, limit: int, permuted: Pointer | None, permuted_stride: int,
-    x: Pointer, x_stride: int, sources: Pointer | None, x_scale: Pointer | None, x_steps: Steps,
-    offsets: Pointer | None, counts: Pointer | None, groups: int, weight: Pointer,
-    weight_strides: Steps, w_scale: Pointer | None, int4_scales: Pointer | None, w_steps: Steps,
-    bias: Pointer | None, out: Pointer, out_stride: int, rows: int, columns: int, size_k: int,
-) -> None:  # fmt: skip
+    first: int, last: int, units: int, limit: int, permuted: Pointer | None, permuted_stride: int, x: Pointer,
+    x_stride: int, sources: Pointer | None, x_scale: Pointer | None, x_steps: Steps, offsets: Pointer | None,
+    counts: Pointer | None, groups: int, weight: Pointer, weight_strides: Steps, w_scale: Pointer | None,
+    int4_scales: Pointer | None, w_steps: Steps, bias: Pointer | None, out: Pointer, out_stride: int, rows: int,
+    columns: int, size_k: int
+) -> None:
     pieces, stride = (columns + _ROWS - 1) // _ROWS, weight_strides[1]
     span = max(size_k, 1)  # Columns that share their scales.
     if int4_scales is None and (x_steps[1] or w_steps[2]):
@@ -131,9 +124,8 @@ def _gemv(
 
 @cpu_inline
 def _dot4(
-    x: Pointer, start: int, end: int, int4_scales: Pointer | None, w0: Row, w1: Row, w2: Row, w3: Row,
-    lead: Lead,
-) -> tuple[float, float, float, float]:  # fmt: skip
+    x: Pointer, start: int, end: int, int4_scales: Pointer | None, w0: Row, w1: Row, w2: Row, w3: Row, lead: Lead
+) -> tuple[float, float, float, float]:
     """The products of x[start:end] with four rows."""
     s0 = s1 = s2 = s3 = splat(0.0)
     for at_group in range(start // INT4_GROUP, end // INT4_GROUP):
@@ -152,9 +144,8 @@ def _dot4(
 
 
 @cpu_inline
-def _dot4_permuted(
-    x: Pointer, size_k: int, int4_scales: Pointer, w0: Row, w1: Row, w2: Row, w3: Row, lead: Lead
-) -> tuple[float, float, float, float]:
+def _dot4_permuted(x: Pointer, size_k: int, int4_scales: Pointer, w0: Row, w1: Row, w2: Row, w3: Row,
+                   lead: Lead) -> tuple[float, float, float, float]:
     s0 = s1 = s2 = s3 = splat(0.0)
     for block in range((size_k + BLOCK_WEIGHTS - 1) // BLOCK_WEIGHTS):
         k = min(block * BLOCK_WEIGHTS, size_k - BLOCK_WEIGHTS)

@@ -15,9 +15,7 @@ Steps = tuple[int, ...]
 
 
 @cpu_function
-def rows_of(
-    group: int, offsets: Pointer | None, counts: Pointer | None, rows: int
-) -> tuple[int, int]:
+def rows_of(group: int, offsets: Pointer | None, counts: Pointer | None, rows: int) -> tuple[int, int]:
     """A group's first row, and how many it has."""
     if offsets is None:
         return 0, rows
@@ -41,9 +39,7 @@ def row_scale(scale: Pointer | None, steps: Steps, row: int, k: int) -> np.float
 
 
 @cpu_function
-def weight_scale(
-    scale: Pointer | None, steps: Steps, group: int, column: int, k: int
-) -> np.float32:
+def weight_scale(scale: Pointer | None, steps: Steps, group: int, column: int, k: int) -> np.float32:
     if scale is None:
         return np.float32(1)
     return scale[group * steps[0] + (column >> steps[3]) * steps[1] + k // BLOCK * steps[2]]

@@ -7,14 +7,7 @@ A step of the sum is one float32, or two bfloat16 where the processor and both o
 import torch
 
 from warploom.ops.gemm.call import Gemm, weight_steps
-from warploom.ops.gemm.cpu.operands import (
-    GEMV_MAX_ROWS,
-    Steps,
-    row_scale,
-    rows_of,
-    source_of,
-    weight_scale,
-)
+from warploom.ops.gemm.cpu.operands import GEMV_MAX_ROWS, Steps, row_scale, rows_of, source_of, weight_scale
 from warploom.primitives.cpu.tiles import HAS_PAIRS, TILE_ROWS, as_steps, multiply_tile, pack_panel
 from warploom.primitives.cpu.vector import (
     LANES,
@@ -69,9 +62,9 @@ def _slab_width(slabs: Pointer) -> int:
 
 @CpuKernel
 def _pack_x(
-    first: int, last: int, x: Pointer, x_stride: int, sources: Pointer | None,
-    x_scale: Pointer | None, x_steps: Steps, rows: int, size_k: int, slabs: Pointer, slab_size: int,
-) -> None:  # fmt: skip
+    first: int, last: int, x: Pointer, x_stride: int, sources: Pointer | None, x_scale: Pointer | None, x_steps: Steps,
+    rows: int, size_k: int, slabs: Pointer, slab_size: int
+) -> None:
     """Copies x's real values to slabs of `_BLOCK_STEPS` steps.
 
     A group's last tile runs on into the rows after it, so the last row is repeated past the end.
@@ -87,11 +80,11 @@ def _pack_x(
 
 @CpuKernel
 def _tiled(
-    first: int, last: int, units: int, converts: bool | None, x: Pointer, slab_size: int,
-    offsets: Pointer | None, counts: Pointer | None, groups: int, weight: Pointer,
-    weight_strides: Steps, w_scale: Pointer | None, int4_scales: Pointer | None, w_steps: Steps,
-    bias: Pointer | None, out: Pointer, out_stride: int, rows: int, columns: int, size_k: int,
-) -> None:  # fmt: skip
+    first: int, last: int, units: int, converts: bool | None, x: Pointer, slab_size: int, offsets: Pointer | None,
+    counts: Pointer | None, groups: int, weight: Pointer, weight_strides: Steps, w_scale: Pointer | None,
+    int4_scales: Pointer | None, w_steps: Steps, bias: Pointer | None, out: Pointer, out_stride: int, rows: int,
+    columns: int, size_k: int
+) -> None:
     """A piece of work is up to `_BLOCK_ROWS` x `LANES` results.
 
     It costs by its rows, and falls to the unit in which it starts. If it `converts`, weights
@@ -168,9 +161,7 @@ def _prefetch(row: Pointer, start: int, end: int) -> None:
 
 
 @cpu_function
-def _convert(
-    row: Pointer, int4_scales: Pointer | None, origin: int, start: int, count: int, out: Pointer
-) -> None:
+def _convert(row: Pointer, int4_scales: Pointer | None, origin: int, start: int, count: int, out: Pointer) -> None:
     """out = row[start : start + count]: int4's real values, or else what is stored."""
     if int4_scales is None:
         for k in range(0, count, LANES):
@@ -194,9 +185,8 @@ def _scales(w_scale: Pointer, w_steps: Steps, group: int, left: int, width: int,
 
 @cpu_function
 def _scale_panel(
-    panel: Pointer, w_scale: Pointer, w_steps: Steps, group: int, left: int, width: int, k: int,
-    steps: int,
-) -> None:  # fmt: skip
+    panel: Pointer, w_scale: Pointer, w_steps: Steps, group: int, left: int, width: int, k: int, steps: int
+) -> None:
     """Turns a panel of `weight[group, left : left + width, k : k + steps]` into real values."""
     scales = splat(0.0)
     for step in range(steps):

@@ -70,9 +70,8 @@ def route(
     ids = logits.new_empty((tokens, top_k), dtype=torch.int32)
     weights = logits.new_empty((tokens, top_k), dtype=torch.float32)
     _operator(
-        logits, selection_bias, scoring == "sigmoid", bool(renormalize), groups, top_groups,
-        float(scale), ids, weights,
-    )  # fmt: skip
+        logits, selection_bias, scoring == "sigmoid", bool(renormalize), groups, top_groups, float(scale), ids, weights
+    )
     return ids, weights
 
 

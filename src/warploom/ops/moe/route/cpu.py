@@ -16,23 +16,23 @@ from warploom.runtime.cpu.pointer import Pointer
 
 
 def route(
-    logits: Tensor, bias: Tensor | None, sigmoid: bool, renormalize: bool, groups: int,
-    top_groups: int, scale: float, ids: Tensor, weights: Tensor,
-) -> None:  # fmt: skip
+    logits: Tensor, bias: Tensor | None, sigmoid: bool, renormalize: bool, groups: int, top_groups: int, scale: float,
+    ids: Tensor, weights: Tensor
+) -> None:
     (tokens, top_k), experts = ids.shape, logits.shape[1]
     scratch = logits.new_empty((tokens, experts + groups), dtype=torch.float32)
     _route(
-        tokens, experts * top_k, logits, logits.stride(0), bias, sigmoid, renormalize, groups,
-        top_groups, scale, ids, weights, scratch, experts, top_k,
-    )  # fmt: skip
+        tokens, experts * top_k, logits, logits.stride(0), bias, sigmoid, renormalize, groups, top_groups, scale, ids,
+        weights, scratch, experts, top_k
+    )
 
 
 @CpuKernel
 def _route(
-    first: int, last: int, logits: Pointer, stride: int, bias: Pointer | None, sigmoid: bool,
-    renormalize: bool, groups: int, top_groups: int, scale: float, ids: Pointer, weights: Pointer,
-    scratch: Pointer, experts: int, top_k: int,
-) -> None:  # fmt: skip
+    first: int, last: int, logits: Pointer, stride: int, bias: Pointer | None, sigmoid: bool, renormalize: bool,
+    groups: int, top_groups: int, scale: float, ids: Pointer, weights: Pointer, scratch: Pointer, experts: int,
+    top_k: int
+) -> None:
     for token in range(first, last):
         row, merits = logits + token * stride, scratch + token * (experts + groups)
         has_nan = False
@@ -78,9 +78,7 @@ def _score(logit: float, peak: float, total: float, sigmoid: bool) -> float:
 
 
 @cpu_function
-def _bar_groups(
-    merits: Pointer, experts: int, groups: int, top_groups: int, sum_of_two: bool
-) -> None:
+def _bar_groups(merits: Pointer, experts: int, groups: int, top_groups: int, sum_of_two: bool) -> None:
     size, leads = experts // groups, merits + experts
     for group in range(groups):
         best = second = -math.inf

@@ -12,16 +12,16 @@ EPSILON = 1e-20  # Added to a sum of scores before dividing by it, as in DeepSee
 
 
 def route(
-    logits: Tensor, bias: Tensor | None, sigmoid: bool, renormalize: bool, groups: int,
-    top_groups: int, scale: float, ids: Tensor, weights: Tensor,
-) -> None:  # fmt: skip
+    logits: Tensor, bias: Tensor | None, sigmoid: bool, renormalize: bool, groups: int, top_groups: int, scale: float,
+    ids: Tensor, weights: Tensor
+) -> None:
     has_nan = logits.isnan().any(1, keepdim=True) | (bias is not None and bias.isnan().any())
     logits = _cleaned(widen(logits))
     scores = logits.sigmoid() if sigmoid else logits.softmax(1).nan_to_num(0.0)
     merits = logits if bias is None else _cleaned(scores + bias)
 
     by_group = merits.unflatten(1, (groups, -1))
-    leaders = by_group.sort(descending=True).values[..., : 1 if bias is None else 2]
+    leaders = by_group.sort(descending=True).values[..., :1 if bias is None else 2]
     best_groups = _best(_cleaned(leaders.sum(2)), top_groups).sort().values
     experts = torch.arange(logits.shape[1], device=logits.device).view(groups, -1)
     candidates = experts[best_groups].flatten(1)

@@ -19,26 +19,24 @@ _NO_ID = tl.constexpr(2**31 - 1)
 
 
 def route(
-    logits: Tensor, bias: Tensor | None, sigmoid: bool, renormalize: bool, groups: int,
-    top_groups: int, scale: float, ids: Tensor, weights: Tensor,
-) -> None:  # fmt: skip
+    logits: Tensor, bias: Tensor | None, sigmoid: bool, renormalize: bool, groups: int, top_groups: int, scale: float,
+    ids: Tensor, weights: Tensor
+) -> None:
     (tokens, top_k), size = ids.shape, logits.shape[1] // groups
     block_groups, block_size, block_k = map(triton.next_power_of_2, (groups, size, top_k))
     _route(
-        (tokens,), logits, logits.stride(0), bias, scale, ids, weights,
-        SIGMOID=sigmoid, RENORMALIZE=renormalize, GROUPS=groups, TOP_GROUPS=top_groups, SIZE=size,
-        TOP_K=top_k, BLOCK_GROUPS=block_groups, BLOCK_SIZE=block_size, BLOCK_K=block_k,
-        num_warps=min(max(block_groups * block_size // 512, 1), 16),
-    )  # fmt: skip
+        (tokens,), logits, logits.stride(0), bias, scale, ids, weights, SIGMOID=sigmoid, RENORMALIZE=renormalize,
+        GROUPS=groups, TOP_GROUPS=top_groups, SIZE=size, TOP_K=top_k, BLOCK_GROUPS=block_groups, BLOCK_SIZE=block_size,
+        BLOCK_K=block_k, num_warps=min(max(block_groups * block_size // 512, 1), 16)
+    )
 
 
 @gpu_kernel()
 def _route(
-    logits: tl.tensor, stride: tl.tensor, bias: tl.tensor | None, scale: float, ids: tl.tensor,
-    weights: tl.tensor, SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr, GROUPS: tl.constexpr,
-    TOP_GROUPS: tl.constexpr, SIZE: tl.constexpr, TOP_K: tl.constexpr, BLOCK_GROUPS: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> None:  # fmt: skip
+    logits: tl.tensor, stride: tl.tensor, bias: tl.tensor | None, scale: float, ids: tl.tensor, weights: tl.tensor,
+    SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
+    SIZE: tl.constexpr, TOP_K: tl.constexpr, BLOCK_GROUPS: tl.constexpr, BLOCK_SIZE: tl.constexpr, BLOCK_K: tl.constexpr
+) -> None:
     token = tl.program_id(0).to(tl.int64)
     logits += token * stride
     at = tl.arange(0, BLOCK_GROUPS * BLOCK_SIZE)

@@ -47,7 +47,6 @@ def sparse_attention_backward(*args: Any) -> None:
 
 class _Pass:
     """A call on one side of its mask. All three kernels start with the same arguments."""
-
     def __init__(self, call: Call, transposed: bool) -> None:
         shape = call.shape
         self.call, self.nodes = call, shape[transposed]
@@ -60,14 +59,12 @@ class _Pass:
         head_bytes = max(head_dim, value_dim) * q.itemsize
         tile = next(tile for most, tile in tiles.items() if head_bytes <= most)
         kernel(
-            (windows.num_pieces * heads,), _strided(q), _strided(call.k), _strided(call.v),
-            windows.slots, windows.pieces, self.numbering,
-            None if bias is None else (bias, bias.stride(0)),
-            None if seed is None else (seed, call.threshold, call.gain), call.scale, self.nodes,
-            heads, *own, HEAD_DIM=head_dim, VALUE_DIM=value_dim, BLOCK_D=_block(head_dim),
-            BLOCK_DV=_block(value_dim), BLOCK_N=tile.columns, num_warps=tile.warps,
-            num_stages=tile.stages, maxnreg=tile.registers,
-        )  # fmt: skip
+            (windows.num_pieces * heads,), _strided(q), _strided(call.k), _strided(call.v), windows.slots,
+            windows.pieces, self.numbering, None if bias is None else (bias, bias.stride(0)), None if seed is None else
+            (seed, call.threshold, call.gain), call.scale, self.nodes, heads, *own, HEAD_DIM=head_dim,
+            VALUE_DIM=value_dim, BLOCK_D=_block(head_dim), BLOCK_DV=_block(value_dim), BLOCK_N=tile.columns,
+            num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers
+        )
 
 
 def _block(dim: int) -> int:

@@ -20,85 +20,35 @@ _FLOAT16_TOP, _SMALLEST_UNIT = tl.constexpr(2.0**15), tl.constexpr(2.0**-100)
 
 @gpu_kernel(*_VARYING, "bias_grad")
 def _row_gradients(
-    q: tl.tuple, k: tl.tuple, v: tl.tuple, slots: tl.tuple, pieces: tl.tensor,
-    numbering: tl.tuple | None, bias: tl.tuple | None, dropout: tl.tuple | None, scale: float,
-    nodes: tl.tensor, heads: tl.tensor, out_grad: tl.tuple, lse: tl.tensor, delta: tl.tensor,
-    out: tl.tuple, q_grad: tl.tensor, partials: tl.tensor, bias_grad: tl.tensor | None,
-    HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> None:  # fmt: skip
+    q: tl.tuple, k: tl.tuple, v: tl.tuple, slots: tl.tuple, pieces: tl.tensor, numbering: tl.tuple | None,
+    bias: tl.tuple | None, dropout: tl.tuple | None, scale: float, nodes: tl.tensor, heads: tl.tensor,
+    out_grad: tl.tuple, lse: tl.tensor, delta: tl.tensor, out: tl.tuple, q_grad: tl.tensor, partials: tl.tensor,
+    bias_grad: tl.tensor | None, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_DV: tl.constexpr, BLOCK_N: tl.constexpr
+) -> None:
     """Also fills `delta`. The pieces of a cut window all write the same values there."""
     pdl_sync(LAUNCH_EARLY=False)
 
     if tiles.find_piece(pieces, heads, None)[3] < 0:
         return
-    if not tiles.is_finite(
-        _sum_rows(
-            pieces,
-            None,
-            q,
-            k,
-            v,
-            slots,
-            numbering,
-            bias,
-            dropout,
-            scale,
-            nodes,
-            heads,
-            out_grad,
-            lse,
-            delta,
-            out,
-            q_grad,
-            partials,
-            bias_grad,
-            HEAD_DIM,
-            VALUE_DIM,
-            BLOCK_D,
-            BLOCK_DV,
-            BLOCK_N,
-        )
-    ):
+    if not tiles.is_finite(_sum_rows(pieces, None, q, k, v, slots, numbering, bias, dropout, scale, nodes, heads,
+                                     out_grad, lse, delta, out, q_grad, partials, bias_grad, HEAD_DIM, VALUE_DIM,
+                                     BLOCK_D, BLOCK_DV, BLOCK_N)):
         for alone in tl.range(WINDOW_ROWS, disable_licm=True):
             _sum_rows(
-                pieces,
-                alone,
-                q,
-                k,
-                v,
-                slots,
-                numbering,
-                bias,
-                dropout,
-                scale,
-                nodes,
-                heads,
-                out_grad,
-                lse,
-                delta,
-                out,
-                q_grad,
-                partials,
-                bias_grad,
-                HEAD_DIM,
-                VALUE_DIM,
-                BLOCK_D,
-                BLOCK_DV,
-                16,
+                pieces, alone, q, k, v, slots, numbering, bias, dropout, scale, nodes, heads, out_grad, lse, delta, out,
+                q_grad, partials, bias_grad, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, 16
             )
 
 
 @triton.jit
 def _sum_rows(
-    pieces: tl.tensor, alone: tl.tensor | None,
-    q: tl.tuple, k: tl.tuple, v: tl.tuple, slots: tl.tuple,
-    numbering: tl.tuple | None, bias: tl.tuple | None, dropout: tl.tuple | None, scale: float,
-    nodes: tl.tensor, heads: tl.tensor, out_grad: tl.tuple, lse: tl.tensor, delta: tl.tensor,
-    out: tl.tuple, q_grad: tl.tensor, partials: tl.tensor, bias_grad: tl.tensor | None,
-    HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    pieces: tl.tensor, alone: tl.tensor | None, q: tl.tuple, k: tl.tuple, v: tl.tuple, slots: tl.tuple,
+    numbering: tl.tuple | None, bias: tl.tuple | None, dropout: tl.tuple | None, scale: float, nodes: tl.tensor,
+    heads: tl.tensor, out_grad: tl.tuple, lse: tl.tensor, delta: tl.tensor, out: tl.tuple, q_grad: tl.tensor,
+    partials: tl.tensor, bias_grad: tl.tensor | None, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tl.tensor:
     head, row, first, end, part = tiles.find_piece(pieces, heads, alone)
     is_row, at = tiles.own_rows(row, nodes, alone), row.to(tl.int64) * heads + head
     queries = tiles.load_rows(q, row, head, is_row, HEAD_DIM, BLOCK_D)
@@ -130,85 +80,35 @@ def _sum_rows(
 
 @gpu_kernel(*_VARYING)
 def _column_gradients(
-    q: tl.tuple, k: tl.tuple, v: tl.tuple, slots: tl.tuple, pieces: tl.tensor,
-    numbering: tl.tuple | None, bias: tl.tuple | None, dropout: tl.tuple | None, scale: float,
-    nodes: tl.tensor, heads: tl.tensor, out_grad: tl.tuple, lse: tl.tensor, delta: tl.tensor,
-    k_grad: tl.tensor, k_parts: tl.tensor, v_grad: tl.tensor, v_parts: tl.tensor,
-    HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> None:  # fmt: skip
+    q: tl.tuple, k: tl.tuple, v: tl.tuple, slots: tl.tuple, pieces: tl.tensor, numbering: tl.tuple | None,
+    bias: tl.tuple | None, dropout: tl.tuple | None, scale: float, nodes: tl.tensor, heads: tl.tensor,
+    out_grad: tl.tuple, lse: tl.tensor, delta: tl.tensor, k_grad: tl.tensor, k_parts: tl.tensor, v_grad: tl.tensor,
+    v_parts: tl.tensor, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr,
+    BLOCK_N: tl.constexpr
+) -> None:
     """Its tiles are transposed: 16 keys by a step's queries."""
     pdl_sync(LAUNCH_EARLY=False)
 
     if tiles.find_piece(pieces, heads, None)[3] < 0:
         return
-    if not tiles.is_finite(
-        _sum_columns(
-            pieces,
-            None,
-            q,
-            k,
-            v,
-            slots,
-            numbering,
-            bias,
-            dropout,
-            scale,
-            nodes,
-            heads,
-            out_grad,
-            lse,
-            delta,
-            k_grad,
-            k_parts,
-            v_grad,
-            v_parts,
-            HEAD_DIM,
-            VALUE_DIM,
-            BLOCK_D,
-            BLOCK_DV,
-            BLOCK_N,
-        )
-    ):
+    if not tiles.is_finite(_sum_columns(pieces, None, q, k, v, slots, numbering, bias, dropout, scale, nodes, heads,
+                                        out_grad, lse, delta, k_grad, k_parts, v_grad, v_parts, HEAD_DIM, VALUE_DIM,
+                                        BLOCK_D, BLOCK_DV, BLOCK_N)):
         for alone in tl.range(WINDOW_ROWS, disable_licm=True):
             _sum_columns(
-                pieces,
-                alone,
-                q,
-                k,
-                v,
-                slots,
-                numbering,
-                bias,
-                dropout,
-                scale,
-                nodes,
-                heads,
-                out_grad,
-                lse,
-                delta,
-                k_grad,
-                k_parts,
-                v_grad,
-                v_parts,
-                HEAD_DIM,
-                VALUE_DIM,
-                BLOCK_D,
-                BLOCK_DV,
-                16,
+                pieces, alone, q, k, v, slots, numbering, bias, dropout, scale, nodes, heads, out_grad, lse, delta,
+                k_grad, k_parts, v_grad, v_parts, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, 16
             )
 
 
 @triton.jit
 def _sum_columns(
-    pieces: tl.tensor, alone: tl.tensor | None,
-    q: tl.tuple, k: tl.tuple, v: tl.tuple, slots: tl.tuple,
-    numbering: tl.tuple | None, bias: tl.tuple | None, dropout: tl.tuple | None, scale: float,
-    nodes: tl.tensor, heads: tl.tensor, out_grad: tl.tuple, lse: tl.tensor, delta: tl.tensor,
-    k_grad: tl.tensor, k_parts: tl.tensor, v_grad: tl.tensor, v_parts: tl.tensor,
-    HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    pieces: tl.tensor, alone: tl.tensor | None, q: tl.tuple, k: tl.tuple, v: tl.tuple, slots: tl.tuple,
+    numbering: tl.tuple | None, bias: tl.tuple | None, dropout: tl.tuple | None, scale: float, nodes: tl.tensor,
+    heads: tl.tensor, out_grad: tl.tuple, lse: tl.tensor, delta: tl.tensor, k_grad: tl.tensor, k_parts: tl.tensor,
+    v_grad: tl.tensor, v_parts: tl.tensor, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_DV: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tl.tensor:
     head, column, first, end, part = tiles.find_piece(pieces, heads, alone)
     is_column = tiles.own_rows(column, nodes, alone)
     keys = tiles.load_rows(k, column, head, is_column, HEAD_DIM, BLOCK_D)
@@ -217,18 +117,7 @@ def _sum_columns(
     v_sums, v_unit = _start_sums(BLOCK_DV, keys.dtype)
     for start in range(first, end, BLOCK_N):
         row, is_slot, is_edge, queries, upstream = tiles.load_step(
-            slots,
-            start,
-            end,
-            alone,
-            head,
-            q,
-            out_grad,
-            HEAD_DIM,
-            VALUE_DIM,
-            BLOCK_D,
-            BLOCK_DV,
-            BLOCK_N,
+            slots, start, end, alone, head, q, out_grad, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, BLOCK_N
         )
         at = row.to(tl.int64) * heads + head
         log, mean = tl.load(lse + at, is_slot, other=0.0), tl.load(delta + at, is_slot, other=0.0)
@@ -261,9 +150,8 @@ def _start_sums(BLOCK: tl.constexpr, dtype: tl.constexpr) -> tuple[tl.tensor, tl
 
 
 @triton.jit
-def _accumulate(
-    acc: tl.tensor, unit: tl.tensor, weights: tl.tensor, gathered: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
+def _accumulate(acc: tl.tensor, unit: tl.tensor, weights: tl.tensor,
+                gathered: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Adds weights @ gathered. Gradients have any size, so for float16 the unit follows them."""
     if gathered.dtype == tl.float16:
         needed = tl.max(tl.abs(weights), 1, keep_dims=True) / _FLOAT16_TOP

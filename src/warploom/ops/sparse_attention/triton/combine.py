@@ -30,20 +30,18 @@ def _no_scratch(device: torch.device) -> Tensor:
 
 
 def combine(
-    windows: Windows, partials: Tensor, out: Tensor, partial_lse: Tensor | None = None,
-    lse: Tensor | None = None,
-) -> None:  # fmt: skip
+    windows: Windows, partials: Tensor, out: Tensor, partial_lse: Tensor | None = None, lse: Tensor | None = None
+) -> None:
     """Adds the parts, or with LSEs takes their mean, weighted by their softmax sums."""
     nodes, heads, dim = out.shape
 
     def launch(count: int) -> None:
         if count:
             _combine_windows(
-                (count * heads, ROWS // tuning.COMBINE_ROWS), windows.cuts, partials, out, partial_lse,
-                lse, nodes, heads, DIM=dim, BLOCK_D=triton.next_power_of_2(dim),
-                BLOCK_ROWS=tuning.COMBINE_ROWS, BLOCK_PARTS=tuning.COMBINE_PIECES,
-                num_warps=tuning.COMBINE_WARPS,
-            )  # fmt: skip
+                (count * heads, ROWS // tuning.COMBINE_ROWS), windows.cuts, partials, out, partial_lse, lse, nodes,
+                heads, DIM=dim, BLOCK_D=triton.next_power_of_2(dim), BLOCK_ROWS=tuning.COMBINE_ROWS,
+                BLOCK_PARTS=tuning.COMBINE_PIECES, num_warps=tuning.COMBINE_WARPS
+            )
 
     key = (__name__, out.device, dim, out.dtype, lse is None)
     run_config(launch, windows.num_cuts, (1,), key)
@@ -51,10 +49,10 @@ def combine(
 
 @gpu_kernel("cuts", "partial_lse", "lse", "nodes", "heads")
 def _combine_windows(
-    cuts: tl.tensor, partials: tl.tensor, out: tl.tensor, partial_lse: tl.tensor | None,
-    lse: tl.tensor | None, nodes: tl.tensor, heads: tl.tensor, DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_PARTS: tl.constexpr,
-) -> None:  # fmt: skip
+    cuts: tl.tensor, partials: tl.tensor, out: tl.tensor, partial_lse: tl.tensor | None, lse: tl.tensor | None,
+    nodes: tl.tensor, heads: tl.tensor, DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    BLOCK_PARTS: tl.constexpr
+) -> None:
     """A program takes one head of a few rows. Its tiles are rows by parts by features."""
     entry, head = cuts + tl.program_id(0) // heads * CUT_FIELDS, tl.program_id(0) % heads
     lane = tl.program_id(1) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None, None]
@@ -81,6 +79,4 @@ def _combine_windows(
     if lse is not None:
         acc /= row_sum
         tl.store(lse + node * heads + head, row_max + tl.log2(row_sum), node < nodes)
-    store_narrow(
-        out + (node * heads + head) * DIM + feature, acc, (node < nodes) & (feature < DIM)
-    )
+    store_narrow(out + (node * heads + head) * DIM + feature, acc, (node < nodes) & (feature < DIM))

@@ -17,76 +17,33 @@ from warploom.runtime.gpu_kernel import gpu_kernel
 
 @gpu_kernel("slots", "pieces", "bias", "dropout", "nodes", "heads", "lse", "partial_lse")
 def _attend_windows(
-    q: tl.tuple, k: tl.tuple, v: tl.tuple, slots: tl.tuple, pieces: tl.tensor,
-    numbering: tl.tuple | None, bias: tl.tuple | None, dropout: tl.tuple | None, scale: float,
-    nodes: tl.tensor, heads: tl.tensor, out: tl.tensor, lse: tl.tensor, partials: tl.tensor,
-    partial_lse: tl.tensor, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
-    BLOCK_DV: tl.constexpr, BLOCK_N: tl.constexpr,
-) -> None:  # fmt: skip
+    q: tl.tuple, k: tl.tuple, v: tl.tuple, slots: tl.tuple, pieces: tl.tensor, numbering: tl.tuple | None,
+    bias: tl.tuple | None, dropout: tl.tuple | None, scale: float, nodes: tl.tensor, heads: tl.tensor, out: tl.tensor,
+    lse: tl.tensor, partials: tl.tensor, partial_lse: tl.tensor, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, BLOCK_N: tl.constexpr
+) -> None:
     pdl_sync(LAUNCH_EARLY=False)
 
     if tiles.find_piece(pieces, heads, None)[3] < 0:
         return
-    if not tiles.is_finite(
-        _attend_rows(
-            pieces,
-            None,
-            q,
-            k,
-            v,
-            slots,
-            numbering,
-            bias,
-            dropout,
-            scale,
-            nodes,
-            heads,
-            out,
-            lse,
-            partials,
-            partial_lse,
-            HEAD_DIM,
-            VALUE_DIM,
-            BLOCK_D,
-            BLOCK_DV,
-            BLOCK_N,
-        )
-    ):
+    if not tiles.is_finite(_attend_rows(pieces, None, q, k, v, slots, numbering, bias, dropout, scale, nodes, heads,
+                                        out, lse, partials, partial_lse, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV,
+                                        BLOCK_N)):
         for alone in tl.range(WINDOW_ROWS, disable_licm=True):
             _attend_rows(
-                pieces,
-                alone,
-                q,
-                k,
-                v,
-                slots,
-                numbering,
-                bias,
-                dropout,
-                scale,
-                nodes,
-                heads,
-                out,
-                lse,
-                partials,
-                partial_lse,
-                HEAD_DIM,
-                VALUE_DIM,
-                BLOCK_D,
-                BLOCK_DV,
-                16,
+                pieces, alone, q, k, v, slots, numbering, bias, dropout, scale, nodes, heads, out, lse, partials,
+                partial_lse, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, 16
             )
 
 
 @triton.jit
 def _attend_rows(
-    pieces: tl.tensor, alone: tl.tensor | None,
-    q: tl.tuple, k: tl.tuple, v: tl.tuple, slots: tl.tuple,
-    numbering: tl.tuple | None, bias: tl.tuple | None, dropout: tl.tuple | None, scale: float,
-    nodes: tl.tensor, heads: tl.tensor, out: tl.tensor, lse: tl.tensor, partials: tl.tensor,
-    partial_lse: tl.tensor, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
-    BLOCK_DV: tl.constexpr, BLOCK_N: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    pieces: tl.tensor, alone: tl.tensor | None, q: tl.tuple, k: tl.tuple, v: tl.tuple, slots: tl.tuple,
+    numbering: tl.tuple | None, bias: tl.tuple | None, dropout: tl.tuple | None, scale: float, nodes: tl.tensor,
+    heads: tl.tensor, out: tl.tensor, lse: tl.tensor, partials: tl.tensor, partial_lse: tl.tensor,
+    HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr,
+    BLOCK_N: tl.constexpr
+) -> tl.tensor:
     PRECISE: tl.constexpr = out.dtype.element_ty == tl.float32
     LIFT: tl.constexpr = FLOAT16_LIFT if v[0].dtype.element_ty == tl.float16 else 1.0
     head, row, first, end, part = tiles.find_piece(pieces, heads, alone)

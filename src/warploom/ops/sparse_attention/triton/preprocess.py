@@ -22,14 +22,11 @@ _LANE_BITS = tl.constexpr(4)
 _PROBES = tl.constexpr(32)
 
 
-@gpu_kernel(
-    "given", "edges", "totals", "shape", "count", "flips", "copies", "leading", "column_bits"
-)
+@gpu_kernel("given", "edges", "totals", "shape", "count", "flips", "copies", "leading", "column_bits")
 def _make_keys(
-    given: tl.tuple, edges: tl.tensor, keys: tl.tensor, totals: tl.tensor, shape: tl.tuple,
-    count: tl.tensor, flips: tl.tensor, copies: tl.tensor, leading: tl.tensor,
-    column_bits: tl.tensor, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    given: tl.tuple, edges: tl.tensor, keys: tl.tensor, totals: tl.tensor, shape: tl.tuple, count: tl.tensor,
+    flips: tl.tensor, copies: tl.tensor, leading: tl.tensor, column_bits: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     """A key is an edge's window, column and row in the window. One out of range is in no window."""
     side, at = tl.program_id(1), tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     is_edge = at < count
@@ -49,15 +46,13 @@ def _make_keys(
 
 
 @gpu_kernel(
-    "slots", "records", "counters", "totals", "cutting", "count", "num_keys", "is_numbered",
-    "leading", "column_bits",
-)  # fmt: skip
+    "slots", "records", "counters", "totals", "cutting", "count", "num_keys", "is_numbered", "leading", "column_bits"
+)
 def _compact(
-    keys: tl.tensor, order: tl.tensor, slots: tl.tuple, numbering: tl.tuple, records: tl.tensor,
-    counters: tl.tensor, totals: tl.tensor, cutting: tl.tuple, count: tl.tensor,
-    num_keys: tl.tensor, is_numbered: tl.tensor, leading: tl.tensor, column_bits: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    keys: tl.tensor, order: tl.tensor, slots: tl.tuple, numbering: tl.tuple, records: tl.tensor, counters: tl.tensor,
+    totals: tl.tensor, cutting: tl.tuple, count: tl.tensor, num_keys: tl.tensor, is_numbered: tl.tensor,
+    leading: tl.tensor, column_bits: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     """A program takes a window: it fills its slots, and claims places for its pieces."""
     window = tl.program_id(0).to(tl.int64)
     side = (window >= leading).to(tl.int32)
@@ -96,9 +91,9 @@ def _compact(
 
 @gpu_kernel("records", "counters", "pieces", "cuts", "cutting", "leading", "windows")
 def _list_pieces(
-    records: tl.tensor, counters: tl.tensor, pieces: tl.tuple, cuts: tl.tuple, cutting: tl.tuple,
-    leading: tl.tensor, windows: tl.tensor, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    records: tl.tensor, counters: tl.tensor, pieces: tl.tuple, cuts: tl.tuple, cutting: tl.tuple, leading: tl.tensor,
+    windows: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     """A program takes some windows of one side, and fills their entries in its two tables."""
     side, window = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     is_window = window < tl.where(side == 0, leading, windows - leading)

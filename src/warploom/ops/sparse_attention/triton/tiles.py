@@ -36,10 +36,10 @@ def find_piece(pieces: tl.tensor, heads: tl.tensor, alone: tl.tensor | None) -> 
 
 @triton.jit
 def load_step(
-    slots: tl.tuple, start: tl.tensor, end: tl.tensor, alone: tl.tensor | None, head: tl.tensor,
-    a: tl.tuple, b: tl.tuple, A_DIM: tl.constexpr, B_DIM: tl.constexpr, BLOCK_A: tl.constexpr,
-    BLOCK_B: tl.constexpr, BLOCK_N: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+    slots: tl.tuple, start: tl.tensor, end: tl.tensor, alone: tl.tensor | None, head: tl.tensor, a: tl.tuple,
+    b: tl.tuple, A_DIM: tl.constexpr, B_DIM: tl.constexpr, BLOCK_A: tl.constexpr, BLOCK_B: tl.constexpr,
+    BLOCK_N: tl.constexpr
+) -> tl.tuple:
     """Each slot's node, whether it is there, the tile's edges, and the nodes' rows of a and b."""
     slot = start + tl.arange(0, BLOCK_N)
     is_slot = slot < end
@@ -98,9 +98,8 @@ def is_kept(dropout: tl.tuple, edge: tl.tensor, heads: tl.tensor, head: tl.tenso
 
 @triton.jit
 def load_rows(
-    x: tl.tuple, node: tl.tensor, head: tl.tensor, is_node: tl.tensor, DIM: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    x: tl.tuple, node: tl.tensor, head: tl.tensor, is_node: tl.tensor, DIM: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
     feature = tl.arange(0, BLOCK)[None, :]
     start = x[0] + head * x[2]
     if start.dtype.element_ty.primitive_bitwidth == 16 and (node + x[1]).dtype == tl.int32:
@@ -114,9 +113,9 @@ def load_rows(
 
 @triton.jit
 def store_rows(
-    x: tl.tensor, out: tl.tensor, partials: tl.tensor, part: tl.tensor, node: tl.tensor,
-    is_node: tl.tensor, heads: tl.tensor, head: tl.tensor, DIM: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor, out: tl.tensor, partials: tl.tensor, part: tl.tensor, node: tl.tensor, is_node: tl.tensor,
+    heads: tl.tensor, head: tl.tensor, DIM: tl.constexpr
+) -> None:
     """Stores a whole window's rows in `out`, and those of a part in `partials`."""
     feature = tl.arange(0, x.shape[1])[None, :]
     mask = is_node[:, None] & (feature < DIM)
@@ -143,9 +142,8 @@ def dots(own: tl.tensor, gathered: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def add_weighted(
-    acc: tl.tensor, rescale: tl.tensor, weights: tl.tensor, gathered: tl.tensor,
-    PRECISE: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    acc: tl.tensor, rescale: tl.tensor, weights: tl.tensor, gathered: tl.tensor, PRECISE: tl.constexpr
+) -> tl.tensor:
     """sums * decay + weights @ gathered. If `PRECISE`, weights enter as two 16-bit numbers."""
     if gathered.dtype == tl.float32:
         # Tensor cores truncate as they add, which over a long window would show in float32.

@@ -18,9 +18,7 @@ class Tile(NamedTuple):
 FORWARD = {256: Tile(32, 1, 3), 512: Tile(32, 2, 3)}
 # For float32 results, which training also asks for.
 WIDE_FORWARD = {256: Tile(32, 1, 3), 512: Tile(32, 2, 3), 1024: Tile(16, 8, 2)}
-COLUMN_GRADIENTS = {
-    128: Tile(32, 1, 3), 256: Tile(32, 2, 3), 512: Tile(32, 4, 3), 1024: Tile(16, 8, 2),
-}  # fmt: skip
+COLUMN_GRADIENTS = {128: Tile(32, 1, 3), 256: Tile(32, 2, 3), 512: Tile(32, 4, 3), 1024: Tile(16, 8, 2)}
 ROW_GRADIENTS = COLUMN_GRADIENTS | {256: Tile(32, 2, 3, 168)}
 
 # A long window is cut into even pieces. A small graph takes as long as its longest piece and the

@@ -51,9 +51,8 @@ class Windows(NamedTuple):
 Numbering = tuple[Tensor, Tensor]
 
 
-def prepare(
-    edge_index: Tensor, edges: Tensor, shape: tuple[int, int], facts: Sequence[Tensor]
-) -> tuple[bool, list[int]]:
+def prepare(edge_index: Tensor, edges: Tensor, shape: tuple[int, int],
+            facts: Sequence[Tensor]) -> tuple[bool, list[int]]:
     """Copies `edge_index` to `edges`, and lays a new mask out, with one wait.
 
     Gives whether all edges are in range, and the values of `facts`.
@@ -64,7 +63,7 @@ def prepare(
     values = (torch.cat([totals, *facts]) if facts else totals).tolist()
     finished: dict[Hashable, Any] = {}
     for side, windows in enumerate(built):
-        cuts, partials = values[1 + 2 * side : 3 + 2 * side]
+        cuts, partials = values[1 + 2 * side:3 + 2 * side]
         pieces = -(-shape[side] // ROWS) - cuts + partials
         finished[Windows, side] = Windows(*windows[:3], pieces, cuts, partials)
         if at_once:
@@ -73,9 +72,8 @@ def prepare(
     return values[0] == 0, values[_TOTALS:]
 
 
-def laid_out(
-    edges: Tensor, shape: tuple[int, int], transposed: bool, numbered: bool
-) -> tuple[Windows, Numbering | None]:
+def laid_out(edges: Tensor, shape: tuple[int, int], transposed: bool,
+             numbered: bool) -> tuple[Windows, Numbering | None]:
     """A side's windows, and their numbering if it is wanted. Each is built on its first use."""
     built: list[tuple[list[Windows], Numbering, Tensor]] = []
 
@@ -99,10 +97,8 @@ def _longest_piece(edges: int) -> int:
     return min(wanted, max(edges, 1))
 
 
-def _build(
-    edge_index: Tensor, edges: Tensor, shape: tuple[int, int], sides: tuple[bool, ...],
-    numbered: bool,
-) -> tuple[list[Windows], Numbering, Tensor]:  # fmt: skip
+def _build(edge_index: Tensor, edges: Tensor, shape: tuple[int, int], sides: tuple[bool, ...],
+           numbered: bool) -> tuple[list[Windows], Numbering, Tensor]:
     """Each side's windows, their numbering, and the totals. It does not wait for the device."""
     count, longest = edges.shape[1], _longest_piece(edges.shape[1])
     most = max(count - 1, 0) // longest  # Cut windows of a side, and pieces that its cuts add.
@@ -120,25 +116,20 @@ def _build(
     keys, block = edges.new_empty(slots, dtype=torch.int64), tuning.COMPACT_EDGES
     wide = edge_index.long()  # So that one compiled kernel serves all.
     _make_keys(
-        (-(-count // block), len(sides)), (wide, *wide.stride()), edges, keys,
-        totals, shape, count, int(sides[0]), int(edge_index is not edges), leading, column_bits,
-        BLOCK=block,
-    )  # fmt: skip
+        (-(-count // block), len(sides)), (wide, *wide.stride()), edges, keys, totals, shape, count, int(sides[0]),
+        int(edge_index is not edges), leading, column_bits, BLOCK=block
+    )
     del wide
     keys, order = keys.sort(stable=True)
     unit = tuning.LENGTH_UNIT
     cutting = (longest, unit, unit if tuning.LONGEST_FIRST else 2**31 - 1)
     _compact(
-        (windows,), keys, order, columns_and_bits, numbering, records, counters, totals, cutting,
-        count, slots, int(numbered), leading, column_bits, BLOCK=block,
-        num_warps=tuning.COMPACT_WARPS,
-    )  # fmt: skip
+        (windows,), keys, order, columns_and_bits, numbering, records, counters, totals, cutting, count, slots,
+        int(numbered), leading, column_bits, BLOCK=block, num_warps=tuning.COMPACT_WARPS
+    )
     _list_pieces(
-        (-(-max(counts) // _LISTED), len(sides)), records, counters, pieces, cuts, cutting, leading,
-        windows, BLOCK=_LISTED,
-    )  # fmt: skip
-    laid = [
-        Windows(columns_and_bits, pieces[at], cuts[at], n + most, most, 2 * most)
-        for at, n in enumerate(counts)
-    ]
+        (-(-max(counts) // _LISTED), len(sides)), records, counters, pieces, cuts, cutting, leading, windows,
+        BLOCK=_LISTED
+    )
+    laid = [Windows(columns_and_bits, pieces[at], cuts[at], n + most, most, 2 * most) for at, n in enumerate(counts)]
     return laid, numbering, totals
