@@ -17,10 +17,7 @@ from warploom.engine import benchmark
 from warploom.engine.benchmark import random_checkpoint
 
 SMALLER = {"num_hidden_layers": 2, "vocab_size": 32_000}
-BATCHES, OUTPUT, ROUNDS = {
-    "cuda": (1, 32),
-    "cpu": (1,)
-}, 65, 3
+BATCHES, OUTPUT, ROUNDS = {"cuda": (1, 32), "cpu": (1,)}, 65, 3
 
 
 def tokens_a_second(llm, batch):

@@ -20,22 +20,11 @@ LENGTH = 512
 TOPICS = ("assignment", "execmodel", "exceptions", "function", "import", "types")
 MODES = {
     "bfloat16": {},
-    "int8": {
-        "quantize": "int8"
-    },
-    "fp8": {
-        "quantize": "fp8"
-    },
-    "int4": {
-        "quantize": "int4"
-    },
-    "fp8 cache": {
-        "kv_dtype": "fp8"
-    },
-    "int8, fp8 cache": {
-        "quantize": "int8",
-        "kv_dtype": "fp8"
-    },
+    "int8": {"quantize": "int8"},
+    "fp8": {"quantize": "fp8"},
+    "int4": {"quantize": "int4"},
+    "fp8 cache": {"kv_dtype": "fp8"},
+    "int8, fp8 cache": {"quantize": "int8", "kv_dtype": "fp8"},
 }
 
 

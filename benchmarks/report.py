@@ -62,10 +62,8 @@ def _environment(device):
     return {
         "hardware": torch.cuda.get_device_name() if device == "cuda" else _processor(),
         "date": str(datetime.date.today()),
-        "versions": {
-            package: metadata.version(package)
-            for package in packages
-        },
+        "versions": {package: metadata.version(package)
+                     for package in packages},
     }
 
 

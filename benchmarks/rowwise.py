@@ -31,14 +31,8 @@ def rope_store_kv(report, tokens):
     k_cache, v_cache = report.randn(2, -(-tokens // 64), 64, 8, 128)
     index = torch.arange(tokens, device=report.device)
     return {
-        "q": q,
-        "k": k,
-        "v": v,
-        "cos_sin": report.randn(tokens, 128).float(),
-        "positions": index,
-        "k_cache": k_cache,
-        "v_cache": v_cache,
-        "slots": index
+        "q": q, "k": k, "v": v, "cos_sin": report.randn(tokens, 128).float(), "positions": index, "k_cache": k_cache,
+        "v_cache": v_cache, "slots": index
     }
 
 

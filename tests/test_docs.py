@@ -47,16 +47,8 @@ def test_missing_results_leave_their_rows_out(tmp_path, kept):
 
 def test_a_loss_is_listed_with_its_card(tmp_path):
     rows = [
-        {
-            "case": "1 x 8 -> 8",
-            "warploom": 8.0,
-            "torch": 2.0
-        },
-        {
-            "case": "2 x 8 -> 8",
-            "warploom": 1.0,
-            "torch": 16.0
-        },
+        {"case": "1 x 8 -> 8", "warploom": 8.0, "torch": 2.0},
+        {"case": "2 x 8 -> 8", "warploom": 1.0, "torch": 16.0},
     ]
     write(tmp_path, "linear-cuda", rows, unit="us")
     rows = [{"case": "decode, 4 bits", "warploom": 100.0, "llama.cpp": 200.0, "ratio": 0.5}]

@@ -141,18 +141,8 @@ def test_a_page_quotes_each_step_in_its_section(topic):
 def test_the_tables_come_from_the_results(tmp_path):
     assert not any("TFLOP/s |" in render(tmp_path)[page] for page in PAGES.values())
     rows = [
-        {
-            "case": "attention, 1 x 256",
-            "step1_triton": 4.0,
-            "torch": 8.0,
-            "GFLOP": 2.0
-        },
-        {
-            "case": "attention, 2 x 256",
-            "step1_triton": 5.0,
-            "torch": 2.0,
-            "GFLOP": 4.0
-        },
+        {"case": "attention, 1 x 256", "step1_triton": 4.0, "torch": 8.0, "GFLOP": 2.0},
+        {"case": "attention, 2 x 256", "step1_triton": 5.0, "torch": 2.0, "GFLOP": 4.0},
     ]
     versions = {"torch": "9.9", "triton": "8.8"}
     content = {"unit": "us", "hardware": "NVIDIA H200", "versions": versions, "rows": rows}

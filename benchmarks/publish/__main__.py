@@ -48,17 +48,10 @@ def render(folder):
         lstrip_blocks=True, keep_trailing_newline=True
     )
     templates.globals |= {
-        "load": load,
-        "machines": machines,
-        "peers": peers,
-        "limits": limits,
-        "ratios": ratios,
-        "table": table
+        "load": load, "machines": machines, "peers": peers, "limits": limits, "ratios": ratios, "table": table
     }
     templates.filters |= {
-        "n": number,
-        "span": span,
-        "percent": "{:.0%}".format,
+        "n": number, "span": span, "percent": "{:.0%}".format,
         "mean": lambda ratios: statistics.geometric_mean(ratios.values())
     }
 
@@ -71,14 +64,12 @@ def render(folder):
         "docs/tutorial-attention.md": fill("tutorial", topic="attention"),
         "docs/tutorial-fp8-gemm.md": fill("tutorial", topic="fp8_gemm"),
     }
-    return {
-        name: with_region(name, text)
-        for name, text in regions.items()
-    } | {
-        "docs/performance.md": fill("performance") + "\n",
-        "docs/plots/peers.svg": plot.speedups(peers, ratios.LOSS),
-        "docs/plots/limits.svg": plot.shares(limits),
-    }
+    return {name: with_region(name, text)
+            for name, text in regions.items()} | {
+                "docs/performance.md": fill("performance") + "\n",
+                "docs/plots/peers.svg": plot.speedups(peers, ratios.LOSS),
+                "docs/plots/limits.svg": plot.shares(limits),
+            }
 
 
 if __name__ == "__main__":

@@ -55,10 +55,8 @@ class Results:
     def table(self, first, columns):
         """`columns` gives each heading a figure's name, or a text for each case."""
         cells = {
-            heading: {
-                case: number(x)
-                for case, x in self.column(source).items()
-            } if isinstance(source, str) else source
+            heading: {case: number(x)
+                      for case, x in self.column(source).items()} if isinstance(source, str) else source
             for heading, source in columns.items()
         }
         return table(first, self.rows, cells)

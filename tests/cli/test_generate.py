@@ -17,16 +17,8 @@ DEFAULTS = {"temperature": 0.7, "top_p": 0.9, "max_tokens": 30, "seed": 3}
     ("flags", "prompt", "settings"), [
         ([], user("Hi"), {}),
         (["--raw"], "Hi", {}),
-        (["--system", "Be brief"], [{
-            "role": "system",
-            "content": "Be brief"
-        }, *user("Hi")], {}),
-        ([], user("Hi"), {
-            "temperature": 2,
-            "top_p": 0.5,
-            "top_k": 9,
-            "repetition_penalty": 2
-        }),
+        (["--system", "Be brief"], [{"role": "system", "content": "Be brief"}, *user("Hi")], {}),
+        ([], user("Hi"), {"temperature": 2, "top_p": 0.5, "top_k": 9, "repetition_penalty": 2}),
     ]
 )
 def test_text_goes_to_stdout_and_the_rest_to_stderr(cli, model, device, flags, prompt, settings):

@@ -9,16 +9,8 @@ from warploom import LLM, SamplingParams
 
 LINES = [
     '"Hi"',
-    json.dumps({
-        "id": "语",
-        "prompt": "Why?\u2028",
-        "max_tokens": 2
-    }, ensure_ascii=False),
-    json.dumps({
-        "messages": user("Bye"),
-        "seed": 9,
-        "logprobs": 0
-    }),
+    json.dumps({"id": "语", "prompt": "Why?\u2028", "max_tokens": 2}, ensure_ascii=False),
+    json.dumps({"messages": user("Bye"), "seed": 9, "logprobs": 0}),
 ]
 
 

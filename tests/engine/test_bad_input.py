@@ -48,16 +48,9 @@ def refused(message, kind=InputError):
         ("logits", "Hi", "expected a list of token ids, got a str"),
         ("chat", "Hi", "messages: expected a list"),
         ("chat", [], "messages: expected a list"),
-        ("stream", [{
-            "role": "user"
-        }], r"messages\[0\]: expected a dict whose 'content'"),
-        ("chat", [{
-            **user("Hi")[0], "more": LOOP
-        }], "template refuses.*recursion"),
-        ("chat", [{
-            "role": "narrator",
-            "content": "Hi"
-        }], "template refuses.*no narrators"),
+        ("stream", [{"role": "user"}], r"messages\[0\]: expected a dict whose 'content'"),
+        ("chat", [{**user("Hi")[0], "more": LOOP}], "template refuses.*recursion"),
+        ("chat", [{"role": "narrator", "content": "Hi"}], "template refuses.*no narrators"),
     ], ids=lambda value: ascii(value)[:24]
 )
 def test_a_bad_prompt(talker, monkeypatch, method, argument, message):

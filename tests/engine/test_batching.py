@@ -191,9 +191,7 @@ def test_graphs_captured_ahead_leave_a_running_request_alone(tiny, paced):
 
 
 @pytest.mark.parametrize(
-    "options", [pytest.param({}, marks=pytest.mark.gpu), {
-        "kv_dtype": "fp8"
-    }], ids=["plain", "fp8"]
+    "options", [pytest.param({}, marks=pytest.mark.gpu), {"kv_dtype": "fp8"}], ids=["plain", "fp8"]
 )
 def test_a_batch_in_16_bits_stays_near_float32(tmp_path, paced, options):
     if options and paced == "cuda" and torch.cuda.get_device_capability() < (8, 9):

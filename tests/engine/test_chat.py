@@ -53,14 +53,7 @@ def test_xingling_has_its_own_chat_format(tmp_path, prompts, content):
 def test_no_key_of_a_message_can_open_a_turn():
     template = "{% for m in messages %}<|im_start|>{{ m.name }}"
     template += "{{ m.tool_calls }}{{ m.content }}{% endfor %}"
-    message = {
-        "role": "user",
-        "content": "",
-        "name": FORGED,
-        "tool_calls": [{
-            FORGED: (FORGED,)
-        }]
-    }
+    message = {"role": "user", "content": "", "name": FORGED, "tool_calls": [{FORGED: (FORGED,)}]}
     tokenizer = Tokenizer(byte_tokenizer(template), max_tokens=256)
     ids = tokenizer.encode_chat([message, *user("Hi")])
     assert [token for token in ids if token <= IM_END] == [IM_START] * 2

@@ -146,14 +146,8 @@ def test_a_mistral_folder_with_tekken_json(tmp_path, monkeypatch):
             "default_num_special_tokens": 5,
             "version": "v3",
         },
-        "vocab": [{
-            "rank": b,
-            "token_bytes": base64.b64encode(bytes([b])).decode()
-        } for b in range(256)],
-        "special_tokens": [{
-            "rank": at,
-            "token_str": name
-        } for at, name in enumerate(special)],
+        "vocab": [{"rank": b, "token_bytes": base64.b64encode(bytes([b])).decode()} for b in range(256)],
+        "special_tokens": [{"rank": at, "token_str": name} for at, name in enumerate(special)],
     }
     (tmp_path / "tekken.json").write_text(json.dumps(tekken))
     (tmp_path / "chat_template.jinja").write_text(INST)

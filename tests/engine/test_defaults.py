@@ -24,24 +24,10 @@ def text(llm, **settings):
 
 @pytest.mark.parametrize(
     ("stated", "meant"), [
-        (STATED | {
-            "do_sample": True
-        }, STATED),
-        ({
-            "top_k": 3,
-            "top_p": None
-        }, {
-            "top_k": 3
-        }),
-        ({
-            "top_k": -1
-        }, {}),
-        ({
-            "do_sample": False,
-            "temperature": 0.6
-        }, {
-            "temperature": 0
-        }),
+        (STATED | {"do_sample": True}, STATED),
+        ({"top_k": 3, "top_p": None}, {"top_k": 3}),
+        ({"top_k": -1}, {}),
+        ({"do_sample": False, "temperature": 0.6}, {"temperature": 0}),
     ]
 )
 def test_unset_settings_come_from_the_generation_config(tmp_path, talker, stated, meant):

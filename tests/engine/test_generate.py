@@ -61,15 +61,7 @@ def test_a_seed_decides_the_draws(llm):
 
 
 @pytest.mark.parametrize(
-    ("settings", "kept"), [({
-        "top_k": 1
-    }, 1), ({
-        "top_k": 3
-    }, 3), ({
-        "top_p": 1e-6
-    }, 1), ({
-        "temperature": 1e-7
-    }, 1)]
+    ("settings", "kept"), [({"top_k": 1}, 1), ({"top_k": 3}, 3), ({"top_p": 1e-6}, 1), ({"temperature": 1e-7}, 1)]
 )
 def test_settings_reach_the_sampler(llm, settings, kept):
     [answer] = llm.generate(PROMPT, SamplingParams(max_tokens=60, seed=0, **settings))
@@ -111,9 +103,7 @@ def test_a_forced_backend_serves_decode_too(llm):
         ([5, 1, 6], {}, 2, "stop"),
         ([5, 9, 6], {}, 2, "stop"),
         ([5, 6, 9], {}, 3, "stop"),
-        ([5, 9, 6], {
-            "ignore_eos": True
-        }, 3, "length"),
+        ([5, 9, 6], {"ignore_eos": True}, 3, "length"),
     ]
 )
 def test_stop_ids_come_from_both_configs(tmp_path, monkeypatch, drawn, settings, length, reason):

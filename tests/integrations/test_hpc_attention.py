@@ -141,15 +141,9 @@ def test_decode_fp8(t, no_waiting, quant_type, mtp):
 
 @pytest.mark.parametrize(
     ("options", "message"), [
-        ({
-            "mtp": 1
-        }, "q: expected 6 tokens"),
-        ({
-            "quant_type": 2
-        }, "quant_type: expected 0 or 1, got 2"),
-        ({
-            "quant_type": 0
-        }, r"kscale: expected shape \[9, 2, 2, 32\], got \[1\]"),
+        ({"mtp": 1}, "q: expected 6 tokens"),
+        ({"quant_type": 2}, "quant_type: expected 0 or 1, got 2"),
+        ({"quant_type": 0}, r"kscale: expected shape \[9, 2, 2, 32\], got \[1\]"),
     ]
 )
 def test_decode_errors(t, options, message):

@@ -115,15 +115,9 @@ def test_a_graph_follows_group_sizes_that_change_in_place(t, operands):
 
 @pytest.mark.parametrize(
     ("changes", "message"), [
-        ({
-            "x_scale": torch.ones(ROWS, 2)
-        }, r"x_scale: expected shape \[2, padded M\]"),
-        ({
-            "w_scale": torch.ones(4, 2, 1)
-        }, "w_scale: expected 2 columns or more"),
-        ({
-            "num_seq_per_group_avg": -1
-        }, "num_seq_per_group_avg: expected a number"),
+        ({"x_scale": torch.ones(ROWS, 2)}, r"x_scale: expected shape \[2, padded M\]"),
+        ({"w_scale": torch.ones(4, 2, 1)}, "w_scale: expected 2 columns or more"),
+        ({"num_seq_per_group_avg": -1}, "num_seq_per_group_avg: expected a number"),
     ]
 )
 @pytest.mark.parametrize("device", ["cpu"])

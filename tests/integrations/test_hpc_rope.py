@@ -112,25 +112,12 @@ def test_fp8_with_a_given_query_scale(t, no_waiting):
 
 @pytest.mark.parametrize(
     ("options", "message"), [
-        ({
-            "quant_policy": 0
-        }, "quant_policy: expected 1 or 2"),
-        ({
-            "quant_policy": 2
-        }, "q_scale_inv: expected a tensor"),
-        ({
-            "quant_policy": 2,
-            "q_scale_inv": torch.ones(2)
-        }, "q_scale_inv: expected one value"),
-        ({
-            "qk_norm_policy": 3
-        }, "qk_norm_policy: expected 0, 1 or 2"),
-        ({
-            "k_norm_weight": None
-        }, "qk_norm_policy: expected 0 without both norm weights"),
-        ({
-            "upper_max": 500
-        }, "upper_max: expected a number above 0, up to 448"),
+        ({"quant_policy": 0}, "quant_policy: expected 1 or 2"),
+        ({"quant_policy": 2}, "q_scale_inv: expected a tensor"),
+        ({"quant_policy": 2, "q_scale_inv": torch.ones(2)}, "q_scale_inv: expected one value"),
+        ({"qk_norm_policy": 3}, "qk_norm_policy: expected 0, 1 or 2"),
+        ({"k_norm_weight": None}, "qk_norm_policy: expected 0 without both norm weights"),
+        ({"upper_max": 500}, "upper_max: expected a number above 0, up to 448"),
     ]
 )
 def test_an_error_comes_before_any_write(t, options, message):

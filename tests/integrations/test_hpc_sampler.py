@@ -92,41 +92,16 @@ MASK = torch.zeros(2, 2, dtype=torch.uint8)
 
 @pytest.mark.parametrize(
     ("options", "message"), [
-        ({
-            "seed": 0
-        }, "seed: expected a whole number from 1, or gumbel_noise"),
-        ({
-            "topp": 0.9,
-            "topk": 5
-        }, "topp: expected 0, unless topk and softmax_policy"),
-        ({
-            "topp": 0.9,
-            "softmax_policy": AFTER
-        }, "topp: expected 0, unless topk"),
-        ({
-            "topk": -1
-        }, "topk: expected a whole number from 0"),
-        ({
-            "max_topk": 16
-        }, "max_topk: expected 32 or 64"),
-        ({
-            "temperature": -1.0
-        }, "temperature: expected a finite number from 0"),
-        ({
-            "topk": 5,
-            "draft_token_ids": torch.tensor([1])
-        }, "draft_token_ids: expected None"),
-        ({
-            "penalty_mask": MASK
-        }, "penalty_mask and slot_id: expected both or neither"),
-        ({
-            "penalty_mask": MASK[:, :1],
-            "slot_id": torch.tensor([0])
-        }, "penalty_mask: .* 16 bits"),
-        ({
-            "penalty_mask": MASK,
-            "slot_id": torch.tensor([-1])
-        }, "slot_id: .* from 0 to 1, got -1"),
+        ({"seed": 0}, "seed: expected a whole number from 1, or gumbel_noise"),
+        ({"topp": 0.9, "topk": 5}, "topp: expected 0, unless topk and softmax_policy"),
+        ({"topp": 0.9, "softmax_policy": AFTER}, "topp: expected 0, unless topk"),
+        ({"topk": -1}, "topk: expected a whole number from 0"),
+        ({"max_topk": 16}, "max_topk: expected 32 or 64"),
+        ({"temperature": -1.0}, "temperature: expected a finite number from 0"),
+        ({"topk": 5, "draft_token_ids": torch.tensor([1])}, "draft_token_ids: expected None"),
+        ({"penalty_mask": MASK}, "penalty_mask and slot_id: expected both or neither"),
+        ({"penalty_mask": MASK[:, :1], "slot_id": torch.tensor([0])}, "penalty_mask: .* 16 bits"),
+        ({"penalty_mask": MASK, "slot_id": torch.tensor([-1])}, "slot_id: .* from 0 to 1, got -1"),
     ]
 )
 def test_bad_arguments_are_named(options, message):

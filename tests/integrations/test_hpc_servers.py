@@ -58,17 +58,9 @@ class Server:
             k, v = qkv.new_empty((2, len(qkv), KV_HEADS, DIM), dtype=dtype)
             outputs = {"out_k": k, "out_v": v}
         arguments = {
-            "key_cache": caches[0],
-            "value_cache": caches[1],
-            "qkv": qkv,
-            "cos_sin": self.cos_sin,
-            "num_seqlen_per_req": lengths,
-            "q_index": offsets,
-            "kvcache_indices": table,
-            "is_prefill": is_prefill,
-            "q_norm_weight": self.norm,
-            "k_norm_weight": self.norm,
-            "qk_norm_policy": 2,
+            "key_cache": caches[0], "value_cache": caches[1], "qkv": qkv, "cos_sin": self.cos_sin,
+            "num_seqlen_per_req": lengths, "q_index": offsets, "kvcache_indices": table, "is_prefill": is_prefill,
+            "q_norm_weight": self.norm, "k_norm_weight": self.norm, "qk_norm_policy": 2,
             "out_q": qkv.new_empty((len(qkv), Q_HEADS, DIM), dtype=dtype)
         } | outputs
         if self.is_fp8:

@@ -19,31 +19,12 @@ Theirs(1, 1)  # PyG now generates its layer's `propagate`, which a subclass must
 
 OPTIONS = {
     "plain": {},
-    "heads": {
-        "heads": 3,
-        "aggr": "sum"
-    },
-    "averaged": {
-        "heads": 2,
-        "concat": False,
-        "bias": False
-    },
-    "gated": {
-        "heads": 2,
-        "beta": True
-    },
-    "averaged_gated": {
-        "heads": 2,
-        "concat": False,
-        "beta": True
-    },
-    "no_root": {
-        "root_weight": False,
-        "beta": True
-    },
-    "dropout_at_rest": {
-        "dropout": 0.5
-    },
+    "heads": {"heads": 3, "aggr": "sum"},
+    "averaged": {"heads": 2, "concat": False, "bias": False},
+    "gated": {"heads": 2, "beta": True},
+    "averaged_gated": {"heads": 2, "concat": False, "beta": True},
+    "no_root": {"root_weight": False, "beta": True},
+    "dropout_at_rest": {"dropout": 0.5},
 }
 
 
@@ -203,29 +184,13 @@ def as_edges(edge_index, layer):
 
 
 BEYOND_THE_KERNEL = {
-    "edge_features": ({
-        "edge_dim": 8
-    }, {
-        "edge_attr": torch.arange(160.0).view(20, 8).sin()
-    }),
-    "edge_values": ({}, {
-        "edge_attr": torch.arange(160.0).view(20, 1, 8).sin()
-    }),
-    "weights": ({}, {
-        "return_attention_weights": False
-    }),
-    "max": ({
-        "aggr": "max"
-    }, {}),
-    "mean": ({
-        "aggr": "mean"
-    }, {}),
-    "reversed": ({
-        "flow": "target_to_source"
-    }, {}),
-    "wide": ({
-        "out_channels": 257
-    }, {}),
+    "edge_features": ({"edge_dim": 8}, {"edge_attr": torch.arange(160.0).view(20, 8).sin()}),
+    "edge_values": ({}, {"edge_attr": torch.arange(160.0).view(20, 1, 8).sin()}),
+    "weights": ({}, {"return_attention_weights": False}),
+    "max": ({"aggr": "max"}, {}),
+    "mean": ({"aggr": "mean"}, {}),
+    "reversed": ({"flow": "target_to_source"}, {}),
+    "wide": ({"out_channels": 257}, {}),
 }
 
 
@@ -348,11 +313,8 @@ def test_explainers(algorithm, graph, device, kernel_calls):
         model(*graph)
         explainer = geometric.explain.Explainer(
             model,
-            getattr(geometric.explain, algorithm)(**options), "model", {
-                "mode": "regression",
-                "task_level": "node",
-                "return_type": "raw"
-            }, edge_mask_type="object"
+            getattr(geometric.explain, algorithm)(**options), "model",
+            {"mode": "regression", "task_level": "node", "return_type": "raw"}, edge_mask_type="object"
         )
         edge_mask = explainer(*graph, index=int(graph[1][1, 0])).edge_mask
         assert edge_mask[0] > 0

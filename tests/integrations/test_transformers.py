@@ -15,10 +15,7 @@ MODELS = {
     "llama": {},
     "mistral": WINDOW,
     "mixtral": EXPERTS,
-    "gemma2": ALTERNATING | {
-        "attn_logit_softcapping": 2.0,
-        "query_pre_attn_scalar": 8
-    },
+    "gemma2": ALTERNATING | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},
     "gpt_oss": ALTERNATING | EXPERTS,  # It has sinks.
 }
 PADDINGS = {
@@ -102,18 +99,10 @@ def test_a_layer_without_a_mask_under_autocast(device, options):
 @pytest.mark.parametrize(
     ("kind", "options", "message"), [
         ("mistral", batch("inside"), "cannot honour this mask"),
-        ("llama", {
-            "position_ids": torch.arange(9)[None] % 5
-        }, "cannot honour this mask"),
-        ("llama", {
-            "attention_mask": torch.zeros(2, 1, 9, 9)
-        }, "ready-made attention_mask"),
-        ("llama", {
-            "output_attentions": True
-        }, "does not take output_attentions"),
-        ("llama", {
-            "position_bias": torch.zeros(1)
-        }, "does not take position_bias"),
+        ("llama", {"position_ids": torch.arange(9)[None] % 5}, "cannot honour this mask"),
+        ("llama", {"attention_mask": torch.zeros(2, 1, 9, 9)}, "ready-made attention_mask"),
+        ("llama", {"output_attentions": True}, "does not take output_attentions"),
+        ("llama", {"position_bias": torch.zeros(1)}, "does not take position_bias"),
     ]
 )
 def test_what_cannot_be_honoured_is_an_error(kind, options, message):
@@ -144,9 +133,7 @@ def test_a_gradient_is_an_error_if_it_has_to_pass_through(option):
 @pytest.mark.parametrize(
     ("kind", "settings", "message"), [
         ("gpt_oss", {}, "GptOssExperts, which has biases, transposed .* a gate of its own"),
-        ("mixtral", {
-            "hidden_act": "gelu"
-        }, "which has an activation other than SiLU"),
+        ("mixtral", {"hidden_act": "gelu"}, "which has an activation other than SiLU"),
     ]
 )
 def test_other_experts_are_refused(kind, settings, message):

@@ -25,42 +25,13 @@ ORIGINAL = "original_max_position_embeddings"
     ("rope", "spelling"), [
         (PLAIN, {}),
         (PLAIN, OLD_STYLE),
-        (PLAIN, OLD_STYLE | {
-            "rope_theta": 500,
-            "rope_scaling": None
-        }),
-        (PLAIN, {
-            "rope_parameters": {
-                "rope_type": "default"
-            },
-            "rope_theta": 500.0
-        }),
-        (LINEAR, OLD_STYLE | {
-            "rope_scaling": {
-                "rope_type": "linear",
-                "factor": 2.0
-            }
-        }),
-        (LINEAR, OLD_STYLE | {
-            "rope_scaling": {
-                "type": "linear",
-                "factor": 2.0
-            }
-        }),
-        (PLAIN, {
-            "head_dim": ABSENT,
-            "mlp_bias": ABSENT,
-            "architectures": ABSENT
-        }),
-        (PLAIN, {
-            "architectures": ["LLaMAForCausalLM"],
-            "pretraining_tp": 2
-        }),
-        (PLAIN, {
-            "rope_interleaved": False,
-            "quantization_config": None,
-            "trained_by": "me"
-        }),
+        (PLAIN, OLD_STYLE | {"rope_theta": 500, "rope_scaling": None}),
+        (PLAIN, {"rope_parameters": {"rope_type": "default"}, "rope_theta": 500.0}),
+        (LINEAR, OLD_STYLE | {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
+        (LINEAR, OLD_STYLE | {"rope_scaling": {"type": "linear", "factor": 2.0}}),
+        (PLAIN, {"head_dim": ABSENT, "mlp_bias": ABSENT, "architectures": ABSENT}),
+        (PLAIN, {"architectures": ["LLaMAForCausalLM"], "pretraining_tp": 2}),
+        (PLAIN, {"rope_interleaved": False, "quantization_config": None, "trained_by": "me"}),
     ]
 )
 def test_spellings_of_one_model(rope, spelling, tmp_path):
@@ -80,160 +51,47 @@ def test_files_saved_on_windows(encoding, newline, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({
-            "model_type": "gemma2"
-        }, "model_type = 'gemma2'"),
-        ({
-            "model_type": ABSENT
-        }, "model_type"),
-        ({
-            "architectures": ["LlamaForSequenceClassification"]
-        }, "ForSequenceClassification"),
-        ({
-            "architectures": ["LlamaForCausalLMEagle3"]
-        }, "LlamaForCausalLMEagle3"),
-        ({
-            "auto_map": {
-                "AutoModelForCausalLM": "custom.Model"
-            }
-        }, "auto_map"),
-        ({
-            "auto_map": 5
-        }, "auto_map = 5"),
-        ({
-            "per_layer_config": {
-                "1": {
-                    "rms_norm_eps": 0.1
-                }
-            }
-        }, "per_layer_config"),
-        ({
-            "num_hidden_layers": 10**6
-        }, "num_hidden_layers = 1000000 .* to 1,024"),
-        ({
-            "model_type": "qwen2",
-            "architectures": None,
-            "head_dim": 16.0
-        }, "head_dim = 16.0"),
-        ({
-            "rope_parameters": YARN | {
-                "beta_fast": "32"
-            }
-        }, "beta_fast = '32'"),
-        ({
-            "rope_parameters": YARN | {
-                "attention_factor": math.nan
-            }
-        }, "attention_factor = nan"),
-        ({
-            "rope_parameters": LINEAR | {
-                "rope_theta": 1e-37,
-                "factor": 1e-37
-            }
-        }, "finite angles"),
-        ({
-            "quantization_config": {
-                "quant_method": "gptq"
-            }
-        }, "quantization_config.*'gptq'"),
-        ({
-            "residual_multiplier": 0.5
-        }, "residual_multiplier"),
-        ({
-            "attn_logit_softcapping": 50.0
-        }, "attn_logit_softcapping"),
-        ({
-            "num_local_experts": 8
-        }, "num_local_experts"),
-        ({
-            "is_causal": False
-        }, "is_causal"),
-        ({
-            "hidden_act": "gelu"
-        }, "hidden_act = 'gelu'"),
-        ({
-            "head_dim": 512
-        }, "head_dim"),
-        ({
-            "head_dim": 15
-        }, "head_dim"),
-        ({
-            "num_key_value_heads": 3
-        }, "num_key_value_heads"),
-        ({
-            "num_hidden_layers": 0
-        }, "num_hidden_layers"),
-        ({
-            "num_attention_heads": 0
-        }, "num_attention_heads"),
-        ({
-            "hidden_size": "64"
-        }, "hidden_size"),
-        ({
-            "rms_norm_eps": -1.0
-        }, "rms_norm_eps"),
-        ({
-            "eos_token_id": "</s>"
-        }, "eos_token_id"),
-        ({
-            "sliding_window": 9
-        }, "sliding_window"),
-        ({
-            "model_type": "mistral",
-            "architectures": None,
-            "sliding_window": 0
-        }, "sliding_window"),
-        ({
-            "layer_types": ["full_attention", "linear_attention"]
-        }, "layer_types"),
-        ({
-            "partial_rotary_factor": 0.5
-        }, "partial_rotary_factor"),
-        ({
-            "rope_parameters": LINEAR | {
-                "rope_type": "dynamic"
-            }
-        }, "'dynamic'"),
-        (OLD_STYLE | {
-            "rope_scaling": {
-                "type": "longrope"
-            }
-        }, "'longrope'"),
-        (OLD_STYLE | {
-            "rope_scaling": {
-                "factor": 2.0
-            }
-        }, "rope_scaling"),
-        ({
-            "rope_parameters": {
-                "full_attention": PLAIN
-            }
-        }, "rope_parameters"),
-        ({
-            "rope_parameters": PLAIN | {
-                "rope_type": "llama3"
-            }
-        }, "low_freq_factor"),
-        ({
-            "rope_parameters": LINEAR | {
-                "factor": 0.0
-            }
-        }, "factor = 0"),
-        (OLD_STYLE | {
-            "rope_theta": -1.0
-        }, "rope_theta"),
-        (OLD_STYLE | {
-            "rope_theta": None
-        }, "rope_theta"),
+        ({"model_type": "gemma2"}, "model_type = 'gemma2'"),
+        ({"model_type": ABSENT}, "model_type"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
+        ({"architectures": ["LlamaForCausalLMEagle3"]}, "LlamaForCausalLMEagle3"),
+        ({"auto_map": {"AutoModelForCausalLM": "custom.Model"}}, "auto_map"),
+        ({"auto_map": 5}, "auto_map = 5"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
+        ({"num_hidden_layers": 10**6}, "num_hidden_layers = 1000000 .* to 1,024"),
+        ({"model_type": "qwen2", "architectures": None, "head_dim": 16.0}, "head_dim = 16.0"),
+        ({"rope_parameters": YARN | {"beta_fast": "32"}}, "beta_fast = '32'"),
+        ({"rope_parameters": YARN | {"attention_factor": math.nan}}, "attention_factor = nan"),
+        ({"rope_parameters": LINEAR | {"rope_theta": 1e-37, "factor": 1e-37}}, "finite angles"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config.*'gptq'"),
+        ({"residual_multiplier": 0.5}, "residual_multiplier"),
+        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ({"num_local_experts": 8}, "num_local_experts"),
+        ({"is_causal": False}, "is_causal"),
+        ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
+        ({"head_dim": 512}, "head_dim"),
+        ({"head_dim": 15}, "head_dim"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"num_hidden_layers": 0}, "num_hidden_layers"),
+        ({"num_attention_heads": 0}, "num_attention_heads"),
+        ({"hidden_size": "64"}, "hidden_size"),
+        ({"rms_norm_eps": -1.0}, "rms_norm_eps"),
+        ({"eos_token_id": "</s>"}, "eos_token_id"),
+        ({"sliding_window": 9}, "sliding_window"),
+        ({"model_type": "mistral", "architectures": None, "sliding_window": 0}, "sliding_window"),
+        ({"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_parameters": LINEAR | {"rope_type": "dynamic"}}, "'dynamic'"),
+        (OLD_STYLE | {"rope_scaling": {"type": "longrope"}}, "'longrope'"),
+        (OLD_STYLE | {"rope_scaling": {"factor": 2.0}}, "rope_scaling"),
+        ({"rope_parameters": {"full_attention": PLAIN}}, "rope_parameters"),
+        ({"rope_parameters": PLAIN | {"rope_type": "llama3"}}, "low_freq_factor"),
+        ({"rope_parameters": LINEAR | {"factor": 0.0}}, "factor = 0"),
+        (OLD_STYLE | {"rope_theta": -1.0}, "rope_theta"),
+        (OLD_STYLE | {"rope_theta": None}, "rope_theta"),
         # transformers would drop `rope_parameters` whole, and turn by its default theta.
         (
-            {
-                "rope_parameters": PLAIN,
-                "rope_scaling": {
-                    "rope_type": "linear",
-                    "factor": 2.0
-                }
-            },
+            {"rope_parameters": PLAIN, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
             "rope_scaling.*rope_parameters",
         ),
     ],
@@ -271,28 +129,12 @@ def test_a_classifiers_labels_are_not_read(tmp_path):
 
 @pytest.mark.parametrize(
     ("stated", "rope", "context"), [
-        (64, LINEAR | {
-            "factor": 4.0
-        }, 256),
-        (64, LINEAR | {
-            "factor": 4.0,
-            ORIGINAL: 64
-        }, 256),
-        (256, LINEAR | {
-            "factor": 4.0,
-            ORIGINAL: 64
-        }, 256),
-        (64, YARN | {
-            "factor": 4.0
-        }, 256),
-        (256, YARN | {
-            "factor": 4.0,
-            ORIGINAL: 64
-        }, 256),
-        (128, LLAMA3 | {
-            "factor": 4.0,
-            ORIGINAL: 64
-        }, 128),
+        (64, LINEAR | {"factor": 4.0}, 256),
+        (64, LINEAR | {"factor": 4.0, ORIGINAL: 64}, 256),
+        (256, LINEAR | {"factor": 4.0, ORIGINAL: 64}, 256),
+        (64, YARN | {"factor": 4.0}, 256),
+        (256, YARN | {"factor": 4.0, ORIGINAL: 64}, 256),
+        (128, LLAMA3 | {"factor": 4.0, ORIGINAL: 64}, 128),
     ]
 )
 def test_the_context_of_a_scaled_rope(stated, rope, context, tmp_path):

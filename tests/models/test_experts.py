@@ -74,52 +74,21 @@ def test_bfloat16_loses_no_more_than_in_transformers(device, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "settings", "named"), [
-        ("mixtral", {
-            "num_experts_per_tok": 7
-        }, "num_experts_per_tok = 7"),
-        ("mixtral", {
-            "num_experts_per_tok": 0
-        }, "num_experts_per_tok = 0"),
-        ("mixtral", {
-            "num_local_experts": -1
-        }, "num_local_experts = -1"),
-        ("mixtral", {
-            "logits_scaling": 2.0
-        }, "logits_scaling"),
-        ("mixtral", {
-            "sliding_window": 9,
-            "layer_types": ["full_attention"] * 2
-        }, "layer_types"),
-        ("qwen3_moe", {
-            "decoder_sparse_step": 0
-        }, "decoder_sparse_step"),
-        ("qwen3_moe", {
-            "moe_intermediate_size": 0
-        }, "moe_intermediate_size"),
-        ("qwen3_moe", {
-            "mlp_only_layers": "all"
-        }, "mlp_only_layers"),
-        ("qwen3_moe", {
-            "shared_expert_intermediate_size": 64
-        }, "shared_expert_intermediate_size"),
-        ("qwen3_moe", {
-            "model_type": "qwen2_moe"
-        }, "model_type = 'qwen2_moe'"),
-        ("granitemoe", {
-            "shared_intermediate_size": 64
-        }, "shared_intermediate_size"),
-        ("granitemoe", {
-            "residual_multiplier": 0.0
-        }, "residual_multiplier"),
-        ("granitemoe", {
-            "attention_multiplier": None
-        }, "attention_multiplier"),
-        ("granitemoe", {
-            "position_embedding_type": "nope"
-        }, "position_embedding_type"),
-        ("granitemoe", {
-            "sliding_window": 9
-        }, "sliding_window"),
+        ("mixtral", {"num_experts_per_tok": 7}, "num_experts_per_tok = 7"),
+        ("mixtral", {"num_experts_per_tok": 0}, "num_experts_per_tok = 0"),
+        ("mixtral", {"num_local_experts": -1}, "num_local_experts = -1"),
+        ("mixtral", {"logits_scaling": 2.0}, "logits_scaling"),
+        ("mixtral", {"sliding_window": 9, "layer_types": ["full_attention"] * 2}, "layer_types"),
+        ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step"),
+        ("qwen3_moe", {"moe_intermediate_size": 0}, "moe_intermediate_size"),
+        ("qwen3_moe", {"mlp_only_layers": "all"}, "mlp_only_layers"),
+        ("qwen3_moe", {"shared_expert_intermediate_size": 64}, "shared_expert_intermediate_size"),
+        ("qwen3_moe", {"model_type": "qwen2_moe"}, "model_type = 'qwen2_moe'"),
+        ("granitemoe", {"shared_intermediate_size": 64}, "shared_intermediate_size"),
+        ("granitemoe", {"residual_multiplier": 0.0}, "residual_multiplier"),
+        ("granitemoe", {"attention_multiplier": None}, "attention_multiplier"),
+        ("granitemoe", {"position_embedding_type": "nope"}, "position_embedding_type"),
+        ("granitemoe", {"sliding_window": 9}, "sliding_window"),
     ], ids=lambda value: value if isinstance(value, str) else ""
 )
 def test_refused_by_name(family, settings, named, tmp_path):

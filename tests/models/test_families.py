@@ -20,75 +20,35 @@ SPARSE = {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [
 
 CASES = {
     "llama": ("llama", {}),
-    "mistral": ("mistral", {
-        "sliding_window": None
-    }),
+    "mistral": ("mistral", {"sliding_window": None}),
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {}),
-    "tied head": ("llama", {
-        "tie_word_embeddings": True
-    }),
-    "attention bias": ("llama", {
-        "attention_bias": True
-    }),
-    "mlp bias": ("llama", {
-        "mlp_bias": True
-    }),
-    "bias before the qk norm": ("qwen3", {
-        "attention_bias": True
-    }),
-    "large eps": ("qwen3", {
-        "rms_norm_eps": 0.1
-    }),
-    "one kv head": ("llama", {
-        "num_key_value_heads": 1
-    }),
-    "no shared kv heads": ("llama", {
-        "num_key_value_heads": 4
-    }),
-    "wide heads": ("qwen3", {
-        "head_dim": 64
-    }),
-    "narrow heads": ("mistral", {
-        "head_dim": 10
-    }),
-    "window in all layers": ("mistral", {
-        "sliding_window": 9
-    }),
-    "window in the last layer": ("qwen2", WINDOW | {
-        "max_window_layers": 1
-    }),
-    "window in the first layer": ("qwen3", WINDOW | {
-        "layer_types": SLIDING_FIRST
-    }),
+    "tied head": ("llama", {"tie_word_embeddings": True}),
+    "attention bias": ("llama", {"attention_bias": True}),
+    "mlp bias": ("llama", {"mlp_bias": True}),
+    "bias before the qk norm": ("qwen3", {"attention_bias": True}),
+    "large eps": ("qwen3", {"rms_norm_eps": 0.1}),
+    "one kv head": ("llama", {"num_key_value_heads": 1}),
+    "no shared kv heads": ("llama", {"num_key_value_heads": 4}),
+    "wide heads": ("qwen3", {"head_dim": 64}),
+    "narrow heads": ("mistral", {"head_dim": 10}),
+    "window in all layers": ("mistral", {"sliding_window": 9}),
+    "window in the last layer": ("qwen2", WINDOW | {"max_window_layers": 1}),
+    "window in the first layer": ("qwen3", WINDOW | {"layer_types": SLIDING_FIRST}),
     "linear rope": ("llama", rope("linear")),
     "llama3 rope": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)),
     "yarn": ("qwen2", rope("yarn", **ORIGINAL)),
     "tuned yarn": ("qwen3", rope("yarn", attention_factor=0.8, beta_fast=4.0, **ORIGINAL)),
     "mixtral": ("mixtral", {}),
-    "mixtral with a window": ("mixtral", {
-        "sliding_window": 9
-    }),
+    "mixtral with a window": ("mixtral", {"sliding_window": 9}),
     "qwen3 moe": ("qwen3_moe", {}),
-    "renormalised qwen3 moe": ("qwen3_moe", {
-        "norm_topk_prob": True
-    }),
+    "renormalised qwen3 moe": ("qwen3_moe", {"norm_topk_prob": True}),
     "experts in one layer of four": ("qwen3_moe", SPARSE),
-    "qwen3 moe with a window": ("qwen3_moe", WINDOW | {
-        "max_window_layers": 1
-    }),
-    "granite": ("granite", {
-        "attention_bias": True,
-        "mlp_bias": True,
-        "rms_norm_eps": 0.1
-    }),
-    "granite moe": ("granitemoe", {
-        "tie_word_embeddings": True
-    }),
+    "qwen3 moe with a window": ("qwen3_moe", WINDOW | {"max_window_layers": 1}),
+    "granite": ("granite", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1}),
+    "granite moe": ("granitemoe", {"tie_word_embeddings": True}),
     "shared expert": ("granitemoeshared", {}),
-    "shared expert of no width": ("granitemoeshared", {
-        "shared_intermediate_size": 0
-    }),
+    "shared expert of no width": ("granitemoeshared", {"shared_intermediate_size": 0}),
 }
 
 
@@ -120,21 +80,10 @@ def test_16_bits_lose_no_more_than_in_transformers(dtype, device, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "settings"), [
-        ("qwen2", {
-            "sliding_window": 9,
-            "max_window_layers": 0,
-            "layer_types": None
-        }),
-        ("mistral", {
-            "sliding_window": 9,
-            "layer_types": SLIDING_FIRST
-        }),
-        ("qwen2", {
-            "head_dim": ABSENT
-        } | rope("yarn", **ORIGINAL)),
-        ("mistral", {
-            "head_dim": None
-        } | rope("yarn", **ORIGINAL)),
+        ("qwen2", {"sliding_window": 9, "max_window_layers": 0, "layer_types": None}),
+        ("mistral", {"sliding_window": 9, "layer_types": SLIDING_FIRST}),
+        ("qwen2", {"head_dim": ABSENT} | rope("yarn", **ORIGINAL)),
+        ("mistral", {"head_dim": None} | rope("yarn", **ORIGINAL)),
     ], ids=["window switched off", "mistral with layer types", "no head_dim", "null head_dim"]
 )
 def test_settings_are_read_as_transformers_reads_them(family, settings, device, tmp_path):

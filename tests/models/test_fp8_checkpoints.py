@@ -54,14 +54,10 @@ def test_a_dense_model_is_exact(sizes, tmp_path):
 @pytest.mark.parametrize(
     ("family", "settings", "in_fp8"), [
         ("qwen3_moe", MIXED, True),
-        ("qwen3_moe", MIXED | {
-            "fused": True
-        }, True),
+        ("qwen3_moe", MIXED | {"fused": True}, True),
         ("mixtral", RAGGED, True),
         ("granitemoeshared", RAGGED, True),
-        ("mixtral", RAGGED | {
-            "kept": (*KEPT, "k_proj", "experts.3.w1")
-        }, False),
+        ("mixtral", RAGGED | {"kept": (*KEPT, "k_proj", "experts.3.w1")}, False),
     ], ids=["qwen3", "fused names", "ragged", "ragged and fused", "partly converted"]
 )
 def test_every_matrix_keeps_its_values(family, settings, in_fp8, tmp_path):
@@ -103,30 +99,14 @@ def test_only_the_stored_bytes_are_needed(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     ("changes", "message"), [
-        ({
-            f"{UP}_scale_inv": ABSENT
-        }, f"lacks the tensor {UP}_scale_inv"),
-        ({
-            f"{UP}_scale_inv": torch.ones(96, 1)
-        }, r"_scale_inv: expected shape \[1, 1\]"),
-        ({
-            f"{UP}_scale_inv": torch.ones(1, 1).to(FP8)
-        }, "_scale_inv is stored as F8_E4M3"),
-        ({
-            f"{UP}_scale_inv": torch.ones(1, 1, dtype=torch.uint8)
-        }, "_scale_inv is stored as U8"),
-        ({
-            UP: torch.ones(96, 64)
-        }, f"holds the tensor {UP}_scale_inv"),
-        ({
-            UP: torch.ones(96, 64).to(torch.float8_e5m2)
-        }, f"{UP} is stored as F8_E5M2"),
-        ({
-            "model.norm.weight": torch.ones(64).to(FP8)
-        }, "norm.weight is stored as F8_E4M3"),
-        ({
-            "lm_head.weight": torch.ones(300, 64).to(FP8)
-        }, "lacks .* lm_head.weight_scale_inv"),
+        ({f"{UP}_scale_inv": ABSENT}, f"lacks the tensor {UP}_scale_inv"),
+        ({f"{UP}_scale_inv": torch.ones(96, 1)}, r"_scale_inv: expected shape \[1, 1\]"),
+        ({f"{UP}_scale_inv": torch.ones(1, 1).to(FP8)}, "_scale_inv is stored as F8_E4M3"),
+        ({f"{UP}_scale_inv": torch.ones(1, 1, dtype=torch.uint8)}, "_scale_inv is stored as U8"),
+        ({UP: torch.ones(96, 64)}, f"holds the tensor {UP}_scale_inv"),
+        ({UP: torch.ones(96, 64).to(torch.float8_e5m2)}, f"{UP} is stored as F8_E5M2"),
+        ({"model.norm.weight": torch.ones(64).to(FP8)}, "norm.weight is stored as F8_E4M3"),
+        ({"lm_head.weight": torch.ones(300, 64).to(FP8)}, "lacks .* lm_head.weight_scale_inv"),
     ]
 )
 def test_a_tensor_without_its_scale_is_named(changes, message, tmp_path):
@@ -144,24 +124,12 @@ def test_an_fp8_embedding_is_refused(tmp_path):
     ("config", "message"), [
         (ABSENT, "no quantization_config"),
         ("fp8", "quantization_config = 'fp8'"),
-        (CONFIG | {
-            "quant_method": "compressed-tensors"
-        }, "quant_method = 'compressed-tensors'"),
-        (CONFIG | {
-            "weight_block_size": [64, 64]
-        }, r"weight_block_size = \[64, 64\]"),
-        ({
-            "quant_method": "fp8"
-        }, "weight_block_size = None"),
-        (CONFIG | {
-            "activation_scheme": "static"
-        }, "activation_scheme = 'static'"),
-        (CONFIG | {
-            "fmt": "e5m2"
-        }, "fmt = 'e5m2'"),
-        (CONFIG | {
-            "scale_fmt": "ue8m0"
-        }, "scale_fmt = 'ue8m0'"),
+        (CONFIG | {"quant_method": "compressed-tensors"}, "quant_method = 'compressed-tensors'"),
+        (CONFIG | {"weight_block_size": [64, 64]}, r"weight_block_size = \[64, 64\]"),
+        ({"quant_method": "fp8"}, "weight_block_size = None"),
+        (CONFIG | {"activation_scheme": "static"}, "activation_scheme = 'static'"),
+        (CONFIG | {"fmt": "e5m2"}, "fmt = 'e5m2'"),
+        (CONFIG | {"scale_fmt": "ue8m0"}, "scale_fmt = 'ue8m0'"),
     ]
 )
 def test_another_quantisation_is_refused_by_name(config, message, tmp_path):

@@ -8,12 +8,8 @@ from warploom import InputError, SparseMask
 from warploom.models.graph_transformer import GraphTransformer
 
 NAMES = {
-    "qkv.": "self_attn.in_proj_",
-    "output.": "self_attn.out_proj.",
-    "up.": "linear1.",
-    "down.": "linear2.",
-    "attention_norm.": "norm1.",
-    "feed_forward_norm.": "norm2."
+    "qkv.": "self_attn.in_proj_", "output.": "self_attn.out_proj.", "up.": "linear1.", "down.": "linear2.",
+    "attention_norm.": "norm1.", "feed_forward_norm.": "norm2."
 }
 
 

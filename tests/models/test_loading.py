@@ -13,27 +13,13 @@ UP = "model.layers.1.mlp.up_proj.weight"
 
 @pytest.mark.parametrize(
     ("changes", "message"), [
-        ({
-            UP: ABSENT
-        }, f"lacks the tensor {UP}"),
-        ({
-            HEAD: ABSENT
-        }, f"lacks the tensor {HEAD}"),
-        ({
-            UP: torch.ones(64, 96)
-        }, rf"{UP}: expected shape \[96, 64\], got \[64, 96\]"),
-        ({
-            EMBEDDING: torch.ones(301, 64)
-        }, rf"{EMBEDDING}: expected shape \[300, 64\]"),
-        ({
-            "model.norm.weight": torch.ones(1)
-        }, r"norm.weight: expected shape \[64\], got \[1\]"),
-        ({
-            "lm_head.bias": torch.ones(300)
-        }, "holds the tensor lm_head.bias"),
-        ({
-            UP: torch.ones(96, 64).to(torch.float8_e4m3fn)
-        }, f"{UP} is stored as F8_E4M3"),
+        ({UP: ABSENT}, f"lacks the tensor {UP}"),
+        ({HEAD: ABSENT}, f"lacks the tensor {HEAD}"),
+        ({UP: torch.ones(64, 96)}, rf"{UP}: expected shape \[96, 64\], got \[64, 96\]"),
+        ({EMBEDDING: torch.ones(301, 64)}, rf"{EMBEDDING}: expected shape \[300, 64\]"),
+        ({"model.norm.weight": torch.ones(1)}, r"norm.weight: expected shape \[64\], got \[1\]"),
+        ({"lm_head.bias": torch.ones(300)}, "holds the tensor lm_head.bias"),
+        ({UP: torch.ones(96, 64).to(torch.float8_e4m3fn)}, f"{UP} is stored as F8_E4M3"),
     ]
 )
 def test_a_tensor_that_does_not_fit_is_named(changes, message, tmp_path):
@@ -44,15 +30,9 @@ def test_a_tensor_that_does_not_fit_is_named(changes, message, tmp_path):
 
 @pytest.mark.parametrize(
     ("settings", "message"), [
-        ({
-            "num_hidden_layers": 1
-        }, r"holds the tensor model\.layers\.1\."),
-        ({
-            "num_hidden_layers": 3
-        }, r"lacks the tensor model\.layers\.2\."),
-        ({
-            "attention_bias": False
-        }, r"holds the tensor .*_proj\.bias \(and 7 more\)"),
+        ({"num_hidden_layers": 1}, r"holds the tensor model\.layers\.1\."),
+        ({"num_hidden_layers": 3}, r"lacks the tensor model\.layers\.2\."),
+        ({"attention_bias": False}, r"holds the tensor .*_proj\.bias \(and 7 more\)"),
     ]
 )
 def test_a_config_for_other_weights(settings, message, tmp_path):

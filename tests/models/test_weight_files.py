@@ -99,16 +99,9 @@ def test_pickled_code_is_never_run(name, model, tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"), [
         ([torch.ones(1)], "expected a state dict, got a list"),
-        ({
-            "model": {},
-            "step": 7
-        }, "'model' is no tensor"),
-        ({
-            "w": torch.ones(1, dtype=torch.int8)
-        }, "w is stored as torch.int8"),
-        ({
-            "w": torch.ones(1, device="meta")
-        }, "w holds no dense data"),
+        ({"model": {}, "step": 7}, "'model' is no tensor"),
+        ({"w": torch.ones(1, dtype=torch.int8)}, "w is stored as torch.int8"),
+        ({"w": torch.ones(1, device="meta")}, "w holds no dense data"),
     ]
 )
 def test_a_pickle_that_is_no_state_dict_of_floats(content, message, model, tmp_path):

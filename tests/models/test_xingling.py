@@ -49,24 +49,10 @@ def assert_matches(source, state, device="cpu", ids=IDS):
 @pytest.mark.parametrize(
     ("name", "options"), [
         ("model.pth", {}),
-        ("model.pth", {
-            "prefix": "module."
-        }),
-        ("export", {
-            "exported": True
-        }),
-        ("export", {
-            "exported": True,
-            "layers": 1,
-            "mlp_width": 128,
-            "vocabulary": 301
-        }),
-        ("export", {
-            "exported": True,
-            "layers": 11,
-            "width": 64,
-            "mlp_width": 40
-        }),
+        ("model.pth", {"prefix": "module."}),
+        ("export", {"exported": True}),
+        ("export", {"exported": True, "layers": 1, "mlp_width": 128, "vocabulary": 301}),
+        ("export", {"exported": True, "layers": 11, "width": 64, "mlp_width": 40}),
     ], ids=str
 )
 def test_logits(name, options, device, tmp_path):

@@ -27,15 +27,10 @@ GRANITE = {
 }
 FAMILY_SETTINGS = {
     "mixtral": EXPERTS,
-    "qwen3_moe": EXPERTS | {
-        "moe_intermediate_size": 96,
-        "intermediate_size": 64
-    },
+    "qwen3_moe": EXPERTS | {"moe_intermediate_size": 96, "intermediate_size": 64},
     "granite": GRANITE,
     "granitemoe": EXPERTS | GRANITE,
-    "granitemoeshared": EXPERTS | GRANITE | {
-        "shared_intermediate_size": 64
-    },
+    "granitemoeshared": EXPERTS | GRANITE | {"shared_intermediate_size": 64},
 }
 
 
@@ -54,18 +49,13 @@ def save_tiny(folder, model_type="llama", dtype=torch.float32, **config_override
 
 def save_xingling(path_or_folder, exported=False, vocabulary=300, width=128, mlp_width=192, layers=2, prefix=""):
     """Saves a `.pth` file, or the exported folder, and returns the state dict without `prefix`."""
-    shapes = {
-        "embedding.weight": (vocabulary, width),
-        "norm.weight": (width,)
-    }
+    shapes = {"embedding.weight": (vocabulary, width), "norm.weight": (width,)}
     products = {f"attn.{name}": (width, width) for name in "QKVW"}
     products |= {"ffn.W1": (mlp_width, width), "ffn.V": (mlp_width, width)}
     products |= {"ffn.W2": (width, mlp_width)}
     for layer in range(layers):
-        shapes |= {
-            f"blocks.{layer}.{norm}.weight": (width,)
-            for norm in ("norm1", "norm2")
-        }
+        shapes |= {f"blocks.{layer}.{norm}.weight": (width,)
+                   for norm in ("norm1", "norm2")}
         for name, shape in products.items():
             shapes[f"blocks.{layer}.{name}.weight"] = shape
             shapes[f"blocks.{layer}.{name}.bias"] = shape[:1]

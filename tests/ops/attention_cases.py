@@ -50,13 +50,8 @@ def paged(t, q_lens, kv_lens, heads=(4, 2), head_dim=64, page_size=16, **options
         options["cu_seqlens_q"] = offsets(t, q_lens)
     tokens = sum(q_lens) if isinstance(q_lens, list) else q_lens * len(kv_lens)
     return {
-        "q": t.randn(tokens, heads[0] + 1, head_dim)[:, 1:],
-        "k_cache": k_cache,
-        "v_cache": v_cache,
-        "page_table": t.tensor(table),
-        "kv_lens": t.tensor(kv_lens),
-        "return_lse": True,
-        **options
+        "q": t.randn(tokens, heads[0] + 1, head_dim)[:, 1:], "k_cache": k_cache, "v_cache": v_cache,
+        "page_table": t.tensor(table), "kv_lens": t.tensor(kv_lens), "return_lse": True, **options
     }
 
 
@@ -67,12 +62,7 @@ def quantize(t, x, form):
     elif form == "number":
         scale = 3 / 128
     else:
-        shape = {
-            "0-d": (),
-            "one": (1,),
-            "head": x.shape[-2:-1],
-            "token": x.shape[:-1]
-        }[form]
+        shape = {"0-d": (), "one": (1,), "head": x.shape[-2:-1], "token": x.shape[:-1]}[form]
         # The axes are reversed in memory, and none of them is dense.
         scale = t.nan(*reversed(shape), 2, dtype=torch.float32)[..., 1]
         scale = scale.permute(tuple(reversed(range(len(shape))))).uniform_(-6, -2).exp2_()
@@ -115,57 +105,25 @@ CASES = [
     *cases_of(
         warploom.attention, dense, no_batch=(0, 3, 3), no_keys=(2, 3, 0), full=(2, 70, 130),
         causal=(1, 200, 200, CAUSAL), causal_end_aligned=(2, 65, 129, CAUSAL), queries_over_one_key=(1, 34, 1, CAUSAL),
-        window=(1, 150, 190, CAUSAL | {
-            "window": 70
-        }), window_of_one=(1, 20, 20, CAUSAL | {
-            "window": 1
-        }), decode_split=(1, 1, 700, CAUSAL),
-        odd_dims=(1, 40, 50, {
-            "heads": (3, 1),
-            "head_dim": 5,
-            "value_dim": 37,
-            "scale": 0.9
-        }), dim_256=(1, 70, 70, CAUSAL | {
-            "heads": (1, 1),
-            "head_dim": 256
-        }), dim_192_128=(1, 9, 80, {
-            "heads": (2, 2),
-            "head_dim": 192,
-            "value_dim": 128
-        })
+        window=(1, 150, 190, CAUSAL | {"window": 70}), window_of_one=(1, 20, 20, CAUSAL | {"window": 1}),
+        decode_split=(1, 1, 700, CAUSAL),
+        odd_dims=(1, 40, 50, {"heads": (3, 1), "head_dim": 5, "value_dim": 37, "scale": 0.9}),
+        dim_256=(1, 70, 70, CAUSAL | {"heads": (1, 1), "head_dim": 256}),
+        dim_192_128=(1, 9, 80, {"heads": (2, 2), "head_dim": 192, "value_dim": 128})
     ),
     *cases_of(
         warploom.attention, packed, ragged=([1, 0, 130, 63, 17], CAUSAL),
-        ragged_wrong_hint=([1, 0, 130, 63, 17], CAUSAL | {
-            "max_seqlen_q": 1
-        }), ragged_cross=([5, 70, 3], [90, 2, 0], {
-            "return_lse": True
-        })
+        ragged_wrong_hint=([1, 0, 130, 63, 17], CAUSAL | {"max_seqlen_q": 1}),
+        ragged_cross=([5, 70, 3], [90, 2, 0], {"return_lse": True})
     ),
     *cases_of(
         warploom.paged_attention, paged, decode=(1, [13, 32, 48, 96]), decode_empty_request=(1, [5, 9, 17, 0]),
-        decode_split=(1, [1000, 3], {
-            "heads": (8, 1),
-            "head_dim": 128,
-            "page_size": 64
-        }), decode_ratio_7=(1, [77], {
-            "heads": (14, 2),
-            "head_dim": 96,
-            "page_size": 1
-        }), decode_ratio_40=(1, [77, 5], {
-            "heads": (40, 1),
-            "head_dim": 32,
-            "page_size": 7
-        }), decode_window=(1, [500, 40], {
-            "window": 100
-        }), drafts=(4, [4, 130]), drafts_ragged=DRAFTS, chunk=(100, [260], {
-            "heads": (9, 3),
-            "page_size": 64
-        }), chunk_window=(100, [260], {
-            "window": 33
-        }), mixed=MIXED, not_causal=(3, [2, 100], {
-            "causal": False
-        })
+        decode_split=(1, [1000, 3], {"heads": (8, 1), "head_dim": 128, "page_size": 64}),
+        decode_ratio_7=(1, [77], {"heads": (14, 2), "head_dim": 96, "page_size": 1}),
+        decode_ratio_40=(1, [77, 5], {"heads": (40, 1), "head_dim": 32, "page_size": 7}),
+        decode_window=(1, [500, 40], {"window": 100}), drafts=(4, [4, 130]), drafts_ragged=DRAFTS,
+        chunk=(100, [260], {"heads": (9, 3), "page_size": 64}), chunk_window=(100, [260], {"window": 33}), mixed=MIXED,
+        not_causal=(3, [2, 100], {"causal": False})
     ),
 ]
 
@@ -184,42 +142,23 @@ OPTION_CASES = [
         warploom.attention, dense_with, cap_sinks=(2, 40, 70, CAUSAL | CAP_SINKS),
         cap_sinks_few_keys=(1, 34, 1, CAUSAL | CAP_SINKS), cap_sinks_split=(1, 1, 700, CAUSAL | CAP_SINKS),
         fp8_unscaled=(2, 40, 70, UNSCALED), fp8_unscaled_no_keys=(2, 3, 0, UNSCALED),
-        fp8_v_token=(2, 65, 129, CAUSAL | {
-            "q": "number",
-            "k": "head",
-            "v": "token"
-        }), fp8_v_token_one_key=(2, 1, 1, CAUSAL | {
-            "q": "number",
-            "k": "head",
-            "v": "token"
-        })
+        fp8_v_token=(2, 65, 129, CAUSAL | {"q": "number", "k": "head", "v": "token"}),
+        fp8_v_token_one_key=(2, 1, 1, CAUSAL | {"q": "number", "k": "head", "v": "token"})
     ),
     *cases_of(
-        warploom.attention, packed_with, ragged_cap=([5, 70, 3], [90, 2, 0], {
-            "softcap": 30
-        }), ragged_fp8_cache=([5, 70, 3], [90, 2, 0], {
-            "k": "0-d",
-            "v": "head"
-        }), ragged_fp8_everything=([1, 0, 130, 63, 17], CAUSAL | ALL_TOKEN | CAP_SINKS)
+        warploom.attention, packed_with, ragged_cap=([5, 70, 3], [90, 2, 0], {"softcap": 30}),
+        ragged_fp8_cache=([5, 70, 3], [90, 2, 0], {"k": "0-d", "v": "head"}),
+        ragged_fp8_everything=([1, 0, 130, 63, 17], CAUSAL | ALL_TOKEN | CAP_SINKS)
     ),
     *cases_of(
         warploom.paged_attention, paged_with, sinks_split=(1, [1000, 0], SINKS), sinks_chunk=(70, [150], SINKS),
         fp8_cache_decode=(1, [13, 32, 48, 96, 0], CACHE_SHARED), fp8_cache_chunk=(70, [150], CACHE_SHARED),
-        fp8_cache_everything_split=(1, [900, 3], CACHE_TOKEN | CAP_SINKS | {
-            "window": 500
-        }), fp8_cache_everything_chunk=(70, [150], CACHE_TOKEN | CAP_SINKS | {
-            "window": 33
-        }), fp8_cache_float16_split=(2, [700, 2], CACHE_TOKEN | {
-            "half": True
-        }), fp8_cache_float16_chunk=(70, [150], CACHE_TOKEN | {
-            "half": True
-        }), fp8_shared_split=(1, [1000, 3], ALL_SHARED), fp8_shared_chunk=(70, [150], ALL_SHARED),
-        fp8_token_drafts=(*DRAFTS, V_HEAD), fp8_token_mixed=(*MIXED, V_HEAD),
-        fp8_odd_sizes=(3, [77, 5], ALL_TOKEN | {
-            "heads": (3, 1),
-            "head_dim": 37,
-            "page_size": 1
-        })
+        fp8_cache_everything_split=(1, [900, 3], CACHE_TOKEN | CAP_SINKS | {"window": 500}),
+        fp8_cache_everything_chunk=(70, [150], CACHE_TOKEN | CAP_SINKS | {"window": 33}),
+        fp8_cache_float16_split=(2, [700, 2], CACHE_TOKEN | {"half": True}),
+        fp8_cache_float16_chunk=(70, [150], CACHE_TOKEN | {"half": True}), fp8_shared_split=(1, [1000, 3], ALL_SHARED),
+        fp8_shared_chunk=(70, [150], ALL_SHARED), fp8_token_drafts=(*DRAFTS, V_HEAD), fp8_token_mixed=(*MIXED, V_HEAD),
+        fp8_odd_sizes=(3, [77, 5], ALL_TOKEN | {"heads": (3, 1), "head_dim": 37, "page_size": 1})
     ),
 ]
 

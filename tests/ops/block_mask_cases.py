@@ -67,9 +67,7 @@ LARGER = {"spare": 2, "max_seqlen_q": 130}
 CASES = [
     *cases_of(
         warploom.attention, dense_masked, mask_dim_256=(1, 135, 270, CAUSAL | SINKS_256 | ONE_HEAD),
-        mask_shared=(2, 3, 390, CAUSAL | SINKS_256 | ONE_HEAD | {
-            "shared": (0, 1, 2)
-        })
+        mask_shared=(2, 3, 390, CAUSAL | SINKS_256 | ONE_HEAD | {"shared": (0, 1, 2)})
     ),
     *cases_of(
         warploom.attention, packed_masked, mask_ragged=([1, 0, 257, 17], CAUSAL | FP16_64 | ONE_GROUP),
@@ -77,11 +75,8 @@ CASES = [
     ),
     *cases_of(
         warploom.paged_attention, paged_masked, mask_chunk=([140, 1], [330, 200], PAGED | ONE_GROUP),
-        mask_window=([140], [460], PAGED | ONE_GROUP | {
-            "window": 150
-        }), mask_decode_split=([1, 2], [700, 3], PAGED), mask_decode_window=([2], [700], PAGED | {
-            "window": 300
-        }), mask_fp8=([130, 1], [290, 129], FP8 | ONE_GROUP)
+        mask_window=([140], [460], PAGED | ONE_GROUP | {"window": 150}), mask_decode_split=([1, 2], [700, 3], PAGED),
+        mask_decode_window=([2], [700], PAGED | {"window": 300}), mask_fp8=([130, 1], [290, 129], FP8 | ONE_GROUP)
     ),
 ]
 

@@ -59,12 +59,7 @@ def rope_store_kv(t, slots, heads, head_dim, value_dim=None, page_size=4, norm_f
         v, v_cache = t.randn(tokens, kv_heads, value_dim), t.nan(5, page_size, kv_heads, value_dim)
     angles = torch.rand(30, head_dim // 2) * 7
     kwargs = {
-        "q": q,
-        "k": k,
-        "v": v,
-        "k_cache": k_cache,
-        "v_cache": v_cache,
-        "slots": t.tensor(slots),
+        "q": q, "k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": t.tensor(slots),
         "cos_sin": t.tensor(torch.cat([angles.cos(), angles.sin()], 1), torch.float32),
         "positions": t.tensor(torch.randint(30, (tokens,)), torch.int64)
     }
@@ -81,60 +76,34 @@ CASES = [
         linear,
         no_rows=(0, 8, 16),
         no_columns=(3, 0, 16),
-        no_depth=(7, 5, 0, {
-            "bias": True
-        }),
+        no_depth=(7, 5, 0, {"bias": True}),
         scalar=(1, 1, 1),
         vector=(1, 96, 576),
-        vector_ragged=(1, 37, 2100, {
-            "bias": True,
-            "pad": 3
-        }),
-        vector_float32=(1, 5, 64, {
-            "bias": True,
-            "float32": True
-        }),
+        vector_ragged=(1, 37, 2100, {"bias": True, "pad": 3}),
+        vector_float32=(1, 5, 64, {"bias": True, "float32": True}),
         batched=((2, 3), 40, 72),
         # Either side of every row count at which a backend changes its schedule or its block.
-        **{f"rows_{rows}": (rows, 67, 200, {
-            "bias": True,
-            "pad": 1
-        })
+        **{f"rows_{rows}": (rows, 67, 200, {"bias": True, "pad": 1})
            for rows in (2, 4, 5, 32, 33, 256, 257, 289)},
         aligned=(300, 256, 448),
         many_bands=(1160, 130, 24)
     ),
     *cases_of(
         warploom.rms_norm, rms_norm, none=(0, 64), scalar=(1, 1), plain=(5, 576),
-        residual=(7, 1536, {
-            "residual": True
-        }), ragged=(3, 333, {
-            "residual": True,
-            "pad": 1,
-            "float32": True
-        }), wide=(2, 17000), wide_residual=(2, 8193, {
-            "residual": True
-        })
+        residual=(7, 1536, {"residual": True}), ragged=(3, 333, {"residual": True, "pad": 1, "float32": True}),
+        wide=(2, 17000), wide_residual=(2, 8193, {"residual": True})
     ),
     *cases_of(warploom.silu_mul, silu_mul, none=(0, 8), scalar=(1, 1), ragged=(5, 1025), extreme=(3, 256, 50)),
     *cases_of(
         warploom.rope_store_kv, rope_store_kv, none=([], (2, 1), 64), plain=([7, 0, 19, 4], (9, 3), 64),
-        skipped_slot=([3, -1, 7], (4, 4), 128), norm_first=([2, 9], (12, 2), 80, {
-            "norm_first": True
-        }), norm_last=([2, 9], (2, 1), 256, {
-            "norm_first": False
-        }), odd_sizes=([4, 1], (1, 1), 2, {
-            "value_dim": 33,
-            "page_size": 1
-        })
+        skipped_slot=([3, -1, 7], (4, 4), 128), norm_first=([2, 9], (12, 2), 80, {"norm_first": True}),
+        norm_last=([2, 9], (2, 1), 256, {"norm_first": False}),
+        odd_sizes=([4, 1], (1, 1), 2, {"value_dim": 33, "page_size": 1})
     ),
     *cases_of(
         warploom.merge_attention, merge_attention, none=((0,), 3, 128), packed=((7,), 3, 128),
-        far_apart=((7,), 3, 128, {
-            "spread": 200
-        }), far_from_zero=((7,), 3, 128, {
-            "level": -3000
-        }), dense_odd_dim=((2, 3), 1, 37)
+        far_apart=((7,), 3, 128, {"spread": 200}), far_from_zero=((7,), 3, 128, {"level": -3000}),
+        dense_odd_dim=((2, 3), 1, 37)
     ),
     *attention_cases.CASES,
 ]

@@ -79,33 +79,21 @@ def rope_store_kv(t, slots, heads, head_dim, k_form, v_form, **options):
 
 
 QUANTIZE = cases_of(
-    warploom.quantize_fp8, quantize_fp8, tensor=((37, 128), "tensor"), tensor_wide=((3, 4100), "tensor", {
-        "pad": 1
-    }), tensor_given=((37, 128), "tensor", (1,)), tensor_no_rows=((0, 128), "tensor"), token=((2, 9, 128), "token"),
-    token_limit=((18, 128), "token", {
-        "limit": 100
-    }), token_given=((18, 128), "token", (18, 1)), token_wide=((2, 17000), "token", {
-        "pad": 1
-    }), token_no_columns=((3, 0), "token"), block=((17, 384), "block"), block_ragged=((3, 129), "block", {
-        "pad": 2
-    }), block_given=((17, 384), "block", (17, 3)), block_no_rows=((0, 384), "block")
+    warploom.quantize_fp8, quantize_fp8, tensor=((37, 128), "tensor"), tensor_wide=((3, 4100), "tensor", {"pad": 1}),
+    tensor_given=((37, 128), "tensor", (1,)), tensor_no_rows=((0, 128), "tensor"), token=((2, 9, 128), "token"),
+    token_limit=((18, 128), "token", {"limit": 100}), token_given=((18, 128), "token", (18, 1)),
+    token_wide=((2, 17000), "token", {"pad": 1}), token_no_columns=((3, 0), "token"), block=((17, 384), "block"),
+    block_ragged=((3, 129), "block", {"pad": 2}), block_given=((17, 384), "block", (17, 3)),
+    block_no_rows=((0, 384), "block")
 )
 ROWWISE = [
-    *cases_of(warploom.rms_norm, rms_norm, fp8=(7, 1536, {
-        "residual": True
-    }), fp8_wide=(2, 8193, {
-        "pad": 1
-    })),
+    *cases_of(warploom.rms_norm, rms_norm, fp8=(7, 1536, {"residual": True}), fp8_wide=(2, 8193, {"pad": 1})),
     *cases_of(warploom.silu_mul, silu_mul, fp8=(5, 1025)),
 ]
 ROPE = cases_of(
     warploom.rope_store_kv, rope_store_kv, fp8_read=([7, -1, 0, 19], (9, 9), 64, "head", "tensor"),
-    fp8_written=([3, -1, 18, 4], (12, 2), 80, "slot", "slot", {
-        "norm_first": False
-    }), fp8_odd_sizes=([4, 1], (1, 1), 2, None, "slot", {
-        "value_dim": 33,
-        "page_size": 1
-    })
+    fp8_written=([3, -1, 18, 4], (12, 2), 80, "slot", "slot", {"norm_first": False}),
+    fp8_odd_sizes=([4, 1], (1, 1), 2, None, "slot", {"value_dim": 33, "page_size": 1})
 )
 
 CASES = [*QUANTIZE, *ROWWISE, *ROPE]

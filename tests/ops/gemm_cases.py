@@ -236,33 +236,18 @@ RAGGED = [64, 0, 1, 0, 5, 67]
 CASES = [
     *cases_of(
         warploom.linear, linear, fp8=((2, 3), 144, 272, "xw", BLOCKWISE), fp8_vector=(1, 144, 272, "xw", BLOCKWISE),
-        fp8_weights=(7, 144, 272, "w", {
-            "w": "block"
-        }), fp8_weights_vector=(1, 16, 272, "w", {
-            "w": "block"
-        })
+        fp8_weights=(7, 144, 272, "w", {"w": "block"}), fp8_weights_vector=(1, 16, 272, "w", {"w": "block"})
     ),
     *cases_of(warploom.linear, router, router=(7, 32, 1024)),
     *cases_of(
         warploom.grouped_gemm, grouped_gemm, plain=(RAGGED, 144, 80),
-        counts=(RAGGED, 48, 16, {
-            "counts": [0, 0, 1, 0, 4, 65],
-            "index": torch.int64
-        }), fp8=(RAGGED, 144, 272, "xw", BLOCKWISE), fp8_weights=([3, 0, 9], 144, 272, "w", {
-            "w": "expert"
-        })
+        counts=(RAGGED, 48, 16, {"counts": [0, 0, 1, 0, 4, 65], "index": torch.int64}),
+        fp8=(RAGGED, 144, 272, "xw", BLOCKWISE), fp8_weights=([3, 0, 9], 144, 272, "w", {"w": "expert"})
     ),
     *cases_of(
         warploom.fused_moe, fused_moe, plain=(9, 2, 2, 144, 192),
-        shard=((3, 3), 4, 2, 48, 16, {
-            "shard": (2, 8),
-            "shared": True
-        }), fp8=(9, 2, 2, 144, 192, True, BLOCKWISE),
-        fp8_static=(9, 4, 2, 48, 32, True, {
-            "x": "one",
-            "w": "expert",
-            "act": "one"
-        })
+        shard=((3, 3), 4, 2, 48, 16, {"shard": (2, 8), "shared": True}), fp8=(9, 2, 2, 144, 192, True, BLOCKWISE),
+        fp8_static=(9, 4, 2, 48, 32, True, {"x": "one", "w": "expert", "act": "one"})
     ),
 ]
 BY_NAME = {case.name: case for case in CASES}

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import warploom
+from tests.ops import hopper_limits
 
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -28,7 +29,7 @@ class Target(NamedTuple):
             try:
                 return operator(*args, **kwargs)
             except warploom.BackendError as error:
-                if self.backend == "hopper" and "needs" in str(error):
+                if self.backend == "hopper" and hopper_limits.is_expected(str(error)):
                     pytest.skip(str(error))  # Such a call falls to the portable backend.
                 raise
 

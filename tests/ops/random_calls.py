@@ -69,14 +69,12 @@ def _draw_requests(draw, t, layout, count, most_keys, masked=False, **options):
 def attention(draw, layout, fp8="", **options):
     """`fp8` names the tensors that are FP8: "", "kv" or "qkv"."""
     t = draw.target(*HALVES[:2 - ("q" in fp8)]) if fp8 else draw.target()
-    drawn = {
-        letter: draw.option(*SCALE_FORMS[letter])
-        for letter in fp8
-    } | {
-        "softcap": draw.option(None, None, 2.0),
-        "sinks": draw.option(None, None, torch.float32, torch.bfloat16),
-        "return_lse": draw.option("q" not in fp8, True, False),
-    }
+    drawn = {letter: draw.option(*SCALE_FORMS[letter])
+             for letter in fp8} | {
+                 "softcap": draw.option(None, None, 2.0),
+                 "sinks": draw.option(None, None, torch.float32, torch.bfloat16),
+                 "return_lse": draw.option("q" not in fp8, True, False),
+             }
     options = drawn | options
     if draw.is_hopper:
         has_room = not ("q" in fp8 and options["return_lse"])
@@ -113,14 +111,12 @@ def one_token(draw):
     heads, head_dim = draw.fixed(*HEADS), draw.fixed_size(256, 8, step=2)
     length, page_size = draw.length(2500, 1), draw.fixed(1, 7, 16, 64)
     paged = cases.paged(t, 1, [length], heads, head_dim, page_size)
-    kwargs = {
-        name: paged[name]
-        for name in ("k_cache", "v_cache", "page_table", "kv_lens")
-    } | {
-        "heads": t.randn(1, heads[0] + 2 * heads[1], head_dim),
-        "cos_sin": t.randn(length, head_dim, dtype=torch.float32).cos(),
-        "window": draw.choice([None, draw.length(900, 1)]),
-    }
+    kwargs = {name: paged[name]
+              for name in ("k_cache", "v_cache", "page_table", "kv_lens")} | {
+                  "heads": t.randn(1, heads[0] + 2 * heads[1], head_dim),
+                  "cos_sin": t.randn(length, head_dim, dtype=torch.float32).cos(),
+                  "window": draw.choice([None, draw.length(900, 1)]),
+              }
     norms = {f"{x}_norm": t.randn(head_dim) for x in "qk" if draw.fixed(True, False)}
     wanted = [kwargs[name].clone() for name in ("k_cache", "v_cache")]
     actual = t(fused_decode, **kwargs, **norms)

@@ -55,13 +55,9 @@ def test_hopper_matches_the_float64_reference_on_the_plain_cases(case, target):
 @pytest.mark.parametrize(
     ("options", "dtype"), [
         (cases.ALL_TOKEN, torch.bfloat16),
-        (cases.ALL_TOKEN | {
-            "half": True
-        }, torch.bfloat16),
+        (cases.ALL_TOKEN | {"half": True}, torch.bfloat16),
         (cases.CACHE_TOKEN, torch.bfloat16),
-        (cases.CACHE_TOKEN | {
-            "half": True
-        }, torch.float16),
+        (cases.CACHE_TOKEN | {"half": True}, torch.float16),
     ]
 )
 def test_the_dtype_of_the_result(options, dtype):

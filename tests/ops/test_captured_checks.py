@@ -33,13 +33,8 @@ def test_good_values_pass(monkeypatch):
     calls = [(operator, case.make(target)) for operator, case in some.items()]
     calls += [
         (warploom.paged_attention, masked),
-        (warploom.pick_blocks, block_mask_cases.picking(masked) | {
-            "budget": 0.5
-        }),
-        (warploom.sample, {
-            "logits": logits,
-            "top_p": torch.ones(2, device="cuda")
-        }),
+        (warploom.pick_blocks, block_mask_cases.picking(masked) | {"budget": 0.5}),
+        (warploom.sample, {"logits": logits, "top_p": torch.ones(2, device="cuda")}),
     ]
     drawn = Graph(lambda: [call(**kwargs) for call, kwargs in calls], logits.device).replay()[-1]
     assert all(0 <= token < 9 for token in drawn.tolist())

@@ -16,16 +16,8 @@ on_a_gpu = targets(torch.bfloat16, backends=("portable", "hopper"))
 
 PRECISIONS = {
     "16_bits": {},
-    "blockwise": {
-        "fp8": True,
-        **BLOCKWISE
-    },
-    "static": {
-        "fp8": True,
-        "x": "one",
-        "w": "expert",
-        "act": "one"
-    },
+    "blockwise": {"fp8": True, **BLOCKWISE},
+    "static": {"fp8": True, "x": "one", "w": "expert", "act": "one"},
 }
 precisions = pytest.mark.parametrize("precision", PRECISIONS.values(), ids=list(PRECISIONS))
 

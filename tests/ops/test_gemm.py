@@ -19,15 +19,8 @@ on_a_gpu = targets(torch.bfloat16, backends=("portable", "hopper"))
 
 PRECISIONS = {
     "16_bits": {},
-    "blockwise": {
-        "fp8": "xw",
-        **BLOCKWISE
-    },
-    "tensorwise": {
-        "fp8": "xw",
-        "x": "one",
-        "w": "expert"
-    },
+    "blockwise": {"fp8": "xw", **BLOCKWISE},
+    "tensorwise": {"fp8": "xw", "x": "one", "w": "expert"},
 }
 precisions = pytest.mark.parametrize("precision", PRECISIONS.values(), ids=list(PRECISIONS))
 SOME_PAIRS = list(zip(itertools.cycle(X_FORMS), W_FORMS))  # Each form at least once.

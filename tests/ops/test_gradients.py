@@ -10,25 +10,15 @@ from tests.ops.harness import Target, assert_same, traced
 refused = lambda: pytest.raises(warploom.InputError, match="has no backward pass")  # noqa: E731
 
 ALL = [*cases.BY_NAME.values(), *attention_cases.BY_NAME.values(), *gemm_cases.BY_NAME.values()]
-CALLS = {
-    case.operator.__name__: (case.operator, case.make)
-    for case in reversed(ALL)
-} | {
-    "route": (warploom.route, lambda t: {
-        "logits": t.randn(3, 8),
-        "top_k": 2
-    }),
-    "quantize_fp8": (warploom.quantize_fp8, lambda t: {
-        "x": t.randn(3, 8)
-    }),
-    "quantize_weight": (
-        warploom.quantize_weight,
-        lambda t: {
-            "weight": t.randn(3, 32),
-            "format": "int4"
-        },
-    ),
-}
+CALLS = {case.operator.__name__: (case.operator, case.make)
+         for case in reversed(ALL)} | {
+             "route": (warploom.route, lambda t: {"logits": t.randn(3, 8), "top_k": 2}),
+             "quantize_fp8": (warploom.quantize_fp8, lambda t: {"x": t.randn(3, 8)}),
+             "quantize_weight": (
+                 warploom.quantize_weight,
+                 lambda t: {"weight": t.randn(3, 32), "format": "int4"},
+             ),
+         }
 
 
 def test_every_operator_is_here():

@@ -15,40 +15,13 @@ pytestmark = pytest.mark.hopper
 
 HOPPER = Target("hopper", "cuda", torch.bfloat16)
 # The arguments of `select.with_decode`.
-ROUTES = {
-    "narrow": (8,),
-    "medium": (16,),
-    "tall": (64,),
-    "prefill": None,
-    "both": (16, 8)
-}
+ROUTES = {"narrow": (8,), "medium": (16,), "tall": (64,), "prefill": None, "both": (16, 8)}
 FORMS = {
-    "bf16": {
-        "page_size": 64
-    },
-    "fp16-64": {
-        "page_size": 48,
-        "head_dim": 64,
-        "half": True
-    },
-    "bf16-256": {
-        "page_size": 256,
-        "head_dim": 256,
-        "sinks": torch.float32
-    },
-    "fp8": {
-        "page_size": 64,
-        "q": "token",
-        "k": "one",
-        "v": "head",
-        "return_lse": False
-    },
-    "fp8-lse": {
-        "page_size": 64,
-        "q": "token",
-        "k": "one",
-        "v": "head"
-    },
+    "bf16": {"page_size": 64},
+    "fp16-64": {"page_size": 48, "head_dim": 64, "half": True},
+    "bf16-256": {"page_size": 256, "head_dim": 256, "sinks": torch.float32},
+    "fp8": {"page_size": 64, "q": "token", "k": "one", "v": "head", "return_lse": False},
+    "fp8-lse": {"page_size": 64, "q": "token", "k": "one", "v": "head"},
     "fp8-64": {
         "page_size": 32,
         "head_dim": 64,
@@ -65,18 +38,8 @@ FORMS = {
         "v": "token",
         "return_lse": False,
     },
-    "fp8-cache-256": {
-        "page_size": 64,
-        "head_dim": 256,
-        "k": "one",
-        "v": "one"
-    },
-    "fp8-cache": {
-        "k": "token",
-        "v": "token",
-        "softcap": 2.0,
-        "sinks": torch.float32
-    },
+    "fp8-cache-256": {"page_size": 64, "head_dim": 256, "k": "one", "v": "one"},
+    "fp8-cache": {"k": "token", "v": "token", "softcap": 2.0, "sinks": torch.float32},
 }
 EDGES = (0, 1, 2, 63, 64, 65, 127, 128, 129, 256)
 

@@ -56,52 +56,23 @@ def assert_well_picked(mask, kwargs):
 
 
 CASES = {
-    "dense": (cases.dense_with, (2, 130, 896), ONE_GROUP, {
-        "budget": 0.6
-    }),
-    "not_causal": (cases.dense_with, (1, 700, 650), ONE_HEAD, {
-        "budget": 0.5,
-        "causal": False
-    }),
-    "more_queries": (cases.dense_with, (1, 600, 300), ONE_HEAD, {
-        "budget": 0
-    } | BARE),
-    "a_tenth": (cases.dense_with, (1, 1, 30 * 128), ONE_HEAD, {
-        "budget": 0.1
-    } | BARE),
-    "many_rows": (cases.dense_with, (1, 2200, 2200), ONE_HEAD, {
-        "budget": 0.4,
-        "local_blocks": 2
-    }),
-    "packed": (cases.packed_with, ([1, 0, 700],), ONE_HEAD, {
-        "budget": 0.8,
-        "max_seqlen_q": 700
-    }),
+    "dense": (cases.dense_with, (2, 130, 896), ONE_GROUP, {"budget": 0.6}),
+    "not_causal": (cases.dense_with, (1, 700, 650), ONE_HEAD, {"budget": 0.5, "causal": False}),
+    "more_queries": (cases.dense_with, (1, 600, 300), ONE_HEAD, {"budget": 0} | BARE),
+    "a_tenth": (cases.dense_with, (1, 1, 30 * 128), ONE_HEAD, {"budget": 0.1} | BARE),
+    "many_rows": (cases.dense_with, (1, 2200, 2200), ONE_HEAD, {"budget": 0.4, "local_blocks": 2}),
+    "packed": (cases.packed_with, ([1, 0, 700],), ONE_HEAD, {"budget": 0.8, "max_seqlen_q": 700}),
     "packed_fp8": (
-        cases.packed_with, ([130, 3], [900, 0]), {
-            "heads": (2, 2),
-            "head_dim": 37,
-            "q": "number",
-            "k": "head"
-        }, {
-            "budget": 0.5
-        } | BARE
+        cases.packed_with, ([130, 3], [900, 0]), {"heads": (2, 2), "head_dim": 37, "q": "number",
+                                                  "k": "head"}, {"budget": 0.5} | BARE
     ),
     "paged_fp8": (
-        cases.paged_with, ([140, 1], [800, 129]), {
-            "heads": (2, 1),
-            "page_size": 48,
-            "head_dim": 64,
-            "q": "token",
-            "k": "token"
-        }, {
-            "budget": 0.7
-        }
+        cases.paged_with, ([140,
+                            1], [800,
+                                 129]), {"heads": (2, 1), "page_size": 48, "head_dim": 64, "q": "token",
+                                         "k": "token"}, {"budget": 0.7}
     ),
-    "paged_all": (cases.paged_with, (3, [257, 2]), ONE_HEAD, {
-        "budget": 1,
-        "max_seqlen_k": 260
-    }),
+    "paged_all": (cases.paged_with, (3, [257, 2]), ONE_HEAD, {"budget": 1, "max_seqlen_k": 260}),
 }
 
 
@@ -154,19 +125,10 @@ def test_ties_go_to_the_earlier_block_and_nan_comes_last(target):
 
 @pytest.mark.parametrize(
     ("name", "bounds", "shape"), [
-        ("dense", {
-            "max_seqlen_q": 1,
-            "max_seqlen_k": 1
-        }, (2, 2, 2, 7)),
-        ("packed", {
-            "max_seqlen_q": None
-        }, (3, 1, 6, 6)),
-        ("packed_fp8", {
-            "max_seqlen_q": 10**6
-        }, (2, 2, 2, 8)),
-        ("paged_all", {
-            "max_seqlen_k": None
-        }, (2, 1, 1, 3)),
+        ("dense", {"max_seqlen_q": 1, "max_seqlen_k": 1}, (2, 2, 2, 7)),
+        ("packed", {"max_seqlen_q": None}, (3, 1, 6, 6)),
+        ("packed_fp8", {"max_seqlen_q": 10**6}, (2, 2, 2, 8)),
+        ("paged_all", {"max_seqlen_k": None}, (2, 1, 1, 3)),
     ]
 )
 def test_the_shape_of_the_mask(name, bounds, shape):

@@ -25,83 +25,33 @@ FP8_CACHE = CACHE_TOKEN | CAP_SINKS | {"fp8": "kv", "page_size": 16}
 
 # A name, the backends that have a kernel for it, its function, and that function's arguments.
 FORMS = [
-    ("attention-dense", ALL, calls.attention, {
-        "layout": "dense"
-    }),
-    ("attention-packed", ALL, calls.attention, {
-        "layout": "packed"
-    }),
-    ("paged_attention", ALL, calls.attention, {
-        "layout": "paged"
-    }),
-    ("paged_attention-mask", ALL, calls.attention, {
-        "layout": "paged",
-        "masked": True
-    }),
-    ("paged_attention-fp8", ALL, calls.attention, {
-        "layout": "paged",
-        "fp8": "qkv"
-    }),
-    ("paged_attention-fp8_cache", ALL, calls.attention, {
-        "layout": "paged"
-    } | FP8_CACHE),
-    ("pick_blocks-packed", PORTABLE, calls.pick_blocks, {
-        "layout": "packed"
-    }),
-    ("pick_blocks-paged", PORTABLE, calls.pick_blocks, {
-        "layout": "paged",
-        "k": "token"
-    }),
+    ("attention-dense", ALL, calls.attention, {"layout": "dense"}),
+    ("attention-packed", ALL, calls.attention, {"layout": "packed"}),
+    ("paged_attention", ALL, calls.attention, {"layout": "paged"}),
+    ("paged_attention-mask", ALL, calls.attention, {"layout": "paged", "masked": True}),
+    ("paged_attention-fp8", ALL, calls.attention, {"layout": "paged", "fp8": "qkv"}),
+    ("paged_attention-fp8_cache", ALL, calls.attention, {"layout": "paged"} | FP8_CACHE),
+    ("pick_blocks-packed", PORTABLE, calls.pick_blocks, {"layout": "packed"}),
+    ("pick_blocks-paged", PORTABLE, calls.pick_blocks, {"layout": "paged", "k": "token"}),
     ("fused_decode", PORTABLE, calls.one_token, {}),
     ("merge_attention", NOT_HOPPER, calls.merge_attention, {}),
-    *[(f"linear-{x}", ALL, calls.linear, {
-        "weights": x
-    }) for x in ("plain", "fp8", "fp8_alone", "int8", "int4")],
-    ("linear-float32", NOT_HOPPER, calls.linear, {
-        "weights": "float32"
-    }),
-    ("fused_gemv-plain", GPU, calls.fused_gemv, {
-        "weights": "plain",
-        "gated": True
-    }),
-    ("fused_gemv-blocks", PORTABLE, calls.fused_gemv, {
-        "weights": "blocks",
-        "gated": False
-    }),
-    ("fused_gemv-int8", GPU, calls.fused_gemv, {
-        "weights": "int8",
-        "gated": False
-    }),
-    ("fused_gemv-int4", GPU, calls.fused_gemv, {
-        "weights": "int4",
-        "gated": True
-    }),
-    *[(f"grouped_gemm-{x}", ALL, calls.grouped_gemm, {
-        "weights": x
-    }) for x in ("plain", "fp8")],
-    ("grouped_gemm-int8", NOT_HOPPER, calls.grouped_gemm, {
-        "weights": "int8"
-    }),
-    *[(f"fused_moe-{x}", ALL, calls.fused_moe, {
-        "weights": x
-    }) for x in ("plain", "fp8")],
-    ("fused_moe-int4", NOT_HOPPER, calls.fused_moe, {
-        "weights": "int4"
-    }),
-    ("route", NOT_HOPPER, calls.route, {
-        "biased": False
-    }),
-    ("route-biased", NOT_HOPPER, calls.route, {
-        "biased": True
-    }),
+    *[(f"linear-{x}", ALL, calls.linear, {"weights": x}) for x in ("plain", "fp8", "fp8_alone", "int8", "int4")],
+    ("linear-float32", NOT_HOPPER, calls.linear, {"weights": "float32"}),
+    ("fused_gemv-plain", GPU, calls.fused_gemv, {"weights": "plain", "gated": True}),
+    ("fused_gemv-blocks", PORTABLE, calls.fused_gemv, {"weights": "blocks", "gated": False}),
+    ("fused_gemv-int8", GPU, calls.fused_gemv, {"weights": "int8", "gated": False}),
+    ("fused_gemv-int4", GPU, calls.fused_gemv, {"weights": "int4", "gated": True}),
+    *[(f"grouped_gemm-{x}", ALL, calls.grouped_gemm, {"weights": x}) for x in ("plain", "fp8")],
+    ("grouped_gemm-int8", NOT_HOPPER, calls.grouped_gemm, {"weights": "int8"}),
+    *[(f"fused_moe-{x}", ALL, calls.fused_moe, {"weights": x}) for x in ("plain", "fp8")],
+    ("fused_moe-int4", NOT_HOPPER, calls.fused_moe, {"weights": "int4"}),
+    ("route", NOT_HOPPER, calls.route, {"biased": False}),
+    ("route-biased", NOT_HOPPER, calls.route, {"biased": True}),
     *[
-        (call.__name__ + "-fp8" * fp8, NOT_HOPPER, call, {
-            "fp8": fp8
-        }) for call in (calls.rms_norm, calls.silu_mul, calls.rope_store_kv) for fp8 in (False, True)
+        (call.__name__ + "-fp8" * fp8, NOT_HOPPER, call, {"fp8": fp8})
+        for call in (calls.rms_norm, calls.silu_mul, calls.rope_store_kv) for fp8 in (False, True)
     ],
-    *[(f"quantize_fp8-{x}", NOT_HOPPER, calls.quantize_fp8, {
-        "granularity": x
-    }) for x in ("tensor", "token", "block")],
+    *[(f"quantize_fp8-{x}", NOT_HOPPER, calls.quantize_fp8, {"granularity": x}) for x in ("tensor", "token", "block")],
     ("sample", NOT_HOPPER, calls.sample, {}),
     ("sparse_attention", NOT_HOPPER, calls.sparse_attention, {}),
     ("embed", NOT_HOPPER, calls.embed, {}),

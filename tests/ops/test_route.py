@@ -18,19 +18,12 @@ RAW = {"renormalize": False}
 
 # The model type, its router's class, its settings, and the same in `route`'s terms.
 ROUTERS = {
-    "mixtral": ("mixtral", "MixtralTopKRouter", {
-        "num_local_experts": 24
-    }, {}),
-    "granite": ("granitemoe", "GraniteMoeTopKRouter", {
-        "num_local_experts": 24
-    }, {}),
-    "qwen3": ("qwen3_moe", "Qwen3MoeTopKRouter", {
-        "num_experts": 24
-    }, RAW),
-    "deepseek v2":
-    ("deepseek_v2", "DeepseekV2TopkRouter", DEEPSEEK | {
-        "topk_method": "group_limited_greedy"
-    }, GROUPED | RAW),
+    "mixtral": ("mixtral", "MixtralTopKRouter", {"num_local_experts": 24}, {}),
+    "granite": ("granitemoe", "GraniteMoeTopKRouter", {"num_local_experts": 24}, {}),
+    "qwen3": ("qwen3_moe", "Qwen3MoeTopKRouter", {"num_experts": 24}, RAW),
+    "deepseek v2": (
+        "deepseek_v2", "DeepseekV2TopkRouter", DEEPSEEK | {"topk_method": "group_limited_greedy"}, GROUPED | RAW
+    ),
     "deepseek v3": ("deepseek_v3", "DeepseekV3TopkRouter", DEEPSEEK, SIGMOID),
 }
 
@@ -58,11 +51,7 @@ def test_matches_transformers(target, name):
 @pytest.mark.parametrize(
     ("tokens", "experts", "top_k", "options"), [
         (0, 24, 5, {}), (2, 1, 1, {}), (40, 256, 8, {}),
-        (3, 1030, 33, {
-            "groups": 5,
-            "top_groups": 3,
-            "selection_bias": True
-        } | RAW)
+        (3, 1030, 33, {"groups": 5, "top_groups": 3, "selection_bias": True} | RAW)
     ]
 )
 @targets(torch.bfloat16, backends=("cpu", "portable"))
@@ -154,51 +143,20 @@ def test_traces_as_one_graph(device, dynamic):
 
 @pytest.mark.parametrize(
     ("changes", "message"), [
-        ({
-            "logits": torch.zeros(8)
-        }, r"logits: expected shape \[tokens, experts\]"),
-        ({
-            "logits": torch.zeros(2, 0)
-        }, "top_k: expected an int from 1 to 0"),
-        ({
-            "top_k": 0
-        }, "top_k: expected an int from 1 to 8"),
-        ({
-            "top_k": 9
-        }, "top_k: expected an int from 1 to 8"),
-        ({
-            "top_k": 2.0
-        }, "top_k: expected an int"),
-        ({
-            "scoring": "tanh"
-        }, "scoring: expected 'softmax' or 'sigmoid', got 'tanh'"),
-        ({
-            "selection_bias": torch.zeros(7)
-        }, r"selection_bias: expected shape \[8\]"),
-        ({
-            "groups": 0
-        }, "groups: expected an int from 1 to 8"),
-        ({
-            "groups": 3
-        }, "groups: expected a divisor of the 8 experts"),
-        ({
-            "top_groups": 2
-        }, "top_groups: expected an int from 1 to 1"),
-        ({
-            "groups": 4,
-            "top_k": 3
-        }, r"top_k: .* to 2 \(the experts in top_groups\)"),
-        ({
-            "groups": 8,
-            "top_groups": 4,
-            "selection_bias": torch.zeros(8)
-        }, "groups of one"),
-        ({
-            "scale": NAN
-        }, "scale: expected a number"),
-        ({
-            "scale": torch.ones(1)
-        }, "scale: expected a number"),
+        ({"logits": torch.zeros(8)}, r"logits: expected shape \[tokens, experts\]"),
+        ({"logits": torch.zeros(2, 0)}, "top_k: expected an int from 1 to 0"),
+        ({"top_k": 0}, "top_k: expected an int from 1 to 8"),
+        ({"top_k": 9}, "top_k: expected an int from 1 to 8"),
+        ({"top_k": 2.0}, "top_k: expected an int"),
+        ({"scoring": "tanh"}, "scoring: expected 'softmax' or 'sigmoid', got 'tanh'"),
+        ({"selection_bias": torch.zeros(7)}, r"selection_bias: expected shape \[8\]"),
+        ({"groups": 0}, "groups: expected an int from 1 to 8"),
+        ({"groups": 3}, "groups: expected a divisor of the 8 experts"),
+        ({"top_groups": 2}, "top_groups: expected an int from 1 to 1"),
+        ({"groups": 4, "top_k": 3}, r"top_k: .* to 2 \(the experts in top_groups\)"),
+        ({"groups": 8, "top_groups": 4, "selection_bias": torch.zeros(8)}, "groups of one"),
+        ({"scale": NAN}, "scale: expected a number"),
+        ({"scale": torch.ones(1)}, "scale: expected a number"),
     ]
 )
 def test_bad_arguments_are_named(changes, message):

@@ -89,15 +89,9 @@ def test_logits_that_are_not_finite(target, settings):
 
 @pytest.mark.parametrize(
     ("settings", "missing"), [
-        ({
-            "seeds": torch.tensor([1])
-        }, "offsets"),
-        ({
-            "repetition_penalty": 1.1
-        }, "seen"),
-        ({
-            "repetition_penalty": torch.ones(1)
-        }, "seen"),
+        ({"seeds": torch.tensor([1])}, "offsets"),
+        ({"repetition_penalty": 1.1}, "seen"),
+        ({"repetition_penalty": torch.ones(1)}, "seen"),
     ]
 )
 def test_half_a_setting_is_refused(settings, missing):

@@ -38,34 +38,11 @@ def kernel_for(call):
 
 @pytest.mark.parametrize(
     ("format", "kernels"), [
-        (None, {
-            1: gemm.TritonGemv,
-            2: gemm.Sm90Gemm,
-            8192: gemm.Sm90Gemm
-        }),
-        ("float32", {
-            1: gemm.TritonGemv,
-            2: gemm.TritonRouter,
-            8192: gemm.TritonRouter
-        }),
-        ("fp8", {
-            1: gemm.TritonGemv,
-            2: gemm.TritonGemm,
-            128: gemm.TritonGemm,
-            129: gemm.Dequantize
-        }),
-        ("int8", {
-            1: gemm.Sm90MixedGemm,
-            8: gemm.Sm90MixedGemm,
-            9: gemm.TritonGemm,
-            257: gemm.Dequantize
-        }),
-        ("int4", {
-            1: gemm.Sm90MixedGemm,
-            8: gemm.Sm90MixedGemm,
-            128: gemm.TritonGemm,
-            129: gemm.Dequantize
-        }),
+        (None, {1: gemm.TritonGemv, 2: gemm.Sm90Gemm, 8192: gemm.Sm90Gemm}),
+        ("float32", {1: gemm.TritonGemv, 2: gemm.TritonRouter, 8192: gemm.TritonRouter}),
+        ("fp8", {1: gemm.TritonGemv, 2: gemm.TritonGemm, 128: gemm.TritonGemm, 129: gemm.Dequantize}),
+        ("int8", {1: gemm.Sm90MixedGemm, 8: gemm.Sm90MixedGemm, 9: gemm.TritonGemm, 257: gemm.Dequantize}),
+        ("int4", {1: gemm.Sm90MixedGemm, 8: gemm.Sm90MixedGemm, 128: gemm.TritonGemm, 129: gemm.Dequantize}),
     ]
 )
 def test_linear(format, kernels):
@@ -75,21 +52,11 @@ def test_linear(format, kernels):
 @pytest.mark.parametrize(
     ("options", "kernel"), [
         ({}, gemm.Sm90Gemv),
-        ({
-            "format": "int8"
-        }, gemm.Sm90Gemv),
-        ({
-            "format": "int4"
-        }, gemm.Sm90Gemv),
-        ({
-            "format": "fp8"
-        }, gemm.TritonGemv),
-        ({
-            "n": 1536
-        }, gemm.TritonGemv),
-        ({
-            "x": torch.float16
-        }, gemm.TritonGemv),
+        ({"format": "int8"}, gemm.Sm90Gemv),
+        ({"format": "int4"}, gemm.Sm90Gemv),
+        ({"format": "fp8"}, gemm.TritonGemv),
+        ({"n": 1536}, gemm.TritonGemv),
+        ({"x": torch.float16}, gemm.TritonGemv),
     ]
 )
 def test_a_decoders_gemv(options, kernel):
@@ -99,24 +66,11 @@ def test_a_decoders_gemv(options, kernel):
 @pytest.mark.parametrize(
     ("rows", "options", "tile", "is_split"), [
         (16, {}, gemm.SKINNY, True),
-        (16, {
-            "n": 28672
-        }, gemm.SKINNY, False),
+        (16, {"n": 28672}, gemm.SKINNY, False),
         (8192, {}, gemm.WIDE, False),
-        (64, {
-            "groups": 128,
-            "n": 1536,
-            "gated": True
-        }, gemm.GATED, False),
-        (64, {
-            "groups": 128,
-            "k": 256
-        }, gemm.SHALLOW, False),
-        (32768, {
-            "groups": 128,
-            "format": "fp8",
-            "x": torch.float8_e4m3fn
-        }, gemm.WIDE, False),
+        (64, {"groups": 128, "n": 1536, "gated": True}, gemm.GATED, False),
+        (64, {"groups": 128, "k": 256}, gemm.SHALLOW, False),
+        (32768, {"groups": 128, "format": "fp8", "x": torch.float8_e4m3fn}, gemm.WIDE, False),
     ]
 )
 def test_the_hopper_gemms_tiles(rows, options, tile, is_split):
@@ -126,19 +80,10 @@ def test_the_hopper_gemms_tiles(rows, options, tile, is_split):
 
 @pytest.mark.parametrize(
     ("options", "reason"), [
-        ({
-            "x": torch.float32
-        }, "bfloat16, float16 or FP8 on both sides"),
-        ({
-            "k": 4104
-        }, "multiples of 16"),
-        ({
-            "groups": 1025
-        }, "1 to 1024 groups"),
-        ({
-            "groups": 8,
-            "format": "int4"
-        }, "on both sides"),
+        ({"x": torch.float32}, "bfloat16, float16 or FP8 on both sides"),
+        ({"k": 4104}, "multiples of 16"),
+        ({"groups": 1025}, "1 to 1024 groups"),
+        ({"groups": 8, "format": "int4"}, "on both sides"),
     ]
 )
 def test_what_hopper_declines_goes_to_triton(options, reason):

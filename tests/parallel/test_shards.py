@@ -43,23 +43,11 @@ def assert_one_ranks_logits(folder, ranks, quantize=None, atol=5e-5):
 @pytest.mark.parametrize(
     ("family", "ranks", "settings"),
     [
-        ("llama", 4, {
-            "attention_bias": True,
-            "mlp_bias": True
-        }),  # Each KV head is on two ranks.
-        ("qwen2", 2, {
-            "tie_word_embeddings": True,
-            "vocab_size": 301
-        }),
-        ("qwen3", 3, SIX_HEADS | {
-            "num_key_value_heads": 3
-        }),
-        ("mistral", 2, {
-            "sliding_window": 24
-        }),
-        ("granite", 2, {
-            "tie_word_embeddings": True
-        }),
+        ("llama", 4, {"attention_bias": True, "mlp_bias": True}),  # Each KV head is on two ranks.
+        ("qwen2", 2, {"tie_word_embeddings": True, "vocab_size": 301}),
+        ("qwen3", 3, SIX_HEADS | {"num_key_value_heads": 3}),
+        ("mistral", 2, {"sliding_window": 24}),
+        ("granite", 2, {"tie_word_embeddings": True}),
         ("mixtral", 2, {}),
         ("granitemoeshared", 2, {}),
     ]
@@ -118,30 +106,14 @@ def test_a_rank_reads_only_its_part(tmp_path):
 
 @pytest.mark.parametrize(
     ("save", "settings", "options", "reason"), [
-        (save_tiny, {}, {
-            "tensor_parallel": 3
-        }, "do not divide the 4 query heads"),
-        (save_tiny, SIX_HEADS, {
-            "tensor_parallel": 3
-        }, "neither divide the 2 KV heads nor"),
-        (save_tiny, {
-            "intermediate_size": 97
-        }, {}, "do not divide the 97 columns of the MLP"),
-        (save_tiny, {
-            "model_type": "mixtral"
-        }, {
-            "tensor_parallel": 4
-        }, "divide the 6 experts"),
-        (save_tiny, {
-            "vocab_size": 8
-        }, {}, "leaves the last one no tokens"),
-        (save_tiny, {}, {
-            "quantize": "int4"
-        }, "48 columns of .*down_proj.* int4 groups of 32"),
+        (save_tiny, {}, {"tensor_parallel": 3}, "do not divide the 4 query heads"),
+        (save_tiny, SIX_HEADS, {"tensor_parallel": 3}, "neither divide the 2 KV heads nor"),
+        (save_tiny, {"intermediate_size": 97}, {}, "do not divide the 97 columns of the MLP"),
+        (save_tiny, {"model_type": "mixtral"}, {"tensor_parallel": 4}, "divide the 6 experts"),
+        (save_tiny, {"vocab_size": 8}, {}, "leaves the last one no tokens"),
+        (save_tiny, {}, {"quantize": "int4"}, "48 columns of .*down_proj.* int4 groups of 32"),
         (save_fp8, {}, {}, "32 rows of .*q_proj.* FP8 blocks of 128"),
-        (save_tiny, {}, {
-            "tensor_parallel": 0
-        }, "tensor_parallel: expected a whole number"),
+        (save_tiny, {}, {"tensor_parallel": 0}, "tensor_parallel: expected a whole number"),
     ]
 )
 def test_refusals_start_no_process(tmp_path, monkeypatch, save, settings, options, reason):

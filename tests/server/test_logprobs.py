@@ -85,9 +85,7 @@ def test_unset_settings_are_the_checkpoints(threaded, tmp_path):
     client = threaded(llm=(llm := LLM(tmp_path, "cpu", tokenizer=tokenizer)))[1].client
     texts = [
         client.completions.create(model=NAME, prompt="Hi", seed=0, extra_body=extra).choices[0].text
-        for extra in ({}, {
-            "top_k": -1
-        })
+        for extra in ({}, {"top_k": -1})
     ]
     each = [SamplingParams(max_tokens=16, seed=0, top_k=top_k) for top_k in (1, 0)]
     assert texts == [answer.text for answer in llm.generate(["Hi"] * 2, each)]

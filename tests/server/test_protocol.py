@@ -121,90 +121,28 @@ BAD_CALLS = [
     (TEXT, b"[" * 100_000, 400, "not valid JSON"),
     (TEXT, b"[]", 400, "the body: expected an object"),
     (TEXT, {}, 400, "prompt: Field required"),
-    (TEXT, {
-        "prompt": ""
-    }, 400, "the prompt is empty"),
-    (TEXT, {
-        "prompt": []
-    }, 400, "prompt: "),
-    (TEXT, {
-        "prompt": [None]
-    }, 400, "expected a string or a list of token ids"),
-    (TEXT, {
-        "prompt": "\ud800"
-    }, 400, "not valid Unicode"),
-    (TEXT, {
-        "prompt": [5, 999]
-    }, 400, "out of range"),
-    (TEXT, {
-        "prompt": "x" * 2**17
-    }, 400, "too long"),
-    (TEXT, {
-        "prompt": "x" * 200_000
-    }, 413, "the limit is 200,000 bytes"),
-    (TEXT, {
-        "prompt": "a",
-        "model": "other"
-    }, 404, f"expected '{NAME}'"),
-    (TEXT, {
-        "prompt": "a",
-        "max_tokens": 0
-    }, 400, "max_tokens: "),
-    (TEXT, {
-        "prompt": "a",
-        "temperature": float("nan")
-    }, 400, "temperature: expected"),
-    (TEXT, {
-        "prompt": "a",
-        "stream": "yes"
-    }, 400, "stream: "),
-    (TEXT, {
-        "prompt": "a",
-        "stop": ["a"] * 17
-    }, 400, "at most 16"),
-    (TEXT, {
-        "prompt": "a",
-        "logprobs": 21
-    }, 400, "logprobs: "),
-    (TEXT, {
-        "prompt": ["a"] * 65,
-        "n": 2
-    }, 400, "at most 128 choices"),
-    (TEXT, {
-        "prompt": user("a")
-    }, 400, "messages go to /v1/chat/completions"),
-    (TEXT, {
-        "prompt": "a",
-        "min_p": 0.1
-    }, 400, "min_p: not supported"),
-    (TEXT, {
-        "prompt": "a",
-        "echo": True
-    }, 400, "echo: not supported"),
-    (TEXT, {
-        "prompt": "a",
-        "\ud800": 1
-    }, 400, "unicode"),
-    (CHAT, {
-        "messages": user("a"),
-        "tools": [{}],
-        "stream": True
-    }, 400, "tools: not supported"),
-    (CHAT, {
-        "messages": user("a"),
-        "top_logprobs": 2
-    }, 400, "needs logprobs"),
-    (CHAT, {
-        "messages": user([{
-            "type": "image_url"
-        }])
-    }, 400, "content[0]: expected a text part"),
-    (CHAT, {
-        "messages": [{
-            "role": "tool",
-            "content": "a"
-        }]
-    }, 400, "messages.0.role: "),
+    (TEXT, {"prompt": ""}, 400, "the prompt is empty"),
+    (TEXT, {"prompt": []}, 400, "prompt: "),
+    (TEXT, {"prompt": [None]}, 400, "expected a string or a list of token ids"),
+    (TEXT, {"prompt": "\ud800"}, 400, "not valid Unicode"),
+    (TEXT, {"prompt": [5, 999]}, 400, "out of range"),
+    (TEXT, {"prompt": "x" * 2**17}, 400, "too long"),
+    (TEXT, {"prompt": "x" * 200_000}, 413, "the limit is 200,000 bytes"),
+    (TEXT, {"prompt": "a", "model": "other"}, 404, f"expected '{NAME}'"),
+    (TEXT, {"prompt": "a", "max_tokens": 0}, 400, "max_tokens: "),
+    (TEXT, {"prompt": "a", "temperature": float("nan")}, 400, "temperature: expected"),
+    (TEXT, {"prompt": "a", "stream": "yes"}, 400, "stream: "),
+    (TEXT, {"prompt": "a", "stop": ["a"] * 17}, 400, "at most 16"),
+    (TEXT, {"prompt": "a", "logprobs": 21}, 400, "logprobs: "),
+    (TEXT, {"prompt": ["a"] * 65, "n": 2}, 400, "at most 128 choices"),
+    (TEXT, {"prompt": user("a")}, 400, "messages go to /v1/chat/completions"),
+    (TEXT, {"prompt": "a", "min_p": 0.1}, 400, "min_p: not supported"),
+    (TEXT, {"prompt": "a", "echo": True}, 400, "echo: not supported"),
+    (TEXT, {"prompt": "a", "\ud800": 1}, 400, "unicode"),
+    (CHAT, {"messages": user("a"), "tools": [{}], "stream": True}, 400, "tools: not supported"),
+    (CHAT, {"messages": user("a"), "top_logprobs": 2}, 400, "needs logprobs"),
+    (CHAT, {"messages": user([{"type": "image_url"}])}, 400, "content[0]: expected a text part"),
+    (CHAT, {"messages": [{"role": "tool", "content": "a"}]}, 400, "messages.0.role: "),
     (CHAT, None, 405, "GET /v1/chat/completions"),
     ("/v1/embeddings", {}, 404, "POST /v1/embeddings"),
 ]
@@ -223,31 +161,14 @@ def test_bad_calls_get_the_protocols_error(process):
 
 @pytest.mark.parametrize(
     ("path", "body", "param", "code"), [
-        (TEXT, {
-            "prompt": "x" * 2**17
-        }, "prompt", "context_length_exceeded"),
-        (CHAT, {
-            "messages": user("x" * 190_000)
-        }, "messages", "context_length_exceeded"),
+        (TEXT, {"prompt": "x" * 2**17}, "prompt", "context_length_exceeded"),
+        (CHAT, {"messages": user("x" * 190_000)}, "messages", "context_length_exceeded"),
         (TEXT, {}, "prompt", "missing_required_parameter"),
-        (TEXT, {
-            "prompt": "a",
-            "echo": True
-        }, "echo", "unsupported_parameter"),
-        (TEXT, {
-            f"k{at}": 1
-            for at in range(9000)
-        } | {
-            "prompt": "a"
-        }, "k0", "unknown_parameter"),
-        (TEXT, {
-            "prompt": "a",
-            "n": "1"
-        }, "n", "invalid_type"),
-        (TEXT, {
-            "prompt": "a",
-            "top_p": 2
-        }, "top_p", "invalid_value"),
+        (TEXT, {"prompt": "a", "echo": True}, "echo", "unsupported_parameter"),
+        (TEXT, {f"k{at}": 1
+                for at in range(9000)} | {"prompt": "a"}, "k0", "unknown_parameter"),
+        (TEXT, {"prompt": "a", "n": "1"}, "n", "invalid_type"),
+        (TEXT, {"prompt": "a", "top_p": 2}, "top_p", "invalid_value"),
         (TEXT, b"{", None, "invalid_json"),
         ("/v1/embeddings", {}, None, "unknown_url"),
     ], ids=lambda value: str(value)[:24]

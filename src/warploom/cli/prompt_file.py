@@ -140,18 +140,13 @@ def _prepare(llm: LLM, entry: dict[str, Any], encode: Encode, params: SamplingPa
 def _result(answer: OutputProcessor) -> dict[str, Any]:
     whole = answer.whole()
     logprobs = [
-        {
-            token: max(value, LOWEST_LOGPROB)
-            for token, value in report.items()
-        } for report in whole.logprobs or ()
+        {token: max(value, LOWEST_LOGPROB)
+         for token, value in report.items()} for report in whole.logprobs or ()
     ]
     return {
         "text": whole.text,
         "finish_reason": whole.finish_reason,
         "prompt_tokens": whole.prompt_tokens,
         "completion_tokens": len(whole.token_ids),
-        **({
-            "token_ids": whole.token_ids,
-            "logprobs": logprobs
-        } if logprobs else {}),
+        **({"token_ids": whole.token_ids, "logprobs": logprobs} if logprobs else {}),
     }

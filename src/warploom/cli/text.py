@@ -9,8 +9,9 @@ import typer
 from warploom.cli import options
 from warploom.cli.progress import blaming, follow_if_told, load, note, show_answer, warm_up
 from warploom.cli.prompt_file import answer_lines, read_lines
-from warploom.engine.params import SamplingParams, check_whole_number
+from warploom.engine.params import SamplingParams
 from warploom.engine.text.messages import Message
+from warploom.runtime.checks import whole_number
 from warploom.runtime.errors import InputError
 
 
@@ -51,7 +52,7 @@ def generate(
     if raw and system is not None:
         raise InputError("--system needs the chat template, which --raw skips")
     if max_batch is not None:  # With one prompt, the engine does not see it.
-        check_whole_number("max_batch", max_batch, 1)
+        whole_number("max_batch", max_batch, 1)
     follow_if_told(model, revision, device, dtype, quantize, tensor_parallel)
     lines = [] if file is None else read_lines(file)
     llm = load(

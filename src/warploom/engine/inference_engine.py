@@ -101,11 +101,7 @@ class InferenceEngine:
         limits = self._session.runner.limits
         params = SamplingParams(temperature=temperature, top_p=top_p,
                                 repetition_penalty=repetition_penalty).with_defaults(
-                                    {
-                                        "temperature": 0.7,
-                                        "top_p": 0.9,
-                                        "repetition_penalty": 1.1
-                                    }
+                                    {"temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.1}
                                 )
 
         if isinstance(given, Integral):

@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from warploom.engine.params import check_whole_number
 from warploom.layers.parameter import CacheSpec
 from warploom.models.decoder import Decoder
 from warploom.runtime import device
-from warploom.runtime.checks import FP8
+from warploom.runtime.checks import FP8, whole_number
 from warploom.runtime.errors import InputError
 
 PAGE_SIZE = 64
@@ -73,7 +72,7 @@ class EngineArgs:
             raise InputError(f"kv_dtype: expected 'fp8' or None, got {self.kv_dtype!r}")
         for name, least in (("max_context", 2), ("max_batch", 1), ("cache_tokens", 2)):
             if getattr(self, name) is not None:
-                check_whole_number(name, getattr(self, name), least)
+                whole_number(name, getattr(self, name), least)
         if self.cache_tokens and self.cache_tokens < (self.max_context or 0):
             raise InputError(
                 f"cache_tokens: expected at least max_context's {self.max_context:,}, "

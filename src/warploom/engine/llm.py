@@ -16,7 +16,7 @@ from warploom.engine.model_runner import ModelRunner
 from warploom.engine.outputs import Completion, OutputProcessor
 from warploom.engine.parallel.leader import Leader, lead
 from warploom.engine.parallel.rank import RankArgs
-from warploom.engine.params import SamplingParams, check_whole_number
+from warploom.engine.params import SamplingParams
 from warploom.engine.request import Inbox, Request, as_python, check_one_prompt, checked_ids
 from warploom.engine.text.detokenizer import Detokenizer
 from warploom.engine.text.messages import Message
@@ -24,6 +24,7 @@ from warploom.engine.text.tokenizer import ChatPrompt, Tokenizer
 from warploom.models.checkpoints import open_checkpoint
 from warploom.models.checkpoints.checkpoint import Checkpoint
 from warploom.models.loading import load_decoder, resolve_dtype
+from warploom.runtime.checks import whole_number
 from warploom.runtime.device import resolve_device
 from warploom.runtime.errors import InputError
 from warploom.runtime.memory import needs_host_memory
@@ -62,7 +63,7 @@ class LLM:
     ) -> None:
         self.device, wanted_dtype = resolve_device(device), resolve_dtype(dtype)
         engine_args = EngineArgs(None if kv_dtype == "auto" else kv_dtype, max_context, max_batch, cache_tokens)
-        check_whole_number("tensor_parallel", tensor_parallel, 1)
+        whole_number("tensor_parallel", tensor_parallel, 1)
         checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model, revision)
         if tensor_parallel == 1:
             decoder = load_decoder(checkpoint, self.device, wanted_dtype, quantize)

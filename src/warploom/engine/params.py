@@ -2,21 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import Any
 
 from warploom.ops.sample import check_setting
+from warploom.runtime.checks import whole_number
 from warploom.runtime.errors import InputError
 
 # The settings that may be left unset, each with the value that changes nothing.
 NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "repetition_penalty": 1.0}
-
-
-def check_whole_number(name: str, value: object, low: int | None = None) -> None:
-    is_whole = isinstance(value, Integral) and not isinstance(value, bool)
-    if not is_whole or (low is not None and value < low):  # type: ignore[operator]
-        bound = "" if low is None else f" from {low}"
-        raise InputError(f"{name}: expected a whole number{bound}, got {value!r}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,16 +42,16 @@ class SamplingParams:
     ignore_eos: bool = False
 
     def __post_init__(self) -> None:
-        check_whole_number("max_tokens", self.max_tokens, 1)
+        whole_number("max_tokens", self.max_tokens, 1)
         for name in NEUTRAL:
             if (value := getattr(self, name)) is not None:
                 check_setting(name, value)
         if self.ignore_eos not in (True, False):
             raise InputError(f"ignore_eos: expected true or false, got {self.ignore_eos!r:.40}")
         if self.seed is not None:
-            check_whole_number("seed", self.seed)
+            whole_number("seed", self.seed)
         if self.logprobs is not None:
-            check_whole_number("logprobs", self.logprobs, 0)
+            whole_number("logprobs", self.logprobs, 0)
         if not all(isinstance(stop, str) and stop for stop in self.stop_strings):
             raise InputError(f"stop: expected a string or a list of strings, none empty, got {self.stop!r}")
 

@@ -73,9 +73,7 @@ class MoE:
 
         def parts(tensors: tuple[str, ...], rows: int, columns: int) -> dict[str, Part]:
             if "{}" not in names.down:
-                return {
-                    at.name(tensors[0]): Part((experts, rows, columns), Cut(0, (own,)))
-                }
+                return {at.name(tensors[0]): Part((experts, rows, columns), Cut(0, (own,)))}
             return {
                 at.name(name.format(expert)): Part((rows // len(tensors), columns))
                 for expert in own

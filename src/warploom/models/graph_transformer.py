@@ -24,11 +24,7 @@ class GraphTransformer(nn.Module):
     ) -> None:
         super().__init__()
         counts = {
-            "in_features": in_features,
-            "out_features": out_features,
-            "width": width,
-            "layers": layers,
-            "heads": heads
+            "in_features": in_features, "out_features": out_features, "width": width, "layers": layers, "heads": heads
         }
         for name, count in counts.items():
             if not isinstance(count, int) or count < 1:

@@ -61,10 +61,8 @@ def move_decoder(decoder: Decoder, device: torch.device) -> Decoder:
     """A copy on another device. The original stays whole, whatever goes wrong."""
     copies = {parameter: copy.copy(parameter) for parameter in decoder.parameters}
     _allocate(
-        "the model's weights", {
-            new: [(tuple(t.shape), t.dtype) for t in old.tensors]
-            for old, new in copies.items()
-        }, device
+        "the model's weights", {new: [(tuple(t.shape), t.dtype) for t in old.tensors]
+                                for old, new in copies.items()}, device
     )
     for old, new in copies.items():
         for source, target in zip(old.tensors, new.tensors, strict=True):

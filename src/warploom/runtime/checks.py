@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -88,6 +88,14 @@ def _fits(actual: Sequence[int], shape: Shape) -> bool:
 def check_head_dim(name: str, tensor: Tensor) -> None:
     if not 1 <= tensor.shape[-1] <= MAX_HEAD_DIM:
         raise InputError(f"{name}: expected a head dim from 1 to {MAX_HEAD_DIM}, got {tensor.shape[-1]}")
+
+
+def whole_number(name: str, value: Any, low: int | None = None, high: int | None = None) -> int:
+    is_whole = isinstance(value, (int, Integral)) and not isinstance(value, bool)
+    if not is_whole or (low is not None and value < low) or (high is not None and value > high):
+        bounds = ("" if low is None else f" from {low}") + ("" if high is None else f" to {high}")
+        raise InputError(f"{name}: expected a whole number{bounds}, got {value!r}")
+    return value if isinstance(value, int) else int(value)
 
 
 def as_eps(eps: float) -> float:

@@ -22,30 +22,11 @@ _IGNORED = (
 )
 # These are not offered. Clients send them anyway, with a value that asks for nothing.
 _NEUTRAL: dict[str, list[Any]] = {
-    "annotations": [[]],
-    "best_of": [1],
-    "echo": [False],
-    "frequency_penalty": [0],
-    "function_call": ["none", "auto"],
-    "functions": [[]],
-    "logit_bias": [{}],
-    "min_p": [0],
-    "min_tokens": [0],
-    "modalities": [["text"]],
-    "presence_penalty": [0],
-    "reasoning_content": [""],
-    "refusal": [""],
-    "response_format": [{
-        "type": "text"
-    }],
-    "skip_special_tokens": [True],
-    "stop_token_ids": [[]],
-    "store": [False],
-    "suffix": [""],
-    "tool_calls": [[]],
-    "tool_choice": ["none", "auto"],
-    "tools": [[]],
-    "verbosity": ["medium"]
+    "annotations": [[]], "best_of": [1], "echo": [False], "frequency_penalty": [0], "function_call": ["none", "auto"],
+    "functions": [[]], "logit_bias": [{}], "min_p": [0], "min_tokens": [0], "modalities": [["text"]],
+    "presence_penalty": [0], "reasoning_content": [""], "refusal": [""], "response_format": [{"type": "text"}],
+    "skip_special_tokens": [True], "stop_token_ids": [[]], "store": [False], "suffix": [""], "tool_calls": [[]],
+    "tool_choice": ["none", "auto"], "tools": [[]], "verbosity": ["medium"]
 }
 
 

@@ -14,14 +14,8 @@ log = logging.getLogger("warploom.server")
 
 # Where an error has no finer one.
 _CODES = {
-    400: "invalid_value",
-    401: "invalid_api_key",
-    404: "unknown_url",
-    405: "method_not_allowed",
-    413: "request_too_large",
-    415: "unsupported_media_type",
-    429: "rate_limit_exceeded",
-    500: "server_error",
+    400: "invalid_value", 401: "invalid_api_key", 404: "unknown_url", 405: "method_not_allowed",
+    413: "request_too_large", 415: "unsupported_media_type", 429: "rate_limit_exceeded", 500: "server_error",
     503: "service_unavailable"
 }
 

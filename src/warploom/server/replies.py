@@ -150,11 +150,8 @@ class ChatReply(TextReply):
     def _logprobs(self, answer: OutputProcessor, tokens: Tokens) -> Json:
         def with_best(at: int, part: TokenText) -> Json:
             entries: list[Json] = [
-                {
-                    "token": text,
-                    "logprob": value,
-                    "bytes": list(utf8)
-                } for text, utf8, value in self._report(answer, at, part)
+                {"token": text, "logprob": value, "bytes": list(utf8)}
+                for text, utf8, value in self._report(answer, at, part)
             ]
             best = sorted(entries, key=lambda entry: -entry["logprob"])[:self._best]
             return entries[0] | {"top_logprobs": best}

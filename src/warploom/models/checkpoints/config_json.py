@@ -37,23 +37,14 @@ _FOREIGN_SETTINGS = (
 
 # What a `quantization_config` must say. None stands for a setting that is left out.
 _BLOCKWISE_FP8: dict[str, tuple] = {
-    "quant_method": ("fp8",),
-    "weight_block_size": ([128, 128],),
-    "fmt": ("e4m3", None),
-    "activation_scheme": ("dynamic", None),
-    "scale_fmt": ("float", None),
-    "expert_dtype": ("fp8", None)
+    "quant_method": ("fp8",), "weight_block_size": ([128, 128],), "fmt": ("e4m3", None),
+    "activation_scheme": ("dynamic", None), "scale_fmt": ("float", None), "expert_dtype": ("fp8", None)
 }
 
 # The most that each size may be. Kernels count in int32, and transformers builds lists of layers.
 _SIZES = {
-    "vocab_size": INT32,
-    "hidden_size": INT32,
-    "intermediate_size": INT32,
-    "num_attention_heads": INT32,
-    "num_key_value_heads": INT32,
-    "num_hidden_layers": 1024,
-    "head_dim": MAX_HEAD_DIM,
+    "vocab_size": INT32, "hidden_size": INT32, "intermediate_size": INT32, "num_attention_heads": INT32,
+    "num_key_value_heads": INT32, "num_hidden_layers": 1024, "head_dim": MAX_HEAD_DIM,
     "max_position_embeddings": math.inf
 }
 

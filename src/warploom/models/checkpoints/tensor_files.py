@@ -17,11 +17,7 @@ from warploom.runtime.errors import CheckpointError
 from warploom.runtime.memory import needs_host_memory, ulimits
 
 _SAFETENSORS_FLOATS = {
-    "BF16": torch.bfloat16,
-    "F16": torch.float16,
-    "F32": torch.float32,
-    "F64": torch.float64,
-    "F8_E4M3": FP8
+    "BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64, "F8_E4M3": FP8
 }
 
 _BYTES_WORTH_MAPPING = 2**24

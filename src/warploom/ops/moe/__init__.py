@@ -31,6 +31,7 @@ from warploom.runtime.checks import (
     as_writable_rows,
     check_dtype_and_device,
     check_tensor,
+    whole_number,
 )
 from warploom.runtime.errors import InputError
 from warploom.runtime.operator import Operator
@@ -107,10 +108,9 @@ def fused_moe(
     if act_scale is not None:
         check_unscaled("act_scale", act_scale, "down", down.dtype)
         act_scale = as_scale("act_scale", act_scale, x.device, ONE_VALUE)
-    _check_count("first_expert", first_expert, 0, _MAX_EXPERTS - gate_up.shape[0])
+    first_expert = whole_number("first_expert", first_expert, 0, _MAX_EXPERTS - gate_up.shape[0])
     end = first_expert + gate_up.shape[0]
-    num_experts = end if num_experts is None else num_experts
-    _check_count("num_experts", num_experts, end, _MAX_EXPERTS)
+    num_experts = whole_number("num_experts", end if num_experts is None else num_experts, end, _MAX_EXPERTS)
     if shared_output is not None:
         check_tensor("shared_output", shared_output, x.shape, results, x.device)
         shared_output = as_rows(shared_output)
@@ -139,11 +139,6 @@ def _checked_weights(x: Tensor, gate_up: Weight, down: Weight, gate_up_scale: Sc
     down = checked_weight("down", down, down_scale, (experts, hidden), height // 2, (gate_up.dtype,), x)
     check_dtype_and_device("down", down, gate_up.dtype, x.device)
     return gate_up, down
-
-
-def _check_count(name: str, count: int, low: int, high: int) -> None:
-    if isinstance(count, bool) or not (isinstance(count, int) and low <= count <= high):
-        raise InputError(f"{name}: expected a whole number from {low} to {high}, got {count!r}")
 
 
 def _quantized(x: Tensor, scale: Scale, gate_up_scale: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ from warploom.ops.attention.call import MASK_BLOCK, NO_WINDOW
 from warploom.ops.attention.checks import Scale
 from warploom.ops.attention.pick_blocks import reference
 from warploom.ops.attention.pick_blocks.reference import WHOLE_BUDGET
-from warploom.runtime.checks import refuse_any
+from warploom.runtime.checks import refuse_any, whole_number
 from warploom.runtime.errors import InputError
 from warploom.runtime.operator import Operator
 from warploom.runtime.plans import planned
@@ -73,8 +73,8 @@ def pick_blocks(
     checks.check_heads(q, k)
     if isinstance(budget, bool) or not (isinstance(budget, int | float) and 0 <= budget <= 1):
         raise InputError(f"budget: expected a share from 0 to 1, got {budget!r}")
-    _check_count("first_blocks", first_blocks)
-    _check_count("local_blocks", local_blocks)
+    first_blocks = whole_number("first_blocks", first_blocks, 0)
+    local_blocks = whole_number("local_blocks", local_blocks, 0)
 
     rows, keys = (*batch_shape, q.shape[-2]), k if cu_seqlens_k is None else k[None]
     if q_scale is not None:
@@ -98,16 +98,10 @@ def pick_blocks(
     return mask
 
 
-def _check_count(name: str, count: object) -> None:
-    if not (isinstance(count, int) and count >= 0):
-        raise InputError(f"{name}: expected a whole number from 0, got {count!r}")
-
-
 def _count_blocks(name: str, bound: int | None, most: int) -> int:
     """The blocks for requests of up to `bound` tokens, where shapes allow `most`."""
     if bound is not None:
-        _check_count(name, bound)
-        most = min(bound, most)
+        most = min(whole_number(name, bound, 0), most)
     return (most + MASK_BLOCK - 1) // MASK_BLOCK
 
 

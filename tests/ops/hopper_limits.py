@@ -1,0 +1,21 @@
+"""The tests whose call the Hopper backend is meant to decline, and why. Any other test that it declines fails."""
+
+import os
+
+# From a part of the reason to parts of the tests' ids.
+DECLINED = {
+    "not to be empty": ("attention-fp8_unscaled_no_keys", "attention-no_batch", "attention-no_keys"),
+    "one head dim": ("-fp8_odd_sizes", "-odd_dims", "-dim_192_128", "-decode_ratio_7", "-decode_ratio_40"),
+    "on both sides": ("test_other_floats[hopper-float32]", "linear-router", "grouped_gemm-fp8_weights"),
+    "weight scales for whole rows": (
+        "row_block", "test_every_form_of_scale_meets_every_other", "test_linear_takes_every_form_of_scale"
+    ),
+    "a scale for each row": ("linear-fp8_weights", "test_a_float_x_over_fp8_weights_is_not_quantised", "-w-hopper"),
+    "aligned to 16 bytes": ("test_rows_at_odd_addresses", "test_sizes_of_zero"),
+    "it needs 1 to": ("test_sizes_of_zero",),
+}
+
+
+def is_expected(refusal):
+    test = os.environ.get("PYTEST_CURRENT_TEST", "")
+    return any(reason in refusal and any(part in test for part in parts) for reason, parts in DECLINED.items())
