@@ -161,4 +161,4 @@ def test_the_documented_path_reaches_a_spawned_worker_before_an_installed_hpc(tm
     path = [installed.parent, *sys.path]
     alias = python("-m", "warploom.integrations.hpc", path=path)
     modules = python(tmp_path / "server.py", path=[alias, *path])
-    assert modules == "warploom.integrations.hpc.moe warploom.integrations.hpc.activation"
+    assert modules == "warploom.integrations.hpc.moe warploom.integrations.hpc.rowwise"

@@ -22,8 +22,7 @@ from tests.ops.harness import EXACT, Case, assert_close, assert_matches_referenc
 from tests.ops.test_pick_blocks import assert_well_picked
 from tests.ops.test_sample import assert_draws_as_the_reference
 from warploom.ops.attention.fused_decode import fused_decode
-from warploom.ops.gemm.checks import HALVES
-from warploom.runtime.checks import INDICES
+from warploom.runtime.checks import HALVES, INDICES
 
 HEADS = ((4, 2), (1, 1), (3, 3), (3, 1), (8, 1), (14, 2), (20, 1))
 FEW_HEADS = ((2, 1), (1, 1), (2, 2), (3, 1), (5, 1))  # The interpreter runs each KV head apart.

@@ -19,6 +19,7 @@ _SIZES = {
 }
 
 
+@options.takes("device", "dtype", "quantize", "kv_dtype")
 @blaming(_SIZES)
 def bench(
     model: Annotated[
@@ -30,10 +31,7 @@ def bench(
     output_tokens: Annotated[int, Option(min=2, help="Of each request.")] = 128,
     batch: Annotated[int, Option(min=1, help="Requests at once.")] = 1,
     rounds: Annotated[int, Option(min=1, help="Timed runs. The median counts.")] = 3,
-    device: options.Device = None,
-    dtype: options.Dtype = None,
-    quantize: options.Quantize = None,
-    kv_dtype: options.KvDtype = None,
+    **given: Any,
 ) -> None:
     """Measures prefill and decode, and the share of the memory's bandwidth that decode uses."""
     if model is not None and named is not None:
@@ -42,11 +40,11 @@ def bench(
     source: Any = model
     if model.endswith(".json"):
         name = f"{model}, with random weights"
-        source = random_checkpoint(read_json(Path(model)), resolve_device(device), name)
+        source = random_checkpoint(read_json(Path(model)), resolve_device(given["device"]), name)
     context = prompt_tokens + output_tokens
     llm = load(
-        source, device, dtype, None, quantize, kv_dtype, context, max_batch=batch,
-        cache_tokens=batch * pages_for(context) * PAGE_SIZE, prefix_cache=False
+        source, **given, max_context=context, max_batch=batch, cache_tokens=batch * pages_for(context) * PAGE_SIZE,
+        prefix_cache=False
     )
     warm_up(llm)
     note(f"Timing {batch:,} x {prompt_tokens:,} tokens in and {output_tokens:,} out")

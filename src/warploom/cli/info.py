@@ -2,13 +2,14 @@
 
 import platform
 from importlib import metadata
+from typing import Any
 
 import torch
 from rich.console import Console
 from rich.table import Table
 
 import warploom.api
-from warploom.cli.options import Device
+from warploom.cli import options
 from warploom.runtime.device import format_bytes, free_memory, gpu, resolve_device
 from warploom.runtime.errors import BackendError
 from warploom.runtime.operator import OPERATORS
@@ -16,9 +17,10 @@ from warploom.runtime.operator import OPERATORS
 _PACKAGES = ("torch", "triton", "numba", "transformers")
 
 
-def info(device: Device = None) -> None:
+@options.takes("device")
+def info(**given: Any) -> None:
     """Shows the device, the versions, and the backend that each operator would use."""
-    chosen = resolve_device(device)
+    chosen = resolve_device(given["device"])
     table = Table.grid(padding=(0, 2))
     table.add_row("device", f"{chosen}: {_describe(chosen)}")
     table.add_row("free memory", format_bytes(free_memory(chosen)))

@@ -1,33 +1,63 @@
-"""The options that commands share."""
+"""The options that commands share. Each is a keyword of `LLM` or of `SamplingParams`, and is declared once."""
 
+import inspect
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from typer import Option
 
+from warploom.engine.params import SamplingParams
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_SAMPLING = {"temperature": 0.7, "top_p": 0.9}  # Where the model states none.
 
-_MODEL: dict[str, Any] = {"rich_help_panel": "Model"}
-_SAMPLING: dict[str, Any] = {"rich_help_panel": "Sampling"}
-
-Model = Annotated[str, Option(help="A hub name, a folder, or XingLing's .pth file.", **_MODEL)]
-Revision = Annotated[str | None, Option(help="A branch, tag or commit of a hub model.", **_MODEL)]
-TokenizerName = Annotated[str | None, Option(help="Default: the model's own.", **_MODEL)]
-Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if any.", **_MODEL)]
-Dtype = Annotated[str | None, Option(help="bfloat16, float16 or float32. Default: as stored.", **_MODEL)]
-Quantize = Annotated[str | None, Option(help="Store the weights as int8, int4 or fp8. Default: as stored.", **_MODEL)]
-KvDtype = Annotated[str | None, Option(help="fp8 halves the KV cache.", **_MODEL)]
-MaxBatch = Annotated[int | None, Option(help="Most requests at once. Default: 256, or 64 on the CPU.", **_MODEL)]
-CacheTokens = Annotated[int | None, Option(help="Most tokens in the KV cache. Default: half of free memory.", **_MODEL)]
-MaxContext = Annotated[int | None, Option(help="Most tokens of prompt and answer. Default: the model's.", **_MODEL)]
-TensorParallel = Annotated[int, Option(min=1, help="Processes that share the model, each on its own GPU.", **_MODEL)]
 System = Annotated[str | None, Option(help="A system message.")]
+Command = Callable[..., None]
 
-MaxTokens = Annotated[int, Option(help="Most tokens of an answer.", **_SAMPLING)]
-Temperature = Annotated[float | None, Option(help="0 is greedy. Default: the model's, or 0.7.", **_SAMPLING)]
-TopP = Annotated[float | None, Option(help="1 keeps all tokens. Default: the model's, or 0.9.", **_SAMPLING)]
-TopK = Annotated[int | None, Option(help="0 keeps all tokens. Default: the model's, or 0.", **_SAMPLING)]
-Penalty = Annotated[float | None, Option(help="1 is none. Default: the model's, or 1.", **_SAMPLING)]
-Stop = Annotated[list[str] | None, Option(help="Text that ends an answer. Repeatable.", **_SAMPLING)]
-Seed = Annotated[int | None, Option(help="Makes answers repeatable.", **_SAMPLING)]
-IgnoreEos = Annotated[bool, Option("--ignore-eos", help="Go on past the end-of-text token.", **_SAMPLING)]
+# Each has its type, its default and its help.
+MODEL = {
+    "model": (str, DEFAULT_MODEL, "A hub name, a folder, or XingLing's .pth file."),
+    "revision": (str | None, None, "A branch, tag or commit of a hub model."),
+    "tokenizer": (str | None, None, "Default: the model's own."),
+    "device": (str | None, None, "cpu, cuda or cuda:N. Default: a GPU if any."),
+    "dtype": (str | None, None, "bfloat16, float16 or float32. Default: as stored."),
+    "quantize": (str | None, None, "Store the weights as int8, int4 or fp8. Default: as stored."),
+    "kv_dtype": (str | None, None, "fp8 halves the KV cache."),
+    "max_context": (int | None, None, "Most tokens of prompt and answer. Default: the model's."),
+    "max_batch": (int | None, None, "Most requests at once. Default: 256, or 64 on the CPU."),
+    "cache_tokens": (int | None, None, "Most tokens in the KV cache. Default: half of free memory."),
+    "tensor_parallel": (int, 1, "Processes that share the model, each on its own GPU."),
+}
+SAMPLING = {
+    "max_tokens": (int, 256, "Most tokens of an answer."),
+    "temperature": (float | None, None, "0 is greedy. Default: the model's, or 0.7."),
+    "top_p": (float | None, None, "1 keeps all tokens. Default: the model's, or 0.9."),
+    "top_k": (int | None, None, "0 keeps all tokens. Default: the model's, or 0."),
+    "repetition_penalty": (float | None, None, "1 is none. Default: the model's, or 1."),
+    "stop": (list[str] | None, None, "Text that ends an answer. Repeatable."),
+    "seed": (int | None, None, "Makes answers repeatable."),
+    "ignore_eos": (bool, False, "Go on past the end-of-text token."),
+}
+
+
+def takes(*names: str, without: tuple[str, ...] = (), **defaults: Any) -> Callable[[Command], Command]:
+    """Gives a command these options. They arrive in its last parameter, `**given`."""
+    def option(name: str) -> inspect.Parameter:
+        kind, default, text = (MODEL | SAMPLING)[name]
+        panel, least = "Model" if name in MODEL else "Sampling", 1 if name == "tensor_parallel" else None
+        flag = Option(f"--{name.replace('_', '-')}", help=text, min=least, rich_help_panel=panel)
+        annotation = Annotated[kind, flag]  # type: ignore[valid-type]
+        return inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=defaults.get(name, default), annotation=annotation
+        )
+
+    def decorate(command: Any) -> Command:
+        *own, _ = inspect.signature(command).parameters.values()
+        command.__signature__ = inspect.Signature([*own, *(option(name) for name in names if name not in without)])
+        return command
+
+    return decorate
+
+
+def pop_sampling(given: dict[str, Any]) -> SamplingParams:
+    return SamplingParams(**{name: given.pop(name) for name in SAMPLING if name in given})

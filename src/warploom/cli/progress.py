@@ -21,10 +21,10 @@ def note(message: str, end: str = "\n") -> None:
     print(message, end=end, file=sys.stderr, flush=True)
 
 
-def load(model: Any, *arguments: Any, **options: Any) -> LLM:
+def load(model: Any, **options: Any) -> LLM:
     """Takes what `LLM` does."""
     note(f"Loading {getattr(model, 'source', model)}")
-    llm = LLM(model, *arguments, **options)
+    llm = LLM(model, **options)
     dtype = str(llm.dtype).removeprefix("torch.")
     ranks = "" if llm.job is None else f" as the first of {llm.job.link.place.ranks} ranks,"
     note(f"Running on {llm.device}{ranks} in {dtype}, with a context of {llm.max_context:,} tokens")
@@ -46,17 +46,10 @@ def blaming(options: Mapping[str, str]) -> Iterator[None]:
         raise type(error)(message) from error
 
 
-def follow_if_told(
-    model: str,
-    revision: str | None,
-    device: str | None,
-    dtype: str | None,
-    quantize: str | None,
-    ranks: int,
-) -> None:
+def follow_if_told(options: Mapping[str, Any]) -> None:
     """Under torchrun, only rank 0 returns. So the others read no input and take no port."""
-    if (place := Place.from_torchrun(ranks)) and place.rank:
-        LLM(model, device, dtype, quantize=quantize, tensor_parallel=ranks, revision=revision)
+    if (place := Place.from_torchrun(options["tensor_parallel"])) and place.rank:
+        LLM(**options)
 
 
 class _CompileNotice(logging.Handler):
@@ -77,7 +70,7 @@ def warm_up(llm: LLM, prompt_tokens: int = 2) -> None:
     compile_log.addHandler(notice)
     compile_log.setLevel(logging.INFO)
     try:
-        lengths = [2, 40]  # Either side of where the CPU kernels change schedule.
+        lengths = [2, 40]  # Either side of where the CPU kernels change.
         lengths += [prompt_tokens] if llm.device.type == "cuda" else []
         prompts = [[0] * max(1, min(length, llm.max_context - 2)) for length in lengths]
         batches = [[prompt] for prompt in prompts] + ([prompts] if llm.max_batch > 1 else [])

@@ -3,7 +3,7 @@
 import functools
 import gc
 import signal
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -13,6 +13,7 @@ from warploom.runtime.errors import WarploomError
 from warploom.server.settings import Settings, listen
 
 
+@options.takes(*options.MODEL)
 def serve(
     host: Annotated[str, Option(help="Beyond loopback it needs an API key.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
@@ -23,18 +24,8 @@ def serve(
     max_body_bytes: Annotated[int, Option(min=1, help="Of a call.")] = Settings.max_body_bytes,
     drain_seconds: Annotated[
         int, Option(min=1, help="How long open calls may go on after SIGTERM.")] = Settings.drain_seconds,
-    model: options.Model = options.DEFAULT_MODEL,
-    revision: options.Revision = None,
-    tokenizer: options.TokenizerName = None,
-    device: options.Device = None,
-    dtype: options.Dtype = None,
-    quantize: options.Quantize = None,
-    kv_dtype: options.KvDtype = None,
-    max_context: options.MaxContext = None,
-    max_batch: options.MaxBatch = None,
-    cache_tokens: options.CacheTokens = None,
-    tensor_parallel: options.TensorParallel = 1,
     prefix_cache: Annotated[bool, Option(help="Share work on prompts that start alike.")] = True,
+    **given: Any,
 ) -> None:
     """Serves a model in the OpenAI protocol."""
     try:
@@ -43,13 +34,10 @@ def serve(
         advice = "install it with `pip install 'warploom[serve]'`"
         raise WarploomError(f"the server needs {error.name}: {advice}") from error
 
-    settings = Settings(name or model, api_key, max_queue, max_body_bytes, drain_seconds)
-    follow_if_told(model, revision, device, dtype, quantize, tensor_parallel)
+    settings = Settings(name or given["model"], api_key, max_queue, max_body_bytes, drain_seconds)
+    follow_if_told(given)
     with listen(host, port, may_be_public=allow_anyone or api_key is not None) as listener:
-        llm = load(
-            model, device, dtype, tokenizer, quantize, kv_dtype, max_context, max_batch=max_batch,
-            cache_tokens=cache_tokens, prefix_cache=prefix_cache, tensor_parallel=tensor_parallel, revision=revision
-        )
+        llm = load(**given, prefix_cache=prefix_cache)
         if not llm.can_chat:
             note("The model has no chat template, so only /v1/completions will answer.")
         warm_up(llm)

@@ -2,63 +2,39 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from warploom.cli import options
 from warploom.cli.progress import blaming, follow_if_told, load, note, show_answer, warm_up
 from warploom.cli.prompt_file import answer_lines, read_lines
-from warploom.engine.params import SamplingParams
 from warploom.engine.text.messages import Message
 from warploom.runtime.checks import whole_number
 from warploom.runtime.errors import InputError
 
 
+@options.takes(*options.MODEL, *options.SAMPLING)
 def generate(
     prompt: Annotated[str | None, typer.Argument(help="A question, or with --raw a text to continue.")] = None,
     file: Annotated[Path | None, typer.Option("--input", help="A JSON Lines file of prompts; - is stdin.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the model's chat template.")] = False,
     system: options.System = None,
-    model: options.Model = options.DEFAULT_MODEL,
-    revision: options.Revision = None,
-    tokenizer: options.TokenizerName = None,
-    device: options.Device = None,
-    dtype: options.Dtype = None,
-    quantize: options.Quantize = None,
-    kv_dtype: options.KvDtype = None,
-    max_context: options.MaxContext = None,
-    max_batch: options.MaxBatch = None,
-    cache_tokens: options.CacheTokens = None,
-    tensor_parallel: options.TensorParallel = 1,
-    max_tokens: options.MaxTokens = 256,
-    temperature: options.Temperature = None,
-    top_p: options.TopP = None,
-    top_k: options.TopK = None,
-    repetition_penalty: options.Penalty = None,
-    stop: options.Stop = None,
-    seed: options.Seed = None,
-    ignore_eos: options.IgnoreEos = False,
+    **given: Any,
 ) -> None:
     """Answers a prompt, or a file of them. A model that has no chat template continues it."""
-    params = SamplingParams(
-        max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, repetition_penalty=repetition_penalty,
-        stop=stop, seed=seed, ignore_eos=ignore_eos
-    )
+    params = options.pop_sampling(given)
     if (prompt is None) == (file is None):
         raise typer.BadParameter("expected either PROMPT or --input FILE")
     if prompt == "":
         raise InputError("the prompt is empty")
     if raw and system is not None:
         raise InputError("--system needs the chat template, which --raw skips")
-    if max_batch is not None:  # With one prompt, the engine does not see it.
-        whole_number("max_batch", max_batch, 1)
-    follow_if_told(model, revision, device, dtype, quantize, tensor_parallel)
+    if given["max_batch"] is not None:  # With one prompt, the engine does not see it.
+        whole_number("max_batch", given["max_batch"], 1)
+    follow_if_told(given)
     lines = [] if file is None else read_lines(file)
-    llm = load(
-        model, device, dtype, tokenizer, quantize, kv_dtype, max_context, max_batch=max_batch if prompt is None else 1,
-        cache_tokens=cache_tokens, tensor_parallel=tensor_parallel, revision=revision
-    )
+    llm = load(**given if prompt is None else given | {"max_batch": 1})
     params = params.with_defaults(options.DEFAULT_SAMPLING | llm.sampling_defaults)
     as_chat = not raw and (system is not None or llm.can_chat)
 
@@ -74,34 +50,18 @@ def generate(
         show_answer(stream)
 
 
-def chat(
-    system: options.System = None,
-    model: options.Model = options.DEFAULT_MODEL,
-    revision: options.Revision = None,
-    tokenizer: options.TokenizerName = None,
-    device: options.Device = None,
-    dtype: options.Dtype = None,
-    quantize: options.Quantize = None,
-    kv_dtype: options.KvDtype = None,
-    max_context: options.MaxContext = None,
-    max_tokens: options.MaxTokens = 512,
-    temperature: options.Temperature = None,
-    top_p: options.TopP = None,
-    top_k: options.TopK = None,
-    repetition_penalty: options.Penalty = None,
-    stop: options.Stop = None,
-    seed: options.Seed = None,
-) -> None:
+@options.takes(
+    *options.MODEL, *options.SAMPLING, without=("max_batch", "cache_tokens", "tensor_parallel", "ignore_eos"),
+    max_tokens=512
+)
+def chat(system: options.System = None, **given: Any) -> None:
     """Holds a conversation, a line a turn."""
-    params = SamplingParams(
-        max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, repetition_penalty=repetition_penalty,
-        stop=stop, seed=seed
-    )
+    params = options.pop_sampling(given)
     with blaming({r"\(max_context, cache_tokens\)": "(--max-context)"}):
-        llm = load(model, device, dtype, tokenizer, quantize, kv_dtype, max_context, max_batch=1, revision=revision)
+        llm = load(**given, max_batch=1)
     params = params.with_defaults(options.DEFAULT_SAMPLING | llm.sampling_defaults)
     if not llm.can_chat:
-        raise InputError(f"{tokenizer or model} has no chat template: use `warploom generate`")
+        raise InputError(f"{given['tokenizer'] or given['model']} has no chat template: use `warploom generate`")
     warm_up(llm)
     note("Ctrl-C cancels an answer, /clear starts over, and /exit or Ctrl-D leaves.")
     history = _opening(system)

@@ -95,8 +95,8 @@ class TransformerConv(geometric.TransformerConv):
         root = self.lin_skip(targets)
         if self.lin_beta is None:
             return out + root
-        share = self.lin_beta(torch.cat([out, root, out - root], -1)).sigmoid()
-        return share * root + (1 - share) * out
+        beta = self.lin_beta(torch.cat([out, root, out - root], -1)).sigmoid()
+        return beta * root + (1 - beta) * out
 
 
 def _kernel_takes(x: Tensor, edges: object) -> bool:

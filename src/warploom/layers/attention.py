@@ -62,12 +62,10 @@ class Attention:
         own_q, own_kv = heads.of_rank(at.shard)
         self.heads, self.window, self.scale = Heads(len(own_q), len(own_kv), heads.dim), window, scale
         self.qk_norms = [RMSNorm(at / name, heads.dim, qk_norm_eps) for name in ("q_norm", "k_norm") if qk_norm_eps]
-        q, kv = (
-            (count * heads.dim, [range(own.start * heads.dim, own.stop * heads.dim)])
-            for count, own in ((heads.queries, own_q), (heads.kv, own_kv))
-        )
-        self.qkv = ColumnParallelLinear(at, {names[0]: q, names[1]: kv, names[2]: kv}, width, qkv_bias)
-        self.o = RowParallelLinear(at / names[3], width, q[0], q[1][0], o_bias)
+        q_rows, kv_rows = (range(own.start * heads.dim, own.stop * heads.dim) for own in (own_q, own_kv))
+        q, kv = (heads.queries * heads.dim, [q_rows]), (heads.kv * heads.dim, [kv_rows])
+        self.qkv = ColumnParallelLinear(at, dict(zip(names[:3], (q, kv, kv), strict=True)), width, qkv_bias)
+        self.o = RowParallelLinear(at / names[3], width, heads.queries * heads.dim, q_rows, o_bias)
         self.cache = at.cache(CacheSpec(len(own_kv), heads.dim, window))
 
     def __call__(self, x: Normed, batch: Batch) -> Projection:

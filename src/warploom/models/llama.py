@@ -34,11 +34,12 @@ class Llama(Decoder, model_type="llama"):
         self.norm = RMSNorm(at / "model.norm", config.width, config.norm_eps, logits_gain)
 
     def block(self, at: Scope, layer: int) -> Block:
-        attention_norm = RMSNorm(at / "input_layernorm", self.config.width, self.config.norm_eps)
-        mlp_norm = RMSNorm(at / "post_attention_layernorm", self.config.width, self.config.norm_eps)
+        config = self.config
         return Block(
-            attention_norm, self.attention(at / "self_attn", self.config, layer), mlp_norm,
-            self.mlp(at, self.config, layer)
+            RMSNorm(at / "input_layernorm", config.width, config.norm_eps),
+            self.attention(at / "self_attn", config, layer),
+            RMSNorm(at / "post_attention_layernorm", config.width, config.norm_eps),
+            self.mlp(at, config, layer),
         )
 
     def attention(self, at: Scope, config: Config, layer: int) -> Attention:

@@ -29,7 +29,7 @@ class XingLing(Decoder):
                 RMSNorm(at / "norm1", width, eps),
                 Attention(at / "attn", width, config.heads, qkv_bias=True, o_bias=True, names=("Q", "K", "V", "W")),
                 RMSNorm(at / "norm2", width, eps),
-                MLP(at / "ffn", width, config.mlp_width, bias=True, names=("W1", "V", "W2"))
+                MLP(at / "ffn", width, config.mlp_width, bias=True, names=("W1", "V", "W2")),
             )
 
         self.embedding, self.head = embedding_and_head(

@@ -12,8 +12,10 @@ from torch import Tensor
 from warploom.runtime import compat
 from warploom.runtime.errors import InputError
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+HALVES = (torch.bfloat16, torch.float16)
+FLOATS = (*HALVES, torch.float32, torch.float64)
 FP8 = torch.float8_e4m3fn
+OPERANDS = (*FLOATS, FP8)
 FP8_MAX = 448.0
 MIN_SCALE = 2.0**-60  # Of computed FP8 scales. A product of two is still a normal float32.
 INDICES = (torch.int32, torch.int64)
@@ -22,6 +24,7 @@ ONE_VALUE = (1,)  # The shape of a scale that a whole tensor shares.
 
 # A number fixes an axis; a name leaves it free. A first entry of "..." admits any leading axes.
 Shape = Sequence[int | str]
+Scale = Tensor | float | None
 
 
 def check_tensor(

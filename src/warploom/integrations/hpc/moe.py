@@ -12,8 +12,7 @@ from torch.nn.functional import pad
 
 from warploom.integrations.hpc.block_scales import tile_for, unpad_weight_scales
 from warploom.ops.moe import fused_moe
-from warploom.runtime.checks import FP8, INDICES, ONE_VALUE, check_range, check_tensor
-from warploom.runtime.errors import InputError
+from warploom.runtime.checks import FP8, INDICES, ONE_VALUE, check_range, check_tensor, whole_number
 
 
 def fuse_moe(
@@ -87,7 +86,8 @@ def count_and_gather(
     """
     check_tensor("x", x, ("T", "H"), FP8)
     check_tensor("topk_ids", topk_ids, (x.shape[0], "k"), INDICES, x.device)
-    _check_counts(num_expert=num_expert, rank_ep=rank_ep, intermediate_size=intermediate_size)
+    for name, count in (("num_expert", num_expert), ("rank_ep", rank_ep), ("intermediate_size", intermediate_size)):
+        whole_number(name, count, 0)
     tile = tile_for(num_seq_per_group_avg)
     local = topk_ids - rank_ep * num_expert
     is_local = (local >= 0) & (local < num_expert)
@@ -106,12 +106,6 @@ def count_and_gather(
 def _shard(x: Tensor, gate_up_weight: Tensor, rank_ep: int, total: int) -> dict[str, Any]:
     check_tensor("x", x, ("T", "H"), FP8)
     check_tensor("gate_up_weight", gate_up_weight, ("E", "2 * I", x.shape[1]), FP8, x.device)
-    _check_counts(rank_ep=rank_ep, num_expert_total=total)
+    rank_ep, total = whole_number("rank_ep", rank_ep, 0), whole_number("num_expert_total", total, 0)
     experts = gate_up_weight.shape[0]
     return {"first_expert": rank_ep * experts, "num_experts": max(total, (rank_ep + 1) * experts)}
-
-
-def _check_counts(**counts: int) -> None:
-    for name, count in counts.items():
-        if not isinstance(count, int) or count < 0:
-            raise InputError(f"{name}: expected a whole number from 0, got {count!r}")

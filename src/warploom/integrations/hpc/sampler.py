@@ -103,10 +103,10 @@ def _share_of_top_k(
     scores, penalty = logits.float(), penalty[:, None]
     if seen is not None:
         scores = scores.where(~seen, torch.where(scores > 0, scores / penalty, scores * penalty))
-    shares = (scores / temperature[:, None]).softmax(1)
-    best = shares.topk(min(max_topk, shares.shape[1])).values
+    probabilities = (scores / temperature[:, None]).softmax(1)
+    best = probabilities.topk(min(max_topk, probabilities.shape[1])).values
     last = best.gather(1, top_k.long().clamp(max=best.shape[1])[:, None] - 1)
-    return shares.where(shares >= last, 0.0).sum(1).nan_to_num(1.0)
+    return probabilities.where(probabilities >= last, 0.0).sum(1).nan_to_num(1.0)
 
 
 def _seen_tokens(mask: Tensor | None, slot_id: Tensor | None, logits: Tensor) -> Tensor | None:

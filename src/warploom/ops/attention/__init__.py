@@ -7,9 +7,8 @@ from torch import Tensor
 
 from warploom.ops.attention import checks, reference, select
 from warploom.ops.attention.call import NO_WINDOW, Call
-from warploom.ops.attention.checks import Scale
 from warploom.runtime.autograd import forward_only
-from warploom.runtime.checks import FP8, check_head_dim, check_output, check_tensor
+from warploom.runtime.checks import FP8, Scale, check_head_dim, check_output, check_tensor
 from warploom.runtime.operator import Operator
 from warploom.runtime.plans import planned
 

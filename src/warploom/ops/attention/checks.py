@@ -8,9 +8,10 @@ from torch import Tensor
 
 from warploom.ops.attention.call import MASK_BLOCK, Call
 from warploom.runtime.checks import (
-    FLOATS,
     FP8,
+    HALVES,
     INDICES,
+    OPERANDS,
     check_dtype_and_device,
     check_head_dim,
     check_range,
@@ -20,11 +21,8 @@ from warploom.runtime.checks import (
 )
 from warploom.runtime.errors import InputError
 
-Scale = Tensor | float | None
-
 SINK_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
-_QUERY_DTYPES = (*FLOATS, FP8)
 _SMALLEST, _LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
 
@@ -33,7 +31,7 @@ def check_unpaged(q: Tensor, k: Tensor, cu_seqlens_q: Tensor | None,
     """Checks a dense or packed layout. Returns q's first two axes in a `Call`, and k's offsets."""
     packed = cu_seqlens_q is not None
     leading = ("tokens",) if packed else ("batch", "length")
-    check_tensor("q", q, (*leading, "q_heads", "head_dim"), _QUERY_DTYPES)
+    check_tensor("q", q, (*leading, "q_heads", "head_dim"), OPERANDS)
     k_leading = ("tokens",) if packed else (q.shape[0], "length")
     check_tensor("k", k, (*k_leading, "kv_heads", q.shape[-1]), _key_dtypes(q), q.device)
     if cu_seqlens_q is None:
@@ -55,7 +53,7 @@ def check_unpaged(q: Tensor, k: Tensor, cu_seqlens_q: Tensor | None,
 def check_paged(q: Tensor, k_name: str, k: Tensor, page_table: Tensor, kv_lens: Tensor,
                 cu_seqlens_q: Tensor | None) -> tuple[int, int]:
     """Checks a paged layout. Returns q's first two axes in a `Call`."""
-    check_tensor("q", q, ("tokens", "q_heads", "head_dim"), _QUERY_DTYPES)
+    check_tensor("q", q, ("tokens", "q_heads", "head_dim"), OPERANDS)
     cache_shape = ("pages", "page_size", "kv_heads", q.shape[-1])
     check_tensor(k_name, k, cache_shape, _key_dtypes(q), q.device)
     if k.shape[1] == 0:
@@ -77,7 +75,7 @@ def check_paged(q: Tensor, k_name: str, k: Tensor, page_table: Tensor, kv_lens: 
 
 def _key_dtypes(q: Tensor) -> tuple[torch.dtype, ...]:
     """What k may be, beside this q."""
-    return (q.dtype, FP8) if q.dtype in (torch.bfloat16, torch.float16) else (q.dtype,)
+    return (q.dtype, FP8) if q.dtype in HALVES else (q.dtype,)
 
 
 def _check_offsets(cu_seqlens_q: Tensor, length: int | str, device: torch.device) -> None:

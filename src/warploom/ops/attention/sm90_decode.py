@@ -18,26 +18,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mma_v2
 
 from warploom.ops.attention import combine
+from warploom.ops.attention import sm90_common as common
 from warploom.ops.attention.call import Call
 from warploom.ops.attention.select import Sm90Decode
-from warploom.ops.attention.sm90_common import (
-    Batch,
-    Scoring,
-    at,
-    batch_of,
-    first_descale,
-    keys_of,
-    locate,
-    prefetch_indices,
-    queries_of,
-    score_factor,
-    scoring_of,
-    soft_cap,
-    softmax_start,
-    traits_of,
-    view_of,
-    widened,
-)
+from warploom.ops.attention.sm90_common import Batch, Scoring, at
 from warploom.primitives.gpu.layouts import View
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.primitives.gpu.softmax import LOWEST, inverse, online_softmax_fused, scale_values
@@ -79,17 +63,17 @@ class Keys(NamedTuple):
 
 def launch(call: Call, config: Sm90Decode, longest: int) -> None:
     """Serves the requests that have at most `longest` queries."""
-    kv_heads, traits = call.k.shape[2], traits_of(call)
+    kv_heads, traits = call.k.shape[2], common.traits_of(call)
     programs = gpu(call.q.device).multiprocessors * config.programs
     items = -(-call.q.shape[1] * call.group // config.rows) * call.batch
     most_tiles = items * -(-call.max_keys // config.keys)
     # Past 128 splits, a request loses more in combining than it gains: 0.7 us at 65,536 keys (H200).
     count = max(1, min(programs // kv_heads, most_tiles, combine.MAX_SM90_SPLITS, 128 * call.batch))
     partials = combine.allocate_slots(call.q, kv_heads, count, config.rows)
-    out, batch = view_of(call.out), batch_of(call)
+    out, batch = common.view_of(call.out), common.batch_of(call)
     _sm90_decode(
-        (kv_heads, count), view_of(call.q), view_of(call.k), view_of(call.v), out, call.lse, partials, batch,
-        scoring_of(call), longest, traits, config, num_warps=WARPS.value
+        (kv_heads, count), common.view_of(call.q), common.view_of(call.k), common.view_of(call.v), out, call.lse,
+        partials, batch, common.scoring_of(call), longest, traits, config, num_warps=WARPS.value
     )
     combine.launch_sm90(partials, out, call.lse, batch)
 
@@ -99,7 +83,7 @@ def _sm90_decode(
     q: View, k: View, v: View, out: View, lse: gl.tensor | None, partials: combine.Partials, batch: Batch,
     scoring: Scoring, longest: gl.tensor, TRAITS: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
-    prefetch_indices(batch)
+    common.prefetch_indices(batch)
     pdl_sync(LAUNCH_EARLY=False)
     quota, total, request, request_at = _find_split(batch, longest, CONFIG)
     combine.clear_slots(partials)
@@ -115,7 +99,7 @@ def _sm90_decode(
             if blocks > 1:
                 block, tile = tile // tiles, tile % tiles
             count = gl.minimum(tiles - tile, end - position)
-            item, token, q_len = queries_of(batch, request)
+            item, token, q_len = common.queries_of(batch, request)
             place = combine.Place(item, token, block * CONFIG.rows, q_len * batch.group)
             results, lses = _mainloop(
                 q, k, v, batch, scoring, request, place, (first_tile + tile) * CONFIG.keys, count, tile == 0, TRAITS,
@@ -145,7 +129,7 @@ def _mainloop(
     by_key: gl.constexpr = gl.SliceLayout(2, mma)  # [slices, keys]
     by_row: gl.constexpr = gl.SliceLayout(1, mma)  # [slices, rows]
     PACKED: gl.constexpr = 32 // stored.primitive_bitwidth
-    k_start, kv_len = keys_of(batch, request)
+    k_start, kv_len = common.keys_of(batch, request)
     keys = Keys(request, k_start, kv_len)
     smem = _allocate(stored, STAGES, SLICES, KEYS, WIDTH)
 
@@ -157,16 +141,16 @@ def _mainloop(
     queries = _load_queries(q, batch, place, SLICES, ROWS, WIDTH, q_layout)
     row = _rows(place, SLICES, ROWS, by_row)
     token, head = combine.token_and_head(batch, place, row)
-    factor = score_factor(scoring, place.item, token, head, gl.program_id(0), row < place.end_row, TRAITS)
-    descale = first_descale(scoring, gl.program_id(0), factor, TRAITS)
+    factor = common.score_factor(scoring, place.item, token, head, gl.program_id(0), row < place.end_row, TRAITS)
+    descale = common.first_descale(scoring, gl.program_id(0), factor, TRAITS)
     is_first_slice = (gl.arange(0, SLICES, gl.SliceLayout(1, by_row)) == 0)[:, None]
-    row_max, row_sum = softmax_start(scoring, head, is_first_slice & has_sink)
+    row_max, row_sum = common.softmax_start(scoring, head, is_first_slice & has_sink)
     for step in gl.static_range(STAGES):
         key = first_key + step * CONFIG.keys
         _fetch_tile(smem, step, k, v, batch, scoring, keys, key, places[step], step < count, TRAITS)
 
-    queries = queries.to(widened(queries.dtype))
-    own = kv_len - queries_of(batch, request)[2] + token - place.first_token
+    queries = queries.to(common.widened(queries.dtype))
+    own = kv_len - common.queries_of(batch, request)[2] + token - place.first_token
     lowest, highest = own - batch.behind, gl.minimum(own + batch.ahead, kv_len - 1)
     acc = gl.zeros([SLICES, WIDTH, ROWS], gl.float32, mma)
     stage = 0
@@ -176,11 +160,11 @@ def _mainloop(
         async_copy.wait_group(STAGES - 1)
 
         tile = smem.k.index(stage).load(gl.DotOperandLayout(0, mma, PACKED))
-        tile = tile.to(widened(stored)).to(queries.dtype)
+        tile = tile.to(common.widened(stored)).to(queries.dtype)
         products = mma_v2(tile, queries, gl.zeros([SLICES, KEYS, ROWS], gl.float32, mma))
         if TRAITS.k_per_token:
             products *= smem.k_scales.index(stage).load(by_key)[:, :, None]
-        products, unit = soft_cap(scoring, products, factor)
+        products, unit = common.soft_cap(scoring, products, factor)
         index = _count_from(first_key + step * CONFIG.keys, SLICES, KEYS, by_key)[:, :, None]
         visible = (index >= lowest[:, None, :]) & (index <= highest[:, None, :])
         products = gl.where(visible, products, -float("inf"))
@@ -190,7 +174,7 @@ def _mainloop(
             scales = smem.v_scales.index(stage).load(by_key)[:, :, None]
             weights, rescale, descale = scale_values(weights, rescale, descale, scales)
 
-        weights = gl.convert_layout(weights.to(widened(stored)), gl.DotOperandLayout(1, mma, 2))
+        weights = gl.convert_layout(weights.to(common.widened(stored)), gl.DotOperandLayout(1, mma, 2))
         values = smem.v.index(stage).permute((0, 2, 1)).load(gl.DotOperandLayout(0, mma, 2))
         if stored.is_fp8():
             values = _unzip(values)
@@ -260,7 +244,7 @@ def _extent(batch: Batch, request: gl.tensor, longest: gl.tensor, CONFIG: gl.con
 
     One with no key still has a tile. One with more than `longest` queries has no block.
     """
-    q_len, kv_len = queries_of(batch, request)[2], keys_of(batch, request)[1]
+    q_len, kv_len = common.queries_of(batch, request)[2], common.keys_of(batch, request)[1]
     first = _whole(gl.maximum(kv_len - q_len - batch.behind, 0), CONFIG.keys)
     tiles = gl.maximum(_whole(kv_len + (CONFIG.keys - 1), CONFIG.keys) - first, 1)
     blocks = _whole(q_len * batch.group + (CONFIG.rows - 1), CONFIG.rows)
@@ -359,7 +343,7 @@ def _find_tile(smem: SharedStorage, batch: Batch, keys: Keys, first_key: gl.tens
     runs: gl.constexpr = _run_layout(SLICES, smem.v.shape[3])
     by_key: gl.constexpr = gl.SliceLayout(2, _copy_layout(SLICES, smem.v.shape[3], 16))
     key = first_key + _count_from(0, SLICES, KEYS // RUN, gl.SliceLayout(2, runs)) * RUN
-    item, token = locate(batch, keys.request + key * 0, keys.start, key, key < keys.end, TRAITS)
+    item, token = common.locate(batch, keys.request + key * 0, keys.start, key, key < keys.end, TRAITS)
     within = gl.arange(0, RUN, gl.SliceLayout(0, gl.SliceLayout(1, runs)))[None, :][:, None, :]
     item, token = gl.broadcast(item[:, :, None], token[:, :, None] + within)
     item, token = item.reshape([SLICES, KEYS]), token.reshape([SLICES, KEYS])
@@ -379,7 +363,7 @@ def _fetch_tile(
         if TRAITS.per_token:
             layout: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [SLICES, WARPS // SLICES], [1, 0])
             key = _count_from(first_key, SLICES, smem.k.shape[2], layout)
-            item, token = locate(batch, keys.request, keys.start, key, key < keys.end, TRAITS)
+            item, token = common.locate(batch, keys.request, keys.start, key, key < keys.end, TRAITS)
         if TRAITS.k_per_token:
             pointers = at(scoring.k_scale, item, token, gl.program_id(0))
             async_load(smem.k_scales.index(stage), pointers, key < keys.end)

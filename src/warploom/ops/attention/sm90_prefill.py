@@ -32,24 +32,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from warploom.ops.attention import sm90_common as common
 from warploom.ops.attention import tile_scheduler
 from warploom.ops.attention.call import Call
-from warploom.ops.attention.sm90_common import (
-    Batch,
-    Scoring,
-    at,
-    batch_of,
-    first_descale,
-    locate,
-    lse_at,
-    score_factor,
-    scoring_of,
-    soft_cap,
-    softmax_start,
-    traits_of,
-    view_of,
-    widened,
-)
+from warploom.ops.attention.sm90_common import Batch, Scoring, at
 from warploom.ops.attention.tile_scheduler import Tile
 from warploom.primitives.gpu.arithmetic import LOG2_E
 from warploom.primitives.gpu.layouts import UNSWIZZLED, View, accumulator, allocate_matrices
@@ -98,8 +84,8 @@ def _allocate(
     WIDTH: gl.constexpr = TRAITS.head_dim
     Q_STAGES: gl.constexpr = 1 if WIDTH * q_dtype.primitive_bitwidth > 2048 else 2  # What fits.
     STORED: gl.constexpr = 1 if TRAITS.widens_k else 2
-    k = make_pipeline(allocate_matrices(widened(q_dtype) if TRAITS.widens_k else kv_dtype, 2, KEYS, WIDTH), 2, 2)
-    v = make_pipeline(allocate_matrices(widened(kv_dtype), 2, KEYS, WIDTH), 2, 2)
+    k = make_pipeline(allocate_matrices(common.widened(q_dtype) if TRAITS.widens_k else kv_dtype, 2, KEYS, WIDTH), 2, 2)
+    v = make_pipeline(allocate_matrices(common.widened(kv_dtype), 2, KEYS, WIDTH), 2, 2)
     READERS: gl.constexpr = 4 if TRAITS.widens_v else 3  # Every partition but `_key_producer`.
     return SharedStorage(
         make_pipeline(allocate_matrices(q_dtype, 2 * Q_STAGES, WGMMA_M, WIDTH), Q_STAGES, READERS),
@@ -146,7 +132,7 @@ def _clear_rows(matrix: gl.shared_memory_descriptor, first: gl.tensor) -> None:
 
 def launch(call: Call, shortest: int) -> None:
     """Serves the requests that have at least `shortest` queries."""
-    batch, traits = batch_of(call), traits_of(call)
+    batch, traits = common.batch_of(call), common.traits_of(call)
     tiles = tile_scheduler.make_queue(call, batch, shortest)
     room = tiles.shape[0] - 1
     keys = 64 if traits.head_dim == 256 else 128  # The accumulators must fit the registers.
@@ -154,8 +140,8 @@ def launch(call: Call, shortest: int) -> None:
     box_keys = math.gcd(keys, traits.page_size)
     _sm90_prefill(
         (min(gpu(call.q.device).multiprocessors, room * call.group),), tiles, room, _boxes(call.q, WGMMA_M.value),
-        _boxes(call.k, box_keys), _boxes(call.v, box_keys), view_of(call.out), _boxes(call.out, WGMMA_M.value),
-        call.lse, batch, scoring_of(call), traits, keys, num_warps=4, maxnreg=128 if traits.widens_v else 168
+        _boxes(call.k, box_keys), _boxes(call.v, box_keys), common.view_of(call.out), _boxes(call.out, WGMMA_M.value),
+        call.lse, batch, common.scoring_of(call), traits, keys, num_warps=4, maxnreg=128 if traits.widens_v else 168
     )
 
 
@@ -246,7 +232,7 @@ def _load_steps(
         places: gl.tuple = ()
         for row in gl.static_range(0, KEYS, BOX_KEYS):
             real = key + row < tile.kv_len
-            places += (locate(batch, tile.request, tile.k_start, key + row, real, TRAITS),)
+            places += (common.locate(batch, tile.request, tile.k_start, key + row, real, TRAITS),)
         key = tile_scheduler.next_key(key, links, batch, KEYS, index + 1 < steps)
         _copy(pipeline, producer_acquire(pipeline, step), x, places, tile.head // batch.group)
         step += 1
@@ -313,7 +299,7 @@ def _gather_scales(
 ) -> None:
     key = first_key + gl.arange(0, pipeline.buffer.shape[1], gl.BlockedLayout([1], [32], [4], [0]))
     real, head = key < tile.kv_len, tile.head // batch.group
-    item, token = locate(batch, tile.request, tile.k_start, key, real, TRAITS)
+    item, token = common.locate(batch, tile.request, tile.k_start, key, real, TRAITS)
     if TRAITS.k_per_token:
         k_scales = gl.load(at(scoring.k_scale, item, token, head), real, other=0.0)
     if TRAITS.v_per_token:
@@ -500,10 +486,10 @@ _EVERY_THREAD = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 def _start_softmax(batch: Batch, scoring: Scoring, tile: Tile, layout: gl.constexpr, TRAITS: gl.constexpr) -> Softmax:
     row = gl.arange(0, WGMMA_M, gl.SliceLayout(1, layout))
     kv_head, is_row = tile.head // batch.group, row < tile.rows
-    factor = score_factor(scoring, tile.q_item, tile.token + row, tile.head, kv_head, is_row, TRAITS)
-    row_max, row_sum = softmax_start(scoring, tile.head + row * 0, is_row)
+    factor = common.score_factor(scoring, tile.q_item, tile.token + row, tile.head, kv_head, is_row, TRAITS)
+    row_max, row_sum = common.softmax_start(scoring, tile.head + row * 0, is_row)
     row_sum = gl.where(gl.arange(0, 8, gl.SliceLayout(0, layout))[None, :] == 0, row_sum[:, None], 0.0)
-    return Softmax(factor, row_max, row_sum, first_descale(scoring, kv_head, row_max, TRAITS))
+    return Softmax(factor, row_max, row_sum, common.first_descale(scoring, kv_head, row_max, TRAITS))
 
 
 @gluon.jit
@@ -555,7 +541,7 @@ def _score(
     """Applies the keys' own scales, the cap and the mask. Returns products and row factors."""
     if TRAITS.k_per_token:
         products *= _scales(smem, step, 0, products)
-    products, factor = soft_cap(scoring, products, softmax.factor)
+    products, factor = common.soft_cap(scoring, products, softmax.factor)
 
     KEYS: gl.constexpr = products.shape[1]
     hides_late = gl.minimum(tile.own + batch.ahead, tile.kv_len - 1) - key < KEYS - 1
@@ -600,7 +586,7 @@ def _epilogue(
     row_sum = gl.sum(softmax.row_sum, 1)
     if lse is not None:
         row = gl.arange(0, WGMMA_M, row_sum.type.layout)
-        pointers = lse_at(lse, batch, tile.q_item, tile.token + row, tile.head)
+        pointers = common.lse_at(lse, batch, tile.q_item, tile.token + row, tile.head)
         gl.store(pointers, (softmax.row_max + gl.log2(row_sum)) / LOG2_E, row < tile.rows)
     results = (acc * _each_row(inverse(row_sum) * softmax.descale, acc)).to(boxes.dtype)
     # TMA would write a half that is not full over the next request's rows.

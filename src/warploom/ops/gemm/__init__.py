@@ -9,9 +9,6 @@ from torch import Tensor
 from warploom.ops.gemm import reference
 from warploom.ops.gemm.call import NO_HINT, Gemm
 from warploom.ops.gemm.checks import (
-    HALVES,
-    OPERANDS,
-    Scale,
     check_groups,
     checked_scale,
     checked_weight,
@@ -23,7 +20,17 @@ from warploom.ops.gemm.checks import (
 from warploom.ops.gemm.select import sm90_declines
 from warploom.quant import Weight
 from warploom.runtime.autograd import forward_only
-from warploom.runtime.checks import FLOATS, FP8, INDICES, as_rows, as_writable_rows, check_tensor
+from warploom.runtime.checks import (
+    FLOATS,
+    FP8,
+    HALVES,
+    INDICES,
+    OPERANDS,
+    Scale,
+    as_rows,
+    as_writable_rows,
+    check_tensor,
+)
 from warploom.runtime.errors import InputError
 from warploom.runtime.operator import Operator
 from warploom.runtime.plans import planned

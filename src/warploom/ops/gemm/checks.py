@@ -19,7 +19,9 @@ from warploom.quant.formats import E4M3, INT4, blocks, format_of
 from warploom.runtime.checks import (
     FLOATS,
     FP8,
+    HALVES,
     ONE_VALUE,
+    Scale,
     as_rows,
     as_scale,
     check_output,
@@ -29,9 +31,6 @@ from warploom.runtime.checks import (
     values_of,
 )
 from warploom.runtime.errors import InputError
-
-HALVES = (torch.bfloat16, torch.float16)
-OPERANDS = (*FLOATS, FP8)
 
 
 def result_dtypes(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
@@ -45,9 +44,6 @@ def make_result(out: Tensor | None, shape: Sequence[int], dtype: torch.dtype, x:
         return x.new_empty(shape, dtype=result_dtypes(dtype)[0])
     check_output("out", out, shape, result_dtypes(dtype), x.device)
     return out
-
-
-Scale = Tensor | float | None
 
 
 def check_unscaled(name: str, scale: Scale, owner: str, dtype: torch.dtype) -> None:

@@ -122,11 +122,11 @@ def _allocate(dtype: gl.constexpr, out: tma.tensor_descriptor | None, TRAITS: gl
 def launch(call: Gemm, config: Sm90Gemm) -> None:
     x, weight, out, w_scale, tile = call.x, call.weight, call.out, _view_of(call.w_scale), config.tile
     (count, height, size_k), (rows, width), splits = weight.shape, out.shape[-2:], max(config.splits, 1)
+    by_panel = call.w_scale is not None and call.w_scale.shape[1] != height
     traits = Traits(
         tile.consumers, tile.panels, tile.stages, groups=max(triton.next_power_of_2(count), 128),
-        gathers=config.gathers, scales_x=call.x_scale is not None, scales_w=call.w_scale is not None
-        and call.w_scale.shape[1] != height, prefetches_scales=config.prefetches_scales, gated=call.gated,
-        computes_scale=call.computes_scale
+        gathers=config.gathers, scales_x=call.x_scale is not None, scales_w=by_panel,
+        prefetches_scales=config.prefetches_scales, gated=call.gated, computes_scale=call.computes_scale
     )
     most_blocks = triton.cdiv(rows, tile.consumers * WGMMA_M.value) + count - 1
     most_tiles = min(most_blocks, rows) * triton.cdiv(width, traits.columns) * splits

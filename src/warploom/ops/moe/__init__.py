@@ -4,9 +4,6 @@ import torch
 from torch import Tensor
 
 from warploom.ops.gemm.checks import (
-    HALVES,
-    OPERANDS,
-    Scale,
     check_unscaled,
     checked_scale,
     checked_weight,
@@ -24,8 +21,11 @@ from warploom.quant import Weight
 from warploom.runtime.autograd import forward_only
 from warploom.runtime.checks import (
     FP8,
+    HALVES,
     INDICES,
     ONE_VALUE,
+    OPERANDS,
+    Scale,
     as_rows,
     as_scale,
     as_writable_rows,

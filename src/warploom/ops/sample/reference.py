@@ -49,8 +49,8 @@ def sample(
     ranked, order = scores.sort(dim=1, descending=True, stable=True)
     count = torch.where(top_k > 0, top_k.clamp(max=vocabulary), vocabulary).long()
     dropped = ranked < ranked.gather(1, count - 1)
-    shares = ranked.double().masked_fill(dropped, -torch.inf).softmax(1)
-    dropped |= (shares.cumsum(1) - shares >= top_p) & (top_p < 1)
+    probabilities = ranked.double().masked_fill(dropped, -torch.inf).softmax(1)
+    dropped |= (probabilities.cumsum(1) - probabilities >= top_p) & (top_p < 1)
     scores = scores.masked_fill(dropped.scatter(1, order, dropped), -torch.inf)
 
     if noise is None:

@@ -7,10 +7,9 @@ from torch import Tensor
 
 from warploom.ops.attention import checks
 from warploom.ops.attention.call import MASK_BLOCK, NO_WINDOW
-from warploom.ops.attention.checks import Scale
 from warploom.ops.attention.pick_blocks import reference
 from warploom.ops.attention.pick_blocks.reference import WHOLE_BUDGET
-from warploom.runtime.checks import refuse_any, whole_number
+from warploom.runtime.checks import Scale, refuse_any, whole_number
 from warploom.runtime.errors import InputError
 from warploom.runtime.operator import Operator
 from warploom.runtime.plans import planned

@@ -48,13 +48,13 @@ def _route(
         if groups > 1:
             _bar_groups(merits, experts, groups, top_groups, bias is not None)
 
-        chosen, shares, mass = ids + token * top_k, weights + token * top_k, EPSILON
+        chosen, chosen_scores, mass = ids + token * top_k, weights + token * top_k, EPSILON
         for slot in range(top_k):
             chosen[slot] = _take_best(merits, experts)
-            shares[slot] = _score(_cleaned(row[chosen[slot]]), peak, total, sigmoid)
-            mass += shares[slot]
+            chosen_scores[slot] = _score(_cleaned(row[chosen[slot]]), peak, total, sigmoid)
+            mass += chosen_scores[slot]
         for slot in range(top_k):
-            shares[slot] *= math.nan if has_nan else scale / mass if renormalize else scale
+            chosen_scores[slot] *= math.nan if has_nan else scale / mass if renormalize else scale
 
 
 @cpu_function

@@ -27,11 +27,11 @@ def route(
     candidates = experts[best_groups].flatten(1)
     chosen = candidates.gather(1, _best(merits.gather(1, candidates), ids.shape[1]))
 
-    shares = scores.gather(1, chosen)
+    chosen_scores = scores.gather(1, chosen)
     if renormalize:
-        shares = shares / (shares.sum(1, keepdim=True) + EPSILON)
+        chosen_scores = chosen_scores / (chosen_scores.sum(1, keepdim=True) + EPSILON)
     ids.copy_(chosen)
-    weights.copy_((shares * scale).masked_fill(has_nan, math.nan))
+    weights.copy_((chosen_scores * scale).masked_fill(has_nan, math.nan))
 
 
 def _cleaned(x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""HPC-Ops' gated activation and quantisation.
+"""HPC-Ops' gated activation, RMSNorm and quantisation.
 
 The masked calls define only the first `num_per_expert[e]` rows of each expert's slab. Rows are
 independent, so these compute them all.
@@ -7,7 +7,7 @@ independent, so these compute them all.
 import torch
 from torch import Tensor
 
-from warploom.ops.rowwise import quantize_fp8, silu_mul
+from warploom.ops.rowwise import quantize_fp8, rms_norm, silu_mul
 from warploom.runtime.checks import ONE_VALUE, as_scale, check_tensor
 
 
@@ -42,3 +42,13 @@ def masked_act_mul_and_blockwise_quant(
 def scaled_fp8_quant(input: Tensor, scale: Tensor | None = None, output: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """`(fp8(input / scale), scale)`. Without a scale, it is `amax / 448`."""
     return quantize_fp8(input, scale=scale, out=output)
+
+
+def fused_rmsnorm_with_scale(a: Tensor, weight: Tensor, eps: float, scale: Tensor,
+                             is_moe: bool = False) -> Tensor | tuple[Tensor, Tensor, Tensor]:
+    """`fp8(norm / scale[0])`. With `is_moe`: the float32 norm, that, and `fp8(norm / scale[1])`."""
+    check_tensor("scale", scale, (2 if is_moe else "scales",), torch.float32, a.device)
+    if not is_moe:
+        return rms_norm(a, weight, eps, out_scale=scale[:1])
+    norm = rms_norm(a, weight, eps, out=a.new_empty(a.shape, dtype=torch.float32))
+    return norm, quantize_fp8(norm, scale=scale[:1])[0], quantize_fp8(norm, scale=scale[1:])[0]
