@@ -1,7 +1,7 @@
 """LLM inference operators written in Python, and a small engine that runs on them.
 
-The public names are listed in `warploom.api`. They load on first use, so that the command line
-starts, and handles Ctrl-C, before torch has been imported.
+The public names are listed in `warploom.api`. They load on first use, so that the command line starts, and handles
+Ctrl-C, before torch has been imported.
 """
 
 import importlib

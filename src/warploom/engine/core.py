@@ -21,8 +21,8 @@ _PATIENCE = 0.05  # Seconds. An interrupt may have kept the last thread from wak
 class EngineCore:
     """Any thread may call any method.
 
-    An error or an interrupt goes to the thread that ran the step, and may leave the scheduler in
-    any state. So the next step starts over with a new one, from the requests' tokens alone.
+    An error or an interrupt goes to the thread that ran the step, and may leave the scheduler in any state. So the next
+    step starts over with a new one, from the requests' tokens alone.
     """
     def __init__(self, runner: ModelRunner, prefix_cache: bool) -> None:
         self.runner, self.totals, self._prefix_cache = runner, Totals(), prefix_cache

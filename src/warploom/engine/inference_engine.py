@@ -49,8 +49,8 @@ class _Session:
 class InferenceEngine:
     """One sequence, as ids, with no tokenizer. A call that raises changes nothing.
 
-    The `*_id` attributes are for building chat turns: `im_start_id`, a role, `nl_id`, the text,
-    `im_end_id`, `nl_id`. They can be set, and the engine itself does not read them.
+    The `*_id` attributes are for building chat turns: `im_start_id`, a role, `nl_id`, the text, `im_end_id`, `nl_id`.
+    They can be set, and the engine itself does not read them.
     """
     def __init__(self, device: str | torch.device = "cpu", dtype: str | torch.dtype | None = None) -> None:
         self._device, self._dtype = resolve_device(device), resolve_dtype(dtype)
@@ -80,18 +80,13 @@ class InferenceEngine:
         return self
 
     def next_token(
-        self,
-        input_ids: list[int] | int | None = None,
-        temperature: float = 0.7,
-        top_p: float = 0.9,
-        repetition_penalty: float = 1.1,
-        *,
-        token: int | None = None,
+        self, input_ids: list[int] | int | None = None, temperature: float = 0.7, top_p: float = 0.9,
+        repetition_penalty: float = 1.1, *, token: int | None = None
     ) -> int:
         """Draws one id. A list starts a new sequence; one id, or `token=`, extends the current one.
 
-        The penalty covers the ids drawn since the last list, and not the prompt. A temperature of
-        0 is greedy. `torch.manual_seed` makes the draws repeatable.
+        The penalty covers the ids drawn since the last list, and not the prompt. A temperature of 0 is greedy.
+        `torch.manual_seed` makes the draws repeatable.
         """
         if self._session is None:
             raise InputError("no model is loaded: call load(path) first")

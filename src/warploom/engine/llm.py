@@ -39,18 +39,18 @@ class LLM:
         model: A hub name or a folder in transformers' layout; or XingLing's `.pth` or export.
         device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
         dtype: "bfloat16", "float16" or "float32". By default, or as "auto", the checkpoint's own.
-        tokenizer: A hub name, a folder or a transformers tokenizer. By default the model's own,
-            and Qwen3's for XingLing. It loads when it is first needed.
+        tokenizer: A hub name, a folder or a transformers tokenizer. By default the model's own, and Qwen3's for
+            XingLing. It loads when it is first needed.
         quantize: "int8", "int4" or "fp8" stores the weights so. By default they stay as they are.
         kv_dtype: "fp8" halves the cache. By default it has the model's dtype.
-        max_context: The most tokens that a prompt and its answer may have together. By default
-            the model's limit, or as much of it as fits in memory.
+        max_context: The most tokens that a prompt and its answer may have together. By default the model's limit, or as
+            much of it as fits in memory.
         max_batch: The most requests in a step. Others wait. By default 256, or 64 on the CPU.
-        cache_tokens: The most tokens that the cache holds for all requests together. By default
-            what fits in half of the free memory.
+        cache_tokens: The most tokens that the cache holds for all requests together. By default what fits in half of
+            the free memory.
         prefix_cache: Whether a prompt reuses what was computed for an earlier one with its start.
-        tensor_parallel: How many processes share the model, each on a GPU of its own from `device`
-            on. They are started here, unless torchrun has started them.
+        tensor_parallel: How many processes share the model, each on a GPU of its own from `device` on. They are started
+            here, unless torchrun has started them.
         revision: A branch, tag or commit of a hub model, and of its own tokenizer.
     """
     @needs_host_memory("loading the model")

@@ -18,10 +18,10 @@ class Completion:
 
     Attributes:
         token_ids: Every token drawn, an end-of-text token and a stop string's included.
-        finish_reason: "stop" after either of those, "length" at `max_tokens` or the end of the
-            context, and None while a stream goes on.
-        logprobs: If asked for, a dict from id to log-probability for each token, with the drawn
-            id first. They are the model's own, before penalty and temperature.
+        finish_reason: "stop" after either of those, "length" at `max_tokens` or the end of the context, and None while
+            a stream goes on.
+        logprobs: If asked for, a dict from id to log-probability for each token, with the drawn id first. They are the
+            model's own, before penalty and temperature.
         prompt_tokens: The length of the prompt.
     """
 

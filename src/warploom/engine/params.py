@@ -16,8 +16,8 @@ NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "repetition_penalty": 1
 class SamplingParams:
     """Settings of one request. A value out of range is refused here, before any work.
 
-    Of temperature, top-p, top-k and penalty, one that is None comes from the checkpoint's
-    `generation_config.json`, or else changes nothing.
+    Of temperature, top-p, top-k and penalty, one that is None comes from the checkpoint's `generation_config.json`, or
+    else changes nothing.
 
     Attributes:
         max_tokens: The most tokens to generate. The context may end a request sooner.

@@ -14,8 +14,8 @@ from warploom.runtime.errors import ContextLengthError, InputError
 # A request is put here whenever it has news. None only wakes the reader.
 Inbox: TypeAlias = "SimpleQueue[Request | None]"
 
-# A token's log-probabilities are kept as bytes of these, the drawn token's first. As a dict they
-# would take ten times the memory.
+# A token's log-probabilities are kept as bytes of these, the drawn token's first. As a dict they would take ten times
+# the memory.
 LOGPROB = np.dtype([("token", np.int32), ("value", np.float32)])
 
 

@@ -1,8 +1,7 @@
 """Decides what each step runs. It touches no tensor, and never waits for a token.
 
-Requests are served in the order in which they came. Each that runs gets a token a step, and the
-room that is left goes to prompts, a chunk at a time. When pages run out, the youngest loses its
-own, and waits to compute them again.
+Requests are served in the order in which they came. Each that runs gets a token a step, and the room that is left goes
+to prompts, a chunk at a time. When pages run out, the youngest loses its own, and waits to compute them again.
 """
 
 from collections import OrderedDict
@@ -40,8 +39,8 @@ class _Job:
 class Scheduler:
     """A step may be planned while the tokens of the one before are unread, but no earlier ones.
 
-    Pages and slots change hands at once: the device runs steps in order, so a step that is still
-    on its way has written them before the next one does.
+    Pages and slots change hands at once: the device runs steps in order, so a step that is still on its way has written
+    them before the next one does.
     """
     def __init__(self, limits: Limits, prefix_cache: bool, totals: Totals) -> None:
         self._policy, self._prefix_cache, self._totals = limits.policy, prefix_cache, totals

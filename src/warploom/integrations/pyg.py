@@ -29,12 +29,12 @@ class TransformerConv(geometric.TransformerConv):
     The kernel's dropout has the same distribution as PyG's, but drops other edges.
     """
 
-    # PyG generates each class's `propagate` from this comment. It looks sources up by class name,
-    # so it would not find its own layer's.
+    # PyG generates each class's `propagate` from this comment. It looks sources up by class name, so it would not find
+    # its own layer's.
     # propagate_type: (query: Tensor, key: Tensor, value: Tensor, edge_attr: OptTensor)
 
-    # To explain, PyG goes back to the `propagate` that a class started with. That must not be one
-    # that it generated for a base class, which ignores the explainer's edge mask.
+    # To explain, PyG goes back to the `propagate` that a class started with. That must not be one that it generated for
+    # a base class, which ignores the explainer's edge mask.
     propagate = _orig_propagate = geometric.MessagePassing.propagate
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

@@ -1,7 +1,6 @@
 """SplitMix64, the random numbers that every backend shares. This is its PyTorch form.
 
-Output number n of the stream that starts at s is `mix(s + n * GOLDEN)`, so any of them can be
-computed alone.
+Output number n of the stream that starts at s is `mix(s + n * GOLDEN)`, so any of them can be computed alone.
 """
 
 from torch import Tensor

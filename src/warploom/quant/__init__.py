@@ -37,9 +37,8 @@ def quantize_weight(weight: Tensor, format: Literal["fp8", "int8", "int4"]) -> Q
 
     Args:
         weight: `[..., N, K]`, a float.
-        format: "fp8" and "int8" have a scale for each row, which keeps its largest weight. "int4"
-            has a scale and an offset for each 32 weights of a row, fitted to them by least
-            squares. It needs a K that is a multiple of 32.
+        format: "fp8" and "int8" have a scale for each row, which keeps its largest weight. "int4" has a scale and an
+            offset for each 32 weights of a row, fitted to them by least squares. It needs a K that is a multiple of 32.
     """
     check_tensor("weight", weight, ("...", "N", "K"), FLOATS)
     chosen, (*rows, size_k) = format_named("format", format), weight.shape

@@ -19,8 +19,8 @@ from warploom.runtime.gpu_kernel import gpu_kernel
 
 _GROUP = tl.constexpr(INT4_GROUP)
 
-# Two bytes ($4), a scale and an offset, to the values of the low ($0, $1) and the high nibbles. A
-# nibble in the last bits of a power of two adds itself to it: far cheaper than a conversion.
+# Two bytes ($4), a scale and an offset, to the values of the low ($0, $1) and the high nibbles. A nibble in the last
+# bits of a power of two adds itself to it: far cheaper than a conversion.
 _INT4_TO_16_BITS = """{{
 .reg .b32 low, high, one, base, step, offset;
 mov.b32 one, {one}; mov.b32 base, {base} | 0x80008000;

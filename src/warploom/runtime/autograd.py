@@ -110,8 +110,8 @@ class _NoBackwardInPlace(_NoBackward):
         return written
 
 
-# torch.compile traces the backward pass along with the forward one, so there the error must wait
-# inside an operator until that runs.
+# torch.compile traces the backward pass along with the forward one, so there the error must wait inside an operator
+# until that runs.
 
 
 def _refuse(gradient: Tensor, message: str) -> NoReturn:

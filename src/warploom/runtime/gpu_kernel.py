@@ -31,12 +31,12 @@ _precompiled: set[Hashable] = set()
 def gpu_kernel(*varying: str, language: Any = triton) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Decorates a Triton or Gluon kernel, which is called as `kernel(grid, *args, **constants)`.
 
-    Triton compiles again when an integer becomes 1 or a multiple of 16, or a pointer changes its
-    alignment. `varying` names the arguments that change with lengths, and so must not count. An
-    argument may be a tuple of others. The first is, or starts with, a tensor.
+    Triton compiles again when an integer becomes 1 or a multiple of 16, or a pointer changes its alignment. `varying`
+    names the arguments that change with lengths, and so must not count. An argument may be a tuple of others. The first
+    is, or starts with, a tensor.
 
-    From sm_90 on, a kernel may start before the one ahead of it has finished (programmatic
-    dependent launch, PDL). Every program must call `pdl_sync` before it touches memory.
+    From sm_90 on, a kernel may start before the one ahead of it has finished (programmatic dependent launch, PDL).
+    Every program must call `pdl_sync` before it touches memory.
     """
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
         jitted = language.jit(function)
@@ -104,8 +104,8 @@ def compile_only() -> Iterator[set[Any]]:
 def run_config(launch: Callable[[Config], None], chosen: Config, others: Iterable[Config], key: Hashable) -> None:
     """Runs `launch(chosen)`. The first call with a given `key` compiles the others too.
 
-    Lengths choose the config, so without this a new length could stall a running service, or
-    a graph capture, on the compiler. `key` holds whatever else decides the compiled code.
+    Lengths choose the config, so without this a new length could stall a running service, or a graph capture, on the
+    compiler. `key` holds whatever else decides the compiled code.
     """
     if precompiles and key not in _precompiled:
         with compile_only():

@@ -20,13 +20,12 @@ _program: ContextVar["_Program | None"] = ContextVar("program", default=None)
 class Graph(Generic[Result]):
     """A CUDA graph of `step`, or on the CPU a recording of its kernels.
 
-    Making one runs `step`, so running it twice must do no harm. A replay reads the same input
-    tensors, and writes the tensors that `step` returned. On the CPU, `step` may use Warploom's
-    operators, views and `torch.empty`, and anything else only through `between_kernels`; there
-    `result` is filled from the start.
+    Making one runs `step`, so running it twice must do no harm. A replay reads the same input tensors, and writes the
+    tensors that `step` returned. On the CPU, `step` may use Warploom's operators, views and `torch.empty`, and anything
+    else only through `between_kernels`; there `result` is filled from the start.
 
-    On a GPU it can share the memory of the graph `beside`, and of all that share with that. They
-    must replay one at a time, and each replay may overwrite the results of the others.
+    On a GPU it can share the memory of the graph `beside`, and of all that share with that. They must replay one at a
+    time, and each replay may overwrite the results of the others.
     """
     def __init__(self, step: Callable[[], Result], device: torch.device, beside: "Graph[Any] | None" = None) -> None:
         self._replay: Callable[[], None]

@@ -1,9 +1,8 @@
 """Takes the Python out of a GPU call that repeats an earlier one in all but its addresses.
 
-What a call checks, chooses, allocates and launches follows from the *signature* of its arguments:
-shapes, strides, dtypes, alignment, aliasing, and the values of the rest. The second call with a
-signature is watched. If all it does is to allocate, take views and launch our kernels, that is kept
-as a *plan*, and later calls only allocate and launch.
+What a call checks, chooses, allocates and launches follows from the *signature* of its arguments: shapes, strides,
+dtypes, alignment, aliasing, and the values of the rest. The second call with a signature is watched. If all it does is
+to allocate, take views and launch our kernels, that is kept as a *plan*, and later calls only allocate and launch.
 """
 
 import functools

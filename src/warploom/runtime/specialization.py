@@ -1,8 +1,8 @@
 """Specialisation: the traits of a kernel's arguments that decide which compiled code serves them.
 
-Triton tells apart a tensor's dtype and alignment; an integer's width, and whether it is 1 or a
-multiple of 16; a descriptor's dtype, block and layout; and the values of constants. Asking it takes
-several times as long as a launch, so `specialize` makes a key that tells apart the same.
+Triton tells apart a tensor's dtype and alignment; an integer's width, and whether it is 1 or a multiple of 16; a
+descriptor's dtype, block and layout; and the values of constants. Asking it takes several times as long as a launch, so
+`specialize` makes a key that tells apart the same.
 """
 
 import itertools

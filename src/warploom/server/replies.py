@@ -1,7 +1,7 @@
 """Answers as the protocol's objects.
 
-A reply with log-probabilities can take hundreds of megabytes. So its long lists are iterators, and
-`json_parts` writes it a part at a time.
+A reply with log-probabilities can take hundreds of megabytes. So its long lists are iterators, and `json_parts` writes
+it a part at a time.
 """
 
 import json

@@ -11,8 +11,8 @@ from warploom.engine.core import EngineCore
 from warploom.engine.request import Inbox, Request
 from warploom.server.errors import ApiError, log
 
-# Sending a chunk holds the interpreter for about 0.1 ms, and steps need it too. So a stream's
-# tokens are gathered for this long for each open request. A first or last token never waits.
+# Sending a chunk holds the interpreter for about 0.1 ms, and steps need it too. So a stream's tokens are gathered for
+# this long for each open request. A first or last token never waits.
 _PAUSE_EACH, _LONGEST_PAUSE = 0.001, 0.1
 _FAILURES_OF_A_BROKEN_DEVICE = 3
 

@@ -16,8 +16,8 @@ _USER, _ASSISTANT = "9041726358", "8530617249"  # Contents that no template has 
 class ChatTemplate:
     """Control tokens are the special ones, and the others that the template puts around turns.
 
-    Their names stay text in a message. The exception is what models write themselves, such as
-    `<think>`: in an assistant's message that is the token again, and the template can find it.
+    Their names stay text in a message. The exception is what models write themselves, such as `<think>`: in an
+    assistant's message that is the token again, and the template can find it.
     """
     def __init__(self, tokenizer: Any, name: str, plain_chatml: bool) -> None:
         self._tokenizer, self._name, self._plain_chatml = tokenizer, name, plain_chatml

@@ -24,8 +24,8 @@ def pattern_of(names: Iterable[str]) -> re.Pattern[str]:
 class ControlTokens:
     """`tokens` are those of the tokenizer's added tokens that no message may write, by id.
 
-    A name that must stay text is *escaped* before a template sees it. Escapes are digits, which
-    survive a change of case and JSON, and they start with a secret.
+    A name that must stay text is *escaped* before a template sees it. Escapes are digits, which survive a change of
+    case and JSON, and they start with a secret.
     """
     def __init__(self, tokenizer: Any, tokens: Mapping[int, Any]) -> None:
         self._tokenizer, self._tokens = tokenizer, tokens
@@ -65,8 +65,8 @@ class ControlTokens:
     def _with_aliases(self, original: Any) -> tuple[Any, dict[int, list[int]]]:
         """A tokenizer on the same model that knows control tokens by secret names alone.
 
-        It takes the whole text in one call. Cut into pieces, each would count as a start of text,
-        where SentencePiece adds a space, and no token could strip the spaces beside it.
+        It takes the whole text in one call. Cut into pieces, each would count as a start of text, where SentencePiece
+        adds a space, and no token could strip the spaces beside it.
         """
         backend = tokenizers.Tokenizer(original.model)
         backend.normalizer, backend.pre_tokenizer = original.normalizer, original.pre_tokenizer

@@ -27,9 +27,9 @@ class TokenText(NamedTuple):
 class Detokenizer:
     """Decodes only when it is asked, unless there are stop strings to look for.
 
-    An *offset* counts characters of the answer. The text is *settled* up to the first character
-    that a stop string may yet take. A character belongs to the token that has its last byte. Bytes
-    that are no character become U+FFFD, and spoil nothing around them.
+    An *offset* counts characters of the answer. The text is *settled* up to the first character that a stop string may
+    yet take. A character belongs to the token that has its last byte. Bytes that are no character become U+FFFD, and
+    spoil nothing around them.
     """
     def __init__(self, spell: Callable[[int], Spelling], prompt: Sequence[int], stops: Sequence[str] = ()) -> None:
         """`prompt` is the text that the answer continues, if any. It may grow meanwhile."""

@@ -42,8 +42,8 @@ def read_messages(messages: Any, template: str) -> list[Message]:
 def check_turns_are_kept(messages: list[Message], template: str, render: Callable[[list[Message]], str]) -> None:
     """Many templates skip a turn that they do not expect, or give it to another speaker.
 
-    So this renders marks in place of the contents, and of the roles that the template does not
-    name, and looks for each. They are digits, which survive a change of case.
+    So this renders marks in place of the contents, and of the roles that the template does not name, and looks for
+    each. They are digits, which survive a change of case.
     """
     mark = str(10**19 + secrets.randbelow(10**19))
     known = {r for r in {m["role"] for m in messages} if r in _ROLES or _is_named(r, template)}

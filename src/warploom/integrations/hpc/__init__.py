@@ -1,7 +1,7 @@
 """The calls of Tencent's HPC-Ops, on Warploom's operators: `from warploom.integrations import hpc`.
 
-Names, argument order and layouts are theirs. Arguments that only steer their kernels are accepted
-and ignored. Only the Stem calls wait for the device.
+Names, argument order and layouts are theirs. Arguments that only steer their kernels are accepted and ignored. Only the
+Stem calls wait for the device.
 """
 # ruff: noqa: F401
 

@@ -1,7 +1,7 @@
 """HPC-Ops' padded layouts of blockwise scales, converted on the device.
 
-Its `x_scale` is transposed, `[K / 128, columns]`. The groups' rows lie side by side there, each
-group padded to whole tiles, and `num_seq_per_group_avg` chooses the tile.
+Its `x_scale` is transposed, `[K / 128, columns]`. The groups' rows lie side by side there, each group padded to whole
+tiles, and `num_seq_per_group_avg` chooses the tile.
 """
 
 import math

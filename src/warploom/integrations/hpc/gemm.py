@@ -1,7 +1,7 @@
 """HPC-Ops' grouped products, and its router product.
 
-Group e owns `seqlens[e]` rows from `cu_seqlens[e]` on. Other rows of the result are not written.
-`tma_desc` and `task_map_workspace` are ignored.
+Group e owns `seqlens[e]` rows from `cu_seqlens[e]` on. Other rows of the result are not written. `tma_desc` and
+`task_map_workspace` are ignored.
 """
 
 import torch

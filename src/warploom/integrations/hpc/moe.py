@@ -1,7 +1,7 @@
 """HPC-Ops' fused mixture of experts.
 
-Ids are global. With E experts in the weights, this rank owns `rank_ep * E` and the E - 1 after it.
-Other ids add nothing, and nothing is communicated.
+Ids are global. With E experts in the weights, this rank owns `rank_ep * E` and the E - 1 after it. Other ids add
+nothing, and nothing is communicated.
 """
 
 from typing import Any
@@ -80,9 +80,8 @@ def count_and_gather(
 
     Returns:
         The rows `[T * k, H]`, undefined after the last group; an empty bfloat16
-        `[T * k, intermediate_size]` for their product; `topk_pos [T, k]` for `reduce`, with -1 for
-        other ranks' ids; `seqlens`; `cu_seqlens`; each group's tiles; their offsets; and two
-        stand-ins for `tma_desc`.
+        `[T * k, intermediate_size]` for their product; `topk_pos [T, k]` for `reduce`, with -1 for other ranks' ids;
+        `seqlens`; `cu_seqlens`; each group's tiles; their offsets; and two stand-ins for `tma_desc`.
     """
     check_tensor("x", x, ("T", "H"), FP8)
     check_tensor("topk_ids", topk_ids, (x.shape[0], "k"), INDICES, x.device)

@@ -49,12 +49,12 @@ def rope_norm_store_kv_fp8(
     """`rope_norm_store_kv` with FP8 results. Returns `(q, q_scale, split_k_flag)`.
 
     Args:
-        is_prefill: Lays `q_scale` out as `[batch, q_heads, padded length]`, as prefill takes it.
-            Otherwise it is `[tokens, q_heads]`.
+        is_prefill: Lays `q_scale` out as `[batch, q_heads, padded length]`, as prefill takes it. Otherwise it is
+            `[tokens, q_heads]`.
         k_scale: `[1]`. The cache holds k divided by it.
         v_scale: The same for v.
-        quant_policy: 1 scales each head of q by `amax / upper_max`. 2 multiplies q by
-            `q_scale_inv`, and returns no scale.
+        quant_policy: 1 scales each head of q by `amax / upper_max`. 2 multiplies q by `q_scale_inv`, and returns no
+            scale.
         max_seqlens: The most rows that a request has, for the padded length; 0 if unknown.
     """
     if quant_policy not in (_DYNAMIC, _STATIC):

@@ -1,7 +1,7 @@
 """HPC-Ops' gated activation, RMSNorm and quantisation.
 
-The masked calls define only the first `num_per_expert[e]` rows of each expert's slab. Rows are
-independent, so these compute them all.
+The masked calls define only the first `num_per_expert[e]` rows of each expert's slab. Rows are independent, so these
+compute them all.
 """
 
 import torch

@@ -31,12 +31,11 @@ def fused_sampler(
 ) -> Tensor:
     """int32 ids `[batch, 1]`. Each setting is a number or one value a row.
 
-    A call that sets only `temperature` draws from the whole vocabulary. Any other draws from at
-    most `max_topk` tokens.
+    A call that sets only `temperature` draws from the whole vocabulary. Any other draws from at most `max_topk` tokens.
 
     Args:
-        penalty_mask: uint8 `[slots, vocabulary / 8]`: token t is bit `t % 8` of byte `t // 8`.
-            Row b is penalised by the bits of `slot_id[b]`, and sets the bit of what it draws.
+        penalty_mask: uint8 `[slots, vocabulary / 8]`: token t is bit `t % 8` of byte `t // 8`. Row b is penalised by
+            the bits of `slot_id[b]`, and sets the bit of what it draws.
         draft_token_ids: `[batch]`: a token that the row must not draw, or -1.
         seed: Above 0, unless `gumbel_noise` is given. Each call draws new noise from it.
     """

@@ -21,8 +21,7 @@ def attention_forward(
 ) -> tuple[Tensor, None]:
     """From `[batch, heads, length, dim]` to `[batch, length, heads, dim]`.
 
-    As in eager attention, a mask decides who sees whom. `is_causal` and `sliding_window` count
-    only without one.
+    As in eager attention, a mask decides who sees whom. `is_causal` and `sliding_window` count only without one.
     """
     for name in _UNSUPPORTED:
         if kwargs.get(name) is not None:

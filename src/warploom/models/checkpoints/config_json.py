@@ -1,7 +1,7 @@
 """Turns the config of a checkpoint in transformers' layout into a family and a `Config`.
 
-transformers fills in defaults, reads old spellings and computes scaled RoPE frequencies. Anything
-that would change the model, and that its family does not do, is refused by name.
+transformers fills in defaults, reads old spellings and computes scaled RoPE frequencies. Anything that would change the
+model, and that its family does not do, is refused by name.
 """
 
 import copy
@@ -25,8 +25,8 @@ _ROPE_NUMBERS = (
 )
 _YARN_NUMBERS = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")  # 0 asks for the default.
 
-# Settings of related architectures. In a family whose config has no such field, transformers would
-# ignore them, and run another model.
+# Settings of related architectures. In a family whose config has no such field, transformers would ignore them, and run
+# another model.
 _FOREIGN_SETTINGS = (
     "alibi", "attention_chunk_size", "attn_logit_softcapping", "clip_qkv", "dual_chunk_attention_config",
     "final_logit_softcapping", "logit_scale", "n_shared_experts", "no_rope_layers", "num_experts", "num_local_experts",
@@ -183,8 +183,8 @@ def _rope(config: Any, head_dim: int) -> Rope:
 def _context(config: Any) -> int:
     """Linear scaling and YaRN stretch the length that a model was trained on by their factor.
 
-    `max_position_embeddings` is that length, unless the config states another. Llama 3's scaling
-    gives no length: Llama 3.2 has a factor of 32, and 16 times its original context.
+    `max_position_embeddings` is that length, unless the config states another. Llama 3's scaling gives no length: Llama
+    3.2 has a factor of 32, and 16 times its original context.
     """
     parameters, context = config.rope_parameters, config.max_position_embeddings
     name = "original_max_position_embeddings"

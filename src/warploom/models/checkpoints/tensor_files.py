@@ -33,9 +33,9 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
 def _list_safetensors(path: Path) -> dict[str, StoredTensor]:
     """A large tensor is mapped, each anew: one lasting mapping would keep the whole file resident.
 
-    Small ones are read through one handle. Opening a file parses its header, which takes
-    milliseconds if it lists thousands of experts' matrices. So are all under a ulimit, against
-    which a mapping counts with the size of the whole file.
+    Small ones are read through one handle. Opening a file parses its header, which takes milliseconds if it lists
+    thousands of experts' matrices. So are all under a ulimit, against which a mapping counts with the size of the whole
+    file.
     """
     def mapped(name: str) -> Tensor:
         with safe_open(path, "pt") as file:

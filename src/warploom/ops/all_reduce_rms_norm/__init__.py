@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from warploom.ops.all_reduce_rms_norm.peers import PeerBuffers
-from warploom.ops.rowwise import rms_norm
+from warploom.ops.rowwise import checked_residual, rms_norm
 from warploom.runtime import backends
 from warploom.runtime.autograd import forward_only
 from warploom.runtime.checks import FLOATS, as_eps, as_rows, as_writable_rows, check_output, check_tensor, make_output
@@ -16,14 +16,8 @@ from warploom.runtime.errors import InputError
 
 @forward_only
 def all_reduce_rms_norm(
-    x: Tensor,
-    weight: Tensor,
-    eps: float = 1e-6,
-    *,
-    residual: Tensor | None = None,
-    group: ProcessGroup | None = None,
-    peers: PeerBuffers | None = None,
-    out: Tensor | None = None,
+    x: Tensor, weight: Tensor, eps: float = 1e-6, *, residual: Tensor | None = None, group: ProcessGroup | None = None,
+    peers: PeerBuffers | None = None, out: Tensor | None = None
 ) -> Tensor:
     """`rms_norm` of the sum of every rank's x. All ranks make the same calls, in the same order.
 
@@ -31,21 +25,15 @@ def all_reduce_rms_norm(
         x: `[..., width]`, contiguous. It **may be overwritten**.
         weight: `[width]`, in x's dtype or float32.
         eps: Added under the root.
-        residual: Like x. If given, the sum is added into it **in place**, and what is stored
-            there gets normalised.
+        residual: Like x. If given, the sum is added into it **in place**, and what is stored there gets normalised.
         group: The ranks. By default those of `peers`, or else torch's default group.
-        peers: With these, an x of up to `peers.rows` rows takes one kernel, which adds in float32
-            in the order of the ranks. Otherwise the group's all-reduce runs, then `rms_norm`.
+        peers: With these, an x of up to `peers.rows` rows takes one kernel, which adds in float32 in the order of the
+            ranks. Otherwise the group's all-reduce runs, then `rms_norm`.
         out: Filled and returned. It may be float32.
     """
-    check_tensor("x", x, ("...", "width"), FLOATS)
+    residual, eps = checked_residual(x, weight, residual), as_eps(eps)
     if not x.is_contiguous():
         raise InputError(f"x: expected a contiguous tensor, got strides {list(x.stride())}")
-    check_tensor("weight", weight, x.shape[-1:], (x.dtype, torch.float32), x.device)
-    eps = as_eps(eps)
-    if residual is not None:
-        check_output("residual", residual, x.shape, x.dtype, x.device)
-        residual = as_writable_rows("residual", residual)
     out = make_output(out, x.shape, x.dtype, x)
     rows, results = as_rows(x), as_writable_rows("out", out)
     if peers is not None:

@@ -24,8 +24,7 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 class PeerBuffers:
     """What lets `all_reduce_rms_norm` run as one kernel. Calls that share one must not overlap.
 
-    `connect` makes one. The constructor takes memory that is mapped already: for each rank, `size`
-    bytes of zeros.
+    `connect` makes one. The constructor takes memory that is mapped already: for each rank, `size` bytes of zeros.
     """
     def __init__(
         self, buffers: Sequence[Tensor], rank: int, width: int, dtype: torch.dtype, rows: int = 64,

@@ -1,14 +1,14 @@
 """`all_reduce_rms_norm` in Triton. A program takes a row, and meets that row's other programs.
 
-In each *round* it writes its row into its own slot at every rank, adds 1 to every rank's count of
-arrivals, waits until its own count is full, and adds up its own slots. No value stands for "not
-yet", so any bits may be sent. The round is kept in memory, so a graph's replay continues it.
+In each *round* it writes its row into its own slot at every rank, adds 1 to every rank's count of arrivals, waits until
+its own count is full, and adds up its own slots. No value stands for "not yet", so any bits may be sent. The round is
+kept in memory, so a graph's replay continues it.
 
-Even and odd rounds have slots and counts of their own. A rank writes for round n + 2 only after all
-have arrived in n + 1, and each did so after it had read n. So nothing is ever reset.
+Even and odd rounds have slots and counts of their own. A rank writes for round n + 2 only after all have arrived in n +
+1, and each did so after it had read n. So nothing is ever reset.
 
-A program that has waited too long marks its row as failed, and gives NaN. From then on that row
-neither waits nor sends: a peer that was only late fails too, and never adds up stale slots.
+A program that has waited too long marks its row as failed, and gives NaN. From then on that row neither waits nor
+sends: a peer that was only late fails too, and never adds up stale slots.
 """
 
 import triton

@@ -37,34 +37,34 @@ def attention(
 ) -> Any:
     """`softmax(q @ k.T * scale) @ v` for each request and head. A row that sees no key gives 0.
 
-    q, k and v share one dtype, or k and v are FP8 (`float8_e4m3fn`) beside a 16-bit q. The result
-    has q's dtype, or is bfloat16 if q is FP8.
+    q, k and v share one dtype, or k and v are FP8 (`float8_e4m3fn`) beside a 16-bit q. The result has q's dtype, or is
+    bfloat16 if q is FP8.
 
     Args:
         q: `[batch, q_len, q_heads, head_dim]`, or packed `[tokens, q_heads, head_dim]`.
         k: `[batch, kv_len, kv_heads, head_dim]`, or packed. Query head h reads KV head
             `h // (q_heads // kv_heads)`.
         v: Like k, with a head dim of its own.
-        cu_seqlens_q: `[batch + 1]` offsets of the requests in a packed q, starting at 0. Rows
-            past the last offset are padding, and their results are unspecified.
+        cu_seqlens_q: `[batch + 1]` offsets of the requests in a packed q, starting at 0. Rows past the last offset are
+            padding, and their results are unspecified.
         cu_seqlens_k: The same for k and v. Defaults to `cu_seqlens_q`.
         max_seqlen_q: The most queries that a request has. A hint: it changes speed only.
         causal: Hides later keys. The last query lines up with the last key.
         scale: Defaults to `head_dim ** -0.5`.
         window: Keeps a query's own position and the `window - 1` before it. Needs `causal`.
         softcap: Replaces each scaled score s by `softcap * tanh(s / softcap)`.
-        sinks: `[q_heads]`, float32 or 16-bit: a logit for each head that joins the softmax's sum
-            and brings no value. It is neither scaled nor capped; -inf means none.
-        q_scale: For an FP8 q, whose real value is stored value x scale. Positive: a number, or a
-            float32 tensor of one element or of q's shape without its last axis. Any strides.
+        sinks: `[q_heads]`, float32 or 16-bit: a logit for each head that joins the softmax's sum and brings no value.
+            It is neither scaled nor capped; -inf means none.
+        q_scale: For an FP8 q, whose real value is stored value x scale. Positive: a number, or a float32 tensor of one
+            element or of q's shape without its last axis. Any strides.
         k_scale: The same for k. It may also be `[kv_heads]`.
         v_scale: Like `k_scale`, for v.
-        block_mask: bool `[batch, q_heads, query blocks, key blocks]`, with any strides. False hides
-            a tile of 128 queries and 128 keys, counted from each request's first query and its
-            key 0. It must cover every request, and may be larger. Where only a GPU knows the
-            lengths, a request that it does not cover gives NaN. See `pick_blocks`.
-        return_lse: Returns `(out, lse)`: each row's natural log of the softmax's sum, float32,
-            shaped like q without its last axis. The sum includes the sink; if empty, it gives -inf.
+        block_mask: bool `[batch, q_heads, query blocks, key blocks]`, with any strides. False hides a tile of 128
+            queries and 128 keys, counted from each request's first query and its key 0. It must cover every request,
+            and may be larger. Where only a GPU knows the lengths, a request that it does not cover gives NaN. See
+            `pick_blocks`.
+        return_lse: Returns `(out, lse)`: each row's natural log of the softmax's sum, float32, shaped like q without
+            its last axis. The sum includes the sink; if empty, it gives -inf.
         out: Shaped like q with v's head dim; filled and returned. It must not overlap an input.
     """
     batch_shape, cu_seqlens_k = checks.check_unpaged(q, k, cu_seqlens_q, cu_seqlens_k)
@@ -103,8 +103,8 @@ def paged_attention(
     Args:
         q: `[tokens, q_heads, head_dim]`. Without `cu_seqlens_q`, each request has
             `tokens // batch` rows.
-        k_cache: `[pages, page_size, kv_heads, head_dim]`, with any strides on the first three
-            axes. Unused slots, and their scales, may hold anything.
+        k_cache: `[pages, page_size, kv_heads, head_dim]`, with any strides on the first three axes. Unused slots, and
+            their scales, may hold anything.
         v_cache: The same, with a head dim of its own.
         page_table: `[batch, max_pages]`. Key j of request b lies in page
             `page_table[b, j // page_size]`. Entries past a request's length are never read.

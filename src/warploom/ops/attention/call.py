@@ -28,8 +28,8 @@ class Call(NamedTuple):
     cu_seqlens_k: Tensor | None
     page_table: Tensor | None
     kv_lens: Tensor | None
-    # float32, shaped like their tensor without its last axis. A shared scale has strides of 0.
-    # Only an FP8 tensor has a scale; None stands for 1.
+    # float32, shaped like their tensor without its last axis. A shared scale has strides of 0. Only an FP8 tensor has a
+    # scale; None stands for 1.
     q_scale: Tensor | None
     k_scale: Tensor | None
     v_scale: Tensor | None

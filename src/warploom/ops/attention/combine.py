@@ -1,8 +1,8 @@
 """The combine step of split-KV: a row is the mean of its splits' partial results, weighted by their softmax sums.
 
 After `sm90_decode`, a split has two slots: one for a work item that began in an earlier split, one for the item that it
-begins. The program of each slot that was used takes 1/n of its item's result, over all n partials. So every program
-has the same work, however uneven the lengths are. After the Triton kernels, all rows have the same splits.
+begins. The program of each slot that was used takes 1/n of its item's result, over all n partials. So every program has
+the same work, however uneven the lengths are. After the Triton kernels, all rows have the same splits.
 """
 
 from typing import Any, NamedTuple

@@ -40,8 +40,8 @@ _UNZIP = gl.constexpr(
 
 WARPS = gl.constexpr(4)
 
-# A program holds at least this much, so that no SM takes a third and leaves another SM with one.
-# Where that happened, a call took 20% longer (H200).
+# A program holds at least this much, so that no SM takes a third and leaves another SM with one. Where that happened, a
+# call took 20% longer (H200).
 _LEAST_KIB = gl.constexpr(78)
 
 

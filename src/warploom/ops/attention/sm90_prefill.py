@@ -325,8 +325,8 @@ def _consumer(
     WIDTH: gl.constexpr = TRAITS.head_dim
     qk: gl.constexpr = accumulator(KEYS, smem.k.buffer.dtype.primitive_bitwidth)
     pv: gl.constexpr = accumulator(min(WIDTH, 128), 16)
-    # An exact step's largest weight is a power of two, and a lazy step's is rounded. In a short
-    # row one weight can matter so much that this shows, unless weights are finer than results.
+    # An exact step's largest weight is a power of two, and a lazy step's is rounded. In a short row one weight can
+    # matter so much that this shows, unless weights are finer than results.
     EXACT_STEPS: gl.constexpr = 1024 // KEYS if smem.v.buffer.dtype == out_boxes.dtype else 1
     number, step = 0, 0
     tile, goes_on, key, steps, links, queries = _open_tile(smem, batch, number, qk, CONSUMER)

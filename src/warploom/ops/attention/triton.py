@@ -1,10 +1,9 @@
 """Attention in Triton: online softmax on tensor cores. `call` defines a program's work.
 
-Few rows a request (decode) take blocks of 16 rows, and split the keys until the GPU is full.
-Many rows (prefill) take tall blocks and no split.
+Few rows a request (decode) take blocks of 16 rows, and split the keys until the GPU is full. Many rows (prefill) take
+tall blocks and no split.
 
-FP8 is widened to 16 bits, which is exact. The scales of q and k multiply the scores, and that of v
-the weights.
+FP8 is widened to 16 bits, which is exact. The scales of q and k multiply the scores, and that of v the weights.
 
 With a block mask, a step of keys is skipped if no row of the block keeps it.
 """
@@ -178,8 +177,8 @@ def _triton_attention(
 def add_weighted(weights: tl.tensor, values: tl.tensor, acc: tl.tensor, q_dtype: tl.constexpr) -> tl.tensor:
     """sums + weights @ values, as precise as q. For float16 values, the weights are lifted."""
     if values.dtype.is_fp8():
-        # Weights that carry scales need bfloat16's range. It has fewer bits than float16, which a
-        # second product makes up for.
+        # Weights that carry scales need bfloat16's range. It has fewer bits than float16, which a second product makes
+        # up for.
         values, rounded = _widen_fp8(values, tl.bfloat16), narrow(weights, tl.bfloat16)
         if q_dtype == tl.float16:
             acc = dot(narrow(weights - widen(rounded), tl.bfloat16), values, acc)

@@ -45,29 +45,22 @@ _fused_gemv = _operator(reference.fused_gemv, is_listed=False)
 @forward_only
 @planned
 def linear(
-    x: Tensor,
-    weight: Weight,
-    bias: Tensor | None = None,
-    *,
-    x_scale: Scale = None,
-    w_scale: Scale = None,
-    out: Tensor | None = None,
+    x: Tensor, weight: Weight, bias: Tensor | None = None, *, x_scale: Scale = None, w_scale: Scale = None,
+    out: Tensor | None = None
 ) -> Tensor:
     """`x @ weight.T + bias`, summed in float32 and rounded once.
 
     Args:
-        x: `[..., in_features]`, a float or FP8. The result has its dtype, or is bfloat16 if x is
-            FP8.
-        weight: `[out_features, in_features]`, in x's dtype or FP8, or from `quantize_weight`. A
-            float x is not quantised, and int8 and int4 need one. Under a 16-bit x it may also be
-            float32, as a router's is: it then keeps its precision, and the result is float32.
+        x: `[..., in_features]`, a float or FP8. The result has its dtype, or is bfloat16 if x is FP8.
+        weight: `[out_features, in_features]`, in x's dtype or FP8, or from `quantize_weight`. A float x is not
+            quantised, and int8 and int4 need one. Under a 16-bit x it may also be float32, as a router's is: it then
+            keeps its precision, and the result is float32.
         bias: `[out_features]`, in x's dtype or float32; if x is FP8, in any dtype that `out` takes.
         x_scale: Of an FP8 x: one value, `[..., 1]`, or `[..., in_features / 128]`.
-        w_scale: Of FP8 weights: one value, `[out_features, 1]`, `[out_features / 128,
-            in_features / 128]` or `[out_features, in_features / 128]`. Block counts round up. For
-            either scale, None stands for 1.
-        out: `[..., out_features]`, filled and returned. It may be float32, which skips the
-            rounding, or float16 if x is FP8. It must not overlap an input.
+        w_scale: Of FP8 weights: one value, `[out_features, 1]`, `[out_features / 128, in_features / 128]` or
+            `[out_features, in_features / 128]`. Block counts round up. For either scale, None stands for 1.
+        out: `[..., out_features]`, filled and returned. It may be float32, which skips the rounding, or float16 if x is
+            FP8. It must not overlap an input.
     """
     check_tensor("x", x, ("...", "in_features"), OPERANDS)
     dtypes = (x.dtype, torch.float32, FP8) if x.dtype in HALVES else (x.dtype, FP8)
@@ -89,34 +82,25 @@ def linear(
 @forward_only
 @planned
 def grouped_gemm(
-    x: Tensor,
-    weight: Weight,
-    offsets: Tensor,
-    *,
-    counts: Tensor | None = None,
-    x_scale: Scale = None,
-    w_scale: Scale = None,
-    expected_rows: float | None = None,
-    out: Tensor | None = None,
+    x: Tensor, weight: Weight, offsets: Tensor, *, counts: Tensor | None = None, x_scale: Scale = None,
+    w_scale: Scale = None, expected_rows: float | None = None, out: Tensor | None = None
 ) -> Tensor:
     """`x[m] @ weight[g].T` for each row m of each group g, summed in float32: `[M, N]`.
 
-    A row in no group is not written: it keeps its value in a given `out`, and holds anything in a
-    new one. What x and x_scale hold in such a row does not matter.
+    A row in no group is not written: it keeps its value in a given `out`, and holds anything in a new one. What x and
+    x_scale hold in such a row does not matter.
 
     Args:
         x: `[M, K]`, a float or FP8. The result has its dtype, or is bfloat16 if x is FP8.
-        weight: `[E, N, K]`, in x's dtype or FP8, or from `quantize_weight`. A float x is not
-            quantised, and int8 and int4 need one.
-        offsets: `[E + 1]`. Group g has rows `offsets[g]` to `offsets[g + 1] - 1`. They never fall,
-            and lie from 0 to M.
+        weight: `[E, N, K]`, in x's dtype or FP8, or from `quantize_weight`. A float x is not quantised, and int8 and
+            int4 need one.
+        offsets: `[E + 1]`. Group g has rows `offsets[g]` to `offsets[g + 1] - 1`. They never fall, and lie from 0 to M.
         counts: `[E]`. Group g uses only its first `counts[g]` rows.
         x_scale: Of an FP8 x: one value, `[M, 1]`, or `[M, K / 128]`. None stands for 1.
-        w_scale: Of FP8 weights: one value, `[E]`, `[E, N, 1]`, `[E, N / 128, K / 128]` or
-            `[E, N, K / 128]`. Block counts round up. None stands for 1.
+        w_scale: Of FP8 weights: one value, `[E]`, `[E, N, 1]`, `[E, N / 128, K / 128]` or `[E, N, K / 128]`. Block
+            counts round up. None stands for 1.
         expected_rows: The mean rows of a group, by default `M / E`. It only chooses tiles.
-        out: `[M, N]`, filled and returned. It may be float32, or float16 if x is FP8. It must not
-            overlap an input.
+        out: `[M, N]`, filled and returned. It may be float32, or float16 if x is FP8. It must not overlap an input.
     """
     check_tensor("x", x, ("M", "K"), OPERANDS)
     weight = checked_weight("weight", weight, w_scale, ("E", "N"), x.shape[1], (x.dtype, FP8), x)
@@ -138,23 +122,15 @@ def grouped_gemm(
 
 
 def fused_gemv(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    w_scale: Tensor | None = None,
-    norm: Tensor | None = None,
-    eps: float = 1e-6,
-    gated: bool = False,
-    accumulate: bool = False,
-    out: Tensor | None = None,
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, w_scale: Tensor | None = None, norm: Tensor | None = None,
+    eps: float = 1e-6, gated: bool = False, accumulate: bool = False, out: Tensor | None = None
 ) -> Tensor:
     """`linear` of one row, with what stands before and after it in a decoder's layer, in one launch.
 
     Sums are float32 until `out` is written.
 
-    All but x and `out` are a model's constants, and are read while earlier kernels may still run.
-    Whatever wrote them must have finished. The Hopper kernel rounds x, after the norm's weights.
+    All but x and `out` are a model's constants, and are read while earlier kernels may still run. Whatever wrote them
+    must have finished. The Hopper kernel rounds x, after the norm's weights.
 
     Args:
         x: `[1, in_features]`, a float.
@@ -163,8 +139,7 @@ def fused_gemv(
         eps: Its epsilon.
         gated: Whether the product is gate and up, and passes `silu_mul`.
         accumulate: Whether the result is added to what `out` holds.
-        out: `[1, out_features]`, half as wide if `gated`, in x's dtype or float32. It must not
-            overlap an input.
+        out: `[1, out_features]`, half as wide if `gated`, in x's dtype or float32. It must not overlap an input.
     """
     check_tensor("x", x, (1, "in_features"), FLOATS)
     size_k, dtypes = x.shape[1], (x.dtype, torch.float32, FP8)

@@ -447,8 +447,8 @@ def _fp8_mainloop(
 ) -> gl.tuple:
     """The sums of each panel. FP8 tensor cores keep about 14 bits, so they sum one step at a time.
 
-    While one consumer scales a product and adds it in float32, the other has the tensor cores.
-    All else, from waiting for a stage to the loop's own jump, happens while a product is under way.
+    While one consumer scales a product and adds it in float32, the other has the tensor cores. All else, from waiting
+    for a stage to the loop's own jump, happens while a product is under way.
     """
     layout: gl.constexpr = accumulator(PANEL, 8)
     PANELS: gl.constexpr = TRAITS.panels

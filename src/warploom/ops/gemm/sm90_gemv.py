@@ -35,8 +35,8 @@ from warploom.runtime.renames import barrier, tma_load
 
 ROWS = gl.constexpr(16)
 _WARPS, _STEP_WORDS = 8, 256
-# Under way at once while the pipeline first fills. With more, the kernels ahead queue behind them for
-# their inputs: on an H200 a layer of Llama-3.1-8B in int4 takes 1.4 us longer.
+# Under way at once while the pipeline first fills. With more, the kernels ahead queue behind them for their inputs: on
+# an H200 a layer of Llama-3.1-8B in int4 takes 1.4 us longer.
 _EARLY_STEPS = gl.constexpr(2)
 
 BATCH = gl.constexpr(16)  # Blocks.

@@ -1,8 +1,7 @@
 """The tile scheduler of `sm90_gemm`: it finds tiles from the groups' sizes on the device, and passes them to consumers.
 
-A group is cut into blocks of rows, and each block into tiles: one for each range of columns and
-each split of K. Tiles are numbered group by group. Programs take them in turn, or each claims the
-next from a counter.
+A group is cut into blocks of rows, and each block into tiles: one for each range of columns and each split of K. Tiles
+are numbered group by group. Programs take them in turn, or each claims the next from a counter.
 """
 
 from typing import Any, NamedTuple

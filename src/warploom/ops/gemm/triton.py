@@ -1,9 +1,9 @@
 """The GEMM in Triton. A program computes one tile of one group.
 
-The grid is the most tiles that any sizes could make. A program finds its group from the sizes on
-the device, and ends at once if there is none. With FP8 weights a step of the sum lies within one
-block of scales, and is scaled and added in float32. So all forms of scale share one kernel, and the
-narrow accumulator of FP8 tensor cores never holds more than 128 products.
+The grid is the most tiles that any sizes could make. A program finds its group from the sizes on the device, and ends
+at once if there is none. With FP8 weights a step of the sum lies within one block of scales, and is scaled and added in
+float32. So all forms of scale share one kernel, and the narrow accumulator of FP8 tensor cores never holds more than
+128 products.
 
 int8 and int4 weights are the left operand, which tensor cores take from registers. So they pass through shared memory
 as they are stored, and become floats only on their way into the product.

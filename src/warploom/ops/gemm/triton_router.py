@@ -1,8 +1,7 @@
 """`linear` of a 16-bit x and float32 weights, in Triton: the GEMM of an MoE's router.
 
-Tensor cores take the weights in narrow pieces that add up to them. A tile is weight rows by rows of
-x, since the left operand can stay in the registers where it is cut. A router has few weight rows,
-so unless x is long, K is split.
+Tensor cores take the weights in narrow pieces that add up to them. A tile is weight rows by rows of x, since the left
+operand can stay in the registers where it is cut. A router has few weight rows, so unless x is long, K is split.
 """
 
 import triton

@@ -70,32 +70,31 @@ def fused_moe(
 ) -> Tensor:
     """For each token, the weighted sum of `down[e] @ (silu(gate) * up)` over its experts e.
 
-    gate and up stay in float32. Their activation is rounded once: to FP8 if the weights are,
-    and else to x's dtype. An expert's output may be rounded to the result's dtype; the sum over a
-    token's slots is float32, in slot order. The same call gives the same bits.
+    gate and up stay in float32. Their activation is rounded once: to FP8 if the weights are, and else to x's dtype. An
+    expert's output may be rounded to the result's dtype; the sum over a token's slots is float32, in slot order. The
+    same call gives the same bits.
 
     Args:
-        x: `[..., H]`, a float or FP8. The result has its shape and dtype, or is bfloat16 if x is
-            FP8. With FP8 weights a float x is quantised first: with `x_scale` if that is given,
-            else with scales of its own, for each 128 columns if `gate_up_scale` has such blocks,
-            and for each token if not.
-        gate_up: `[E, 2 * I, H]`, gate rows first, in x's dtype or FP8, or from `quantize_weight`.
-            int8 and int4 need a float x, and leave it as it is.
+        x: `[..., H]`, a float or FP8. The result has its shape and dtype, or is bfloat16 if x is FP8. With FP8 weights
+            a float x is quantised first: with `x_scale` if that is given, else with scales of its own, for each 128
+            columns if `gate_up_scale` has such blocks, and for each token if not.
+        gate_up: `[E, 2 * I, H]`, gate rows first, in x's dtype or FP8, or from `quantize_weight`. int8 and int4 need a
+            float x, and leave it as it is.
         down: `[E, H, I]`, in gate_up's dtype or format.
-        topk_ids: `[..., k]`. An id outside `first_expert` to `first_expert + E - 1`, such as -1,
-            adds nothing, whatever its weight. A repeated id counts each time.
+        topk_ids: `[..., k]`. An id outside `first_expert` to `first_expert + E - 1`, such as -1, adds nothing, whatever
+            its weight. A repeated id counts each time.
         topk_weights: `[..., k]`, in float32 or the result's dtype.
         x_scale: With FP8 weights: one value, `[..., 1]`, or `[..., H / 128]`.
-        gate_up_scale: Of FP8 weights, in any form of `grouped_gemm`'s `w_scale`. Blocks run over
-            the `2 * I` rows as they lie, so one may hold gate rows and up rows.
+        gate_up_scale: Of FP8 weights, in any form of `grouped_gemm`'s `w_scale`. Blocks run over the `2 * I` rows as
+            they lie, so one may hold gate rows and up rows.
         down_scale: Likewise.
-        act_scale: With FP8 weights, one value: the activation is stored divided by it. Without
-            it, each 128 columns of an activation get the scale `amax / 448`.
+        act_scale: With FP8 weights, one value: the activation is stored divided by it. Without it, each 128 columns of
+            an activation get the scale `amax / 448`.
         first_expert: The id of `gate_up[0]`, where this is one shard of the experts.
         num_experts: Over all shards, by default `first_expert + E`. It only chooses tiles.
         shared_output: `[..., H]`, in float32 or the result's dtype. It is added to the sum.
-        out: `[..., H]`, filled and returned. It may be float32, or float16 if x is FP8. It may be
-            `shared_output` or `x` itself, and must not overlap an input otherwise.
+        out: `[..., H]`, filled and returned. It may be float32, or float16 if x is FP8. It may be `shared_output` or
+            `x` itself, and must not overlap an input otherwise.
     """
     check_tensor("x", x, ("...", "H"), OPERANDS)
     gate_up, down = _checked_weights(x, gate_up, down, gate_up_scale, down_scale)

@@ -1,7 +1,7 @@
 """Sorts the routing's pairs (a token and one of its experts) by expert, in one launch.
 
-Each local expert has a program, which reads all ids twice: to count those below its own, and to
-place its own. With no atomics, the order is the same in every run.
+Each local expert has a program, which reads all ids twice: to count those below its own, and to place its own. With no
+atomics, the order is the same in every run.
 """
 
 from typing import NamedTuple

@@ -68,15 +68,15 @@ def rope_store_kv(
         positions: `[tokens]`, each token's row of `cos_sin`.
         k_cache: `[pages, page_size, kv_heads, head_dim]`, in q's dtype or FP8, written in place.
         v_cache: `[pages, page_size, kv_heads, value_dim]`, likewise.
-        slots: `[tokens]`, each `page * page_size + position in the page`, or -1 to store nothing.
-            No slot may be given twice.
+        slots: `[tokens]`, each `page * page_size + position in the page`, or -1 to store nothing. No slot may be given
+            twice.
         q_norm: `[head_dim]`, the weight of an RMSNorm over each head of q.
         k_norm: The same for k.
         norm_first: Whether those norms come before the rotation or after it.
         eps: Their epsilon.
-        k_scale: For an FP8 cache, which holds k divided by it; 1 by default. One value, or
-            `[kv_heads]`, is read. `[pages, page_size, kv_heads]`, with any strides, is **written**:
-            each stored head gets the scale that `quantize_fp8` would compute for it.
+        k_scale: For an FP8 cache, which holds k divided by it; 1 by default. One value, or `[kv_heads]`, is read.
+            `[pages, page_size, kv_heads]`, with any strides, is **written**: each stored head gets the scale that
+            `quantize_fp8` would compute for it.
         v_scale: The same for v.
         out: Like q, or float32; filled and returned. It must not overlap an input.
     """

@@ -53,13 +53,8 @@ _rms_norm = Operator(reference.rms_norm, writes=("residual", "out"))
 @forward_only
 @planned
 def rms_norm(
-    x: Tensor,
-    weight: Tensor,
-    eps: float = 1e-6,
-    *,
-    residual: Tensor | None = None,
-    out_scale: Tensor | float | None = None,
-    out: Tensor | None = None,
+    x: Tensor, weight: Tensor, eps: float = 1e-6, *, residual: Tensor | None = None,
+    out_scale: Tensor | float | None = None, out: Tensor | None = None
 ) -> Tensor:
     """`x / sqrt(mean(x ** 2) + eps) * weight` over the last axis, computed in float32.
 
@@ -67,16 +62,12 @@ def rms_norm(
         x: `[..., width]`.
         weight: `[width]`, in x's dtype or float32.
         eps: Added under the root.
-        residual: Like x. If given, x is added into it **in place**, and the sum, as stored
-            there, is what gets normalised.
+        residual: Like x. If given, x is added into it **in place**, and the sum, as stored there, is what gets
+            normalised.
         out_scale: One value. If given, the result is FP8, and holds the norm divided by it.
         out: Filled and returned. Without `out_scale` it may also be float32.
     """
-    check_tensor("x", x, ("...", "width"), FLOATS)
-    check_tensor("weight", weight, x.shape[-1:], (x.dtype, torch.float32), x.device)
-    if residual is not None:
-        check_output("residual", residual, x.shape, x.dtype, x.device)
-        residual = as_writable_rows("residual", residual)
+    residual = checked_residual(x, weight, residual)
     if out_scale is not None:
         out_scale = as_scale("out_scale", out_scale, x.device, ONE_VALUE)
     out = make_output(out, x.shape, x.dtype if out_scale is None else FP8, x)
@@ -97,8 +88,7 @@ def silu_mul(
     Args:
         gate_up: `[..., 2 * width]`, gate first.
         out_scale: One value. If given, the result is FP8, and holds the product divided by it.
-        round_steps: Rounds `silu(gate)`, and then the product, to gate_up's dtype, as two
-            separate PyTorch calls do.
+        round_steps: Rounds `silu(gate)`, and then the product, to gate_up's dtype, as two separate PyTorch calls do.
         out: Filled and returned. Without `out_scale` it may also be float32.
     """
     check_tensor("gate_up", gate_up, ("...", "2 * width"), FLOATS)
@@ -118,22 +108,18 @@ _quantize_fp8 = Operator(reference.quantize_fp8, writes=("computed", "out"), sm9
 
 @forward_only
 def quantize_fp8(
-    x: Tensor,
-    granularity: Literal["tensor", "token", "block"] = "tensor",
-    *,
-    scale: Tensor | float | None = None,
-    limit: float = FP8_MAX,
-    out: Tensor | None = None,
+    x: Tensor, granularity: Literal["tensor", "token", "block"] = "tensor", *, scale: Tensor | float | None = None,
+    limit: float = FP8_MAX, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """`(stored, scale)`: `x / scale` in FP8, rounded to nearest even, saturating at +-448.
 
     Args:
         x: `[..., width]`.
-        granularity: Which values share a float32 scale. "tensor": all, `[1]`. "token": a row,
-            `[..., 1]`. "block": 128 columns of a row, `[..., ceil(width / 128)]`.
-        scale: Used as it is, and returned. Without it, each scale is `amax / limit`, where amax
-            is the largest magnitude that shares it, but at least `2 ** -60`. NaN does not count
-            towards amax, and is stored as NaN. An infinity makes the scale infinite.
+        granularity: Which values share a float32 scale. "tensor": all, `[1]`. "token": a row, `[..., 1]`. "block": 128
+            columns of a row, `[..., ceil(width / 128)]`.
+        scale: Used as it is, and returned. Without it, each scale is `amax / limit`, where amax is the largest
+            magnitude that shares it, but at least `2 ** -60`. NaN does not count towards amax, and is stored as NaN. An
+            infinity makes the scale infinite.
         limit: What amax is stored as. Under 448 it leaves headroom.
         out: FP8, shaped like x; filled and returned as `stored`.
     """
@@ -162,8 +148,8 @@ _merge_attention = Operator(reference.merge_attention, writes=("out", "lse"))
 def merge_attention(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
     """`(out, lse)` of the same queries over the keys of both halves, which must share no key.
 
-    A half whose LSE is -inf adds nothing, whatever its `out` holds. Two such halves give 0 and
-    an LSE of -inf. Sinks belong in one half only.
+    A half whose LSE is -inf adds nothing, whatever its `out` holds. Two such halves give 0 and an LSE of -inf. Sinks
+    belong in one half only.
 
     Args:
         out_a: `[..., heads, head_dim]`, from `attention` or `paged_attention`.
@@ -184,3 +170,13 @@ def merge_attention(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) 
         out_a.reshape(tokens), as_rows(lse_a), out_b.reshape(tokens), as_rows(lse_b), out.view(tokens), as_rows(lse)
     )
     return out, lse
+
+
+def checked_residual(x: Tensor, weight: Tensor, residual: Tensor | None) -> Tensor | None:
+    """Checks a norm's tensors. Gives the residual as rows."""
+    check_tensor("x", x, ("...", "width"), FLOATS)
+    check_tensor("weight", weight, x.shape[-1:], (x.dtype, torch.float32), x.device)
+    if residual is None:
+        return None
+    check_output("residual", residual, x.shape, x.dtype, x.device)
+    return as_writable_rows("residual", residual)

@@ -135,8 +135,8 @@ def quantize_fp8(
 ) -> None:
     """A program takes one group of columns, in a few rows.
 
-    A group that fits in registers is read once. One scale for the whole tensor takes two more
-    launches first: the largest magnitude of each tile, then the largest of those.
+    A group that fits in registers is read once. One scale for the whole tensor takes two more launches first: the
+    largest magnitude of each tile, then the largest of those.
     """
     scale = given if computed is None else computed
     assert scale is not None

@@ -1,7 +1,7 @@
 """Draws the next token from each row of logits.
 
-Every backend takes the largest `score + Gumbel noise` among the tokens that are kept, which is a
-draw from their softmax. The kernels never sort: see `triton`.
+Every backend takes the largest `score + Gumbel noise` among the tokens that are kept, which is a draw from their
+softmax. The kernels never sort: see `triton`.
 """
 
 import math
@@ -64,16 +64,9 @@ _operator = Operator(reference.sample, writes=("out",), check_values=_check_valu
 
 
 def sample(
-    logits: Tensor,
-    *,
-    temperature: float | Tensor = 1.0,
-    top_k: int | Tensor = 0,
-    top_p: float | Tensor = 1.0,
-    repetition_penalty: float | Tensor = 1.0,
-    seen: Tensor | None = None,
-    seeds: Tensor | None = None,
-    offsets: Tensor | None = None,
-    noise: Tensor | None = None,
+    logits: Tensor, *, temperature: float | Tensor = 1.0, top_k: int | Tensor = 0, top_p: float | Tensor = 1.0,
+    repetition_penalty: float | Tensor = 1.0, seen: Tensor | None = None, seeds: Tensor | None = None,
+    offsets: Tensor | None = None, noise: Tensor | None = None
 ) -> Tensor:
     """int64 ids `[batch]`, after penalty, temperature, top-k and top-p, in that order.
 
@@ -83,14 +76,14 @@ def sample(
         logits: `[batch, vocabulary]`. A row that has a NaN, or nothing but -inf, gives -1.
         temperature: 0, or anything below 1e-6, is greedy; ties go to the lowest id.
         top_k: Keeps the k best, and any that tie with the last of them. 0 keeps all.
-        top_p: Keeps the fewest best tokens whose share of what top-k left reaches p. Among
-            equals, a lower id is the better.
+        top_p: Keeps the fewest best tokens whose share of what top-k left reaches p. Among equals, a lower id is the
+            better.
         repetition_penalty: Divides the positive logits of `seen` tokens, multiplies the others.
         seen: bool `[batch, vocabulary]`. Only read. A penalty needs it.
-        seeds: `[batch]`. A row's noise depends on its seed and offset alone, on any device.
-            Without them it follows torch's generator, so each replay of a graph differs.
-        offsets: `[batch]`, such as each row's position. Seeds need them: they must change from
-            call to call, or the noise repeats.
+        seeds: `[batch]`. A row's noise depends on its seed and offset alone, on any device. Without them it follows
+            torch's generator, so each replay of a graph differs.
+        offsets: `[batch]`, such as each row's position. Seeds need them: they must change from call to call, or the
+            noise repeats.
         noise: float32 `[batch, vocabulary]` of Gumbel noise, used instead of seeds.
     """
     check_tensor("logits", logits, ("batch", "vocabulary"), FLOATS)

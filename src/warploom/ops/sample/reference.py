@@ -1,8 +1,8 @@
 """`sample` in plain PyTorch, by sorting; and what every backend must share to draw the same tokens.
 
-A row's noise is a SplitMix64 stream that starts at `mix(mix(seed) + offset)`. Token t gets its
-output number t + 1, whose top 31 bits give `u = (bits + 0.5) / 2 ** 31`, and from that the Gumbel
-value `-log(-log(1 - u))`. Winners have a small u, which is where a float32 is finest.
+A row's noise is a SplitMix64 stream that starts at `mix(mix(seed) + offset)`. Token t gets its output number t + 1,
+whose top 31 bits give `u = (bits + 0.5) / 2 ** 31`, and from that the Gumbel value `-log(-log(1 - u))`. Winners have a
+small u, which is where a float32 is finest.
 """
 
 from collections.abc import Sequence
@@ -18,8 +18,8 @@ MAX_UNIFORM = 1 - 2**-24  # The last float32 below 1.
 MAX_SCORE = 1e38  # Stands in for +inf, whose differences are NaN.
 GREEDY_BELOW = 1e-6
 
-# Kernels add probabilities as integers, with the best token worth this much, so that a sum does
-# not depend on the order of its terms.
+# Kernels add probabilities as integers, with the best token worth this much, so that a sum does not depend on the order
+# of its terms.
 UNIT_MASS = 2.0**36
 
 _DTYPES = (torch.float32, torch.int64, torch.float32, torch.float32)

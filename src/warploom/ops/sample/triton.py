@@ -1,8 +1,8 @@
 """`sample` in Triton: exact top-k and top-p without a sort, by rejection.
 
-Call the token with the largest score plus noise the *favourite*. It is the answer if top-p keeps
-it, that is, if the tokens ranked ahead of it hold less than p of the mass. If not, the answer is
-among those tokens, so their favourite is tried next, with the same noise. Most rows need one try.
+Call the token with the largest score plus noise the *favourite*. It is the answer if top-p keeps it, that is, if the
+tokens ranked ahead of it hold less than p of the mass. If not, the answer is among those tokens, so their favourite is
+tried next, with the same noise. Most rows need one try.
 
 1. `_summarize`, many programs a row: each group of tokens' best score, mass and favourite.
 2. `_shortlist`, many programs a row: lists the tokens that can still matter. Under top-k, those

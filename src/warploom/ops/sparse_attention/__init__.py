@@ -25,32 +25,26 @@ _backward = Operator(reference.sparse_attention_backward, writes=("q_grad", "k_g
 
 
 def sparse_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: SparseMask,
-    *,
-    scale: float | None = None,
-    edge_bias: Tensor | None = None,
-    dropout: float = 0.0,
+    q: Tensor, k: Tensor, v: Tensor, mask: SparseMask, *, scale: float | None = None, edge_bias: Tensor | None = None,
+    dropout: float = 0.0
 ) -> Tensor:
     """Each row's mean of `v` over its edges, weighted by `softmax(scale * q . k + edge_bias)`.
 
-    A row without edges gives 0. Gradients reach `q`, `k`, `v` and `edge_bias`, and are the same
-    in every run. Higher derivatives, forward mode and `torch.func` run on PyTorch's operations,
-    whose memory grows with edges times head dim.
+    A row without edges gives 0. Gradients reach `q`, `k`, `v` and `edge_bias`, and are the same in every run. Higher
+    derivatives, forward mode and `torch.func` run on PyTorch's operations, whose memory grows with edges times head
+    dim.
 
     Args:
-        q: `[rows, heads, head_dim]`, or `[rows, head_dim]` for one head. The result has its
-            dtype, and its shape but for v's head dim. Head dims may be up to 256.
+        q: `[rows, heads, head_dim]`, or `[rows, head_dim]` for one head. The result has its dtype, and its shape but
+            for v's head dim. Head dims may be up to 256.
         k: `[columns, heads, head_dim]`, without `heads` if q is.
         v: Like k, with a head dim of its own.
         mask: Of shape `(rows, columns)`, on q's device.
         scale: Defaults to `head_dim ** -0.5`.
-        edge_bias: `[edges, heads]` in q's dtype or float32, in the order in which the mask was
-            given its edges. For one head it may be `[edges]`. -inf removes an edge.
-        dropout: The chance that a weight is set to 0 after the softmax. The others are divided by
-            `1 - dropout`. It follows torch's generator, so each replay of a graph differs.
+        edge_bias: `[edges, heads]` in q's dtype or float32, in the order in which the mask was given its edges. For one
+            head it may be `[edges]`. -inf removes an edge.
+        dropout: The chance that a weight is set to 0 after the softmax. The others are divided by `1 - dropout`. It
+            follows torch's generator, so each replay of a graph differs.
     """
     _check_tensors(q, k, v, mask, edge_bias)
     if scale is None:

@@ -1,8 +1,7 @@
 """All that a backend of `sparse_attention` sees.
 
-Dropout is the same on every backend, and in both passes. Head h of edge e gets output number
-`e * heads + h` of the SplitMix64 stream that starts at the seed. It is dropped if the top
-`DROPOUT_BITS` bits of that are below `threshold`.
+Dropout is the same on every backend, and in both passes. Head h of edge e gets output number `e * heads + h` of the
+SplitMix64 stream that starts at the seed. It is dropped if the top `DROPOUT_BITS` bits of that are below `threshold`.
 """
 
 from typing import NamedTuple

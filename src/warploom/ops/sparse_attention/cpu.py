@@ -1,8 +1,8 @@
 """`sparse_attention` on the CPU. A unit is one head of one node, whose edges it takes in steps.
 
-A step computes `LANES` scores one by one, and turns them into weights as one vector. The backward
-pass goes over the rows for the gradients of q and of the bias, then over the columns for those of
-k and v. Only one unit adds to any sum, so threads change no result.
+A step computes `LANES` scores one by one, and turns them into weights as one vector. The backward pass goes over the
+rows for the gradients of q and of the bias, then over the columns for those of k and v. Only one unit adds to any sum,
+so threads change no result.
 """
 
 import math

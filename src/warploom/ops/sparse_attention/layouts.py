@@ -1,7 +1,7 @@
 """Remembers what backends work out from a mask's edges, for as long as those live.
 
-An operator gets only the tensor of edges, so what is built on first use stays out of sight of
-autograd and torch.compile. Both may pass on an alias of that tensor, hence its storage is the key.
+An operator gets only the tensor of edges, so what is built on first use stays out of sight of autograd and
+torch.compile. Both may pass on an alias of that tensor, hence its storage is the key.
 """
 
 from collections.abc import Callable, Hashable

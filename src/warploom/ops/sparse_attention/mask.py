@@ -34,8 +34,8 @@ def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
 class SparseMask:
     """Which columns each row attends to. Make one with a `from_` method, and use it many times.
 
-    Edges may come in any order, and a repeated edge counts each time. They are copied, and a mask
-    never changes. Making one on a GPU waits for the device once.
+    Edges may come in any order, and a repeated edge counts each time. They are copied, and a mask never changes. Making
+    one on a GPU waits for the device once.
     """
     def __init__(self, edges: Tensor, shape: tuple[int, int]) -> None:
         self._edges, self._shape = edges, shape

@@ -1,10 +1,10 @@
 """The register-blocked matrix products that GEMM and attention share.
 
-A *panel* holds the right operand for `LANES` output columns in float32, one vector for each
-step of the sum. A *tile* is `TILE_ROWS` rows of those columns, summed in registers.
+A *panel* holds the right operand for `LANES` output columns in float32, one vector for each step of the sum. A *tile*
+is `TILE_ROWS` rows of those columns, summed in registers.
 
-Where `HAS_PAIRS`, a step may be two bfloat16 values instead: then the left operand is bfloat16, and
-each float32 of the panel holds the bits of such a pair. That doubles the speed.
+Where `HAS_PAIRS`, a step may be two bfloat16 values instead: then the left operand is bfloat16, and each float32 of the
+panel holds the bits of such a pair. That doubles the speed.
 """
 
 from typing import Any
@@ -55,8 +55,8 @@ def add_pairs(builder: ir.IRBuilder, sums: ir.Value, a: ir.Value, b: ir.Value) -
     return join(builder, *(add_pairs(builder, *part) for part in parts))
 
 
-# Six rows leave AVX2 two registers for the panel, and one for the left operand. On Zen 5, eight
-# reach 390 GFLOP/s a core in pairs, against 345 with six or twelve.
+# Six rows leave AVX2 two registers for the panel, and one for the left operand. On Zen 5, eight reach 390 GFLOP/s a
+# core in pairs, against 345 with six or twelve.
 TILE_ROWS = 8 if REGISTER_LANES == 16 else 6
 _TILE = types.UniTuple(VECTOR, TILE_ROWS)
 _SIDE = REGISTER_LANES

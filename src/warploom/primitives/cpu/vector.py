@@ -1,7 +1,7 @@
 """A vector of `LANES` float32 values for Numba, on generic LLVM vectors.
 
-One vector is two registers, so every loop has two independent chains of arithmetic. LLVM lowers
-it to AVX-512, AVX2 or NEON. `+ - * /` work between vectors, and between a vector and a number.
+One vector is two registers, so every loop has two independent chains of arithmetic. LLVM lowers it to AVX-512, AVX2 or
+NEON. `+ - * /` work between vectors, and between a vector and a number.
 """
 
 import operator

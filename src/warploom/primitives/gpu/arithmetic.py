@@ -29,8 +29,8 @@ def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
 def dot_in_pieces(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """a @ b on tensor cores, for a float32 a and a 16-bit b.
 
-    a is cut into three bfloat16 pieces, which hold all its bits. A float16 b is exact in tf32
-    instead, of which two pieces hold 22 bits.
+    a is cut into three bfloat16 pieces, which hold all its bits. A float16 b is exact in tf32 instead, of which two
+    pieces hold 22 bits.
     """
     sums = tl.zeros([a.shape[0], b.shape[1]], tl.float32)
     if b.dtype == tl.bfloat16:
@@ -72,8 +72,8 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     elif INTERPRETED and dtype == tl.float8e4nv:  # It would lose carries, ties, NaN and overflow.
         return _fp8_code(x).to(dtype, bitcast=True)
     elif dtype == tl.float8e4nv and not cuda_capability_geq(9, 0):
-        # Triton 3.6 passes through float16. Its last bit must tell that more bits were set, or a
-        # value just past a tie would become that tie.
+        # Triton 3.6 passes through float16. Its last bit must tell that more bits were set, or a value just past a tie
+        # would become that tie.
         bits = x.to(tl.int32, bitcast=True)
         bits = (bits | ((bits & 0x1FFF) + 0x1FFF)) & ~0x1FFF
         return bits.to(tl.float32, bitcast=True).to(dtype)
@@ -114,8 +114,8 @@ def scale_for(amax: tl.tensor, limit: float) -> tl.tensor:
 def divide(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """x / scale, for a scale that many values share, without moving a tie between two FP8 codes.
 
-    On a GPU `/` may be two units off, and `div_rn` is slow on zeros. This corrects a product with
-    the reciprocal by its exact remainder.
+    On a GPU `/` may be two units off, and `div_rn` is slow on zeros. This corrects a product with the reciprocal by its
+    exact remainder.
     """
     if INTERPRETED:  # Its fma rounds twice.
         return x / scale

@@ -17,8 +17,8 @@ from warploom.primitives.gpu.arithmetic import INTERPRETED
 def pdl_sync(LAUNCH_EARLY: tl.constexpr = True) -> None:
     """Waits until earlier kernels have finished, and lets the next kernel start.
 
-    By default the next one starts even before the wait is over, so that a chain of small kernels
-    is already resident when its turn comes.
+    By default the next one starts even before the wait is over, so that a chain of small kernels is already resident
+    when its turn comes.
     """
     if LAUNCH_EARLY:
         pdl_launch_dependents()

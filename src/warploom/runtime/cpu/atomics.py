@@ -1,7 +1,6 @@
 """Atomic access to int64 words, locks and indirect calls, for the team's native loops.
 
-Every access is sequentially consistent. The locks are CPython's own: they exist on every
-platform, and need no GIL.
+Every access is sequentially consistent. The locks are CPython's own: they exist on every platform, and need no GIL.
 """
 
 import platform

@@ -43,9 +43,9 @@ cpu_inline = numba.njit(**_OPTIONS, no_cpython_wrapper=True, no_cfunc_wrapper=Tr
 def compile_native(function: Callable[..., None], signature: Any, name: str, **bindings: Any) -> Any:
     """`function` as a C function of this signature, with `bindings` added to its globals.
 
-    Numba's cache misses edits to the functions that a kernel calls, and two processes that add
-    different signatures to one function's index can swap their code. So each compilation gets a
-    function, and with it a cache file, of its own, named after all that it depends on.
+    Numba's cache misses edits to the functions that a kernel calls, and two processes that add different signatures to
+    one function's index can swap their code. So each compilation gets a function, and with it a cache file, of its own,
+    named after all that it depends on.
     """
     assert isinstance(function, FunctionType)
     sources = [inspect.unwrap(bound) for bound in (function, *bindings.values())]

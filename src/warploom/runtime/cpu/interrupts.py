@@ -1,7 +1,7 @@
 """Ctrl-C while Numba compiles.
 
-LLVM calls back into Python, and its objects have finalisers. Python drops a KeyboardInterrupt in
-either, and leaves their work half done. So the signal waits for the start of Numba's next pass.
+LLVM calls back into Python, and its objects have finalisers. Python drops a KeyboardInterrupt in either, and leaves
+their work half done. So the signal waits for the start of Numba's next pass.
 """
 
 import contextlib

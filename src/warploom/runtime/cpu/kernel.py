@@ -30,8 +30,8 @@ def _entry(arguments: Any, first: int, last: int) -> None:
 class CpuKernel:
     """Decorates `body(first, last, *arguments)`, which computes units `first` to `last - 1`.
 
-    Units must be independent: they run in any order, on any thread. A tensor arrives as a
-    `Pointer`. The body is compiled once for each combination of dtypes and of None arguments.
+    Units must be independent: they run in any order, on any thread. A tensor arrives as a `Pointer`. The body is
+    compiled once for each combination of dtypes and of None arguments.
     """
     def __init__(self, function: Callable[..., None]) -> None:
         package = function.__module__.removeprefix("warploom.ops.").partition(".")[0]

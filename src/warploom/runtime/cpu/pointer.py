@@ -1,7 +1,7 @@
 """The Numba type of a tensor inside a CPU kernel: a pointer that knows its torch dtype.
 
-`p + n` moves it by n elements. `p[i]` reads any float as float32 and any integer as int64, and
-`p[i] = value` rounds to nearest even, saturating in FP8. Nothing checks bounds.
+`p + n` moves it by n elements. `p[i]` reads any float as float32 and any integer as int64, and `p[i] = value` rounds to
+nearest even, saturating in FP8. Nothing checks bounds.
 """
 
 import functools

@@ -1,17 +1,17 @@
 """The threads that run CPU kernels.
 
-A *program* is a run of launches, each a few int64 words: its own length, the kernel's address,
-a count of independent units, the fewest units worth claiming at once, then the arguments. The
-calling thread leads: it posts one launch at a time, and works on it like every helper.
+A *program* is a run of launches, each a few int64 words: its own length, the kernel's address, a count of independent
+units, the fewest units worth claiming at once, then the arguments. The calling thread leads: it posts one launch at a
+time, and works on it like every helper.
 
-Each thread's queue gets a run of neighbouring units, so that it reads memory sequentially. It claims
-them bit by bit, and then steals what is left in the others' queues. The leader waits only for claimed
-units, never for a thread. A helper whose core is busy elsewhere therefore just takes less of the
-work. A waiting thread spins briefly, which makes a launch cost about a microsecond on an idle
-machine, and then sleeps, which frees its core for the thread that it waits for.
+Each thread's queue gets a run of neighbouring units, so that it reads memory sequentially. It claims them bit by bit,
+and then steals what is left in the others' queues. The leader waits only for claimed units, never for a thread. A
+helper whose core is busy elsewhere therefore just takes less of the work. A waiting thread spins briefly, which makes a
+launch cost about a microsecond on an idle machine, and then sleeps, which frees its core for the thread that it waits
+for.
 
-Numba's own thread pools do not fit: OpenMP's barriers wait for every thread and break after a
-fork, and its work queue aborts when two Python threads call at once.
+Numba's own thread pools do not fit: OpenMP's barriers wait for every thread and break after a fork, and its work queue
+aborts when two Python threads call at once.
 """
 
 import atexit
@@ -75,8 +75,8 @@ def _wait(board: Pointer, index: int, spins: int) -> None:
         atomics.acquire(queue[_LOCK])
     while not _has_news(board, index):
         atomics.exchange(queue + _ASLEEP, 1)
-        # News that came just before the flag was set wakes nobody, so look again. Whoever clears
-        # the flag decides: a waker that did has released the lock, which must then be taken.
+        # News that came just before the flag was set wakes nobody, so look again. Whoever clears the flag decides: a
+        # waker that did has released the lock, which must then be taken.
         if not (_has_news(board, index) and atomics.exchange(queue + _ASLEEP, 0)):
             atomics.acquire(queue[_LOCK])
 

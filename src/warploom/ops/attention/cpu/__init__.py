@@ -10,8 +10,8 @@ from warploom.primitives.cpu.vector import LANES, fma, load_until, splat, store_
 from warploom.runtime.cpu.kernel import CpuKernel
 from warploom.runtime.cpu.pointer import Pointer, stack_floats
 
-# Keys are split until there are this many units. It does not follow the thread count, so that
-# results are the same on every machine of one vector width.
+# Keys are split until there are this many units. It does not follow the thread count, so that results are the same on
+# every machine of one vector width.
 _ENOUGH_UNITS = 24
 
 

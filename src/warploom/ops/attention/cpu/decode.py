@@ -1,8 +1,8 @@
 """Attention of one new token a request over pages, on the CPU. It is bound by memory.
 
-A unit is a split of a request's keys for all heads, so that it reads whole pages in their order.
-Keys and values go from their stored dtype straight into products with a *quad*: four query heads
-that share them. A group's last quad is filled up with copies of its last head.
+A unit is a split of a request's keys for all heads, so that it reads whole pages in their order. Keys and values go
+from their stored dtype straight into products with a *quad*: four query heads that share them. A group's last quad is
+filled up with copies of its last head.
 """
 
 import math

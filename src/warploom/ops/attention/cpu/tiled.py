@@ -1,8 +1,8 @@
 """Any attention on the CPU: online softmax over register tiles. `call` defines the units.
 
-Each step widens `STEP_KEYS` keys and values to their real values in float32 once, transposes the
-keys into panels, and then serves every row of the block: scores, softmax and the weighted sum, a
-tile at a time. With a block mask, a step is skipped if no row of the block keeps it.
+Each step widens `STEP_KEYS` keys and values to their real values in float32 once, transposes the keys into panels, and
+then serves every row of the block: scores, softmax and the weighted sum, a tile at a time. With a block mask, a step is
+skipped if no row of the block keeps it.
 """
 
 import math

@@ -38,8 +38,8 @@ def fused_decode(
 ) -> Tensor:
     """Rotates and stores a request's last token, and gives its `[1, q_heads, head_dim]`.
 
-    All but `heads` are read while earlier kernels may still run, so whatever wrote them must have
-    finished. A length of 0 stores nothing, and gives 0.
+    All but `heads` are read while earlier kernels may still run, so whatever wrote them must have finished. A length of
+    0 stores nothing, and gives 0.
 
     Args:
         heads: `[1, q_heads + 2 * kv_heads, head_dim]`: q, k and v. The caches have its dtype.

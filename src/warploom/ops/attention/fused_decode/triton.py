@@ -1,9 +1,8 @@
 """`fused_decode` in Triton. What it waits for is latency, not bandwidth.
 
-A program takes one KV head and one split of the earlier keys, and has its first tile of them in
-registers before the GEMV that makes the new token has finished. Split 0 is that token alone,
-and also stores it. The kernel needs little shared memory, which leaves the SM's L1 to the GEMVs
-around it.
+A program takes one KV head and one split of the earlier keys, and has its first tile of them in registers before the
+GEMV that makes the new token has finished. Split 0 is that token alone, and also stores it. The kernel needs little
+shared memory, which leaves the SM's L1 to the GEMVs around it.
 """
 
 import triton
@@ -57,9 +56,9 @@ def _fused_decode(
     kv_head, kv_heads, split = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
     feature, row = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_M)[:, None]
     pdl_launch_dependents()
-    # All but `heads` is read ahead of the wait. In a step, `embed` lets no later kernel start until
-    # all earlier steps and this step's inputs are complete. After it, only split 0 writes this
-    # cache, at a position that no other split reads. The fence drops older lines from this SM's L1.
+    # All but `heads` is read ahead of the wait. In a step, `embed` lets no later kernel start until all earlier steps
+    # and this step's inputs are complete. After it, only split 0 writes this cache, at a position that no other split
+    # reads. The fence drops older lines from this SM's L1.
     fence_acquire()
     head = kv_head * GROUP + tl.minimum(row, GROUP - 1)
     q, partial = heads + head * head_stride, split * kv_heads * GROUP + head

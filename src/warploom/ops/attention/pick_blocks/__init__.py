@@ -35,19 +35,19 @@ def pick_blocks(
 ) -> Tensor:
     """A `block_mask` that keeps, for each head and block of queries, the key blocks that matter.
 
-    A row of the mask always keeps the first blocks, the blocks that hold its queries' own
-    positions, and the local blocks before those. It fills what is left of its budget with the
-    tiles of the highest mean `q @ k.T`. Of equal tiles the earlier wins, and NaN counts as -inf.
+    A row of the mask always keeps the first blocks, the blocks that hold its queries' own positions, and the local
+    blocks before those. It fills what is left of its budget with the tiles of the highest mean `q @ k.T`. Of equal
+    tiles the earlier wins, and NaN counts as -inf.
 
     Args:
         q: As in `attention`, or with a `page_table` as in `paged_attention`.
         k: The keys, or with a `page_table` their cache.
-        budget: From 0 to 1: the share of its visible key blocks that a row keeps, rounded up.
-            A row exceeds it only if the blocks that it always keeps do.
-        max_seqlen_q: With `cu_seqlens_q`, a bound on a request's queries, which sizes the mask.
-            Defaults to all of q's tokens.
-        max_seqlen_k: The same for packed or paged keys. Defaults to all that k or a row of
-            `page_table` holds, or to `max_seqlen_q` if `cu_seqlens_k` is left to its default.
+        budget: From 0 to 1: the share of its visible key blocks that a row keeps, rounded up. A row exceeds it only if
+            the blocks that it always keeps do.
+        max_seqlen_q: With `cu_seqlens_q`, a bound on a request's queries, which sizes the mask. Defaults to all of q's
+            tokens.
+        max_seqlen_k: The same for packed or paged keys. Defaults to all that k or a row of `page_table` holds, or to
+            `max_seqlen_q` if `cu_seqlens_k` is left to its default.
         causal: Whether later blocks are out of sight. Give attention the same.
         first_blocks: How many blocks from key 0 on every row keeps.
         local_blocks: How many blocks before its own a row keeps.

@@ -1,8 +1,8 @@
 """The choice of blocks in Triton.
 
-A tile's mean score is the product of its mean query and its mean key. `_average` makes those, in
-one pass over q and one over k. A program of `_choose` scores `_ROWS` rows of one head's mask, and
-bisects each row's scores for the lowest that it keeps, so that rows of any length need no sort.
+A tile's mean score is the product of its mean query and its mean key. `_average` makes those, in one pass over q and
+one over k. A program of `_choose` scores `_ROWS` rows of one head's mask, and bisects each row's scores for the lowest
+that it keeps, so that rows of any length need no sort.
 """
 
 import torch

@@ -2,8 +2,8 @@
 
 Few rows are bound by memory, and take `gemv`. Many are bound by arithmetic, and take `tiled`.
 
-Sizes are read when a kernel runs, so a launch cannot count its work. Its units are equal parts of
-whatever work there then is.
+Sizes are read when a kernel runs, so a launch cannot count its work. Its units are equal parts of whatever work there
+then is.
 """
 
 from warploom.ops.gemm.call import Gemm, row_steps, weight_steps

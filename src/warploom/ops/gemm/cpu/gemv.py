@@ -1,7 +1,7 @@
 """The GEMV on the CPU, for up to a few rows. It streams each weight once, straight from its stored format.
 
-A piece of work is four weight rows, which share their loads of x. Each comes from its own quarter
-of the matrix, so a thread reads four sequential streams, with prefetches running ahead of each.
+A piece of work is four weight rows, which share their loads of x. Each comes from its own quarter of the matrix, so a
+thread reads four sequential streams, with prefetches running ahead of each.
 """
 
 from typing import Any

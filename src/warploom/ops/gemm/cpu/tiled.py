@@ -1,7 +1,7 @@
 """The large-M GEMM on the CPU, in the register tiles of `primitives.cpu.tiles`.
 
-`LANES` weight rows are transposed into a panel that stays in L1, and every row of x runs past it.
-A step of the sum is one float32, or two bfloat16 where the processor and both operands allow it.
+`LANES` weight rows are transposed into a panel that stays in L1, and every row of x runs past it. A step of the sum is
+one float32, or two bfloat16 where the processor and both operands allow it.
 """
 
 import torch
@@ -87,8 +87,8 @@ def _tiled(
 ) -> None:
     """A piece of work is up to `_BLOCK_ROWS` x `LANES` results.
 
-    It costs by its rows, and falls to the unit in which it starts. If it `converts`, weights
-    take x's dtype before they are transposed. Else they are widened on the way.
+    It costs by its rows, and falls to the unit in which it starts. If it `converts`, weights take x's dtype before they
+    are transposed. Else they are widened on the way.
     """
     panel, sums = stack_floats(_PANEL_SIZE), stack_floats(_SUMS_SIZE)
     converted = stack_floats(_PANEL_SIZE)

@@ -19,33 +19,25 @@ _operator = Operator(reference.route, writes=("ids", "weights"))
 @forward_only
 @planned
 def route(
-    logits: Tensor,
-    top_k: int,
-    *,
-    scoring: Literal["softmax", "sigmoid"] = "softmax",
-    renormalize: bool = True,
-    selection_bias: Tensor | None = None,
-    groups: int = 1,
-    top_groups: int = 1,
-    scale: float = 1.0,
+    logits: Tensor, top_k: int, *, scoring: Literal["softmax", "sigmoid"] = "softmax", renormalize: bool = True,
+    selection_bias: Tensor | None = None, groups: int = 1, top_groups: int = 1, scale: float = 1.0
 ) -> tuple[Tensor, Tensor]:
     """`(topk_ids, topk_weights)` for `fused_moe`: int32 and float32 `[tokens, top_k]`, best first.
 
-    A token's ids are distinct and in range, whatever its logits. Of equal experts, or of equal
-    groups, the lowest id wins.
+    A token's ids are distinct and in range, whatever its logits. Of equal experts, or of equal groups, the lowest id
+    wins.
 
     Args:
-        logits: `[tokens, experts]`. -inf scores 0. A NaN, here or in the bias, makes all of the
-            token's weights NaN. Without a bias experts are ranked by logit, so scores that round
-            to the same number are no tie.
+        logits: `[tokens, experts]`. -inf scores 0. A NaN, here or in the bias, makes all of the token's weights NaN.
+            Without a bias experts are ranked by logit, so scores that round to the same number are no tie.
         top_k: How many experts a token gets.
-        scoring: A score is the softmax over all experts, or the sigmoid of one logit. A chosen
-            expert's weight is its score.
+        scoring: A score is the softmax over all experts, or the sigmoid of one logit. A chosen expert's weight is its
+            score.
         renormalize: Divides a token's weights by their sum plus 1e-20.
-        selection_bias: `[experts]`, in the logits' dtype or float32. Added to the scores to rank
-            them; the weights do not include it.
-        groups: Cuts the experts into this many equal runs. A group is ranked by its best score,
-            or with a bias by the sum of its two best biased scores.
+        selection_bias: `[experts]`, in the logits' dtype or float32. Added to the scores to rank them; the weights do
+            not include it.
+        groups: Cuts the experts into this many equal runs. A group is ranked by its best score, or with a bias by the
+            sum of its two best biased scores.
         top_groups: Experts are chosen from this many best groups.
         scale: Multiplies the weights, last.
     """

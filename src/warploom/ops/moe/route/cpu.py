@@ -1,7 +1,7 @@
 """`route` on the CPU. A unit is a token.
 
-A token's row of scratch holds each expert's merit, then each group's. NaN marks one that is taken
-or barred: no comparison chooses it.
+A token's row of scratch holds each expert's merit, then each group's. NaN marks one that is taken or barred: no
+comparison chooses it.
 """
 
 import math

@@ -1,7 +1,7 @@
 """`route` in Triton. A program takes a token, and holds its experts in registers.
 
-Up to 512 experts it is a single warp. Merits are compared as integers, of which a warp finds the
-largest in one instruction, so each choice costs two such reductions and no shared memory.
+Up to 512 experts it is a single warp. Merits are compared as integers, of which a warp finds the largest in one
+instruction, so each choice costs two such reductions and no shared memory.
 """
 
 import triton

@@ -1,7 +1,7 @@
 """`sparse_attention` in Triton. Read `windows` first, then `forward` and `backward`.
 
-A *pass* is one kernel over a mask's pieces, and the combining of what it cut. Passes are not planned:
-each batch of graphs has sizes of its own, so a plan would cost time and seldom run.
+A *pass* is one kernel over a mask's pieces, and the combining of what it cut. Passes are not planned: each batch of
+graphs has sizes of its own, so a plan would cost time and seldom run.
 """
 
 from typing import Any

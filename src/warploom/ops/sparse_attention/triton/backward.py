@@ -1,8 +1,8 @@
 """The backward pass, in two kernels that each compute the weights again from the saved LSEs.
 
-A score's gradient is `weight * (the weight's gradient - the row's mean of those)`. The first kernel
-takes the mask's pieces, and sums over a row's edges for q. The second takes the transposed mask's,
-and sums over a column's edges for k and v. Nothing is added atomically.
+A score's gradient is `weight * (the weight's gradient - the row's mean of those)`. The first kernel takes the mask's
+pieces, and sums over a row's edges for q. The second takes the transposed mask's, and sums over a column's edges for k
+and v. Nothing is added atomically.
 """
 
 import triton

@@ -1,7 +1,7 @@
 """The forward pass. A program takes one head of one piece, with an online softmax over its steps.
 
-A step gathers the keys and values of its slots, and both products run on tensor cores. If `out`
-is wider than q, it is meant for the backward pass, and the weights are not rounded either.
+A step gathers the keys and values of its slots, and both products run on tensor cores. If `out` is wider than q, it is
+meant for the backward pass, and the weights are not rounded either.
 """
 
 import triton

@@ -1,9 +1,8 @@
 """The three kernels that build `windows`' layout. The keys are sorted after the first.
 
-All that they count or set bits in starts as zeros. `leading` is the first side's number of windows.
-Pieces are ordered by counting: a window claims places in the *class* of its pieces' length, and
-once all have, the classes' sizes tell where each starts. The order of claims moves entries and
-scratch, but changes no result.
+All that they count or set bits in starts as zeros. `leading` is the first side's number of windows. Pieces are ordered
+by counting: a window claims places in the *class* of its pieces' length, and once all have, the classes' sizes tell
+where each starts. The order of claims moves entries and scratch, but changes no result.
 """
 
 import triton

@@ -1,10 +1,10 @@
 """What the kernels of both passes do with a tile: a window's 16 rows by a step's slots.
 
-An input comes as `(pointer, node stride, head stride)`. Outputs and scratch are contiguous.
-`slots` is `(columns, bits)`.
+An input comes as `(pointer, node stride, head stride)`. Outputs and scratch are contiguous. `slots` is
+`(columns, bits)`.
 
-A product over a tile multiplies by 0 where there is no edge, and 0 x NaN is NaN. So if a window's
-sums are not finite, a kernel computes each row again, `alone`: it gathers only that row's slots.
+A product over a tile multiplies by 0 where there is no edge, and 0 x NaN is NaN. So if a window's sums are not finite,
+a kernel computes each row again, `alone`: it gathers only that row's slots.
 """
 
 import triton
@@ -26,8 +26,8 @@ def find_piece(pieces: tl.tensor, heads: tl.tensor, alone: tl.tensor | None) -> 
     """
     entry = pieces + tl.program_id(0) // heads * PIECE_FIELDS
     if alone is not None:
-        # Adds 0. If the compiler saw the same entry, the first pass would keep its addresses in
-        # registers for this rare one, and spill.
+        # Adds 0. If the compiler saw the same entry, the first pass would keep its addresses in registers for this rare
+        # one, and spill.
         entry += alone // WINDOW_ROWS
     node = tl.load(entry) * WINDOW_ROWS + tl.arange(0, WINDOW_ROWS)
     head = (tl.program_id(0) % heads).to(tl.int64)

@@ -13,16 +13,16 @@ class Tile(NamedTuple):
     registers: int | None = None  # The most that a thread may have.
 
 
-# By the bytes of a head: a call takes the first entry that holds its own. Those for 256 come from a
-# sweep on an H200. All fit the 99 KiB of shared memory of sm_86.
+# By the bytes of a head: a call takes the first entry that holds its own. Those for 256 come from a sweep on an H200.
+# All fit the 99 KiB of shared memory of sm_86.
 FORWARD = {256: Tile(32, 1, 3), 512: Tile(32, 2, 3)}
 # For float32 results, which training also asks for.
 WIDE_FORWARD = {256: Tile(32, 1, 3), 512: Tile(32, 2, 3), 1024: Tile(16, 8, 2)}
 COLUMN_GRADIENTS = {128: Tile(32, 1, 3), 256: Tile(32, 2, 3), 512: Tile(32, 4, 3), 1024: Tile(16, 8, 2)}
 ROW_GRADIENTS = COLUMN_GRADIENTS | {256: Tile(32, 2, 3, 168)}
 
-# A long window is cut into even pieces. A small graph takes as long as its longest piece and the
-# combine step after it, so their length follows the square root of the edges, within these bounds.
+# A long window is cut into even pieces. A small graph takes as long as its longest piece and the combine step after it,
+# so their length follows the square root of the edges, within these bounds.
 PIECE_ROOTS = 0.63
 MIN_PIECE_COLUMNS = 64
 PIECE_COLUMNS = 512
@@ -37,8 +37,8 @@ COMBINE_ROWS = 4
 COMBINE_PIECES = 4
 COMBINE_WARPS = 4
 
-# Up to this many edges, rows and columns in all, launches cost more than the work in them. Such a
-# mask gets its transpose and its numbering at once, from the same launches.
+# Up to this many edges, rows and columns in all, launches cost more than the work in them. Such a mask gets its
+# transpose and its numbering at once, from the same launches.
 ALL_AT_ONCE = 2**21
 # A program that lays out a window takes this many edges a step.
 COMPACT_EDGES = 512

@@ -1,14 +1,14 @@
 """A mask's layout for tensor cores.
 
-A *window* is 16 rows. It keeps only the columns that it uses, each in a *slot* with one bit for
-each row. A repeated edge starts a new slot. A program takes a *piece* of a window: all of it, or
-if the window is long, a *part* whose result goes to scratch memory and is combined afterwards.
+A *window* is 16 rows. It keeps only the columns that it uses, each in a *slot* with one bit for each row. A repeated
+edge starts a new slot. A program takes a *piece* of a window: all of it, or if the window is long, a *part* whose
+result goes to scratch memory and is combined afterwards.
 
-Edges are sorted by window, column and row, so a slot's edges lie together. A window's slots start
-where its edges do, which leaves gaps but needs no sum over all windows.
+Edges are sorted by window, column and row, so a slot's edges lie together. A window's slots start where its edges do,
+which leaves gaps but needs no sum over all windows.
 
-A mask has two *sides*: itself, and its transpose, in which rows and columns swap. One build may
-lay out both. The windows and slots of the second then follow those of the first.
+A mask has two *sides*: itself, and its transpose, in which rows and columns swap. One build may lay out both. The
+windows and slots of the second then follow those of the first.
 """
 
 from collections.abc import Hashable, Sequence
