@@ -9,7 +9,7 @@ from warploom.ops.all_reduce_rms_norm.peers import PeerBuffers
 from warploom.ops.rowwise import checked_residual, rms_norm
 from warploom.runtime import backends
 from warploom.runtime.autograd import forward_only
-from warploom.runtime.checks import FLOATS, as_eps, as_rows, as_writable_rows, check_output, check_tensor, make_output
+from warploom.runtime.checks import as_eps, as_rows, as_writable_rows, check_tensor, make_output
 from warploom.runtime.collectives import all_reduce
 from warploom.runtime.errors import InputError
 
