@@ -66,7 +66,7 @@ def _share_the_gpu(request, tmp_path_factory):
             lock = held.enter_context((tmp_path_factory.getbasetemp().parent / "gpu").open("w"))
             fcntl.flock(lock, fcntl.LOCK_EX)
         yield
-        if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        if torch.cuda.is_initialized() and torch.cuda.memory_reserved(0) > 2**30:
             gc.collect()
             torch.cuda.empty_cache()
 

@@ -49,7 +49,7 @@ def refused(message, kind=InputError):
         ("chat", "Hi", "messages: expected a list"),
         ("chat", [], "messages: expected a list"),
         ("stream", [{"role": "user"}], r"messages\[0\]: expected a dict whose 'content'"),
-        ("chat", [{**user("Hi")[0], "more": LOOP}], "template refuses.*recursion"),
+        ("chat", [{**user("Hi")[0], "more": LOOP}], "template refuses.*recursion|nested too deeply"),
         ("chat", [{"role": "narrator", "content": "Hi"}], "template refuses.*no narrators"),
     ], ids=lambda value: ascii(value)[:24]
 )

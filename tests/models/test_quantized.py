@@ -91,9 +91,8 @@ def test_decoding_in_bfloat16_loses_no_more_than_transformers_does(format, devic
     model = save_tiny(tmp_path, "qwen2", torch.bfloat16, **sizes).float()
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Linear):
-            module.weight.data = dequantize(
-                *warploom.quantize_weight(module.weight.data, "int8" if name == "lm_head" else format)
-            )
+            weight = module.weight.data.to(device)  # A GPU's sums differ, and so round a few groups another way.
+            module.weight.data = dequantize(*warploom.quantize_weight(weight, "int8" if name == "lm_head" else format)).cpu()
     llm = warploom.LLM(tmp_path, device, quantize=format, prefix_cache=False)
     params = warploom.SamplingParams(max_tokens=12, temperature=0, logprobs=300, ignore_eos=True)
     narrow = copy.deepcopy(model).bfloat16()

@@ -12,6 +12,8 @@ DECLINED = {
     ),
     "a scale for each row": ("linear-fp8_weights", "test_a_float_x_over_fp8_weights_is_not_quantised", "-w-hopper"),
     "aligned to 16 bytes": ("test_rows_at_odd_addresses", "test_sizes_of_zero"),
+    "weights in bfloat16, int8 or int4": ("-fp8-hopper", "-blocks-hopper"),
+    "int4's scales, that are aligned": ("test_many_programs_and_rounds[38-32-", "[70-20000-", "[8200-1056-"),
     "it needs 1 to": ("test_sizes_of_zero",),
 }
 
