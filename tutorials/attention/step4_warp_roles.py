@@ -181,7 +181,7 @@ def _attention(
             (_load, (q, k, v, rings, sizes)),
         ],
         [4, 1],  # The warps of the other two roles,
-        [240, 24]  # and the registers of each of their threads.
+        [240, 24],  # and the registers of each of their threads.
     )
 
 
