@@ -44,7 +44,7 @@ def _launch(call: Gemm, config: Config) -> None:
         return
     partials = call.x.new_empty((config.splits, call.out.shape[0], call.weight.shape[1]), dtype=torch.float32)
     _KERNELS[type(config)](call._replace(out=partials, bias=None, gated=False, out_scale=None), config)
-    split_k.reduce(call, partials, config.MAX_SPLITS)
+    split_k.reduce(call, partials, config)
 
 
 def _dequantize_first(call: Gemm, _: Config) -> None:

@@ -120,6 +120,7 @@ def _gemv_declines(call: Gemm) -> str | None:
 class Config:
     splits: int = field(default=0, kw_only=True)  # If above 0, K is cut into so many parts, which `split_k` reduces.
     MAX_SPLITS: ClassVar[int] = 8
+    REDUCTION_TILE: ClassVar[tuple[int, int]] = (4, BLOCK)  # Of that kernel. It is as wide as a computed scale.
 
     @classmethod
     def choose(cls, call: Gemm, sms: int) -> "Config":
@@ -309,6 +310,7 @@ _WARPS_AN_SM, _LEAST_STEPS_A_SPLIT = 12, 4
 @dataclass(frozen=True)
 class TritonGemm(Config):
     tile: TritonTile
+    REDUCTION_TILE = (1, 512)
 
     @classmethod
     def choose(cls, call: Gemm, sms: int) -> Config:
@@ -344,7 +346,7 @@ class TritonRouter(Config):
     block_m: int
     block_n: int
     block_k: int
-    MAX_SPLITS: ClassVar[int] = 32
+    MAX_SPLITS, REDUCTION_TILE = 32, (1, 128)
 
     @classmethod
     def choose(cls, call: Gemm, sms: int) -> Config:

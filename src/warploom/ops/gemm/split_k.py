@@ -5,21 +5,21 @@ import triton.language as tl
 from torch import Tensor
 
 from warploom.ops.gemm.call import Gemm
+from warploom.ops.gemm.select import Config
 from warploom.primitives.gpu.arithmetic import FP8_MAX, divide, load_wide, magnitude, scale_for, store_narrow
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.gpu_kernel import gpu_kernel
 
-_ROWS, _COLUMNS = tl.constexpr(4), tl.constexpr(128)
 
-
-def reduce(call: Gemm, partials: Tensor, max_splits: int) -> None:
+def reduce(call: Gemm, partials: Tensor, config: Config) -> None:
     """`partials` is float32 `[splits, M, N]`, contiguous, and already scaled."""
     (rows, width), groups, scale = call.out.shape, call.weight.shape[0], call.out_scale
+    block_m, block_n = config.REDUCTION_TILE
     _reduce_split_k(
-        (triton.cdiv(rows, _ROWS.value) * triton.cdiv(width, _COLUMNS.value),),
+        (triton.cdiv(rows, block_m) * triton.cdiv(width, block_n),),
         partials, partials.shape[0], rows, width, call.offsets, call.counts, groups, call.bias, scale, call.out,
         call.out.stride(0), GROUPS=max(triton.next_power_of_2(groups), 32), GATED=call.gated,
-        COMPUTES_SCALE=call.computes_scale, MAX_SPLITS=max_splits
+        COMPUTES_SCALE=call.computes_scale, MAX_SPLITS=config.MAX_SPLITS, BLOCK_M=block_m, BLOCK_N=block_n
     )
 
 
@@ -28,12 +28,12 @@ def _reduce_split_k(
     partials: tl.tensor, splits: tl.tensor, rows: tl.tensor, width: tl.tensor, offsets: tl.tensor | None,
     counts: tl.tensor | None, groups: tl.tensor, bias: tl.tensor | None, scale: tl.tensor | None, out: tl.tensor,
     out_stride: tl.tensor, GROUPS: tl.constexpr, GATED: tl.constexpr, COMPUTES_SCALE: tl.constexpr,
-    MAX_SPLITS: tl.constexpr
+    MAX_SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> None:
-    blocks = tl.cdiv(width, _COLUMNS)
+    blocks = tl.cdiv(width, BLOCK_N)
     band, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    row = (band.to(tl.int64) * _ROWS + tl.arange(0, _ROWS))[:, None]
-    column = (block * _COLUMNS + tl.arange(0, _COLUMNS))[None, :]
+    row = (band.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
+    column = (block * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
     height = 2 * width if GATED else width
     pdl_sync()
 

@@ -26,29 +26,14 @@ def _attend_windows(
 
     if tiles.find_piece(pieces, heads, None)[3] < 0:
         return
-    result = _attend_rows(
-        pieces, None, q, k, v, slots, numbering, bias, dropout, scale, nodes, heads, out, lse, partials, partial_lse,
-        HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, BLOCK_N
-    )
-    if not tiles.is_finite(result):
-        _attend_alone(
-            q, k, v, slots, pieces, numbering, bias, dropout, scale, nodes, heads, out, lse, partials, partial_lse,
-            HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV
-        )
-
-
-@triton.jit(noinline=True)  # Inlined, this rare path costs the usual one 2% on an H200.
-def _attend_alone(
-    q: tl.tuple, k: tl.tuple, v: tl.tuple, slots: tl.tuple, pieces: tl.tensor, numbering: tl.tuple | None,
-    bias: tl.tuple | None, dropout: tl.tuple | None, scale: float, nodes: tl.tensor, heads: tl.tensor, out: tl.tensor,
-    lse: tl.tensor, partials: tl.tensor, partial_lse: tl.tensor, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr
-) -> None:
-    for alone in tl.range(WINDOW_ROWS, disable_licm=True):
-        _attend_rows(
-            pieces, alone, q, k, v, slots, numbering, bias, dropout, scale, nodes, heads, out, lse, partials,
-            partial_lse, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, 16
-        )
+    if not tiles.is_finite(_attend_rows(pieces, None, q, k, v, slots, numbering, bias, dropout, scale, nodes, heads,
+                                        out, lse, partials, partial_lse, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV,
+                                        BLOCK_N)):
+        for alone in tl.range(WINDOW_ROWS, disable_licm=True):
+            _attend_rows(
+                pieces, alone, q, k, v, slots, numbering, bias, dropout, scale, nodes, heads, out, lse, partials,
+                partial_lse, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, 16
+            )
 
 
 @triton.jit
