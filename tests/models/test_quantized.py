@@ -92,7 +92,8 @@ def test_decoding_in_bfloat16_loses_no_more_than_transformers_does(format, devic
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Linear):
             weight = module.weight.data.to(device)  # A GPU's sums differ, and so round a few groups another way.
-            module.weight.data = dequantize(*warploom.quantize_weight(weight, "int8" if name == "lm_head" else format)).cpu()
+            quantized = warploom.quantize_weight(weight, "int8" if name == "lm_head" else format)
+            module.weight.data = dequantize(*quantized).cpu()
     llm = warploom.LLM(tmp_path, device, quantize=format, prefix_cache=False)
     params = warploom.SamplingParams(max_tokens=12, temperature=0, logprobs=300, ignore_eos=True)
     narrow = copy.deepcopy(model).bfloat16()
