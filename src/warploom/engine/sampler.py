@@ -11,6 +11,7 @@ from warploom.engine.input_buffers import send
 from warploom.engine.request import LOGPROB
 from warploom.ops.rowwise import embed
 from warploom.ops.sample import sample
+from warploom.primitives.integers import cdiv
 
 
 class Arrival(Protocol):
@@ -42,7 +43,7 @@ class Sampler:
     """`logits` has a row for each of a step's. `seen` has a line for each request slot: the tokens to penalise."""
     def __init__(self, rows: int, vocabulary: int, device: torch.device) -> None:
         self.logits = torch.empty((rows, vocabulary), dtype=torch.float32, device=device)
-        self.seen = torch.zeros((rows + 1, -(-vocabulary // 16) * 16), dtype=torch.bool, device=device)
+        self.seen = torch.zeros((rows + 1, cdiv(vocabulary, 16) * 16), dtype=torch.bool, device=device)
 
     def reset(self, slot: int, tokens: list[int]) -> None:
         line = np.zeros(self.seen.shape[1], bool)

@@ -8,6 +8,7 @@ from warploom.layers.parameter import Parameter, Part, Scope
 from warploom.layers.shard import Cut, Shard
 from warploom.ops.gemm import fused_gemv, linear
 from warploom.ops.rowwise import embed
+from warploom.primitives.integers import cdiv
 from warploom.quant.formats import BLOCK, E4M3, INT8
 from warploom.runtime.checks import FP8
 from warploom.runtime.collectives import all_gather, all_reduce
@@ -46,8 +47,8 @@ class Head:
         """Fills and returns `out`, float32 `[tokens, vocabulary]`, on every rank."""
         weight, scale, group = self.weight.value, self.weight.scale, self.shard.group
         if group is None:
-            return fused_gemv(x, weight, w_scale=scale,
-                              out=out) if fuses(x) else linear(x, weight, w_scale=scale, out=out)
+            gemm = fused_gemv if fuses(x) else linear
+            return gemm(x, weight, w_scale=scale, out=out)
         own = out.new_empty((len(out), len(self.tokens[0])))
         linear(x, weight, w_scale=scale, out=own[:, :len(weight)])
         all_gather(own, gathered := own.new_empty((len(self.tokens), *own.shape)), group)
@@ -73,7 +74,7 @@ def embedding_and_head(at: Scope, head_at: Scope, vocabulary: int, width: int, *
 
     is_fp8 = at.stored_dtypes([head_name]) == {FP8}
     alignment = BLOCK if is_fp8 else _TOKEN_ALIGNMENT
-    size = -(-vocabulary // (shard.ranks * alignment)) * alignment
+    size = cdiv(vocabulary, shard.ranks * alignment) * alignment
     if size * (shard.ranks - 1) >= vocabulary:
         raise shard.refusal(f"a vocabulary of {vocabulary} leaves the last one no tokens")
     tokens = [range(first, min(first + size, vocabulary)) for first in range(0, vocabulary, size)]

@@ -100,9 +100,9 @@ class Scope:
         """The weight of a GEMM. One that is stored as FP8 stays so, unless `format` is another."""
         matrix = self.parameter(parts, shape)
         is_kept = keeps_fp8 and format in (None, E4M3) and self.stored_dtypes(parts) == {E4M3.dtype}
-        matrix.is_matrix, matrix.format, matrix.quantizes = True, E4M3 if is_kept else format, bool(
-            format
-        ) and not is_kept
+        matrix.is_matrix = True
+        matrix.format = E4M3 if is_kept else format
+        matrix.quantizes = bool(format) and not is_kept
         for name, (whole, cut) in matrix.parts.items():
             if cut is None or len(whole) > 2:  # A cut between experts leaves each whole.
                 continue

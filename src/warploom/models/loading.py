@@ -12,6 +12,7 @@ from warploom.layers.shard import Cut, Shape, Shard
 from warploom.models.checkpoints import block_scales
 from warploom.models.checkpoints.checkpoint import Checkpoint
 from warploom.models.decoder import Decoder
+from warploom.primitives.integers import cdiv
 from warploom.quant import quantize_into
 from warploom.quant.formats import BLOCK, blocks, format_named
 from warploom.runtime.checks import FP8, as_rows
@@ -173,7 +174,7 @@ def _first_of(names: list[str]) -> str:
 
 def _allocate(what: str, forms: dict[Parameter, list[Form]], device: torch.device) -> None:
     """Gives the parameters views of one block, each aligned to 256 bytes."""
-    sizes = [-(-math.prod(shape) * dtype.itemsize // 256) * 256 for each in forms.values() for shape, dtype in each]
+    sizes = [cdiv(math.prod(shape) * dtype.itemsize, 256) * 256 for each in forms.values() for shape, dtype in each]
     with needs_memory(what, device, sum(sizes)):
         if device.type == "cpu":  # numpy asks Linux for huge pages, which speed up streaming.
             block = torch.from_numpy(np.empty(sum(sizes) + 256, np.uint8))
