@@ -29,7 +29,8 @@ def dequantize_pairs(stored, scale):
 def pairs(monkeypatch):
     """It shares its stored dtype with int4."""
     format = Format("pairs", torch.uint8, 4, quantize_pairs, dequantize_pairs, group_size=16, scale_dtype=torch.float16)
-    monkeypatch.setitem(FORMATS, "pairs", format)
+    monkeypatch.setattr("warploom.quant.formats.FORMATS", [*FORMATS, format])
+    return format
 
 
 @targets(torch.float32)
@@ -44,7 +45,7 @@ def test_a_new_format_runs_on_every_backend(pairs, target):
 def test_a_new_format_runs_in_a_model(pairs, device, tmp_path):
     save_tiny(tmp_path, "granitemoeshared")
     llm = warploom.LLM(tmp_path, device, quantize="pairs", prefix_cache=False)
-    assert llm.core.runner.decoder.blocks[0].mlp.down.format is FORMATS["pairs"]
+    assert llm.core.runner.decoder.blocks[0].mlp.down.format is pairs
     (answer,) = llm.generate([IDS[:9]], warploom.SamplingParams(max_tokens=4, temperature=0, logprobs=0))
     with warploom.backend("reference"):
         expected = llm.logits(IDS[:9] + answer.token_ids)[8:].log_softmax(1)

@@ -56,7 +56,7 @@ def test_bad_arguments_are_named():
     routing = torch.zeros(2, 1, dtype=torch.int32), torch.ones(2, 1)
     spaced = int4._replace(scale=int4.scale.repeat(1, 2, 1)[:, ::2])
     calls = {
-        "format: expected one of fp8, int8, int4, got 'q4'": lambda: quantize_weight(weight, "q4"),
+        "format: expected one of fp8, int8, int4, mxfp4, got 'q4'": lambda: quantize_weight(weight, "q4"),
         "a multiple of 32 for int4, got 40": lambda: quantize_weight(weight[:, :40], "int4"),
         r"weight: expected shape \[..., N, K\]": lambda: quantize_weight(weight[0], "int8"),
         "weight: expected .*, got torch.int8": lambda: quantize_weight(int8.stored, "int4"),

@@ -10,7 +10,7 @@ from warploom.ops.attention import select as attention
 from warploom.ops.attention.call import NO_WINDOW, Call
 from warploom.ops.gemm import select as gemm
 from warploom.ops.gemm.call import Gemm
-from warploom.quant.formats import FORMATS
+from warploom.quant.formats import format_named
 
 SMS = 132
 
@@ -24,7 +24,7 @@ def gemm_of(rows, format=None, n=4096, k=4096, groups=None, x=torch.bfloat16, **
     if format == "float32":
         weight = weight.float()
     elif format is not None:
-        format = FORMATS[format]
+        format = format_named("format", format)
         weight = empty(groups or 1, n, k // format.packing, dtype=format.dtype)
         scale = empty(*format.scale_shape(weight.shape[:2], k), dtype=format.scale_dtype)
     offsets = groups and empty(groups + 1, dtype=torch.int32)

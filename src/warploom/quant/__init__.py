@@ -30,7 +30,10 @@ Weight = Tensor | QuantizedWeight
 
 
 @forward_only
-def quantize_weight(weight: Tensor, format: Literal["fp8", "int8", "int4"]) -> QuantizedWeight:
+def quantize_weight(
+    weight: Tensor, format: Literal["fp8", "int8", "int4", "mxfp4"], *, group_size: int | None = None,
+    zero_points: bool = False
+) -> QuantizedWeight:
     """A weight for `linear`, `grouped_gemm` and `fused_moe`, on the same device.
 
     A row that holds NaN or an infinity gives results that are not finite, as it did before.
@@ -38,10 +41,13 @@ def quantize_weight(weight: Tensor, format: Literal["fp8", "int8", "int4"]) -> Q
     Args:
         weight: `[..., N, K]`, a float.
         format: "fp8" and "int8" have a scale for each row, which keeps its largest weight. "int4" has a scale and an
-            offset for each 32 weights of a row, fitted to them by least squares. It needs a K that is a multiple of 32.
+            offset for each group of a row's weights, fitted to them by least squares. "mxfp4" is OCP's: E2M1, with a
+            power of two for each group of 32. Groups must divide K.
+        group_size: Of "int4": 32, which is the default, 64 or 128.
+        zero_points: Whether "int4" has a whole number of steps in place of its offset, as GPTQ and AWQ do.
     """
     check_tensor("weight", weight, ("...", "N", "K"), FLOATS)
-    chosen, (*rows, size_k) = format_named("format", format), weight.shape
+    chosen, (*rows, size_k) = format_named("format", format, group_size, zero_points), weight.shape
     if not chosen.fits(size_k):
         multiple = chosen.group_size or chosen.packing
         raise InputError(f"weight: expected a K that is a multiple of {multiple} for {format}, got {size_k}")
