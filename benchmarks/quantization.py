@@ -23,6 +23,7 @@ MODES = {
     "int8": {"quantize": "int8"},
     "fp8": {"quantize": "fp8"},
     "int4": {"quantize": "int4"},
+    "mxfp4": {"quantize": "mxfp4"},
     "fp8 cache": {"kv_dtype": "fp8"},
     "int8, fp8 cache": {"quantize": "int8", "kv_dtype": "fp8"},
 }

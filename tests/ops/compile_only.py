@@ -129,6 +129,18 @@ def compile_decode_step(target):
             half(step, Inputs.of(words, shape, torch.float32), words[:1])
 
 
+def compile_other_scales(target):
+    """Zero points in groups of 128, and MXFP4."""
+    x, weight = target.randn(9, 512), target.randn(64, 512)
+    zeros = warploom.quantize_weight(weight, "int4", group_size=128, zero_points=True)
+    for packed in (zeros,) if target.backend == "hopper" else (zeros, warploom.quantize_weight(weight, "mxfp4")):
+        target(fused_gemv, x[:1], packed.stored, w_scale=packed.scale)
+        if target.backend != "hopper":
+            target(
+                warploom.grouped_gemm, x, warploom.QuantizedWeight(*(t[None] for t in packed)), target.tensor([0, 9])
+            )
+
+
 def compile_all_reduce(target, kernels):
     """Every rank has the same kernel. Returns what compiled late."""
     counts = []
@@ -160,12 +172,14 @@ def main(kernels, capability):
     wide(warploom.attention, **cases.dense(wide, 1, 1, 1, head_dim=256))
     late += compile_sparse(target, kernels, capability)
     compile_decode_step(target)
+    compile_other_scales(target)
     late += compile_all_reduce(target, kernels)
 
     if capability == 90:
         hopper = target._replace(backend="hopper")
         late += compile_hopper(hopper, kernels) + compile_hopper_products(hopper, kernels)
         compile_decode_step(hopper)
+        compile_other_scales(hopper)
 
     report = variants.compile_all(kernels)
     print(json.dumps({"kernels": report, "late": late, "refusals": refusals}))

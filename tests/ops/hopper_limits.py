@@ -2,6 +2,8 @@
 
 import os
 
+_WIDE_GROUPS = ("int4_64", "int4_128", "zeros_64", "zeros_128")
+
 # From a part of the reason to parts of the tests' ids.
 DECLINED = {
     "not to be empty": ("attention-fp8_unscaled_no_keys", "attention-no_batch", "attention-no_keys"),
@@ -12,8 +14,11 @@ DECLINED = {
     ),
     "a scale for each row": ("linear-fp8_weights", "test_a_float_x_over_fp8_weights_is_not_quantised", "-w-hopper"),
     "aligned to 16 bytes": ("test_rows_at_odd_addresses", "test_sizes_of_zero"),
-    "weights in bfloat16, int8 or int4": ("-fp8-hopper", "-blocks-hopper"),
-    "int4's scales, that are aligned": ("test_many_programs_and_rounds[38-32-", "[70-20000-", "[8200-1056-"),
+    "weights in bfloat16, int8 or int4": ("-fp8-hopper", "-blocks-hopper", "-mxfp4-hopper"),
+    "int4's scales, that are aligned": (
+        "test_many_programs_and_rounds[38-32-", "[70-20000-", "[8200-1056-",
+        *(f"-{depth}-{gated}-{form}" for depth in (20096, 1152) for gated in (False, True) for form in _WIDE_GROUPS)
+    ),
     "it needs 1 to": ("test_sizes_of_zero",),
 }
 

@@ -7,7 +7,7 @@ import torch
 
 import warploom
 from tests.ops.harness import Target, assert_close, targets
-from tests.ops.integer_cases import real, weight_like
+from tests.ops.integer_cases import FORMATS, fitted, real, weight_like
 from warploom.ops.gemm import fused_gemv
 
 
@@ -21,7 +21,8 @@ def weights_in(target, form, height, depth):
     return warploom.quantize_weight(weight, form) if form == "fp8" else weight_like(weight, form)
 
 
-FORMS = pytest.mark.parametrize("form", ["plain", "fp8", "blocks", "int8", "int4"])
+FORMS = pytest.mark.parametrize("form", ["plain", "fp8", "blocks", *FORMATS])
+INTEGERS = [form for form in FORMATS if form != "mxfp4"]
 GATED = pytest.mark.parametrize("gated", [False, True])
 
 
@@ -37,8 +38,8 @@ def test_it_equals_the_separate_operators(target, form, gated):
 @FORMS
 @GATED
 @pytest.mark.parametrize(
-    ("height", "depth"),  # On Hopper, int4 needs a depth that is a multiple of 128.
-    [(38, 32), (4100, 4096), (70, 20_000), (70, 20_096), (8200, 1056), (40_002, 1152)]
+    ("height", "depth"),  # On Hopper, int4 needs a multiple of four groups.
+    [(38, 32), (4100, 4096), (70, 20_000), (70, 20_096), (8200, 1056), (40_002, 1152), (4100, 4608)]
 )
 def test_many_programs_and_rounds(target, form, gated, height, depth):
     check(target, form, gated, height, depth)
@@ -56,7 +57,7 @@ def test_large_and_small_values_keep_their_precision(target, form, of_x, of_scal
 
 
 @targets(torch.bfloat16, backends=("hopper",))
-@pytest.mark.parametrize("form", ["int8", "int4"])
+@pytest.mark.parametrize("form", INTEGERS)
 def test_x_as_integers_follows_outliers_zeros_and_nan(target, form):
     weight, scale = weights_in(target, form, 4100, 4096)
     x = target.randn(4, 4096)
@@ -70,7 +71,7 @@ def test_x_as_integers_follows_outliers_zeros_and_nan(target, form):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("form", ["int8", "int4"])
+@pytest.mark.parametrize("form", FORMATS)
 def test_a_float32_result_has_float32_s_precision(form):
     target = Target("portable", "cuda", torch.bfloat16)
     (weight, scale), x = weights_in(target, form, 4100, 4096), target.randn(1, 4096)
@@ -80,14 +81,16 @@ def test_a_float32_result_has_float32_s_precision(form):
 
 def check(target, form, gated, height, depth):
     """The norm's weights are powers of two, so that a product with them is exact in 16 bits."""
+    depth = fitted(form, depth)
     weight, scale = weights_in(target, form, height, depth)
     x, bias = 3 * target.randn(1, depth), target.randn(height)
     norm = target.randn(depth).sign() * 2**target.randn(depth).round()
     before = target.randn(1, height)
 
     def product(x):
-        real = weight if form != "plain" else weight.double()
-        return warploom.linear(x, real, bias.double(), w_scale=scale)
+        if form in FORMATS:
+            return x @ real((weight, scale)).T + bias
+        return warploom.linear(x, weight.double() if form == "plain" else weight, bias.double(), w_scale=scale)
 
     with warploom.backend("reference"):
         if gated:

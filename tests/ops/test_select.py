@@ -24,7 +24,7 @@ def gemm_of(rows, format=None, n=4096, k=4096, groups=None, x=torch.bfloat16, **
     if format == "float32":
         weight = weight.float()
     elif format is not None:
-        format = format_named("format", format)
+        format = format_named("format", format, options.pop("group_size", None), options.pop("zero_points", False))
         weight = empty(groups or 1, n, k // format.packing, dtype=format.dtype)
         scale = empty(*format.scale_shape(weight.shape[:2], k), dtype=format.scale_dtype)
     offsets = groups and empty(groups + 1, dtype=torch.int32)
@@ -50,10 +50,15 @@ def test_linear(format, kernels):
 
 
 @pytest.mark.parametrize(
-    ("options", "kernel"), [
+    ("options", "kernel"),
+    [
         ({}, gemm.Sm90Gemv),
         ({"format": "int8"}, gemm.Sm90Gemv),
         ({"format": "int4"}, gemm.Sm90Gemv),
+        ({"format": "int4", "group_size": 64, "k": 768}, gemm.Sm90Gemv),
+        ({"format": "int4", "group_size": 128, "zero_points": True}, gemm.Sm90Gemv),
+        ({"format": "int4", "group_size": 128, "k": 768}, gemm.TritonGemv),  # TMA cannot read rows of 6 scales.
+        ({"format": "mxfp4"}, gemm.TritonGemv),
         ({"format": "fp8"}, gemm.TritonGemv),
         ({"n": 1536}, gemm.TritonGemv),
         ({"x": torch.float16}, gemm.TritonGemv),

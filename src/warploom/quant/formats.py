@@ -27,13 +27,12 @@ from warploom.runtime.checks import FP8, FP8_MAX, MIN_SCALE
 from warploom.runtime.errors import InputError
 
 BLOCK = 128  # The side of a block that shares an FP8 scale, in weights and in activations.
-INT4_GROUP = 32
 CHUNK = 32  # Weights of 4 bits whose nibbles share 16 bytes.
 INT4_GROUP_SIZES = (32, 64, 128)
+E2M1 = tuple(sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))  # By nibble.
 
 _TOP = 15  # The largest nibble.
 _REFITS = 2
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _E8M0_NAN = 255
 
 
@@ -49,6 +48,10 @@ class Format:
     has_zero_point: bool = False  # Whether each scale has one within it.
     scale_dtype: torch.dtype = torch.float32
     has_kernels: bool = False
+
+    def __str__(self) -> str:
+        groups = f" in groups of {self.group_size}" if self.group_size else ""
+        return self.name + groups + (" with zero points" if self.has_zero_point else "")
 
     @property
     def packing(self) -> int:
@@ -159,7 +162,7 @@ def _powers_of_two(exponents: Tensor) -> Tensor:
 
 
 def _dequantize_mxfp4(stored: Tensor, scale: Tensor) -> Tensor:
-    table = torch.tensor([sign * size for sign in (1, -1) for size in _E2M1], device=stored.device)
+    table = torch.tensor(E2M1, device=stored.device)
     groups = table[unpack_nibbles(stored).int()].unflatten(1, (-1, CHUNK))
     return (groups * _powers_of_two(scale[:, :groups.shape[1], None])).flatten(1)
 
@@ -168,14 +171,15 @@ def _int4(group_size: int, zero_points: bool) -> Format:
     return Format(
         "int4", torch.uint8, 4, functools.partial(_quantize_int4, group_size),
         functools.partial(_dequantize_int4, group_size), group_size, has_offset=not zero_points,
-        has_zero_point=zero_points, scale_dtype=torch.int32 if zero_points else torch.bfloat16,
-        has_kernels=(group_size, zero_points) == (32, False)
+        has_zero_point=zero_points, scale_dtype=torch.int32 if zero_points else torch.bfloat16, has_kernels=True
     )
 
 
 E4M3 = Format("fp8", FP8, 8, _quantize_bytes, _dequantize_bytes, has_kernels=True)
 INT8 = Format("int8", torch.int8, 8, _quantize_bytes, _dequantize_bytes, has_kernels=True)
-MXFP4 = Format("mxfp4", torch.uint8, 4, _quantize_mxfp4, _dequantize_mxfp4, CHUNK, scale_dtype=torch.uint8)
+MXFP4 = Format(
+    "mxfp4", torch.uint8, 4, _quantize_mxfp4, _dequantize_mxfp4, CHUNK, scale_dtype=torch.uint8, has_kernels=True
+)
 # Of those with one name, or with one stored dtype, the first is the default.
 FORMATS = [E4M3, INT8, *(_int4(size, zeros) for zeros in (False, True) for size in INT4_GROUP_SIZES), MXFP4]
 
@@ -199,9 +203,13 @@ def format_named(argument: str, name: str, group_size: int | None = None, zero_p
 INT4 = format_named("format", "int4")
 
 
+def formats_stored_as(dtype: torch.dtype) -> list[Format]:
+    return [format for format in FORMATS if format.dtype == dtype]
+
+
 def format_of(stored: Tensor, scale: object) -> Format | None:
     """The format whose tensors these are, or None for plain floats. Formats with one dtype differ in their scales."""
-    formats = [format for format in FORMATS if format.dtype == stored.dtype]
+    formats = formats_stored_as(stored.dtype)
     for format in formats[1:]:
         shape = format.scale_shape(stored.shape[:-1], stored.shape[-1] * format.packing)
         if isinstance(scale, Tensor) and scale.dtype == format.scale_dtype and scale.shape == shape:

@@ -53,8 +53,8 @@ def linear(
     Args:
         x: `[..., in_features]`, a float or FP8. The result has its dtype, or is bfloat16 if x is FP8.
         weight: `[out_features, in_features]`, in x's dtype or FP8, or from `quantize_weight`. A float x is not
-            quantised, and int8 and int4 need one. Under a 16-bit x it may also be float32, as a router's is: it then
-            keeps its precision, and the result is float32.
+            quantised, and all formats but FP8 need one. Under a 16-bit x it may also be float32, as a router's is: it
+            then keeps its precision, and the result is float32.
         bias: `[out_features]`, in x's dtype or float32; if x is FP8, in any dtype that `out` takes.
         x_scale: Of an FP8 x: one value, `[..., 1]`, or `[..., in_features / 128]`.
         w_scale: Of FP8 weights: one value, `[out_features, 1]`, `[out_features / 128, in_features / 128]` or
@@ -92,8 +92,8 @@ def grouped_gemm(
 
     Args:
         x: `[M, K]`, a float or FP8. The result has its dtype, or is bfloat16 if x is FP8.
-        weight: `[E, N, K]`, in x's dtype or FP8, or from `quantize_weight`. A float x is not quantised, and int8 and
-            int4 need one.
+        weight: `[E, N, K]`, in x's dtype or FP8, or from `quantize_weight`. A float x is not quantised, and all formats
+            but FP8 need one.
         offsets: `[E + 1]`. Group g has rows `offsets[g]` to `offsets[g + 1] - 1`. They never fall, and lie from 0 to M.
         counts: `[E]`. Group g uses only its first `counts[g]` rows.
         x_scale: Of an FP8 x: one value, `[M, 1]`, or `[M, K / 128]`. None stands for 1.

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from warploom.ops.gemm.call import Gemm
 from warploom.quant import QuantizedWeight
-from warploom.quant.formats import E4M3, INT4, blocks, format_of
+from warploom.quant.formats import E4M3, Format, blocks, format_of, formats_stored_as
 from warploom.runtime.checks import (
     FLOATS,
     FP8,
@@ -147,15 +147,30 @@ def checked_scale(name: str, scale: Scale, owner: str, weight: Tensor) -> Tensor
     if not isinstance(scale, Tensor):
         raise InputError(f"{owner}: expected what quantize_weight returns, got {weight.dtype} with no tensor in {name}")
     shape = format.scale_shape(weight.shape[:-1], weight.shape[-1] * format.packing)
+    if format.group_size and (scale.dtype != format.scale_dtype or scale.shape != shape):
+        raise InputError(
+            f"{name}: expected {_scales_for(weight, scale)}, got {scale.dtype} of shape {list(scale.shape)}"
+        )
     check_tensor(name, scale, shape, format.scale_dtype, weight.device)
-    if format is INT4:
+    if format.group_size and format.has_kernels:
         _check_words(owner, weight, True)
-        _check_words(name, scale, scale.stride(-2) == 2)
+        _check_words(name, scale, not format.has_offset or scale.stride(-2) == 2)
     return scale
 
 
+def _scales_for(weight: Tensor, scale: Tensor) -> str:
+    """The scales that these stored weights may have: those in `scale`'s dtype, if there are any."""
+    *rows, length = weight.shape
+    formats = [format for format in formats_stored_as(weight.dtype) if format.fits(length * format.packing)]
+
+    def describe(format: Format) -> str:
+        return f"{format.scale_dtype} of shape {list(format.scale_shape(rows, length * format.packing))} for {format}"
+
+    return ", or ".join(map(describe, [format for format in formats if format.scale_dtype == scale.dtype] or formats))
+
+
 def _check_words(name: str, tensor: Tensor, dense: bool) -> None:
-    """Kernels load int4's nibbles, and a scale with its offset, as 32-bit words."""
+    """Kernels load nibbles, and their scales, as 32-bit words."""
     even = dense and all(stride * tensor.itemsize % 4 == 0 for stride in tensor.stride()[:-1])
     address = 0 if torch.compiler.is_compiling() else tensor.data_ptr()
     if address % 4 or not (even or tensor.is_contiguous()):

@@ -101,8 +101,8 @@ def _dequantize_declines(call: Gemm) -> str | None:
 
 def _gemv_declines(call: Gemm) -> str | None:
     weight, format = call.weight, call.format
-    if weight.dtype != torch.bfloat16 and format not in (INT8, INT4):
-        return f"it needs weights in bfloat16, int8 or int4, not {weight.dtype}"
+    if weight.dtype != torch.bfloat16 and (format is None or format.name not in ("int8", "int4")):
+        return f"it needs weights in bfloat16, int8 or int4, not {format or weight.dtype}"
     # A float32 result would show how x is rounded.
     if any(t is not None and t.dtype != torch.bfloat16 for t in (call.x, call.norm, call.out)):
         return "it needs x, the norm and the result in bfloat16"
@@ -110,7 +110,7 @@ def _gemv_declines(call: Gemm) -> str | None:
         return f"it needs bfloat16 weights of at least {_LEAST_GEMV_SIDE} by {_LEAST_GEMV_SIDE}"
     if not weight.numel() or weight.shape[2] * weight.itemsize % 16:
         return "it needs weights, in rows of a multiple of 16 bytes"
-    copied = (weight, call.w_scale) if call.w_scale is not None and format is INT4 else (weight,)
+    copied = (weight, call.w_scale) if call.w_scale is not None and format and format.group_size else (weight,)
     if any(t.data_ptr() % 16 or t.stride(1) * t.itemsize % 16 or not t.stride(1) for t in copied):
         return "it needs rows of weights, and of int4's scales, that are aligned to 16 bytes"
     return None
@@ -245,6 +245,10 @@ class Sm90MixedGemm(Config):
         return cls(warps, _evenly(cdiv(call.weight.shape[2], 64 * warps), 8))
 
 
+# Of the two kinds of `Sm90Gemv`, by the size of a group. A stage has 16 KiB of weights, and up to 4 KiB of their scales.
+_GEMV_STAGES = {None: (6, 7), 32: (4, 6), 64: (5, 6), 128: (5, 7)}
+
+
 @dataclass(frozen=True)
 class Sm90Gemv(Config):
     stages: int
@@ -257,7 +261,7 @@ class Sm90Gemv(Config):
         The first kind takes over half of an SM's registers, and the second over half of its shared memory. So an SM can
         hold one of each, but never gets two programs of one launch, which would leave another SM idle.
         """
-        stages = (4, 6) if call.format is INT4 else (6, 7)
+        stages = _GEMV_STAGES[call.format and call.format.group_size]
         return cls(stages[0], 88) if call.accumulate else cls(stages[1], 80)
 
 
@@ -297,7 +301,7 @@ class TritonTile(NamedTuple):
 
 
 # By the most rows a group. All fit the 99 KiB of shared memory of sm_86 and sm_89. A single group takes narrower tiles,
-# to make enough programs. With int8 and int4, columns are the left operand's rows, so they fill the 64 of a warpgroup,
+# to make enough programs. With 4 bits or int8, columns are the left operand's rows, so they fill the 64 of a warpgroup,
 # also in each half of a gated GEMM.
 _LARGE, _MIDDLE, _SMALL = TritonTile(128, 128, 128, 8, 3), TritonTile(64, 128, 128, 8, 4), TritonTile(16, 64, 256, 4, 4)
 _GROUPED_TILES = {12: _SMALL, 96: _MIDDLE, math.inf: _LARGE}
@@ -330,7 +334,7 @@ class TritonGemm(Config):
     @staticmethod
     def _tiles(call: Gemm) -> tuple[dict[float, TritonTile], bool]:
         """And whether K may be split."""
-        if call.format in (INT8, INT4):
+        if not call.weight.is_floating_point():
             return _INTEGER_TILES if call.x.itemsize == 2 else _FLOAT32_INTEGER_TILES, call.offsets is None
         tiles = _SINGLE_TILES if call.offsets is None else _GROUPED_TILES
         if call.computes_scale:  # A program needs all columns that share a scale, and the registers for them.

@@ -27,8 +27,7 @@ from warploom.ops.gemm.select import Sm90Gemv
 from warploom.primitives.gpu.layouts import along, fragment_layout
 from warploom.primitives.gpu.pdl import pdl_launch_dependents, pdl_wait
 from warploom.primitives.gpu.pipeline import consumer_release, consumer_wait, make_pipeline, producer_acquire
-from warploom.quant.formats import INT4
-from warploom.quant.gpu import scale_and_offset
+from warploom.quant.gpu import nibbles_of, scale_and_offset
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import gpu_kernel
 from warploom.runtime.renames import barrier, tma_load
@@ -74,28 +73,29 @@ class Weights(NamedTuple):
 
 def launch(call: Gemm, config: Sm90Gemv) -> None:
     x, scale, format, width = call.x, call.w_scale, call.format, call.out.shape[1]
-    int4_scales, row_scale = None, None
-    if scale is not None and format is INT4:
-        int4_scales = _boxes(scale.view(torch.int32)[0, ..., 0], _STEP_WORDS // 4)
+    int4_scales, row_scale, nibbles = None, None, nibbles_of(format)
+    if scale is not None and nibbles is not None:
+        int4_scales = _boxes(scale[0].view(torch.int32).flatten(1), _STEP_WORDS // 4 // nibbles.chunks_a_word)
     elif scale is not None:
         row_scale = (scale, scale.stride(1))
     _sm90_gemv(
         (min(gpu(x.device).multiprocessors, triton.cdiv(width, ROWS.value)),), Input(x, call.norm, x.shape[1]),
         _boxes(call.weight[0].view(torch.int32), _STEP_WORDS), int4_scales,
         Epilogue(row_scale, call.bias, call.out, call.eps), width, STAGES=config.stages,
-        BITS=16 if format is None else format.bits, PARTS=2 if call.gated else 1, ACCUMULATE=call.accumulate,
-        num_warps=_WARPS, maxnreg=config.registers
+        BITS=16 if format is None else format.bits, FORMAT=nibbles, PARTS=2 if call.gated else 1,
+        ACCUMULATE=call.accumulate, num_warps=_WARPS, maxnreg=config.registers
     )
 
 
 def _boxes(words: Tensor, width: int) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(words, [ROWS.value, width], gl.NVMMASharedLayout(128, 32))
+    return TensorDescriptor.from_tensor(words, [ROWS.value, width], gl.NVMMASharedLayout(min(4 * width, 128), 32))
 
 
 @gpu_kernel("epilogue", "width", language=gluon)
 def _sm90_gemv(
     input: Input, weight: tma.tensor_descriptor, int4_scales: tma.tensor_descriptor | None, epilogue: Epilogue,
-    width: gl.tensor, STAGES: gl.constexpr, BITS: gl.constexpr, PARTS: gl.constexpr, ACCUMULATE: gl.constexpr
+    width: gl.tensor, STAGES: gl.constexpr, BITS: gl.constexpr, FORMAT: gl.constexpr, PARTS: gl.constexpr,
+    ACCUMULATE: gl.constexpr
 ) -> None:
     """A band of 16 results takes `PARTS` blocks: one, or one of gate rows and one of up rows."""
     pdl_launch_dependents()
@@ -108,7 +108,7 @@ def _sm90_gemv(
     own = Range(first * ROWS, (each + (program < rest)) * PARTS, width)
     gl.warp_specialize(
         [
-            (_consumer, (smem, own, input, epilogue, BITS, PARTS, ACCUMULATE)),
+            (_consumer, (smem, own, input, epilogue, BITS, FORMAT, PARTS, ACCUMULATE)),
             (_producer, (smem, own, weight, int4_scales, PARTS)),
         ], [1], [24]
     )
@@ -148,7 +148,8 @@ def _load_step(
     mbarrier.expect(full, weight.block_type.nbytes + SCALE_BYTES)
     tma_load(weight, [row, k], full, smem.pipeline.buffer.index(stage))
     if int4_scales is not None:
-        tma_load(int4_scales, [row, k // 4], full, smem.int4_scales.index(stage))
+        GROUP_WORDS: gl.constexpr = weight.block_shape[1] // int4_scales.block_shape[1]
+        tma_load(int4_scales, [row, k // GROUP_WORDS], full, smem.int4_scales.index(stage))
 
 
 # The consumer. Its warps split each step's K, and pool their sums once a batch.
@@ -156,8 +157,8 @@ def _load_step(
 
 @gluon.jit
 def _consumer(
-    smem: SharedStorage, own: Range, input: Input, epilogue: Epilogue, BITS: gl.constexpr, PARTS: gl.constexpr,
-    ACCUMULATE: gl.constexpr
+    smem: SharedStorage, own: Range, input: Input, epilogue: Epilogue, BITS: gl.constexpr, FORMAT: gl.constexpr,
+    PARTS: gl.constexpr, ACCUMULATE: gl.constexpr
 ) -> None:
     WARPS: gl.constexpr = gl.num_warps()
     # Of [warps, rows, blocks]. A thread has every warp's sums for one result.
@@ -182,7 +183,7 @@ def _consumer(
             shift = gl.load(epilogue.bias + weight_row, inside)
         if ACCUMULATE:
             before = gl.load(epilogue.out + output, inside)
-        acc, squares = _mainloop(smem, own, first, input, xs, norm_weights, BITS)
+        acc, squares = _mainloop(smem, own, first, input, xs, norm_weights, BITS, FORMAT)
         if input.norm is not None:
             squares = gl.convert_layout(gl.sum(gl.sum(gl.sum(squares, 3), 2), 1), by_warp)
             factor *= gl.rsqrt(gl.sum(squares, 0) / input.size_k + epilogue.eps)
@@ -201,7 +202,7 @@ def _consumer(
 @gluon.jit
 def _mainloop(
     smem: SharedStorage, own: Range, first: gl.tensor, input: Input, xs: gl.tuple, norm_weights: gl.tuple,
-    BITS: gl.constexpr
+    BITS: gl.constexpr, FORMAT: gl.constexpr
 ) -> gl.tuple:
     """Each warp's sums for the blocks from `first` on, and each thread's of x's squares.
 
@@ -231,7 +232,7 @@ def _mainloop(
             if BITS == 16:
                 added = acc + _float_mma(weights, columns)
             else:
-                added = acc + _integer_mma(weights, columns)
+                added = acc + _integer_mma(weights, columns, FORMAT)
             acc = gl.where(_along(2, BATCH) == block, added, acc)
             step += 1
     return acc.permute(0, 3, 1, 2).reshape([WARPS, ROWS, BATCH]), squares
@@ -304,12 +305,36 @@ def _read_stage(stored: gl.shared_memory_descriptor, int4_scales: gl.shared_memo
     WARPS: gl.constexpr = gl.num_warps()
     loaded = stored.load(_as_ldmatrix_gives(WARPS)).reshape([2, 8, WARPS, 4, 2, 4])
     upper, lower = loaded.permute(2, 1, 5, 4, 3, 0).split()
+    return Weights(_quarters(upper), _quarters(lower), () if int4_scales is None else _read_scales(int4_scales))
+
+
+@gluon.constexpr_function
+def _by_pair(warps: int, groups: int) -> gl.DistributedLinearLayout:
+    """Thread t has the groups of pair t's chunks. Where chunks share a group, so do threads."""
+    chunks = 8 * warps // groups
+    return gl.DistributedLinearLayout(
+        reg_bases=[[0, 1], [8, 0]] if chunks == 1 else [[8, 0]],
+        lane_bases=[[0, 2 // chunks], [0, 4 // chunks], [1, 0], [2, 0], [4, 0]],
+        warp_bases=[[0, 8 // chunks << bit] for bit in range(warps.bit_length() - 1)], block_bases=[],
+        shape=[16, groups]
+    )
+
+
+@gluon.jit
+def _read_scales(int4_scales: gl.shared_memory_descriptor) -> gl.tuple:
+    """The word of each chunk, in a quad's two rows. Three axes of 2 count a warp's chunks, and a group spans the last."""
+    WARPS: gl.constexpr = gl.num_warps()
+    GROUPS: gl.constexpr = int4_scales.shape[1] // WARPS
+    spread: gl.constexpr = gl.BlockedLayout([1, 1, 1, 1, 2], [1, 8, 2, 2, 1], [WARPS, 1, 1, 1, 1], [4, 3, 2, 1, 0])
+    loaded = int4_scales.load(_by_pair(WARPS, WARPS * GROUPS))
+    both = loaded.reshape([2, 8, WARPS, 2, 2 if GROUPS > 2 else 1, 2 if GROUPS > 4 else 1]).permute(2, 1, 3, 4, 5,
+                                                                                                    0).split()
     of_rows: gl.tuple = ()
-    if int4_scales is not None:
-        loaded = int4_scales.load(gl.BlockedLayout([1, 2], [8, 4], [1, WARPS], [1, 0]))
-        both = loaded.reshape([2, 8, WARPS, 4, 2]).permute(2, 1, 3, 4, 0).split()
-        of_rows = (_as_tile(both[0]), _as_tile(both[1]))
-    return Weights(_quarters(upper), _quarters(lower), of_rows)
+    for row in gl.static_range(2):
+        words = gl.convert_layout(both[row], spread, assert_trivial=True)
+        words = gl.broadcast(words, gl.zeros([WARPS, 8, 2, 2, 2], gl.int32, spread))[0]
+        of_rows += (_as_tile(words.reshape([WARPS, 8, 4, 2])),)
+    return of_rows
 
 
 @gluon.jit
@@ -433,7 +458,7 @@ def _shuffle(values: gl.tensor, lane: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _integer_mma(weights: Weights, x: QuantizedX) -> gl.tensor:
+def _integer_mma(weights: Weights, x: QuantizedX, FORMAT: gl.constexpr) -> gl.tensor:
     acc = (gl.zeros_like(x.for_bytes[0]),) * 4
     if len(weights.int4_scales) == 0:
         acc = _mma(_MMA_S8, weights, -1, x.for_bytes, acc)
@@ -444,7 +469,7 @@ def _integer_mma(weights: Weights, x: QuantizedX) -> gl.tensor:
     for row in gl.static_range(2):
         real = (acc[2 * row] + 256 * acc[2 * row + 1]).to(gl.float32)
         if len(weights.int4_scales) > 0:
-            scale, offset = scale_and_offset(weights.int4_scales[row])
+            scale, offset = scale_and_offset(weights.int4_scales[row], FORMAT)
             real = real * scale + x.total * offset
         rows += (real * x.scale,)
     return _by_quad(rows[0], rows[1])

@@ -5,7 +5,7 @@ at once if there is none. With FP8 weights a step of the sum lies within one blo
 float32. So all forms of scale share one kernel, and the narrow accumulator of FP8 tensor cores never holds more than
 128 products.
 
-int8 and int4 weights are the left operand, which tensor cores take from registers. So they pass through shared memory
+int8 and 4-bit weights are the left operand, which tensor cores take from registers. So they pass through shared memory
 as they are stored, and become floats only on their way into the product.
 """
 
@@ -26,7 +26,7 @@ from warploom.primitives.gpu.arithmetic import (
 )
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.quant.formats import BLOCK
-from warploom.quant.gpu import load_weights
+from warploom.quant.gpu import load_weights, nibbles_of
 from warploom.runtime.checks import FP8
 from warploom.runtime.gpu_kernel import gpu_kernel
 
@@ -48,7 +48,7 @@ def launch(call: Gemm, config: TritonGemm) -> None:
         row_steps(call.x_scale), weight, 0 if offsets is None else weight.stride(0), weight.stride(1), call.w_scale,
         weight_steps(call.w_scale, height), call.bias, out[0], out.stride(1), out_scale,
         row_steps(out_scale if computes else None), offsets, call.counts, groups, rows, columns, x.shape[1],
-        GATED=call.gated, COMPUTES_SCALE=computes, BLOCK_M=tile.rows, BLOCK_N=block_n,
+        FORMAT=nibbles_of(call.format), GATED=call.gated, COMPUTES_SCALE=computes, BLOCK_M=tile.rows, BLOCK_N=block_n,
         BLOCK_K=min(block_k, BLOCK) if weight.dtype == FP8 else block_k, num_warps=tile.warps, num_stages=tile.stages
     )
 
@@ -62,8 +62,8 @@ def _triton_gemm(
     weight: tl.tensor, group_stride: tl.tensor, weight_stride: tl.tensor, w_scale: tl.tensor | None, w_steps: tl.tuple,
     bias: tl.tensor | None, out: tl.tensor, out_stride: tl.tensor, out_scale: tl.tensor | None, out_steps: tl.tuple,
     offsets: tl.tensor | None, counts: tl.tensor | None, groups: tl.tensor, rows: tl.tensor, columns: tl.tensor,
-    size_k: tl.tensor, GATED: tl.constexpr, COMPUTES_SCALE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr
+    size_k: tl.tensor, FORMAT: tl.constexpr, GATED: tl.constexpr, COMPUTES_SCALE: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> None:
     """`columns` is out's width. A gated GEMM's up rows lie that far behind their gate rows."""
     tile, column_tiles = tl.program_id(0), tl.cdiv(columns, BLOCK_N)
@@ -90,7 +90,7 @@ def _triton_gemm(
     x_rows, up_row = x + x_row * x_stride, columns + w_row
     if weight.dtype.element_ty.is_int():
         acc, up_acc = _integer_mainloop(
-            x_rows, weight, weight_stride, w_scale, w_steps[1], w_row, up_row, size_k, GATED, BLOCK_K
+            x_rows, weight, weight_stride, w_scale, w_steps[1], w_row, up_row, size_k, FORMAT, GATED, BLOCK_K
         )
         out += tl.program_id(1).to(tl.int64) * rows * out_stride
     else:
@@ -120,7 +120,8 @@ def _triton_gemm(
 @triton.jit
 def _integer_mainloop(
     x_rows: tl.tensor, weight: tl.tensor, weight_stride: tl.tensor, scale: tl.tensor, scale_stride: tl.tensor,
-    w_row: tl.tensor, up_row: tl.tensor, size_k: tl.tensor, GATED: tl.constexpr, BLOCK_K: tl.constexpr
+    w_row: tl.tensor, up_row: tl.tensor, size_k: tl.tensor, FORMAT: tl.constexpr, GATED: tl.constexpr,
+    BLOCK_K: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """`[x rows, weight rows]` at `w_row` and `up_row`. The grid's second axis splits K."""
     k_span = tl.cdiv(tl.cdiv(size_k, BLOCK_K), tl.num_programs(1)) * BLOCK_K
@@ -137,9 +138,9 @@ def _integer_mainloop(
     for start in range(first, end, BLOCK_K):
         start = tl.multiple_of(start, BLOCK_K)
         xs = tl.load(x_rows[None, :] + k + start, k < size_k - start, other=0.0)
-        acc = dot(load_weights(w_rows, w_scales, start, size_k, xs.dtype, BLOCK_K), xs, acc)
+        acc = dot(load_weights(w_rows, w_scales, start, size_k, xs.dtype, BLOCK_K, FORMAT), xs, acc)
         if GATED:
-            up_acc = pinned(dot(load_weights(up_rows, up_scales, start, size_k, xs.dtype, BLOCK_K), xs, up_acc))
+            up_acc = pinned(dot(load_weights(up_rows, up_scales, start, size_k, xs.dtype, BLOCK_K, FORMAT), xs, up_acc))
         # Left under way, `wgmma` reads registers that the next step reuses (Triton's issue 9433).
         acc = pinned(acc)
 

@@ -12,11 +12,11 @@ from warploom.ops.gemm.call import Gemm, row_steps, weight_steps
 from warploom.ops.gemm.select import TritonGemv
 from warploom.primitives.gpu.arithmetic import load_wide, pinned, store_narrow
 from warploom.primitives.gpu.pdl import pdl_launch_dependents, pdl_wait
-from warploom.quant.formats import BLOCK, INT4, INT4_GROUP
-from warploom.quant.gpu import NIBBLE_BIAS, bytes_to_floats, nibbles_to_floats, scale_and_offset
+from warploom.quant.formats import BLOCK, CHUNK
+from warploom.quant.gpu import bytes_to_floats, nibbles_of, nibbles_to_floats, real_product, scale_words
 from warploom.runtime.gpu_kernel import gpu_kernel
 
-_BLOCK, _GROUP = tl.constexpr(BLOCK), tl.constexpr(INT4_GROUP)
+_BLOCK, _CHUNK = tl.constexpr(BLOCK), tl.constexpr(CHUNK)
 _WARPS = 4
 _NORM_STEP = tl.constexpr(1024)
 
@@ -25,16 +25,17 @@ def launch(call: Gemm, config: TritonGemv) -> None:
     x, weight, x_scale, w_scale = call.x, call.weight, call.x_scale, call.w_scale
     (_, height, length), teams = weight.shape, 32 * _WARPS // config.team
     row_scale = block_scale = None
-    if w_scale is not None and call.format is INT4:
-        block_scale = (w_scale, w_scale.stride(1) // 2, 1, 0)
+    nibbles = nibbles_of(call.format)
+    if w_scale is not None and nibbles is not None:
+        block_scale = (w_scale, w_scale.stride(1), 1, 0)
     elif w_scale is not None:
         scale = (w_scale, *weight_steps(w_scale, height)[1:])
         row_scale, block_scale = (scale, None) if w_scale.shape[2] == 1 else (None, scale)
     _triton_gemv(
         (triton.cdiv(height, teams * config.rows),), x, weight[0], weight.stride(1), call.bias, call.norm, call.out,
         None if x_scale is None else (x_scale, row_steps(x_scale)[1]), row_scale, block_scale, call.out.shape[1],
-        call.eps, SIZE_K=x.shape[1], LENGTH=length, VECTOR=16 // weight.itemsize, TEAMS=teams, TEAM=config.team,
-        ROWS=config.rows, STEPS=config.steps, GATED=call.gated, ACCUMULATE=call.accumulate,
+        call.eps, FORMAT=nibbles, SIZE_K=x.shape[1], LENGTH=length, VECTOR=16 // weight.itemsize, TEAMS=teams,
+        TEAM=config.team, ROWS=config.rows, STEPS=config.steps, GATED=call.gated, ACCUMULATE=call.accumulate,
         WEIGHTS_READY=call.weights_ready, num_warps=_WARPS,
         maxnreg=min(config.steps * config.rows * (4 if block_scale is None else 5) + config.spare, 255)
     )
@@ -44,8 +45,9 @@ def launch(call: Gemm, config: TritonGemv) -> None:
 def _triton_gemv(
     x: tl.tensor, weight: tl.tensor, stride: tl.tensor, bias: tl.tensor | None, norm: tl.tensor | None, out: tl.tensor,
     x_scale: tl.tuple | None, row_scale: tl.tuple | None, block_scale: tl.tuple | None, width: tl.tensor, eps: float,
-    SIZE_K: tl.constexpr, LENGTH: tl.constexpr, VECTOR: tl.constexpr, TEAMS: tl.constexpr, TEAM: tl.constexpr,
-    ROWS: tl.constexpr, STEPS: tl.constexpr, GATED: tl.constexpr, ACCUMULATE: tl.constexpr, WEIGHTS_READY: tl.constexpr
+    FORMAT: tl.constexpr, SIZE_K: tl.constexpr, LENGTH: tl.constexpr, VECTOR: tl.constexpr, TEAMS: tl.constexpr,
+    TEAM: tl.constexpr, ROWS: tl.constexpr, STEPS: tl.constexpr, GATED: tl.constexpr, ACCUMULATE: tl.constexpr,
+    WEIGHTS_READY: tl.constexpr
 ) -> None:
     """A weight row has `LENGTH` stored values, which stand for `SIZE_K` weights."""
     COLUMNS: tl.constexpr = ROWS // 2 if GATED else ROWS
@@ -56,17 +58,17 @@ def _triton_gemv(
         rows += (tl.minimum(first + at % COLUMNS, width - 1).to(tl.int64) + at // COLUMNS * width,)
     if not WEIGHTS_READY:
         pdl_wait()
-    loaded = _load_steps(weight, stride, block_scale, rows, 0, LENGTH, VECTOR, TEAM, STEPS)
+    loaded = _load_steps(weight, stride, block_scale, rows, 0, FORMAT, LENGTH, VECTOR, TEAM, STEPS)
     factors, shifts, acc = _load_epilogue(row_scale, bias, rows, TEAM)
     if WEIGHTS_READY:
         pdl_wait()
 
     inverse_rms = 1.0 if norm is None else _inverse_rms(x, eps, SIZE_K)
-    acc = _add_steps(acc, loaded, x, x_scale, norm, 0, SIZE_K, VECTOR)
+    acc = _add_steps(acc, loaded, x, x_scale, norm, 0, FORMAT, SIZE_K, VECTOR)
     # A loop that carried the loaded bytes between iterations would give each a register.
     for start in range(STEPS * TEAM, (LENGTH + VECTOR - 1) // VECTOR, STEPS * TEAM):
-        later = _load_steps(weight, stride, block_scale, rows, start, LENGTH, VECTOR, TEAM, STEPS)
-        acc = _add_steps(acc, later, x, x_scale, norm, start, SIZE_K, VECTOR)
+        later = _load_steps(weight, stride, block_scale, rows, start, FORMAT, LENGTH, VECTOR, TEAM, STEPS)
+        acc = _add_steps(acc, later, x, x_scale, norm, start, FORMAT, SIZE_K, VECTOR)
 
     for at in tl.static_range(COLUMNS):
         result = _total(acc, factors, shifts, inverse_rms, at)
@@ -80,7 +82,7 @@ def _triton_gemv(
 @triton.jit
 def _load_steps(
     weight: tl.tensor, stride: tl.tensor, scale: tl.tuple | None, rows: tl.tuple, start: tl.tensor,
-    LENGTH: tl.constexpr, VECTOR: tl.constexpr, TEAM: tl.constexpr, STEPS: tl.constexpr
+    FORMAT: tl.constexpr, LENGTH: tl.constexpr, VECTOR: tl.constexpr, TEAM: tl.constexpr, STEPS: tl.constexpr
 ) -> tl.tuple:
     """For each step and row, the vectors from `start` on as they are stored, and their scales."""
     steps: tl.tuple = ()
@@ -94,15 +96,22 @@ def _load_steps(
             stored = tl.load(pointers, at < LENGTH, other=0.0, eviction_policy="evict_first")
             if scale is None:
                 loaded += ((stored,),)
-            elif stored.dtype == tl.uint8:
-                words = scale[0].to(tl.pointer_type(tl.int32)) + rows[row] * scale[1] + vector
-                loaded += ((stored, tl.load(words, inside, 0, eviction_policy="evict_first")),)
+            elif FORMAT is not None:
+                words = scale_words(scale[0] + rows[row] * scale[1], vector, FORMAT)
+                loaded += ((stored, _load_by_thread(words, inside)),)
             else:
                 block = (vector * VECTOR // _BLOCK).to(tl.int64)
                 place = (rows[row] >> scale[3]) * scale[1] + block * scale[2]
                 loaded += ((stored, load_wide(scale[0] + place, inside)),)
         steps += (loaded,)
     return steps
+
+
+@triton.jit
+def _load_by_thread(words: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Flat, since where neighbours share a word, Triton would deal the tile out by columns."""
+    flat, inside = tl.reshape(words, [words.numel]), tl.reshape(tl.broadcast_to(inside, words.shape), [words.numel])
+    return tl.reshape(tl.load(flat, inside, 0, eviction_policy="evict_first"), words.shape)
 
 
 @triton.jit
@@ -137,25 +146,24 @@ def _inverse_rms(x: tl.tensor, eps: float, SIZE_K: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _add_steps(
     acc: tl.tuple, loaded: tl.tuple, x: tl.tensor, x_scale: tl.tuple | None, norm: tl.tensor | None, start: tl.tensor,
-    SIZE_K: tl.constexpr, VECTOR: tl.constexpr
+    FORMAT: tl.constexpr, SIZE_K: tl.constexpr, VECTOR: tl.constexpr
 ) -> tl.tuple:
     for step in tl.static_range(len(loaded)):
         first = start + step * acc[0].shape[1]
-        acc = _add_step(acc, loaded[step], x, x_scale, norm, first, SIZE_K, VECTOR)
+        acc = _add_step(acc, loaded[step], x, x_scale, norm, first, FORMAT, SIZE_K, VECTOR)
     return acc
 
 
 @triton.jit
 def _add_step(
     acc: tl.tuple, loaded: tl.tuple, x: tl.tensor, x_scale: tl.tuple | None, norm: tl.tensor | None, start: tl.tensor,
-    SIZE_K: tl.constexpr, VECTOR: tl.constexpr
+    FORMAT: tl.constexpr, SIZE_K: tl.constexpr, VECTOR: tl.constexpr
 ) -> tl.tuple:
     """Each thread's sum for each row, after one more vector."""
     TEAM: tl.constexpr = acc[0].shape[1]
-    IS_INT4: tl.constexpr = loaded[0][0].dtype == tl.uint8
     at = tl.broadcast_to(tl.arange(0, TEAM * VECTOR)[None, :], loaded[0][0].shape)
-    if IS_INT4:
-        k = (start + at // VECTOR) * _GROUP + at % VECTOR
+    if FORMAT is not None:
+        k = (start + at // VECTOR) * _CHUNK + at % VECTOR
         xs, later = _load_x(x, norm, k, SIZE_K), _load_x(x, norm, k + VECTOR, SIZE_K)
         x_sum = _by_thread(xs + later, TEAM)
     else:
@@ -166,11 +174,10 @@ def _add_step(
 
     added: tl.tuple = ()
     for row in tl.static_range(len(acc)):
-        if IS_INT4:
-            low, high = nibbles_to_floats(loaded[row][0])
-            scale, offset = scale_and_offset(loaded[row][1])
+        if FORMAT is not None:
+            low, high = nibbles_to_floats(loaded[row][0], FORMAT)
             part = _by_thread(low * xs, TEAM) + _by_thread(high * later, TEAM)
-            part = (part - x_sum * NIBBLE_BIAS) * scale + offset * x_sum
+            part = real_product(part, x_sum, loaded[row][1], start + tl.arange(0, TEAM)[None, :], FORMAT)
         else:
             part = _by_thread(bytes_to_floats(loaded[row][0]) * xs, TEAM)
             if len(loaded[row]) > 1:

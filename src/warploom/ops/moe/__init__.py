@@ -18,6 +18,7 @@ from warploom.ops.moe import reference
 from warploom.ops.moe.call import Call
 from warploom.ops.rowwise import quantize_fp8
 from warploom.quant import Weight
+from warploom.quant.formats import format_of
 from warploom.runtime.autograd import forward_only
 from warploom.runtime.checks import (
     FP8,
@@ -78,8 +79,8 @@ def fused_moe(
         x: `[..., H]`, a float or FP8. The result has its shape and dtype, or is bfloat16 if x is FP8. With FP8 weights
             a float x is quantised first: with `x_scale` if that is given, else with scales of its own, for each 128
             columns if `gate_up_scale` has such blocks, and for each token if not.
-        gate_up: `[E, 2 * I, H]`, gate rows first, in x's dtype or FP8, or from `quantize_weight`. int8 and int4 need a
-            float x, and leave it as it is.
+        gate_up: `[E, 2 * I, H]`, gate rows first, in x's dtype or FP8, or from `quantize_weight`. All formats but FP8
+            need a float x, and leave it as it is.
         down: `[E, H, I]`, in gate_up's dtype or format.
         topk_ids: `[..., k]`. An id outside `first_expert` to `first_expert + E - 1`, such as -1, adds nothing, whatever
             its weight. A repeated id counts each time.
@@ -104,6 +105,7 @@ def fused_moe(
     check_unscaled("x_scale", x_scale, "gate_up", gate_up.dtype)
     gate_up_scale = checked_scale("gate_up_scale", gate_up_scale, "gate_up", gate_up)
     down_scale = checked_scale("down_scale", down_scale, "down", down)
+    _check_one_format(gate_up, down, gate_up_scale, down_scale)
     if act_scale is not None:
         check_unscaled("act_scale", act_scale, "down", down.dtype)
         act_scale = as_scale("act_scale", act_scale, x.device, ONE_VALUE)
@@ -136,8 +138,14 @@ def _checked_weights(x: Tensor, gate_up: Weight, down: Weight, gate_up_scale: Sc
     if height % 2:
         raise InputError(f"gate_up: expected an even number of rows, got {list(gate_up.shape)}")
     down = checked_weight("down", down, down_scale, (experts, hidden), height // 2, (gate_up.dtype,), x)
-    check_dtype_and_device("down", down, gate_up.dtype, x.device)
     return gate_up, down
+
+
+def _check_one_format(gate_up: Tensor, down: Tensor, gate_up_scale: Tensor | None, down_scale: Tensor | None) -> None:
+    first, second = format_of(gate_up, gate_up_scale), format_of(down, down_scale)
+    shows_groups = gate_up.shape[2] > 0 and down.shape[2] > 0  # Empty rows of scales fit any group size.
+    if gate_up.dtype != down.dtype or (first is not second and shows_groups):
+        raise InputError(f"down: expected {first or gate_up.dtype}, as gate_up is, got {second or down.dtype}")
 
 
 def _quantized(x: Tensor, scale: Scale, gate_up_scale: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,7 @@ import contextlib
 import struct
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 from numba import types
@@ -13,7 +14,19 @@ from warploom.runtime.cpu import team
 from warploom.runtime.cpu.compiler import compile_native, cpu_function
 from warploom.runtime.cpu.pointer import Pointer
 
-Argument = Tensor | int | float | tuple[int, ...] | None
+
+@dataclass(frozen=True, slots=True)
+class Typed:
+    """A tensor that arrives as a subclass of `Pointer`, which tells the compiler more than a dtype."""
+
+    tensor: Tensor
+    dtype: Pointer
+
+    def data_ptr(self) -> int:
+        return self.tensor.data_ptr()
+
+
+Argument = Tensor | Typed | int | float | tuple[int, ...] | None
 
 _SCALARS = {int: types.int64, bool: types.int64, float: types.float64, type(None): types.none}
 
@@ -78,6 +91,8 @@ def _flatten(arguments: tuple[Any, ...]) -> tuple[tuple, list[float]]:
 
 
 def _numba_type(kind: Any) -> Any:
+    if isinstance(kind, Pointer):
+        return kind
     if isinstance(kind, int):
         return types.UniTuple(types.int64, kind)
     return _SCALARS[kind] if kind in _SCALARS else Pointer(kind)

@@ -40,13 +40,13 @@ _HALF = _Format(I16, fraction_bits=10, bias=15, overflow=0x7C00, nan=0x7E00)
 
 
 class Pointer(types.Type):
-    def __init__(self, element: torch.dtype) -> None:
+    def __init__(self, element: torch.dtype, name: str = "pointer") -> None:
         self.element = element
         self.stored = F32 if element == torch.float32 else ir.IntType(8 * element.itemsize)
         self.value = types.float32 if element.is_floating_point else types.int64
-        super().__init__(f"{str(element).removeprefix('torch.')}_pointer")
+        super().__init__(f"{str(element).removeprefix('torch.')}_{name}")
 
-    def __reduce__(self) -> tuple[type, tuple[torch.dtype]]:
+    def __reduce__(self) -> tuple[type, tuple]:
         return Pointer, (self.element,)
 
     if TYPE_CHECKING:  # What a value of this type can do inside a kernel.
@@ -62,7 +62,7 @@ class Pointer(types.Type):
 
 
 @register_model(Pointer)
-class _PointerModel(models.PrimitiveModel):
+class PointerModel(models.PrimitiveModel):
     def __init__(self, manager: Any, pointer: Pointer) -> None:
         super().__init__(manager, pointer, pointer.stored.as_pointer())
 

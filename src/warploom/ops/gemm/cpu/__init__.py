@@ -9,7 +9,7 @@ then is.
 from warploom.ops.gemm.call import Gemm, row_steps, weight_steps
 from warploom.ops.gemm.cpu import gemv, tiled
 from warploom.ops.gemm.cpu.operands import GEMV_MAX_ROWS
-from warploom.quant.formats import INT4
+from warploom.quant.cpu import group_scales_of
 
 
 def gemm(call: Gemm, *, small_m: bool = False) -> None:
@@ -26,13 +26,14 @@ def gemm(call: Gemm, *, small_m: bool = False) -> None:
         return
     small_m = small_m or rows <= GEMV_MAX_ROWS
     inputs = (x, x.stride(0), call.sources, call.x_scale, row_steps(call.x_scale))
-    scales = (None, call.w_scale) if call.format is INT4 else (call.w_scale, None)
+    group_scales = group_scales_of(call.format, call.w_scale)
+    scales = (call.w_scale if group_scales is None else None, group_scales)
     operands = (
         offsets, call.counts, groups, weight, weight.stride()[:2], *scales, weight_steps(call.w_scale,
                                                                                          columns), call.bias, out,
         out.stride(0), rows, columns, x.shape[1]
     )
     if small_m or offsets is not None:
-        gemv.launch(call, rows if small_m else GEMV_MAX_ROWS, inputs, operands)
+        gemv.launch(call, rows if small_m else GEMV_MAX_ROWS, group_scales, inputs, operands)
     if not small_m:
         tiled.launch(call, inputs, operands)

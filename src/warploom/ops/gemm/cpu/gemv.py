@@ -13,10 +13,10 @@ from warploom.ops.gemm.call import Gemm
 from warploom.ops.gemm.cpu.operands import Steps, row_scale, rows_of, source_of, weight_scale
 from warploom.primitives.cpu.tiles import HAS_PAIRS
 from warploom.primitives.cpu.vector import LANES, fma, load, prefetch_to_l1, splat, store, totals
-from warploom.quant.cpu import BLOCK_WEIGHTS, add_block, load_weights, permute, permuted_size, size_in_bytes
-from warploom.quant.formats import BLOCK, INT4, INT4_GROUP
+from warploom.quant.cpu import BLOCK_WEIGHTS, add_block, load_weights, permute, permuted_size, scales_at, size_in_bytes
+from warploom.quant.formats import BLOCK, CHUNK
 from warploom.runtime.cpu.compiler import cpu_function, cpu_inline
-from warploom.runtime.cpu.kernel import CpuKernel
+from warploom.runtime.cpu.kernel import CpuKernel, Typed
 from warploom.runtime.cpu.pointer import Pointer, pointer_like, stack_floats
 
 _ROWS = 4
@@ -25,22 +25,22 @@ _LINE = 64
 _FULL_PACE = 256
 _ZERO: Any = np.float32(0)
 
-Row = tuple[Pointer, int]  # Its weights, and where in `int4_scales` its scales begin.
+Row = tuple[Pointer, int]  # Its weights, and where in `group_scales` its scales begin.
 Lead = tuple[int, int]  # How far prefetches have come when a row of x begins, and their pace.
 
 
-def launch(call: Gemm, limit: int, inputs: tuple, operands: tuple) -> None:
+def launch(call: Gemm, limit: int, group_scales: Typed | None, inputs: tuple, operands: tuple) -> None:
     """Takes the groups of up to `limit` rows."""
     x, weight, out = call[:3]
     (groups, columns, _), rows, size_k = weight.shape, out.shape[0], x.shape[1]
     permuted, stride = None, 0
-    if call.format is INT4 and size_k >= BLOCK_WEIGHTS:
+    if group_scales is not None and size_k >= BLOCK_WEIGHTS:
         dtype = x.dtype if HAS_PAIRS and x.dtype == torch.bfloat16 else torch.float32
         stride = -(-size_k // BLOCK_WEIGHTS) * permuted_size(dtype)
         permuted = x.new_empty((rows, stride), dtype=dtype)
         _permute(
             groups, size_k * rows // max(groups, 1), limit, x, x.stride(0), call.sources, call.offsets, call.counts,
-            rows, size_k, permuted, stride
+            rows, size_k, group_scales, permuted, stride
         )
     units = min(groups, rows) * -(-columns // _ROWS)
     _gemv(units, _ROWS * size_k, units, limit, permuted, stride, *inputs, *operands)
@@ -49,7 +49,7 @@ def launch(call: Gemm, limit: int, inputs: tuple, operands: tuple) -> None:
 @CpuKernel
 def _permute(
     first: int, last: int, limit: int, x: Pointer, x_stride: int, sources: Pointer | None, offsets: Pointer | None,
-    counts: Pointer | None, rows: int, size_k: int, permuted: Pointer, stride: int
+    counts: Pointer | None, rows: int, size_k: int, group_scales: Pointer, permuted: Pointer, stride: int
 ) -> None:
     """A unit is a group. A partial last block reaches back, with zeros for what came before."""
     padded, blocks = pointer_like(stack_floats(BLOCK_WEIGHTS), x), size_k // BLOCK_WEIGHTS
@@ -58,13 +58,13 @@ def _permute(
         for row in range(top, top + height * (height <= limit)):
             values, out = x + source_of(row, sources) * x_stride, permuted + row * stride
             for block in range(blocks):
-                permute(values + block * BLOCK_WEIGHTS, out, block)
+                permute(values + block * BLOCK_WEIGHTS, out, block, group_scales)
             if size_k % BLOCK_WEIGHTS:
                 start = size_k - BLOCK_WEIGHTS
                 for k in range(0, BLOCK_WEIGHTS, LANES):
                     is_new = start + k >= blocks * BLOCK_WEIGHTS
                     store(padded, k, load(values, start + k) if is_new else splat(0.0))
-                permute(padded, out, blocks)
+                permute(padded, out, blocks, group_scales)
 
 
 @CpuKernel
@@ -72,12 +72,12 @@ def _gemv(
     first: int, last: int, units: int, limit: int, permuted: Pointer | None, permuted_stride: int, x: Pointer,
     x_stride: int, sources: Pointer | None, x_scale: Pointer | None, x_steps: Steps, offsets: Pointer | None,
     counts: Pointer | None, groups: int, weight: Pointer, weight_strides: Steps, w_scale: Pointer | None,
-    int4_scales: Pointer | None, w_steps: Steps, bias: Pointer | None, out: Pointer, out_stride: int, rows: int,
+    group_scales: Pointer | None, w_steps: Steps, bias: Pointer | None, out: Pointer, out_stride: int, rows: int,
     columns: int, size_k: int
 ) -> None:
     pieces, stride = (columns + _ROWS - 1) // _ROWS, weight_strides[1]
     span = max(size_k, 1)  # Columns that share their scales.
-    if int4_scales is None and (x_steps[1] or w_steps[2]):
+    if group_scales is None and (x_steps[1] or w_steps[2]):
         span = BLOCK
     work = 0
     for group in range(groups):
@@ -105,10 +105,10 @@ def _gemv(
                 xs, s0, s1, s2, s3, k = x + source * x_stride, _ZERO, _ZERO, _ZERO, _ZERO, 0
                 if permuted is not None:
                     own = permuted + row * permuted_stride
-                    s0, s1, s2, s3 = _dot4_permuted(own, size_k, int4_scales, w0, w1, w2, w3, lead)
+                    s0, s1, s2, s3 = _dot4_permuted(own, size_k, group_scales, w0, w1, w2, w3, lead)
                 while permuted is None and k < size_k:
                     stop = min(k + span, size_k)
-                    p0, p1, p2, p3 = _dot4(xs, k, stop, int4_scales, w0, w1, w2, w3, lead)
+                    p0, p1, p2, p3 = _dot4(xs, k, stop, group_scales, w0, w1, w2, w3, lead)
                     scale = row_scale(x_scale, x_steps, source, k)
                     s0 += p0 * scale * weight_scale(w_scale, w_steps, group, c0, k)
                     s1 += p1 * scale * weight_scale(w_scale, w_steps, group, c1, k)
@@ -124,36 +124,36 @@ def _gemv(
 
 @cpu_inline
 def _dot4(
-    x: Pointer, start: int, end: int, int4_scales: Pointer | None, w0: Row, w1: Row, w2: Row, w3: Row, lead: Lead
+    x: Pointer, start: int, end: int, group_scales: Pointer | None, w0: Row, w1: Row, w2: Row, w3: Row, lead: Lead
 ) -> tuple[float, float, float, float]:
     """The products of x[start:end] with four rows."""
     s0 = s1 = s2 = s3 = splat(0.0)
-    for at_group in range(start // INT4_GROUP, end // INT4_GROUP):
-        _prefetch(w0, w1, w2, w3, _ahead(lead, at_group * INT4_GROUP), INT4_GROUP)
-        for part in range(INT4_GROUP // LANES):
-            xs = load(x, at_group * INT4_GROUP + part * LANES)
-            s0 = fma(load_weights(w0[0], int4_scales, w0[1], at_group, part), xs, s0)
-            s1 = fma(load_weights(w1[0], int4_scales, w1[1], at_group, part), xs, s1)
-            s2 = fma(load_weights(w2[0], int4_scales, w2[1], at_group, part), xs, s2)
-            s3 = fma(load_weights(w3[0], int4_scales, w3[1], at_group, part), xs, s3)
+    for chunk in range(start // CHUNK, end // CHUNK):
+        _prefetch(w0, w1, w2, w3, _ahead(lead, chunk * CHUNK), CHUNK)
+        for part in range(CHUNK // LANES):
+            xs = load(x, chunk * CHUNK + part * LANES)
+            s0 = fma(load_weights(w0[0], group_scales, w0[1], chunk, part), xs, s0)
+            s1 = fma(load_weights(w1[0], group_scales, w1[1], chunk, part), xs, s1)
+            s2 = fma(load_weights(w2[0], group_scales, w2[1], chunk, part), xs, s2)
+            s3 = fma(load_weights(w3[0], group_scales, w3[1], chunk, part), xs, s3)
     t0, t1, t2, t3 = totals(s0, s1, s2, s3)
-    if int4_scales is not None or end % INT4_GROUP == 0:
+    if group_scales is not None or end % CHUNK == 0:
         return t0, t1, t2, t3
     t0, t1 = t0 + _dot_of_rest(x, w0[0], end), t1 + _dot_of_rest(x, w1[0], end)
     return t0, t1, t2 + _dot_of_rest(x, w2[0], end), t3 + _dot_of_rest(x, w3[0], end)
 
 
 @cpu_inline
-def _dot4_permuted(x: Pointer, size_k: int, int4_scales: Pointer, w0: Row, w1: Row, w2: Row, w3: Row,
+def _dot4_permuted(x: Pointer, size_k: int, group_scales: Pointer, w0: Row, w1: Row, w2: Row, w3: Row,
                    lead: Lead) -> tuple[float, float, float, float]:
     s0 = s1 = s2 = s3 = splat(0.0)
     for block in range((size_k + BLOCK_WEIGHTS - 1) // BLOCK_WEIGHTS):
         k = min(block * BLOCK_WEIGHTS, size_k - BLOCK_WEIGHTS)
-        at, own = k // 2, int4_scales + k // INT4_GROUP * 2
+        at, own = k // 2, scales_at(group_scales, k)
         ahead = _ahead(lead, k)
         _prefetch(w0, w1, w2, w3, ahead, BLOCK_WEIGHTS)
         for row in (w0, w1, w2, w3):
-            prefetch_to_l1(int4_scales + row[1], _AHEAD // 4 + ahead // 8)
+            prefetch_to_l1(scales_at(group_scales + row[1], 2 * _AHEAD + ahead), 0)
         s0 = add_block(s0, x, block, w0[0] + at, own + w0[1])
         s1 = add_block(s1, x, block, w1[0] + at, own + w1[1])
         s2 = add_block(s2, x, block, w2[0] + at, own + w2[1])
@@ -180,8 +180,8 @@ def _prefetch(w0: Row, w1: Row, w2: Row, w3: Row, k: int, count: int) -> None:
 
 @cpu_function
 def _dot_of_rest(x: Pointer, row: Pointer, end: int) -> float:
-    """Of what follows the last whole group."""
+    """Of what follows the last whole chunk."""
     result = _ZERO
-    for k in range(end - end % INT4_GROUP, end):
+    for k in range(end - end % CHUNK, end):
         result += np.float32(row[k]) * x[k]
     return result

@@ -1,6 +1,6 @@
 """Where both CPU kernels find a group's rows, and the scales.
 
-A kernel gets int4's scales and offsets as `int4_scales`, and any other weight's scales as `w_scale`.
+A kernel gets the scales of 4-bit weights as `group_scales`, and any other weight's scales as `w_scale`.
 """
 
 import numpy as np

@@ -21,7 +21,7 @@ from warploom.primitives.cpu.vector import (
     store_until,
 )
 from warploom.quant.cpu import load_weights, size_in_bytes
-from warploom.quant.formats import BLOCK, INT4, INT4_GROUP
+from warploom.quant.formats import BLOCK, CHUNK
 from warploom.runtime.cpu.compiler import cpu_function
 from warploom.runtime.cpu.kernel import CpuKernel
 from warploom.runtime.cpu.pointer import Pointer, pointer_like, stack_floats
@@ -42,9 +42,13 @@ def launch(call: Gemm, inputs: tuple, operands: tuple) -> None:
     slabs = x.new_empty((-(-size_k // width), padded, width), dtype=dtype)
     _pack_x(padded, size_k, *inputs, rows, size_k, slabs, padded * width)
     units = (min(groups, rows) + (rows - 1) // _BLOCK_ROWS) * -(-columns // LANES)
-    converts = call.format is INT4 or weight.dtype != dtype != torch.float32
+    converts = _has_groups(call) or weight.dtype != dtype != torch.float32
     unit_size = min(rows, _BLOCK_ROWS) * size_k * LANES
     _tiled(units, unit_size, units, converts or None, slabs, padded * width, *operands)
+
+
+def _has_groups(call: Gemm) -> bool:
+    return (format := call.format) is not None and format.group_size is not None
 
 
 def _takes_pairs(call: Gemm) -> bool:
@@ -52,7 +56,7 @@ def _takes_pairs(call: Gemm) -> bool:
     x, weight = call.x, call.weight
     if not HAS_PAIRS or x.dtype != torch.bfloat16 or x.shape[1] % 2 or weight.stride(1) % 2:
         return False
-    return call.format is INT4 or (weight.itemsize < 4 and not weight_steps(call.w_scale, 0)[2])
+    return _has_groups(call) or (weight.itemsize < 4 and not weight_steps(call.w_scale, 0)[2])
 
 
 @cpu_function
@@ -82,7 +86,7 @@ def _pack_x(
 def _tiled(
     first: int, last: int, units: int, converts: bool | None, x: Pointer, slab_size: int, offsets: Pointer | None,
     counts: Pointer | None, groups: int, weight: Pointer, weight_strides: Steps, w_scale: Pointer | None,
-    int4_scales: Pointer | None, w_steps: Steps, bias: Pointer | None, out: Pointer, out_stride: int, rows: int,
+    group_scales: Pointer | None, w_steps: Steps, bias: Pointer | None, out: Pointer, out_stride: int, rows: int,
     columns: int, size_k: int
 ) -> None:
     """A piece of work is up to `_BLOCK_ROWS` x `LANES` results.
@@ -124,7 +128,7 @@ def _tiled(
                         for row in range(width):
                             origin = group * w_steps[0] + (left + row) * w_steps[1]
                             target = pointer_like(converted + row * _BLOCK_STEPS, x)
-                            _convert(matrix + row * stride, int4_scales, origin, k, count, target)
+                            _convert(matrix + row * stride, group_scales, origin, k, count, target)
                         pack_panel(converted, _BLOCK_STEPS, width, steps, panel)
                     if w_scale is not None and w_steps[2]:
                         _scale_panel(panel, w_scale, w_steps, group, left, width, k, steps)
@@ -161,16 +165,16 @@ def _prefetch(row: Pointer, start: int, end: int) -> None:
 
 
 @cpu_function
-def _convert(row: Pointer, int4_scales: Pointer | None, origin: int, start: int, count: int, out: Pointer) -> None:
-    """out = row[start : start + count]: int4's real values, or else what is stored."""
-    if int4_scales is None:
+def _convert(row: Pointer, group_scales: Pointer | None, origin: int, start: int, count: int, out: Pointer) -> None:
+    """out = row[start : start + count]: real values if there are `group_scales`, or else what is stored."""
+    if group_scales is None:
         for k in range(0, count, LANES):
             store(out, k, load_until(row + start, k, count))
     else:
-        for at_group in range(count // INT4_GROUP):
-            for part in range(INT4_GROUP // LANES):
-                values = load_weights(row, int4_scales, origin, start // INT4_GROUP + at_group, part)
-                store(out, at_group * INT4_GROUP + part * LANES, values)
+        for chunk in range(count // CHUNK):
+            for part in range(CHUNK // LANES):
+                values = load_weights(row, group_scales, origin, start // CHUNK + chunk, part)
+                store(out, chunk * CHUNK + part * LANES, values)
 
 
 @cpu_function
