@@ -3,7 +3,8 @@
 import pytest
 
 import warploom
-from tests.models.test_quantized import IDS, save_tiny
+from tests.models.harness import IDS
+from tests.models.tiny import save_tiny
 from warploom.quant.formats import MXFP4
 
 

@@ -5,7 +5,7 @@ A format of 4 bits comes with the type of the pointer to its scales, so a kernel
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -269,30 +269,33 @@ def _block(builder: ir.IRBuilder, permuted: ir.Value, block: ir.Value, dtype: to
     return builder.bitcast(address, F32.as_pointer())
 
 
-def _int4_values(builder: ir.IRBuilder, words: ir.Value, in_pairs: bool) -> list[ir.Value]:
-    """What meets each register of a permuted block."""
-    if in_pairs:
-        pairs = [builder.and_(builder.lshr(words, _WORDS(4 * i)), _WORDS(0x000F000F)) for i in range(4)]
-        return [builder.or_(pair, _WORDS(_BASE_BITS)) for pair in pairs]
-    nibbles = [*(builder.and_(words, _WORDS(15 << 4 * i)) for i in range(7)), builder.lshr(words, _WORDS(28))]
-    return [builder.sitofp(nibble, _FLOATS) for nibble in nibbles]
+def _int4_values(builder: ir.IRBuilder, words: ir.Value, in_pairs: bool) -> Iterator[ir.Value]:
+    """What meets each register of a permuted block. Made all at once, they would spill AVX2's registers."""
+    for i in range(4 if in_pairs else 8):
+        if in_pairs:
+            yield builder.or_(builder.and_(builder.lshr(words, _WORDS(4 * i)), _WORDS(0x000F000F)), _WORDS(_BASE_BITS))
+        else:
+            nibbles = builder.and_(words, _WORDS(15 << 4 * i)) if i < 7 else builder.lshr(words, _WORDS(28))
+            yield builder.sitofp(nibbles, _FLOATS)
 
 
-def _e2m1_values(builder: ir.IRBuilder, words: ir.Value, in_pairs: bool) -> list[ir.Value]:
+def _e2m1_values(builder: ir.IRBuilder, words: ir.Value, in_pairs: bool) -> Iterator[ir.Value]:
     if in_pairs:
         kind = ir.VectorType(I16, 2 * REGISTER_LANES)
-        shifted = [builder.bitcast(builder.lshr(words, _WORDS(4 * i)), kind) for i in range(4)]
         table, look_up = kind(_E2M1_BITS * 2), "llvm.x86.avx512.permvar.hi.512"  # It reads a fifth bit.
-        return [builder.bitcast(call_llvm(builder, look_up, kind, table, pair), _WORDS) for pair in shifted]
-    if _HAS_TABLES:
-        return [_look_up(builder, _FLOATS(list(E2M1)), builder.lshr(words, _WORDS(4 * i))) for i in range(8)]
-    size, values = 4 * REGISTER_LANES, []
-    for nibbles in _nibbles(builder, builder.bitcast(words, ir.VectorType(I8, size))):
-        low, high = _e2m1_bytes(builder, nibbles)
-        for half in (0, 1):  # Of each chunk's bytes, as one instruction interleaves them.
-            in_turn = [at + side for at in range(size) if at // 8 % 2 == half for side in (0, size)]
-            values += _split_pairs(builder, builder.bitcast(pick(builder, low, high, in_turn), _WORDS))
-    return values
+        for i in range(4):
+            pairs = builder.bitcast(builder.lshr(words, _WORDS(4 * i)), kind)
+            yield builder.bitcast(call_llvm(builder, look_up, kind, table, pairs), _WORDS)
+    elif _HAS_TABLES:
+        for i in range(8):
+            yield _look_up(builder, _FLOATS(list(E2M1)), builder.lshr(words, _WORDS(4 * i)))
+    else:
+        size = 4 * REGISTER_LANES
+        for nibbles in _nibbles(builder, builder.bitcast(words, ir.VectorType(I8, size))):
+            low, high = _e2m1_bytes(builder, nibbles)
+            for half in (0, 1):  # Of each chunk's bytes, as one instruction interleaves them.
+                in_turn = [at + side for at in range(size) if at // 8 % 2 == half for side in (0, size)]
+                yield from _split_pairs(builder, builder.bitcast(pick(builder, low, high, in_turn), _WORDS))
 
 
 @intrinsic
@@ -302,6 +305,8 @@ def add_block(_context: Any, sums: Any, permuted: Any, block: Any, stored: Any, 
 
     def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
         floats = _block(builder, args[1], args[2], permuted.element)
+        if not _HAS_TABLES:  # With 16 registers, keeping x for the next row of weights would spill the sums.
+            floats = builder.asm(ir.FunctionType(floats.type, [floats.type]), "", "=r,0", [floats], side_effect=True)
 
         def x(register: int) -> ir.Value:
             return load_as(builder, floats, I64(register * REGISTER_LANES), _FLOATS)
@@ -315,15 +320,16 @@ def add_block(_context: Any, sums: Any, permuted: Any, block: Any, stored: Any, 
             for i, pairs in enumerate(codes, 1):
                 dots = add_pairs(builder, dots, pairs, x(i))
         else:
-            dots = builder.fmul(codes[7], x(8))
-            for i, values in enumerate(codes[:7], 1):
+            dots = builder.fmul(next(codes), x(1))
+            for i, values in enumerate(codes, 2):
                 dots = multiply_add(builder, values, x(i), dots)
             if shift is not None:
                 offset = builder.fmul(shift, scale)
 
         low = pick(builder, args[0], args[0], _LANES)
         high = pick(builder, args[0], args[0], [REGISTER_LANES + at for at in _LANES])
-        low = multiply_add(builder, dots, scale, low)
-        return join(builder, low, high if offset is None else multiply_add(builder, x(0), offset, high))
+        if offset is not None:
+            low = multiply_add(builder, x(0), offset, low)
+        return join(builder, multiply_add(builder, dots, scale, low), high)
 
     return VECTOR(VECTOR, permuted, types.int64, stored, group_scales), emit

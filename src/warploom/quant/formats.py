@@ -8,8 +8,8 @@ int4    uint8 [N, K / 2]   bfloat16 [N, groups, 2]: scale, offset         nibble
 mxfp4   uint8 [N, K / 2]   uint8 [N, groups, up to a multiple of 4]       E2M1(nibble) * 2 ** (scale - 127)
 
 Each 32 weights of 4 bits are a chunk of 16 bytes, whatever the group size. Byte j holds weight j in its low nibble, and
-weight j + 16 in its high one. A zero point is the last 4 bits of a word whose other bits are a float32 scale. So rows of
-scales always consist of 32-bit words, which is the least that a GPU copies asynchronously.
+weight j + 16 in its high one. A zero point is the last 4 bits of a word whose other bits are a float32 scale. So rows
+of scales always consist of 32-bit words, which is the least that a GPU copies asynchronously.
 
 A format in `FORMATS` runs in every operator and model. Until `gpu` and `cpu` unpack it, it is dequantised in each call.
 """

@@ -88,7 +88,8 @@ def _to_16_bits(kind: str, to_float: str, unit: int) -> tl.constexpr:
     return tl.constexpr(
         f"""{{
         .reg .b32 low, high, sign, unit, shift, step, offset;
-        mov.b32 unit, {unit * 0x10001:#x}; mov.b32 shift, {{$5, $5}}; mov.b32 step, {{$6, $6}}; mov.b32 offset, {{$7, $7}};
+        mov.b32 unit, {unit * 0x10001:#x};
+        mov.b32 shift, {{$5, $5}}; mov.b32 step, {{$6, $6}}; mov.b32 offset, {{$7, $7}};
         cvt.u32.u16 low, $4; prmt.b32 low, low, 0, 0x4140; shr.b32 high, low, 4;
         {to_float.format("low")} {to_float.format("high")}
         fma.rn.{kind} low, low, unit, shift; fma.rn.{kind} low, low, step, offset;

@@ -245,7 +245,7 @@ class Sm90MixedGemm(Config):
         return cls(warps, _evenly(cdiv(call.weight.shape[2], 64 * warps), 8))
 
 
-# Of the two kinds of `Sm90Gemv`, by the size of a group. A stage has 16 KiB of weights, and up to 4 KiB of their scales.
+# Of the two kinds of `Sm90Gemv`, by the size of a group. A stage has 16 KiB of weights, and up to 4 of scales.
 _GEMV_STAGES = {None: (6, 7), 32: (4, 6), 64: (5, 6), 128: (5, 7)}
 
 

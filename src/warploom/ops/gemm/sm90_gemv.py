@@ -322,7 +322,7 @@ def _by_pair(warps: int, groups: int) -> gl.DistributedLinearLayout:
 
 @gluon.jit
 def _read_scales(int4_scales: gl.shared_memory_descriptor) -> gl.tuple:
-    """The word of each chunk, in a quad's two rows. Three axes of 2 count a warp's chunks, and a group spans the last."""
+    """Each chunk's word, in a quad's two rows. Three axes of 2 count a warp's chunks, and a group spans up to two."""
     WARPS: gl.constexpr = gl.num_warps()
     GROUPS: gl.constexpr = int4_scales.shape[1] // WARPS
     spread: gl.constexpr = gl.BlockedLayout([1, 1, 1, 1, 2], [1, 8, 2, 2, 1], [WARPS, 1, 1, 1, 1], [4, 3, 2, 1, 0])

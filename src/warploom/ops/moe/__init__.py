@@ -30,7 +30,6 @@ from warploom.runtime.checks import (
     as_rows,
     as_scale,
     as_writable_rows,
-    check_dtype_and_device,
     check_tensor,
     whole_number,
 )
