@@ -305,8 +305,6 @@ def add_block(_context: Any, sums: Any, permuted: Any, block: Any, stored: Any, 
 
     def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
         floats = _block(builder, args[1], args[2], permuted.element)
-        if not _HAS_TABLES:  # With 16 registers, keeping x for the next row of weights would spill the sums.
-            floats = builder.asm(ir.FunctionType(floats.type, [floats.type]), "", "=r,0", [floats], side_effect=True)
 
         def x(register: int) -> ir.Value:
             return load_as(builder, floats, I64(register * REGISTER_LANES), _FLOATS)
@@ -315,6 +313,8 @@ def add_block(_context: Any, sums: Any, permuted: Any, block: Any, stored: Any, 
         scale, shift, offset = _load_scales(builder, group_scales, args[4], [8 * lane for lane in _LANES], base)
         words = load_as(builder, args[3], I64(0), _WORDS)
         codes = (_e2m1_values if is_e2m1 else _int4_values)(builder, words, in_pairs)
+        low = pick(builder, args[0], args[0], _LANES)
+        high = pick(builder, args[0], args[0], [REGISTER_LANES + at for at in _LANES])
         if in_pairs:
             dots = _FLOATS(None) if shift is None else builder.fmul(x(0), shift)
             for i, pairs in enumerate(codes, 1):
@@ -324,11 +324,10 @@ def add_block(_context: Any, sums: Any, permuted: Any, block: Any, stored: Any, 
             for i, values in enumerate(codes, 2):
                 dots = multiply_add(builder, values, x(i), dots)
             if shift is not None:
-                offset = builder.fmul(shift, scale)
-
-        low = pick(builder, args[0], args[0], _LANES)
-        high = pick(builder, args[0], args[0], [REGISTER_LANES + at for at in _LANES])
-        if offset is not None:
+                high = multiply_add(builder, x(0), builder.fmul(shift, scale), high)
+        if offset is not None and _HAS_TABLES:
+            high = multiply_add(builder, x(0), offset, high)
+        elif offset is not None:  # With AVX2 on Zen 5, a second sum spills, and takes at least a tenth longer.
             low = multiply_add(builder, x(0), offset, low)
         return join(builder, multiply_add(builder, dots, scale, low), high)
 
