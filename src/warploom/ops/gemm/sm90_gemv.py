@@ -75,7 +75,8 @@ def launch(call: Gemm, config: Sm90Gemv) -> None:
     x, scale, format, width = call.x, call.w_scale, call.format, call.out.shape[1]
     int4_scales, row_scale, nibbles = None, None, nibbles_of(format)
     if scale is not None and nibbles is not None:
-        int4_scales = _boxes(scale[0].view(torch.int32).flatten(1), _STEP_WORDS // 4 // nibbles.chunks_a_word)
+        words = scale.view(torch.int32)[0, ..., 0] if scale.ndim == 4 else scale[0]
+        int4_scales = _boxes(words, _STEP_WORDS // 4 // nibbles.chunks_a_word)
     elif scale is not None:
         row_scale = (scale, scale.stride(1))
     _sm90_gemv(
