@@ -207,7 +207,8 @@ def _real_values(builder: ir.IRBuilder, kind: GroupScales, stored: ir.Value, sca
     if not kind.is_e2m1:
         return [real(builder.sitofp(half, _HALF_FLOATS)) for half in _nibbles(builder, words)]
     in_turn = [at + side for at in range(_HALF) for side in (0, _HALF)]
-    halves = [pick(builder, *_e2m1_bytes(builder, half), in_turn) for half in _nibbles(builder, stored)]
+    both = [_e2m1_bytes(builder, half) for half in _nibbles(builder, stored)]
+    halves = [pick(builder, low, high, in_turn) for low, high in both]
     return [real(widen(builder, builder.bitcast(half, ir.VectorType(I16, _HALF)), torch.bfloat16)) for half in halves]
 
 

@@ -261,7 +261,7 @@ class Sm90Gemv(Config):
         The first kind takes over half of an SM's registers, and the second over half of its shared memory. So an SM can
         hold one of each, but never gets two programs of one launch, which would leave another SM idle.
         """
-        stages = _GEMV_STAGES[call.format and call.format.group_size]
+        stages = _GEMV_STAGES[None if call.format is None else call.format.group_size]
         return cls(stages[0], 88) if call.accumulate else cls(stages[1], 80)
 
 
