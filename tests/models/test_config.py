@@ -63,7 +63,7 @@ def test_files_saved_on_windows(encoding, newline, tmp_path):
         ({"rope_parameters": YARN | {"beta_fast": "32"}}, "beta_fast = '32'"),
         ({"rope_parameters": YARN | {"attention_factor": math.nan}}, "attention_factor = nan"),
         ({"rope_parameters": LINEAR | {"rope_theta": 1e-37, "factor": 1e-37}}, "finite angles"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config.*'gptq'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config.*'hqq'"),
         ({"residual_multiplier": 0.5}, "residual_multiplier"),
         ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ({"num_local_experts": 8}, "num_local_experts"),

@@ -117,17 +117,16 @@ def test_a_tensor_without_its_scale_is_named(changes, message, tmp_path):
 
 def test_an_fp8_embedding_is_refused(tmp_path):
     save_fp8(tmp_path, kept=[], tie_word_embeddings=True)
-    assert_refused(tmp_path, "embed_tokens.weight is stored as F8_E4M3")
+    assert_refused(tmp_path, "embed_tokens.weight is stored as fp8")
 
 
 @pytest.mark.parametrize(
     ("config", "message"), [
         (ABSENT, "no quantization_config"),
         ("fp8", "quantization_config = 'fp8'"),
-        (CONFIG | {"quant_method": "compressed-tensors"}, "quant_method = 'compressed-tensors'"),
+        (CONFIG | {"quant_method": "fbgemm_fp8"}, "quant_method = 'fbgemm_fp8'"),
         (CONFIG | {"weight_block_size": [64, 64]}, r"weight_block_size = \[64, 64\]"),
-        ({"quant_method": "fp8"}, "weight_block_size = None"),
-        (CONFIG | {"activation_scheme": "static"}, "activation_scheme = 'static'"),
+        (CONFIG | {"activation_scheme": "none"}, "activation_scheme = 'none'"),
         (CONFIG | {"fmt": "e5m2"}, "fmt = 'e5m2'"),
         (CONFIG | {"scale_fmt": "ue8m0"}, "scale_fmt = 'ue8m0'"),
     ]

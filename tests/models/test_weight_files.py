@@ -100,7 +100,8 @@ def test_pickled_code_is_never_run(name, model, tmp_path):
     ("content", "message"), [
         ([torch.ones(1)], "expected a state dict, got a list"),
         ({"model": {}, "step": 7}, "'model' is no tensor"),
-        ({"w": torch.ones(1, dtype=torch.int8)}, "w is stored as torch.int8"),
+        ({"w": torch.ones(1, dtype=torch.int8)}, "w is stored as I8"),
+        ({"w": torch.ones(1, dtype=torch.int16)}, "w is stored as torch.int16"),
         ({"w": torch.ones(1, device="meta")}, "w holds no dense data"),
     ]
 )

@@ -18,6 +18,7 @@ from tests.parallel.stream_ranks import stand_ins
 from warploom.engine.batch import Inputs, Shape, Step
 from warploom.engine.mapped_buffers import MappedInputBuffers
 from warploom.ops.attention.fused_decode import fused_decode
+from warploom.ops.gather_columns import gather_columns
 from warploom.ops.gemm import fused_gemv
 from warploom.runtime import backends, device, gpu_kernel
 
@@ -119,6 +120,7 @@ def compile_decode_step(target):
     if target.backend == "hopper":
         target(fused_gemv, x, x.new_empty(4096, 4096), accumulate=True, out=x.clone())
     else:
+        target(gather_columns, x, target.tensor([[0] * 32]), topk_ids=target.tensor([[0, 1]]), norm=x[0])
         request = target.tensor([[0]]), target.tensor([1])
         caches, cos_sin = target.randn(2, 1, 64, 1, 256), torch.ones(64, 256)
         target(fused_decode, target.randn(1, 6, 256), cos_sin, *caches, *request)

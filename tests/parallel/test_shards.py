@@ -10,6 +10,7 @@ import warploom
 from tests.models.harness import IDS, named_weights
 from tests.models.tiny import save_tiny
 from tests.models.tiny_fp8 import save_fp8
+from tests.models.tiny_quantized import CT, Scheme, save_quantized
 from tests.parallel.helpers import CPU, in_ranks
 from warploom import LLM, DeviceError, InputError
 from warploom.engine.batch import RequestSlots
@@ -19,6 +20,7 @@ from warploom.engine.parallel.rank import RankArgs, RankRunner, join
 from warploom.layers.shard import Shard
 from warploom.models.checkpoints import open_checkpoint
 from warploom.models.loading import load_decoder
+from warploom.quant.formats import dequantize
 
 SIX_HEADS = {"hidden_size": 96, "num_attention_heads": 6}
 BLOCKS = {"hidden_size": 256, "head_dim": 128, "intermediate_size": 256}
@@ -75,6 +77,31 @@ def test_fp8_checkpoints(tmp_path, fused):
 def test_logits_of_an_fp8_checkpoint(tmp_path):
     save_fp8(tmp_path, **BLOCKS)
     assert_one_ranks_logits(tmp_path, 2)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "family", "ranks", "settings"), [
+        (Scheme("gptq", symmetric=False, act_order=True), "llama", 2, {"mlp_bias": True, "kept": "router"}),
+        (Scheme(CT, group=64, act_order=True, scale_dtype=torch.bfloat16), "mixtral", 2, {}),
+        (Scheme("awq", group=128, symmetric=False), "qwen2", 2, {"intermediate_size": 200}),
+        (Scheme(CT, "mxfp4"), "qwen2", 2, {"intermediate_size": 96}),
+        (Scheme(CT, "int8", "channel"), "qwen2", 2, {"kept": "router"}),
+        (Scheme("fp8", "fp8", "tensor"), "qwen2", 4, {}),
+    ], ids=lambda value: str(value) if isinstance(value, Scheme) else ""
+)
+def test_quantized_checkpoints(tmp_path, scheme, family, ranks, settings):
+    """Cuts fall inside groups, chunks of 32 and AWQ's words."""
+    save_quantized(tmp_path, scheme, family, vocab_size=304, **settings)
+    assert_one_ranks_logits(tmp_path, ranks)
+
+
+def test_only_a_split_o_proj_is_padded(tmp_path):
+    save_quantized(tmp_path, Scheme("gptq", group=128, act_order=True), head_dim=64, intermediate_size=384)
+    block = load_decoder(open_checkpoint(tmp_path), CPU, None, shard=Shard(1, 2)).blocks[0]
+    o, down = block.attention.o.weight, block.mlp.down.weight
+    assert (down.orders, down.value.shape, down.format.group_size) == (None, (128, 192 // 2), 64)
+    assert sorted(o.orders[0].tolist()) == [-1] * 32 + [*range(128)]
+    assert not dequantize(o.value, o.scale)[:, o.orders[0] < 0].any()
 
 
 def test_int4_rounds_as_on_one_rank(tmp_path):

@@ -3,18 +3,23 @@
 from torch import Tensor
 
 from warploom.layers.norm import Normed, Projection
-from warploom.layers.parameter import Part, Scope
-from warploom.layers.shard import Cut
-from warploom.ops.gemm import fused_gemv, linear
+from warploom.layers.parameter import Scope
+from warploom.layers.shard import Cut, Part
 from warploom.ops.rowwise import silu_mul
 
 
 class ColumnParallelLinear:
-    """Modules that read the same x, as one matrix. Each has its count of outputs, and this rank's spans of them."""
-    def __init__(self, at: Scope, modules: dict[str, tuple[int, list[range]]], inputs: int, bias: bool) -> None:
+    """Modules that read the same x, as one matrix. Each has its count of outputs, and this rank's spans of them.
+
+    The spans are of the outputs in `order`, if there is one.
+    """
+    def __init__(
+        self, at: Scope, modules: dict[str, tuple[int, list[range]]], inputs: int, bias: bool,
+        order: Tensor | None = None
+    ) -> None:
         def parts(tensor: str, *columns: int) -> dict[str, Part]:
             return {
-                (at / module).name(tensor): Part((rows, *columns), Cut(0, tuple(own)))
+                (at / module).name(tensor): Part((rows, *columns), Cut(0, tuple(own), order))
                 for module, (rows, own) in modules.items()
             }
 
@@ -23,19 +28,21 @@ class ColumnParallelLinear:
 
     def __call__(self, x: Tensor | Normed, gated: bool = False) -> Tensor:
         """If `gated`, the result passes `silu_mul`."""
-        weight, scale, bias = self.weight.value, self.weight.scale, self.bias.value if self.bias else None
+        bias = self.bias.value if self.bias else None
         if isinstance(x, Normed):
             if x.residual.fuses and x.residual.waiting is None:
-                return fused_gemv(x.residual.stream, weight, bias, w_scale=scale, norm=x.weight, eps=x.eps, gated=gated)
+                return self.weight.fused_gemv(x.residual.stream, bias, norm=x.weight, eps=x.eps, gated=gated)
             x = x.compute()
-        result = linear(x, weight, bias, w_scale=scale)
+        result = self.weight.linear(x, bias)
         return silu_mul(result) if gated else result
 
 
 class RowParallelLinear:
-    """A rank has its `own` inputs, and gives its term of the result. Only rank 0 adds the bias."""
-    def __init__(self, at: Scope, outputs: int, inputs: int, own: range, bias: bool) -> None:
-        self.weight = at.matrix({at.name(): Part((outputs, inputs), Cut(1, (own,)))}, at.format_for(inputs))
+    """A rank has its `own` span of the inputs in `order`, and gives its term of the result. Rank 0 adds the bias."""
+    def __init__(
+        self, at: Scope, outputs: int, inputs: int, own: range, bias: bool, order: Tensor | None = None
+    ) -> None:
+        self.weight = at.matrix({at.name(): Part((outputs, inputs), Cut(1, (own,), order))}, at.format_for(inputs))
         self.bias = at.parameter({at.name("bias"): Part((outputs,))}) if bias and at.shard.rank == 0 else None
 
     def __call__(self, x: Tensor) -> Projection:

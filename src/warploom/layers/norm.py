@@ -10,10 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from warploom.layers.parameter import Parameter, Part, Scope
-from warploom.layers.shard import Shard
+from warploom.layers.parameter import Parameter, Scope
+from warploom.layers.shard import Part, Shard
 from warploom.ops.all_reduce_rms_norm import all_reduce_rms_norm
-from warploom.ops.gemm import fused_gemv, linear
 from warploom.ops.rowwise import rms_norm
 
 
@@ -29,7 +28,7 @@ class Projection(NamedTuple):
     bias: Tensor | None
 
     def compute(self) -> Tensor:
-        return linear(self.x, self.weight.value, self.bias, w_scale=self.weight.scale)
+        return self.weight.linear(self.x, self.bias)
 
 
 class Residual:
@@ -43,10 +42,7 @@ class Residual:
         if isinstance(result, Tensor):
             self.waiting = result
         elif self.fuses and self.shard.group is None:
-            fused_gemv(
-                result.x, result.weight.value, result.bias, w_scale=result.weight.scale, accumulate=True,
-                out=self.stream
-            )
+            result.weight.fused_gemv(result.x, result.bias, accumulate=True, out=self.stream)
         else:
             self.waiting = result.compute()
         return self

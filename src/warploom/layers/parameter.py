@@ -1,6 +1,6 @@
 """How a layer declares its weights: the stored tensors that make up each, this rank's part, and its format.
 
-Declaring reads and allocates nothing. The checkpoint may lack the tensors, or not fit them: loading checks that.
+Declaring copies and allocates no weight. The checkpoint may lack the tensors, or not fit them: loading checks that.
 """
 
 import dataclasses
@@ -11,8 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from warploom.layers.shard import Cut, Shape, Shard
-from warploom.quant.formats import BLOCK, E4M3, INT8, Format
+from warploom.layers.encoding import Encoding, Layout, exact_layouts
+from warploom.layers.shard import Cut, Part, Shape, Shard
+from warploom.ops.gather_columns import gather_columns
+from warploom.ops.gemm import fused_gemv, linear
+from warploom.quant.formats import BLOCK, INT8, Format
 
 
 class StoredTensor(NamedTuple):
@@ -22,17 +25,11 @@ class StoredTensor(NamedTuple):
     dtype: torch.dtype
     read: Callable[[], Tensor]
     mapped: Callable[[], Tensor] | None = None  # Reads only what is used, if `read` may not.
+    encoding: Encoding | None = None  # Of a quantised matrix. `shape` then counts weights, which `read` gives packed.
 
-
-class Part(NamedTuple):
-    """A stored tensor's shape, and what this rank takes of it."""
-
-    whole: Shape
-    cut: Cut | None = None
-
-    @property
-    def shape(self) -> Shape:
-        return self.whole if self.cut is None else self.cut.shape(self.whole)
+    def read_for(self, cut: Cut | None) -> Tensor:
+        """All of it, for a rank that will use only this."""
+        return (self.read if cut is None else self.mapped or self.read)()
 
 
 @dataclass(eq=False)
@@ -43,17 +40,37 @@ class Parameter:
     shape: Shape
     dtype: torch.dtype | None = None  # Unless it has a format. None is the model's.
     gain: float = 1.0  # Multiplies what is stored.
-    is_matrix: bool = False  # Parts may be stored as FP8. Unless it is FP8 too, they are widened.
-    format: Format | None = None
-    quantizes: bool = False  # Whether loading rounds it to that format, or finds it so.
+    is_matrix: bool = False  # Only then may parts be stored quantised. Without a layout, they are dequantised.
+    layout: Layout | None = None  # If it is quantised in memory.
+    quantizes: bool = False  # Whether loading rounds it to that layout's format, or only repacks it.
     reach: float = 1.0  # The share of it that one token reads.
     # Loading sets these.
     value: Tensor = field(init=False, repr=False)
     scale: Tensor | None = field(default=None, init=False, repr=False)
+    orders: Tensor | None = field(default=None, init=False, repr=False)  # The layout's, on the device.
+
+    @property
+    def format(self) -> Format | None:
+        return None if self.layout is None else self.layout.format
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [self.value] if self.scale is None else [self.value, self.scale]
+        return [tensor for tensor in (self.value, self.scale, self.orders) if tensor is not None]
+
+    def linear(self, x: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        if self.orders is not None:
+            x = gather_columns(x, self.orders)
+        return linear(x, self.value, bias, w_scale=self.scale, out=out)
+
+    def fused_gemv(
+        self, x: Tensor, bias: Tensor | None = None, *, norm: Tensor | None = None, eps: float = 0.0,
+        gated: bool = False, accumulate: bool = False, out: Tensor | None = None
+    ) -> Tensor:
+        if self.orders is not None:
+            x, norm = gather_columns(x, self.orders, norm=norm, eps=eps), None
+        return fused_gemv(
+            x, self.value, bias, w_scale=self.scale, norm=norm, eps=eps, gated=gated, accumulate=accumulate, out=out
+        )
 
 
 class CacheSpec(NamedTuple):
@@ -86,33 +103,63 @@ class Scope:
     def stored_dtypes(self, names: Iterable[str]) -> set[torch.dtype]:
         return {self.tensors[name].dtype for name in names if name in self.tensors}
 
+    def encoding(self, name: str, shape: Shape) -> Encoding | None:
+        """None also for a tensor that is missing or misshapen."""
+        tensor = self.tensors.get(name)
+        return tensor.encoding if tensor is not None and tensor.shape == shape else None
+
+    def act_order(self, name: str, shape: Shape) -> Tensor | None:
+        """The order into which loading sorts a matrix's columns. Inputs that come in it need no gather."""
+        encoding = self.encoding(name, shape)
+        return encoding.act_order() if encoding and self._keeps(encoding, self.format) else None
+
     def parameter(self, parts: dict[str, Part], shape: Shape | None = None) -> Parameter:
         """By default its parts are joined along their first axis."""
         if self.shard.ranks == 1:
-            parts = {name: Part(part.whole) for name, part in parts.items()}
+            parts = {name: part if part.is_reordered else Part(part.whole) for name, part in parts.items()}
         shapes = [part.shape for part in parts.values()]
         self.parameters.append(Parameter(parts, shape or (sum(each[0] for each in shapes), *shapes[0][1:])))
         return self.parameters[-1]
 
-    def matrix(
-        self, parts: dict[str, Part], format: Format | None, shape: Shape | None = None, keeps_fp8: bool = True
-    ) -> Parameter:
-        """The weight of a GEMM. One that is stored as FP8 stays so, unless `format` is another."""
-        matrix = self.parameter(parts, shape)
-        is_kept = keeps_fp8 and format in (None, E4M3) and self.stored_dtypes(parts) == {E4M3.dtype}
-        matrix.is_matrix = True
-        matrix.format = E4M3 if is_kept else format
-        matrix.quantizes = bool(format) and not is_kept
+    def matrix(self, parts: dict[str, Part], format: Format | None) -> Parameter:
+        """The weight of a GEMM."""
+        matrix = self.parameter(parts)
+        self.lay_out([matrix], format)
+        return matrix
+
+    def lay_out(self, matrices: list[Parameter], format: Format | None) -> None:
+        """Gives weights one format. Those that are stored quantised keep their values, unless `format` is another."""
+        stored = [self._kept_parts(matrix, format) for matrix in matrices]
+        layouts = exact_layouts([(m.shape, s) for m, s in zip(matrices, stored, strict=True)]) if all(stored) else None
+        for at, matrix in enumerate(matrices):
+            matrix.is_matrix = True
+            if layouts:
+                matrix.layout = layouts[at]
+            elif format:
+                matrix.layout = Layout(format, matrix.shape, format.scale_shape(matrix.shape[:-1], matrix.shape[-1]))
+                matrix.quantizes = True
+            self._check_cuts(matrix)
+
+    def _keeps(self, encoding: Encoding, format: Format | None) -> bool:
+        return format is None or encoding.name in {each.name for each in (format, self.format) if each}
+
+    def _kept_parts(self, matrix: Parameter, format: Format | None) -> list[tuple[Encoding, Part]]:
+        """All of them, or none."""
+        encoded = ((self.encoding(name, part.whole), part) for name, part in matrix.parts.items())
+        kept = [(encoding, part) for encoding, part in encoded if encoding and self._keeps(encoding, format)]
+        return kept if len(kept) == len(matrix.parts) else []
+
+    def _check_cuts(self, matrix: Parameter) -> None:
         for name, (whole, cut) in matrix.parts.items():
-            if cut is None or len(whole) > 2:  # A cut between experts leaves each whole.
+            if cut is None or len(whole) > 2 or (format := matrix.format) is None:  # Experts stay whole.
                 continue
             share = f"each would get {len(cut.spans[0])} {('rows', 'columns')[cut.axis]} of {name}"
             edges = {edge for span in cut.spans for edge in (span.start, span.stop)} - {whole[cut.axis]}
-            if scale_name(name) in self.tensors and any(edge % BLOCK for edge in edges):
+            if matrix.quantizes:
+                if not format.fits(matrix.shape[-1]):
+                    raise self.shard.refusal(f"{share}, which cuts its {format.name} groups of {format.group_size}")
+            elif (encoding := self.encoding(name, whole)) and encoding.has_blocks and any(at % BLOCK for at in edges):
                 raise self.shard.refusal(f"{share}, which cuts its FP8 blocks of {BLOCK}")
-            if format and not format.fits(matrix.shape[-1]):
-                raise self.shard.refusal(f"{share}, which cuts its {format.name} groups of {format.group_size}")
-        return matrix
 
     def format_for(self, *sizes_k: int) -> Format | None:
         """The user's format, or int8 for matrices whose K does not fit that."""
@@ -122,8 +169,3 @@ class Scope:
         """The place of the layer's cache among those of a step."""
         self.caches.append(spec)
         return len(self.caches) - 1
-
-
-def scale_name(weight_name: str) -> str:
-    """Of a matrix stored in blockwise FP8. Despite the "inv", real value = stored value x this scale."""
-    return f"{weight_name}_scale_inv"

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from warploom.ops.all_reduce_rms_norm.peers import PeerBuffers
@@ -16,9 +18,42 @@ class Cut(NamedTuple):
 
     axis: int
     spans: tuple[range, ...]
+    order: Tensor | None = None  # The axis is put in this order first.
 
     def shape(self, whole: Shape) -> Shape:
         return (*whole[:self.axis], sum(map(len, self.spans)), *whole[self.axis + 1:])
+
+    def take(self, whole: Tensor) -> Tensor:
+        if self.order is not None:
+            return whole.index_select(self.axis, self._replace(axis=0, order=None).take(self.order).to(whole.device))
+        pieces = [whole.narrow(self.axis, span.start, len(span)) for span in self.spans]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, self.axis)
+
+
+class Part(NamedTuple):
+    """A stored tensor's shape, and what this rank takes of it."""
+
+    whole: Shape
+    cut: Cut | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.whole if self.cut is None else self.cut.shape(self.whole)
+
+    @property
+    def is_reordered(self) -> bool:
+        return self.cut is not None and self.cut.order is not None
+
+    def spans(self, axis: int) -> tuple[range, ...]:
+        return self.cut.spans if self.cut is not None and self.cut.axis == axis else (range(self.whole[axis]),)
+
+    def take_columns(self, rows: Tensor) -> Tensor:
+        """Of a matrix's whole rows."""
+        return self.cut.take(rows) if self.cut is not None and self.cut.axis == 1 else rows
+
+    def columns(self) -> Tensor:
+        """Where each of its own lies in the stored matrix."""
+        return self.take_columns(torch.arange(self.whole[-1])[None])[0]
 
 
 @dataclass

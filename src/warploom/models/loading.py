@@ -2,20 +2,21 @@
 
 import copy
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from warploom.layers.parameter import Parameter, Part, Scope, StoredTensor, scale_name
-from warploom.layers.shard import Cut, Shape, Shard
-from warploom.models.checkpoints import block_scales
+from warploom.layers.parameter import Parameter, Scope, StoredTensor
+from warploom.layers.shard import Part, Shape, Shard
 from warploom.models.checkpoints.checkpoint import Checkpoint
+from warploom.models.checkpoints.tensor_files import FLOATS, dtype_name
 from warploom.models.decoder import Decoder
+from warploom.models.repacking import real_rows, repack
 from warploom.primitives.integers import cdiv
 from warploom.quant import quantize_into
-from warploom.quant.formats import BLOCK, blocks, format_named
-from warploom.runtime.checks import FP8, as_rows
+from warploom.quant.formats import format_named
 from warploom.runtime.device import needs_memory
 from warploom.runtime.errors import CheckpointError, InputError
 
@@ -54,7 +55,12 @@ def load_decoder(
     _allocate(what, {parameter: _forms(parameter, dtype) for parameter in decoder.parameters}, device)
     with needs_memory(what, device):
         for parameter in decoder.parameters:
-            (_quantize if parameter.quantizes else _fill)(checkpoint, parameter)
+            if parameter.layout is None:
+                _fill(checkpoint, parameter)
+            elif parameter.quantizes:
+                _quantize(checkpoint, parameter)
+            else:
+                repack(parameter, [checkpoint.tensors[name] for name in parameter.parts])
     return decoder
 
 
@@ -72,100 +78,81 @@ def move_decoder(decoder: Decoder, device: torch.device) -> Decoder:
 
 
 def _own_dtype(checkpoint: Checkpoint, decoder: Decoder) -> torch.dtype:
-    """That of the first block's first matrix or, if that is FP8, of the embedding."""
+    """That of the first block's first matrix or, if that is quantised, of the embedding."""
     first = next(each for each in decoder.parameters if each.is_matrix and each is not decoder.head.weight)
-    matrix, embedding = (checkpoint.tensors[next(iter(each.parts))].dtype for each in (first, decoder.embedding.table))
-    stored = embedding if matrix == FP8 else matrix
+    matrix, embedding = (checkpoint.tensors[next(iter(each.parts))] for each in (first, decoder.embedding.table))
+    stored = (embedding if matrix.encoding else matrix).dtype
     return stored if stored in DTYPES.values() else torch.float32
 
 
 def _forms(parameter: Parameter, dtype: torch.dtype) -> list[Form]:
-    """That of its value, followed by that of its scale."""
-    (*rows, size_k), format = parameter.shape, parameter.format
-    if format is None:
+    """Those of `Parameter.tensors`."""
+    if parameter.layout is None:
         return [(parameter.shape, parameter.dtype or dtype)]
-    scale = format.scale_shape(rows, size_k) if parameter.quantizes else block_scales.loaded_shape(parameter)
-    return [((*rows, size_k // format.packing), format.dtype), (scale, format.scale_dtype)]
+    format, (*rows, size_k), scale_shape, orders = parameter.layout
+    forms = [((*rows, size_k // format.packing), format.dtype), (scale_shape, format.scale_dtype)]
+    return forms if orders is None else [*forms, (tuple(orders.shape), orders.dtype)]
 
 
-def _read(tensor: StoredTensor, cut: Cut | None) -> Tensor:
-    if cut is None:
-        return tensor.read()
-    whole = (tensor.mapped or tensor.read)()
-    pieces = [whole.narrow(cut.axis, span.start, len(span)) for span in cut.spans]
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, cut.axis)
-
-
-def _read_scale(checkpoint: Checkpoint, name: str, part: Part) -> Tensor:
-    cut = part.cut
-    if cut is not None and len(part.whole) == 2:  # Otherwise it runs between experts.
-        cut = Cut(cut.axis, tuple(range(span.start // BLOCK, blocks(span.stop)) for span in cut.spans))
-    return _read(checkpoint.tensors[scale_name(name)], cut)
+def _real_values(tensor: StoredTensor, part: Part, device: torch.device) -> Iterator[Tensor]:
+    """In the order of memory: at once, or in pieces of rows if they must be dequantised."""
+    if tensor.encoding:
+        yield from real_rows(tensor, part, device)
+    else:
+        yield tensor.read() if part.cut is None else part.cut.take(tensor.read_for(part.cut))
 
 
 def _quantize(checkpoint: Checkpoint, matrix: Parameter) -> None:
     assert matrix.format is not None
-    heights = [math.prod(part.shape[:-1]) for part in matrix.parts.values()]
-    pieces = (tensor.flatten(0, len(matrix.shape) - 2).split(heights) for tensor in matrix.tensors)
-    for (name, part), *targets in zip(matrix.parts.items(), *pieces, strict=True):
-        values = _read(checkpoint.tensors[name], part.cut)
-        if values.dtype == FP8:
-            stored, values = values, torch.empty(values.shape, dtype=torch.float32)
-            block_scales.widen(stored, _read_scale(checkpoint, name, part), values)
-        quantize_into(matrix.format, as_rows(values), *targets)
+    targets, row = [tensor.flatten(0, len(matrix.shape) - 2) for tensor in matrix.tensors], 0
+    for name, part in matrix.parts.items():
+        for values in _real_values(checkpoint.tensors[name], part, matrix.value.device):
+            height = math.prod(values.shape[:-1])
+            quantize_into(matrix.format, values.flatten(0, -2), *(target[row:row + height] for target in targets))
+            row += height
+            del values  # Before the next is read.
 
 
 def _fill(checkpoint: Checkpoint, parameter: Parameter) -> None:
-    parts, gain = parameter.parts, parameter.gain
-    pieces = parameter.value.view(-1).split([math.prod(part.shape) for part in parts.values()])
-    for (name, part), piece in zip(parts.items(), pieces, strict=True):
-        stored, target = _read(checkpoint.tensors[name], part.cut), piece.view(part.shape)
-        if stored.dtype == FP8 != target.dtype:
-            block_scales.widen(stored, _read_scale(checkpoint, name, part), target)
-        else:
-            target.copy_(stored)
-        if gain != 1:
-            target *= gain
-        may_overflow = target.dtype == torch.float16 and (stored.dtype != torch.float16 or gain != 1)
-        if may_overflow and any(extreme.isinf() for extreme in target.aminmax()):
-            raise CheckpointError(f"{checkpoint.source}: {name} overflows float16")
-        del stored  # Before the next is read.
-    if parameter.scale is not None:
-        by_row, scales = block_scales.needs_row_scales(parameter), []
-        for name, part in parts.items():
-            scale = _read_scale(checkpoint, name, part).float()
-            scales.append((block_scales.by_row(scale, part.shape[-2]) if by_row else scale).flatten())
-        parameter.scale.view(-1).copy_(torch.cat(scales))
+    rest, gain = parameter.value.view(-1), parameter.gain
+    for name, part in parameter.parts.items():
+        for values in _real_values(checkpoint.tensors[name], part, rest.device):
+            target, rest = rest[:values.numel()].view(values.shape), rest[values.numel():]
+            target.copy_(values)
+            if gain != 1:
+                target *= gain
+            may_overflow = target.dtype == torch.float16 and (values.dtype != torch.float16 or gain != 1)
+            if may_overflow and any(extreme.isinf() for extreme in target.aminmax()):
+                raise CheckpointError(f"{checkpoint.source}: {name} overflows float16")
+            del values  # Before the next is read.
 
 
 def _check_tensors(checkpoint: Checkpoint, scope: Scope) -> None:
     source, tensors = checkpoint.source, checkpoint.tensors
     expected = {name: part.whole for parameter in scope.parameters for name, part in parameter.parts.items()}
-    expected |= _expected_scales(checkpoint, scope.parameters)
+    plain = {name for parameter in scope.parameters if not parameter.is_matrix for name in parameter.parts}
+    for name, tensor in tensors.items():
+        if tensor.encoding and name in plain:
+            stored_as = f"{source}: {name} is stored as {tensor.encoding.name}"
+            raise CheckpointError(f"{stored_as}, which only the matrix of a product may be")
+        if not tensor.encoding and tensor.dtype not in FLOATS:
+            stored_as = f"{source}: {name} is stored as {dtype_name(tensor.dtype)}"
+            raise CheckpointError(f"{stored_as}, but no quantization_config says how to read it")
     if missing := [name for name in expected if name not in tensors]:
         raise CheckpointError(f"{source} lacks the tensor {_first_of(missing)}")
-    if unused := sorted(tensors.keys() - expected - scope.optional):
+    extra = tensors.keys() - expected - scope.optional
+    if unused := sorted(name for name in extra if not _is_empty_bias(checkpoint, name)):
         raise CheckpointError(f"{source} holds the tensor {_first_of(unused)}, which its config has no place for")
     for name, shape in expected.items():
         if tensors[name].shape != shape:
             raise CheckpointError(f"{source}: {name}: expected shape {list(shape)}, got {list(tensors[name].shape)}")
 
 
-def _expected_scales(checkpoint: Checkpoint, parameters: list[Parameter]) -> dict[str, Shape]:
-    """Every FP8 tensor needs its scale. One that cannot have any is refused."""
-    matrices = {name: part.whole for each in parameters if each.is_matrix for name, part in each.parts.items()}
-    others = {name for each in parameters if not each.is_matrix for name in each.parts}
-    others |= {scale_name(name) for name in matrices}
-    scales = {}
-    for name in (name for name, tensor in checkpoint.tensors.items() if tensor.dtype == FP8):
-        stored_as = f"{checkpoint.source}: {name} is stored as F8_E4M3"
-        if not checkpoint.blockwise_fp8:
-            raise CheckpointError(f"{stored_as}, but no quantization_config says how it is scaled")
-        if name in others:
-            raise CheckpointError(f"{stored_as}, which only the matrix of a product may be")
-        if name in matrices:
-            scales[scale_name(name)] = block_scales.stored_shape(matrices[name])
-    return scales
+def _is_empty_bias(checkpoint: Checkpoint, name: str) -> bool:
+    """AutoGPTQ stores zeros for a quantised module that has no bias."""
+    module, _, kind = name.rpartition(".")
+    weight = checkpoint.tensors.get(f"{module}.weight")
+    return kind == "bias" and bool(weight and weight.encoding) and not checkpoint.tensors[name].read().any()
 
 
 def _first_of(names: list[str]) -> str:
@@ -183,5 +170,5 @@ def _allocate(what: str, forms: dict[Parameter, list[Form]], device: torch.devic
             block = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
     pieces = iter(block.split(sizes))
     for parameter, each in forms.items():
-        parameter.value, *scale = (next(pieces).view(dtype)[:math.prod(shape)].view(shape) for shape, dtype in each)
-        parameter.scale = scale[0] if scale else None
+        parameter.value, *others = (next(pieces).view(dtype)[:math.prod(shape)].view(shape) for shape, dtype in each)
+        parameter.scale, parameter.orders = (*others, None, None)[:2]

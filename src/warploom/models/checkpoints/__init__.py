@@ -1,4 +1,4 @@
-"""Opens a model by name or path. Only configs and file headers are read here."""
+"""Opens a model by name or path. Only configs, file headers and what describes a quantised matrix are read here."""
 
 import os
 from pathlib import Path

@@ -19,4 +19,3 @@ class Checkpoint:
     may_have_tokenizer: bool = False  # It is the model's own, and may name another stop id.
     sampling_defaults: Mapping[str, float] = field(default_factory=dict)  # For `SamplingParams`.
     plain_chatml: bool = False  # Chat turns take XingLing's form, not the tokenizer's template.
-    blockwise_fp8: bool = False  # A matrix may be FP8, with its scales in "<its name>_scale_inv".

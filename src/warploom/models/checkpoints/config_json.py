@@ -35,12 +35,6 @@ _FOREIGN_SETTINGS = (
     "logits_scaling", "residual_multiplier"
 )
 
-# What a `quantization_config` must say. None stands for a setting that is left out.
-_BLOCKWISE_FP8: dict[str, tuple] = {
-    "quant_method": ("fp8",), "weight_block_size": ([128, 128],), "fmt": ("e4m3", None),
-    "activation_scheme": ("dynamic", None), "scale_fmt": ("float", None), "expert_dtype": ("fp8", None)
-}
-
 # The most that each size may be. Kernels count in int32, and transformers builds lists of layers.
 _SIZES = {
     "vocab_size": INT32, "hidden_size": INT32, "intermediate_size": INT32, "num_attention_heads": INT32,
@@ -82,19 +76,6 @@ def decoder_config(settings: dict[str, Any]) -> tuple[type[Decoder], Config]:
     except Exception as error:  # transformers' validation raises errors of many types.
         cause = textwrap.shorten(str(error)[:1000], 400)
         raise CheckpointError(f"invalid setting: {cause}") from error
-
-
-def is_blockwise_fp8(settings: dict[str, Any]) -> bool:
-    """Whether config.json announces FP8 matrices. Any other quantisation is refused."""
-    quantization = settings.get("quantization_config")
-    if not quantization:
-        return False
-    if not isinstance(quantization, dict):
-        raise unsupported("quantization_config", quantization, "blockwise FP8")
-    for name, allowed in _BLOCKWISE_FP8.items():
-        if quantization.get(name) not in allowed:
-            raise unsupported(f"quantization_config.{name}", quantization.get(name), allowed[0])
-    return True
 
 
 def _family(settings: dict[str, Any]) -> type[Decoder]:

@@ -16,11 +16,19 @@ from warploom.runtime.device import start_torch_threads
 from warploom.runtime.errors import CheckpointError
 from warploom.runtime.memory import needs_host_memory, ulimits
 
-_SAFETENSORS_FLOATS = {
-    "BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64, "F8_E4M3": FP8
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+_DTYPES = {
+    "BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64, "F8_E4M3": FP8,
+    "I8": torch.int8, "U8": torch.uint8, "I32": torch.int32, "I64": torch.int64
 }
 
 _BYTES_WORTH_MAPPING = 2**24
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """As safetensors has it."""
+    return next(name for name, each in _DTYPES.items() if each == dtype)
 
 
 def list_tensors(path: Path) -> dict[str, StoredTensor]:
@@ -46,8 +54,8 @@ def _list_safetensors(path: Path) -> dict[str, StoredTensor]:
         file = safe_open(path, "pt", backend="pread")
         for name in file.keys():  # noqa: SIM118
             header = file.get_slice(name)
-            if (dtype := _SAFETENSORS_FLOATS.get(header.get_dtype())) is None:
-                raise _not_a_float(path, name, header.get_dtype())
+            if (dtype := _DTYPES.get(header.get_dtype())) is None:
+                raise _unknown_dtype(path, name, header.get_dtype())
             shape = tuple(header.get_shape())
             is_large = math.prod(shape) * dtype.itemsize >= _BYTES_WORTH_MAPPING
             read = functools.partial(mapped if is_large and may_map else file.get_tensor, name)
@@ -75,10 +83,10 @@ def _list_state_dict(path: Path) -> dict[str, StoredTensor]:
             raise CheckpointError(f"{path}: expected a state dict, but {name!r} is no tensor")
         if tensor.is_meta or tensor.layout != torch.strided:
             raise CheckpointError(f"{path}: {name} holds no dense data")
-        if tensor.dtype not in _SAFETENSORS_FLOATS.values():
-            raise _not_a_float(path, name, tensor.dtype)
+        if tensor.dtype not in _DTYPES.values():
+            raise _unknown_dtype(path, name, tensor.dtype)
     return {str(name): StoredTensor(tuple(t.shape), t.dtype, t.detach) for name, t in state.items()}
 
 
-def _not_a_float(path: Path, name: str, dtype: object) -> CheckpointError:
-    return CheckpointError(f"{path}: {name} is stored as {dtype}; of quantised weights, only blockwise FP8 loads")
+def _unknown_dtype(path: Path, name: str, dtype: object) -> CheckpointError:
+    return CheckpointError(f"{path}: {name} is stored as {dtype}, which no supported format uses")
