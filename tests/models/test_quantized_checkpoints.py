@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 import warploom
 from tests.models.harness import (
+    ABSENT,
     IDS,
     assert_refused,
     assert_same_logits,
@@ -16,7 +17,7 @@ from tests.models.harness import (
     logits_of,
     named_weights,
 )
-from tests.models.tiny_quantized import CT, Scheme, save_quantized
+from tests.models.tiny_quantized import CT, Scheme, draw, save_quantized, tensors_of
 from warploom.models.checkpoints import open_checkpoint
 from warploom.models.loading import load_decoder, move_decoder
 from warploom.quant.formats import E4M3, INT8, MXFP4, dequantize, format_named
@@ -126,6 +127,21 @@ def test_fp8_experts_keep_their_values(scheme, device, tmp_path):
     for ours, expected in ((kept.gate_up, real.gate_up), (kept.down, real.down)):
         assert ours.format is E4M3
         assert torch.equal(ours.value.float() * ours.scale, expected.value)
+
+
+def test_experts_may_be_packed_as_one_tensor(device, tmp_path):
+    scheme, stored, real = Scheme(CT, symmetric=False), {}, {}
+    model = save_quantized(tmp_path, scheme, "granitemoe", num_hidden_layers=1)
+    for name, shape in (("input_linear", (512, 128)), ("output_linear", (128, 256))):
+        module, experts = f"model.layers.0.block_sparse_moe.{name}", [draw(scheme, shape, seed) for seed in range(6)]
+        each = [tensors_of(scheme, expert) for expert in experts]
+        stored |= {f"{module}.{end}": torch.stack([tensors[end] for tensors in each]) for end in each[0]}
+        stored |= {f"{module}.weight_shape": torch.tensor([6, *shape]), f"{module}.weight": ABSENT}
+        real[f"{module}.weight"] = torch.stack([expert.real for expert in experts])
+    edit_tensors(tmp_path, stored)
+    edit_tensors(tmp_path / "real", real)
+    assert_same_logits(tmp_path, type(model).from_pretrained(tmp_path / "real"), device)
+    assert decoder_of(tmp_path).blocks[0].mlp.down.format is int4(32)
 
 
 @pytest.mark.parametrize(

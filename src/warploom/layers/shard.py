@@ -18,14 +18,16 @@ class Cut(NamedTuple):
 
     axis: int
     spans: tuple[range, ...]
-    order: Tensor | None = None  # The axis is put in this order first.
+    order: Tensor | None = None  # A matrix's or a vector's axis is put in this order first.
 
     def shape(self, whole: Shape) -> Shape:
         return (*whole[:self.axis], sum(map(len, self.spans)), *whole[self.axis + 1:])
 
     def take(self, whole: Tensor) -> Tensor:
         if self.order is not None:
-            return whole.index_select(self.axis, self._replace(axis=0, order=None).take(self.order).to(whole.device))
+            picked = torch.cat([self.order[span.start:span.stop] for span in self.spans]).to(whole.device)
+            # Between columns, `gather` is several times as quick as indexing.
+            return whole.gather(1, picked.expand(len(whole), -1)) if self.axis == 1 else whole[picked]
         pieces = [whole.narrow(self.axis, span.start, len(span)) for span in self.spans]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, self.axis)
 

@@ -1,7 +1,8 @@
 """Copies a matrix that a checkpoint holds quantised. It is unpacked on its device, some rows at a time."""
 
+import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from warploom.layers.encoding import Encoding, Layout
 from warploom.layers.parameter import Parameter, StoredTensor
 from warploom.layers.shard import Part
 from warploom.primitives.integers import cdiv
+from warploom.quant import QuantizedWeight
 from warploom.quant.formats import BLOCK, MXFP4, Format, format_named, pack_nibbles, with_zero_points
 
 # Weights unpacked at once. They fit a CPU's cache, and hide a GPU's launches.
@@ -37,21 +39,28 @@ def repack(matrix: Parameter, tensors: list[StoredTensor]) -> None:
     scales.zero_()  # MXFP4's rows of scales are padded.
     row = scale_row = 0
     for tensor, part in zip(tensors, matrix.parts.values(), strict=True):
-        assert tensor.encoding is not None
-        order = None if layout.orders is None else layout.orders[row // layout.shape[-2]]
-        groups = _stored_groups(tensor.encoding, part, layout, order).to(device)
-        order = None if order is None else order.to(device)
-        for codes, scale, zero in _pieces(tensor, part, device):
-            codes, scale, zero = part.take_columns(codes).to(device), scale[:, groups], zero[:, groups]
-            if order is not None:
-                codes = codes.index_select(1, order.clamp(min=0))
-                if layout.shape != matrix.shape:
-                    codes = codes.where(order >= 0, zero.repeat_interleave(len(order) // len(groups), 1))
-            values[row:row + len(codes)].view(torch.uint8
-                                              ).copy_(pack_nibbles(codes) if layout.format.bits == 4 else codes)
-            scale = _as_scales(layout.format, scale, zero)[::rows_a_scale]
+        order = None if layout.orders is None else layout.orders[row // layout.shape[-2]].long()
+        for stored, scale in _repacked_rows(tensor, part, layout, order, device):
+            scale = scale[::rows_a_scale]
+            values[row:row + len(stored)] = stored
             scales[scale_row:scale_row + len(scale), :scale.shape[1]] = scale
-            row, scale_row = row + len(codes), scale_row + len(scale)
+            row, scale_row = row + len(stored), scale_row + len(scale)
+
+
+def _repacked_rows(tensor: StoredTensor, part: Part, layout: Layout, order: Tensor | None,
+                   device: torch.device) -> Iterator[QuantizedWeight]:
+    """Each row has scales of its own."""
+    assert tensor.encoding is not None
+    format, groups = layout.format, _stored_groups(tensor.encoding, part, layout, order).to(device)
+    order = None if order is None else order.to(device)
+    for codes, scale, zero in _pieces(tensor, part, device):
+        codes, scale, zero = part.take_columns(codes).to(device), scale[:, groups], zero[:, groups]
+        if order is not None:
+            codes = codes.gather(1, order.clamp(min=0).expand(len(codes), -1))
+            if len(order) > part.shape[-1]:  # Padding gets the code whose real value is 0.
+                codes = codes.where(order >= 0, zero.repeat_interleave(len(order) // len(groups), 1))
+        stored = pack_nibbles(codes) if format.bits == 4 else codes.view(format.dtype)
+        yield QuantizedWeight(stored, _as_scales(format, scale, zero))
 
 
 def real_rows(tensor: StoredTensor, part: Part, device: torch.device) -> Iterator[Tensor]:
@@ -70,22 +79,23 @@ def real_rows(tensor: StoredTensor, part: Part, device: torch.device) -> Iterato
 
 def _pieces(tensor: StoredTensor, part: Part, device: torch.device) -> Iterator[_Rows]:
     """This rank's rows, in its order. A piece is whole blocks of one expert."""
-    encoding, cut = tensor.encoding, part.cut
+    encoding = tensor.encoding
     assert encoding is not None
-    stored, scale = tensor.read_for(cut), encoding.scale()
+    stored, scale = tensor.read_for(part.cut), encoding.scale()
     middle = torch.tensor(_MIDDLE if encoding.name == "int4" else 0, dtype=torch.uint8)
     zero = encoding.zero() if encoding.zero else middle.expand(scale.shape)
     step = cdiv(_CPU_PIECE if device.type == "cpu" else _GPU_PIECE, part.whole[-1] * BLOCK) * BLOCK
-    experts = part.spans(0) if len(part.whole) > 2 else None
-    for at in [...] if experts is None else [expert for span in experts for expert in span]:
-        for span in part.spans(len(part.whole) - 2):
-            for first in range(span.start, span.stop, step):
-                rows: slice | Tensor = slice(first, min(first + step, span.stop))
-                if cut is not None and cut.axis == 0 and cut.order is not None:
-                    rows = cut.order[rows]
-                yield _Rows(
-                    encoding.unpack(stored[at], rows, device), scale[at][rows].to(device), zero[at][rows].to(device)
-                )
+    experts: list[Any] = [at for span in part.spans(0) for at in span] if len(part.whole) > 2 else [...]
+    for at, rows in itertools.product(experts, _row_pieces(part, step)):
+        yield _Rows(encoding.unpack(stored[at], rows, device), scale[at][rows].to(device), zero[at][rows].to(device))
+
+
+def _row_pieces(part: Part, step: int) -> Iterator[slice | Tensor]:
+    order = part.cut.order if part.cut is not None and part.cut.axis == 0 else None
+    for span in part.spans(len(part.whole) - 2):
+        for first in range(span.start, span.stop, step):
+            rows = slice(first, min(first + step, span.stop))
+            yield rows if order is None else order[rows]
 
 
 def _stored_groups(encoding: Encoding, part: Part, layout: Layout, order: Tensor | None) -> Tensor:

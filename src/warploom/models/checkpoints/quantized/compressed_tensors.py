@@ -64,13 +64,14 @@ def reader(settings: Settings) -> Reader:
 def _scheme(weights: Settings) -> _Scheme:
     kind, bits = weights.one_of("type", "int", "float", None) or "int", weights.one_of("num_bits", 4, 8)
     name, group_size = _NAMES[kind, bits], None
-    strategy = weights.one_of("strategy", *_STRATEGIES[name])
+    if (strategy := weights.values.get("strategy")) not in _STRATEGIES[name]:
+        raise weights.refusal("strategy", f"with {name}, {' or '.join(_STRATEGIES[name])}")
     if strategy == "group":
         group_size = weights.one_of("group_size", CHUNK) if name == "mxfp4" else weights.group_size(bits)
     elif strategy == "block":
         group_size = weights.one_of("block_structure", [BLOCK, BLOCK])[1]
     weights.forbid("dynamic")
-    symmetric = weights.one_of("symmetric", True, None, *[False] * (name == "int4")) is not False
+    symmetric = weights.is_symmetric("symmetric", name)
     act_order = weights.one_of("actorder", "group", "dynamic", "weight", "static", True, False, None)
     return _Scheme(
         name, strategy, group_size, symmetric, strategy == "group" and act_order in ("group", "dynamic", True)

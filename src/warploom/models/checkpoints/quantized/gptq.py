@@ -37,11 +37,10 @@ def _scheme(settings: Settings) -> _Scheme:
     settings.one_of("pack_dtype", "int32", None)
     settings.forbid("is_marlin_format", "adapter", "rotation")
     bits = settings.one_of("bits", 4, 8)
-    symmetric = settings.one_of("sym", True, None, *[False] * (bits == 4)) is not False
+    symmetric = settings.is_symmetric("sym", f"int{bits}")
     act_order = bool(settings.one_of("desc_act", True, False, None))
-    return _Scheme(
-        bits, settings.group_size(bits), symmetric, act_order, 2 if (formats[0] or formats[1]) == "gptq_v2" else 1
-    )
+    version = 2 if (formats[0] or formats[1]) == "gptq_v2" else 1
+    return _Scheme(bits, settings.group_size(bits), symmetric, act_order, version)
 
 
 def _read(schemes: list[_Scheme], tensors: Tensors) -> None:

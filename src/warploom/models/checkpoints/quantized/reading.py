@@ -47,6 +47,12 @@ class Settings:
             if self.values.get(name):
                 raise self.refusal(name)
 
+    def is_symmetric(self, name: str, element: str) -> bool:
+        symmetric = self.one_of(name, True, False, None) is not False
+        if not symmetric and element != "int4":
+            raise self.refusal(name, f"zero points with int4, not with {element}")
+        return symmetric
+
     def group_size(self, bits: int) -> int | None:
         """None for a whole row."""
         size = self.values.get("group_size")
