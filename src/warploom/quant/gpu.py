@@ -8,14 +8,9 @@ from dataclasses import dataclass
 
 import triton
 import triton.language as tl
-from torch import Tensor
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
 
 from warploom.primitives.gpu.arithmetic import INTERPRETED, narrow, widen
-from warploom.primitives.gpu.pdl import pdl_sync
-from warploom.quant.formats import CHUNK, INT4, MXFP4, Format
-from warploom.runtime.gpu_kernel import gpu_kernel
+from warploom.quant.formats import CHUNK, MXFP4, Format
 
 _CHUNK = tl.constexpr(CHUNK)
 
@@ -34,8 +29,6 @@ def nibbles_of(format: Format | None) -> Nibbles | None:
         return None
     return Nibbles(format.group_size // CHUNK * (4 if format is MXFP4 else 1), format.has_zero_point, format is MXFP4)
 
-
-_INT4 = tl.constexpr(nibbles_of(INT4))
 
 # Scales. Each chunk has a word: an int4 group's, or one with the exponents of four MXFP4 groups.
 
@@ -127,13 +120,13 @@ def load_weights(
         else:
             return narrow(stored.to(tl.float32), dtype) if INTERPRETED else stored.to(dtype)
     else:
-        return load_int4(rows, scales, start, size_k, dtype, BLOCK_K, FORMAT)
+        return _load_nibbles(rows, scales, start, size_k, dtype, BLOCK_K, FORMAT)
 
 
 @triton.jit
-def load_int4(
+def _load_nibbles(
     rows: tl.tensor, scales: tl.tensor, start: tl.tensor, size_k: tl.tensor, dtype: tl.constexpr, BLOCK_K: tl.constexpr,
-    FORMAT: tl.constexpr = _INT4
+    FORMAT: tl.constexpr
 ) -> tl.tensor:
     """Any format of 4 bits. Reads 16-bit words, since a thread holds two neighbours. Triton would take bytes apart."""
     N: tl.constexpr = rows.shape[0]
@@ -280,95 +273,3 @@ def real_product(
     else:
         scale, offset = scale_and_offset(word, FORMAT)
         return (product - x_sum * _INT4_BIAS) * scale + offset * x_sum
-
-
-# bfloat16 fragments for `mma.sync`, in Gluon. A byte b below a zero byte is the bfloat16 of b * 2**-133, so one mask
-# and one multiply-add make a pair of weights. No bfloat16 is large enough to undo that power, so the weights come out
-# too small by `SHRINK`.
-
-_SHIFT = 64
-
-SHRINK = gl.constexpr(2.0**_SHIFT)
-
-
-def _twice(exponent: int, sign: int = 0) -> str:
-    """2**exponent / `SHRINK` in bfloat16, as both halves of a word."""
-    return hex((sign << 15 | (127 + exponent - _SHIFT) << 7) * 0x10001)
-
-
-# Flipping the top bit adds 128.
-_INT8_TO_FRAGMENT = gl.constexpr(
-    f"""{{
-    .reg .b32 even, odd, scale, offset;
-    mov.b32 scale, {_twice(133)}; mov.b32 offset, {_twice(7, sign=1)};
-    shr.b32 odd, $2, 8;
-    lop3.b32 even, $2, 0x00FF00FF, 0x00800080, 0x6A; fma.rn.bf16x2 $0, even, scale, offset;
-    lop3.b32 odd, odd, 0x00FF00FF, 0x00800080, 0x6A; fma.rn.bf16x2 $1, odd, scale, offset;
-}}"""
-)
-
-# Four bytes ($4), and a scale and an offset ($5). High nibbles stay in place, 16 times too large.
-_INT4_TO_FRAGMENT = gl.constexpr(
-    f"""{{
-    .reg .b32 odd, pair, low, high, offset; .reg .b16 a, b;
-    mov.b32 {{a, b}}, $5; mov.b32 low, {{a, a}}; mov.b32 offset, {{b, b}};
-    mov.b32 pair, {_twice(129)}; mul.bf16x2 high, low, pair;
-    mov.b32 pair, {_twice(133)}; mul.bf16x2 low, low, pair;
-    mov.b32 pair, {_twice(0)}; mul.bf16x2 offset, offset, pair;
-    shr.b32 odd, $4, 8;
-    and.b32 pair, $4, 0x000F000F; fma.rn.bf16x2 $0, pair, low, offset;
-    and.b32 pair, odd, 0x000F000F; fma.rn.bf16x2 $1, pair, low, offset;
-    and.b32 pair, $4, 0x00F000F0; fma.rn.bf16x2 $2, pair, high, offset;
-    and.b32 pair, odd, 0x00F000F0; fma.rn.bf16x2 $3, pair, high, offset;
-}}"""
-)
-
-
-@gluon.jit
-def unpack_fragment(loaded: gl.tuple) -> gl.tensor:
-    """A tile of weights, from their bytes and, for int4, the words with their scales and offsets.
-
-    They are in the order of K, except that each four come as 0, 2, 1, 3.
-    """
-    if loaded[0].dtype == gl.int8:
-        return gl.inline_asm_elementwise(_INT8_TO_FRAGMENT, "=r,=r,r", [loaded[0]], gl.bfloat16, True, 4)
-    else:
-        WARPS: gl.constexpr = loaded[0].shape[0]
-        GROUPS: gl.constexpr = loaded[0].shape[3] // 16
-        low, high = gl.inline_asm_elementwise(
-            _INT4_TO_FRAGMENT, "=r,=r,=r,=r,r,r,r,r,r", [loaded[0], loaded[1]], (gl.bfloat16, gl.bfloat16), True, 4
-        )
-        groups = gl.join(low, high).reshape([WARPS, loaded[0].shape[1], 4 * GROUPS, 16, 2])
-        return groups.permute(0, 1, 2, 4, 3).reshape([WARPS, loaded[0].shape[1], 4, 32 * GROUPS])
-
-
-# A whole matrix.
-
-_ROWS, _COLUMNS = tl.constexpr(2), tl.constexpr(1024)
-
-
-def dequantize_into(stored: Tensor, int4_scale: Tensor | None, out: Tensor) -> None:
-    """Fills a contiguous bfloat16 matrix: with int4's real values, or with other weights without their scale."""
-    height, size_k = out.shape
-    _dequantize(
-        (triton.cdiv(height, _ROWS.value) * triton.cdiv(size_k, _COLUMNS.value),), stored, stored.stride(0), int4_scale,
-        0 if int4_scale is None else int4_scale.stride(0), out, height, size_k
-    )
-
-
-@gpu_kernel("height")
-def _dequantize(
-    stored: tl.tensor, stride: tl.tensor, int4_scale: tl.tensor | None, int4_scale_stride: tl.tensor, out: tl.tensor,
-    height: tl.tensor, size_k: tl.tensor
-) -> None:
-    across = tl.cdiv(size_k, _COLUMNS)
-    top, start = tl.program_id(0) // across * _ROWS, tl.program_id(0) % across * _COLUMNS
-    row = tl.minimum(top + tl.arange(0, _ROWS), height - 1).to(tl.int64)
-    k = start + tl.arange(0, _COLUMNS)[None, :]
-    stored += row * stride
-    pdl_sync(LAUNCH_EARLY=False)
-    if int4_scale is None:
-        values = tl.load(stored[:, None] + k, k < size_k).to(tl.bfloat16)
-    else:
-        values = load_int4(stored, int4_scale + row * int4_scale_stride, start, size_k, tl.bfloat16, _COLUMNS)
-    tl.store(out + row[:, None] * size_k + k, values, k < size_k)

@@ -17,7 +17,7 @@ from warploom.ops.gemm.checks import (
     scale_of_rows,
     unpacks,
 )
-from warploom.ops.gemm.select import sm90_declines
+from warploom.ops.gemm.select import gemv_declines, sm90_declines
 from warploom.quant import Weight
 from warploom.runtime.autograd import forward_only
 from warploom.runtime.checks import (
@@ -38,7 +38,7 @@ from warploom.runtime.plans import planned
 _operator = functools.partial(Operator, writes=("out",), sm90_declines=sm90_declines)
 _linear = _operator(reference.gemm, name="linear")
 _grouped_gemm = _operator(reference.gemm, name="grouped_gemm", check_values=check_groups)
-_fused_gemv = _operator(reference.fused_gemv, is_listed=False)
+_fused_gemv = _operator(reference.fused_gemv, sm90_declines=gemv_declines, is_listed=False)
 
 
 @unpacks(weight="w_scale")

@@ -47,6 +47,19 @@ class Gemm(NamedTuple):
         return self.out.shape[-2] / max(self.weight.shape[0], 1) if self.rows_hint == NO_HINT else self.rows_hint
 
     @property
+    def w_span(self) -> int:
+        """The weights of a row that share 32 bits of scales, or 0 if all of them do."""
+        if self.w_scale is None or (format := self.format) is None:
+            return 0
+        if format.bits == 4 and format.group_size:
+            return format.group_size * (4 if self.w_scale.itemsize == 1 else 1)
+        return BLOCK if weight_steps(self.w_scale, 0)[2] else 0
+
+    @property
+    def x_span(self) -> int:
+        return BLOCK if row_steps(self.x_scale)[1] else 0
+
+    @property
     def computes_scale(self) -> bool:
         return self.out_scale is not None and self.out_scale.ndim == 2
 

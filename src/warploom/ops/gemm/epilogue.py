@@ -45,7 +45,7 @@ def run_epilogue(
     if TRAITS.gated:
         gate = _scale_and_shift(epilogue, sizes, place, acc[0], place.column, 0)
         up = _scale_and_shift(epilogue, sizes, place, acc[1], place.column, sizes.width)
-        results = _silu(gate) * up
+        results = silu(gate) * up
         if epilogue.out_scale is not None:
             results = _quantize(epilogue.out_scale, sizes, place, results, TRAITS)
         _store_panel(staging, out, boxes, sizes, place, results, place.column, CONSUMER)
@@ -72,7 +72,7 @@ def _scale_and_shift(
 
 
 @gluon.jit
-def _silu(x: gl.tensor) -> gl.tensor:
+def silu(x: gl.tensor) -> gl.tensor:
     denominator = 1.0 + gl.exp2(x * -LOG2_E)
     asm: gl.constexpr = "rcp.approx.ftz.f32 $0, $1;"
     return x * gl.inline_asm_elementwise(asm, "=f,f", [denominator], gl.float32, True, 1)

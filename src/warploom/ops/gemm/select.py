@@ -5,6 +5,7 @@ names its kernel. Every config is right for any sizes of the groups. The figures
 H200.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,14 +15,12 @@ import torch
 
 from warploom.ops.gemm.call import Gemm, is_aligned, row_steps
 from warploom.primitives.integers import cdiv, next_power_of_2
-from warploom.quant.formats import BLOCK, E4M3, INT4, INT8
+from warploom.quant.formats import BLOCK, E4M3
 
 WGMMA_M, PANEL, STEP_BYTES = 64, 128, 128  # See `sm90_gemm`.
 
 Entry = TypeVar("Entry")
 
-# Up to so many rows, unpacking in every tile beats dequantising once: on an H200, with Llama-3.1-8B's weights.
-_DEQUANTIZE_PAST = {INT4: 128, INT8: 256, E4M3: 128}
 _MAX_GROUPS, _MAX_ROWS = 1024, 2**26  # `sm90_gemm`'s producer keeps a 32-bit key for each group in its registers.
 # For smaller bfloat16 weights `triton_gemv` is as fast: their few steps cost as much in latency as loading early saves.
 _LEAST_GEMV_SIDE = 4096
@@ -30,7 +29,11 @@ _ALIGNED = "an address aligned to 16 bytes, and a width and strides of multiples
 
 def select(call: Gemm, sms: int, sm90: bool) -> "Config":
     """`sm90` allows the Hopper kernels, for a call that they do not decline."""
-    return _by_rows(_kernels(call, sm90), call.out.shape[0]).choose(call, sms)
+    return _by_rows(_kernels(call, sm90), call.expected_rows).choose(call, sms)
+
+
+def select_fused_gemv(call: Gemm, sms: int, sm90: bool) -> "Config":
+    return (Sm90Gemv if sm90 else TritonGemv).choose(call, sms)
 
 
 def variants(call: Gemm, sms: int, sm90: bool) -> Iterator["Config"]:
@@ -40,20 +43,27 @@ def variants(call: Gemm, sms: int, sm90: bool) -> Iterator["Config"]:
 
 
 def _kernels(call: Gemm, sm90: bool) -> dict[float, type["Config"]]:
-    """The kernels for these weights, each under the most rows that it takes."""
-    if call.offsets is not None:
-        return {math.inf: Sm90Gemm if sm90 else TritonGemm}
-    if call.weights_ready:  # `fused_gemv`
-        return {1: Sm90Gemv if sm90 else TritonGemv}
+    """The kernels for these weights, each under the most rows of a group that it takes."""
+    is_dense, format = call.offsets is None, call.format
     if not sm90:
         is_router = call.weight.dtype == torch.float32 and call.x.dtype != torch.float32
-        return {1: TritonGemv, math.inf: TritonRouter if is_router else TritonGemm}
-    if (format := call.format) is None or call.x.dtype == call.weight.dtype:
-        return {1: TritonGemv, math.inf: Sm90Gemm}
-    small_m: dict[float, type[Config]] = {1: TritonGemv} if format is E4M3 else {8: Sm90MixedGemm}
-    if _dequantize_declines(call):
-        return small_m | {math.inf: TritonGemm}
-    return small_m | {_DEQUANTIZE_PAST[format]: TritonGemm, math.inf: Dequantize}
+        return {1: TritonGemv, math.inf: TritonRouter if is_router else TritonGemm
+                } if is_dense else {math.inf: TritonGemm}
+    one_row: dict[float, type[Config]] = {}
+    if is_dense and format in (None, E4M3):
+        one_row = {1: TritonGemv}
+    elif is_dense and not gemv_declines(call):
+        one_row = {1: Sm90Gemv}
+    if call.x.dtype != call.weight.dtype or _scales_rows_by_block(call):
+        return one_row | {math.inf: Sm90MixedGemm}
+    return one_row | {SWAP[is_dense] * (2 if format else 1): Sm90MixedGemm, math.inf: Sm90Gemm}
+
+
+SWAP = {True: 128, False: 16}
+
+
+def _scales_rows_by_block(call: Gemm) -> bool:
+    return call.w_span > 0 and call.w_scale is not None and call.w_scale.shape[1] == call.weight.shape[1]
 
 
 def _by_rows(table: dict[float, Entry], rows: float) -> Entry:
@@ -62,44 +72,25 @@ def _by_rows(table: dict[float, Entry], rows: float) -> Entry:
 
 def sm90_declines(call: Gemm) -> str | None:
     """Why the Hopper backend does not take a call, or None."""
-    x, weight, format = call.x, call.weight, call.format
-    if call.offsets is None and call.weights_ready:
-        return _gemv_declines(call)
-    if call.offsets is None and format in (INT8, INT4):
-        if x.dtype != torch.bfloat16:
-            return f"it needs bfloat16 over int8 or int4, not {x.dtype}"
-        is_whole = len(x) and weight.numel() and weight.shape[2] % 16 == 0
-        return None if is_whole else "it needs a row of x, and weight rows of a multiple of 16 bytes"
-    if call.offsets is None and format is E4M3 and x.dtype == torch.bfloat16:
-        return _dequantize_declines(call)
-    return operands_decline(x, weight, len(x)) or weights_decline(weight, call.w_scale)
+    return operands_decline(call.x, call.weight, len(call.x)) or weights_decline(call.weight)
 
 
 def operands_decline(x: torch.Tensor, weight: torch.Tensor, rows: int) -> str | None:
-    if x.dtype != weight.dtype or x.itemsize > 2:
-        return f"it needs bfloat16, float16 or FP8 on both sides, not {x.dtype} and {weight.dtype}"
+    if max(x.itemsize, weight.itemsize) > 2:
+        return f"it needs 16 bits or fewer on both sides, not {x.dtype} and {weight.dtype}"
     if not 1 <= rows <= _MAX_ROWS:
         return f"it needs 1 to {_MAX_ROWS} rows, not {rows}"
     return None if is_aligned(x) else f"x needs {_ALIGNED}"
 
 
-def weights_decline(weight: torch.Tensor, scale: torch.Tensor | None) -> str | None:
+def weights_decline(weight: torch.Tensor) -> str | None:
     groups, height, _ = weight.shape
     if not (1 <= groups <= _MAX_GROUPS and height):
         return f"it needs 1 to {_MAX_GROUPS} groups, with at least one weight row"
-    if scale is not None and scale.shape[1] == height and scale.shape[2] > 1:
-        return "it needs weight scales for whole rows, or for blocks of 128 x 128"
     return None if is_aligned(weight) else f"the weight needs {_ALIGNED}"
 
 
-def _dequantize_declines(call: Gemm) -> str | None:
-    x, weight, scale = call.x, call.weight, call.w_scale
-    if call.format is E4M3 and scale is not None and scale.shape[1:] != (weight.shape[1], 1):
-        return "under a float x, it needs FP8 weights to have a scale for each row"
-    return operands_decline(x, x, len(x)) if weight.numel() else "it needs weights"
-
-
-def _gemv_declines(call: Gemm) -> str | None:
+def gemv_declines(call: Gemm) -> str | None:
     weight, format = call.weight, call.format
     if weight.dtype != torch.bfloat16 and (format is None or format.name not in ("int8", "int4")):
         return f"it needs weights in bfloat16, int8 or int4, not {format or weight.dtype}"
@@ -129,10 +120,6 @@ class Config:
     @classmethod
     def variants(cls, call: Gemm, sms: int) -> set["Config"]:
         return {cls.choose(call, sms)}
-
-
-class Dequantize(Config):
-    """Weights become bfloat16 in scratch memory, for `sm90_gemm`."""
 
 
 class Sm90Tile(NamedTuple):
@@ -234,15 +221,131 @@ def _straddles_scales(call: Gemm) -> bool:
     return scale is not None and scale.shape[1] != height and scale.stride(1) != 0 and height // 2 % PANEL != 0
 
 
+class MixedTile(NamedTuple):
+    rows: int  # Of x: the sum of up to three powers of two.
+    consumers: int
+    height: int  # Weight rows of a consumer.
+    block_k: int
+    stages: int
+    registers: int  # Of a consumer.
+    programs: int  # On an SM.
+
+
+class Operands(NamedTuple):
+    """What decides the tiles of `sm90_mixed_gemm`, besides the rows."""
+
+    groups: int | None
+    height: int
+    size_k: int
+    x_bits: int
+    bits: int
+    x_span: int
+    w_span: int
+
+    @classmethod
+    def of(cls, call: Gemm) -> "Operands":
+        (groups, height, _), format = call.weight.shape, call.format
+        return cls(
+            None if call.offsets is None else groups, height, call.x.shape[1], 8 * call.x.itemsize,
+            16 if format is None else format.bits, call.x_span, call.w_span
+        )
+
+
+# Rows, consumers, a consumer's weight rows, and programs on an SM.
+_MIXED_SHAPES = [
+    (8, 1, 64, 2), (8, 1, 64, 3), (16, 1, 64, 2), (16, 1, 64, 3), (32, 1, 64, 2), (64, 1, 64, 1), (64, 2, 64, 1),
+    (96, 2, 64, 1), (128, 2, 64, 1), (128, 2, 128, 1), (192, 2, 64, 1), (256, 2, 64, 1)
+]
+_MOST_SPLIT_ROWS = 512
+_SM_BYTES, _SM_REGISTERS, _PRODUCER_REGISTERS = 228 * 1024, 512, 40  # Registers are those of a warpgroup's thread.
+
+
 @dataclass(frozen=True)
 class Sm90MixedGemm(Config):
-    warps: int
-    steps: int  # Whose loads are issued together.
+    tile: MixedTile
+    gathers: bool  # Whether the producer's threads copy x row by row, rather than TMA.
 
     @classmethod
     def choose(cls, call: Gemm, sms: int) -> Config:
-        warps = 2 if call.weight.shape[1] > 8192 else 8
-        return cls(warps, _evenly(cdiv(call.weight.shape[2], 64 * warps), 8))
+        rows = cdiv(len(call.out), 8) * 8 if call.offsets is None else call.expected_rows
+        return cls._fitted(call, *_fastest(Operands.of(call), rows, sms))
+
+    @classmethod
+    def variants(cls, call: Gemm, sms: int) -> set[Config]:
+        operands = Operands.of(call)
+        choices = {(tile, 0) for tile in _mixed_tiles(operands) if tile.rows >= 64 or operands.groups}
+        if not operands.groups:
+            choices |= {_fastest(operands, rows, sms) for rows in range(8, _MOST_SPLIT_ROWS + 1, 8)}
+        return {cls._fitted(call, tile, min(splits, 2)) for tile, splits in choices}
+
+    @classmethod
+    def _fitted(cls, call: Gemm, tile: MixedTile, splits: int) -> Config:
+        """It is the split-K reduction that rounds results to FP8."""
+        gathers = call.sources is not None or tile.rows == 8
+        return cls(tile, gathers, splits=max(splits, int(call.out_scale is not None)))
+
+
+@functools.lru_cache(256)
+def _mixed_tiles(operands: Operands) -> list[MixedTile]:
+    """Each shape that fits, with the longest steps that leave it three stages: long rows make the best use of DRAM."""
+    _, _, size_k, x_bits, bits, x_span, w_span = operands
+    promotes, tiles = x_bits == 8 or (bits == 8 and w_span > 0), []
+    for rows, consumers, height, programs in _MIXED_SHAPES:
+        columns, warpgroups = consumers * height, consumers + 1
+        staging = consumers * min(4 * rows * height, 8192) * (rows > 8)
+        registers = _SM_REGISTERS // (programs * warpgroups * 8) * 8 * warpgroups - _PRODUCER_REGISTERS
+        for block_k in (512, 256, 128) if promotes else (512, 256, 128, 64):
+            words = sum(count * cdiv(block_k, span) for count, span in ((rows, x_span), (columns, w_span)) if span)
+            stage = (rows * x_bits + columns * bits) * block_k // 8 + 4 * words
+            stages = min((_SM_BYTES // programs - 1536 - staging) // stage, 8)
+            is_wasteful = block_k * bits > 2048 or (block_k > 128 and -size_k % block_k > size_k // 8)
+            if stages >= 3 and not is_wasteful and not (promotes and rows * height > 128 * 64):
+                each = min(registers // (8 * consumers) * 8, 232)
+                tiles.append(MixedTile(rows, consumers, height, block_k, stages, each, programs))
+                break
+    return tiles
+
+
+@functools.lru_cache(4096)
+def _fastest(operands: Operands, rows: float, sms: int) -> tuple[MixedTile, int]:
+    """A tile, and the splits of K."""
+    may_split = not operands.groups and rows <= _MOST_SPLIT_ROWS
+    choices = [
+        (tile, splits) for tile in _mixed_tiles(operands) if tile.rows >= 64 or may_split or operands.groups
+        for splits in (0, *range(2, Config.MAX_SPLITS + 1))
+        if not splits or (may_split and _splits_evenly(cdiv(operands.size_k, tile.block_k), splits))
+    ]
+    return min(choices, key=lambda choice: _cycles(operands, rows, sms, *choice))
+
+
+def _splits_evenly(steps: int, splits: int) -> bool:
+    """Whether no part is empty."""
+    return cdiv(steps, cdiv(steps, splits)) == splits
+
+
+P = [15.4, 11.9, 1.55, 53.3, 1.06, 2220.0, 2750.0, 1080.0, 0.111, 464.0, 51.4]
+
+
+def _cycles(operands: Operands, rows: float, sms: int, tile: MixedTile, splits: int) -> float:
+    """An estimate of a launch's time, fitted to sweeps on an H200. It counts per 16 values of K."""
+    groups, height, size_k, x_bits, bits, _, _ = operands
+    used, blocks = 1.0, float(math.ceil(rows / tile.rows))
+    if groups:  # Where rows fall on groups at random, some groups get none, and some well over the mean.
+        used = max(groups * -math.expm1(-rows), 1)
+        blocks = 1 if rows + 2 * math.sqrt(rows) <= tile.rows else max(rows / tile.rows + 0.5, 1.2)
+    columns = tile.consumers * tile.height
+    count = math.ceil(used * blocks) * cdiv(height, columns) * max(splits, 1)
+    rounds, steps = cdiv(count, sms), cdiv(cdiv(size_k, tile.block_k), max(splits, 1))
+    unpacking = (P[0] if bits < x_bits else P[1]) * min(1, 96 / tile.rows)
+    arithmetic = columns / 64 * (max(tile.rows / 2, 16) * (P[4] / 2 if x_bits == 8 else 1) + unpacking)
+    together = min(rounds, tile.programs)
+    if tile.consumers * together == 1:  # Nothing hides a lone consumer's waits.
+        arithmetic *= P[2]
+    from_l2 = 2 * (tile.rows * x_bits + columns * bits) / P[3]
+    each = steps * (tile.block_k / 16 * max(arithmetic, from_l2) + P[10]) + P[8] * tile.rows * columns
+    from_dram = used * height * size_k * bits / 8 / P[5]
+    busy = rounds * each + cdiv(rounds, together) * P[9]
+    return (busy**4 + from_dram**4)**0.25 + (P[6] + 8 * splits * rows * height / P[7] / 4 if splits else 0)
 
 
 # Of the two kinds of `Sm90Gemv`, by the size of a group. A stage has 16 KiB of weights, and up to 4 of scales.

@@ -29,14 +29,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_init,
     warpgroup_mma_wait,
 )
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from warploom.ops.gemm import select, tile_scheduler
 from warploom.ops.gemm.call import Gemm, is_aligned
 from warploom.ops.gemm.epilogue import PANEL, Epilogue, run_epilogue
 from warploom.ops.gemm.select import Sm90Gemm
 from warploom.ops.gemm.tile_scheduler import FIELDS, ONE_EACH, WGMMA_M, Groups, Scheduler, Sizes, Tile
-from warploom.primitives.gpu.layouts import UNSWIZZLED, View, accumulator, allocate_matrices
+from warploom.primitives.gpu.layouts import UNSWIZZLED, View, accumulator, allocate_matrices, boxes_of
 from warploom.primitives.gpu.pdl import fence_acquire, pdl_sync, prefetch
 from warploom.primitives.gpu.pipeline import (
     consumer_release,
@@ -79,6 +78,10 @@ class Traits:
     def arrivals(self) -> int:
         """The signals that fill a stage: TMA's, each copying thread's, and one for plain stores."""
         return 1 + 128 * self.threads_copy + self.prefetches_scales
+
+    @property
+    def rows(self) -> int:
+        return self.consumers * WGMMA_M.value
 
     @property
     def columns(self) -> int:
@@ -135,9 +138,9 @@ def launch(call: Gemm, config: Sm90Gemm) -> None:
     block_k = STEP_BYTES.value // x.itemsize
     _sm90_gemm(
         (min(gpu(x.device).multiprocessors * tile.programs, most_tiles),), View(out, (out.stride(-2),)),
-        _boxes(out, [WGMMA_M.value, PANEL.value]) if stores_by_tma else None,
-        View(x, (x.stride(0),)) if traits.gathers else _boxes(x, [WGMMA_M.value, block_k]),
-        _boxes(weight, [1, PANEL.value, block_k]), _view_of(call.x_scale), panel_scale,
+        boxes_of(out, [WGMMA_M.value, PANEL.value]) if stores_by_tma else None,
+        View(x, (x.stride(0),)) if traits.gathers else boxes_of(x, [WGMMA_M.value, block_k]),
+        boxes_of(weight, [1, PANEL.value, block_k]), _view_of(call.x_scale), panel_scale,
         Groups(call.offsets, call.counts, count, call.sources),
         Epilogue(row_scale, call.bias, _view_of(call.out_scale)), size_k, rows, width, splits,
         Scheduler(config.dynamic, _counter_for(call, config), config.paired_loads, call.weights_ready), traits,
@@ -159,11 +162,6 @@ def _counter_for(call: Gemm, config: Sm90Gemm) -> Tensor:
 def _clear_counter(counter: gl.tensor) -> None:
     pdl_sync()
     gl.store(counter, 0)
-
-
-def _boxes(x: Tensor, shape: list[int]) -> TensorDescriptor:
-    layout = gl.NVMMASharedLayout(128, 8 * x.itemsize, rank=len(shape))
-    return TensorDescriptor.from_tensor(x, shape, layout)
 
 
 @gpu_kernel("x_scale", "w_scale", "groups", "epilogue", "rows", "splits", "scheduler", language=gluon)
@@ -221,10 +219,7 @@ def _producer(
         _load_steps(smem, x, weight, x_scale, w_scale, groups, sizes, scheduler, tile, first, step, ahead, TRAITS)
         taken, step = taken + 1, step + tile.steps
         number = gl.num_programs(0) + tile_scheduler.claim(number, scheduler)
-    pdl_sync(LAUNCH_EARLY=False)  # For a program that started early and had no tile.
-    tile_scheduler.post(smem.tiles, taken, Tile(0, 0, 0, 0, 0, 0))
-    async_copy.commit_group()  # No copy may still be under way when the program ends.
-    async_copy.wait_group(0)
+    tile_scheduler.finish(smem.tiles, taken)
 
 
 @gluon.jit
@@ -248,11 +243,11 @@ def _load_steps(
     """Fills the stages from `step` on with the tile's steps of K from `first` on."""
     if TRAITS.gathers:
         row = gl.arange(0, WGMMA_M, gl.SliceLayout(1, _gather_layout(weight.block_shape[2])))
-        sources = (_source(groups, tile, row), _source(groups, tile, row + WGMMA_M))
+        sources = (tile_scheduler.source(groups, tile, row), tile_scheduler.source(groups, tile, row + WGMMA_M))
     if x_scale is not None:
         slot = gl.arange(0, TRAITS.consumers * WGMMA_M, ONE_EACH)
         if TRAITS.gathers:
-            source = _source(groups, tile, slot)
+            source = tile_scheduler.source(groups, tile, slot)
         else:
             source = tile_scheduler.origin(tile.row + (slot & WGMMA_M), sizes, TRAITS) + slot % WGMMA_M
             source = gl.minimum(source, sizes.rows - 1)
@@ -349,13 +344,6 @@ def _gather(
             if CONSUMERS == 1:  # Most of its rows do not exist, and would cost what weights do.
                 inside &= row < tile.rows
             async_load(smem.x.index(stage * CONSUMERS + consumer), pointers, inside)
-
-
-@gluon.jit
-def _source(groups: Groups, tile: Tile, row: gl.tensor) -> gl.tensor:
-    """Where a tile's rows lie in x. Those past its end repeat the last."""
-    row = tile.row + gl.minimum(row, tile.rows - 1)
-    return row if groups.sources is None else gl.load(groups.sources + row)
 
 
 class Scales(NamedTuple):

@@ -6,7 +6,7 @@ Blocks go along K together, in batches, so that x is prepared once for all of th
 | Partition | Warps | Work |
 |---|---|---|
 | `_consumer` | 8 | RMSNorm, `mma.sync`, and the epilogue |
-| `_producer` | 1 | Keeps the pipeline full by TMA, from before the kernel ahead has finished |
+| `_producer` | 1 | Keeps the pipeline full by TMA, from before the kernel ahead has finished if the weights are ready |
 
 Two such kernels share an SM, so memory stays busy for the next one while this one waits for x. Prefetching more weights
 into L2, at once or paced, or x into L1, gains nothing on an H200.
@@ -82,7 +82,7 @@ def launch(call: Gemm, config: Sm90Gemv) -> None:
     _sm90_gemv(
         (min(gpu(x.device).multiprocessors, triton.cdiv(width, ROWS.value)),), Input(x, call.norm, x.shape[1]),
         _boxes(call.weight[0].view(torch.int32), _STEP_WORDS), int4_scales,
-        Epilogue(row_scale, call.bias, call.out, call.eps), width, STAGES=config.stages,
+        Epilogue(row_scale, call.bias, call.out, call.eps), width, call.weights_ready, STAGES=config.stages,
         BITS=16 if format is None else format.bits, FORMAT=nibbles, PARTS=2 if call.gated else 1,
         ACCUMULATE=call.accumulate, num_warps=_WARPS, maxnreg=config.registers
     )
@@ -92,17 +92,19 @@ def _boxes(words: Tensor, width: int) -> TensorDescriptor:
     return TensorDescriptor.from_tensor(words, [ROWS.value, width], gl.NVMMASharedLayout(min(4 * width, 128), 32))
 
 
-@gpu_kernel("epilogue", "width", language=gluon)
+@gpu_kernel("epilogue", "width", "weights_ready", language=gluon)
 def _sm90_gemv(
     input: Input, weight: tma.tensor_descriptor, int4_scales: tma.tensor_descriptor | None, epilogue: Epilogue,
-    width: gl.tensor, STAGES: gl.constexpr, BITS: gl.constexpr, FORMAT: gl.constexpr, PARTS: gl.constexpr,
-    ACCUMULATE: gl.constexpr
+    width: gl.tensor, weights_ready: gl.tensor, STAGES: gl.constexpr, BITS: gl.constexpr, FORMAT: gl.constexpr,
+    PARTS: gl.constexpr, ACCUMULATE: gl.constexpr
 ) -> None:
     """A band of 16 results takes `PARTS` blocks: one, or one of gate rows and one of up rows."""
     pdl_launch_dependents()
     pipeline = make_pipeline(_allocate(weight, STAGES), STAGES, 1)
     smem = SharedStorage(pipeline, () if int4_scales is None else _allocate(int4_scales, STAGES))
     fence_async_shared()  # TMA must see the barriers initialised.
+    if not weights_ready:
+        pdl_wait()
     bands, program = gl.cdiv(width, ROWS), gl.program_id(0)
     each, rest = bands // gl.num_programs(0), bands % gl.num_programs(0)
     first = program * each + gl.minimum(program, rest)

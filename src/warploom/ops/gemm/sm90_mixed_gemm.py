@@ -1,128 +1,489 @@
-"""The small-M mixed-input GEMM on Hopper: up to 8 rows of bfloat16 times int8 or int4 weights.
+"""The mixed-input GEMM on Hopper: persistent, warp-specialised and fed by TMA, with the operands swapped.
 
-Weights go from memory to registers, and on to `mma.sync`. A program takes 16 weight rows, and its warps split K. In a
-step, a thread takes a vector of 16 bytes from each of its rows. The loop is unrolled by `STEPS`, whose loads are issued
-together.
+It computes `weight @ x.T`. Weights are the left operand, which tensor cores take from registers, so they are unpacked
+on their way there. Rows of x lie along the instruction's N, so a tile may have as few as 8. That also suits few rows
+over weights that need no unpacking.
 
-Tiles are [warps, rows, 4, n]. Weights are the left operand. x is the right one, and its 8 rows are the accumulator's
-columns. The order within K does not matter as long as both sides have the same, so no value leaves its thread.
+| Partition | Warps | Work |
+|---|---|---|
+| `_consumer`, once or twice | 4 each | 64 or 128 weight rows: unpacks a slice of K, multiplies it; the epilogue |
+| `_producer` | 4 | Asks the `tile_scheduler`; copies weights, scales, and x (by TMA or by row) |
+
+While one consumer unpacks, another has the tensor cores, in the same program or in another on its SM. Unpacking ahead
+within a consumer, ping-pong barriers, `mma.sync` for few rows, and prefetching into L2 all gain nothing on an H200.
 """
 
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
 import triton
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mma_v2
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from warploom.ops.gemm.call import Gemm
+from warploom.ops.gemm import tile_scheduler
+from warploom.ops.gemm.call import Gemm, row_steps, weight_steps
+from warploom.ops.gemm.epilogue import silu
 from warploom.ops.gemm.select import Sm90MixedGemm
-from warploom.primitives.gpu.layouts import along
-from warploom.primitives.gpu.pdl import pdl_sync
-from warploom.quant.formats import INT4
-from warploom.quant.gpu import SHRINK, unpack_fragment
+from warploom.ops.gemm.tile_scheduler import FIELDS, Groups, Scheduler, Sizes, Tile
+from warploom.primitives.gpu.layouts import UNSWIZZLED, View, accumulator, allocate_matrices, boxes_of
+from warploom.primitives.gpu.pdl import fence_acquire, pdl_launch_dependents, pdl_sync, pdl_wait
+from warploom.primitives.gpu.pipeline import consumer_release, consumer_wait, make_pipeline, producer_acquire
+from warploom.quant.formats import BLOCK
+from warploom.quant.sm90 import BY_ROW, in_row_order, read_scales, read_words, shrinkage, split_tile, unpack
+from warploom.runtime.checks import FP8
+from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import gpu_kernel
+from warploom.runtime.renames import async_load, reinterpret, tma_load
 
-ROWS, COLUMNS = gl.constexpr(16), gl.constexpr(8)
-_VECTOR = gl.constexpr(16)
+_BLOCK = gl.constexpr(BLOCK)
+_STAGING_BYTES = gl.constexpr(8192)
+_ROW_MAJOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+_DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, FP8: gl.float8e4nv}
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What is fixed when the kernel is compiled, besides the dtypes of pointers and which arguments are None."""
+
+    rows: int  # These six are those of a `MixedTile`.
+    consumers: int
+    height: int
+    block_k: int
+    stages: int
+    registers: int
+    groups: int  # A power of two, and no less than their count.
+    gathers: bool  # Whether the producer's threads copy x row by row, rather than TMA.
+    gated: bool
+    dtype: Any  # Of x.
+    element: str | None  # The name of the format to unpack, if any.
+    bits: int
+    zero_points: bool
+    w_span: int  # The weights of a row that share a word of scales. 0 if all do: the epilogue then applies it.
+    x_span: int  # Likewise.
+
+    @property
+    def parts(self) -> gl.constexpr:
+        """Gluon's sizes are powers of two, so a tile's rows come in up to three parts."""
+        return gl.constexpr(self.rows.bit_count())
+
+    @property
+    def columns(self) -> int:
+        """Of the output, in a tile."""
+        return self.consumers * self.height // (1 + self.gated)
+
+    @property
+    def promotes(self) -> bool:
+        """Whether each block of 128 is summed apart, and then scaled and added in float32."""
+        return self.dtype.is_fp8() or (self.bits == 8 and self.w_span > 0)
+
+    @property
+    def threads_copy(self) -> bool:
+        return self.gathers or self.w_span > 0 or self.x_span > 0
+
+
+class SharedStorage(NamedTuple):
+    pipeline: Any  # Its buffer holds a step's weights for each consumer. Its barriers also stand for
+    w_scales: Any  # their scales,
+    x: Any  # each part of the step's rows of x,
+    x_scales: Any  # and theirs.
+    tiles: Any  # A pipeline of its own.
 
 
 def launch(call: Gemm, config: Sm90MixedGemm) -> None:
-    x, weight, scale, out, is_int4 = call.x, call.weight[0], call.w_scale, call.out, call.format is INT4
-    assert scale is not None
-    registers = config.steps * (10 if is_int4 else 8) + 48  # With no limit, ptxas fills all with x.
+    x, out, format, tile, w_scale = call.x, call.out, call.format, config.tile, call.w_scale
+    (count, height, _), (rows, width), splits = call.weight.shape, out.shape[-2:], max(config.splits, 1)
+    traits = Traits(
+        *tile[:6], groups=max(triton.next_power_of_2(count), 128), gathers=config.gathers, gated=call.gated,
+        dtype=_DTYPES[x.dtype], element=None if format is None or x.dtype == FP8 else format.name,
+        bits=16 if format is None else format.bits, zero_points=format is not None and format.has_zero_point,
+        w_span=call.w_span, x_span=call.x_span
+    )
+    if w_scale is not None and traits.bits == 4:
+        w_scale = w_scale.flatten(2).view(torch.int32)
+    halves = 1 + call.gated  # A consumer gets gate rows and their up rows in one copy.
+    words = call.weight.view(torch.int32).unflatten(1, (halves, -1))
+    parts: list[Any] = [View(x, (x.stride(0),)), None, None]
+    if not traits.gathers:
+        parts[:traits.parts] = [_halves_of(x[:rows], _size(tile.rows, at), tile.block_k) for at in range(traits.parts)]
+    most_tiles = min(triton.cdiv(rows, tile.rows) + count - 1, rows) * triton.cdiv(width, traits.columns) * splits
     _sm90_mixed_gemm(
-        (triton.cdiv(len(weight), ROWS.value),), x, x.stride(0), x.shape[0], weight, weight.stride(0), scale,
-        scale.stride(1) // (2 if is_int4 else 1), call.bias, out, out.stride(0), len(weight),
-        VECTORS=weight.shape[1] // _VECTOR.value, STEPS=config.steps, num_warps=config.warps, maxnreg=registers
+        (min(gpu(x.device).multiprocessors * tile.programs, most_tiles),), View(out, (out.stride(-2),)), *parts,
+        None if call.x_scale is None else View(call.x_scale, row_steps(call.x_scale)),
+        boxes_of(words, [1, halves, tile.height // halves, tile.block_k * traits.bits // 32]),
+        None if w_scale is None else View(w_scale, weight_steps(w_scale, height)), call.bias,
+        Groups(call.offsets, call.counts, count, call.sources), x.shape[1], rows, width, splits,
+        Scheduler(call.counter is not None, words if call.counter is None else call.counter, False, call.weights_ready),
+        traits, num_warps=4, maxnreg=triton.cdiv(tile.consumers * tile.registers + 40, 8 * (tile.consumers + 1)) * 8
     )
 
 
-@gpu_kernel("x_rows", "scale", "scale_stride", "bias", "out", "out_stride", language=gluon)
+def _halves_of(x: Tensor, rows: int, block_k: int) -> TensorDescriptor:
+    """Boxes of x as two halves. TMA is slow past the end of x, so they overlap if x has fewer than `rows`."""
+    half = rows // 2
+    gap = min(len(x) - half, half) if len(x) > half else 0
+    view = x.as_strided((1 + (gap > 0), len(x) - gap, x.shape[1]), (max(gap, 1) * x.stride(0), *x.stride()))
+    return boxes_of(view, [2, half, block_k])
+
+
+@gpu_kernel("x_scale", "w_scale", "bias", "groups", "rows", "splits", "scheduler", language=gluon)
 def _sm90_mixed_gemm(
-    x: gl.tensor, x_stride: gl.tensor, x_rows: gl.tensor, weight: gl.tensor, stride: gl.tensor, scale: gl.tensor,
-    scale_stride: gl.tensor, bias: gl.tensor | None, out: gl.tensor, out_stride: gl.tensor, height: gl.tensor,
-    VECTORS: gl.constexpr, STEPS: gl.constexpr
+    out: View, x: tma.tensor_descriptor | View, second_x: tma.tensor_descriptor | None,
+    third_x: tma.tensor_descriptor | None, x_scale: View | None, weight: tma.tensor_descriptor, w_scale: View | None,
+    bias: gl.tensor | None, groups: Groups, size_k: gl.tensor, rows: gl.tensor, width: gl.tensor, splits: gl.tensor,
+    scheduler: Scheduler, TRAITS: gl.constexpr
 ) -> None:
-    WARPS: gl.constexpr = gl.num_warps()
-    VALUES: gl.constexpr = _VECTOR * (1 if weight.dtype.element_ty == gl.int8 else 2)
-    mma: gl.constexpr = _acc_layout(WARPS)
-    by_result: gl.constexpr = gl.SliceLayout(0, mma)
-    first = gl.program_id(0).to(gl.int64) * ROWS
-    row = gl.minimum(first + along(1, ROWS, _VECTOR), height - 1)
-    weight += row * stride
-    int4_scales = scale.to(gl.pointer_type(gl.int32)) + row * scale_stride
-    lane = along(1, COLUMNS, VALUES)
-    x += lane.to(gl.int64) * x_stride + along(3, VALUES, VALUES)
-    pdl_sync()
-
-    output = first + gl.arange(0, ROWS, gl.SliceLayout(1, by_result))[:, None]
-    factor, shift = 1.0, 0.0
-    if weight.dtype.element_ty == gl.int8:
-        factor = gl.load(scale + output * scale_stride, output < height)
-    if bias is not None:
-        shift = gl.load(bias + output, output < height)
-    acc = gl.zeros([WARPS, ROWS, COLUMNS], gl.float32, mma)
-    for start in range(0, VECTORS, 4 * WARPS * STEPS):
-        loaded = _load_steps(weight, int4_scales, start, VECTORS, STEPS)
-        for step in gl.static_range(STEPS):
-            vector, inside = _vectors(start, step, VECTORS, STEPS, VALUES)
-            xs = gl.load(x + vector * VALUES, inside & (lane < x_rows), 0.0)
-            acc = _mma(unpack_fragment(loaded[step]), xs, acc)
-
-    results = gl.sum(acc, 0) * SHRINK * factor + shift
-    x_row = gl.arange(0, COLUMNS, gl.SliceLayout(0, by_result))[None, :]
-    out += x_row.to(gl.int64) * out_stride + output
-    gl.store(out, results.to(out.dtype.element_ty), (x_row < x_rows) & (output < height))
-
-
-@gluon.jit
-def _vectors(
-    start: gl.tensor, step: gl.constexpr, VECTORS: gl.constexpr, STEPS: gl.constexpr, VALUES: gl.constexpr
-) -> gl.tuple:
-    """Each thread's vector, and whether a row has it. If the unrolled loop divides K, that is a constant."""
-    WARPS: gl.constexpr = gl.num_warps()
-    vector = start + (step * WARPS + along(0, WARPS, VALUES)) * 4 + along(2, 4, VALUES)
-    return vector, (vector < VECTORS) | (VECTORS % (4 * WARPS * STEPS) == 0)
+    """Each part of a tile has a descriptor of x. `weight` is int32 [groups, gate and up or 1, rows, words]."""
+    if groups.offsets is None:
+        pdl_launch_dependents()
+    parts = (x,)
+    if second_x is not None:
+        parts += (second_x,)
+    if third_x is not None:
+        parts += (third_x,)
+    smem, sizes = _allocate(TRAITS), Sizes(size_k, rows, width, splits)
+    fence_async_shared()  # TMA must see the barriers initialised.
+    if TRAITS.consumers == 1:
+        gl.warp_specialize(
+            [
+                (_consumer, (smem, out, x_scale, w_scale, bias, groups, sizes, TRAITS, 0)),
+                (_producer, (smem, parts, x_scale, weight, w_scale, groups, sizes, scheduler, TRAITS)),
+            ], [4], [40]
+        )
+    elif TRAITS.consumers == 3:
+        gl.warp_specialize(
+            [
+                (_consumer, (smem, out, x_scale, w_scale, bias, groups, sizes, TRAITS, 0)),
+                (_consumer, (smem, out, x_scale, w_scale, bias, groups, sizes, TRAITS, 1)),
+                (_consumer, (smem, out, x_scale, w_scale, bias, groups, sizes, TRAITS, 2)),
+                (_producer, (smem, parts, x_scale, weight, w_scale, groups, sizes, scheduler, TRAITS)),
+            ], [4, 4, 4], [TRAITS.registers, TRAITS.registers, 40]
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_consumer, (smem, out, x_scale, w_scale, bias, groups, sizes, TRAITS, 0)),
+                (_consumer, (smem, out, x_scale, w_scale, bias, groups, sizes, TRAITS, 1)),
+                (_producer, (smem, parts, x_scale, weight, w_scale, groups, sizes, scheduler, TRAITS)),
+            ], [4, 4], [TRAITS.registers, 40]
+        )
 
 
 @gluon.jit
-def _load_steps(
-    rows: gl.tensor, int4_scales: gl.tensor, start: gl.tensor, VECTORS: gl.constexpr, STEPS: gl.constexpr
-) -> gl.tuple:
-    """For each step, the bytes; and for int4, each vector's scale and offset as one word."""
-    steps: gl.tuple = ()
-    for step in gl.static_range(STEPS):
-        vector, inside = _vectors(start, step, VECTORS, STEPS, _VECTOR)
-        pointers = rows + vector * _VECTOR + along(3, _VECTOR, _VECTOR)
-        stored = gl.load(pointers, inside, 0, eviction_policy="evict_first")
-        if stored.dtype == gl.uint8:
-            steps += ((stored, gl.load(int4_scales + vector, inside, 0, eviction_policy="evict_first")),)
-        else:
-            steps += ((stored,),)
-    return steps
+def _allocate(TRAITS: gl.constexpr) -> SharedStorage:
+    STAGES: gl.constexpr = TRAITS.stages
+    COUNT: gl.constexpr = STAGES * TRAITS.consumers
+    HEIGHT: gl.constexpr = TRAITS.height
+    BLOCK_K: gl.constexpr = TRAITS.block_k
+    weights = allocate_matrices(gl.int32, COUNT, HEIGHT, BLOCK_K * TRAITS.bits // 32)
+    w_scales: gl.tuple = ()
+    x: gl.tuple = ()
+    x_scales: gl.tuple = ()
+    if TRAITS.w_span > 0:
+        w_scales = gl.allocate_shared_memory(gl.int32, [COUNT, HEIGHT, max(BLOCK_K // TRAITS.w_span, 1)], _ROW_MAJOR)
+    for part in gl.static_range(TRAITS.parts):
+        x += (allocate_matrices(TRAITS.dtype, STAGES, _size(TRAITS.rows, part), BLOCK_K),)
+        if TRAITS.x_span > 0:
+            blocks = gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK_K // _BLOCK, x[part].shape[1]], _ROW_MAJOR)
+            x_scales += (blocks,)
+    return SharedStorage(
+        make_pipeline(weights, STAGES, TRAITS.consumers, 1 + 128 * TRAITS.threads_copy), w_scales, x, x_scales,
+        make_pipeline(gl.allocate_shared_memory(gl.int32, [2, FIELDS], UNSWIZZLED), 2, TRAITS.consumers)
+    )
 
 
 @gluon.constexpr_function
-def _acc_layout(warps: int) -> gl.NVMMADistributedLayout:
-    """Of [warps, `ROWS`, `COLUMNS`]."""
-    return gl.NVMMADistributedLayout([2, 0], [warps, 1, 1], [1, 16, 8])
+def _size(rows: int, part: int) -> int:
+    return [1 << bit for bit in range(rows.bit_length(), -1, -1) if rows >> bit & 1][part]
+
+
+@gluon.constexpr_function
+def _along_rows(width: int, vector: int) -> gl.BlockedLayout:
+    """Of a matrix that a warpgroup copies. A row's neighbouring lanes cover 128 bytes at most."""
+    lanes = min(width // vector, 8)
+    return gl.BlockedLayout([1, vector], [32 // lanes, lanes], [4, 1], [1, 0])
 
 
 @gluon.jit
-def _mma(weights: gl.tensor, xs: gl.tensor, acc: gl.tensor) -> gl.tensor:
-    """Adds to `acc`. The weights are in the order of `unpack_fragment`, and x in that of K."""
-    fours = xs.reshape([xs.shape[0], COLUMNS, xs.shape[3], 2, 2])
-    xs = fours.permute(0, 1, 2, 4, 3).reshape(xs.shape)
-    left: gl.constexpr = gl.DotOperandLayout(0, acc.type.layout, 2)
-    right: gl.constexpr = gl.DotOperandLayout(1, acc.type.layout, 2)
-    a = gl.convert_layout(_interleaved(weights), left, assert_trivial=True)
-    b = gl.convert_layout(_interleaved(xs).permute(0, 2, 1), right, assert_trivial=True)
-    return mma_v2(a, b, acc)
+def _weight_rows(
+    tile: Tile, sizes: Sizes, layout: gl.constexpr, TRAITS: gl.constexpr, CONSUMER: gl.constexpr
+) -> gl.tensor:
+    """A consumer's, as a column. Past the end, the last is repeated."""
+    EACH: gl.constexpr = TRAITS.columns // TRAITS.consumers
+    row = gl.arange(0, TRAITS.height, gl.SliceLayout(1, layout))[:, None]
+    return gl.minimum(tile.column + CONSUMER * EACH + row % EACH, sizes.width - 1) + row // EACH * sizes.width
 
 
 @gluon.jit
-def _interleaved(tile: gl.tensor) -> gl.tensor:
-    """[warps, rows, 4 * n], in the order of tensor cores: the threads take turns with pairs."""
-    WARPS: gl.constexpr = tile.shape[0]
-    VALUES: gl.constexpr = tile.shape[3]
-    turns = tile.reshape([WARPS, tile.shape[1], 4, VALUES // 2, 2]).permute(0, 1, 3, 2, 4)
-    return turns.reshape([WARPS, tile.shape[1], 4 * VALUES])
+def _x_rows(tile: Tile, sizes: Sizes, index: gl.tensor, PART: gl.constexpr, TRAITS: gl.constexpr) -> gl.tensor:
+    """Which of the tile's rows lie at these places of a part. Some may lie outside it, or come twice."""
+    HALF: gl.constexpr = _size(TRAITS.rows, PART) // 2
+    top = TRAITS.rows & -4 * HALF
+    if TRAITS.gathers:
+        return top + index
+    else:  # See `_halves_of`.
+        gap = gl.where(sizes.rows > HALF, gl.minimum(sizes.rows - HALF, HALF), HALF)
+        return gl.minimum(top, gl.maximum(sizes.rows - 2 * HALF, 0) - tile.row) + index % HALF + index // HALF * gap
+
+
+@gluon.jit
+def _first_scales(w_scale: View, tile: Tile, rows: gl.tensor) -> gl.tensor:
+    by_group, by_row, _, shift = w_scale.strides
+    return w_scale.pointer + tile.group.to(gl.int64) * by_group + (rows >> shift).to(gl.int64) * by_row
+
+
+# The producer.
+
+
+@gluon.jit
+def _producer(
+    smem: SharedStorage, x: gl.tuple, x_scale: View | None, weight: tma.tensor_descriptor, w_scale: View | None,
+    groups: Groups, sizes: Sizes, scheduler: Scheduler, TRAITS: gl.constexpr
+) -> None:
+    if scheduler.weights_ready:
+        fence_acquire()
+    elif groups.offsets is not None:
+        pdl_sync(LAUNCH_EARLY=False)
+    keys, blocks = tile_scheduler.index_groups(groups, sizes, TRAITS)
+    steps, count = gl.cdiv(sizes.size_k, TRAITS.block_k), blocks * tile_scheduler.tiles_a_block(sizes, TRAITS)
+    taken, step, number = 0, 0, gl.program_id(0)
+    while number < count:
+        tile, first = tile_scheduler.look_up(groups, keys, sizes, number, steps, TRAITS)
+        tile_scheduler.post(smem.tiles, taken, tile)
+        scales: gl.tuple = ()
+        for consumer in gl.static_range(gl.constexpr(TRAITS.consumers * (TRAITS.w_span > 0))):
+            rows = _weight_rows(tile, sizes, _along_rows(smem.w_scales.shape[2], 1), TRAITS, consumer)
+            scales += (_first_scales(w_scale, tile, rows).to(gl.pointer_type(gl.int32)),)
+        ahead = 0
+        if taken == 0:
+            ahead = gl.minimum(tile.steps, TRAITS.stages) * scheduler.weights_ready
+            for stage in range(ahead):
+                _copy_weights(smem, stage, weight, w_scale, scales, sizes, tile, first + stage, TRAITS)
+            pdl_sync(LAUNCH_EARLY=False)
+        sources = ()
+        for part in gl.static_range(TRAITS.parts):
+            sources += (_sources(groups, tile, sizes, part, TRAITS),)
+        for k in range(tile.steps):
+            stage = producer_acquire(smem.pipeline, step + k)
+            if k >= ahead:
+                _copy_weights(smem, stage, weight, w_scale, scales, sizes, tile, first + k, TRAITS)
+            for part in gl.static_range(TRAITS.parts):
+                _copy_x(smem, stage, x, x_scale, sources[part], sizes, tile, first + k, part, TRAITS)
+            if TRAITS.threads_copy:
+                async_copy.mbarrier_arrive(smem.pipeline.full.index(stage), increment_count=False)
+        taken, step = taken + 1, step + tile.steps
+        number = gl.num_programs(0) + tile_scheduler.claim(number, scheduler)
+    tile_scheduler.finish(smem.tiles, taken)
+
+
+@gluon.jit
+def _copy_weights(
+    smem: SharedStorage, stage: gl.tensor, weight: tma.tensor_descriptor, w_scale: View | None, scales: gl.tuple,
+    sizes: Sizes, tile: Tile, k: gl.tensor, TRAITS: gl.constexpr
+) -> None:
+    """Also tells the stage's barrier of the bytes that TMA will bring of x. Past K's end, all copies give zeros."""
+    BOX: gl.constexpr = weight.block_shape
+    X_BYTES: gl.constexpr = 0 if TRAITS.gathers else TRAITS.rows * TRAITS.block_k * TRAITS.dtype.primitive_bitwidth // 8
+    COUNT: gl.constexpr = smem.pipeline.buffer.shape[0]
+    targets = reinterpret(smem.pipeline.buffer, gl.int32, [COUNT, 1, BOX[1], BOX[2], BOX[3]], weight.layout)
+    full = smem.pipeline.full.index(stage)
+    mbarrier.expect(full, TRAITS.consumers * weight.block_type.nbytes + X_BYTES)
+    for consumer in gl.static_range(gl.constexpr(TRAITS.consumers)):
+        corner = [tile.group, 0, tile.column + consumer * BOX[2], k * BOX[3]]
+        tma_load(weight, corner, full, targets.index(stage * TRAITS.consumers + consumer))
+    for consumer in gl.static_range(len(scales)):
+        word = gl.arange(0, smem.w_scales.shape[2], gl.SliceLayout(0, scales[consumer].type.layout))[None, :]
+        word += k * TRAITS.block_k // TRAITS.w_span
+        pointers = scales[consumer] + word.to(gl.int64) * w_scale.strides[2]
+        target = smem.w_scales.index(stage * TRAITS.consumers + consumer)
+        async_load(target, pointers, word * TRAITS.w_span < sizes.size_k)
+
+
+@gluon.jit
+def _sources(groups: Groups, tile: Tile, sizes: Sizes, PART: gl.constexpr, TRAITS: gl.constexpr) -> gl.tuple:
+    """Where a part's rows lie in x: as the threads need them to gather x, and to copy its scales."""
+    ROWS: gl.constexpr = _size(TRAITS.rows, PART)
+    by_row: gl.constexpr = gl.SliceLayout(1, _along_rows(TRAITS.block_k, 128 // TRAITS.dtype.primitive_bitwidth))
+    by_column: gl.constexpr = gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0]))
+    of_x = _x_rows(tile, sizes, gl.arange(0, ROWS, by_row)[:, None], PART, TRAITS)
+    of_scales = _x_rows(tile, sizes, gl.arange(0, ROWS, by_column)[None, :], PART, TRAITS)
+    return tile_scheduler.source(groups, tile, of_x), tile_scheduler.source(groups, tile, of_scales)
+
+
+@gluon.jit
+def _copy_x(
+    smem: SharedStorage, stage: gl.tensor, x: gl.tuple, x_scale: View | None, sources: gl.tuple, sizes: Sizes,
+    tile: Tile, k: gl.tensor, PART: gl.constexpr, TRAITS: gl.constexpr
+) -> None:
+    BLOCK_K: gl.constexpr = TRAITS.block_k
+    ROWS: gl.constexpr = _size(TRAITS.rows, PART)
+    if TRAITS.gathers:
+        at = k * BLOCK_K + gl.arange(0, BLOCK_K, gl.SliceLayout(0, sources[0].type.layout))[None, :]
+        row = _x_rows(tile, sizes, gl.arange(0, ROWS, gl.SliceLayout(1, sources[0].type.layout))[:, None], PART, TRAITS)
+        pointers = x[0].pointer + at + sources[0].to(gl.int64) * x[0].strides[0]
+        async_load(smem.x[PART].index(stage), pointers, (at < sizes.size_k) & (row < tile.rows))
+    else:
+        halves = reinterpret(
+            smem.x[PART], x[PART].dtype, [smem.x[PART].shape[0], 2, ROWS // 2, BLOCK_K], x[PART].layout
+        )
+        corner = [0, tile.row + _x_rows(tile, sizes, 0, PART, TRAITS), k * BLOCK_K]
+        tma_load(x[PART], corner, smem.pipeline.full.index(stage), halves.index(stage))
+    if TRAITS.x_span > 0:
+        BLOCKS: gl.constexpr = BLOCK_K // _BLOCK
+        block = k * BLOCKS + gl.arange(0, BLOCKS, gl.SliceLayout(1, sources[1].type.layout))[:, None]
+        places = sources[1].to(gl.int64) * x_scale.strides[0] + block.to(gl.int64) * x_scale.strides[1]
+        async_load(smem.x_scales[PART].index(stage), x_scale.pointer + places, block * _BLOCK < sizes.size_k)
+
+
+# The consumers.
+
+
+@gluon.jit
+def _consumer(
+    smem: SharedStorage, out: View, x_scale: View | None, w_scale: View | None, bias: gl.tensor | None, groups: Groups,
+    sizes: Sizes, TRAITS: gl.constexpr, CONSUMER: gl.constexpr
+) -> None:
+    taken, step = 0, 0
+    tile = tile_scheduler.receive(smem.tiles, taken)
+    pdl_wait()
+    while tile.rows > 0:
+        # Loaded now, these are there when the epilogue needs them.
+        rows = _weight_rows(tile, sizes, BY_ROW, TRAITS, CONSUMER)
+        if w_scale is not None and TRAITS.w_span == 0:
+            factors = gl.load(_first_scales(w_scale, tile, rows))
+        if bias is not None:
+            shifts = gl.load(bias + rows)
+        acc = _mainloop(smem, sizes, tile, step, TRAITS, CONSUMER)
+        for part in gl.static_range(TRAITS.parts):
+            results = in_row_order(acc[part]) * shrinkage(TRAITS.element, TRAITS.dtype)
+            if w_scale is not None and TRAITS.w_span == 0:
+                results *= factors
+            if x_scale is not None and TRAITS.x_span == 0:
+                row = _x_rows(
+                    tile, sizes,
+                    gl.arange(0, results.shape[1], gl.SliceLayout(0, BY_ROW))[None, :], part, TRAITS
+                )
+                source = tile_scheduler.source(groups, tile, row).to(gl.int64)
+                results *= gl.load(x_scale.pointer + source * x_scale.strides[0])
+            if bias is not None:
+                results += shifts
+            if TRAITS.gated:
+                gate, up = results.reshape([2, results.shape[0] // 2, results.shape[1]]).permute(1, 2, 0).split()
+                results = silu(gate) * up
+            _write(out, sizes, tile, results.to(out.pointer.dtype.element_ty).permute(1, 0), 0, part, TRAITS, CONSUMER)
+        taken, step = taken + 1, step + tile.steps
+        tile = tile_scheduler.receive(smem.tiles, taken)
+
+
+@gluon.jit
+def _mainloop(
+    smem: SharedStorage, sizes: Sizes, tile: Tile, first: gl.tensor, TRAITS: gl.constexpr, CONSUMER: gl.constexpr
+) -> gl.tuple:
+    """The sums of each part, as [weight rows, rows of x]. A step's weights are read 128 bytes of a row at a time."""
+    HEIGHT: gl.constexpr = TRAITS.height
+    BITS: gl.constexpr = TRAITS.dtype.primitive_bitwidth
+    ELEMENT: gl.constexpr = TRAITS.element
+    WORDS: gl.constexpr = min(smem.pipeline.buffer.shape[2], 32)
+    READS: gl.constexpr = smem.pipeline.buffer.shape[2] // WORDS
+    SLICES: gl.constexpr = max(TRAITS.block_k // READS // _BLOCK, 1)  # Of a read.
+    acc: gl.tuple = ()
+    for part in gl.static_range(TRAITS.parts):
+        acc += (gl.zeros([HEIGHT, _size(TRAITS.rows, part)], gl.float32, accumulator(_size(TRAITS.rows, part), BITS)),)
+    k = tile.split * gl.cdiv(gl.cdiv(sizes.size_k, TRAITS.block_k), sizes.splits)
+    for step in range(first, first + tile.steps):
+        stage = consumer_wait(smem.pipeline, step)
+        own = stage * TRAITS.consumers + CONSUMER
+        scales = (k,) * (READS * SLICES)  # Unused.
+        if TRAITS.w_span > 0:
+            each = read_scales(
+                smem.w_scales.index(own), k + step - first, gl.constexpr(TRAITS.block_k), gl.constexpr(TRAITS.bits),
+                ELEMENT
+            )
+            scales = split_tile(each, READS * SLICES)
+        for read in gl.static_range(READS):
+            stored = smem.pipeline.buffer.index(own).slice(read * WORDS, WORDS, 1)
+            words = split_tile(read_words(stored, ELEMENT), SLICES)
+            for at in gl.static_range(read * SLICES, (read + 1) * SLICES):
+                weights = unpack(
+                    words[at % SLICES], scales[at], gl.constexpr(TRAITS.dtype), ELEMENT,
+                    gl.constexpr(TRAITS.zero_points)
+                )
+                acc = _multiply(smem, stage, weights, scales[at], acc, at, TRAITS)
+        consumer_release(smem.pipeline, stage)
+    return acc
+
+
+@gluon.jit
+def _multiply(
+    smem: SharedStorage, stage: gl.tensor, weights: gl.tensor, w_scales: gl.tensor, acc: gl.tuple, AT: gl.constexpr,
+    TRAITS: gl.constexpr
+) -> gl.tuple:
+    """Adds the product of a stage's slice `AT`."""
+    PACKING: gl.constexpr = 32 // TRAITS.dtype.primitive_bitwidth
+    pending: gl.tuple = ()
+    for part in gl.static_range(TRAITS.parts):
+        x = smem.x[part].index(stage).slice(AT * weights.shape[1], weights.shape[1], 1).permute((1, 0))
+        left = gl.convert_layout(weights, gl.DotOperandLayout(0, acc[part].type.layout, PACKING), True)
+        pending += (warpgroup_mma(left, x, acc[part], use_acc=not TRAITS.promotes, is_async=True),)
+    totals: gl.tuple = ()
+    for part in gl.static_range(TRAITS.parts):
+        total = warpgroup_mma_wait(0, deps=[pending[part]])
+        if TRAITS.promotes:
+            total = _promote(smem, stage, acc[part], total, w_scales, AT, part, TRAITS)
+        totals += (total,)
+    return totals
+
+
+@gluon.jit
+def _promote(
+    smem: SharedStorage, stage: gl.tensor, acc: gl.tensor, product: gl.tensor, w_scales: gl.tensor, AT: gl.constexpr,
+    PART: gl.constexpr, TRAITS: gl.constexpr
+) -> gl.tensor:
+    """Adds a block's product, with its scales. FP8 tensor cores keep about 14 bits, so they sum no more than that."""
+    layout: gl.constexpr = product.type.layout
+    if TRAITS.x_span > 0:
+        blocks = smem.x_scales[PART].index(stage)
+        flat = reinterpret(blocks, gl.float32, [blocks.shape[0], blocks.shape[1]], UNSWIZZLED)
+        product *= flat.index(AT).load(gl.SliceLayout(0, layout))[None, :]
+    if TRAITS.w_span > 0:
+        by_row = w_scales.reshape([2, TRAITS.height // 16, 8]).permute(1, 0, 2).reshape([TRAITS.height])
+        by_row = gl.convert_layout(by_row, gl.SliceLayout(1, layout), assert_trivial=True)
+        product *= by_row.to(gl.float32, bitcast=True)[:, None]
+    # Empty assembly pins that sum here. Put off, it would need another set of registers.
+    return gl.inline_asm_elementwise("", "=f,0", [acc + product], gl.float32, False, 1)
+
+
+@gluon.jit
+def _write(
+    out: View, sizes: Sizes, tile: Tile, values: gl.tensor, top: gl.tensor, PART: gl.constexpr, TRAITS: gl.constexpr,
+    CONSUMER: gl.constexpr
+) -> None:
+    """Unless they are few, a part's rows from `top` on pass through shared memory, in pieces, to leave in vectors."""
+    ROWS: gl.constexpr = values.shape[0]
+    WIDTH: gl.constexpr = values.shape[1]
+    BITS: gl.constexpr = values.dtype.primitive_bitwidth
+    if ROWS * WIDTH * BITS > 8 * _STAGING_BYTES:
+        upper, lower = values.reshape([2, ROWS // 2, WIDTH]).permute(1, 2, 0).split()
+        _write(out, sizes, tile, upper, top, PART, TRAITS, CONSUMER)
+        _write(out, sizes, tile, lower, top + ROWS // 2, PART, TRAITS, CONSUMER)
+    else:
+        if ROWS > 8:
+            swizzled: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, WIDTH], values.dtype)
+            staged = gl.allocate_shared_memory(values.dtype, [ROWS, WIDTH], swizzled, values)
+            values = staged.load(_along_rows(WIDTH, 128 // BITS))
+        layout: gl.constexpr = values.type.layout
+        row = _x_rows(tile, sizes, top + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None], PART, TRAITS)
+        first = (tile.column // WIDTH + CONSUMER) * WIDTH  # So written, it shows the compiler its alignment.
+        column = first + gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
+        start = (tile.split.to(gl.int64) * sizes.rows + tile.row + row) * out.strides[0]
+        gl.store(out.pointer + start + column, values, (row >= 0) & (row < tile.rows) & (column < sizes.width))

@@ -1,4 +1,4 @@
-"""The tile scheduler of `sm90_gemm`: it finds tiles from the groups' sizes on the device, and passes them to consumers.
+"""The tile scheduler of Hopper's GEMMs: it finds tiles from the groups' sizes on the device, and posts them to consumers.
 
 A group is cut into blocks of rows, and each block into tiles: one for each range of columns and each split of K. Tiles
 are numbered group by group. Programs take them in turn, or each claims the next from a counter.
@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from warploom.ops.gemm import select
+from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.primitives.gpu.pipeline import (
     Pipeline,
     consumer_release,
@@ -64,10 +66,10 @@ def index_groups(groups: Groups, sizes: Sizes, TRAITS: gl.constexpr) -> gl.tuple
     """Each group's key, which orders by first block and then by group; and the count of blocks."""
     GROUPS: gl.constexpr = TRAITS.groups
     if groups.offsets is None:
-        return 0, gl.cdiv(sizes.rows, TRAITS.consumers * WGMMA_M)
+        return 0, gl.cdiv(sizes.rows, TRAITS.rows)
     else:
         group = gl.arange(0, GROUPS, gl.BlockedLayout([max(GROUPS // 128, 1)], [32], [4], [0]))
-        blocks = gl.cdiv(_rows_of(groups, group)[1], TRAITS.consumers * WGMMA_M)
+        blocks = gl.cdiv(_rows_of(groups, group)[1], TRAITS.rows)
         first = gl.associative_scan(blocks, 0, _add) - blocks
         return first * GROUPS + group, gl.sum(blocks, 0)
 
@@ -108,7 +110,7 @@ def look_up(
     groups: Groups, keys: gl.tensor, sizes: Sizes, number: gl.tensor, steps: gl.tensor, TRAITS: gl.constexpr
 ) -> gl.tuple:
     """A tile, and its first step out of the `steps` that K has."""
-    BLOCK_ROWS: gl.constexpr = TRAITS.consumers * WGMMA_M
+    BLOCK_ROWS: gl.constexpr = TRAITS.rows
     across = tiles_a_block(sizes, TRAITS)
     if groups.offsets is None:
         group, start, rows = number * 0, 0, sizes.rows
@@ -135,6 +137,13 @@ def origin(row: gl.tensor, sizes: Sizes, TRAITS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def source(groups: Groups, tile: Tile, row: gl.tensor) -> gl.tensor:
+    """Where a tile's rows lie in x. Those past its end repeat the last."""
+    row = tile.row + gl.minimum(row, tile.rows - 1)
+    return row if groups.sources is None else gl.load(groups.sources + row)
+
+
+@gluon.jit
 def _divmod(a: gl.tensor, b: gl.tensor) -> gl.tuple:
     quotient = (a.to(gl.uint32) // b.to(gl.uint32)).to(gl.int32)
     return quotient, a - quotient * b
@@ -150,6 +159,15 @@ def post(pipeline: Pipeline, taken: gl.tensor, tile: Tile) -> None:
     pipeline.buffer.index(stage).store(fields)
     barrier()  # The thread that signals the stage may not be the one that stored.
     producer_commit(pipeline, stage)
+
+
+@gluon.jit
+def finish(pipeline: Pipeline, taken: gl.tensor) -> None:
+    """Ends a producer."""
+    pdl_sync(LAUNCH_EARLY=False)  # For a program that started early and had no tile.
+    post(pipeline, taken, Tile(0, 0, 0, 0, 0, 0))
+    async_copy.commit_group()  # No copy may still be under way when the program ends.
+    async_copy.wait_group(0)
 
 
 @gluon.jit

@@ -41,9 +41,9 @@ _MAX_EXPERTS = 2**31 - 1
 
 
 def sm90_declines(call: Call) -> str | None:
-    """Both GEMMs must fit `sm90_gemm`."""
+    """Both GEMMs must fit a Hopper kernel."""
     refusal = operands_decline(call.x, call.gate_up, call.topk_ids.numel())
-    return refusal or weights_decline(call.gate_up, call.gate_up_scale) or weights_decline(call.down, call.down_scale)
+    return refusal or weights_decline(call.gate_up) or weights_decline(call.down)
 
 
 _operator = Operator(reference.fused_moe, writes=("out",), sm90_declines=sm90_declines)

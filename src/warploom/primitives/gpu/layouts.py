@@ -2,8 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
@@ -13,6 +15,12 @@ class View(NamedTuple):
 
     pointer: Any
     strides: Any
+
+
+def boxes_of(x: Tensor, shape: list[int]) -> TensorDescriptor:
+    """For TMA to copy boxes of this shape to and from `allocate_matrices`."""
+    layout = gl.NVMMASharedLayout(min(shape[-1] * x.itemsize, 128), 8 * x.itemsize, rank=len(shape))
+    return TensorDescriptor.from_tensor(x, shape, layout)
 
 
 @gluon.jit
