@@ -6,6 +6,7 @@ import torch
 
 import warploom
 from tests.ops import cases, fp8_cases, gemm_cases
+from warploom.ops.rowwise import rms_norm_fp8, silu_mul_fp8
 
 
 def without_rows(skip, kwargs, *names):
@@ -51,6 +52,8 @@ def call_fp8(t, tokens, skip):
     t(warploom.quantize_fp8, x, "token", scale=scale)
     t(warploom.rms_norm, x, t.randn(128), out_scale=scale[0])
     t(warploom.silu_mul, x, out_scale=scale[0])
+    t(rms_norm_fp8, x, t.randn(128), residual=x.clone())
+    t(silu_mul_fp8, x)
     linear = gemm_cases.linear(t, count, 64, 256, "xw", **gemm_cases.BLOCKWISE)
     t(warploom.linear, **sliced(linear, "x", "x_scale", "out"))
     moe = gemm_cases.fused_moe(t, count, 3, 2, 256, 256, True, **gemm_cases.BLOCKWISE)

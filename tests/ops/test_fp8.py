@@ -7,6 +7,7 @@ import warploom
 from tests.ops import cases, fp8_cases
 from tests.ops.fp8_cases import FP8, assert_rounds_to, to_fp8
 from tests.ops.harness import EXACT, assert_close, in_float64, targets
+from warploom.ops.rowwise import rms_norm_fp8, silu_mul_fp8
 
 CODES = torch.arange(256, dtype=torch.uint8).view(FP8)
 
@@ -135,6 +136,50 @@ def test_an_out_scale_gives_fp8(case, target):
     assert_rounds_to(target(case.operator, **kwargs), EXACT(case.operator, **exact) / scale)
     if "residual" in kwargs:
         assert_close(kwargs["residual"], exact["x"])
+
+
+def assert_blocks_round_to(stored, scale, exact):
+    expected = torch.cat([exact_scale(block) for block in exact.split(128, -1)], -1)
+    torch.testing.assert_close(scale.cpu(), expected, rtol=4e-6, atol=0)
+    assert_rounds_to(stored, exact / scale.cpu().repeat_interleave(128, -1)[..., :exact.shape[-1]])
+
+
+BLOCK_SHAPES = [(0, 128), (3, 1), (3, 127), (2, 129), (5, 1536), (2, 4096), (2, 8192 + 130)]
+
+
+@targets(torch.bfloat16, torch.float16)
+@pytest.mark.parametrize("residual", [False, True])
+@pytest.mark.parametrize("shape", BLOCK_SHAPES, ids=str)
+def test_rms_norm_computes_block_scales(shape, residual, target):
+    kwargs = cases.rms_norm(target, *shape, residual, pad=shape[1] % 2)
+    exact = in_float64(kwargs)
+    if residual:
+        exact["x"] = (exact["x"] + exact.pop("residual")).to(target.dtype).double()
+    assert_blocks_round_to(*target(rms_norm_fp8, **kwargs), EXACT(warploom.rms_norm, **exact))
+    if residual:
+        assert torch.equal(kwargs["residual"].cpu().double(), exact["x"])
+
+
+@targets(torch.bfloat16, torch.float16)
+@pytest.mark.parametrize("shape", BLOCK_SHAPES, ids=str)
+def test_silu_mul_computes_block_scales(shape, target):
+    gate_up = target.randn(shape[0], 2 * shape[1])
+    assert_blocks_round_to(*target(silu_mul_fp8, gate_up), EXACT(warploom.silu_mul, gate_up.cpu().double()))
+
+
+@targets(torch.bfloat16)
+@pytest.mark.parametrize("width", [400, 4096, 8192 + 130])
+def test_computed_block_scales_are_those_of_quantize_fp8(width, target):
+    """With a block of zeros, a NaN and an infinity. Squares of whole numbers add up alike in any order."""
+    x, weight = (4 * target.randn(3, width)).round(), target.randn(width)
+    weight[:128], weight[130], weight[260] = 0, torch.nan, torch.inf
+    gate_up = torch.cat([x, weight.expand(3, -1)], 1)
+    for fused, plain, args in ((rms_norm_fp8, warploom.rms_norm, (x, weight)), (silu_mul_fp8, warploom.silu_mul,
+                                                                                (gate_up,))):
+        wide = target(plain, *args, out=target.nan(3, width, dtype=torch.float32))
+        (stored, scale), expected = target(fused, *args), target(warploom.quantize_fp8, wide, "block")
+        assert_same_codes(stored, expected[0])
+        assert torch.equal(scale, expected[1])
 
 
 @targets(torch.bfloat16)

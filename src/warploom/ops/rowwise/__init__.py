@@ -75,6 +75,19 @@ def rms_norm(
     return out
 
 
+_rms_norm_fp8 = Operator(reference.rms_norm_fp8, writes=("residual", "scale", "out"), is_listed=False)
+
+
+@planned
+def rms_norm_fp8(x: Tensor, weight: Tensor, eps: float = 1e-6, *,
+                 residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """`quantize_fp8(..., "block")` of `rms_norm`'s float32 result. On a GPU it is one launch."""
+    residual = checked_residual(x, weight, residual)
+    out, scale = _empty_blocks(x, x.shape[-1])
+    _rms_norm_fp8(as_rows(x), weight, as_eps(eps), residual, as_rows(scale), as_rows(out))
+    return out, scale
+
+
 _silu_mul = Operator(reference.silu_mul, writes=("out",))
 
 
@@ -91,15 +104,25 @@ def silu_mul(
         round_steps: Rounds `silu(gate)`, and then the product, to gate_up's dtype, as two separate PyTorch calls do.
         out: Filled and returned. Without `out_scale` it may also be float32.
     """
-    check_tensor("gate_up", gate_up, ("...", "2 * width"), FLOATS)
-    if gate_up.shape[-1] % 2:
-        raise InputError(f"gate_up: expected an even last axis, got {list(gate_up.shape)}")
+    _check_gate_up(gate_up)
     if out_scale is not None:
         out_scale = as_scale("out_scale", out_scale, gate_up.device, ONE_VALUE)
     shape = (*gate_up.shape[:-1], gate_up.shape[-1] // 2)
     out = make_output(out, shape, gate_up.dtype if out_scale is None else FP8, gate_up)
     _silu_mul(as_rows(gate_up), out_scale, bool(round_steps), as_writable_rows("out", out))
     return out
+
+
+_silu_mul_fp8 = Operator(reference.silu_mul_fp8, writes=("scale", "out"), is_listed=False)
+
+
+@planned
+def silu_mul_fp8(gate_up: Tensor) -> tuple[Tensor, Tensor]:
+    """`quantize_fp8(..., "block")` of `silu_mul`'s float32 result. On a GPU it is one launch."""
+    _check_gate_up(gate_up)
+    out, scale = _empty_blocks(gate_up, gate_up.shape[-1] // 2)
+    _silu_mul_fp8(as_rows(gate_up), as_rows(scale), as_rows(out))
+    return out, scale
 
 
 # Its Triton kernel serves the Hopper backend too, since `fused_moe` calls it there.
@@ -180,3 +203,15 @@ def checked_residual(x: Tensor, weight: Tensor, residual: Tensor | None) -> Tens
         return None
     check_output("residual", residual, x.shape, x.dtype, x.device)
     return as_writable_rows("residual", residual)
+
+
+def _check_gate_up(gate_up: Tensor) -> None:
+    check_tensor("gate_up", gate_up, ("...", "2 * width"), FLOATS)
+    if gate_up.shape[-1] % 2:
+        raise InputError(f"gate_up: expected an even last axis, got {list(gate_up.shape)}")
+
+
+def _empty_blocks(x: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """An FP8 row of `width` for each of x's, and its scales."""
+    leading = x.shape[:-1]
+    return x.new_empty((*leading, width), dtype=FP8), x.new_empty((*leading, blocks(width)), dtype=torch.float32)

@@ -8,6 +8,7 @@ from torch import Tensor
 from warploom.primitives.cpu.rows import Strides, normalize, scale_for, store_scaled
 from warploom.primitives.cpu.vector import LANES, LOG2_E, copy, exp2, load_until, round_like, splat, store_until
 from warploom.quant.formats import BLOCK
+from warploom.runtime.checks import FP8_MAX
 from warploom.runtime.cpu.kernel import CpuKernel
 from warploom.runtime.cpu.pointer import Pointer
 
@@ -111,6 +112,16 @@ def _quantize(
             if computes:
                 scale[at] = scale_for(values, count, limit)
             store_scaled(values, scale[at], out + (row * out_stride + start), count)
+
+
+def rms_norm_fp8(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, scale: Tensor, out: Tensor) -> None:
+    rms_norm(x, weight, eps, residual, None, wide := torch.empty_like(out, dtype=torch.float32))
+    quantize_fp8(wide, "block", FP8_MAX, None, scale, out)
+
+
+def silu_mul_fp8(gate_up: Tensor, scale: Tensor, out: Tensor) -> None:
+    silu_mul(gate_up, None, False, wide := torch.empty_like(out, dtype=torch.float32))
+    quantize_fp8(wide, "block", FP8_MAX, None, scale, out)
 
 
 def merge_attention(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, out: Tensor, lse: Tensor) -> None:

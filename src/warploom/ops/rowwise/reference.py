@@ -6,6 +6,7 @@ from torch.nn.functional import silu
 
 from warploom.primitives.reference import narrow, normalize, scale_for, widen
 from warploom.quant.formats import BLOCK
+from warploom.runtime.checks import FP8_MAX
 
 
 def embed(table: Tensor, ids: Tensor, out: Tensor) -> None:
@@ -37,6 +38,16 @@ def quantize_fp8(
         if computed is not None:
             shared.copy_(scale_for(values.flatten() if granularity == "tensor" else values, limit))
         out[:, columns] = narrow(values, out.dtype, shared)
+
+
+def rms_norm_fp8(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, scale: Tensor, out: Tensor) -> None:
+    rms_norm(x, weight, eps, residual, None, wide := torch.empty_like(out, dtype=torch.float32))
+    quantize_fp8(wide, "block", FP8_MAX, None, scale, out)
+
+
+def silu_mul_fp8(gate_up: Tensor, scale: Tensor, out: Tensor) -> None:
+    silu_mul(gate_up, None, False, wide := torch.empty_like(out, dtype=torch.float32))
+    quantize_fp8(wide, "block", FP8_MAX, None, scale, out)
 
 
 def merge_attention(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, out: Tensor, lse: Tensor) -> None:

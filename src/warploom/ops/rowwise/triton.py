@@ -5,12 +5,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warploom.primitives.gpu.arithmetic import divide, load_wide, magnitude, narrow, scale_for, store_narrow, widen
+from warploom.primitives.gpu.arithmetic import (
+    FP8_MAX,
+    divide,
+    load_wide,
+    magnitude,
+    narrow,
+    scale_for,
+    store_narrow,
+    widen,
+)
 from warploom.primitives.gpu.pdl import pdl_sync, prefetch
-from warploom.quant.formats import BLOCK as _SCALE_BLOCK
+from warploom.quant import formats
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 _PIECE = 1024
+_SCALE_BLOCK = tl.constexpr(formats.BLOCK)
 
 
 def embed(table: Tensor, ids: Tensor, out: Tensor) -> None:
@@ -31,34 +41,61 @@ def _embed(
     tl.store(out + token * width + column, tl.load(row + column, column < width), column < width)
 
 
+@triton.jit
+def _store_piece(
+    out: tl.tensor, scales: tl.tensor | None, start: tl.tensor, values: tl.tensor, width: tl.tensor
+) -> None:
+    """Stores a row's values from column `start` on. With the row's `scales`, each 128 get one, and are divided by it.
+
+    Values past `width` must be 0 or NaN.
+    """
+    SIZE: tl.constexpr = values.shape[0]
+    if scales is not None:
+        blocks = tl.reshape(values, (SIZE // _SCALE_BLOCK, _SCALE_BLOCK))
+        divisor = scale_for(tl.max(magnitude(blocks), 1)[:, None], FP8_MAX)
+        block = start // _SCALE_BLOCK + tl.arange(0, SIZE // _SCALE_BLOCK)[:, None]
+        tl.store(scales + block, divisor, block * _SCALE_BLOCK < width)
+        values = tl.reshape(divide(blocks, divisor), (SIZE,))
+    column = start + tl.arange(0, SIZE)
+    store_narrow(out + column, values, column < width)
+
+
 _MAX_BLOCK = 8192
 
 
 def rms_norm(
-    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, out_scale: Tensor | None, out: Tensor
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, out_scale: Tensor | None, out: Tensor,
+    scales: Tensor | None = None
 ) -> None:
     """A program takes a row, and holds it in registers where it fits."""
     rows, width = x.shape
     if width == 0:
         return
-    block = min(triton.next_power_of_2(width), _MAX_BLOCK)
+    least, per_warp = (1, 256) if scales is None else (formats.BLOCK, 512)  # A thread stores 16 bytes.
+    block = min(max(triton.next_power_of_2(width), least), _MAX_BLOCK)
     _rms_norm(
         (rows,), x, x.stride(0), weight, eps, residual, 0 if residual is None else residual.stride(0), out_scale, out,
-        out.stride(0), WIDTH=width, BLOCK=block, num_warps=min(max(block // 256, 1), 8)
+        out.stride(0), scales, WIDTH=width, BLOCK=block, num_warps=min(max(block // per_warp, 1), 8)
     )
 
 
-@gpu_kernel("out_scale")
+def rms_norm_fp8(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, scale: Tensor, out: Tensor) -> None:
+    rms_norm(x, weight, eps, residual, None, out, scale)
+
+
+@gpu_kernel("out_scale", "scales")
 def _rms_norm(
     x: tl.tensor, x_stride: tl.tensor, weight: tl.tensor, eps: float, residual: tl.tensor | None,
-    residual_stride: tl.tensor, out_scale: tl.tensor | None, out: tl.tensor, out_stride: tl.tensor, WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr
+    residual_stride: tl.tensor, out_scale: tl.tensor | None, out: tl.tensor, out_stride: tl.tensor,
+    scales: tl.tensor | None, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     x += row * x_stride
     out += row * out_stride
     if residual is not None:
         residual += row * residual_stride
+    if scales is not None:
+        scales += row * tl.cdiv(WIDTH, _SCALE_BLOCK)
     line = tl.arange(0, (BLOCK + 31) // 32) * 32
     prefetch(weight + line, (line < WIDTH) & (row == 0))  # Many rows would queue at these lines.
     pdl_sync()
@@ -75,7 +112,7 @@ def _rms_norm(
     if out_scale is not None:
         scale /= divisor
 
-    store_narrow(out + column, head * scale * gain, column < WIDTH)
+    _store_piece(out, scales, 0, head * scale * gain, WIDTH)
     if WIDTH > BLOCK:
         tl.debug_barrier()  # Another thread may have stored the sums that this one reads back.
         if residual is not None:
@@ -83,7 +120,7 @@ def _rms_norm(
         for start in range(BLOCK, WIDTH, BLOCK):
             at = start + column
             scaled = load_wide(x + at, at < WIDTH) * scale
-            store_narrow(out + at, scaled * load_wide(weight + at, at < WIDTH), at < WIDTH)
+            _store_piece(out, scales, start, scaled * load_wide(weight + at, at < WIDTH), WIDTH)
 
 
 @triton.jit
@@ -97,22 +134,31 @@ def _add_residual(x: tl.tensor, residual: tl.tensor | None, column: tl.tensor, W
     return values
 
 
-def silu_mul(gate_up: Tensor, out_scale: Tensor | None, round_steps: bool, out: Tensor) -> None:
+def silu_mul(
+    gate_up: Tensor, out_scale: Tensor | None, round_steps: bool, out: Tensor, scales: Tensor | None = None
+) -> None:
     """A program takes a piece of one row."""
     rows, width = out.shape
+    warps = 4 if scales is None else 2  # A thread stores 16 bytes.
     _silu_mul(
-        (rows, triton.cdiv(width, _PIECE)), gate_up, gate_up.stride(0), out_scale, out, out.stride(0), width,
-        ROUND_STEPS=round_steps, BLOCK=_PIECE
+        (rows, triton.cdiv(width, _PIECE)), gate_up, gate_up.stride(0), out_scale, out, out.stride(0), scales, width,
+        ROUND_STEPS=round_steps, BLOCK=_PIECE, num_warps=warps
     )
 
 
-@gpu_kernel("out_scale")
+def silu_mul_fp8(gate_up: Tensor, scale: Tensor, out: Tensor) -> None:
+    silu_mul(gate_up, None, False, out, scale)
+
+
+@gpu_kernel("out_scale", "scales")
 def _silu_mul(
     gate_up: tl.tensor, stride: tl.tensor, out_scale: tl.tensor | None, out: tl.tensor, out_stride: tl.tensor,
-    width: tl.tensor, ROUND_STEPS: tl.constexpr, BLOCK: tl.constexpr
+    scales: tl.tensor | None, width: tl.tensor, ROUND_STEPS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
+    column = start + tl.arange(0, BLOCK)
+    if scales is not None:
+        scales += row * tl.cdiv(width, _SCALE_BLOCK)
     pdl_sync()
     gate = load_wide(gate_up + row * stride + column, column < width)
     up = load_wide(gate_up + row * stride + width + column, column < width)
@@ -124,7 +170,7 @@ def _silu_mul(
         product = silu * up
     if out_scale is not None:
         product /= tl.load(out_scale)
-    store_narrow(out + row * out_stride + column, product, column < width)
+    _store_piece(out + row * out_stride, scales, start, product, width)
 
 
 _TILE = 2048  # Elements of a program, unless one group has more.
@@ -141,7 +187,7 @@ def quantize_fp8(
     scale = given if computed is None else computed
     assert scale is not None
     (rows, width), shared = x.shape, granularity == "tensor"
-    columns = max(_SCALE_BLOCK if granularity == "block" else width, 1)
+    columns = max(formats.BLOCK if granularity == "block" else width, 1)
     if shared:  # Any columns can then be a group.
         columns = min(columns, _TILE)
     groups = max(triton.cdiv(width, columns), 1) if shared else scale.shape[1]
