@@ -3,11 +3,14 @@
 The figures are means over all positions of 8 passages of 512 tokens: the KL divergence from
 float32's distribution of the next token, and how often both have the same best token. With
 `--gguf`, llama.cpp's formats are measured too: see `llama_cpp.py`.
+
+On either device, dense layers round their inputs to FP8 in every step of "fp8, fp8 activations", and in no other row.
 """
 
 import argparse
 from pathlib import Path
 from pydoc_data.topics import topics
+from unittest import mock
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -22,7 +25,10 @@ MODES = {
     "bfloat16": {},
     "int8": {"quantize": "int8"},
     "fp8": {"quantize": "fp8"},
+    "fp8, fp8 activations": {"quantize": "fp8"},
     "int4": {"quantize": "int4"},
+    "int4-g64": {"quantize": "int4-g64"},
+    "int4-g128": {"quantize": "int4-g128"},
     "mxfp4": {"quantize": "mxfp4"},
     "fp8 cache": {"kv_dtype": "fp8"},
     "int8, fp8 cache": {"quantize": "int8", "kv_dtype": "fp8"},
@@ -61,8 +67,9 @@ def main():
     print(f"{sum(map(len, texts)):,} tokens")
     exact = [model(torch.tensor([ids])).logits[0] for ids in texts]
     for name, options in MODES.items():
-        llm = warploom.LLM(SMOLLM2, report.device, cache_tokens=2 * LENGTH, **options)
-        report.add(name, loss(map(llm.logits, texts), exact))
+        with mock.patch("warploom.layers.activation.prefers_fp8", return_value="fp8 activations" in name):
+            llm = warploom.LLM(SMOLLM2, report.device, cache_tokens=2 * LENGTH, **options)
+            report.add(name, loss(map(llm.logits, texts), exact))
     if folder is not None:
         from benchmarks.gguf_files import gguf_file, llama_logits
 

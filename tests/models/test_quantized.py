@@ -55,6 +55,21 @@ def test_int8_stands_in_where_int4_does_not_fit(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("quantize", "inner", "groups"), [
+        ("int4-g32", 128, (32, 32)), ("int4-g64", 128, (64, 64)), ("int4-g64", 96, (64, 32)),
+        ("int4-g128", 192, (128, 64)), ("int4-g128", 96, (128, 32)), ("int4-g128", 40, (128, None))
+    ]
+)
+def test_int4_takes_the_largest_group_that_is_allowed_and_fits(quantize, inner, groups, tmp_path):
+    save_tiny(tmp_path, hidden_size=128, intermediate_size=inner, num_hidden_layers=1)
+    weights, plain = weights_of(tmp_path, quantize), weights_of(tmp_path)
+    for name, group_size in zip(("0.gate_up", "0.down"), groups, strict=True):
+        stored, scale = warploom.quantize_weight(plain[name], "int4" if group_size else "int8", group_size=group_size)
+        assert torch.equal(weights[name], stored)
+        assert torch.equal(weights[f"{name}_scale"], scale)
+
+
 def test_an_fp8_checkpoint_is_kept_or_rounded_from_its_real_values(tmp_path):
     save_fp8(tmp_path, "mixtral", fused=True)
     real = weights_of(tmp_path / "real")
@@ -62,10 +77,11 @@ def test_an_fp8_checkpoint_is_kept_or_rounded_from_its_real_values(tmp_path):
     assert_quantized(weights_of(tmp_path, "fp8"), weights_of(tmp_path), {"head": "int8"}.get)
 
 
-def test_an_unknown_format_is_refused(tmp_path):
+@pytest.mark.parametrize("quantize", ["nf4", "int4-g16", "int8-g64", ["int4"]], ids=str)
+def test_an_unknown_format_is_refused(quantize, tmp_path):
     save_tiny(tmp_path)
-    with pytest.raises(warploom.InputError, match="quantize: expected one of fp8, int8, int4"):
-        weights_of(tmp_path, "nf4")
+    with pytest.raises(warploom.InputError, match=r"quantize: expected one of fp8, int8, int4, .*int4-g128, got"):
+        weights_of(tmp_path, quantize)
 
 
 @pytest.mark.parametrize(

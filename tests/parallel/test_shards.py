@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import warploom
-from tests.models.harness import IDS, named_weights
+from tests.models.harness import IDS, logits_of, named_weights
 from tests.models.tiny import save_tiny
 from tests.models.tiny_fp8 import save_fp8
 from tests.models.tiny_quantized import CT, Scheme, save_quantized
@@ -26,7 +26,7 @@ SIX_HEADS = {"hidden_size": 96, "num_attention_heads": 6}
 BLOCKS = {"hidden_size": 256, "head_dim": 128, "intermediate_size": 256}
 
 
-def assert_one_ranks_logits(folder, ranks, quantize=None, atol=5e-5):
+def logits_of_ranks_and_of_one(folder, ranks, quantize=None):
     order = RankArgs(folder, None, CPU, torch.float32, quantize, EngineArgs(max_batch=1))
     checkpoint = open_checkpoint(folder)
 
@@ -37,9 +37,12 @@ def assert_one_ranks_logits(folder, ranks, quantize=None, atol=5e-5):
         return runner.score(request_slots.alone(0, IDS), len(IDS))
 
     first, *others = in_ranks(ranks, score)
-    expected = LLM(folder, "cpu", "float32", quantize=quantize).logits(IDS)
-    torch.testing.assert_close(first, expected, atol=atol, rtol=0)
     assert all(torch.equal(first, other) for other in others)
+    return first, LLM(folder, "cpu", "float32", quantize=quantize).logits(IDS)
+
+
+def assert_one_ranks_logits(folder, ranks, quantize=None, atol=5e-5):
+    torch.testing.assert_close(*logits_of_ranks_and_of_one(folder, ranks, quantize), atol=atol, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -77,6 +80,14 @@ def test_fp8_checkpoints(tmp_path, fused):
 def test_logits_of_an_fp8_checkpoint(tmp_path):
     save_fp8(tmp_path, **BLOCKS)
     assert_one_ranks_logits(tmp_path, 2)
+
+
+def test_ranks_round_activations_to_fp8_as_one_does(tmp_path, monkeypatch):
+    """Their parts are whole blocks. A value may fall on the other side of a tie, so the median token is judged."""
+    monkeypatch.setattr("warploom.layers.activation.prefers_fp8", lambda *_: True)
+    unrounded = logits_of(save_fp8(tmp_path, **BLOCKS))
+    split, whole = logits_of_ranks_and_of_one(tmp_path, 2)
+    assert (split - whole).std(1).median() <= (unrounded - whole).std(1).median() / 10
 
 
 @pytest.mark.parametrize(

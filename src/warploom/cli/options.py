@@ -21,7 +21,7 @@ MODEL = {
     "tokenizer": (str | None, None, "Default: the model's own."),
     "device": (str | None, None, "cpu, cuda or cuda:N. Default: a GPU if any."),
     "dtype": (str | None, None, "bfloat16, float16 or float32. Default: as stored."),
-    "quantize": (str | None, None, "Store the weights as int8, int4, mxfp4 or fp8. Default: as stored."),
+    "quantize": (str | None, None, "int8, int4, int4-g64, int4-g128, mxfp4 or fp8 weights. Default: as stored."),
     "kv_dtype": (str | None, None, "fp8 halves the KV cache."),
     "max_context": (int | None, None, "Most tokens of prompt and answer. Default: the model's."),
     "max_batch": (int | None, None, "Most requests at once. Default: 256, or 64 on the CPU."),

@@ -8,7 +8,7 @@ from queue import Empty
 
 from torch import Tensor
 
-from warploom.engine.batch import padded_shapes
+from warploom.engine.batch import Shape, padded_shapes
 from warploom.engine.model_runner import ModelRunner
 from warploom.engine.request import Inbox, Request
 from warploom.engine.sampler import SamplerOutput
@@ -31,6 +31,7 @@ class EngineCore:
         self._unread: tuple[SamplerOutput, list[Request | None]] | None = None
         self._lock, self._is_sound = threading.Lock(), True
         self._sleepers = set[Inbox]()
+        self._compile_fp8_layers()
 
     def submit(self, request: Request, inbox: Inbox) -> None:
         request.inbox, request.on_cancel = inbox, self._departures.append
@@ -69,9 +70,7 @@ class EngineCore:
     def capture_graphs(self) -> None:
         """Does now, for every shape of a padded step, what its first use would."""
         policy = self.runner.limits.policy
-        with self._paused():
-            for shape in padded_shapes(policy) if policy.pads else ():
-                self.runner.launch(self.scheduler.request_slots.padding(shape)).read()
+        self._run_padding(padded_shapes(policy) if policy.pads else [])
 
     def fail_step(self, error: Exception) -> None:
         """After `step` raised: ends the requests that were in it, or else all."""
@@ -79,6 +78,18 @@ class EngineCore:
             running = [job.request for job in self.scheduler.running]
             for request in running or self.scheduler.requests:
                 request.fail(error)
+
+    def _compile_fp8_layers(self) -> None:
+        """They run other kernels for many tokens than for few. A step of each kind keeps those from compiling late."""
+        decoder, policy = self.runner.decoder, self.runner.limits.policy
+        most, few = Shape(policy.step_tokens, 1, False), Shape(2, 1, False).padded(policy)
+        if policy.pads and any(weight.takes_fp8(most.tokens, decoder.dtype) for weight in decoder.parameters):
+            self._run_padding([most, few])
+
+    def _run_padding(self, shapes: list[Shape]) -> None:
+        with self._paused():
+            for shape in shapes:
+                self.runner.launch(self.scheduler.request_slots.padding(shape)).read()
 
     def _next_in(self, inbox: Inbox) -> Request | None:
         try:

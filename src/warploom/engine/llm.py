@@ -41,7 +41,8 @@ class LLM:
         dtype: "bfloat16", "float16" or "float32". By default, or as "auto", the checkpoint's own.
         tokenizer: A hub name, a folder or a transformers tokenizer. By default the model's own, and Qwen3's for
             XingLing. It loads when it is first needed.
-        quantize: "int8", "int4", "mxfp4" or "fp8" stores the weights so. By default they stay as they are.
+        quantize: "int8", "int4", "mxfp4" or "fp8" stores the weights so. By default they stay as they are. int4 has
+            groups of 32, or larger ones as "int4-g64" and "int4-g128".
         kv_dtype: "fp8" halves the cache. By default it has the model's dtype.
         max_context: The most tokens that a prompt and its answer may have together. By default the model's limit, or as
             much of it as fits in memory.

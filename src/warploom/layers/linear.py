@@ -2,10 +2,11 @@
 
 from torch import Tensor
 
+from warploom.layers.activation import Activation, QuantizedActivation
 from warploom.layers.norm import Normed, Projection
-from warploom.layers.parameter import Scope
+from warploom.layers.parameter import Parameter, Scope
 from warploom.layers.shard import Cut, Part
-from warploom.ops.rowwise import silu_mul
+from warploom.ops.rowwise import silu_mul, silu_mul_fp8
 
 
 class ColumnParallelLinear:
@@ -26,15 +27,26 @@ class ColumnParallelLinear:
         self.weight = at.matrix(parts("weight", inputs), at.format_for(inputs))
         self.bias = at.parameter(parts("bias")) if bias else None
 
-    def __call__(self, x: Tensor | Normed, gated: bool = False) -> Tensor:
-        """If `gated`, the result passes `silu_mul`."""
-        bias = self.bias.value if self.bias else None
-        if isinstance(x, Normed):
-            if x.residual.fuses and x.residual.waiting is None:
-                return self.weight.fused_gemv(x.residual.stream, bias, norm=x.weight, eps=x.eps, gated=gated)
-            x = x.compute()
-        result = self.weight.linear(x, bias)
-        return silu_mul(result) if gated else result
+    def __call__(self, x: Tensor | Normed) -> Tensor:
+        if isinstance(x, Normed) and x.fuses:
+            return self._fused_gemv(x, gated=False)
+        return self.weight.dense(x.compute_for(self.weight) if isinstance(x, Normed) else x, self._bias)
+
+    def gated(self, x: Tensor | Normed, down: Parameter) -> Activation:
+        """`silu_mul` of the result, in the form that `down` takes."""
+        if isinstance(x, Normed) and x.fuses:
+            return self._fused_gemv(x, gated=True)
+        gate_up = self(x)
+        if down.takes_fp8(len(gate_up), gate_up.dtype):
+            return QuantizedActivation(*silu_mul_fp8(gate_up), gate_up.dtype)
+        return silu_mul(gate_up)
+
+    @property
+    def _bias(self) -> Tensor | None:
+        return self.bias.value if self.bias else None
+
+    def _fused_gemv(self, x: Normed, gated: bool) -> Tensor:
+        return self.weight.fused_gemv(x.residual.stream, self._bias, norm=x.weight, eps=x.eps, gated=gated)
 
 
 class RowParallelLinear:
@@ -45,5 +57,5 @@ class RowParallelLinear:
         self.weight = at.matrix({at.name(): Part((outputs, inputs), Cut(1, (own,), order))}, at.format_for(inputs))
         self.bias = at.parameter({at.name("bias"): Part((outputs,))}) if bias and at.shard.rank == 0 else None
 
-    def __call__(self, x: Tensor) -> Projection:
+    def __call__(self, x: Activation) -> Projection:
         return Projection(x, self.weight, self.bias.value if self.bias else None)

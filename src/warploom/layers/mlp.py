@@ -34,7 +34,7 @@ class MLP:
         self.down = RowParallelLinear(at / down, width, inner, own, bias, order)
 
     def __call__(self, x: Tensor | Normed) -> Projection:
-        return self.down(self.gate_up(x, gated=True))
+        return self.down(self.gate_up.gated(x, self.down.weight))
 
 
 class ExpertNames(NamedTuple):

@@ -10,10 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from warploom.layers.activation import Activation, QuantizedActivation
 from warploom.layers.parameter import Parameter, Scope
 from warploom.layers.shard import Part, Shard
 from warploom.ops.all_reduce_rms_norm import all_reduce_rms_norm
-from warploom.ops.rowwise import rms_norm
+from warploom.ops.rowwise import rms_norm, rms_norm_fp8
 
 
 def fuses(x: Tensor) -> bool:
@@ -23,12 +24,12 @@ def fuses(x: Tensor) -> bool:
 class Projection(NamedTuple):
     """A block's last GEMM, which has yet to run."""
 
-    x: Tensor
+    x: Activation
     weight: Parameter
     bias: Tensor | None
 
     def compute(self) -> Tensor:
-        return self.weight.linear(self.x, self.bias)
+        return self.weight.dense(self.x, self.bias)
 
 
 class Residual:
@@ -41,11 +42,16 @@ class Residual:
         """A norm must have read the stream since the last result was added."""
         if isinstance(result, Tensor):
             self.waiting = result
-        elif self.fuses and self.shard.group is None:
+        elif self.fuses and self.shard.group is None and isinstance(result.x, Tensor):
             result.weight.fused_gemv(result.x, result.bias, accumulate=True, out=self.stream)
         else:
             self.waiting = result.compute()
         return self
+
+    def take(self) -> tuple[Tensor, Tensor | None]:
+        """A norm's x and residual. The norm must then run, since no result waits any more."""
+        waiting, self.waiting = self.waiting, None
+        return (self.stream, None) if waiting is None else (waiting, self.stream)
 
 
 class Normed(NamedTuple):
@@ -55,14 +61,25 @@ class Normed(NamedTuple):
     weight: Tensor
     eps: float
 
+    @property
+    def fuses(self) -> bool:
+        """Whether it rides in the GEMV that reads it."""
+        return self.residual.fuses and self.residual.waiting is None
+
     def compute(self) -> Tensor:
-        (x, weight, eps), shard = self, self.residual.shard
-        waiting, x.waiting = x.waiting, None
-        if waiting is None:
-            return rms_norm(x.stream, weight, eps)
-        if shard.group is None:
-            return rms_norm(waiting, weight, eps, residual=x.stream)
-        return all_reduce_rms_norm(waiting, weight, eps, residual=x.stream, group=shard.group, peers=shard.peers)
+        (x, residual), shard = self.residual.take(), self.residual.shard
+        if residual is None or shard.group is None:
+            return rms_norm(x, self.weight, self.eps, residual=residual)
+        return all_reduce_rms_norm(x, self.weight, self.eps, residual=residual, group=shard.group, peers=shard.peers)
+
+    def compute_for(self, matrix: Parameter) -> Activation:
+        """In FP8 if the matrix takes that, unless the norm also sums over ranks."""
+        stream = self.residual.stream
+        reduces = self.residual.waiting is not None and self.residual.shard.group is not None
+        if reduces or not matrix.takes_fp8(len(stream), stream.dtype):
+            return self.compute()
+        x, residual = self.residual.take()
+        return QuantizedActivation(*rms_norm_fp8(x, self.weight, self.eps, residual=residual), x.dtype)
 
 
 class RMSNorm:

@@ -11,11 +11,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from warploom.layers import activation
+from warploom.layers.activation import Activation, QuantizedActivation
 from warploom.layers.encoding import Encoding, Layout, exact_layouts
 from warploom.layers.shard import Cut, Part, Shape, Shard
 from warploom.ops.gather_columns import gather_columns
 from warploom.ops.gemm import fused_gemv, linear
-from warploom.quant.formats import BLOCK, INT8, Format
+from warploom.ops.rowwise import quantize_fp8
+from warploom.quant.formats import BLOCK, E4M3, INT4, INT4_GROUP_SIZES, INT8, Format, format_named
 
 
 class StoredTensor(NamedTuple):
@@ -56,6 +59,19 @@ class Parameter:
     @property
     def tensors(self) -> list[Tensor]:
         return [tensor for tensor in (self.value, self.scale, self.orders) if tensor is not None]
+
+    def takes_fp8(self, rows: int, dtype: torch.dtype) -> bool:
+        """Whether `dense` multiplies such an x in FP8. The kernel that makes x had then best quantise it."""
+        return self.format is E4M3 and activation.prefers_fp8(rows, dtype, self.value.device)
+
+    def dense(self, x: Activation, bias: Tensor | None) -> Tensor:
+        """The product in attention or an MLP, which may round x."""
+        if isinstance(x, Tensor):
+            if not self.takes_fp8(len(x), x.dtype):
+                return self.linear(x, bias)
+            x = QuantizedActivation(*quantize_fp8(x, "block"), x.dtype)
+        out = x.stored.new_empty((len(x.stored), self.shape[0]), dtype=x.dtype)
+        return linear(x.stored, self.value, bias, x_scale=x.scale, w_scale=self.scale, out=out)
 
     def linear(self, x: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         if self.orders is not None:
@@ -162,8 +178,13 @@ class Scope:
                 raise self.shard.refusal(f"{share}, which cuts its FP8 blocks of {BLOCK}")
 
     def format_for(self, *sizes_k: int) -> Format | None:
-        """The user's format, or int8 for matrices whose K does not fit that."""
-        return self.format if self.format is None or all(map(self.format.fits, sizes_k)) else INT8
+        """The user's format. Matrices whose K does not fit that get int4 in smaller groups, or else int8."""
+        if self.format is None:
+            return None
+        formats = [self.format]
+        if self.format.name == INT4.name:  # A K that does not fit a group fits no larger one.
+            formats += [format_named("format", INT4.name, size) for size in sorted(INT4_GROUP_SIZES, reverse=True)]
+        return next((format for format in formats if all(map(format.fits, sizes_k))), INT8)
 
     def cache(self, spec: CacheSpec) -> int:
         """The place of the layer's cache among those of a step."""

@@ -15,8 +15,8 @@ from warploom.models.checkpoints.tensor_files import FLOATS, dtype_name
 from warploom.models.decoder import Decoder
 from warploom.models.repacking import real_rows, repack
 from warploom.primitives.integers import cdiv
-from warploom.quant import quantize_into
-from warploom.quant.formats import format_named
+from warploom.quant import formats, quantize_into
+from warploom.quant.formats import INT4_GROUP_SIZES, Format, format_named
 from warploom.runtime.device import needs_memory
 from warploom.runtime.errors import CheckpointError, InputError
 
@@ -31,9 +31,18 @@ def resolve_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
     return DTYPES.get(str(dtype).removeprefix("torch."))
 
 
+def resolve_format(quantize: str) -> Format:
+    """A format's name, or int4's with a group size, as in "int4-g128"."""
+    named = {format.name: format_named("quantize", format.name) for format in formats.FORMATS}
+    named |= {f"int4-g{size}": format_named("quantize", "int4", size) for size in INT4_GROUP_SIZES}
+    if not isinstance(quantize, str) or quantize not in named:
+        raise InputError(f"quantize: expected one of {', '.join(named)}, got {quantize!r}")
+    return named[quantize]
+
+
 def declare(checkpoint: Checkpoint, quantize: str | None = None, shard: Shard | None = None) -> tuple[Decoder, Scope]:
     """A decoder without tensors. It refuses a format or a count of ranks that does not fit."""
-    format = None if quantize is None else format_named("quantize", quantize)
+    format = None if quantize is None else resolve_format(quantize)
     scope = Scope(checkpoint.source, checkpoint.tensors, shard or Shard(), format)
     return checkpoint.family(checkpoint.config, scope), scope
 
@@ -44,7 +53,7 @@ def load_decoder(
 ) -> Decoder:
     """Every check comes before the first copy. A dtype of None keeps the checkpoint's own.
 
-    `quantize` is a format of `quantize_weight`. No matrix is ever whole on the device unquantised.
+    `quantize` is a name for `resolve_format`. No matrix is ever whole on the device unquantised.
     """
     decoder, scope = declare(checkpoint, quantize)
     _check_tensors(checkpoint, scope)

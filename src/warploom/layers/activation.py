@@ -1,0 +1,28 @@
+"""When a dense layer with FP8 weights takes its x in FP8 too, and the form of such an x."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from warploom.runtime.checks import HALVES
+from warploom.runtime.device import gpu
+
+# Up to so many rows, reading the weights is what takes time, so rounding x would lose accuracy for nothing.
+MAX_16_BIT_ROWS = 64
+
+
+def prefers_fp8(rows: int, dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether a product over FP8 weights should run on FP8 tensor cores. `rows` counts a step's padding too."""
+    return rows > MAX_16_BIT_ROWS and dtype in HALVES and device.type == "cuda" and gpu(device).capability >= 89
+
+
+class QuantizedActivation(NamedTuple):
+    """As `quantize_fp8` gives it by blocks, with the model's dtype, which its product gets."""
+
+    stored: Tensor
+    scale: Tensor
+    dtype: torch.dtype
+
+
+Activation = Tensor | QuantizedActivation
