@@ -15,7 +15,8 @@ from benchmarks import timer
 
 class Report:
     """Collects rows, prints each as it comes, and keeps `results/<name>-<device>.json` current."""
-    def __init__(self, name, description, unit="us", parents=()):
+    def __init__(self, name, description, unit="us", parents=(), peers=()):
+        """`peers` are packages whose versions to record, if they are installed."""
         parser = argparse.ArgumentParser(description=description, parents=parents)
         default = "cuda" if torch.cuda.is_available() else "cpu"
         parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
@@ -26,12 +27,13 @@ class Report:
         torch.manual_seed(0)
         self.device = options.device
         self._path = options.out / f"{name}-{self.device}.json"
-        self._content = {"unit": unit, **_environment(self.device), "rows": []}
+        self._content = {"unit": unit, **_environment(self.device, peers), "rows": []}
         print(f"{name} on {self._content['hardware']}, in {unit}")
 
     def add(self, case, figures):
         figures = {name: float(f"{value:.4g}") for name, value in figures.items()}
         self._content["rows"].append({"case": case, **figures})
+        self._path.parent.mkdir(parents=True, exist_ok=True)
         self._path.write_text(json.dumps(self._content, indent=1) + "\n")
         print(f"{case:40}", *(f"{name} {value:<8g}" for name, value in figures.items()), flush=True)
 
@@ -57,8 +59,9 @@ def check(what, actual, expected, tolerance):
         raise SystemExit(f"{what} is wrong: a row is off by {(error / size).max():.3g}")
 
 
-def _environment(device):
-    packages = ("torch", "triton" if device == "cuda" else "numba", "transformers")
+def _environment(device, peers):
+    installed = (name for name in peers if any(metadata.distributions(name=name)))
+    packages = ("torch", "triton" if device == "cuda" else "numba", "transformers", *installed)
     return {
         "hardware": torch.cuda.get_device_name() if device == "cuda" else _processor(),
         "date": str(datetime.date.today()),

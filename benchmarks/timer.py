@@ -1,5 +1,6 @@
 """The one timer. Contenders take turns, so that heat and neighbours hit them all alike."""
 
+import functools
 import statistics
 import time
 
@@ -57,8 +58,39 @@ def microseconds(contenders, inputs, device):
     rough = seconds({name: burst(f, 1) for name, f in contenders.items()}, device, rounds=1)
     laps = {name: max(1, min(int(1e-3 / lap), 256 // len(inputs))) for name, lap in rough.items()}
     bursts = {name: burst(function, laps[name]) for name, function in contenders.items()}
-    times = seconds(bursts, device, rest=0.005, head_start=_HEAD_START)
+    times = burst_seconds(bursts, device, ROUNDS, rest=0.005)
     return {name: 1e6 * times[name] / (laps[name] * len(inputs)) for name in contenders}
+
+
+def burst_of(calls, device):
+    """A function that makes these calls, which have run before.
+
+    Unlike `torch.cuda.graph`, this leaves the allocator's cache alone, which counts when there are thousands of bursts.
+    """
+    def run():
+        for call in calls:
+            call()
+
+    if device == "cpu":
+        return run
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_capture_stream()):
+        graph.capture_begin()
+        try:
+            run()
+        finally:
+            graph.capture_end()
+    return graph.replay
+
+
+def burst_seconds(bursts, device, rounds, rest):
+    return seconds(bursts, device, rounds, rest, _HEAD_START)
+
+
+@functools.cache
+def _capture_stream():
+    return torch.cuda.Stream()
 
 
 def _captured(function):

@@ -79,3 +79,17 @@ def test_engine_and_server_results_are_shown(tmp_path):
     ):
         assert text in files["docs/performance.md"]
     assert "| 210 tokens a second, 70% of what memory allows |" in files["README.md"]
+
+
+def test_a_race_shows_the_best_peer_and_marks_losses(tmp_path):
+    ours = {"int4-128": 10.0, "int4-128 limit": 4.0}
+    rows = [
+        {"case": "1 x 128 -> 64", **ours, "Marlin": 20.0, "Humming": 12.0},
+        {"case": "4 x 128 -> 64", **ours, "Marlin": 20.0, "Machete": 8.0},
+        {"case": "8 x 128 -> 64", **ours},
+    ]
+    write(tmp_path, "linear_quantized_llama-cuda", rows, unit="us")
+    page = render(tmp_path)["docs/performance.md"]
+    assert "| 1 | 10.0 / 12.0 / 4.00 |\n| 4 | **10.0 / 8.00 / 4.00** |\n| 8 | 10.0 / - / 4.00 |" in page
+    assert "| 4 | 40% |" in page
+    assert "| Linear, int4 | H100 | Marlin, Machete or Humming | 4 x 128 -> 64 (**0.80**) |" in page

@@ -1,5 +1,6 @@
 """What the summaries and plots show: our speed over the peers', and over the hardware's limit."""
 
+import dataclasses
 import math
 import re
 from typing import NamedTuple
@@ -12,6 +13,12 @@ LONG_READS = {  # Cases of `grouped_gemm` and `fused_moe`, and their bytes.
 }
 FEW_ROWS, FEW_TOKENS = " x (4|8|32),", ", (1|16|128) tokens"
 LOSS = 0.97  # Below this ratio a case counts as lost.
+INT4_PEERS = ("Marlin", "Machete", "Humming")
+WEIGHT_FORMATS = {
+    "int4-128": "int4, groups of 128", "int4-128-zero": "With zero points", "int4-32": "Groups of 32", "mxfp4": "MXFP4",
+    "int8": "int8", "fp8": "FP8"
+}
+EXPERT_FORMATS = {"bf16": "bf16", "fp8": "FP8", "int4-128": "int4, groups of 128", "mxfp4": "MXFP4"}
 DECODERS = {
     "engine_xingling": "0.69B",
     "engine_8b": "8B",
@@ -46,7 +53,21 @@ def _scaled(work, against, results, pattern, peer):
     return Series(work, f"{against}, scaled", results.card, ratios, same_run=False)
 
 
+def _together(parts):
+    """The rows of several files, each with its own text before its cases."""
+    rows = {before + case: row for before, results in parts for case, row in results.rows.items()}
+    return dataclasses.replace(max((results for _, results in parts), key=len), rows=rows)
+
+
+def experts_by_format(load):
+    return _together([(f"{label}, ", load(f"moe_quantized_{name}")) for name, label in EXPERT_FORMATS.items()])
+
+
 def against_peers(load):
+    int4, fp8 = (
+        _together([("", load(f"linear_quantized_{kind}{part}")) for part in ("llama", "others")])
+        for kind in ("", "fp8-")
+    )
     prefill, decode, grouped = load("prefill"), load("decode"), load("grouped_gemm")
     experts, sample, llama = load("fused_moe"), load("sample"), load("llama_cpp", "cpu")
     found = [
@@ -58,6 +79,9 @@ def against_peers(load):
             "Decode attention", "HPC-Ops or FlashInfer, scaled", decode, "warploom", "peer, scaled", same_run=False
         ),
         _series("Linear", "cuBLAS", load("linear"), "warploom", "torch"),
+        _series("Linear, int4", "Marlin, Machete or Humming", int4, "int4-128", *INT4_PEERS),
+        _series("Linear, FP8", "vLLM's CUTLASS", fp8, "warploom", "CUTLASS"),
+        _series("Experts, bf16 and FP8", "vLLM's Triton", experts_by_format(load), "warploom", "vLLM"),
         _series("Grouped FP8", "torch", grouped, "blockwise", "torch", "torch, fast"),
         _scaled("Grouped FP8, to 32 rows", "HPC-Ops or DeepGEMM", grouped, FEW_ROWS, "best peer, H100"),
         _series(

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+import statistics
 
 
 def number(value):
@@ -70,11 +71,35 @@ class Results:
 
     def grid(self, first, pattern, *names):
         """A table by the groups `row` and `column` that `pattern` finds in the cases."""
+        return _grid(first, pattern, self.joined(*names))
+
+    def race(self, first, pattern, ours, peers, loss):
+        """A grid of our time, the best peer's and the limit. Bold where our speed over the peer's is below `loss`."""
+        cells = {}
+        for case, row in self.where(having=ours).rows.items():
+            best = min((row[peer] for peer in peers if peer in row), default=None)
+            cell = f"{number(row[ours])} / {number(best) if best else '-'} / {number(row[f'{ours} limit'])}"
+            cells[case] = f"**{cell}**" if best and best / row[ours] < loss else cell
+        return _grid(first, pattern, cells)
+
+    def shares(self, first, pattern, headings):
+        """Each figure's share of its limit, by geometric mean over the cases with one `row` of `pattern`."""
         rows, columns = {}, {}
-        for case, cell in self.joined(*names).items():
-            match = re.fullmatch(pattern, case)
-            rows[match["row"]] = columns.setdefault(match["column"], {})[match["row"]] = cell
+        for name, heading in headings.items():
+            shares = {}
+            for case, share in self.speedups(name, f"{name} limit").items():
+                shares.setdefault(re.fullmatch(pattern, case)["row"], []).append(share)
+            rows |= shares
+            columns[heading] = {row: f"{statistics.geometric_mean(each):.0%}" for row, each in shares.items()}
         return table(first, rows, columns)
+
+
+def _grid(first, pattern, cells):
+    rows, columns = {}, {}
+    for case, cell in cells.items():
+        match = re.fullmatch(pattern, case)
+        rows[match["row"]] = columns.setdefault(match["column"], {})[match["row"]] = cell
+    return table(first, rows, columns)
 
 
 def table(first, cases, columns):
