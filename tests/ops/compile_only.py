@@ -132,10 +132,11 @@ def compile_decode_step(target):
 
 
 def compile_other_scales(target):
-    """Zero points in groups of 128, and MXFP4."""
+    """Zero points in groups of 128, MXFP4, and int8 in groups."""
     x, weight = target.randn(9, 512), target.randn(64, 512)
     zeros = warploom.quantize_weight(weight, "int4", group_size=128, zero_points=True)
-    for packed in (zeros,) if target.backend == "hopper" else (zeros, warploom.quantize_weight(weight, "mxfp4")):
+    portable = warploom.quantize_weight(weight, "mxfp4"), warploom.quantize_weight(weight, "int8", group_size=128)
+    for packed in (zeros,) if target.backend == "hopper" else (zeros, *portable):
         target(fused_gemv, x[:1], packed.stored, w_scale=packed.scale)
         if target.backend != "hopper":
             target(

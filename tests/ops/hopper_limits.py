@@ -15,6 +15,7 @@ DECLINED = {
     "a scale for each row": ("linear-fp8_weights", "test_a_float_x_over_fp8_weights_is_not_quantised", "-w-hopper"),
     "aligned to 16 bytes": ("test_rows_at_odd_addresses", "test_sizes_of_zero"),
     "weights in bfloat16, int8 or int4": ("-fp8-hopper", "-blocks-hopper", "-mxfp4-hopper"),
+    "int8 weights to have a scale for each row": ("-int8_128-hopper",),
     "int4's scales, that are aligned": (
         "test_many_programs_and_rounds[38-32-", "[70-20000-", "[8200-1056-",
         *(f"-{depth}-{gated}-{form}" for depth in (20096, 1152) for gated in (False, True) for form in _WIDE_GROUPS)

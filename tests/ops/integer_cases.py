@@ -10,6 +10,7 @@ from warploom import QuantizedWeight
 # By a test's id, the arguments of `quantize_weight`.
 FORMATS = {
     "int8": {"format": "int8"},
+    "int8_128": {"format": "int8", "group_size": 128},
     "int4": {"format": "int4"},
     **{f"int4_{size}": {"format": "int4", "group_size": size}
        for size in (64, 128)},
@@ -32,7 +33,8 @@ def real(weight):
     """The float64 values that it stands for, as the manual describes them."""
     stored, scale = weight
     if stored.dtype != torch.uint8:
-        return stored.double() * scale
+        in_groups = stored.dtype == torch.int8 and scale.shape[-1] != 1
+        return stored.double() * (scale.repeat_interleave(128, -1) if in_groups else scale)
     k = torch.arange(2 * stored.shape[-1], device=stored.device)
     nibbles = (stored[..., k // 32 * 16 + k % 16] >> (k % 32 // 16 * 4) & 15).double()
     if scale.dtype == torch.uint8:
@@ -52,9 +54,10 @@ def weight_like(plain, format):
     (*rows, depth), device = plain.shape, plain.device
     exponent = -(6 + depth.bit_length() // 2)
     unit = 2.0**exponent
-    if format == "int8":
+    if format in ("int8", "int8_128"):
+        groups = 1 if format == "int8" else depth // 128
         stored = torch.randint(-128, 128, plain.shape, dtype=torch.int8, device=device)
-        return QuantizedWeight(stored, unit * (0.5 + torch.rand(*rows, 1, device=device)))
+        return QuantizedWeight(stored, unit * (0.5 + torch.rand(*rows, groups, device=device)))
     stored = torch.randint(256, (*rows, depth // 2), dtype=torch.uint8, device=device)
     step = torch.randint(1, 16, (*rows, depth // group_size(format)), device=device)
     if format == "mxfp4":  # The padding is NaN.

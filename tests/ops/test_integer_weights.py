@@ -15,7 +15,7 @@ def formats(*names):
     return pytest.mark.parametrize("format", names or FORMATS)
 
 
-each_kind_of_scale = formats("int8", "int4", "zeros_64", "mxfp4")
+each_kind_of_scale = formats("int8", "int8_128", "int4", "zeros_64", "mxfp4")
 everywhere = targets(torch.bfloat16, backends=("reference", "cpu", "portable"))
 # On the CPU each new set of dtypes and options costs seconds of compiling.
 but_the_cpu = targets(torch.bfloat16, backends=("reference", "portable"))
@@ -87,7 +87,8 @@ def test_a_depth_of_2880(format, target):
 @but_the_cpu
 @each_kind_of_scale
 def test_experts(format, target):
-    check(target, format, fused_moe, 5, 2, 2, 64, fitted(format, 96), shard=(1, 4))
+    sizes = (256, 384) if format == "int8_128" else (64, fitted(format, 96))
+    check(target, format, fused_moe, 5, 2, 2, *sizes, shard=(1, 4))
 
 
 @everywhere

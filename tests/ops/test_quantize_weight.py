@@ -14,7 +14,7 @@ FORMATS = {"fp8": {"format": "fp8"}} | integer_cases.FORMATS
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
 # Plain rounding of normal values over the range of a group of 32, 64 or 128 loses 0.078, 0.090 or 0.100.
 LOSSES = {"fp8": 0.028, "int8": 0.008, "int4": 0.075, "int4_64": 0.087, "int4_128": 0.097}
-LOSSES |= {"zeros_32": 0.083, "zeros_64": 0.094, "zeros_128": 0.103, "mxfp4": 0.12}
+LOSSES |= {"int8_128": 0.007, "zeros_32": 0.083, "zeros_64": 0.094, "zeros_128": 0.103, "mxfp4": 0.12}
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -146,7 +146,8 @@ def test_bad_arguments_are_named():
         ("int4", {"group_size": 64.0}, "group_size: expected .*, got 64.0"),
         ("int4", {"group_size": 128}, "a multiple of 128 for int4, got 192"),
         ("int4", {"zero_points": 1}, "zero_points: expected False or True for int4, got 1"),
-        ("int8", {"group_size": 32}, "group_size: expected None for int8, got 32"),
+        ("int8", {"group_size": 32}, "group_size: expected None or 128 for int8, got 32"),
+        ("int8", {"group_size": 128}, "a multiple of 128 for int8, got 192"),
         ("mxfp4", {"group_size": 64}, "group_size: expected 32 for mxfp4, got 64"),
         ("mxfp4", {"zero_points": True}, "zero_points: expected False for mxfp4, got True"),
     ]
@@ -154,6 +155,15 @@ def test_bad_arguments_are_named():
 def test_bad_options_are_named(format, options, message):
     with pytest.raises(InputError, match=message):
         quantize_weight(torch.ones(2, 192), format, **options)
+
+
+@pytest.mark.parametrize(
+    ("depth", "groups", "shapes"),
+    [(384, 2, r"1\] for int8, or .* \[4, 3\] for int8 in groups of 128"), (300, 2, r"1\] for int8")]
+)
+def test_int8_has_a_scale_for_each_row_or_whole_group(depth, groups, shapes):
+    with pytest.raises(InputError, match=rf"w_scale: expected torch.float32 of shape \[4, {shapes}, got"):
+        warploom.linear(torch.ones(2, depth), torch.ones(4, depth, dtype=torch.int8), w_scale=torch.ones(4, groups))
 
 
 def test_bad_scales_of_groups_are_named():

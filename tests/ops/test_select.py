@@ -58,6 +58,7 @@ def test_linear(format, kernels):
         ({"format": "int4", "group_size": 64, "k": 768}, gemm.Sm90Gemv),
         ({"format": "int4", "group_size": 128, "zero_points": True}, gemm.Sm90Gemv),
         ({"format": "int4", "group_size": 128, "k": 768}, gemm.TritonGemv),  # TMA cannot read rows of 6 scales.
+        ({"format": "int8", "group_size": 128}, gemm.TritonGemv),
         ({"format": "mxfp4"}, gemm.TritonGemv),
         ({"format": "fp8"}, gemm.TritonGemv),
         ({"n": 1536}, gemm.TritonGemv),

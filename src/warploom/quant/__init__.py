@@ -43,7 +43,7 @@ def quantize_weight(
         format: "fp8" and "int8" have a scale for each row, which keeps its largest weight. "int4" has a scale and an
             offset for each group of a row's weights, fitted to them by least squares. "mxfp4" is OCP's: E2M1, with a
             power of two for each group of 32. Groups must divide K.
-        group_size: Of "int4": 32, which is the default, 64 or 128.
+        group_size: Of "int4": 32, which is the default, 64 or 128. With 128, "int8" has a scale for each group.
         zero_points: Whether "int4" has a whole number of steps in place of its offset, as GPTQ and AWQ do.
     """
     check_tensor("weight", weight, ("...", "N", "K"), FLOATS)

@@ -60,8 +60,8 @@ def _scales_type(index: int) -> GroupScales:
 
 
 def group_scales_of(format: Format | None, scale: Tensor | None) -> Typed | None:
-    """The kernel's argument, if the format has groups."""
-    if format is None or format.group_size is None or scale is None:
+    """The kernel's argument, if the format has 4 bits."""
+    if format is None or format.bits != 4 or scale is None:
         return None
     return Typed(scale, _scales_type(FORMATS.index(format)))
 

@@ -2,7 +2,7 @@
 
         Stored             Scale                                          Real value
 fp8     FP8 [N, K]         float32, by row or by blocks of 128            stored * scale
-int8    int8 [N, K]        float32 [N, 1]                                 stored * scale
+int8    int8 [N, K]        float32 [N, 1], or [N, groups] of 128          stored * scale
 int4    uint8 [N, K / 2]   bfloat16 [N, groups, 2]: scale, offset         nibble * scale + offset
                            or int32 [N, groups]: scale and zero point     (nibble - zero) * scale
 mxfp4   uint8 [N, K / 2]   uint8 [N, groups, up to a multiple of 4]       E2M1(nibble) * 2 ** (scale - 127)
@@ -74,8 +74,12 @@ def blocks(size: int) -> int:
 
 def _quantize_bytes(rows: Tensor, stored: Tensor, scale: Tensor) -> None:
     limit = FP8_MAX if stored.dtype == FP8 else 127
-    scale.copy_((rows.abs().amax(1, keepdim=True) / limit).clamp(min=MIN_SCALE))
+    scale.copy_((rows.abs().amax(-1, keepdim=True) / limit).clamp(min=MIN_SCALE))
     stored.copy_(narrow(rows, FP8, scale) if stored.dtype == FP8 else (rows / scale).round_())
+
+
+def _quantize_byte_groups(rows: Tensor, stored: Tensor, scale: Tensor) -> None:
+    _quantize_bytes(rows.unflatten(1, (-1, BLOCK)), stored.unflatten(1, (-1, BLOCK)), scale[..., None])
 
 
 def _dequantize_bytes(stored: Tensor, scale: Tensor) -> Tensor:
@@ -177,11 +181,14 @@ def _int4(group_size: int, zero_points: bool) -> Format:
 
 E4M3 = Format("fp8", FP8, 8, _quantize_bytes, _dequantize_bytes, has_kernels=True)
 INT8 = Format("int8", torch.int8, 8, _quantize_bytes, _dequantize_bytes, has_kernels=True)
+INT8_GROUPS = Format("int8", torch.int8, 8, _quantize_byte_groups, _dequantize_bytes, BLOCK, has_kernels=True)
 MXFP4 = Format(
     "mxfp4", torch.uint8, 4, _quantize_mxfp4, _dequantize_mxfp4, CHUNK, scale_dtype=torch.uint8, has_kernels=True
 )
 # Of those with one name, or with one stored dtype, the first is the default.
-FORMATS = [E4M3, INT8, *(_int4(size, zeros) for zeros in (False, True) for size in INT4_GROUP_SIZES), MXFP4]
+FORMATS = [
+    E4M3, INT8, INT8_GROUPS, *(_int4(size, zeros) for zeros in (False, True) for size in INT4_GROUP_SIZES), MXFP4
+]
 
 
 def format_named(argument: str, name: str, group_size: int | None = None, zero_points: bool = False) -> Format:
@@ -208,12 +215,17 @@ def formats_stored_as(dtype: torch.dtype) -> list[Format]:
 
 
 def format_of(stored: Tensor, scale: object) -> Format | None:
-    """The format whose tensors these are, or None for plain floats. Formats with one dtype differ in their scales."""
+    """The format whose tensors these are, or None for plain floats.
+
+    Formats with one dtype differ in their scales. Where they do not, as in int8 rows of one group, it is the first.
+    """
     formats = formats_stored_as(stored.dtype)
-    for format in formats[1:]:
-        shape = format.scale_shape(stored.shape[:-1], stored.shape[-1] * format.packing)
-        if isinstance(scale, Tensor) and scale.dtype == format.scale_dtype and scale.shape == shape:
-            return format
+    if len(formats) > 1 and isinstance(scale, Tensor) and stored.ndim:
+        for format in formats:
+            size_k = stored.shape[-1] * format.packing
+            shape = format.scale_shape(stored.shape[:-1], size_k)
+            if scale.dtype == format.scale_dtype and scale.shape == shape and format.fits(size_k):
+                return format
     return formats[0] if formats else None
 
 

@@ -25,7 +25,7 @@ class Nibbles:
 
 
 def nibbles_of(format: Format | None) -> Nibbles | None:
-    if format is None or format.group_size is None:
+    if format is None or format.bits != 4 or format.group_size is None:
         return None
     return Nibbles(format.group_size // CHUNK * (4 if format is MXFP4 else 1), format.has_zero_point, format is MXFP4)
 

@@ -147,12 +147,12 @@ def checked_scale(name: str, scale: Scale, owner: str, weight: Tensor) -> Tensor
     if not isinstance(scale, Tensor):
         raise InputError(f"{owner}: expected what quantize_weight returns, got {weight.dtype} with no tensor in {name}")
     shape = format.scale_shape(weight.shape[:-1], weight.shape[-1] * format.packing)
-    if format.group_size and (scale.dtype != format.scale_dtype or scale.shape != shape):
+    if scale.dtype != format.scale_dtype or scale.shape != shape:
         raise InputError(
             f"{name}: expected {_scales_for(weight, scale)}, got {scale.dtype} of shape {list(scale.shape)}"
         )
     check_tensor(name, scale, shape, format.scale_dtype, weight.device)
-    if format.group_size and format.has_kernels:
+    if format.bits == 4 and format.has_kernels:
         _check_words(owner, weight, True)
         _check_words(name, scale, not format.has_offset or scale.stride(-2) == 2)
     return scale

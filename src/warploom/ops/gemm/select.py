@@ -94,6 +94,8 @@ def gemv_declines(call: Gemm) -> str | None:
     weight, format = call.weight, call.format
     if weight.dtype != torch.bfloat16 and (format is None or format.name not in ("int8", "int4")):
         return f"it needs weights in bfloat16, int8 or int4, not {format or weight.dtype}"
+    if format is not None and format.name == "int8" and format.group_size:
+        return "it needs int8 weights to have a scale for each row"
     # A float32 result would show how x is rounded.
     if any(t is not None and t.dtype != torch.bfloat16 for t in (call.x, call.norm, call.out)):
         return "it needs x, the norm and the result in bfloat16"

@@ -6,7 +6,8 @@ float32. So all forms of scale share one kernel, and the narrow accumulator of F
 128 products.
 
 int8 and 4-bit weights are the left operand, which tensor cores take from registers. So they pass through shared memory
-as they are stored, and become floats only on their way into the product.
+as they are stored, and become floats only on their way into the product. The scales of int8 in groups apply to a
+step's sum, as FP8's do.
 """
 
 import triton
@@ -25,7 +26,7 @@ from warploom.primitives.gpu.arithmetic import (
     store_narrow,
 )
 from warploom.primitives.gpu.pdl import pdl_sync
-from warploom.quant.formats import BLOCK
+from warploom.quant.formats import BLOCK, INT8_GROUPS
 from warploom.quant.gpu import load_weights, nibbles_of
 from warploom.runtime.checks import FP8
 from warploom.runtime.gpu_kernel import gpu_kernel
@@ -41,15 +42,17 @@ def launch(call: Gemm, config: TritonGemm) -> None:
     (groups, height, _), (splits, rows, columns) = weight.shape, out.shape
     out_scale, computes = call.out_scale, call.computes_scale
     block_n = tile.columns // (2 if call.gated and weight.is_floating_point() else 1)
-    block_k = tile.k_bytes // x.itemsize
+    block_k, int8_groups = tile.k_bytes // x.itemsize, call.format is INT8_GROUPS
     row_tiles = (rows + min(groups, rows) * (tile.rows - 1)) // tile.rows
     _triton_gemm(
         (row_tiles * triton.cdiv(columns, block_n), splits), x, x.stride(0), call.sources, call.x_scale,
         row_steps(call.x_scale), weight, 0 if offsets is None else weight.stride(0), weight.stride(1), call.w_scale,
         weight_steps(call.w_scale, height), call.bias, out[0], out.stride(1), out_scale,
         row_steps(out_scale if computes else None), offsets, call.counts, groups, rows, columns, x.shape[1],
-        FORMAT=nibbles_of(call.format), GATED=call.gated, COMPUTES_SCALE=computes, BLOCK_M=tile.rows, BLOCK_N=block_n,
-        BLOCK_K=min(block_k, BLOCK) if weight.dtype == FP8 else block_k, num_warps=tile.warps, num_stages=tile.stages
+        FORMAT=nibbles_of(call.format), INT8_GROUPS=int8_groups, GATED=call.gated, COMPUTES_SCALE=computes,
+        BLOCK_M=tile.rows, BLOCK_N=block_n,
+        BLOCK_K=min(block_k, BLOCK) if weight.dtype == FP8 or int8_groups else block_k, num_warps=tile.warps,
+        num_stages=tile.stages
     )
 
 
@@ -62,8 +65,8 @@ def _triton_gemm(
     weight: tl.tensor, group_stride: tl.tensor, weight_stride: tl.tensor, w_scale: tl.tensor | None, w_steps: tl.tuple,
     bias: tl.tensor | None, out: tl.tensor, out_stride: tl.tensor, out_scale: tl.tensor | None, out_steps: tl.tuple,
     offsets: tl.tensor | None, counts: tl.tensor | None, groups: tl.tensor, rows: tl.tensor, columns: tl.tensor,
-    size_k: tl.tensor, FORMAT: tl.constexpr, GATED: tl.constexpr, COMPUTES_SCALE: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr
+    size_k: tl.tensor, FORMAT: tl.constexpr, INT8_GROUPS: tl.constexpr, GATED: tl.constexpr,
+    COMPUTES_SCALE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> None:
     """`columns` is out's width. A gated GEMM's up rows lie that far behind their gate rows."""
     tile, column_tiles = tl.program_id(0), tl.cdiv(columns, BLOCK_N)
@@ -90,7 +93,8 @@ def _triton_gemm(
     x_rows, up_row = x + x_row * x_stride, columns + w_row
     if weight.dtype.element_ty.is_int():
         acc, up_acc = _integer_mainloop(
-            x_rows, weight, weight_stride, w_scale, w_steps[1], w_row, up_row, size_k, FORMAT, GATED, BLOCK_K
+            x_rows, weight, weight_stride, w_scale, w_steps[1], w_row, up_row, size_k, FORMAT, INT8_GROUPS, GATED,
+            BLOCK_K
         )
         out += tl.program_id(1).to(tl.int64) * rows * out_stride
     else:
@@ -120,8 +124,8 @@ def _triton_gemm(
 @triton.jit
 def _integer_mainloop(
     x_rows: tl.tensor, weight: tl.tensor, weight_stride: tl.tensor, scale: tl.tensor, scale_stride: tl.tensor,
-    w_row: tl.tensor, up_row: tl.tensor, size_k: tl.tensor, FORMAT: tl.constexpr, GATED: tl.constexpr,
-    BLOCK_K: tl.constexpr
+    w_row: tl.tensor, up_row: tl.tensor, size_k: tl.tensor, FORMAT: tl.constexpr, INT8_GROUPS: tl.constexpr,
+    GATED: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """`[x rows, weight rows]` at `w_row` and `up_row`. The grid's second axis splits K."""
     k_span = tl.cdiv(tl.cdiv(size_k, BLOCK_K), tl.num_programs(1)) * BLOCK_K
@@ -138,17 +142,31 @@ def _integer_mainloop(
     for start in range(first, end, BLOCK_K):
         start = tl.multiple_of(start, BLOCK_K)
         xs = tl.load(x_rows[None, :] + k + start, k < size_k - start, other=0.0)
-        acc = dot(load_weights(w_rows, w_scales, start, size_k, xs.dtype, BLOCK_K, FORMAT), xs, acc)
+        acc = _add_step(acc, xs, w_rows, w_scales, start, size_k, FORMAT, INT8_GROUPS)
         if GATED:
-            up_acc = pinned(dot(load_weights(up_rows, up_scales, start, size_k, xs.dtype, BLOCK_K, FORMAT), xs, up_acc))
+            up_acc = pinned(_add_step(up_acc, xs, up_rows, up_scales, start, size_k, FORMAT, INT8_GROUPS))
         # Left under way, `wgmma` reads registers that the next step reuses (Triton's issue 9433).
         acc = pinned(acc)
 
-    if weight.dtype.element_ty == tl.int8:
+    if weight.dtype.element_ty == tl.int8 and not INT8_GROUPS:
         acc *= tl.load(w_scales)[:, None]
         if GATED:
             up_acc *= tl.load(up_scales)[:, None]
     return tl.trans(acc), tl.trans(up_acc)
+
+
+@triton.jit
+def _add_step(
+    acc: tl.tensor, xs: tl.tensor, rows: tl.tensor, scales: tl.tensor, start: tl.tensor, size_k: tl.tensor,
+    FORMAT: tl.constexpr, INT8_GROUPS: tl.constexpr
+) -> tl.tensor:
+    ws = load_weights(rows, scales, start, size_k, xs.dtype, xs.shape[0], FORMAT)
+    if INT8_GROUPS:
+        k = start + tl.zeros(scales.shape, tl.int32)
+        scale = tl.load(scales + k // _BLOCK, k < size_k, other=0.0)
+        return acc + dot(ws, xs, tl.zeros_like(acc)) * scale[:, None]
+    else:
+        return dot(ws, xs, acc)
 
 
 @triton.jit

@@ -42,13 +42,13 @@ def launch(call: Gemm, inputs: tuple, operands: tuple) -> None:
     slabs = x.new_empty((-(-size_k // width), padded, width), dtype=dtype)
     _pack_x(padded, size_k, *inputs, rows, size_k, slabs, padded * width)
     units = (min(groups, rows) + (rows - 1) // _BLOCK_ROWS) * -(-columns // LANES)
-    converts = _has_groups(call) or weight.dtype != dtype != torch.float32
+    converts = _has_nibbles(call) or weight.dtype != dtype != torch.float32
     unit_size = min(rows, _BLOCK_ROWS) * size_k * LANES
     _tiled(units, unit_size, units, converts or None, slabs, padded * width, *operands)
 
 
-def _has_groups(call: Gemm) -> bool:
-    return (format := call.format) is not None and format.group_size is not None
+def _has_nibbles(call: Gemm) -> bool:
+    return (format := call.format) is not None and format.bits == 4
 
 
 def _takes_pairs(call: Gemm) -> bool:
@@ -56,7 +56,7 @@ def _takes_pairs(call: Gemm) -> bool:
     x, weight = call.x, call.weight
     if not HAS_PAIRS or x.dtype != torch.bfloat16 or x.shape[1] % 2 or weight.stride(1) % 2:
         return False
-    return _has_groups(call) or (weight.itemsize < 4 and not weight_steps(call.w_scale, 0)[2])
+    return _has_nibbles(call) or (weight.itemsize < 4 and not weight_steps(call.w_scale, 0)[2])
 
 
 @cpu_function
