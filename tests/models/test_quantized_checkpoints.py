@@ -20,7 +20,7 @@ from tests.models.harness import (
 from tests.models.tiny_quantized import CT, Scheme, draw, save_quantized, tensors_of
 from warploom.models.checkpoints import open_checkpoint
 from warploom.models.loading import load_decoder, move_decoder
-from warploom.quant.formats import E4M3, INT8, MXFP4, dequantize, format_named
+from warploom.quant.formats import E4M3, INT8, INT8_GROUPS, MXFP4, dequantize, format_named
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
 ACT_ORDER = Scheme("gptq", group=64, symmetric=False, act_order=True)
@@ -56,6 +56,8 @@ def decoded_logprobs(llm, prompts):
         (Scheme("gptq", group=128), int4(128)),
         (Scheme("gptq_v2", group="channel", symmetric=False), int4(128)),
         (Scheme("gptq", "int8", "channel"), INT8),
+        (Scheme("gptq", "int8", 128), INT8_GROUPS),
+        (Scheme(CT, "int8", 128, scale_dtype=BF16), INT8_GROUPS),
         (ACT_ORDER, int4(64)),
         (AWQ, int4(128)),
         (Scheme(CT, scale_dtype=BF16, act_order=True), int4(32, zero_points=False)),
@@ -82,6 +84,8 @@ def test_a_dense_model_is_exact(scheme, format, device, tmp_path):
         (Scheme(CT, act_order=True, scale_dtype=BF16), "granitemoeshared", {}),
         (AWQ, "mixtral", {}),
         (Scheme(CT, "int8", "channel"), "qwen3_moe", EXPERTS),
+        (Scheme("gptq", "int8", 128, act_order=True), "qwen3_moe", EXPERTS | {"hidden_size": 256}),
+        (Scheme(CT, "int8", 128, act_order=True), "llama", {"hidden_size": 256}),
     ], ids=lambda value: "" if isinstance(value, dict) else str(value)
 )
 def test_decoding_alone_and_in_a_batch(scheme, family, settings, device, tmp_path):
@@ -159,7 +163,12 @@ def test_experts_may_be_packed_as_one_tensor(device, tmp_path):
             }, [None, int4(32), E4M3, int4(32)]
         ),
         (Scheme(CT, group=96), {"intermediate_size": 200}, [int4(32)] * 4),
-    ], ids=["unquantised modules", "other orders", "dynamic", "config groups", "ragged groups"]
+        (
+            Scheme(CT, "int8", 256), {
+                "hidden_size": 512, "intermediate_size": 300, "others": {"k_proj": Scheme(CT, "int8", "channel")}
+            }, [INT8_GROUPS] * 4
+        ),
+    ], ids=["unquantised modules", "other orders", "dynamic", "config groups", "ragged groups", "int8"]
 )
 def test_modules_may_differ(scheme, options, formats, device, tmp_path):
     assert_same_logits(tmp_path, save_quantized(tmp_path, scheme, **options), device)

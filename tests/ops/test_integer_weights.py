@@ -87,7 +87,7 @@ def test_a_depth_of_2880(format, target):
 @but_the_cpu
 @each_kind_of_scale
 def test_experts(format, target):
-    sizes = (256, 384) if format == "int8_128" else (64, fitted(format, 96))
+    sizes = (256, 128) if format == "int8_128" else (64, fitted(format, 96))  # 128 looks like a scale a row.
     check(target, format, fused_moe, 5, 2, 2, *sizes, shard=(1, 4))
 
 

@@ -97,6 +97,7 @@ def test_ranks_round_activations_to_fp8_as_one_does(tmp_path, monkeypatch):
         (Scheme("awq", group=128, symmetric=False), "qwen2", 2, {"intermediate_size": 200}),
         (Scheme(CT, "mxfp4"), "qwen2", 2, {"intermediate_size": 96}),
         (Scheme(CT, "int8", "channel"), "qwen2", 2, {"kept": "router"}),
+        (Scheme("gptq", "int8", 128), "qwen2", 2, {"intermediate_size": 384}),
         (Scheme("fp8", "fp8", "tensor"), "qwen2", 4, {}),
     ], ids=lambda value: str(value) if isinstance(value, Scheme) else ""
 )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from warploom.layers.shard import Part, Shape
 from warploom.primitives.integers import cdiv
-from warploom.quant.formats import BLOCK, CHUNK, E4M3, INT4_GROUP_SIZES, Format, blocks, format_named
+from warploom.quant.formats import BLOCK, E4M3, INT4_GROUP_SIZES, Format, blocks, format_named
 
 # From a stored matrix and some of its rows to their uint8 `[rows, K]`, a byte for each weight. The device is the one to
 # compute on.
@@ -62,11 +62,12 @@ def exact_layouts(weights: Sequence[Joined]) -> list[Layout] | None:
     name = encodings[0].name
     if any(encoding.name != name for encoding in encodings):
         return None
-    format = format_named("format", name)
+    in_groups = name == "int8" and any(encoding.group_size for encoding in encodings)
+    format = format_named("format", name, BLOCK if in_groups else None)
     if format.group_size is None:
         return [Layout(format, shape, _byte_scales(shape, parts)) for shape, parts in weights]
 
-    arranged = [each for weight in weights if (each := _arrange(*weight))]
+    arranged = [each for weight in weights if (each := _arrange(*weight, format.group_size))]
     if len(arranged) < len(weights):
         return None
     if name == "int4":
@@ -93,8 +94,8 @@ def _byte_scales(shape: Shape, parts: Sequence[tuple[Encoding, Part]]) -> Shape:
     return (*experts, blocks(rows) if fit else rows, blocks(size_k))
 
 
-def _arrange(shape: Shape, parts: Sequence[tuple[Encoding, Part]]) -> tuple[Tensor | None, int] | None:
-    """`Layout.orders` for 4 bits, and a count that divides every run of columns with one scale.
+def _arrange(shape: Shape, parts: Sequence[tuple[Encoding, Part]], unit: int) -> tuple[Tensor | None, int] | None:
+    """`Layout.orders`, and a multiple of `unit` that divides every run of columns with one scale.
 
     None if parts that read the same x differ in their order, or if experts would need padding.
     """
@@ -103,11 +104,11 @@ def _arrange(shape: Shape, parts: Sequence[tuple[Encoding, Part]]) -> tuple[Tens
     row = run = 0
     for encoding, part in parts:
         if encoding.g_idx is not None:
-            order, own_run = _sort(encoding.groups_of(part.columns()))
+            order, own_run = _sort(encoding.groups_of(part.columns()), unit)
         elif encoding.group_size in in_order:
             order, own_run = in_order[encoding.group_size]
         else:
-            order, own_run = in_order[encoding.group_size] = _sort(encoding.groups_of(part.columns()))
+            order, own_run = in_order[encoding.group_size] = _sort(encoding.groups_of(part.columns()), unit)
         if not torch.equal(orders.setdefault(row // shape[-2], order), order):
             return None
         if len(shape) > 2 and len(order) != shape[-1]:
@@ -119,12 +120,12 @@ def _arrange(shape: Shape, parts: Sequence[tuple[Encoding, Part]]) -> tuple[Tens
     return torch.stack([*orders.values()]).int(), run
 
 
-def _sort(groups: Tensor) -> tuple[Tensor, int]:
-    """Sorts columns by their groups, and pads each group to whole chunks."""
+def _sort(groups: Tensor, unit: int) -> tuple[Tensor, int]:
+    """Sorts columns by their groups, and pads each group to a multiple of `unit`."""
     order, sizes = groups.argsort(stable=True), [size for size in groups.bincount().tolist() if size]
-    if all(size % CHUNK == 0 for size in sizes):
+    if all(size % unit == 0 for size in sizes):
         return order, math.gcd(*sizes)
     runs = [
-        torch.cat([run, run.new_full((cdiv(len(run), CHUNK) * CHUNK - len(run),), -1)]) for run in order.split(sizes)
+        torch.cat([run, run.new_full((cdiv(len(run), unit) * unit - len(run),), -1)]) for run in order.split(sizes)
     ]
-    return torch.cat(runs), CHUNK
+    return torch.cat(runs), unit

@@ -18,7 +18,7 @@ from warploom.ops.moe import reference
 from warploom.ops.moe.call import Call
 from warploom.ops.rowwise import quantize_fp8
 from warploom.quant import Weight
-from warploom.quant.formats import format_of
+from warploom.quant.formats import BLOCK, format_of
 from warploom.runtime.autograd import forward_only
 from warploom.runtime.checks import (
     FP8,
@@ -142,7 +142,10 @@ def _checked_weights(x: Tensor, gate_up: Weight, down: Weight, gate_up_scale: Sc
 
 def _check_one_format(gate_up: Tensor, down: Tensor, gate_up_scale: Tensor | None, down_scale: Tensor | None) -> None:
     first, second = format_of(gate_up, gate_up_scale), format_of(down, down_scale)
-    shows_groups = gate_up.shape[2] > 0 and down.shape[2] > 0  # Empty rows of scales fit any group size.
+    # Empty rows of scales fit any group size, and int8's rows of one group fit both of its formats.
+    shows_groups = not any(
+        weight.shape[2] == 0 or (weight.dtype == torch.int8 and weight.shape[2] == BLOCK) for weight in (gate_up, down)
+    )
     if gate_up.dtype != down.dtype or (first is not second and shows_groups):
         raise InputError(f"down: expected {first or gate_up.dtype}, as gate_up is, got {second or down.dtype}")
 

@@ -35,8 +35,8 @@ _FORMATS = (
 )
 _NAMES = {("int", 4): "int4", ("int", 8): "int8", ("float", 8): "fp8", ("float", 4): "mxfp4"}
 _STRATEGIES = {
-    "int4": ("group", "channel", "tensor"), "int8": ("channel", "tensor"), "fp8": ("channel", "tensor", "block"),
-    "mxfp4": ("group",)
+    "int4": ("group", "channel", "tensor"), "int8": ("group", "channel", "tensor"),
+    "fp8": ("channel", "tensor", "block"), "mxfp4": ("group",)
 }
 _BYTES = {FP8: "fp8", torch.int8: "int8"}
 
@@ -103,7 +103,7 @@ def _read_matrix(schemes: list[_Scheme], tensors: Tensors, name: str) -> None:
     zero = g_idx = None
     if f"{name}_zero_point" in tensors.by_name or not any(scheme.symmetric for scheme in fitting):
         zero = _take_zero_points(tensors, f"{name}_zero_point", element, scale.shape)
-    if element == "int4" and len(shape) == 2:
+    if element in ("int4", "int8") and len(shape) == 2:
         g_idx = tensors.take_g_idx(f"{name}_g_idx", shape[1], group_size, all(scheme.act_order for scheme in fitting))
     encoding = Encoding(
         element, lambda stored, rows, device: unpack(stored, rows, device)[:, :shape[-1]],

@@ -55,10 +55,9 @@ class Settings:
 
     def group_size(self, bits: int) -> int | None:
         """None for a whole row."""
-        size = self.values.get("group_size")
-        if type(size) is not int or not (size == -1 or (bits == 4 and size > 0 and size % CHUNK == 0)):
-            multiples = f"a multiple of {CHUNK}, or " if bits == 4 else ""
-            raise self.refusal("group_size", f"with {bits} bits, {multiples}-1 for a scale a channel")
+        size, unit = self.values.get("group_size"), CHUNK if bits == 4 else BLOCK
+        if type(size) is not int or not (size == -1 or (size > 0 and size % unit == 0)):
+            raise self.refusal("group_size", f"with {bits} bits, a multiple of {unit}, or -1 for a scale a channel")
         return None if size == -1 else size
 
 
