@@ -71,11 +71,13 @@ def test_every_matrix_keeps_its_values(family, settings, in_fp8, tmp_path):
 
 
 @pytest.mark.parametrize(("family", "sizes"), [("qwen3_moe", MIXED), ("mixtral", RAGGED)])
-def test_a_mixture_is_within_the_precision_of_fp8(family, sizes, device, tmp_path):
+def test_a_mixture_is_within_the_precision_of_fp8(family, sizes, device, tmp_path, monkeypatch):
     """Experts round their inputs to FP8, which costs up to 1/16 of each.
 
-    That gives a few tokens another expert in the next layer, so the median token is judged.
+    That gives a few tokens another expert in the next layer, so the median token is judged. Dense layers keep their
+    16 bits here: `test_fp8_activations` covers their rounding.
     """
+    monkeypatch.setattr("warploom.layers.activation.prefers_fp8", lambda *_: False)
     model = save_fp8(tmp_path, family, torch.bfloat16, **sizes)
     llm = warploom.LLM(tmp_path, device)
     assert llm.dtype == torch.bfloat16

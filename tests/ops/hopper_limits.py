@@ -8,11 +8,7 @@ _WIDE_GROUPS = ("int4_64", "int4_128", "zeros_64", "zeros_128")
 DECLINED = {
     "not to be empty": ("attention-fp8_unscaled_no_keys", "attention-no_batch", "attention-no_keys"),
     "one head dim": ("-fp8_odd_sizes", "-odd_dims", "-dim_192_128", "-decode_ratio_7", "-decode_ratio_40"),
-    "on both sides": ("test_other_floats[hopper-float32]", "linear-router", "grouped_gemm-fp8_weights"),
-    "weight scales for whole rows": (
-        "row_block", "test_every_form_of_scale_meets_every_other", "test_linear_takes_every_form_of_scale"
-    ),
-    "a scale for each row": ("linear-fp8_weights", "test_a_float_x_over_fp8_weights_is_not_quantised", "-w-hopper"),
+    "on both sides": ("hopper-float32", "linear-router"),
     "aligned to 16 bytes": ("test_rows_at_odd_addresses", "test_sizes_of_zero"),
     "weights in bfloat16, int8 or int4": ("-fp8-hopper", "-blocks-hopper", "-mxfp4-hopper"),
     "int8 weights to have a scale for each row": ("-int8_128-hopper",),

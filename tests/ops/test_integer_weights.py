@@ -16,9 +16,9 @@ def formats(*names):
 
 
 each_kind_of_scale = formats("int8", "int8_128", "int4", "zeros_64", "mxfp4")
-everywhere = targets(torch.bfloat16, backends=("reference", "cpu", "portable"))
+everywhere = targets(torch.bfloat16, backends=("reference", "cpu", "portable", "hopper"))
 # On the CPU each new set of dtypes and options costs seconds of compiling.
-but_the_cpu = targets(torch.bfloat16, backends=("reference", "portable"))
+but_the_cpu = targets(torch.bfloat16, backends=("reference", "portable", "hopper"))
 on_a_gpu = targets(backends=("portable",))
 
 
@@ -26,7 +26,7 @@ def by_few_and_many_rows(target, weight, x):
     """`x @ weight.T` from the kernel for one row, and from the one for many. x is a row."""
     weight = QuantizedWeight(*(torch.stack([t, t]) for t in weight))
     results = target(grouped_gemm, x.repeat(6, 1), weight, target.tensor([0, 1, 6]))
-    if target.backend != "portable":
+    if target.backend in ("reference", "cpu"):
         return results[:1], results[-1:]
     return target(linear, x, QuantizedWeight(*(t[0] for t in weight))), results[-1:]
 
@@ -127,7 +127,7 @@ def test_every_e2m1_value_meets_every_scale(target):
             torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@targets(backends=("portable",))
+@targets(backends=("portable", "hopper"))
 def test_zero_points_cost_no_precision(target):
     """With scales of all 20 bits. The scale and the product round once each, so a weight at its zero point is 0."""
     stored, words = weight_like(target.randn(16, 64), "zeros_32")
@@ -147,16 +147,6 @@ def test_linear_on_both_sides_of_each_tile(format, target):
     for rows in (1, 2, 16, 17, 32, 33, 96, 97, 129, 1000):
         check(target, format, linear, rows, 400, fitted(format, 4128), bias=True)
         check(target, format, linear, rows, 4368, fitted(format, 1056))
-
-
-@targets(torch.bfloat16, backends=("hopper",))
-@formats("int8", "int4")
-def test_linear_on_both_sides_of_each_hopper_kernel(format, target, monkeypatch):
-    monkeypatch.setattr("warploom.ops.gemm.dispatch._SCRATCH_BYTES", 4 * 2**20)  # Three parts.
-    for rows in (1, 8, 9, 128, 129, 256, 257, 1000):
-        check(target, format, linear, rows, 401, 4128, bias=True, out=torch.float32)
-        check(target, format, linear, rows, 4368, 1056, bias=True)
-    check(target, format, linear, 300, 48, 1056, pad=1)  # TMA cannot read this x.
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """Which kernel a call gets on an H200. The tensors have no data, so this needs no GPU."""
 
+import dataclasses
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ from warploom.ops.gemm.call import Gemm
 from warploom.quant.formats import format_named
 
 SMS = 132
+FP8 = {"format": "fp8", "x": torch.float8_e4m3fn}
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -38,11 +40,12 @@ def kernel_for(call):
 
 @pytest.mark.parametrize(
     ("format", "kernels"), [
-        (None, {1: gemm.TritonGemv, 2: gemm.Sm90Gemm, 8192: gemm.Sm90Gemm}),
+        (None, {1: gemm.TritonGemv, 2: gemm.Sm90MixedGemm, 1024: gemm.Sm90MixedGemm, 1025: gemm.Sm90Gemm}),
         ("float32", {1: gemm.TritonGemv, 2: gemm.TritonRouter, 8192: gemm.TritonRouter}),
-        ("fp8", {1: gemm.TritonGemv, 2: gemm.TritonGemm, 128: gemm.TritonGemm, 129: gemm.Dequantize}),
-        ("int8", {1: gemm.Sm90MixedGemm, 8: gemm.Sm90MixedGemm, 9: gemm.TritonGemm, 257: gemm.Dequantize}),
-        ("int4", {1: gemm.Sm90MixedGemm, 8: gemm.Sm90MixedGemm, 128: gemm.TritonGemm, 129: gemm.Dequantize}),
+        ("fp8", {1: gemm.TritonGemv, 2: gemm.Sm90MixedGemm, 8192: gemm.Sm90MixedGemm}),
+        ("int8", {1: gemm.Sm90Gemv, 2: gemm.Sm90MixedGemm, 8192: gemm.Sm90MixedGemm}),
+        ("int4", {1: gemm.Sm90Gemv, 2: gemm.Sm90MixedGemm, 8192: gemm.Sm90MixedGemm}),
+        ("mxfp4", {1: gemm.Sm90MixedGemm, 8192: gemm.Sm90MixedGemm}),
     ]
 )
 def test_linear(format, kernels):
@@ -66,30 +69,54 @@ def test_linear(format, kernels):
     ]
 )
 def test_a_decoders_gemv(options, kernel):
-    assert type(kernel_for(gemm_of(1, weights_ready=True, **options))) is kernel
+    call = gemm_of(1, weights_ready=True, **options)
+    assert type(gemm.select_fused_gemv(call, SMS, gemm.gemv_declines(call) is None)) is kernel
 
 
 @pytest.mark.parametrize(
-    ("rows", "options", "tile", "is_split"), [
-        (16, {}, gemm.SKINNY, True),
-        (16, {"n": 28672}, gemm.SKINNY, False),
-        (8192, {}, gemm.WIDE, False),
-        (64, {"groups": 128, "n": 1536, "gated": True}, gemm.GATED, False),
-        (64, {"groups": 128, "k": 256}, gemm.SHALLOW, False),
-        (32768, {"groups": 128, "format": "fp8", "x": torch.float8_e4m3fn}, gemm.WIDE, False),
+    ("rows", "options", "tile"), [
+        (8192, {}, gemm.WIDE),
+        (2048, {"groups": 128, "gated": True, "out_scale": empty(1), **FP8}, gemm.SKINNY),
+        (32768, {"groups": 128, **FP8}, gemm.WIDE),
     ]
 )
-def test_the_hopper_gemms_tiles(rows, options, tile, is_split):
-    config = kernel_for(gemm_of(rows, **options))
-    assert (config.tile, config.splits > 0) == (tile, is_split)
+def test_the_hopper_gemms_tiles(rows, options, tile):
+    assert kernel_for(gemm_of(rows, **options)).tile == tile
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "tile_rows", "is_split"), [
+        (3, {}, 8, True),
+        (16, {"n": 28672}, 16, False),
+        (128, {"k": 14336}, 128, True),
+        (2048, {}, 256, False),
+        (8, {"groups": 128, "n": 1536, "k": 2048}, 8, False),
+        (1, {"groups": 128, "n": 1536, "k": 8192}, 8, True),
+        (65536, {"groups": 128}, 128, False),
+    ]
+)
+def test_the_mixed_gemms_tiles(rows, options, tile_rows, is_split):
+    config = kernel_for(gemm_of(rows, "int4", **options))
+    assert (config.tile.rows, config.splits > 0) == (tile_rows, is_split)
+
+
+@pytest.mark.parametrize("groups", [None, 16])
+@pytest.mark.parametrize("options", [{}, FP8, {"format": "mxfp4", "k": 2880}, {"format": "int8", "n": 320, "k": 48}])
+def test_no_count_of_rows_needs_another_kernel(options, groups):
+    def compiled(config):
+        unscheduled = {"dynamic": True} if hasattr(config, "dynamic") else {}
+        return dataclasses.replace(config, splits=min(config.splits, 1), **unscheduled)
+
+    variants = {compiled(config) for config in gemm.variants(gemm_of(1, groups=groups, **options), SMS, sm90=True)}
+    for rows in (*range(1, 600), *range(600, 20000, 97)):
+        assert compiled(kernel_for(gemm_of(rows, groups=groups, **options))) in variants
 
 
 @pytest.mark.parametrize(
     ("options", "reason"), [
-        ({"x": torch.float32}, "bfloat16, float16 or FP8 on both sides"),
+        ({"x": torch.float32}, "16 bits or fewer on both sides"),
         ({"k": 4104}, "multiples of 16"),
         ({"groups": 1025}, "1 to 1024 groups"),
-        ({"groups": 8, "format": "int4"}, "on both sides"),
     ]
 )
 def test_what_hopper_declines_goes_to_triton(options, reason):

@@ -16,7 +16,7 @@ from warploom.layers.activation import Activation, QuantizedActivation
 from warploom.layers.encoding import Encoding, Layout, exact_layouts
 from warploom.layers.shard import Cut, Part, Shape, Shard
 from warploom.ops.gather_columns import gather_columns
-from warploom.ops.gemm import fused_gemv, linear
+from warploom.ops.gemm import fused_gemv, model_linear
 from warploom.ops.rowwise import quantize_fp8
 from warploom.quant.formats import BLOCK, E4M3, INT4, INT4_GROUP_SIZES, INT8, Format, format_named
 
@@ -71,12 +71,12 @@ class Parameter:
                 return self.linear(x, bias)
             x = QuantizedActivation(*quantize_fp8(x, "block"), x.dtype)
         out = x.stored.new_empty((len(x.stored), self.shape[0]), dtype=x.dtype)
-        return linear(x.stored, self.value, bias, x_scale=x.scale, w_scale=self.scale, out=out)
+        return model_linear(x.stored, self.value, bias, x_scale=x.scale, w_scale=self.scale, out=out)
 
     def linear(self, x: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         if self.orders is not None:
             x = gather_columns(x, self.orders)
-        return linear(x, self.value, bias, w_scale=self.scale, out=out)
+        return model_linear(x, self.value, bias, w_scale=self.scale, out=out)
 
     def fused_gemv(
         self, x: Tensor, bias: Tensor | None = None, *, norm: Tensor | None = None, eps: float = 0.0,

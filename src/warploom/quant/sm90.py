@@ -15,8 +15,6 @@ from triton.experimental.gluon import language as gl
 
 from warploom.quant.formats import BLOCK, CHUNK
 
-BY_ROW = gl.constexpr(gl.BlockedLayout([1, 2], [8, 4], [4, 1], [1, 0]))  # What `in_row_order` gives.
-
 _BLOCK, _CHUNK, _SHIFT = gl.constexpr(BLOCK), gl.constexpr(CHUNK), gl.constexpr(64)
 _TILE = gl.constexpr(gl.BlockedLayout([1, 1, 1], [8, 4, 1], [4, 1, 1], [1, 0, 2]))
 _BY_HALF = gl.constexpr(gl.BlockedLayout([1, 1, 1, 1], [8, 2, 2, 1], [4, 1, 1, 1], [2, 1, 0, 3]))
@@ -28,41 +26,62 @@ def shrinkage(element: str | None, dtype: gl.dtype) -> float:
 
 
 @gluon.constexpr_function
-def _words_layout(rows: int, words: int, shared_by_two: bool) -> gl.DistributedLinearLayout:
-    first = 2 if shared_by_two else 4
-    registers = [[0, 1 << bit] for bit in range(first.bit_length() - 1, words.bit_length() - 1)]
-    registers[1:1] = [[1 << bit, 0] for bit in range(5, rows.bit_length() - 1)]
-    quad = [[0, 0], [0, 1]] if shared_by_two else [[0, 1], [0, 2]]
-    return gl.DistributedLinearLayout(registers, [*quad, [1, 0], [2, 0], [4, 0]], [[8, 0], [16, 0]], [], [rows, words])
+def _log2(value: int) -> int:
+    return value.bit_length() - 1
+
+
+@gluon.constexpr_function
+def _words_layout(rows: int, words: int, sharing: int) -> gl.DistributedLinearLayout:
+    """Rows are dealt out as in `wgmma`. So many of a quad's threads read the same words."""
+    columns = [[0, 0]] * _log2(sharing) + [[0, 1 << bit] for bit in range(_log2(words))]
+    registers = [*columns[2:], [8, 0], *([1 << bit, 0] for bit in range(6, _log2(rows)))]
+    lanes = [*columns[:2], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [rows, words])
+
+
+@gluon.jit
+def _read(stored: gl.shared_memory_descriptor, SHARING: gl.constexpr) -> gl.tensor:
+    """The first 8 of every 16 rows come first. That moves no value, and makes the layout a blocked one."""
+    ROWS: gl.constexpr = stored.shape[0]
+    WORDS: gl.constexpr = stored.shape[1]
+    words = stored.load(_words_layout(ROWS, WORDS, SHARING))
+    return words.reshape([ROWS // 16, 2, 8, WORDS]).permute(1, 0, 2, 3).reshape([ROWS, WORDS])
+
+
+@gluon.jit
+def in_row_order(tile: gl.tensor) -> gl.tensor:
+    """A tile as a matrix, with its rows as they are stored."""
+    ROWS: gl.constexpr = tile.shape[0]
+    WIDTH: gl.constexpr = tile.numel // ROWS
+    return tile.reshape([2, ROWS // 16, 8, WIDTH]).permute(1, 0, 2, 3).reshape([ROWS, WIDTH])
 
 
 @gluon.jit
 def read_words(stored: gl.shared_memory_descriptor, ELEMENT: gl.constexpr) -> gl.tensor:
-    """A tile, from int32 `[rows, words]`. With no `ELEMENT`, weights are already what the tensor cores take."""
+    """A tile, from int32 `[rows, words]`."""
     ROWS: gl.constexpr = stored.shape[0]
     COUNT: gl.constexpr = stored.shape[1] // 4
-    if ELEMENT is None:
-        words = stored.load(_words_layout(ROWS, 4 * COUNT, False)).reshape([ROWS, COUNT, 4]).permute(0, 2, 1)
-    else:
-        loaded = stored.load(_words_layout(ROWS, 4 * COUNT, True)).reshape([ROWS, COUNT, 2, 2]).permute(0, 3, 1, 2)
-        first, second = loaded.split()
-        first = gl.convert_layout(first, gl.SliceLayout(2, _BY_HALF), assert_trivial=True)[:, :, None, :]
-        second = gl.convert_layout(second, gl.SliceLayout(2, _BY_HALF), assert_trivial=True)[:, :, None, :]
-        half = gl.arange(0, 2, gl.SliceLayout(0, gl.SliceLayout(1, gl.SliceLayout(3, _BY_HALF))))
-        # FP8 is converted by neighbouring bytes, and all else by the bytes at one place in both halves of a word.
-        places = (0x5410 if ELEMENT == "fp8" else 0x5140) + 0x2222 * half[None, None, :, None]
-        words = _asm("prmt.b32 $0, $1, $2, $3;", (first, second, places)).reshape([ROWS, 4, COUNT])
+    first, second = _read(stored, 2).reshape([ROWS, COUNT, 2, 2]).permute(0, 3, 1, 2).split()
+    first = gl.convert_layout(first, gl.SliceLayout(2, _BY_HALF), assert_trivial=True)[:, :, None, :]
+    second = gl.convert_layout(second, gl.SliceLayout(2, _BY_HALF), assert_trivial=True)[:, :, None, :]
+    half = gl.arange(0, 2, gl.SliceLayout(0, gl.SliceLayout(1, gl.SliceLayout(3, _BY_HALF))))
+    # FP8 is converted by neighbouring bytes, and all else by the bytes at one place in both halves of a word.
+    places = (0x5410 if ELEMENT == "fp8" else 0x5140) + 0x2222 * half[None, None, :, None]
+    words = _asm("prmt.b32 $0, $1, $2, $3;", (first, second, places)).reshape([ROWS, 4, COUNT])
     return gl.convert_layout(words, _TILE, assert_trivial=True)
 
 
 @gluon.jit
 def read_scales(
-    stored: gl.shared_memory_descriptor, step: gl.tensor, BLOCK_K: gl.constexpr, BITS: gl.constexpr,
+    stored: gl.shared_memory_descriptor, step: gl.tensor, size_k: gl.tensor, BLOCK_K: gl.constexpr, BITS: gl.constexpr,
     ELEMENT: gl.constexpr
 ) -> gl.tensor:
     """From a step's int32 `[rows, words]`, a tile with the scale of each chunk of 4 bits, or of each block of 8 bits."""
     COUNT: gl.constexpr = BLOCK_K // (_CHUNK if BITS == 4 else _BLOCK)
-    words = stored.load(gl.SliceLayout(1, _TILE))
+    words = gl.convert_layout(_read(stored, 4), gl.SliceLayout(1, _TILE), assert_trivial=True)
+    if ELEMENT == "mxfp4":  # The padding of a row may be NaN.
+        word = step * COUNT // 4 + gl.arange(0, words.shape[1], gl.SliceLayout(0, words.type.layout))[None, :]
+        words &= ~_asm("shl.b32 $0, -1, $1;", (gl.maximum(size_k // 4 - 32 * word, 0),))
     for _ in gl.static_range(_log2(COUNT // stored.shape[1])):
         words = gl.join(words, words).reshape([words.shape[0], 2 * words.shape[1]])
     words = gl.convert_layout(words, gl.SliceLayout(1, _TILE), assert_trivial=True)
@@ -72,11 +91,6 @@ def read_scales(
         ) & 3
         words = _asm("prmt.b32 $0, $1, 0, $2;", (words, 0x4040 + 0x0101 * byte[None, :]))
     return words[:, None, :]
-
-
-@gluon.constexpr_function
-def _log2(value: int) -> int:
-    return value.bit_length() - 1
 
 
 @gluon.jit
@@ -93,11 +107,9 @@ def split_tile(tile: gl.tensor, COUNT: gl.constexpr) -> gl.tuple:
 def unpack(
     words: gl.tensor, scales: gl.tensor, dtype: gl.constexpr, ELEMENT: gl.constexpr, ZERO_POINTS: gl.constexpr
 ) -> gl.tensor:
-    """`[rows, K]`. Only 4-bit weights get their `scales` here. Rows are in the order that `in_row_order` undoes."""
+    """`[rows, K]`. Only 4-bit weights get their `scales` here."""
     ROWS: gl.constexpr = words.shape[0]
-    if ELEMENT is None:
-        values = words
-    elif ELEMENT == "fp8":
+    if ELEMENT == "fp8":
         values = gl.join(_fp8(words, dtype), _fp8(words >> 16, dtype))
     elif ELEMENT == "int8":
         values = gl.join(_int8(words, dtype), _int8(words >> 8, dtype))
@@ -109,21 +121,8 @@ def unpack(
             low, high = _int4(words, scales, dtype, ZERO_POINTS)
             later_low, later_high = _int4(words >> 8, scales, dtype, ZERO_POINTS)
         values = gl.join(gl.join(low, high), gl.join(later_low, later_high))
-    WORDS: gl.constexpr = values.numel // (4 * ROWS)
-    EACH: gl.constexpr = 32 // dtype.primitive_bitwidth
-    copies = gl.join(values, values)
-    if EACH == 4:
-        copies = gl.join(copies, copies)
-    floats = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r" + ",r" * EACH, [copies], dtype.value, True, EACH)
-    floats = floats.reshape([2, ROWS // 16, 8, 4, WORDS, EACH]).permute(1, 0, 2, 4, 3, 5)
-    return floats.reshape([ROWS, 4 * WORDS * EACH])
-
-
-@gluon.jit
-def in_row_order(acc: gl.tensor) -> gl.tensor:
-    """A product of `unpack`'s weights. A thread has the same rows of both halves: gate and up, if they are gated."""
-    ordered = acc.reshape([acc.shape[0] // 16, 2, 8, acc.shape[1]]).permute(1, 0, 2, 3).reshape(acc.shape)
-    return gl.convert_layout(ordered, BY_ROW, assert_trivial=True)
+    floats = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [gl.join(values, values)], dtype.value, True, 2)
+    return in_row_order(floats.reshape([ROWS, 4, values.numel // (4 * ROWS), 2]).permute(0, 2, 1, 3))
 
 
 @gluon.jit

@@ -5,6 +5,7 @@ import functools
 import inspect
 import logging
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -21,6 +22,8 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 
 # Whether `run_config` compiles for other lengths too. Tests and benchmarks turn it off.
 precompiles = not INTERPRETED
+
+_COMPILING_THREADS = 8
 
 Config = TypeVar("Config")
 
@@ -108,11 +111,21 @@ def run_config(launch: Callable[[Config], None], chosen: Config, others: Iterabl
     compiler. `key` holds whatever else decides the compiled code.
     """
     if precompiles and key not in _precompiled:
-        with compile_only():
+        with _side_by_side(), compile_only():
             for config in others:
                 launch(config)
         _precompiled.add(key)
     launch(chosen)
+
+
+@contextlib.contextmanager
+def _side_by_side() -> Iterator[None]:
+    """Kernels compile in threads, and are ready on leaving."""
+    if _compiled_only.get() is not None:  # That caller wants the kernels themselves.
+        yield
+        return
+    with ThreadPoolExecutor(_COMPILING_THREADS) as threads, _announcing(), triton.AsyncCompileMode(threads):
+        yield
 
 
 def dtypes_of(*tensors: Tensor | None) -> tuple[Hashable, ...]:

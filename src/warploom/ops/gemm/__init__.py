@@ -62,6 +62,22 @@ def linear(
         out: `[..., out_features]`, filled and returned. It may be float32, which skips the rounding, or float16 if x is
             FP8. It must not overlap an input.
     """
+    return _checked_linear(x, weight, bias, x_scale, w_scale, out, weights_ready=False)
+
+
+@planned
+def model_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, x_scale: Tensor | None = None,
+    w_scale: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
+    """`linear` over a model's constants, which are read while earlier kernels may still run, as in `fused_gemv`."""
+    return _checked_linear(x, weight, bias, x_scale, w_scale, out, weights_ready=True)
+
+
+def _checked_linear(
+    x: Tensor, weight: Weight, bias: Tensor | None, x_scale: Scale, w_scale: Scale, out: Tensor | None, *,
+    weights_ready: bool
+) -> Tensor:
     check_tensor("x", x, ("...", "in_features"), OPERANDS)
     dtypes = (x.dtype, torch.float32, FP8) if x.dtype in HALVES else (x.dtype, FP8)
     weight = checked_weight("weight", weight, w_scale, ("out_features",), x.shape[-1], dtypes, x)
@@ -74,7 +90,12 @@ def linear(
     if out is x or out is weight:
         raise InputError("out: expected a tensor of its own, got one of the inputs")
     weight, w_scale = _one_group(weight, w_scale)
-    _linear(Gemm(as_rows(x), weight, as_writable_rows("out", out), x_scale=x_scale, w_scale=w_scale, bias=bias))
+    _linear(
+        Gemm(
+            as_rows(x), weight, as_writable_rows("out", out), x_scale=x_scale, w_scale=w_scale, bias=bias,
+            weights_ready=weights_ready
+        )
+    )
     return out
 
 

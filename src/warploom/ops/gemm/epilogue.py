@@ -1,4 +1,4 @@
-"""The epilogue of a Hopper GEMM: a consumer's accumulator is scaled, activated, quantised and written out."""
+"""The epilogue of `sm90_gemm`: a consumer's accumulator is scaled, activated, quantised and written out."""
 
 from typing import Any, NamedTuple
 
@@ -31,7 +31,6 @@ class Place(NamedTuple):
     end: Any
     column: Any
     group: Any
-    split: Any
 
 
 @gluon.jit
@@ -41,7 +40,7 @@ def run_epilogue(
 ) -> None:
     start = tile.row + CONSUMER * WGMMA_M
     row = origin(start, sizes, TRAITS)
-    place = Place(row, start - row, tile.row + tile.rows - row, tile.column, tile.group, tile.split)
+    place = Place(row, start - row, tile.row + tile.rows - row, tile.column, tile.group)
     if TRAITS.gated:
         gate = _scale_and_shift(epilogue, sizes, place, acc[0], place.column, 0)
         up = _scale_and_shift(epilogue, sizes, place, acc[1], place.column, sizes.width)
@@ -117,7 +116,7 @@ def _store_panel(
             layout: gl.constexpr = gl.BlockedLayout([1, VECTOR], [32 // LANES, LANES], [4, 1], [1, 0])
             for top in gl.static_range(0, WGMMA_M, 16):
                 if (place.begin < top + 16) & (top < place.end):
-                    rest = Place(place.row + top, place.begin - top, place.end - top, 0, 0, place.split)
+                    rest = Place(place.row + top, place.begin - top, place.end - top, 0, 0)
                     _write(out, sizes, rest, staged.slice(top, 16).load(layout), column)
 
 
@@ -126,6 +125,6 @@ def _write(out: View, sizes: Sizes, place: Place, results: gl.tensor, first: gl.
     layout: gl.constexpr = results.type.layout
     row = gl.arange(0, results.shape[0], gl.SliceLayout(1, layout))[:, None]
     column = gl.multiple_of(first, PANEL) + gl.arange(0, PANEL, gl.SliceLayout(0, layout))[None, :]
-    start = (place.split.to(gl.int64) * sizes.rows + place.row + row) * out.strides[0]
+    start = (place.row + row).to(gl.int64) * out.strides[0]
     inside = (place.begin <= row) & (row < place.end) & (column < sizes.width)
     gl.store(out.pointer + start + column, results, inside)

@@ -5,7 +5,6 @@ names its kernel. Every config is right for any sizes of the groups. The figures
 H200.
 """
 
-import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from typing import ClassVar, NamedTuple, TypeVar
 import torch
 
 from warploom.ops.gemm.call import Gemm, is_aligned, row_steps
+from warploom.ops.gemm.mixed_tiles import MANY_ROWS, MixedTile, Operands, fastest_tile, mixed_tiles
 from warploom.primitives.integers import cdiv, next_power_of_2
 from warploom.quant.formats import BLOCK, E4M3
 
@@ -21,7 +21,8 @@ WGMMA_M, PANEL, STEP_BYTES = 64, 128, 128  # See `sm90_gemm`.
 
 Entry = TypeVar("Entry")
 
-_MAX_GROUPS, _MAX_ROWS = 1024, 2**26  # `sm90_gemm`'s producer keeps a 32-bit key for each group in its registers.
+_MOST_SPLIT_ROWS = 512
+_MAX_GROUPS, _MAX_ROWS = 1024, 2**23  # The tile scheduler keeps a 32-bit key for each group in its registers.
 # For smaller bfloat16 weights `triton_gemv` is as fast: their few steps cost as much in latency as loading early saves.
 _LEAST_GEMV_SIDE = 4096
 _ALIGNED = "an address aligned to 16 bytes, and a width and strides of multiples of 16"
@@ -46,24 +47,34 @@ def _kernels(call: Gemm, sm90: bool) -> dict[float, type["Config"]]:
     """The kernels for these weights, each under the most rows of a group that it takes."""
     is_dense, format = call.offsets is None, call.format
     if not sm90:
-        is_router = call.weight.dtype == torch.float32 and call.x.dtype != torch.float32
-        return {1: TritonGemv, math.inf: TritonRouter if is_router else TritonGemm
-                } if is_dense else {math.inf: TritonGemm}
-    one_row: dict[float, type[Config]] = {}
+        is_router = is_dense and call.weight.dtype == torch.float32 and call.x.dtype != torch.float32
+        return ({1: TritonGemv} if is_dense else {}) | {math.inf: TritonRouter if is_router else TritonGemm}
+    kernels: dict[float, type[Config]] = {}
     if is_dense and format in (None, E4M3):
-        one_row = {1: TritonGemv}
+        kernels[1] = TritonGemv
     elif is_dense and not gemv_declines(call):
-        one_row = {1: Sm90Gemv}
-    if call.x.dtype != call.weight.dtype or _scales_rows_by_block(call):
-        return one_row | {math.inf: Sm90MixedGemm}
-    return one_row | {SWAP[is_dense] * (2 if format else 1): Sm90MixedGemm, math.inf: Sm90Gemm}
+        kernels[1] = Sm90Gemv
+    return kernels | {_most_swapped_rows(call): Sm90MixedGemm} | ({} if _only_swapped(call) else {math.inf: Sm90Gemm})
 
 
-SWAP = {True: 128, False: 16}
+def _only_swapped(call: Gemm) -> bool:
+    """Whether `sm90_gemm` lacks what a call needs, or is never faster."""
+    scale, height = call.w_scale, call.weight.shape[1]
+    if call.x.dtype != call.weight.dtype:
+        return True
+    if call.offsets is None and call.format is E4M3 and not (call.x_span or call.w_span):
+        return True
+    if scale is None or scale.shape[1] == height:
+        return call.w_span > 0
+    return call.gated and scale.stride(1) != 0 and height // 2 % PANEL != 0  # A panel would lie in two blocks.
 
 
-def _scales_rows_by_block(call: Gemm) -> bool:
-    return call.w_span > 0 and call.w_scale is not None and call.w_scale.shape[1] == call.weight.shape[1]
+def _most_swapped_rows(call: Gemm) -> float:
+    if _only_swapped(call):
+        return math.inf
+    if call.offsets is None:
+        return MANY_ROWS if call.format is None else 256
+    return 64 if call.out_scale is None else 2  # It takes a second launch to round to FP8.
 
 
 def _by_rows(table: dict[float, Entry], rows: float) -> Entry:
@@ -128,82 +139,52 @@ class Sm90Tile(NamedTuple):
     consumers: int  # Of 64 rows each.
     panels: int
     stages: int
-    programs: int = 1  # On an SM.
 
 
 WIDE = Sm90Tile(consumers=2, panels=2, stages=4)
 MEDIUM = Sm90Tile(consumers=2, panels=1, stages=6)
-SKINNY = Sm90Tile(consumers=1, panels=1, stages=8)
-SHALLOW = Sm90Tile(consumers=1, panels=1, stages=4, programs=2)  # One stores while the other loads.
-GATED = Sm90Tile(consumers=1, panels=2, stages=5)  # Skinny, but with a gate and an up panel.
+SKINNY = Sm90Tile(consumers=1, panels=2, stages=5)  # A gate and an up panel.
 
-_STEP_TIMES = {WIDE: 1.0, MEDIUM: 0.56, SKINNY: 0.4}  # If memory keeps up.
+_STEP_TIMES = {WIDE: 1.0, MEDIUM: 0.56}
 _SHALLOW_STEPS = 4  # With so few, starting and storing a tile is most of its time.
-_COLD_ROWS = 32  # Above that many a group on average, some will need a second consumer.
-_ENOUGH_TILES = 48  # To draw the memory's whole bandwidth.
-_GATED_WAVES = 1.75  # With fewer, tiles of half the size gain more than a second kernel costs.
-_MAX_PARTIALS_BYTES = 32 * 2**20
+_SKINNY_ROWS = 32  # Above that many a group on average, some will need a second consumer.
 
 
 @dataclass(frozen=True)
 class Sm90Gemm(Config):
     tile: Sm90Tile
-    gathers: bool  # See `sm90_gemm.Traits` for these two.
-    prefetches_scales: bool
+    prefetches_scales: bool  # See `sm90_gemm.Traits`.
     dynamic: bool = True  # Whether programs claim tiles as they go, rather than take turns.
-    paired_loads: bool = False  # Whether tiles of one consumer load two steps at a time.
 
     @classmethod
     def choose(cls, call: Gemm, sms: int) -> Config:
-        """K is split only up to 64 rows. With more, writing and adding the parts mostly costs more than idle SMs do."""
-        rows, steps, skinny_tiles = call.expected_rows, _steps(call), _count_tiles(call, SKINNY)
-        small_m, is_cold = rows <= WGMMA_M, rows <= _COLD_ROWS
-        # TMA is slow past the end of x. Threads copy it instead, at 0.25 us a step and not 0.18.
-        is_short = call.offsets is None and rows < WGMMA_M
+        tiles = cls._tiles(call)
         if call.gated:
-            is_thin = _count_tiles(call, WIDE) < (_GATED_WAVES if is_cold else 1) * sms
+            tile = tiles[0] if call.expected_rows <= _SKINNY_ROWS else WIDE
         else:
-            is_thin = skinny_tiles < (sms // 2 if is_short else _ENOUGH_TILES) and steps > _SHALLOW_STEPS
-        room = _MAX_PARTIALS_BYTES // (4 * call.out.shape[0] * call.weight.shape[1])
-
-        splits = 0
-        if small_m and is_thin and room:
-            programs = sms if is_cold else sms * 3 // 4  # Rows make partials dear.
-            most = min(programs // skinny_tiles, steps // _SHALLOW_STEPS, room, cls.MAX_SPLITS)
-            tile, splits = SKINNY, cdiv(steps, cdiv(steps, max(most, 1)))  # No part is empty.
-        elif call.gated:
-            tile, splits = GATED if is_cold else WIDE, int(_straddles_scales(call))
-        elif steps <= _SHALLOW_STEPS:
-            tile = SHALLOW if small_m else WIDE
-        elif small_m:
-            tile = SKINNY if is_cold or call.offsets is None else MEDIUM
-        else:
-            tile = min(_STEP_TIMES, key=lambda tile: cdiv(_count_tiles(call, tile), sms) * _STEP_TIMES[tile])
+            tile = min(tiles, key=lambda tile: cdiv(_count_tiles(call, tile), sms) * _STEP_TIMES[tile])
         # Taking turns, programs drift apart, and then no longer find each other's reads in L2.
-        waves = _count_tiles(call, tile) / (sms * tile.programs)
-        paired_loads = tile in (SKINNY, GATED) and not splits and small_m and waves > 1
-        return cls._fitted(call, tile, splits, is_short, waves > 2 or call.counter is not None, paired_loads)
+        return cls._fitted(call, tile, _count_tiles(call, tile) > 2 * sms or call.counter is not None)
 
     @classmethod
     def variants(cls, call: Gemm, sms: int) -> set[Config]:
+        return {cls._fitted(call, tile, True) for tile in cls._tiles(call)}
+
+    @staticmethod
+    def _tiles(call: Gemm) -> list[Sm90Tile]:
         if call.gated:
-            choices = [(SKINNY, 1), *((tile, int(_straddles_scales(call))) for tile in (GATED, WIDE))]
-        elif _steps(call) <= _SHALLOW_STEPS:
-            choices = [(SHALLOW, 0), (WIDE, 0)]
-        else:
-            choices = [(SKINNY, 1), *((tile, 0) for tile in _STEP_TIMES)]
-        return {cls._fitted(call, *choice, is_short) for choice in choices for is_short in (False, True)}
+            return [WIDE] if call.out_scale is None else [SKINNY, WIDE]
+        return [WIDE] if _steps(call) <= _SHALLOW_STEPS else [WIDE, MEDIUM]
 
     @classmethod
-    def _fitted(cls, call: Gemm, tile: Sm90Tile, splits: int, is_short: bool, *scheduling: bool) -> Config:
-        """Adapts a tile to the call's scales, and to its x."""
+    def _fitted(cls, call: Gemm, tile: Sm90Tile, dynamic: bool) -> Config:
+        """Adapts a tile to the call's scales."""
         if tile == MEDIUM and call.x.itemsize == 1:  # The scales leave no room for a sixth stage.
             tile = tile._replace(stages=5)
         across_rows, along_k = row_steps(call.x_scale)
         stay_in_l1 = call.x_scale is not None and along_k < max(across_rows, 1)
         prefetches = tile == WIDE and _steps(call) > _SHALLOW_STEPS and stay_in_l1 and call.sources is None
-        gathers = call.offsets is None and tile.consumers == 1 and (is_short or splits > 0)
-        return cls(tile, gathers or call.sources is not None, prefetches, *scheduling, splits=splits)
+        return cls(tile, prefetches, dynamic)
 
 
 def _steps(call: Gemm) -> int:
@@ -211,55 +192,9 @@ def _steps(call: Gemm) -> int:
 
 
 def _count_tiles(call: Gemm, tile: Sm90Tile) -> int:
-    """How many are expected. Where rows fall on groups at random, some groups get none."""
+    """How many are expected."""
     (groups, height, _), rows = call.weight.shape, call.expected_rows
-    used = max(round(groups * -math.expm1(-rows)), 1)
-    return used * max(math.ceil(rows / (tile.consumers * WGMMA_M)), 1) * cdiv(height, tile.panels * PANEL)
-
-
-def _straddles_scales(call: Gemm) -> bool:
-    """Whether a panel of up rows would lie in two blocks of the weights' scales."""
-    scale, height = call.w_scale, call.weight.shape[1]
-    return scale is not None and scale.shape[1] != height and scale.stride(1) != 0 and height // 2 % PANEL != 0
-
-
-class MixedTile(NamedTuple):
-    rows: int  # Of x: the sum of up to three powers of two.
-    consumers: int
-    height: int  # Weight rows of a consumer.
-    block_k: int
-    stages: int
-    registers: int  # Of a consumer.
-    programs: int  # On an SM.
-
-
-class Operands(NamedTuple):
-    """What decides the tiles of `sm90_mixed_gemm`, besides the rows."""
-
-    groups: int | None
-    height: int
-    size_k: int
-    x_bits: int
-    bits: int
-    x_span: int
-    w_span: int
-
-    @classmethod
-    def of(cls, call: Gemm) -> "Operands":
-        (groups, height, _), format = call.weight.shape, call.format
-        return cls(
-            None if call.offsets is None else groups, height, call.x.shape[1], 8 * call.x.itemsize,
-            16 if format is None else format.bits, call.x_span, call.w_span
-        )
-
-
-# Rows, consumers, a consumer's weight rows, and programs on an SM.
-_MIXED_SHAPES = [
-    (8, 1, 64, 2), (8, 1, 64, 3), (16, 1, 64, 2), (16, 1, 64, 3), (32, 1, 64, 2), (64, 1, 64, 1), (64, 2, 64, 1),
-    (96, 2, 64, 1), (128, 2, 64, 1), (128, 2, 128, 1), (192, 2, 64, 1), (256, 2, 64, 1)
-]
-_MOST_SPLIT_ROWS = 512
-_SM_BYTES, _SM_REGISTERS, _PRODUCER_REGISTERS = 228 * 1024, 512, 40  # Registers are those of a warpgroup's thread.
+    return groups * max(math.ceil(rows / (tile.consumers * WGMMA_M)), 1) * cdiv(height, tile.panels * PANEL)
 
 
 @dataclass(frozen=True)
@@ -269,15 +204,19 @@ class Sm90MixedGemm(Config):
 
     @classmethod
     def choose(cls, call: Gemm, sms: int) -> Config:
+        """Only a few rows in all leave K to be split, which bounds the partials."""
         rows = cdiv(len(call.out), 8) * 8 if call.offsets is None else call.expected_rows
-        return cls._fitted(call, *_fastest(Operands.of(call), rows, sms))
+        return cls._fitted(call, *fastest_tile(Operands.of(call), rows, sms, len(call.out) <= _MOST_SPLIT_ROWS))
 
     @classmethod
     def variants(cls, call: Gemm, sms: int) -> set[Config]:
         operands = Operands.of(call)
-        choices = {(tile, 0) for tile in _mixed_tiles(operands) if tile.rows >= 64 or operands.groups}
-        if not operands.groups:
-            choices |= {_fastest(operands, rows, sms) for rows in range(8, _MOST_SPLIT_ROWS + 1, 8)}
+        if operands.groups:
+            choices = {(tile, splits) for tile in mixed_tiles(operands) for splits in (0, 2 * (tile.rows == 8))}
+        else:
+            choices = {(tile, 0) for tile in mixed_tiles(operands) if tile.is_large}
+            counts = range(8, MANY_ROWS + 1, 8)
+            choices |= {fastest_tile(operands, rows, sms, rows <= _MOST_SPLIT_ROWS) for rows in counts}
         return {cls._fitted(call, tile, min(splits, 2)) for tile, splits in choices}
 
     @classmethod
@@ -285,69 +224,6 @@ class Sm90MixedGemm(Config):
         """It is the split-K reduction that rounds results to FP8."""
         gathers = call.sources is not None or tile.rows == 8
         return cls(tile, gathers, splits=max(splits, int(call.out_scale is not None)))
-
-
-@functools.lru_cache(256)
-def _mixed_tiles(operands: Operands) -> list[MixedTile]:
-    """Each shape that fits, with the longest steps that leave it three stages: long rows make the best use of DRAM."""
-    _, _, size_k, x_bits, bits, x_span, w_span = operands
-    promotes, tiles = x_bits == 8 or (bits == 8 and w_span > 0), []
-    for rows, consumers, height, programs in _MIXED_SHAPES:
-        columns, warpgroups = consumers * height, consumers + 1
-        staging = consumers * min(4 * rows * height, 8192) * (rows > 8)
-        registers = _SM_REGISTERS // (programs * warpgroups * 8) * 8 * warpgroups - _PRODUCER_REGISTERS
-        for block_k in (512, 256, 128) if promotes else (512, 256, 128, 64):
-            words = sum(count * cdiv(block_k, span) for count, span in ((rows, x_span), (columns, w_span)) if span)
-            stage = (rows * x_bits + columns * bits) * block_k // 8 + 4 * words
-            stages = min((_SM_BYTES // programs - 1536 - staging) // stage, 8)
-            is_wasteful = block_k * bits > 2048 or (block_k > 128 and -size_k % block_k > size_k // 8)
-            if stages >= 3 and not is_wasteful and not (promotes and rows * height > 128 * 64):
-                each = min(registers // (8 * consumers) * 8, 232)
-                tiles.append(MixedTile(rows, consumers, height, block_k, stages, each, programs))
-                break
-    return tiles
-
-
-@functools.lru_cache(4096)
-def _fastest(operands: Operands, rows: float, sms: int) -> tuple[MixedTile, int]:
-    """A tile, and the splits of K."""
-    may_split = not operands.groups and rows <= _MOST_SPLIT_ROWS
-    choices = [
-        (tile, splits) for tile in _mixed_tiles(operands) if tile.rows >= 64 or may_split or operands.groups
-        for splits in (0, *range(2, Config.MAX_SPLITS + 1))
-        if not splits or (may_split and _splits_evenly(cdiv(operands.size_k, tile.block_k), splits))
-    ]
-    return min(choices, key=lambda choice: _cycles(operands, rows, sms, *choice))
-
-
-def _splits_evenly(steps: int, splits: int) -> bool:
-    """Whether no part is empty."""
-    return cdiv(steps, cdiv(steps, splits)) == splits
-
-
-P = [15.4, 11.9, 1.55, 53.3, 1.06, 2220.0, 2750.0, 1080.0, 0.111, 464.0, 51.4]
-
-
-def _cycles(operands: Operands, rows: float, sms: int, tile: MixedTile, splits: int) -> float:
-    """An estimate of a launch's time, fitted to sweeps on an H200. It counts per 16 values of K."""
-    groups, height, size_k, x_bits, bits, _, _ = operands
-    used, blocks = 1.0, float(math.ceil(rows / tile.rows))
-    if groups:  # Where rows fall on groups at random, some groups get none, and some well over the mean.
-        used = max(groups * -math.expm1(-rows), 1)
-        blocks = 1 if rows + 2 * math.sqrt(rows) <= tile.rows else max(rows / tile.rows + 0.5, 1.2)
-    columns = tile.consumers * tile.height
-    count = math.ceil(used * blocks) * cdiv(height, columns) * max(splits, 1)
-    rounds, steps = cdiv(count, sms), cdiv(cdiv(size_k, tile.block_k), max(splits, 1))
-    unpacking = (P[0] if bits < x_bits else P[1]) * min(1, 96 / tile.rows)
-    arithmetic = columns / 64 * (max(tile.rows / 2, 16) * (P[4] / 2 if x_bits == 8 else 1) + unpacking)
-    together = min(rounds, tile.programs)
-    if tile.consumers * together == 1:  # Nothing hides a lone consumer's waits.
-        arithmetic *= P[2]
-    from_l2 = 2 * (tile.rows * x_bits + columns * bits) / P[3]
-    each = steps * (tile.block_k / 16 * max(arithmetic, from_l2) + P[10]) + P[8] * tile.rows * columns
-    from_dram = used * height * size_k * bits / 8 / P[5]
-    busy = rounds * each + cdiv(rounds, together) * P[9]
-    return (busy**4 + from_dram**4)**0.25 + (P[6] + 8 * splits * rows * height / P[7] / 4 if splits else 0)
 
 
 # Of the two kinds of `Sm90Gemv`, by the size of a group. A stage has 16 KiB of weights, and up to 4 of scales.
@@ -367,7 +243,7 @@ class Sm90Gemv(Config):
         hold one of each, but never gets two programs of one launch, which would leave another SM idle.
         """
         stages = _GEMV_STAGES[None if call.format is None else call.format.group_size]
-        return cls(stages[0], 88) if call.accumulate else cls(stages[1], 80)
+        return cls(stages[0], 88) if call.accumulate or not call.weights_ready else cls(stages[1], 80)
 
 
 @dataclass(frozen=True)

@@ -124,27 +124,26 @@ def _allocate(dtype: gl.constexpr, out: tma.tensor_descriptor | None, TRAITS: gl
 
 def launch(call: Gemm, config: Sm90Gemm) -> None:
     x, weight, out, w_scale, tile = call.x, call.weight, call.out, _view_of(call.w_scale), config.tile
-    (count, height, size_k), (rows, width), splits = weight.shape, out.shape[-2:], max(config.splits, 1)
+    (count, height, size_k), (rows, width) = weight.shape, out.shape
     by_panel = call.w_scale is not None and call.w_scale.shape[1] != height
     traits = Traits(
-        tile.consumers, tile.panels, tile.stages, groups=max(triton.next_power_of_2(count), 128),
-        gathers=config.gathers, scales_x=call.x_scale is not None, scales_w=by_panel,
-        prefetches_scales=config.prefetches_scales, gated=call.gated, computes_scale=call.computes_scale
+        tile.consumers, tile.panels, tile.stages, groups=max(triton.next_power_of_2(count), 128), gathers=call.sources
+        is not None, scales_x=call.x_scale is not None, scales_w=by_panel, prefetches_scales=config.prefetches_scales,
+        gated=call.gated, computes_scale=call.computes_scale
     )
     most_blocks = triton.cdiv(rows, tile.consumers * WGMMA_M.value) + count - 1
-    most_tiles = min(most_blocks, rows) * triton.cdiv(width, traits.columns) * splits
-    stores_by_tma = out.itemsize <= 2 and is_aligned(out) and tile.programs == 1
+    most_tiles = min(most_blocks, rows) * triton.cdiv(width, traits.columns)
+    stores_by_tma = out.itemsize <= 2 and is_aligned(out)
     panel_scale, row_scale = (w_scale, None) if traits.scales_w else (None, w_scale)
     block_k = STEP_BYTES.value // x.itemsize
     _sm90_gemm(
-        (min(gpu(x.device).multiprocessors * tile.programs, most_tiles),), View(out, (out.stride(-2),)),
+        (min(gpu(x.device).multiprocessors, most_tiles),), View(out, (out.stride(0),)),
         boxes_of(out, [WGMMA_M.value, PANEL.value]) if stores_by_tma else None,
         View(x, (x.stride(0),)) if traits.gathers else boxes_of(x, [WGMMA_M.value, block_k]),
         boxes_of(weight, [1, PANEL.value, block_k]), _view_of(call.x_scale), panel_scale,
         Groups(call.offsets, call.counts, count, call.sources),
-        Epilogue(row_scale, call.bias, _view_of(call.out_scale)), size_k, rows, width, splits,
-        Scheduler(config.dynamic, _counter_for(call, config), config.paired_loads, call.weights_ready), traits,
-        num_warps=4, maxnreg=168 if tile.programs == 1 else 128
+        Epilogue(row_scale, call.bias, _view_of(call.out_scale)), size_k, rows, width,
+        Scheduler(config.dynamic, _counter_for(call, config), call.weights_ready), traits, num_warps=4, maxnreg=168
     )
 
 
@@ -164,14 +163,14 @@ def _clear_counter(counter: gl.tensor) -> None:
     gl.store(counter, 0)
 
 
-@gpu_kernel("x_scale", "w_scale", "groups", "epilogue", "rows", "splits", "scheduler", language=gluon)
+@gpu_kernel("x_scale", "w_scale", "groups", "epilogue", "rows", "scheduler", language=gluon)
 def _sm90_gemm(
     out: View, out_boxes: tma.tensor_descriptor | None, x: tma.tensor_descriptor | View, weight: tma.tensor_descriptor,
     x_scale: View | None, w_scale: View | None, groups: Groups, epilogue: Epilogue, size_k: gl.tensor, rows: gl.tensor,
-    width: gl.tensor, splits: gl.tensor, scheduler: Scheduler, TRAITS: gl.constexpr
+    width: gl.tensor, scheduler: Scheduler, TRAITS: gl.constexpr
 ) -> None:
     smem = _allocate(weight.dtype, out_boxes, TRAITS)
-    sizes = Sizes(size_k, rows, width, splits)
+    sizes = Sizes(size_k, rows, width, gl.to_tensor(1))
     fence_async_shared()  # TMA must see the barriers initialised.
     if groups.offsets is not None:
         group = gl.arange(0, 128, ONE_EACH) * 8
@@ -211,36 +210,22 @@ def _producer(
     count = blocks * tile_scheduler.tiles_a_block(sizes, TRAITS)
     number = gl.program_id(0)
     while number < count:
-        tile, first = tile_scheduler.look_up(groups, keys, sizes, number, steps, TRAITS)
+        tile = tile_scheduler.look_up(groups, keys, sizes, number, steps, TRAITS)[0]
         tile_scheduler.post(smem.tiles, taken, tile)
-        ahead = 0
-        if scheduler.weights_ready & (taken == 0):
-            ahead = _prefetch_weights(smem, weight, sizes, tile, first, TRAITS)
-        _load_steps(smem, x, weight, x_scale, w_scale, groups, sizes, scheduler, tile, first, step, ahead, TRAITS)
+        if taken == 0:
+            pdl_sync(LAUNCH_EARLY=False)  # For a program that started early.
+        _load_steps(smem, x, weight, x_scale, w_scale, groups, sizes, tile, step, TRAITS)
         taken, step = taken + 1, step + tile.steps
         number = gl.num_programs(0) + tile_scheduler.claim(number, scheduler)
     tile_scheduler.finish(smem.tiles, taken)
 
 
 @gluon.jit
-def _prefetch_weights(
-    smem: SharedStorage, weight: tma.tensor_descriptor, sizes: Sizes, tile: Tile, first: gl.tensor, TRAITS: gl.constexpr
-) -> gl.tensor:
-    """Asks for the weights of the first steps, then waits until x is ready. Returns their count."""
-    count = gl.minimum(tile.steps, TRAITS.stages if TRAITS.consumers == 1 else 0)
-    for stage in range(count):
-        _copy_weights(smem, stage, weight, sizes, tile, first + stage, TRAITS)
-    pdl_sync(LAUNCH_EARLY=False)
-    return count
-
-
-@gluon.jit
 def _load_steps(
     smem: SharedStorage, x: tma.tensor_descriptor | View, weight: tma.tensor_descriptor, x_scale: View | None,
-    w_scale: View | None, groups: Groups, sizes: Sizes, scheduler: Scheduler, tile: Tile, first: gl.tensor,
-    step: gl.tensor, ahead: gl.tensor, TRAITS: gl.constexpr
+    w_scale: View | None, groups: Groups, sizes: Sizes, tile: Tile, step: gl.tensor, TRAITS: gl.constexpr
 ) -> None:
-    """Fills the stages from `step` on with the tile's steps of K from `first` on."""
+    """Fills the stages from `step` on with the tile's steps of K."""
     if TRAITS.gathers:
         row = gl.arange(0, WGMMA_M, gl.SliceLayout(1, _gather_layout(weight.block_shape[2])))
         sources = (tile_scheduler.source(groups, tile, row), tile_scheduler.source(groups, tile, row + WGMMA_M))
@@ -252,21 +237,19 @@ def _load_steps(
             source = tile_scheduler.origin(tile.row + (slot & WGMMA_M), sizes, TRAITS) + slot % WGMMA_M
             source = gl.minimum(source, sizes.rows - 1)
         pointers = x_scale.pointer + source.to(gl.int64) * x_scale.strides[0]
-        of_x = _first_scales(pointers, x_scale.strides[1], first, TRAITS)
+        of_x = _first_scales(pointers, x_scale.strides[1], TRAITS)
     if w_scale is not None:
         top = tile.column + gl.arange(0, TRAITS.panels, ONE_EACH) * _panel_stride(sizes, TRAITS)
         block = (gl.minimum(top, weight.shape[1] - 1) // PANEL).to(gl.int64)
         offsets = tile.group.to(gl.int64) * w_scale.strides[0] + block * w_scale.strides[1]
-        of_w = _first_scales(w_scale.pointer + offsets, w_scale.strides[2], first, TRAITS)
+        of_w = _first_scales(w_scale.pointer + offsets, w_scale.strides[2], TRAITS)
 
-    last = first + tile.steps - 1
-    for k in range(first, last + 1):
-        if TRAITS.consumers == 1:
-            if scheduler.paired_loads:  # Two steps that are asked for together share their DRAM pages.
-                producer_acquire(smem.pipeline, step + gl.minimum(k | 1, last) - first)
-        stage = producer_acquire(smem.pipeline, step + k - first)
-        if TRAITS.consumers > 1 or k >= first + ahead:
-            _copy_weights(smem, stage, weight, sizes, tile, k, TRAITS)
+    last = tile.steps - 1
+    for k in range(tile.steps):
+        if TRAITS.consumers == 1:  # Two steps that are asked for together share their DRAM pages.
+            producer_acquire(smem.pipeline, step + gl.minimum(k | 1, last))
+        stage = producer_acquire(smem.pipeline, step + k)
+        _copy_weights(smem, stage, weight, sizes, tile, k, TRAITS)
         if TRAITS.gathers:
             _gather(smem, stage, x, sources, sizes, tile, k, TRAITS)
         else:
@@ -355,8 +338,7 @@ class Scales(NamedTuple):
 
 
 @gluon.jit
-def _first_scales(pointers: gl.tensor, stride: gl.tensor, k: gl.tensor, TRAITS: gl.constexpr) -> Scales:
-    pointers += k.to(gl.int64) * stride
+def _first_scales(pointers: gl.tensor, stride: gl.tensor, TRAITS: gl.constexpr) -> Scales:
     return Scales(pointers, stride, gl.load(pointers) if TRAITS.prefetches_scales else ())
 
 

@@ -6,7 +6,7 @@ over weights that need no unpacking.
 
 | Partition | Warps | Work |
 |---|---|---|
-| `_consumer`, once or twice | 4 each | 64 or 128 weight rows: unpacks a slice of K, multiplies it; the epilogue |
+| `_consumer`, one to three | 4 each | 64 or 128 weight rows: unpacks a slice of K, multiplies it; the epilogue |
 | `_producer` | 4 | Asks the `tile_scheduler`; copies weights, scales, and x (by TMA or by row) |
 
 While one consumer unpacks, another has the tensor cores, in the same program or in another on its SM. Unpacking ahead
@@ -27,6 +27,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     mbarrier,
     tma,
     warpgroup_mma,
+    warpgroup_mma_init,
     warpgroup_mma_wait,
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
@@ -34,20 +35,22 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from warploom.ops.gemm import tile_scheduler
 from warploom.ops.gemm.call import Gemm, row_steps, weight_steps
 from warploom.ops.gemm.epilogue import silu
+from warploom.ops.gemm.mixed_tiles import PRODUCER_REGISTERS, STAGING_BYTES, Operands
 from warploom.ops.gemm.select import Sm90MixedGemm
 from warploom.ops.gemm.tile_scheduler import FIELDS, Groups, Scheduler, Sizes, Tile
 from warploom.primitives.gpu.layouts import UNSWIZZLED, View, accumulator, allocate_matrices, boxes_of
 from warploom.primitives.gpu.pdl import fence_acquire, pdl_launch_dependents, pdl_sync, pdl_wait
-from warploom.primitives.gpu.pipeline import consumer_release, consumer_wait, make_pipeline, producer_acquire
+from warploom.primitives.gpu.pipeline import consumer_release, consumer_wait, make_pipeline, producer_acquire, stage_of
 from warploom.quant.formats import BLOCK
-from warploom.quant.sm90 import BY_ROW, in_row_order, read_scales, read_words, shrinkage, split_tile, unpack
+from warploom.quant.sm90 import in_row_order, read_scales, read_words, shrinkage, split_tile, unpack
 from warploom.runtime.checks import FP8
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import gpu_kernel
 from warploom.runtime.renames import async_load, reinterpret, tma_load
 
 _BLOCK = gl.constexpr(BLOCK)
-_STAGING_BYTES = gl.constexpr(8192)
+_RESULTS = gl.constexpr(accumulator(8, 16))
+_PRODUCER_REGISTERS, _STAGING_BYTES = gl.constexpr(PRODUCER_REGISTERS), gl.constexpr(STAGING_BYTES)
 _ROW_MAJOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 _DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, FP8: gl.float8e4nv}
 
@@ -71,6 +74,7 @@ class Traits:
     zero_points: bool
     w_span: int  # The weights of a row that share a word of scales. 0 if all do: the epilogue then applies it.
     x_span: int  # Likewise.
+    promotes: bool  # See `Operands`.
 
     @property
     def parts(self) -> gl.constexpr:
@@ -83,9 +87,9 @@ class Traits:
         return self.consumers * self.height // (1 + self.gated)
 
     @property
-    def promotes(self) -> bool:
-        """Whether each block of 128 is summed apart, and then scaled and added in float32."""
-        return self.dtype.is_fp8() or (self.bits == 8 and self.w_span > 0)
+    def under_way(self) -> int:
+        """The steps whose product goes on while the next begins. From registers, ptxas would serialise them."""
+        return int(self.element is None and not self.promotes)
 
     @property
     def threads_copy(self) -> bool:
@@ -103,28 +107,30 @@ class SharedStorage(NamedTuple):
 def launch(call: Gemm, config: Sm90MixedGemm) -> None:
     x, out, format, tile, w_scale = call.x, call.out, call.format, config.tile, call.w_scale
     (count, height, _), (rows, width), splits = call.weight.shape, out.shape[-2:], max(config.splits, 1)
+    operands = Operands.of(call)
     traits = Traits(
         *tile[:6], groups=max(triton.next_power_of_2(count), 128), gathers=config.gathers, gated=call.gated,
-        dtype=_DTYPES[x.dtype], element=None if format is None or x.dtype == FP8 else format.name,
-        bits=16 if format is None else format.bits, zero_points=format is not None and format.has_zero_point,
-        w_span=call.w_span, x_span=call.x_span
+        dtype=_DTYPES[x.dtype], element=format.name if format and operands.unpacks else None, bits=operands.bits,
+        zero_points=format is not None and format.has_zero_point, w_span=operands.w_span, x_span=operands.x_span,
+        promotes=operands.promotes
     )
     if w_scale is not None and traits.bits == 4:
         w_scale = w_scale.flatten(2).view(torch.int32)
-    halves = 1 + call.gated  # A consumer gets gate rows and their up rows in one copy.
-    words = call.weight.view(torch.int32).unflatten(1, (halves, -1))
+    words, box = call.weight.view(torch.int32), [1, tile.height, tile.block_k * traits.bits // 32]
+    if call.gated:  # 8 gate rows take turns with their 8 up rows, so that a thread gets the sums of both.
+        words, box = words.unflatten(1, (2, -1, 8)).transpose(1, 2), [1, tile.height // 16, 2, 8, box[2]]
     parts: list[Any] = [View(x, (x.stride(0),)), None, None]
     if not traits.gathers:
         parts[:traits.parts] = [_halves_of(x[:rows], _size(tile.rows, at), tile.block_k) for at in range(traits.parts)]
     most_tiles = min(triton.cdiv(rows, tile.rows) + count - 1, rows) * triton.cdiv(width, traits.columns) * splits
     _sm90_mixed_gemm(
         (min(gpu(x.device).multiprocessors * tile.programs, most_tiles),), View(out, (out.stride(-2),)), *parts,
-        None if call.x_scale is None else View(call.x_scale, row_steps(call.x_scale)),
-        boxes_of(words, [1, halves, tile.height // halves, tile.block_k * traits.bits // 32]),
+        None if call.x_scale is None else View(call.x_scale, row_steps(call.x_scale)), boxes_of(words, box),
         None if w_scale is None else View(w_scale, weight_steps(w_scale, height)), call.bias,
         Groups(call.offsets, call.counts, count, call.sources), x.shape[1], rows, width, splits,
-        Scheduler(call.counter is not None, words if call.counter is None else call.counter, False, call.weights_ready),
-        traits, num_warps=4, maxnreg=triton.cdiv(tile.consumers * tile.registers + 40, 8 * (tile.consumers + 1)) * 8
+        Scheduler(call.counter is not None, words if call.counter is None else call.counter, call.weights_ready),
+        traits, num_warps=4,
+        maxnreg=triton.cdiv(tile.consumers * tile.registers + PRODUCER_REGISTERS, 8 * (tile.consumers + 1)) * 8
     )
 
 
@@ -143,7 +149,7 @@ def _sm90_mixed_gemm(
     bias: gl.tensor | None, groups: Groups, size_k: gl.tensor, rows: gl.tensor, width: gl.tensor, splits: gl.tensor,
     scheduler: Scheduler, TRAITS: gl.constexpr
 ) -> None:
-    """Each part of a tile has a descriptor of x. `weight` is int32 [groups, gate and up or 1, rows, words]."""
+    """Each part of a tile has a descriptor of x. `weight` is int32."""
     if groups.offsets is None:
         pdl_launch_dependents()
     parts = (x,)
@@ -158,7 +164,7 @@ def _sm90_mixed_gemm(
             [
                 (_consumer, (smem, out, x_scale, w_scale, bias, groups, sizes, TRAITS, 0)),
                 (_producer, (smem, parts, x_scale, weight, w_scale, groups, sizes, scheduler, TRAITS)),
-            ], [4], [40]
+            ], [4], [_PRODUCER_REGISTERS]
         )
     elif TRAITS.consumers == 3:
         gl.warp_specialize(
@@ -167,7 +173,7 @@ def _sm90_mixed_gemm(
                 (_consumer, (smem, out, x_scale, w_scale, bias, groups, sizes, TRAITS, 1)),
                 (_consumer, (smem, out, x_scale, w_scale, bias, groups, sizes, TRAITS, 2)),
                 (_producer, (smem, parts, x_scale, weight, w_scale, groups, sizes, scheduler, TRAITS)),
-            ], [4, 4, 4], [TRAITS.registers, TRAITS.registers, 40]
+            ], [4, 4, 4], [TRAITS.registers, TRAITS.registers, _PRODUCER_REGISTERS]
         )
     else:
         gl.warp_specialize(
@@ -175,7 +181,7 @@ def _sm90_mixed_gemm(
                 (_consumer, (smem, out, x_scale, w_scale, bias, groups, sizes, TRAITS, 0)),
                 (_consumer, (smem, out, x_scale, w_scale, bias, groups, sizes, TRAITS, 1)),
                 (_producer, (smem, parts, x_scale, weight, w_scale, groups, sizes, scheduler, TRAITS)),
-            ], [4, 4], [TRAITS.registers, 40]
+            ], [4, 4], [TRAITS.registers, _PRODUCER_REGISTERS]
         )
 
 
@@ -208,6 +214,11 @@ def _size(rows: int, part: int) -> int:
 
 
 @gluon.constexpr_function
+def _stacked(count: int, shape: list[int]) -> list[int]:
+    return [count, *shape]
+
+
+@gluon.constexpr_function
 def _along_rows(width: int, vector: int) -> gl.BlockedLayout:
     """Of a matrix that a warpgroup copies. A row's neighbouring lanes cover 128 bytes at most."""
     lanes = min(width // vector, 8)
@@ -221,7 +232,11 @@ def _weight_rows(
     """A consumer's, as a column. Past the end, the last is repeated."""
     EACH: gl.constexpr = TRAITS.columns // TRAITS.consumers
     row = gl.arange(0, TRAITS.height, gl.SliceLayout(1, layout))[:, None]
-    return gl.minimum(tile.column + CONSUMER * EACH + row % EACH, sizes.width - 1) + row // EACH * sizes.width
+    first = tile.column + CONSUMER * EACH
+    if TRAITS.gated:
+        return gl.minimum(first + row // 16 * 8 + row % 8, sizes.width - 1) + row // 8 % 2 * sizes.width
+    else:
+        return gl.minimum(first + row, sizes.width - 1)
 
 
 @gluon.jit
@@ -295,11 +310,12 @@ def _copy_weights(
     BOX: gl.constexpr = weight.block_shape
     X_BYTES: gl.constexpr = 0 if TRAITS.gathers else TRAITS.rows * TRAITS.block_k * TRAITS.dtype.primitive_bitwidth // 8
     COUNT: gl.constexpr = smem.pipeline.buffer.shape[0]
-    targets = reinterpret(smem.pipeline.buffer, gl.int32, [COUNT, 1, BOX[1], BOX[2], BOX[3]], weight.layout)
+    targets = reinterpret(smem.pipeline.buffer, gl.int32, _stacked(COUNT, BOX), weight.layout)
     full = smem.pipeline.full.index(stage)
     mbarrier.expect(full, TRAITS.consumers * weight.block_type.nbytes + X_BYTES)
     for consumer in gl.static_range(gl.constexpr(TRAITS.consumers)):
-        corner = [tile.group, 0, tile.column + consumer * BOX[2], k * BOX[3]]
+        top, word = tile.column + consumer * (TRAITS.columns // TRAITS.consumers), k * smem.pipeline.buffer.shape[2]
+        corner = [tile.group, top // 8, 0, 0, word] if TRAITS.gated else [tile.group, top, word]
         tma_load(weight, corner, full, targets.index(stage * TRAITS.consumers + consumer))
     for consumer in gl.static_range(len(scales)):
         word = gl.arange(0, smem.w_scales.shape[2], gl.SliceLayout(0, scales[consumer].type.layout))[None, :]
@@ -333,9 +349,7 @@ def _copy_x(
         pointers = x[0].pointer + at + sources[0].to(gl.int64) * x[0].strides[0]
         async_load(smem.x[PART].index(stage), pointers, (at < sizes.size_k) & (row < tile.rows))
     else:
-        halves = reinterpret(
-            smem.x[PART], x[PART].dtype, [smem.x[PART].shape[0], 2, ROWS // 2, BLOCK_K], x[PART].layout
-        )
+        halves = reinterpret(smem.x[PART], x[PART].dtype, _stacked(TRAITS.stages, x[PART].block_shape), x[PART].layout)
         corner = [0, tile.row + _x_rows(tile, sizes, 0, PART, TRAITS), k * BLOCK_K]
         tma_load(x[PART], corner, smem.pipeline.full.index(stage), halves.index(stage))
     if TRAITS.x_span > 0:
@@ -358,28 +372,28 @@ def _consumer(
     pdl_wait()
     while tile.rows > 0:
         # Loaded now, these are there when the epilogue needs them.
-        rows = _weight_rows(tile, sizes, BY_ROW, TRAITS, CONSUMER)
+        rows = _weight_rows(tile, sizes, _RESULTS, TRAITS, CONSUMER)
         if w_scale is not None and TRAITS.w_span == 0:
             factors = gl.load(_first_scales(w_scale, tile, rows))
         if bias is not None:
             shifts = gl.load(bias + rows)
         acc = _mainloop(smem, sizes, tile, step, TRAITS, CONSUMER)
         for part in gl.static_range(TRAITS.parts):
-            results = in_row_order(acc[part]) * shrinkage(TRAITS.element, TRAITS.dtype)
+            results = gl.convert_layout(acc[part], _RESULTS, True) * shrinkage(TRAITS.element, TRAITS.dtype)
             if w_scale is not None and TRAITS.w_span == 0:
                 results *= factors
             if x_scale is not None and TRAITS.x_span == 0:
                 row = _x_rows(
                     tile, sizes,
-                    gl.arange(0, results.shape[1], gl.SliceLayout(0, BY_ROW))[None, :], part, TRAITS
+                    gl.arange(0, results.shape[1], gl.SliceLayout(0, _RESULTS))[None, :], part, TRAITS
                 )
                 source = tile_scheduler.source(groups, tile, row).to(gl.int64)
                 results *= gl.load(x_scale.pointer + source * x_scale.strides[0])
             if bias is not None:
                 results += shifts
             if TRAITS.gated:
-                gate, up = results.reshape([2, results.shape[0] // 2, results.shape[1]]).permute(1, 2, 0).split()
-                results = silu(gate) * up
+                gate, up = results.reshape([results.shape[0] // 16, 2, 8, results.shape[1]]).permute(0, 2, 3, 1).split()
+                results = (silu(gate) * up).reshape([results.shape[0] // 2, results.shape[1]])
             _write(out, sizes, tile, results.to(out.pointer.dtype.element_ty).permute(1, 0), 0, part, TRAITS, CONSUMER)
         taken, step = taken + 1, step + tile.steps
         tile = tile_scheduler.receive(smem.tiles, taken)
@@ -389,55 +403,70 @@ def _consumer(
 def _mainloop(
     smem: SharedStorage, sizes: Sizes, tile: Tile, first: gl.tensor, TRAITS: gl.constexpr, CONSUMER: gl.constexpr
 ) -> gl.tuple:
-    """The sums of each part, as [weight rows, rows of x]. A step's weights are read 128 bytes of a row at a time."""
+    """The sums of each part, as [weight rows, rows of x]."""
     HEIGHT: gl.constexpr = TRAITS.height
     BITS: gl.constexpr = TRAITS.dtype.primitive_bitwidth
-    ELEMENT: gl.constexpr = TRAITS.element
-    WORDS: gl.constexpr = min(smem.pipeline.buffer.shape[2], 32)
-    READS: gl.constexpr = smem.pipeline.buffer.shape[2] // WORDS
-    SLICES: gl.constexpr = max(TRAITS.block_k // READS // _BLOCK, 1)  # Of a read.
     acc: gl.tuple = ()
     for part in gl.static_range(TRAITS.parts):
         acc += (gl.zeros([HEIGHT, _size(TRAITS.rows, part)], gl.float32, accumulator(_size(TRAITS.rows, part), BITS)),)
-    k = tile.split * gl.cdiv(gl.cdiv(sizes.size_k, TRAITS.block_k), sizes.splits)
-    for step in range(first, first + tile.steps):
-        stage = consumer_wait(smem.pipeline, step)
-        own = stage * TRAITS.consumers + CONSUMER
-        scales = (k,) * (READS * SLICES)  # Unused.
-        if TRAITS.w_span > 0:
-            each = read_scales(
-                smem.w_scales.index(own), k + step - first, gl.constexpr(TRAITS.block_k), gl.constexpr(TRAITS.bits),
-                ELEMENT
+    k, end = tile.split * gl.cdiv(gl.cdiv(sizes.size_k, TRAITS.block_k), sizes.splits) - first, first + tile.steps
+    for step in range(first, end):
+        acc = _multiply_stage(smem, consumer_wait(smem.pipeline, step), k + step, sizes, acc, TRAITS, CONSUMER)
+        if step - TRAITS.under_way >= first:
+            consumer_release(smem.pipeline, stage_of(smem.pipeline, step - TRAITS.under_way))
+    if TRAITS.under_way:
+        acc = [warpgroup_mma_wait(0, deps=[warpgroup_mma_init(each)]) for each in acc]
+        consumer_release(smem.pipeline, stage_of(smem.pipeline, end - 1))
+    return acc
+
+
+@gluon.jit
+def _multiply_stage(
+    smem: SharedStorage, stage: gl.tensor, k: gl.tensor, sizes: Sizes, acc: gl.tuple, TRAITS: gl.constexpr,
+    CONSUMER: gl.constexpr
+) -> gl.tuple:
+    """Adds step k, in slices of up to 128 along K. Weights to unpack are read 128 bytes of a row at a time."""
+    BLOCK_K: gl.constexpr = TRAITS.block_k
+    ELEMENT: gl.constexpr = TRAITS.element
+    SLICES: gl.constexpr = 1 if TRAITS.under_way else max(BLOCK_K // _BLOCK, 1)
+    buffer, own = smem.pipeline.buffer, stage * TRAITS.consumers + CONSUMER
+    scales = (k,) * SLICES  # Unused.
+    if TRAITS.w_span > 0:
+        tile = read_scales(smem.w_scales.index(own), k, sizes.size_k, BLOCK_K, gl.constexpr(TRAITS.bits), ELEMENT)
+        scales = split_tile(tile, SLICES)
+    if ELEMENT is None:
+        floats = reinterpret(buffer, smem.x[0].dtype, [buffer.shape[0], buffer.shape[1], BLOCK_K], smem.x[0].layout)
+        for at in gl.static_range(SLICES):
+            weights = floats.index(own).slice(at * (BLOCK_K // SLICES), BLOCK_K // SLICES, 1)
+            acc = _multiply(smem, stage, weights, scales[at], acc, at, TRAITS)
+    else:
+        WORDS: gl.constexpr = min(buffer.shape[2], 32)
+        EACH: gl.constexpr = SLICES * WORDS // buffer.shape[2]  # The slices of one read.
+        for at in gl.static_range(SLICES):
+            if at % EACH == 0:
+                words = split_tile(read_words(buffer.index(own).slice(at // EACH * WORDS, WORDS, 1), ELEMENT), EACH)
+            weights = unpack(
+                words[at % EACH], scales[at], gl.constexpr(TRAITS.dtype), ELEMENT, gl.constexpr(TRAITS.zero_points)
             )
-            scales = split_tile(each, READS * SLICES)
-        for read in gl.static_range(READS):
-            stored = smem.pipeline.buffer.index(own).slice(read * WORDS, WORDS, 1)
-            words = split_tile(read_words(stored, ELEMENT), SLICES)
-            for at in gl.static_range(read * SLICES, (read + 1) * SLICES):
-                weights = unpack(
-                    words[at % SLICES], scales[at], gl.constexpr(TRAITS.dtype), ELEMENT,
-                    gl.constexpr(TRAITS.zero_points)
-                )
-                acc = _multiply(smem, stage, weights, scales[at], acc, at, TRAITS)
-        consumer_release(smem.pipeline, stage)
+            acc = _multiply(smem, stage, weights, scales[at], acc, at, TRAITS)
     return acc
 
 
 @gluon.jit
 def _multiply(
-    smem: SharedStorage, stage: gl.tensor, weights: gl.tensor, w_scales: gl.tensor, acc: gl.tuple, AT: gl.constexpr,
+    smem: SharedStorage, stage: gl.tensor, weights: gl.base_value, w_scales: gl.tensor, acc: gl.tuple, AT: gl.constexpr,
     TRAITS: gl.constexpr
 ) -> gl.tuple:
     """Adds the product of a stage's slice `AT`."""
-    PACKING: gl.constexpr = 32 // TRAITS.dtype.primitive_bitwidth
     pending: gl.tuple = ()
     for part in gl.static_range(TRAITS.parts):
         x = smem.x[part].index(stage).slice(AT * weights.shape[1], weights.shape[1], 1).permute((1, 0))
-        left = gl.convert_layout(weights, gl.DotOperandLayout(0, acc[part].type.layout, PACKING), True)
-        pending += (warpgroup_mma(left, x, acc[part], use_acc=not TRAITS.promotes, is_async=True),)
+        if TRAITS.element is not None:
+            weights = gl.convert_layout(weights, gl.DotOperandLayout(0, acc[part].type.layout, 2), assert_trivial=True)
+        pending += (warpgroup_mma(weights, x, acc[part], use_acc=not TRAITS.promotes, is_async=True),)
     totals: gl.tuple = ()
     for part in gl.static_range(TRAITS.parts):
-        total = warpgroup_mma_wait(0, deps=[pending[part]])
+        total = warpgroup_mma_wait(TRAITS.under_way * TRAITS.parts, deps=[pending[part]])
         if TRAITS.promotes:
             total = _promote(smem, stage, acc[part], total, w_scales, AT, part, TRAITS)
         totals += (total,)
@@ -456,7 +485,7 @@ def _promote(
         flat = reinterpret(blocks, gl.float32, [blocks.shape[0], blocks.shape[1]], UNSWIZZLED)
         product *= flat.index(AT).load(gl.SliceLayout(0, layout))[None, :]
     if TRAITS.w_span > 0:
-        by_row = w_scales.reshape([2, TRAITS.height // 16, 8]).permute(1, 0, 2).reshape([TRAITS.height])
+        by_row = in_row_order(w_scales).reshape([TRAITS.height])
         by_row = gl.convert_layout(by_row, gl.SliceLayout(1, layout), assert_trivial=True)
         product *= by_row.to(gl.float32, bitcast=True)[:, None]
     # Empty assembly pins that sum here. Put off, it would need another set of registers.

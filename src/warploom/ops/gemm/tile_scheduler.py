@@ -43,7 +43,6 @@ class Sizes(NamedTuple):
 class Scheduler(NamedTuple):
     dynamic: Any  # If not, programs take tiles in turn,
     counter: Any  # and this is not touched.
-    paired_loads: Any
     weights_ready: Any  # Whether the producer begins before the launch ahead has finished.
 
 
