@@ -37,7 +37,7 @@ def test_mxfp4_in_each_tile(tile, sizes, target):
 @hopper
 @each_tile(4, 16, 4, w_span=32)
 def test_int4_experts_in_each_tile(tile, sizes, target):
-    for tokens in (1, 2 * tile.rows + 3):
+    for tokens in (2, 2 * tile.rows + 3):
         check(target, "int4", fused_moe, tokens, 4, 2, 544, 352, hot=0.2)
 
 
@@ -64,11 +64,19 @@ def test_each_format(format, target):
 
 
 @hopper
+@pytest.mark.parametrize("format", ["int4_128", "mxfp4"])
+def test_one_token_in_a_shard_of_experts(format, target):
+    """It is not sorted. Over few experts, K is split."""
+    for experts, top_k, shard in ((16, 8, (8, 32)), (2, 4, (0, 2)), (1, 2, (3, 4))):
+        check(target, format, fused_moe, 1, experts, top_k, 2048, 768, shard=shard)
+
+
+@hopper
 def test_every_e2m1_value_meets_every_scale_in_its_range(target):
     stored, scale = torch.zeros(120, 64, dtype=torch.uint8), torch.full((120, 4), 127, dtype=torch.uint8)
     stored[:, 32:48], scale[:, 2] = torch.arange(16) * 17, torch.arange(127 - 60, 127 + 60)
     weight, x = QuantizedWeight(stored, scale).to(target.device), torch.eye(128, device=target.device)
-    assert torch.equal(target(linear, x.bfloat16(), weight).double(), real(weight).T)
+    assert torch.equal(target(linear, x.bfloat16(), weight), real(weight).T.bfloat16())
 
 
 @hopper

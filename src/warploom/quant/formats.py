@@ -73,7 +73,8 @@ def blocks(size: int) -> int:
 
 
 def _quantize_bytes(rows: Tensor, stored: Tensor, scale: Tensor) -> None:
-    limit = FP8_MAX if stored.dtype == FP8 else 127
+    # By a number, a GPU would multiply with its reciprocal, and so round ties otherwise than a CPU.
+    limit = torch.full_like(scale, FP8_MAX if stored.dtype == FP8 else 127)
     scale.copy_((rows.abs().amax(-1, keepdim=True) / limit).clamp(min=MIN_SCALE))
     stored.copy_(narrow(rows, FP8, scale) if stored.dtype == FP8 else (rows / scale).round_())
 

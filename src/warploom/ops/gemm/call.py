@@ -32,6 +32,9 @@ class Gemm(NamedTuple):
     rows_hint: float = NO_HINT  # A default computed from shapes would make torch.compile specialise on it.
     # Whether all but x, its scale and `out` are final before the launch ahead of this one starts, and so may be read early.
     weights_ready: bool = False
+    # In place of offsets, for `sm90_mixed_gemm` only: row m is alone in group `ids[m] - first_id`, if there is one.
+    ids: Tensor | None = None
+    first_id: int = 0
     # Only `fused_gemv` has these.
     norm: Tensor | None = None  # [K], the weight of an RMSNorm that x passes first.
     eps: float = 0.0
@@ -40,6 +43,10 @@ class Gemm(NamedTuple):
     @property
     def format(self) -> Format | None:
         return format_of(self.weight, self.w_scale)
+
+    @property
+    def is_dense(self) -> bool:
+        return self.offsets is None and self.ids is None
 
     @property
     def expected_rows(self) -> float:

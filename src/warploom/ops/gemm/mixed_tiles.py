@@ -54,7 +54,7 @@ class Operands(NamedTuple):
     def of(cls, call: Gemm) -> "Operands":
         (groups, height, _), format = call.weight.shape, call.format
         return cls(
-            None if call.offsets is None else groups, height, call.x.shape[1], 8 * call.x.itemsize,
+            None if call.is_dense else groups, height, call.x.shape[1], 8 * call.x.itemsize,
             16 if format is None else format.bits, call.x_span, call.w_span
         )
 

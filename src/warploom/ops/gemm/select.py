@@ -45,7 +45,7 @@ def variants(call: Gemm, sms: int, sm90: bool) -> Iterator["Config"]:
 
 def _kernels(call: Gemm, sm90: bool) -> dict[float, type["Config"]]:
     """The kernels for these weights, each under the most rows of a group that it takes."""
-    is_dense, format = call.offsets is None, call.format
+    is_dense, format = call.is_dense, call.format
     if not sm90:
         is_router = is_dense and call.weight.dtype == torch.float32 and call.x.dtype != torch.float32
         return ({1: TritonGemv} if is_dense else {}) | {math.inf: TritonRouter if is_router else TritonGemm}
@@ -60,7 +60,7 @@ def _kernels(call: Gemm, sm90: bool) -> dict[float, type["Config"]]:
 def _only_swapped(call: Gemm) -> bool:
     """Whether `sm90_gemm` lacks what a call needs, or is never faster."""
     scale, height = call.w_scale, call.weight.shape[1]
-    if call.x.dtype != call.weight.dtype:
+    if call.x.dtype != call.weight.dtype or call.ids is not None:
         return True
     if call.offsets is None and call.format is E4M3 and not (call.x_span or call.w_span):
         return True
@@ -205,11 +205,13 @@ class Sm90MixedGemm(Config):
     @classmethod
     def choose(cls, call: Gemm, sms: int) -> Config:
         """Only a few rows in all leave K to be split, which bounds the partials."""
-        rows = cdiv(len(call.out), 8) * 8 if call.offsets is None else call.expected_rows
+        rows = cdiv(len(call.out), 8) * 8 if call.is_dense else call.expected_rows
         return cls._fitted(call, *fastest_tile(Operands.of(call), rows, sms, len(call.out) <= _MOST_SPLIT_ROWS))
 
     @classmethod
     def variants(cls, call: Gemm, sms: int) -> set[Config]:
+        if call.ids is not None:  # Those of one token, so their count is fixed.
+            return super().variants(call, sms)
         operands = Operands.of(call)
         if operands.groups:
             choices = {(tile, splits) for tile in mixed_tiles(operands) for splits in (0, 2 * (tile.rows == 8))}
@@ -222,7 +224,7 @@ class Sm90MixedGemm(Config):
     @classmethod
     def _fitted(cls, call: Gemm, tile: MixedTile, splits: int) -> Config:
         """It is the split-K reduction that rounds results to FP8."""
-        gathers = call.sources is not None or tile.rows == 8
+        gathers = call.sources is not None or call.ids is not None or tile.rows == 8
         return cls(tile, gathers, splits=max(splits, int(call.out_scale is not None)))
 
 

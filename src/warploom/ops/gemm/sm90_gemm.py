@@ -141,8 +141,7 @@ def launch(call: Gemm, config: Sm90Gemm) -> None:
         boxes_of(out, [WGMMA_M.value, PANEL.value]) if stores_by_tma else None,
         View(x, (x.stride(0),)) if traits.gathers else boxes_of(x, [WGMMA_M.value, block_k]),
         boxes_of(weight, [1, PANEL.value, block_k]), _view_of(call.x_scale), panel_scale,
-        Groups(call.offsets, call.counts, count, call.sources),
-        Epilogue(row_scale, call.bias, _view_of(call.out_scale)), size_k, rows, width,
+        tile_scheduler.groups_of(call), Epilogue(row_scale, call.bias, _view_of(call.out_scale)), size_k, rows, width,
         Scheduler(config.dynamic, _counter_for(call, config), call.weights_ready), traits, num_warps=4, maxnreg=168
     )
 

@@ -127,7 +127,7 @@ def launch(call: Gemm, config: Sm90MixedGemm) -> None:
         (min(gpu(x.device).multiprocessors * tile.programs, most_tiles),), View(out, (out.stride(-2),)), *parts,
         None if call.x_scale is None else View(call.x_scale, row_steps(call.x_scale)), boxes_of(words, box),
         None if w_scale is None else View(w_scale, weight_steps(w_scale, height)), call.bias,
-        Groups(call.offsets, call.counts, count, call.sources), x.shape[1], rows, width, splits,
+        tile_scheduler.groups_of(call), x.shape[1], rows, width, splits,
         Scheduler(call.counter is not None, words if call.counter is None else call.counter, call.weights_ready),
         traits, num_warps=4,
         maxnreg=triton.cdiv(tile.consumers * tile.registers + PRODUCER_REGISTERS, 8 * (tile.consumers + 1)) * 8
@@ -150,7 +150,7 @@ def _sm90_mixed_gemm(
     scheduler: Scheduler, TRAITS: gl.constexpr
 ) -> None:
     """Each part of a tile has a descriptor of x. `weight` is int32."""
-    if groups.offsets is None:
+    if groups.offsets is None and groups.ids is None:
         pdl_launch_dependents()
     parts = (x,)
     if second_x is not None:
@@ -267,38 +267,51 @@ def _producer(
 ) -> None:
     if scheduler.weights_ready:
         fence_acquire()
-    elif groups.offsets is not None:
+    elif groups.offsets is not None or groups.ids is not None:
         pdl_sync(LAUNCH_EARLY=False)
     keys, blocks = tile_scheduler.index_groups(groups, sizes, TRAITS)
     steps, count = gl.cdiv(sizes.size_k, TRAITS.block_k), blocks * tile_scheduler.tiles_a_block(sizes, TRAITS)
     taken, step, number = 0, 0, gl.program_id(0)
     while number < count:
         tile, first = tile_scheduler.look_up(groups, keys, sizes, number, steps, TRAITS)
-        tile_scheduler.post(smem.tiles, taken, tile)
-        scales: gl.tuple = ()
-        for consumer in gl.static_range(gl.constexpr(TRAITS.consumers * (TRAITS.w_span > 0))):
-            rows = _weight_rows(tile, sizes, _along_rows(smem.w_scales.shape[2], 1), TRAITS, consumer)
-            scales += (_first_scales(w_scale, tile, rows).to(gl.pointer_type(gl.int32)),)
-        ahead = 0
-        if taken == 0:
-            ahead = gl.minimum(tile.steps, TRAITS.stages) * scheduler.weights_ready
-            for stage in range(ahead):
-                _copy_weights(smem, stage, weight, w_scale, scales, sizes, tile, first + stage, TRAITS)
-            pdl_sync(LAUNCH_EARLY=False)
-        sources = ()
-        for part in gl.static_range(TRAITS.parts):
-            sources += (_sources(groups, tile, sizes, part, TRAITS),)
-        for k in range(tile.steps):
-            stage = producer_acquire(smem.pipeline, step + k)
-            if k >= ahead:
-                _copy_weights(smem, stage, weight, w_scale, scales, sizes, tile, first + k, TRAITS)
-            for part in gl.static_range(TRAITS.parts):
-                _copy_x(smem, stage, x, x_scale, sources[part], sizes, tile, first + k, part, TRAITS)
-            if TRAITS.threads_copy:
-                async_copy.mbarrier_arrive(smem.pipeline.full.index(stage), increment_count=False)
-        taken, step = taken + 1, step + tile.steps
+        if tile.rows > 0:
+            tile_scheduler.post(smem.tiles, taken, tile)
+            _load_tile(
+                smem, x, x_scale, weight, w_scale, groups, sizes, tile, first, step, scheduler.weights_ready, TRAITS
+            )
+            taken, step = taken + 1, step + tile.steps
         number = gl.num_programs(0) + tile_scheduler.claim(number, scheduler)
     tile_scheduler.finish(smem.tiles, taken)
+
+
+@gluon.jit
+def _load_tile(
+    smem: SharedStorage, x: gl.tuple, x_scale: View | None, weight: tma.tensor_descriptor, w_scale: View | None,
+    groups: Groups, sizes: Sizes, tile: Tile, first: gl.tensor, step: gl.tensor, weights_ready: gl.tensor,
+    TRAITS: gl.constexpr
+) -> None:
+    """Fills the stages from `step` on with the steps of K from `first` on. Ready weights go ahead of the PDL wait."""
+    scales: gl.tuple = ()
+    for consumer in gl.static_range(gl.constexpr(TRAITS.consumers * (TRAITS.w_span > 0))):
+        rows = _weight_rows(tile, sizes, _along_rows(smem.w_scales.shape[2], 1), TRAITS, consumer)
+        scales += (_first_scales(w_scale, tile, rows).to(gl.pointer_type(gl.int32)),)
+    ahead = 0
+    if step == 0:
+        ahead = gl.minimum(tile.steps, TRAITS.stages) * weights_ready
+        for stage in range(ahead):
+            _copy_weights(smem, stage, weight, w_scale, scales, sizes, tile, first + stage, TRAITS)
+        pdl_sync(LAUNCH_EARLY=False)
+    sources = ()
+    for part in gl.static_range(TRAITS.parts):
+        sources += (_sources(groups, tile, sizes, part, TRAITS),)
+    for k in range(tile.steps):
+        stage = producer_acquire(smem.pipeline, step + k)
+        if k >= ahead:
+            _copy_weights(smem, stage, weight, w_scale, scales, sizes, tile, first + k, TRAITS)
+        for part in gl.static_range(TRAITS.parts):
+            _copy_x(smem, stage, x, x_scale, sources[part], sizes, tile, first + k, part, TRAITS)
+        if TRAITS.threads_copy:
+            async_copy.mbarrier_arrive(smem.pipeline.full.index(stage), increment_count=False)
 
 
 @gluon.jit

@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from warploom.ops.gemm import select
+from warploom.ops.gemm.call import Gemm
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.primitives.gpu.pipeline import (
     Pipeline,
@@ -31,6 +32,12 @@ class Groups(NamedTuple):
     counts: Any
     count: Any
     sources: Any
+    ids: Any
+    first_id: Any
+
+
+def groups_of(call: Gemm) -> Groups:
+    return Groups(call.offsets, call.counts, len(call.weight), call.sources, call.ids, call.first_id)
 
 
 class Sizes(NamedTuple):
@@ -64,7 +71,9 @@ class Tile(NamedTuple):
 def index_groups(groups: Groups, sizes: Sizes, TRAITS: gl.constexpr) -> gl.tuple:
     """Each group's key, which orders by first block and then by group; and the count of blocks."""
     GROUPS: gl.constexpr = TRAITS.groups
-    if groups.offsets is None:
+    if groups.ids is not None:
+        return 0, sizes.rows
+    elif groups.offsets is None:
         return 0, gl.cdiv(sizes.rows, TRAITS.rows)
     else:
         group = gl.arange(0, GROUPS, gl.BlockedLayout([max(GROUPS // 128, 1)], [32], [4], [0]))
@@ -111,7 +120,11 @@ def look_up(
     """A tile, and its first step out of the `steps` that K has."""
     BLOCK_ROWS: gl.constexpr = TRAITS.rows
     across = tiles_a_block(sizes, TRAITS)
-    if groups.offsets is None:
+    if groups.ids is not None:  # A tile of a row in no group has no rows.
+        start, number = _divmod(number, across)
+        id = gl.load(groups.ids + start) - groups.first_id
+        group, rows = id.to(gl.int32), ((id >= 0) & (id < groups.count)).to(gl.int32)
+    elif groups.offsets is None:
         group, start, rows = number * 0, 0, sizes.rows
     else:
         # An empty group shares its first block with a later one, whose key is higher.
@@ -119,7 +132,7 @@ def look_up(
         group, number = key % TRAITS.groups, number - key // TRAITS.groups * across
         start, rows = _rows_of(groups, group)
     band, within = _divmod(number, _BAND * across)
-    place, block = _divmod(within, gl.minimum(gl.cdiv(rows, BLOCK_ROWS) - band * _BAND, _BAND))
+    place, block = _divmod(within, gl.minimum(gl.maximum(gl.cdiv(rows, BLOCK_ROWS) - band * _BAND, 1), _BAND))
     column, split = _divmod(place, sizes.splits)
     row, most = (band * _BAND + block) * BLOCK_ROWS, gl.cdiv(steps, sizes.splits)
     tile = Tile(
