@@ -184,13 +184,6 @@ def run(part, report):
         decode(report, random_llm(LLAMA_8B, report.device, quantize=quantize, max_batch=1))
 
 
-def compile_only_what_runs():
-    """A first call also compiles for other lengths. A benchmark warms up its own."""
-    from warploom.runtime import gpu_kernel
-
-    gpu_kernel.precompiles = False
-
-
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(add_help=False)
@@ -201,8 +194,6 @@ def main():
         report = report_of("engine" if part == "peer" else f"engine_{part}")
         if report.device == "cpu" and part != "peer":
             raise SystemExit(f"{part} needs a GPU")
-        if report.device == "cuda":
-            compile_only_what_runs()
         run(part, report)
         if report.device == "cpu" and not asked:
             break

@@ -16,7 +16,6 @@ import torch
 
 from benchmarks import timer, vllm_kernels
 from benchmarks.report import Report, check
-from warploom.runtime import gpu_kernel
 
 # What an H200 reaches in a microsecond: bytes read, and floating-point operations.
 READ, BF16_RATE, FP8_RATE = 4.5e6, 800e6, 1530e6
@@ -47,7 +46,6 @@ def main(name, description, parts, contenders):
     parser.add_argument("--without", nargs="+", choices=contenders, default=[], help="contenders to leave out")
     parser.add_argument("--warm", action="store_true", help="only compile, to fill the caches for a timed run")
     options, failures = parser.parse_known_args()[0], []
-    gpu_kernel.precompiles = False
     for part in options.parts:
         report = Report(f"{name}_{part}", description, parents=[parser], peers=vllm_kernels.PACKAGES)
         race = Race(report, {*options.only} - {*options.without}, options.warm)

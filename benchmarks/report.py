@@ -26,6 +26,10 @@ class Report:
         torch.set_num_threads(options.threads)
         torch.manual_seed(0)
         self.device = options.device
+        if self.device == "cuda":
+            from warploom.runtime import gpu_kernel
+
+            gpu_kernel.precompiles = False  # A benchmark warms up its own lengths, and needs no others.
         self._path = options.out / f"{name}-{self.device}.json"
         self._content = {"unit": unit, **_environment(self.device, peers), "rows": []}
         print(f"{name} on {self._content['hardware']}, in {unit}")
@@ -62,11 +66,11 @@ def check(what, actual, expected, tolerance):
 def _environment(device, peers):
     installed = (name for name in peers if any(metadata.distributions(name=name)))
     packages = ("torch", "triton" if device == "cuda" else "numba", "transformers", *installed)
+    versions = {package: metadata.version(package) for package in packages}
     return {
         "hardware": torch.cuda.get_device_name() if device == "cuda" else _processor(),
         "date": str(datetime.date.today()),
-        "versions": {package: metadata.version(package)
-                     for package in packages},
+        "versions": versions,
     }
 
 

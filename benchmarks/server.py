@@ -104,7 +104,6 @@ def main():
     if report.device == "cpu":
         race(report, "SmolLM2-135M", warploom.LLM(engine.SMOLLM2, "cpu", prefix_cache=False), 32, 64)
         return
-    engine.compile_only_what_runs()
     for name in parser.parse_known_args()[0].shapes:
         tokenizer = made_up_tokenizer(SHAPES[name].vocab_size)
         llm = engine.random_llm(SHAPES[name], "cuda", tokenizer=tokenizer, max_batch=STREAMS)

@@ -10,7 +10,6 @@ import torch
 import warploom
 from benchmarks import linear_quantized, moe_quantized, race, timer
 from benchmarks.publish.__main__ import render
-from warploom.runtime import gpu_kernel
 
 
 def int4_product(x, words, scale):
@@ -54,7 +53,6 @@ def run(monkeypatch, tmp_path, ops):
         moe_quantized: {"EXPERTS": 4, "HIDDEN": 256, "INNER": 128, "TOP_K": 2, "TOKENS": [3]},
         race: {"_ROUNDS": 1, "_MOST_CALLS": 2},
         timer: {"COLD_BYTES": 20_000},
-        gpu_kernel: {"precompiles": gpu_kernel.precompiles},
     }
     for module, values in settings.items():
         for name, value in values.items():

@@ -135,8 +135,9 @@ def compile_other_scales(target):
     """Zero points in groups of 128, MXFP4, and int8 in groups."""
     x, weight = target.randn(9, 512), target.randn(64, 512)
     zeros = warploom.quantize_weight(weight, "int4", group_size=128, zero_points=True)
-    portable = warploom.quantize_weight(weight, "mxfp4"), warploom.quantize_weight(weight, "int8", group_size=128)
-    for packed in (zeros,) if target.backend == "hopper" else (zeros, *portable):
+    everywhere = zeros, warploom.quantize_weight(weight, "mxfp4")
+    portable = warploom.quantize_weight(weight, "int8", group_size=128)
+    for packed in everywhere if target.backend == "hopper" else (*everywhere, portable):
         target(fused_gemv, x[:1], packed.stored, w_scale=packed.scale)
         if target.backend != "hopper":
             target(

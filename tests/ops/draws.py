@@ -105,7 +105,8 @@ class Draw(random.Random):
         """A copy at an offset, with its axes in any order and gaps between them."""
         draw = random.Random(f"{self._key} {name} {x.shape}")  # A repeated call gets the same.
         is_pairs = name.endswith("scale") and x.dtype == torch.bfloat16  # int4's, with offsets.
-        is_free = name.endswith(("scale", "mask")) and not is_pairs  # It needs no dense axis.
+        is_words = is_pairs or x.dtype in (torch.int32, torch.uint8)  # Any scales of 4 bits.
+        is_free = name.endswith("mask") or (name.endswith("scale") and not is_words)  # It needs no dense axis.
         is_aligned = self._is_aligned and not is_free and x.dtype not in INDICES
         # On a GPU, a stride that is only sometimes a multiple of 16 would compile more kernels.
         is_odd = self.on_gpu or draw.random() < 0.5

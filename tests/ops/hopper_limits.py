@@ -2,7 +2,7 @@
 
 import os
 
-_WIDE_GROUPS = ("int4_64", "int4_128", "zeros_64", "zeros_128")
+_WIDE_GROUPS = ("int4_64", "int4_128", "zeros_64", "zeros_128", "mxfp4")
 
 # From a part of the reason to parts of the tests' ids.
 DECLINED = {
@@ -10,9 +10,10 @@ DECLINED = {
     "one head dim": ("-fp8_odd_sizes", "-odd_dims", "-dim_192_128", "-decode_ratio_7", "-decode_ratio_40"),
     "on both sides": ("hopper-float32", "linear-router"),
     "aligned to 16 bytes": ("test_rows_at_odd_addresses", "test_sizes_of_zero"),
-    "weights in bfloat16, int8 or int4": ("-fp8-hopper", "-blocks-hopper", "-mxfp4-hopper"),
+    "weights in bfloat16, int8, int4 or MXFP4": ("-fp8-hopper", "-blocks-hopper"),
+    "MXFP4's scales to have no padding": ("-mxfp4-hopper",),
     "int8 weights to have a scale for each row": ("-int8_128-hopper",),
-    "int4's scales, that are aligned": (
+    "groups' scales, that are aligned": (
         "test_many_programs_and_rounds[38-32-", "[70-20000-", "[8200-1056-",
         *(f"-{depth}-{gated}-{form}" for depth in (20096, 1152) for gated in (False, True) for form in _WIDE_GROUPS)
     ),

@@ -144,24 +144,26 @@ def merge_attention(draw):
 
 
 def _depth_step(draw, weights):
-    return 32 if weights == "int4" else 16 if draw.is_hopper else 1
+    if weights in integer_cases.FORMATS and weights != "int8":
+        return integer_cases.group_size(weights)
+    return 16 if draw.is_hopper else 1
 
 
 def _draw_scales(draw, has_x_scale, has_w_scale):
     """Forms of scales. On a GPU, the form of the weights' chooses the kernel."""
-    x, w = draw.fixed(*X_FORMS), draw.fixed(*W_FORMS[:-1 if draw.is_hopper else None])
+    x, w = draw.fixed(*X_FORMS), draw.fixed(*W_FORMS)
     return {"x": x if has_x_scale else None, "w": w if has_w_scale else None}
 
 
 def _product_target(draw, weights):
-    """Under FP8 the result is bfloat16, and Hopper takes nothing else over quantised weights."""
-    if weights == "fp8" or (weights != "plain" and draw.is_hopper):
+    """Under FP8 the result is bfloat16."""
+    if weights == "fp8":
         return draw.target(torch.bfloat16)
     return draw.target(*HALVES) if weights == "float32" else draw.target()
 
 
 def _check_product(t, operator, weights, *sizes, **options):
-    if weights.startswith("int"):
+    if weights in integer_cases.FORMATS:
         integer_cases.check(t, weights, operator, *sizes, **options)
     else:
         make = getattr(gemm_cases, "router" if weights == "float32" else operator.__name__)
@@ -173,8 +175,6 @@ def _fp8_options(draw, weights):
     if not weights.startswith("fp8"):
         return {}
     both = weights == "fp8"
-    if draw.is_hopper and not both:
-        return {"fp8": "w", "w": draw.fixed("row", None)}
     return {"fp8": "xw" if both else "w"} | _draw_scales(draw, both, True)
 
 
@@ -191,7 +191,8 @@ def linear(draw, weights):
 def fused_gemv(draw, weights, gated):
     t = draw.target(torch.bfloat16) if draw.is_hopper else _product_target(draw, weights)
     height = draw.width(150, 8) * (1 + gated)
-    step = 128 if draw.is_hopper and weights == "int4" else _depth_step(draw, weights)
+    step = {"int4": 128, "mxfp4": 512}.get(weights) if draw.is_hopper else None  # Scales fill 16 bytes.
+    step = step or _depth_step(draw, weights)
     depth = draw.fixed_size(6000, step=step)
     test_fused_gemv.check(t, weights, gated, height, depth)
 

@@ -22,7 +22,7 @@ def weights_in(target, form, height, depth):
 
 
 FORMS = pytest.mark.parametrize("form", ["plain", "fp8", "blocks", *FORMATS])
-INTEGERS = [form for form in FORMATS if form not in ("mxfp4", "int8_128")]
+INTEGERS = [form for form in FORMATS if form != "int8_128"]
 GATED = pytest.mark.parametrize("gated", [False, True])
 
 

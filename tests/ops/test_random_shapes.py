@@ -21,6 +21,7 @@ CALLS, INTERPRETED_CALLS = 20, 8  # Of one seed.
 
 ALL, NOT_HOPPER = ("cpu", "portable", "hopper"), ("cpu", "portable")
 GPU, PORTABLE = ("portable", "hopper"), ("portable",)
+LINEAR_WEIGHTS = ("plain", "fp8", "fp8_alone", "int8", "int4", "zeros_128", "mxfp4")
 FP8_CACHE = CACHE_TOKEN | CAP_SINKS | {"fp8": "kv", "page_size": 16}
 
 # A name, the backends that have a kernel for it, its function, and that function's arguments.
@@ -35,16 +36,15 @@ FORMS = [
     ("pick_blocks-paged", PORTABLE, calls.pick_blocks, {"layout": "paged", "k": "token"}),
     ("fused_decode", PORTABLE, calls.one_token, {}),
     ("merge_attention", NOT_HOPPER, calls.merge_attention, {}),
-    *[(f"linear-{x}", ALL, calls.linear, {"weights": x}) for x in ("plain", "fp8", "fp8_alone", "int8", "int4")],
+    *[(f"linear-{x}", ALL, calls.linear, {"weights": x}) for x in LINEAR_WEIGHTS],
     ("linear-float32", NOT_HOPPER, calls.linear, {"weights": "float32"}),
     ("fused_gemv-plain", GPU, calls.fused_gemv, {"weights": "plain", "gated": True}),
     ("fused_gemv-blocks", PORTABLE, calls.fused_gemv, {"weights": "blocks", "gated": False}),
     ("fused_gemv-int8", GPU, calls.fused_gemv, {"weights": "int8", "gated": False}),
     ("fused_gemv-int4", GPU, calls.fused_gemv, {"weights": "int4", "gated": True}),
-    *[(f"grouped_gemm-{x}", ALL, calls.grouped_gemm, {"weights": x}) for x in ("plain", "fp8")],
-    ("grouped_gemm-int8", NOT_HOPPER, calls.grouped_gemm, {"weights": "int8"}),
-    *[(f"fused_moe-{x}", ALL, calls.fused_moe, {"weights": x}) for x in ("plain", "fp8")],
-    ("fused_moe-int4", NOT_HOPPER, calls.fused_moe, {"weights": "int4"}),
+    ("fused_gemv-mxfp4", GPU, calls.fused_gemv, {"weights": "mxfp4", "gated": True}),
+    *[(f"grouped_gemm-{x}", ALL, calls.grouped_gemm, {"weights": x}) for x in ("plain", "fp8", "int8", "mxfp4")],
+    *[(f"fused_moe-{x}", ALL, calls.fused_moe, {"weights": x}) for x in ("plain", "fp8", "int4", "zeros_128")],
     ("route", NOT_HOPPER, calls.route, {"biased": False}),
     ("route-biased", NOT_HOPPER, calls.route, {"biased": True}),
     *[
@@ -80,8 +80,8 @@ def test_random_calls_match_the_reference(name, check, target, seed):
 def test_a_stray_write_fails_and_names_its_call(device, is_result):
     def overrun(x):
         x = x.new_empty(x.shape) if is_result else x
-        x.as_strided((1,), (1,),
-                     x.storage_offset() - 1).zero_()
+        before = x.storage_offset() - 1
+        x.as_strided((1,), (1,), before).zero_()
 
     draw = Draw(Target("reference", device, torch.bfloat16), "overrun", 0, 0)
     t, message = draw.target(), r"(?s)a write outside.*seed 0\noverrun with.*bfloat16 \[3, 5\]"

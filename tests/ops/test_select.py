@@ -45,7 +45,7 @@ def kernel_for(call):
         ("fp8", {1: gemm.TritonGemv, 2: gemm.Sm90MixedGemm, 8192: gemm.Sm90MixedGemm}),
         ("int8", {1: gemm.Sm90Gemv, 2: gemm.Sm90MixedGemm, 8192: gemm.Sm90MixedGemm}),
         ("int4", {1: gemm.Sm90Gemv, 2: gemm.Sm90MixedGemm, 8192: gemm.Sm90MixedGemm}),
-        ("mxfp4", {1: gemm.Sm90MixedGemm, 8192: gemm.Sm90MixedGemm}),
+        ("mxfp4", {1: gemm.Sm90Gemv, 2: gemm.Sm90MixedGemm, 8192: gemm.Sm90MixedGemm}),
     ]
 )
 def test_linear(format, kernels):
@@ -62,7 +62,8 @@ def test_linear(format, kernels):
         ({"format": "int4", "group_size": 128, "zero_points": True}, gemm.Sm90Gemv),
         ({"format": "int4", "group_size": 128, "k": 768}, gemm.TritonGemv),  # TMA cannot read rows of 6 scales.
         ({"format": "int8", "group_size": 128}, gemm.TritonGemv),
-        ({"format": "mxfp4"}, gemm.TritonGemv),
+        ({"format": "mxfp4"}, gemm.Sm90Gemv),
+        ({"format": "mxfp4", "k": 480}, gemm.TritonGemv),
         ({"format": "fp8"}, gemm.TritonGemv),
         ({"n": 1536}, gemm.TritonGemv),
         ({"x": torch.float16}, gemm.TritonGemv),
@@ -98,6 +99,13 @@ def test_the_hopper_gemms_tiles(rows, options, tile):
 def test_the_mixed_gemms_tiles(rows, options, tile_rows, is_split):
     config = kernel_for(gemm_of(rows, "int4", **options))
     assert (config.tile.rows, config.splits > 0) == (tile_rows, is_split)
+
+
+@pytest.mark.parametrize("format", [None, "int4"])
+@pytest.mark.parametrize("n", [4096, 17408, 128256])
+def test_split_k_takes_at_most_32_mib(n, format):
+    for rows in range(2, 600, 7):
+        assert 4 * kernel_for(gemm_of(rows, format, n=n, k=65536)).splits * rows * n <= 32 * 2**20
 
 
 @pytest.mark.parametrize("groups", [None, 16])

@@ -9,7 +9,7 @@ from warploom.runtime.checks import HALVES
 from warploom.runtime.device import gpu
 
 # Up to so many rows, reading the weights is what takes time, so rounding x would lose accuracy for nothing.
-MAX_16_BIT_ROWS = 64
+MAX_16_BIT_ROWS = 32
 
 
 def prefers_fp8(rows: int, dtype: torch.dtype, device: torch.device) -> bool:

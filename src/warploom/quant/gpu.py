@@ -55,7 +55,7 @@ def _zero_point(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _power_of_two(word: tl.tensor) -> tl.tensor:
+def power_of_two(word: tl.tensor) -> tl.tensor:
     """Of its last byte. E8M0 is a float32's exponent, except that 0 is 2**-127, and 255 is NaN."""
     exponent = word & 255
     return (exponent << 23 | tl.where((exponent == 0) | (exponent == 255), 1 << 22, 0)).to(tl.float32, bitcast=True)
@@ -186,7 +186,7 @@ def _terms(word: tl.tensor, dtype: tl.constexpr, FORMAT: tl.constexpr) -> tl.tup
     """Of `(code - zero) * step + offset`. The zero is float32, and the others have `dtype`."""
     zero = tl.zeros(word.shape, tl.float32)
     if FORMAT.is_e2m1:
-        return zero, narrow(_power_of_two(word), dtype), narrow(zero, dtype)
+        return zero, narrow(power_of_two(word), dtype), narrow(zero, dtype)
     elif FORMAT.has_zero_point:  # As an offset in 16 bits, it would cost the weights near 0 all their precision.
         return _zero_point(word), narrow(scale_and_offset(word, FORMAT)[0], dtype), narrow(zero, dtype)
     else:
@@ -269,7 +269,7 @@ def real_product(
 ) -> tl.tensor:
     """Of a chunk's weights with x, from the product of what `nibbles_to_floats` gave."""
     if FORMAT.is_e2m1:
-        return (product - x_sum * _E2M1_BIAS) * _power_of_two(word >> (chunk & 3) * 8)
+        return (product - x_sum * _E2M1_BIAS) * power_of_two(word >> (chunk & 3) * 8)
     else:
         scale, offset = scale_and_offset(word, FORMAT)
         return (product - x_sum * _INT4_BIAS) * scale + offset * x_sum

@@ -52,8 +52,8 @@ def linear(
 
     Args:
         x: `[..., in_features]`, a float or FP8. The result has its dtype, or is bfloat16 if x is FP8.
-        weight: `[out_features, in_features]`, in x's dtype or FP8, or from `quantize_weight`. A float x is not
-            quantised, and all formats but FP8 need one. Under a 16-bit x it may also be float32, as a router's is: it
+        weight: `[out_features, in_features]`, in x's dtype or FP8, or from `quantize_weight`. A float x does not
+            become FP8, and all other formats need one. Under a 16-bit x it may also be float32, as a router's is: it
             then keeps its precision, and the result is float32.
         bias: `[out_features]`, in x's dtype or float32; if x is FP8, in any dtype that `out` takes.
         x_scale: Of an FP8 x: one value, `[..., 1]`, or `[..., in_features / 128]`.

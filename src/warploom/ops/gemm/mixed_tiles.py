@@ -12,15 +12,17 @@ PRODUCER_REGISTERS, STAGING_BYTES = 40, 8192
 
 _SM_BYTES, _SM_REGISTERS = 228 * 1024, 512  # Registers are those of one thread in each warpgroup.
 _RESERVED_BYTES = 1536  # Of a program: CUDA's, and barriers.
-_MAX_STAGES = _MAX_SPLITS = 8
+_MAX_STAGES = 8
 
 # Rows, consumers, a consumer's weight rows, and programs on an SM. Each is a kernel to compile, so there are only those
 # that won sweeps. Those in the second list of a pair are for a single group.
 _FEW_ROWS = [(8, 1, 64, 2), (8, 1, 64, 3), (16, 1, 64, 2), (32, 1, 64, 2), (64, 2, 64, 1), (128, 2, 64, 1)]
-_MANY_ROWS = [(160, 2, 64, 1), (208, 2, 64, 1), (256, 2, 64, 1)]
-_UNPACKING = [*_FEW_ROWS, (16, 1, 64, 3), (96, 2, 64, 1), (128, 2, 128, 1)], _MANY_ROWS
+_MANY_ROWS = [(160, 2, 64, 1), (256, 2, 64, 1)]
+_UNPACKING = [*_FEW_ROWS, (16, 1, 64, 3), (96, 2, 64, 1), (128, 2, 128, 1)], [(208, 2, 64, 1), *_MANY_ROWS]
+_NARROW = [(8, 1, 64, 1), (64, 1, 64, 1), (128, 1, 64, 1)]
+_WIDE = [(128, 3, 64, 1), (160, 3, 64, 1), (160, 2, 128, 1)]
 _BY_BITS = {
-    16: (_FEW_ROWS, [(8, 1, 64, 1), (64, 1, 64, 1), (128, 1, 64, 1), (128, 3, 64, 1), *_MANY_ROWS]),
+    16: (_FEW_ROWS, [*_NARROW, *_WIDE, (200, 2, 64, 1), *_MANY_ROWS]),
     8: (_FEW_ROWS, [(64, 1, 64, 1), (128, 3, 64, 1)]),
 }
 
@@ -67,6 +69,10 @@ class Operands(NamedTuple):
         """Whether each block of 128 is summed apart, and then scaled and added in float32."""
         return self.x_bits == 8 or (self.bits == 8 and self.w_span > 0)
 
+    def from_registers(self, tile: MixedTile) -> bool:
+        """Whether weights pass through registers. From shared memory, each part of the rows would read them again."""
+        return self.unpacks or tile.rows.bit_count() > 1
+
 
 @functools.lru_cache(256)
 def mixed_tiles(operands: Operands) -> list[MixedTile]:
@@ -96,15 +102,15 @@ def _fit(operands: Operands, rows: int, consumers: int, height: int, programs: i
 
 
 @functools.lru_cache(4096)
-def fastest_tile(operands: Operands, rows: float, sms: int, may_split: bool) -> tuple[MixedTile, int]:
+def fastest_tile(operands: Operands, rows: float, sms: int, most_splits: int) -> tuple[MixedTile, int]:
     """For a group's expected rows. It comes with the splits of K: 0, or from 2 on."""
     choices = []
     for tile in mixed_tiles(operands):
         steps = cdiv(operands.size_k, tile.block_k)
         if tile.is_large or rows <= MANY_ROWS:
             choices.append((tile, 0))
-        if may_split and (tile.rows == 8 or not operands.groups):
-            counts = {cdiv(steps, cdiv(steps, most)) for most in range(2, _MAX_SPLITS + 1)}  # No part is empty.
+        if tile.rows == 8 or not operands.groups:
+            counts = {cdiv(steps, cdiv(steps, most)) for most in range(2, most_splits + 1)}  # No part is empty.
             choices += [(tile, splits) for splits in sorted(counts - {1})]
     return min(choices, key=lambda choice: _cycles(operands, rows, sms, *choice))
 

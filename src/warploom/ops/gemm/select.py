@@ -15,13 +15,13 @@ import torch
 from warploom.ops.gemm.call import Gemm, is_aligned, row_steps
 from warploom.ops.gemm.mixed_tiles import MANY_ROWS, MixedTile, Operands, fastest_tile, mixed_tiles
 from warploom.primitives.integers import cdiv, next_power_of_2
-from warploom.quant.formats import BLOCK, E4M3
+from warploom.quant.formats import BLOCK, E4M3, MXFP4
 
 WGMMA_M, PANEL, STEP_BYTES = 64, 128, 128  # See `sm90_gemm`.
 
 Entry = TypeVar("Entry")
 
-_MOST_SPLIT_ROWS = 512
+_MOST_SPLIT_ROWS, _MOST_PARTIALS = 512, 2**23
 _MAX_GROUPS, _MAX_ROWS = 1024, 2**23  # The tile scheduler keeps a 32-bit key for each group in its registers.
 # For smaller bfloat16 weights `triton_gemv` is as fast: their few steps cost as much in latency as loading early saves.
 _LEAST_GEMV_SIDE = 4096
@@ -50,7 +50,7 @@ def _kernels(call: Gemm, sm90: bool) -> dict[float, type["Config"]]:
         is_router = is_dense and call.weight.dtype == torch.float32 and call.x.dtype != torch.float32
         return ({1: TritonGemv} if is_dense else {}) | {math.inf: TritonRouter if is_router else TritonGemm}
     kernels: dict[float, type[Config]] = {}
-    if is_dense and format in (None, E4M3):
+    if is_dense and format in (None, E4M3) and call.x.itemsize > 1:
         kernels[1] = TritonGemv
     elif is_dense and not gemv_declines(call):
         kernels[1] = Sm90Gemv
@@ -103,8 +103,10 @@ def weights_decline(weight: torch.Tensor) -> str | None:
 
 def gemv_declines(call: Gemm) -> str | None:
     weight, format = call.weight, call.format
-    if weight.dtype != torch.bfloat16 and (format is None or format.name not in ("int8", "int4")):
-        return f"it needs weights in bfloat16, int8 or int4, not {format or weight.dtype}"
+    if weight.dtype != torch.bfloat16 and (format is None or format.name not in ("int8", "int4", "mxfp4")):
+        return f"it needs weights in bfloat16, int8, int4 or MXFP4, not {format or weight.dtype}"
+    if format is MXFP4 and call.x.shape[1] % call.w_span:
+        return "it needs MXFP4's scales to have no padding"
     if format is not None and format.name == "int8" and format.group_size:
         return "it needs int8 weights to have a scale for each row"
     # A float32 result would show how x is rounded.
@@ -116,7 +118,7 @@ def gemv_declines(call: Gemm) -> str | None:
         return "it needs weights, in rows of a multiple of 16 bytes"
     copied = (weight, call.w_scale) if call.w_scale is not None and format and format.group_size else (weight,)
     if any(t.data_ptr() % 16 or t.stride(1) * t.itemsize % 16 or not t.stride(1) for t in copied):
-        return "it needs rows of weights, and of int4's scales, that are aligned to 16 bytes"
+        return "it needs rows of weights, and of their groups' scales, that are aligned to 16 bytes"
     return None
 
 
@@ -204,9 +206,9 @@ class Sm90MixedGemm(Config):
 
     @classmethod
     def choose(cls, call: Gemm, sms: int) -> Config:
-        """Only a few rows in all leave K to be split, which bounds the partials."""
-        rows = cdiv(len(call.out), 8) * 8 if call.is_dense else call.expected_rows
-        return cls._fitted(call, *fastest_tile(Operands.of(call), rows, sms, len(call.out) <= _MOST_SPLIT_ROWS))
+        operands, total = Operands.of(call), cdiv(len(call.out), 8) * 8
+        rows = total if call.is_dense else call.expected_rows
+        return cls._fitted(call, *fastest_tile(operands, rows, sms, cls._most_splits(operands, total)))
 
     @classmethod
     def variants(cls, call: Gemm, sms: int) -> set[Config]:
@@ -218,8 +220,12 @@ class Sm90MixedGemm(Config):
         else:
             choices = {(tile, 0) for tile in mixed_tiles(operands) if tile.is_large}
             counts = range(8, MANY_ROWS + 1, 8)
-            choices |= {fastest_tile(operands, rows, sms, rows <= _MOST_SPLIT_ROWS) for rows in counts}
+            choices |= {fastest_tile(operands, rows, sms, cls._most_splits(operands, rows)) for rows in counts}
         return {cls._fitted(call, tile, min(splits, 2)) for tile, splits in choices}
+
+    @classmethod
+    def _most_splits(cls, operands: Operands, rows: int) -> int:
+        return min(_MOST_PARTIALS // max(rows * operands.height, 1), cls.MAX_SPLITS) if rows <= _MOST_SPLIT_ROWS else 0
 
     @classmethod
     def _fitted(cls, call: Gemm, tile: MixedTile, splits: int) -> Config:
@@ -228,8 +234,8 @@ class Sm90MixedGemm(Config):
         return cls(tile, gathers, splits=max(splits, int(call.out_scale is not None)))
 
 
-# Of the two kinds of `Sm90Gemv`, by the size of a group. A stage has 16 KiB of weights, and up to 4 of scales.
-_GEMV_STAGES = {None: (6, 7), 32: (4, 6), 64: (5, 6), 128: (5, 7)}
+# Of the two kinds of `Sm90Gemv`, by `Gemm.w_span`. A stage has 16 KiB of weights, and up to 4 of scales.
+_GEMV_STAGES = {0: (6, 7), 32: (4, 6), 64: (5, 6), 128: (5, 7)}
 
 
 @dataclass(frozen=True)
@@ -244,7 +250,7 @@ class Sm90Gemv(Config):
         The first kind takes over half of an SM's registers, and the second over half of its shared memory. So an SM can
         hold one of each, but never gets two programs of one launch, which would leave another SM idle.
         """
-        stages = _GEMV_STAGES[None if call.format is None else call.format.group_size]
+        stages = _GEMV_STAGES[call.w_span]
         return cls(stages[0], 88) if call.accumulate or not call.weights_ready else cls(stages[1], 80)
 
 

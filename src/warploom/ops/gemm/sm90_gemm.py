@@ -126,9 +126,10 @@ def launch(call: Gemm, config: Sm90Gemm) -> None:
     x, weight, out, w_scale, tile = call.x, call.weight, call.out, _view_of(call.w_scale), config.tile
     (count, height, size_k), (rows, width) = weight.shape, out.shape
     by_panel = call.w_scale is not None and call.w_scale.shape[1] != height
+    gathers = call.sources is not None
     traits = Traits(
-        tile.consumers, tile.panels, tile.stages, groups=max(triton.next_power_of_2(count), 128), gathers=call.sources
-        is not None, scales_x=call.x_scale is not None, scales_w=by_panel, prefetches_scales=config.prefetches_scales,
+        tile.consumers, tile.panels, tile.stages, groups=max(triton.next_power_of_2(count), 128), gathers=gathers,
+        scales_x=call.x_scale is not None, scales_w=by_panel, prefetches_scales=config.prefetches_scales,
         gated=call.gated, computes_scale=call.computes_scale
     )
     most_blocks = triton.cdiv(rows, tile.consumers * WGMMA_M.value) + count - 1

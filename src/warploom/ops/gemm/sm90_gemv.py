@@ -27,7 +27,7 @@ from warploom.ops.gemm.select import Sm90Gemv
 from warploom.primitives.gpu.layouts import along, fragment_layout
 from warploom.primitives.gpu.pdl import pdl_launch_dependents, pdl_wait
 from warploom.primitives.gpu.pipeline import consumer_release, consumer_wait, make_pipeline, producer_acquire
-from warploom.quant.gpu import nibbles_of, scale_and_offset
+from warploom.quant.gpu import nibbles_of, power_of_two, scale_and_offset
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import gpu_kernel
 from warploom.runtime.renames import barrier, tma_load
@@ -43,7 +43,7 @@ BATCH = gl.constexpr(16)  # Blocks.
 
 class SharedStorage(NamedTuple):
     pipeline: Any  # Its buffer holds a step's weights. Its barriers also stand for
-    int4_scales: Any  # int4's scales and offsets.
+    group_scales: Any  # the words of scales that go with 4 bits.
 
 
 class Range(NamedTuple):
@@ -68,20 +68,20 @@ class Epilogue(NamedTuple):
 class Weights(NamedTuple):
     upper: Any  # For each pair, the words of a quad's first row,
     lower: Any  # and of its second.
-    int4_scales: Any  # For each of the two rows, int4's scales and offsets. Thread t has pair t's.
+    group_scales: Any  # For each of the two rows, with 4 bits. Thread t has pair t's.
 
 
 def launch(call: Gemm, config: Sm90Gemv) -> None:
     x, scale, format, width = call.x, call.w_scale, call.format, call.out.shape[1]
-    int4_scales, row_scale, nibbles = None, None, nibbles_of(format)
+    group_scales, row_scale, nibbles = None, None, nibbles_of(format)
     if scale is not None and nibbles is not None:
-        words = scale.view(torch.int32)[0, ..., 0] if scale.ndim == 4 else scale[0]
-        int4_scales = _boxes(words, _STEP_WORDS // 4 // nibbles.chunks_a_word)
+        words = scale.view(torch.int32)[0]
+        group_scales = _boxes(words[..., 0] if words.ndim == 3 else words, _STEP_WORDS // 4 // nibbles.chunks_a_word)
     elif scale is not None:
         row_scale = (scale, scale.stride(1))
     _sm90_gemv(
         (min(gpu(x.device).multiprocessors, triton.cdiv(width, ROWS.value)),), Input(x, call.norm, x.shape[1]),
-        _boxes(call.weight[0].view(torch.int32), _STEP_WORDS), int4_scales,
+        _boxes(call.weight[0].view(torch.int32), _STEP_WORDS), group_scales,
         Epilogue(row_scale, call.bias, call.out, call.eps), width, call.weights_ready, STAGES=config.stages,
         BITS=16 if format is None else format.bits, FORMAT=nibbles, PARTS=2 if call.gated else 1,
         ACCUMULATE=call.accumulate, num_warps=_WARPS, maxnreg=config.registers
@@ -94,14 +94,14 @@ def _boxes(words: Tensor, width: int) -> TensorDescriptor:
 
 @gpu_kernel("epilogue", "width", "weights_ready", language=gluon)
 def _sm90_gemv(
-    input: Input, weight: tma.tensor_descriptor, int4_scales: tma.tensor_descriptor | None, epilogue: Epilogue,
+    input: Input, weight: tma.tensor_descriptor, group_scales: tma.tensor_descriptor | None, epilogue: Epilogue,
     width: gl.tensor, weights_ready: gl.tensor, STAGES: gl.constexpr, BITS: gl.constexpr, FORMAT: gl.constexpr,
     PARTS: gl.constexpr, ACCUMULATE: gl.constexpr
 ) -> None:
     """A band of 16 results takes `PARTS` blocks: one, or one of gate rows and one of up rows."""
     pdl_launch_dependents()
     pipeline = make_pipeline(_allocate(weight, STAGES), STAGES, 1)
-    smem = SharedStorage(pipeline, () if int4_scales is None else _allocate(int4_scales, STAGES))
+    smem = SharedStorage(pipeline, () if group_scales is None else _allocate(group_scales, STAGES))
     fence_async_shared()  # TMA must see the barriers initialised.
     if not weights_ready:
         pdl_wait()
@@ -112,7 +112,7 @@ def _sm90_gemv(
     gl.warp_specialize(
         [
             (_consumer, (smem, own, input, epilogue, BITS, FORMAT, PARTS, ACCUMULATE)),
-            (_producer, (smem, own, weight, int4_scales, PARTS)),
+            (_producer, (smem, own, weight, group_scales, PARTS)),
         ], [1], [24]
     )
 
@@ -125,7 +125,7 @@ def _allocate(boxes: tma.tensor_descriptor, STAGES: gl.constexpr) -> gl.shared_m
 
 @gluon.jit
 def _producer(
-    smem: SharedStorage, own: Range, weight: tma.tensor_descriptor, int4_scales: tma.tensor_descriptor | None,
+    smem: SharedStorage, own: Range, weight: tma.tensor_descriptor, group_scales: tma.tensor_descriptor | None,
     PARTS: gl.constexpr
 ) -> None:
     step = 0
@@ -133,26 +133,26 @@ def _producer(
         for k in range(0, weight.shape[1], weight.block_shape[1]):
             for block in range(first, gl.minimum(first + BATCH, own.blocks)):
                 row = own.first + block // PARTS * ROWS + block % PARTS * own.width
-                _load_step(smem, step, weight, int4_scales, row, k)
+                _load_step(smem, step, weight, group_scales, row, k)
                 step += 1
 
 
 @gluon.jit
 def _load_step(
-    smem: SharedStorage, step: gl.tensor, weight: tma.tensor_descriptor, int4_scales: tma.tensor_descriptor | None,
+    smem: SharedStorage, step: gl.tensor, weight: tma.tensor_descriptor, group_scales: tma.tensor_descriptor | None,
     row: gl.tensor, k: gl.tensor
 ) -> None:
     """Past the weights' ends, TMA gives zeros."""
-    SCALE_BYTES: gl.constexpr = 0 if int4_scales is None else int4_scales.block_type.nbytes
+    SCALE_BYTES: gl.constexpr = 0 if group_scales is None else group_scales.block_type.nbytes
     if (step >= _EARLY_STEPS) & (step < smem.pipeline.full.shape[0]):
         consumer_wait(smem.pipeline, step - _EARLY_STEPS)
     stage = producer_acquire(smem.pipeline, step)
     full = smem.pipeline.full.index(stage)
     mbarrier.expect(full, weight.block_type.nbytes + SCALE_BYTES)
     tma_load(weight, [row, k], full, smem.pipeline.buffer.index(stage))
-    if int4_scales is not None:
-        GROUP_WORDS: gl.constexpr = weight.block_shape[1] // int4_scales.block_shape[1]
-        tma_load(int4_scales, [row, k // GROUP_WORDS], full, smem.int4_scales.index(stage))
+    if group_scales is not None:
+        GROUP_WORDS: gl.constexpr = weight.block_shape[1] // group_scales.block_shape[1]
+        tma_load(group_scales, [row, k // GROUP_WORDS], full, smem.group_scales.index(stage))
 
 
 # The consumer. Its warps split each step's K, and pool their sums once a batch.
@@ -229,7 +229,7 @@ def _mainloop(
         xs = _load_x(input.x, following, input.size_k, BITS)
         if input.norm is not None:
             norm_weights = _load_x(input.norm, following, input.size_k, BITS)
-        columns = _pack_x(wide) if BITS == 16 else _quantize_x(wide)
+        columns = _pack_x(wide) if BITS == 16 else _quantize_x(wide, FORMAT)
         for block in range(gl.minimum(own.blocks - first, BATCH)):
             weights = _take_step(smem, step, own.blocks * steps, BITS)
             if BITS == 16:
@@ -245,7 +245,7 @@ def _mainloop(
 def _take_step(smem: SharedStorage, step: gl.tensor, all_steps: gl.tensor, BITS: gl.constexpr) -> Weights:
     stage = consumer_wait(smem.pipeline, step)
     stored = smem.pipeline.buffer.index(stage)
-    weights = _read_stage(stored, smem.int4_scales.index(stage) if BITS == 4 else None)
+    weights = _read_stage(stored, smem.group_scales.index(stage) if BITS == 4 else None)
     if step + smem.pipeline.full.shape[0] < all_steps:  # A later step needs the stage.
         fence_async_shared()  # TMA must not overtake those reads,
         barrier()  # by any warp.
@@ -284,7 +284,7 @@ def _quarters(values: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def _load_x(x: gl.tensor, first: gl.tensor, size_k: gl.tensor, BITS: gl.constexpr) -> gl.tuple:
-    """What each thread's word of weights meets, from x[first] on: for int4, a tile a nibble."""
+    """What each thread's word of weights meets, from x[first] on: with 4 bits, a tile a nibble."""
     EACH: gl.constexpr = 2 if BITS == 16 else 4
     start = first + (_along(0, gl.num_warps()) * 8 + _along(1, 8)) * (8 * _CHUNK_BYTES // BITS)
     tiles: gl.tuple = ()
@@ -303,12 +303,12 @@ def _as_ldmatrix_gives(warps: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def _read_stage(stored: gl.shared_memory_descriptor, int4_scales: gl.shared_memory_descriptor | None) -> Weights:
+def _read_stage(stored: gl.shared_memory_descriptor, group_scales: gl.shared_memory_descriptor | None) -> Weights:
     """Both are int32, with 16 rows."""
     WARPS: gl.constexpr = gl.num_warps()
     loaded = stored.load(_as_ldmatrix_gives(WARPS)).reshape([2, 8, WARPS, 4, 2, 4])
     upper, lower = loaded.permute(2, 1, 5, 4, 3, 0).split()
-    return Weights(_quarters(upper), _quarters(lower), () if int4_scales is None else _read_scales(int4_scales))
+    return Weights(_quarters(upper), _quarters(lower), () if group_scales is None else _read_scales(group_scales))
 
 
 @gluon.constexpr_function
@@ -324,14 +324,14 @@ def _by_pair(warps: int, groups: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def _read_scales(int4_scales: gl.shared_memory_descriptor) -> gl.tuple:
+def _read_scales(group_scales: gl.shared_memory_descriptor) -> gl.tuple:
     """Each chunk's word, in a quad's two rows. Three axes of 2 count a warp's chunks, and a group spans up to two."""
     WARPS: gl.constexpr = gl.num_warps()
-    GROUPS: gl.constexpr = int4_scales.shape[1] // WARPS
+    GROUPS: gl.constexpr = group_scales.shape[1] // WARPS
     spread: gl.constexpr = gl.BlockedLayout([1, 1, 1, 1, 2], [1, 8, 2, 2, 1], [WARPS, 1, 1, 1, 1], [4, 3, 2, 1, 0])
-    loaded = int4_scales.load(_by_pair(WARPS, WARPS * GROUPS))
-    both = loaded.reshape([2, 8, WARPS, 2, 2 if GROUPS > 2 else 1, 2 if GROUPS > 4 else 1]).permute(2, 1, 3, 4, 5,
-                                                                                                    0).split()
+    loaded = group_scales.load(_by_pair(WARPS, WARPS * GROUPS))
+    loaded = loaded.reshape([2, 8, WARPS, 2, 2 if GROUPS > 2 else 1, 2 if GROUPS > 4 else 1])
+    both = loaded.permute(2, 1, 3, 4, 5, 0).split()
     of_rows: gl.tuple = ()
     for row in gl.static_range(2):
         words = gl.convert_layout(both[row], spread, assert_trivial=True)
@@ -387,7 +387,7 @@ def _float_mma(weights: Weights, columns: gl.tuple) -> gl.tensor:
     return _by_quad(acc[0] + acc[1], acc[2] + acc[3])
 
 
-# int8 and int4 weights, on the integer tensor cores, which take bytes as they are.
+# int8 and 4-bit weights, on the integer tensor cores, which take bytes as they are.
 #
 # An SM needs about as long to make floats of such weights as to read them, so x is quantised instead. A chunk's x
 # becomes 16-bit integers with a scale of their own, and each integer two signed bytes. Columns 2t and 2t + 1 hold pair
@@ -395,8 +395,11 @@ def _float_mma(weights: Weights, columns: gl.tuple) -> gl.tensor:
 #
 # An int4 byte is low + 16 high. So low a + high b = byte b/16 + low (a - b/16): one mask in all.
 #
-# A value of x is off by at most 1/60,000 of the largest in its chunk, or 16 times that if it meets a high nibble. An
-# infinity counts as NaN.
+# Twice an E2M1 value is an integer. `prmt` looks up those of four nibbles at once, and gives 0 where the sign is set.
+# So the positive weights are multiplied first, and then, with all signs flipped, the negative ones.
+#
+# A value of x is off by at most 1/60,000 of the largest in its chunk, or 16 times that if it meets a high nibble of
+# int4. An infinity counts as NaN.
 
 _LARGEST = gl.constexpr(30000.0)  # Leaves room for b/16.
 _LEAST_BITS = gl.constexpr(16 << 23)  # Of the least float that can be scaled up to it.
@@ -407,33 +410,37 @@ _MMA_U8 = gl.constexpr("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32")
 
 
 class QuantizedX(NamedTuple):
-    for_bytes: Any  # Each pair's columns.
-    for_low_nibbles: Any
+    columns: Any  # Of each pair: for bytes, and then int4's low nibbles; or for each half of a word of E2M1.
     scale: Any  # Thread t has pair t's,
     total: Any  # and for int4 the sums of its integers.
 
 
 @gluon.jit
-def _quantize_x(xs: gl.tuple) -> QuantizedX:
+def _quantize_x(xs: gl.tuple, FORMAT: gl.constexpr) -> QuantizedX:
     """From what `_load_x` gives, in float32."""
     sizes = [gl.abs(x).to(gl.int32, bitcast=True) for x in xs]  # As an integer, NaN is the largest.
     largest = gl.max(gl.max(gl.maximum(sizes[0], sizes[-1]), 3, keep_dims=True), 2, keep_dims=True)
     scale = gl.maximum(largest, _LEAST_BITS).to(gl.float32, bitcast=True) * (1 / _LARGEST)
     factor = 1 / scale
     rounded = xs[0] * factor + _ROUNDER
-    if len(xs) == 1:
-        return QuantizedX(_columns(rounded), (), _of_pair(scale), ())
+    if FORMAT is None:
+        return QuantizedX((_columns(_quarters(rounded)),), _of_pair(scale), ())
+    elif FORMAT.is_e2m1:
+        low, high = _quarters(rounded), _quarters(xs[1] * factor + _ROUNDER)
+        halves = [_columns((low[at], high[at], low[at + 1], high[at + 1])) for at in (0, 2)]
+        return QuantizedX(halves, _of_pair(scale) / 2, ())
     else:
         sixteenths = xs[1] * (factor / 16) + _ROUNDER
         high = sixteenths - _ROUNDER
         total = _of_pair(_quad_sum(rounded - _ROUNDER + 16 * high))
-        return QuantizedX(_columns(sixteenths), _columns(rounded - high), _of_pair(scale), total)
+        columns = _columns(_quarters(sixteenths)), _columns(_quarters(rounded - high))
+        return QuantizedX(columns, _of_pair(scale), total)
 
 
 @gluon.jit
-def _columns(rounded: gl.tensor) -> gl.tuple:
-    """Quad 2t gets the low bytes of pair t, and quad 2t + 1 the high ones."""
-    a, b, c, d = _quarters(rounded.to(gl.int32, bitcast=True))
+def _columns(rounded: gl.tuple) -> gl.tuple:
+    """From what a word's four bytes meet. Quad 2t gets the low bytes of pair t, and quad 2t + 1 the high ones."""
+    a, b, c, d = [each.to(gl.int32, bitcast=True) for each in rounded]
     pair, is_high = _along(1, 8) // 2, _along(1, 8) % 2 == 1
     lane = (2 * pair + _along(3, 2)) * 4 + _along(2, 4)
     front, back = _shuffle(_pick(a, b, 0x5140), lane), _shuffle(_pick(c, d, 0x5140), lane)
@@ -462,17 +469,32 @@ def _shuffle(values: gl.tensor, lane: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _integer_mma(weights: Weights, x: QuantizedX, FORMAT: gl.constexpr) -> gl.tensor:
-    acc = (gl.zeros_like(x.for_bytes[0]),) * 4
-    if len(weights.int4_scales) == 0:
-        acc = _mma(_MMA_S8, weights, -1, x.for_bytes, acc)
+    zeros = (gl.zeros_like(x.columns[0][0]),) * 4
+    if FORMAT is None:
+        acc = _mma(_MMA_S8, weights, -1, x.columns[0], zeros)
+    elif FORMAT.is_e2m1:
+        positive, negative = _e2m1_mma(weights, 0, x, zeros), _e2m1_mma(weights, ~0x77777777, x, zeros)
+        acc = [positive[at] - negative[at] for at in (0, 1, 2, 3)]
     else:
-        acc = _mma(_MMA_U8, weights, -1, x.for_bytes, acc)
-        acc = _mma(_MMA_U8, weights, 0x0F0F0F0F, x.for_low_nibbles, acc)
+        acc = _mma(_MMA_U8, weights, 0x0F0F0F0F, x.columns[1], _mma(_MMA_U8, weights, -1, x.columns[0], zeros))
     rows: gl.tuple = ()
     for row in gl.static_range(2):
         real = (acc[2 * row] + 256 * acc[2 * row + 1]).to(gl.float32)
-        if len(weights.int4_scales) > 0:
-            scale, offset = scale_and_offset(weights.int4_scales[row], FORMAT)
+        if FORMAT is not None and FORMAT.is_e2m1:
+            real *= power_of_two(weights.group_scales[row] >> 8 * (_along(2, 4) % 2 * 2 + _along(3, 2)))
+        elif FORMAT is not None:
+            scale, offset = scale_and_offset(weights.group_scales[row], FORMAT)
             real = real * scale + x.total * offset
         rows += (real * x.scale,)
     return _by_quad(rows[0], rows[1])
+
+
+@gluon.jit
+def _e2m1_mma(weights: Weights, FLIP: gl.constexpr, x: QuantizedX, acc: gl.tuple) -> gl.tuple:
+    """Adds twice the product of the weights that are positive after `FLIP`."""
+    small = gl.where(x.scale < 0, 0, 0x03020100)  # Never 0. A plain constant would be loaded again for each `prmt`.
+    for half in gl.static_range(2):
+        upper = [_pick(small, 0x0C080604, (word ^ FLIP) >> 16 * half) for word in weights.upper]
+        lower = [_pick(small, 0x0C080604, (word ^ FLIP) >> 16 * half) for word in weights.lower]
+        acc = _mma(_MMA_U8, Weights(upper, lower, ()), -1, x.columns[half], acc)
+    return acc

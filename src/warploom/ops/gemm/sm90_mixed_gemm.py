@@ -75,6 +75,7 @@ class Traits:
     w_span: int  # The weights of a row that share a word of scales. 0 if all do: the epilogue then applies it.
     x_span: int  # Likewise.
     promotes: bool  # See `Operands`.
+    from_registers: bool  # Whether weights reach the tensor cores from there, rather than from shared memory.
 
     @property
     def parts(self) -> gl.constexpr:
@@ -89,7 +90,7 @@ class Traits:
     @property
     def under_way(self) -> int:
         """The steps whose product goes on while the next begins. From registers, ptxas would serialise them."""
-        return int(self.element is None and not self.promotes)
+        return int(not self.from_registers and not self.promotes)
 
     @property
     def threads_copy(self) -> bool:
@@ -112,7 +113,7 @@ def launch(call: Gemm, config: Sm90MixedGemm) -> None:
         *tile[:6], groups=max(triton.next_power_of_2(count), 128), gathers=config.gathers, gated=call.gated,
         dtype=_DTYPES[x.dtype], element=format.name if format and operands.unpacks else None, bits=operands.bits,
         zero_points=format is not None and format.has_zero_point, w_span=operands.w_span, x_span=operands.x_span,
-        promotes=operands.promotes
+        promotes=operands.promotes, from_registers=operands.from_registers(tile)
     )
     if w_scale is not None and traits.bits == 4:
         w_scale = w_scale.flatten(2).view(torch.int32)
@@ -396,11 +397,8 @@ def _consumer(
             if w_scale is not None and TRAITS.w_span == 0:
                 results *= factors
             if x_scale is not None and TRAITS.x_span == 0:
-                row = _x_rows(
-                    tile, sizes,
-                    gl.arange(0, results.shape[1], gl.SliceLayout(0, _RESULTS))[None, :], part, TRAITS
-                )
-                source = tile_scheduler.source(groups, tile, row).to(gl.int64)
+                index = gl.arange(0, results.shape[1], gl.SliceLayout(0, _RESULTS))[None, :]
+                source = tile_scheduler.source(groups, tile, _x_rows(tile, sizes, index, part, TRAITS)).to(gl.int64)
                 results *= gl.load(x_scale.pointer + source * x_scale.strides[0])
             if bias is not None:
                 results += shifts
@@ -451,6 +449,8 @@ def _multiply_stage(
         floats = reinterpret(buffer, smem.x[0].dtype, [buffer.shape[0], buffer.shape[1], BLOCK_K], smem.x[0].layout)
         for at in gl.static_range(SLICES):
             weights = floats.index(own).slice(at * (BLOCK_K // SLICES), BLOCK_K // SLICES, 1)
+            if TRAITS.from_registers:
+                weights = weights.load(gl.DotOperandLayout(0, acc[0].type.layout, 2))
             acc = _multiply(smem, stage, weights, scales[at], acc, at, TRAITS)
     else:
         WORDS: gl.constexpr = min(buffer.shape[2], 32)
@@ -474,7 +474,7 @@ def _multiply(
     pending: gl.tuple = ()
     for part in gl.static_range(TRAITS.parts):
         x = smem.x[part].index(stage).slice(AT * weights.shape[1], weights.shape[1], 1).permute((1, 0))
-        if TRAITS.element is not None:
+        if TRAITS.from_registers:
             weights = gl.convert_layout(weights, gl.DotOperandLayout(0, acc[part].type.layout, 2), assert_trivial=True)
         pending += (warpgroup_mma(weights, x, acc[part], use_acc=not TRAITS.promotes, is_async=True),)
     totals: gl.tuple = ()

@@ -80,7 +80,8 @@ def _run(call: Call, sm90: bool, sorts: bool) -> None:
 def _launch_combine(call: Call, outputs: Tensor, places: Tensor | None) -> None:
     """Each token's weighted sum, in float32 and in the order of its slots.
 
-    `outputs[places[pair]]` is that pair's expert output, or without `places`, `outputs[pair]`. The routing tensors are contiguous.
+    `outputs[places[pair]]` is that pair's expert output, or without `places`, `outputs[pair]`. The routing tensors are
+    contiguous.
     """
     (tokens, width), top_k, shared = call.out.shape, call.topk_ids.shape[1], call.shared_output
     _combine(
