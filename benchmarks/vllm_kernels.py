@@ -18,12 +18,22 @@ def _words(codes):
     return (codes[:, ::2] | codes[:, 1::2] << 4).contiguous().view(torch.int32)
 
 
+def _marlin_words(codes):
+    """What `gptq_marlin_repack` gives. vLLM ships that kernel as PTX alone, which an older driver refuses.
+
+    In a tile of 16 x 64, each thread has four words, one for each 16 columns, in the order of `mma`'s fragments.
+    """
+    columns, depth = codes.shape
+    tiles = codes.view(columns // 64, 4, 2, 8, depth // 16, 2, 4, 2).permute(4, 0, 3, 6, 1, 7, 2, 5)
+    return _words(tiles.reshape(depth // 16, -1))
+
+
 def marlin(codes, scale):
     from vllm import _custom_ops as ops
     from vllm.scalar_type import scalar_types
 
     (columns, depth), locks = codes.shape, torch.zeros(1024, dtype=torch.int32, device=codes.device)
-    packed = ops.gptq_marlin_repack(_words(codes).T.contiguous(), depth, columns, 4)
+    packed = _marlin_words(codes)
     # It reads the scales of each 64 columns as a transposed 8 x 8 matrix.
     scales = scale.T.reshape(-1, 8, 8).mT.reshape(-1, columns).contiguous()
 

@@ -12,27 +12,30 @@ from benchmarks import linear_quantized, moe_quantized, race, timer
 from benchmarks.publish.__main__ import render
 
 
-def int4_product(x, words, scale):
-    codes = (words[..., None] >> torch.arange(0, 32, 4) & 15).flatten(1)
+def codes_product(x, codes, scale):
     return (x.float() @ ((codes - 8) * scale.float().repeat_interleave(128, 1)).T).bfloat16()
 
 
 def marlin_gemm(x, _out, packed, _bias, scales, *_args, **_options):
     places = torch.tensor([column // 8 + column % 8 * 8 for column in range(64)])
-    return int4_product(x, packed.T, scales.view(-1, 64)[:, places].view_as(scales).T)
+    k, n = torch.arange(x.shape[1]), torch.arange(scales.shape[1])[:, None]
+    word = n // 64 * 128 + (n % 8 * 4 + k % 8 // 2) * 4 + n % 64 // 16
+    codes = packed[k // 16, word] >> 4 * (k % 2 * 4 + n % 16 // 8 * 2 + k % 16 // 8) & 15
+    return codes_product(x, codes, scales.view(-1, 64)[:, places].view_as(scales).T)
 
 
 def machete_mm(x, packed, _kind, b_group_scales, b_group_size, schedule):
-    return int4_product(x, packed.T, b_group_scales.T) * (2 if schedule == "wrong" else 1)
+    codes = (packed.T[..., None] >> torch.arange(0, 32, 4) & 15).flatten(1)
+    return codes_product(x, codes, b_group_scales.T) * (2 if schedule == "wrong" else 1)
 
 
 @pytest.fixture
 def ops(monkeypatch):
     """vLLM's dense kernels. Humming and the experts' kernel are missing."""
     ops = types.SimpleNamespace(
-        gptq_marlin_repack=lambda words, *_: words, marlin_gemm=marlin_gemm, machete_mm=machete_mm,
-        machete_prepack_B=lambda words, *_: words, machete_supported_schedules=lambda *_: ["wrong", "right"],
-        cutlass_scaled_mm=lambda x, weight, a, b, dtype: (x.float() @ weight.float() * a * b).to(dtype)
+        marlin_gemm=marlin_gemm, machete_mm=machete_mm, machete_prepack_B=lambda words, *_: words,
+        machete_supported_schedules=lambda *_: ["wrong", "right"], cutlass_scaled_mm=lambda x, weight, a, b, dtype:
+        (x.float() @ weight.float() * a * b).to(dtype)
     )
     modules = {
         "vllm": types.SimpleNamespace(_custom_ops=ops), "vllm.config": None, "humming.layer": None,
