@@ -63,11 +63,16 @@ def experts_by_format(load):
     return _together([(f"{label}, ", load(f"moe_quantized_{name}")) for name, label in EXPERT_FORMATS.items()])
 
 
+def int4_peers(results):
+    """Those that ran."""
+    return " or ".join(name for name in INT4_PEERS if results.column(name))
+
+
 def against_peers(load):
-    int4, fp8 = (
-        _together([("", load(f"linear_quantized_{kind}{part}")) for part in ("llama", "others")])
-        for kind in ("", "fp8-")
-    )
+    int4 = {
+        "Linear, int4": load("linear_quantized_llama"), "Linear, int4, other sizes": load("linear_quantized_others")
+    }
+    fp8 = _together([("", load(f"linear_quantized_fp8-{part}")) for part in ("llama", "others")])
     prefill, decode, grouped = load("prefill"), load("decode"), load("grouped_gemm")
     experts, sample, llama = load("fused_moe"), load("sample"), load("llama_cpp", "cpu")
     found = [
@@ -79,7 +84,7 @@ def against_peers(load):
             "Decode attention", "HPC-Ops or FlashInfer, scaled", decode, "warploom", "peer, scaled", same_run=False
         ),
         _series("Linear", "cuBLAS", load("linear"), "warploom", "torch"),
-        _series("Linear, int4", "Marlin, Machete or Humming", int4, "int4-128", *INT4_PEERS),
+        *(_series(work, int4_peers(each), each, "int4-128", *INT4_PEERS) for work, each in int4.items()),
         _series("Linear, FP8", "vLLM's CUTLASS", fp8, "warploom", "CUTLASS"),
         _series("Experts, bf16 and FP8", "vLLM's Triton", experts_by_format(load), "warploom", "vLLM"),
         _series("Grouped FP8", "torch", grouped, "blockwise", "torch", "torch, fast"),
