@@ -65,7 +65,8 @@ def experts_by_format(load):
 
 def int4_peers(results):
     """Those that ran."""
-    return " or ".join(name for name in INT4_PEERS if results.column(name))
+    names = [name for name in INT4_PEERS if results.column(name)]
+    return " or ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
 def against_peers(load):
