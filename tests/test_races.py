@@ -29,13 +29,16 @@ def machete_mm(x, packed, _kind, b_group_scales, b_group_size, schedule):
     return codes_product(x, codes, b_group_scales.T) * (2 if schedule == "wrong" else 1)
 
 
+def cutlass_scaled_mm(x, weight, x_scale, w_scale, dtype):
+    return (x.float() @ weight.float() * x_scale * w_scale).to(dtype)
+
+
 @pytest.fixture
 def ops(monkeypatch):
     """vLLM's dense kernels. Humming and the experts' kernel are missing."""
     ops = types.SimpleNamespace(
         marlin_gemm=marlin_gemm, machete_mm=machete_mm, machete_prepack_B=lambda words, *_: words,
-        machete_supported_schedules=lambda *_: ["wrong", "right"], cutlass_scaled_mm=lambda x, weight, a, b, dtype:
-        (x.float() @ weight.float() * a * b).to(dtype)
+        machete_supported_schedules=lambda *_: ["wrong", "right"], cutlass_scaled_mm=cutlass_scaled_mm
     )
     modules = {
         "vllm": types.SimpleNamespace(_custom_ops=ops), "vllm.config": None, "humming.layer": None,

@@ -11,7 +11,7 @@ Each 32 weights of 4 bits are a chunk of 16 bytes, whatever the group size. Byte
 weight j + 16 in its high one. A zero point is the last 4 bits of a word whose other bits are a float32 scale. So rows
 of scales always consist of 32-bit words, which is the least that a GPU copies asynchronously.
 
-A format in `FORMATS` runs in every operator and model. Until `gpu` and `cpu` unpack it, it is dequantised in each call.
+A format in `FORMATS` runs in every operator and model. Until kernels unpack it, it is dequantised in each call.
 """
 
 import functools

@@ -76,7 +76,7 @@ def read_scales(
     stored: gl.shared_memory_descriptor, step: gl.tensor, size_k: gl.tensor, BLOCK_K: gl.constexpr, BITS: gl.constexpr,
     ELEMENT: gl.constexpr
 ) -> gl.tensor:
-    """From a step's int32 `[rows, words]`, a tile with the scale of each chunk of 4 bits, or of each block of 8 bits."""
+    """From a step's int32 `[rows, words]`, a tile with the scale of each chunk of 4 bits, or block of 8 bits."""
     COUNT: gl.constexpr = BLOCK_K // (_CHUNK if BITS == 4 else _BLOCK)
     words = gl.convert_layout(_read(stored, 4), gl.SliceLayout(1, _TILE), assert_trivial=True)
     if ELEMENT == "mxfp4":  # The padding of a row may be NaN.

@@ -30,7 +30,7 @@ class Gemm(NamedTuple):
     counter: Tensor | None = None  # [1] int32 scratch that holds 0. It saves a launch to clear one.
     gated: bool = False
     rows_hint: float = NO_HINT  # A default computed from shapes would make torch.compile specialise on it.
-    # Whether all but x, its scale and `out` are final before the launch ahead of this one starts, and so may be read early.
+    # Whether all but x, its scale and `out` are final before the launch ahead starts, and so may be read early.
     weights_ready: bool = False
     # In place of offsets, for `sm90_mixed_gemm` only: row m is alone in group `ids[m] - first_id`, if there is one.
     ids: Tensor | None = None

@@ -69,10 +69,6 @@ class Operands(NamedTuple):
         """Whether each block of 128 is summed apart, and then scaled and added in float32."""
         return self.x_bits == 8 or (self.bits == 8 and self.w_span > 0)
 
-    def from_registers(self, tile: MixedTile) -> bool:
-        """Whether weights pass through registers. From shared memory, each part of the rows would read them again."""
-        return self.unpacks or tile.rows.bit_count() > 1
-
 
 @functools.lru_cache(256)
 def mixed_tiles(operands: Operands) -> list[MixedTile]:

@@ -21,7 +21,7 @@ WGMMA_M, PANEL, STEP_BYTES = 64, 128, 128  # See `sm90_gemm`.
 
 Entry = TypeVar("Entry")
 
-_MOST_SPLIT_ROWS, _MOST_PARTIALS = 512, 2**23
+_MOST_SPLIT_ROWS, _MOST_PARTIALS = 512, 2**23  # Split-K's float32 partials take 32 MiB at most.
 _MAX_GROUPS, _MAX_ROWS = 1024, 2**23  # The tile scheduler keeps a 32-bit key for each group in its registers.
 # For smaller bfloat16 weights `triton_gemv` is as fast: their few steps cost as much in latency as loading early saves.
 _LEAST_GEMV_SIDE = 4096

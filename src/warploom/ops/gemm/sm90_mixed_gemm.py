@@ -75,7 +75,6 @@ class Traits:
     w_span: int  # The weights of a row that share a word of scales. 0 if all do: the epilogue then applies it.
     x_span: int  # Likewise.
     promotes: bool  # See `Operands`.
-    from_registers: bool  # Whether weights reach the tensor cores from there, rather than from shared memory.
 
     @property
     def parts(self) -> gl.constexpr:
@@ -86,6 +85,11 @@ class Traits:
     def columns(self) -> int:
         """Of the output, in a tile."""
         return self.consumers * self.height // (1 + self.gated)
+
+    @property
+    def from_registers(self) -> bool:
+        """Whether weights pass through registers. From shared memory, each part of the rows would read them again."""
+        return self.element is not None or self.rows.bit_count() > 1
 
     @property
     def under_way(self) -> int:
@@ -113,7 +117,7 @@ def launch(call: Gemm, config: Sm90MixedGemm) -> None:
         *tile[:6], groups=max(triton.next_power_of_2(count), 128), gathers=config.gathers, gated=call.gated,
         dtype=_DTYPES[x.dtype], element=format.name if format and operands.unpacks else None, bits=operands.bits,
         zero_points=format is not None and format.has_zero_point, w_span=operands.w_span, x_span=operands.x_span,
-        promotes=operands.promotes, from_registers=operands.from_registers(tile)
+        promotes=operands.promotes
     )
     if w_scale is not None and traits.bits == 4:
         w_scale = w_scale.flatten(2).view(torch.int32)
@@ -153,7 +157,7 @@ def _sm90_mixed_gemm(
     """Each part of a tile has a descriptor of x. `weight` is int32."""
     if groups.offsets is None and groups.ids is None:
         pdl_launch_dependents()
-    parts = (x,)
+    parts: gl.tuple = (x,)
     if second_x is not None:
         parts += (second_x,)
     if third_x is not None:
@@ -302,7 +306,7 @@ def _load_tile(
         for stage in range(ahead):
             _copy_weights(smem, stage, weight, w_scale, scales, sizes, tile, first + stage, TRAITS)
         pdl_sync(LAUNCH_EARLY=False)
-    sources = ()
+    sources: gl.tuple = ()
     for part in gl.static_range(TRAITS.parts):
         sources += (_sources(groups, tile, sizes, part, TRAITS),)
     for k in range(tile.steps):
@@ -331,12 +335,13 @@ def _copy_weights(
         top, word = tile.column + consumer * (TRAITS.columns // TRAITS.consumers), k * smem.pipeline.buffer.shape[2]
         corner = [tile.group, top // 8, 0, 0, word] if TRAITS.gated else [tile.group, top, word]
         tma_load(weight, corner, full, targets.index(stage * TRAITS.consumers + consumer))
-    for consumer in gl.static_range(len(scales)):
-        word = gl.arange(0, smem.w_scales.shape[2], gl.SliceLayout(0, scales[consumer].type.layout))[None, :]
-        word += k * TRAITS.block_k // TRAITS.w_span
-        pointers = scales[consumer] + word.to(gl.int64) * w_scale.strides[2]
-        target = smem.w_scales.index(stage * TRAITS.consumers + consumer)
-        async_load(target, pointers, word * TRAITS.w_span < sizes.size_k)
+    if w_scale is not None:
+        for consumer in gl.static_range(len(scales)):
+            word = gl.arange(0, smem.w_scales.shape[2], gl.SliceLayout(0, scales[consumer].type.layout))[None, :]
+            word += k * TRAITS.block_k // TRAITS.w_span
+            pointers = scales[consumer] + word.to(gl.int64) * w_scale.strides[2]
+            target = smem.w_scales.index(stage * TRAITS.consumers + consumer)
+            async_load(target, pointers, word * TRAITS.w_span < sizes.size_k)
 
 
 @gluon.jit
@@ -366,7 +371,7 @@ def _copy_x(
         halves = reinterpret(smem.x[PART], x[PART].dtype, _stacked(TRAITS.stages, x[PART].block_shape), x[PART].layout)
         corner = [0, tile.row + _x_rows(tile, sizes, 0, PART, TRAITS), k * BLOCK_K]
         tma_load(x[PART], corner, smem.pipeline.full.index(stage), halves.index(stage))
-    if TRAITS.x_span > 0:
+    if x_scale is not None and TRAITS.x_span > 0:
         BLOCKS: gl.constexpr = BLOCK_K // _BLOCK
         block = k * BLOCKS + gl.arange(0, BLOCKS, gl.SliceLayout(1, sources[1].type.layout))[:, None]
         places = sources[1].to(gl.int64) * x_scale.strides[0] + block.to(gl.int64) * x_scale.strides[1]

@@ -1,4 +1,4 @@
-"""The tile scheduler of Hopper's GEMMs: it finds tiles from the groups' sizes on the device, and posts them to consumers.
+"""The tile scheduler of Hopper's GEMMs: it finds tiles from group sizes on the device, and posts them to consumers.
 
 A group is cut into blocks of rows, and each block into tiles: one for each range of columns and each split of K. Tiles
 are numbered group by group. Programs take them in turn, or each claims the next from a counter.
