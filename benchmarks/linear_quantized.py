@@ -1,7 +1,8 @@
 """`linear` over quantised weights, against vLLM's kernels where vLLM is installed. Needs a GPU.
 
 Under a bf16 x, "int4-128" and its peers multiply the same real weights, and our other formats run beside them. In the
-FP8 parts x is FP8 too, with a scale for each row.
+FP8 parts x is FP8 too, with a scale for each row. CUTLASS keeps sums in the tensor cores' narrow accumulator, as we do
+with `fast_accum`.
 """
 
 import functools
@@ -43,9 +44,9 @@ def ours(*weight):
     return [call], lambda: tuple(tensor.clone() for tensor in weight)
 
 
-def ours_in_fp8(*weight):
+def ours_in_fp8(*weight, fast_accum=False):
     def call(x, x_scale, stored, scale):
-        return warploom.linear(x, stored, x_scale=x_scale, w_scale=scale)
+        return warploom.linear(x, stored, x_scale=x_scale, w_scale=scale, fast_accum=fast_accum)
 
     return [call], lambda: tuple(tensor.clone() for tensor in weight)
 
@@ -105,20 +106,20 @@ def under_bf16(shapes, row_counts, contest):
                 makers[name] = functools.partial(rounded, contest, ours, weight, *format)
         entrants = contest.prepare(f"{depth} -> {columns}", makers)
         for rows in row_counts:
-            run(contest, entrants, [contest.report.randn(rows, depth)], columns, race.BF16_RATE, 0.01, RACED)
+            run(contest, entrants, [contest.report.randn(rows, depth)], columns, race.BF16_RATE, 0.01, [RACED])
     contest.summarize()
 
 
 def under_fp8(shapes, row_counts, contest):
     for depth, columns in shapes:
         weight = uneven(contest, columns, depth) / 50
-        kernels = {"warploom": ours_in_fp8, "CUTLASS": vllm_kernels.cutlass}
+        fast = functools.partial(ours_in_fp8, fast_accum=True)
+        kernels = {"warploom": ours_in_fp8, "fast_accum": fast, "CUTLASS": vllm_kernels.cutlass}
         makers = {name: functools.partial(rounded, contest, kernel, weight, "fp8") for name, kernel in kernels.items()}
         entrants = contest.prepare(f"{depth} -> {columns}", makers)
         for rows in row_counts:
             x = warploom.quantize_weight(uneven(contest, rows, depth), "fp8")
-            # CUTLASS may keep a whole sum in the FP8 tensor cores' narrow accumulator.
-            run(contest, entrants, x, columns, race.FP8_RATE, 0.02, "warploom")
+            run(contest, entrants, x, columns, race.FP8_RATE, 0.02, ["warploom", "fast_accum"])
     contest.summarize()
 
 
@@ -129,7 +130,7 @@ def main():
         "fp8-llama": functools.partial(under_fp8, LLAMA, FP8_ROWS),
         "fp8-others": functools.partial(under_fp8, OTHERS, ODD_ROWS),
     }
-    race.main("linear_quantized", __doc__, parts, [RACED, *INT4_PEERS, *FORMATS, "warploom", "CUTLASS"])
+    race.main("linear_quantized", __doc__, parts, [RACED, *INT4_PEERS, *FORMATS, "warploom", "fast_accum", "CUTLASS"])
 
 
 if __name__ == "__main__":

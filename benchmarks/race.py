@@ -74,8 +74,8 @@ class Race:
                     made[name] = make()
         return made
 
-    def run(self, case, span, contenders, inputs, tolerance, ours="warploom"):
-        """Adds a row. `ours` names the contender that the peers race, and `span` the summary that the case is in."""
+    def run(self, case, span, contenders, inputs, tolerance, ours=("warploom",)):
+        """Adds a row. `ours` names the contenders that the peers race, and `span` the summary that the case is in."""
         bursts, counts = {}, {}
         for name, contender in contenders.items():
             with self._attempt(case, name):
@@ -86,8 +86,11 @@ class Race:
         times = {name: 1e6 * seconds[name] / counts[name] for name in bursts}
         limits = {f"{name} limit": contenders[name].limit for name in times if name not in vllm_kernels.NAMES}
         self.report.add(case, times | limits)
-        if ours in times and (peers := [times[name] for name in vllm_kernels.NAMES if name in times]):
-            self._speedups.setdefault(span, []).append(min(peers) / times[ours])
+        peers = [times[name] for name in vllm_kernels.NAMES if name in times]
+        for name in ours:
+            if peers and name in times:
+                summary = span if name == ours[0] else f"{span} with {name}"
+                self._speedups.setdefault(summary, []).append(min(peers) / times[name])
         bursts.clear()
         torch.cuda.empty_cache()  # Each graph had memory of its own.
 

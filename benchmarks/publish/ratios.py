@@ -85,8 +85,10 @@ def against_peers(load):
             "Decode attention", "HPC-Ops or FlashInfer, scaled", decode, "warploom", "peer, scaled", same_run=False
         ),
         _series("Linear", "cuBLAS", load("linear"), "warploom", "torch"),
+        _series("Linear, other sizes", "cuBLAS", load("linear_others"), "warploom", "torch"),
         *(_series(work, int4_peers(each), each, "int4-128", *INT4_PEERS) for work, each in int4.items()),
         _series("Linear, FP8", "vLLM's CUTLASS", fp8, "warploom", "CUTLASS"),
+        _series("Linear, FP8, fast_accum", "vLLM's CUTLASS", fp8, "fast_accum", "CUTLASS"),
         _series("Experts, bf16 and FP8", "vLLM's Triton", experts_by_format(load), "warploom", "vLLM"),
         _series("Grouped FP8", "torch", grouped, "blockwise", "torch", "torch, fast"),
         _scaled("Grouped FP8, to 32 rows", "HPC-Ops or DeepGEMM", grouped, FEW_ROWS, "best peer, H100"),

@@ -72,6 +72,16 @@ def test_linear_takes_every_form_of_scale(rows, target):
 
 
 @everywhere
+@pytest.mark.parametrize(
+    "operands", [(), ("w", None, "row"), ("xw", "block", "row"), ("xw", "row", "row_block")], ids=str
+)
+def test_fast_accum_changes_nothing_without_fp8_on_both_sides_or_with_scales_for_blocks(operands, target):
+    kwargs = cases.linear(target, 7, 16, 272, *operands)
+    expected = target(warploom.linear, **kwargs).clone()
+    assert torch.equal(target(warploom.linear, **kwargs, fast_accum=True), expected)
+
+
+@everywhere
 @pytest.mark.parametrize("rows", [1, 7])
 def test_a_float_x_over_fp8_weights_is_not_quantised(rows, target):
     for w in ("one", "row_block"):

@@ -11,6 +11,7 @@ from warploom.ops.attention import select as attention
 from warploom.ops.attention.call import NO_WINDOW, Call
 from warploom.ops.gemm import select as gemm
 from warploom.ops.gemm.call import Gemm
+from warploom.ops.gemm.mixed_tiles import BAND, MOST_PARTS, Operands
 from warploom.quant.formats import format_named
 
 SMS = 132
@@ -40,7 +41,7 @@ def kernel_for(call):
 
 @pytest.mark.parametrize(
     ("format", "kernels"), [
-        (None, {1: gemm.TritonGemv, 2: gemm.Sm90MixedGemm, 1024: gemm.Sm90MixedGemm, 1025: gemm.Sm90Gemm}),
+        (None, {1: gemm.TritonGemv, 2: gemm.Sm90MixedGemm, 2000: gemm.Sm90MixedGemm, 2001: gemm.Sm90Gemm}),
         ("float32", {1: gemm.TritonGemv, 2: gemm.TritonRouter, 8192: gemm.TritonRouter}),
         ("fp8", {1: gemm.TritonGemv, 2: gemm.Sm90MixedGemm, 8192: gemm.Sm90MixedGemm}),
         ("int8", {1: gemm.Sm90Gemv, 2: gemm.Sm90MixedGemm, 8192: gemm.Sm90MixedGemm}),
@@ -90,7 +91,7 @@ def test_the_hopper_gemms_tiles(rows, options, tile):
         (3, {}, 8, True),
         (16, {"n": 28672}, 16, False),
         (128, {"k": 14336}, 128, True),
-        (2048, {}, 256, False),
+        (8192, {}, 256, False),
         (8, {"groups": 128, "n": 1536, "k": 2048}, 8, False),
         (1, {"groups": 128, "n": 1536, "k": 8192}, 8, True),
         (65536, {"groups": 128}, 128, False),
@@ -98,22 +99,39 @@ def test_the_hopper_gemms_tiles(rows, options, tile):
 )
 def test_the_mixed_gemms_tiles(rows, options, tile_rows, is_split):
     config = kernel_for(gemm_of(rows, "int4", **options))
-    assert (config.tile.rows, config.splits > 0) == (tile_rows, is_split)
+    assert (config.tile.rows, config.runs.programs > 0) == (tile_rows, is_split)
 
 
-@pytest.mark.parametrize("format", [None, "int4"])
-@pytest.mark.parametrize("n", [4096, 17408, 128256])
-def test_split_k_takes_at_most_32_mib(n, format):
-    for rows in range(2, 600, 7):
-        assert 4 * kernel_for(gemm_of(rows, format, n=n, k=65536)).splits * rows * n <= 32 * 2**20
+@pytest.mark.parametrize("options", [{}, FP8, {"format": "int4"}, {"format": "int8", "group_size": 128}])
+@pytest.mark.parametrize(("n", "k"), [(16, 128), (320, 65536), (4096, 4096), (6144, 1152), (128256, 8192)])
+def test_stream_k_gets_runs_that_it_can_deal_out(n, k, options):
+    for rows in range(2, 2000, 7):
+        config = kernel_for(gemm_of(rows, n=n, k=k, **options))
+        tile, (programs, head_start) = config.tile, config.runs
+        blocks, steps = -(-rows // tile.rows), -(-k // tile.block_k)
+        assert programs <= SMS * tile.programs
+        assert 4 * programs * tile.rows * tile.columns <= 24 * 2**20
+        if programs:
+            assert programs % blocks == 0
+            assert blocks <= BAND
+        if head_start:  # No run may then hold the first step of two tiles.
+            parts, rest = divmod(programs, blocks * -(-n // tile.columns))
+            assert rest == (steps - head_start) % parts == 0
+            assert parts <= min(steps - head_start, MOST_PARTS)
+
+
+@pytest.mark.parametrize(("x_scale", "promotes"), [(empty(2048, 1), False), (empty(2048, 32), True)])
+def test_fast_accum_yields_to_scales_for_blocks(x_scale, promotes):
+    assert Operands.of(gemm_of(2048, x_scale=x_scale, **FP8)).promotes
+    assert Operands.of(gemm_of(2048, x_scale=x_scale, fast_accum=True, **FP8)).promotes == promotes
 
 
 @pytest.mark.parametrize("groups", [None, 16])
 @pytest.mark.parametrize("options", [{}, FP8, {"format": "mxfp4", "k": 2880}, {"format": "int8", "n": 320, "k": 48}])
 def test_no_count_of_rows_needs_another_kernel(options, groups):
     def compiled(config):
-        unscheduled = {"dynamic": True} if hasattr(config, "dynamic") else {}
-        return dataclasses.replace(config, splits=min(config.splits, 1), **unscheduled)
+        unscheduled = {name: None for name in ("dynamic", "runs") if hasattr(config, name)}
+        return dataclasses.replace(config, **unscheduled)
 
     variants = {compiled(config) for config in gemm.variants(gemm_of(1, groups=groups, **options), SMS, sm90=True)}
     for rows in (*range(1, 600), *range(600, 20000, 97)):

@@ -46,7 +46,7 @@ _fused_gemv = _operator(reference.fused_gemv, sm90_declines=gemv_declines, is_li
 @planned
 def linear(
     x: Tensor, weight: Weight, bias: Tensor | None = None, *, x_scale: Scale = None, w_scale: Scale = None,
-    out: Tensor | None = None
+    fast_accum: bool = False, out: Tensor | None = None
 ) -> Tensor:
     """`x @ weight.T + bias`, summed in float32 and rounded once.
 
@@ -59,10 +59,12 @@ def linear(
         x_scale: Of an FP8 x: one value, `[..., 1]`, or `[..., in_features / 128]`.
         w_scale: Of FP8 weights: one value, `[out_features, 1]`, `[out_features / 128, in_features / 128]` or
             `[out_features, in_features / 128]`. Block counts round up. For either scale, None stands for 1.
+        fast_accum: With FP8 on both sides and no scales for blocks, Hopper's tensor cores may keep each whole sum in
+            their accumulator of about 14 bits. That is faster, and less exact.
         out: `[..., out_features]`, filled and returned. It may be float32, which skips the rounding, or float16 if x is
             FP8. It must not overlap an input.
     """
-    return _checked_linear(x, weight, bias, x_scale, w_scale, out, weights_ready=False)
+    return _checked_linear(x, weight, bias, x_scale, w_scale, out, weights_ready=False, fast_accum=bool(fast_accum))
 
 
 @planned
@@ -76,7 +78,7 @@ def model_linear(
 
 def _checked_linear(
     x: Tensor, weight: Weight, bias: Tensor | None, x_scale: Scale, w_scale: Scale, out: Tensor | None, *,
-    weights_ready: bool
+    weights_ready: bool, fast_accum: bool = False
 ) -> Tensor:
     check_tensor("x", x, ("...", "in_features"), OPERANDS)
     dtypes = (x.dtype, torch.float32, FP8) if x.dtype in HALVES else (x.dtype, FP8)
@@ -93,7 +95,7 @@ def _checked_linear(
     _linear(
         Gemm(
             as_rows(x), weight, as_writable_rows("out", out), x_scale=x_scale, w_scale=w_scale, bias=bias,
-            weights_ready=weights_ready
+            weights_ready=weights_ready, fast_accum=fast_accum
         )
     )
     return out

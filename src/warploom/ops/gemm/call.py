@@ -32,6 +32,7 @@ class Gemm(NamedTuple):
     rows_hint: float = NO_HINT  # A default computed from shapes would make torch.compile specialise on it.
     # Whether all but x, its scale and `out` are final before the launch ahead starts, and so may be read early.
     weights_ready: bool = False
+    fast_accum: bool = False  # Whether FP8 tensor cores may keep a whole sum.
     # In place of offsets, for `sm90_mixed_gemm` only: row m is alone in group `ids[m] - first_id`, if there is one.
     ids: Tensor | None = None
     first_id: int = 0
@@ -61,6 +62,14 @@ class Gemm(NamedTuple):
         if format.bits == 4 and format.group_size:
             return format.group_size * (4 if self.w_scale.itemsize == 1 else 1)
         return BLOCK if weight_steps(self.w_scale, 0)[2] else 0
+
+    @property
+    def scale_words(self) -> Tensor | None:
+        """`w_scale` as `[groups, N, words]` of 32 bits, if the weights have 4, and else as it is."""
+        if self.w_scale is None or (format := self.format) is None or format.bits != 4:
+            return self.w_scale
+        words = self.w_scale.view(torch.int32)
+        return words[..., 0] if words.ndim == 4 else words
 
     @property
     def x_span(self) -> int:

@@ -22,7 +22,7 @@ def gemm(call: Gemm, sm90: bool) -> None:
         # The others only compile, for which they need not allocate the partials of every row.
         _launch(call if config is chosen else call._replace(out=call.out[:1]), config)
 
-    scales = call.w_scale is not None and call.w_scale.shape, call.x_span, call.computes_scale
+    scales = call.w_scale is not None and call.w_scale.shape, call.x_span, call.computes_scale, call.fast_accum
     dtypes = dtypes_of(*call[:10], call.ids)
     key = __name__, sm90, call.x.device, call.weight.shape, dtypes, scales, is_aligned(call.out)
     run_config(launch, chosen, select.variants(call, sms, sm90), key)

@@ -1,4 +1,4 @@
-"""The tiles of `sm90_mixed_gemm`: which fit a call's operands, and a cost model that picks one and splits K."""
+"""The tiles of `sm90_mixed_gemm`: which fit a call's operands, and a cost model that picks one and deals out K."""
 
 import functools
 import math
@@ -8,22 +8,32 @@ from warploom.ops.gemm.call import Gemm
 from warploom.primitives.integers import cdiv
 
 MANY_ROWS = 1024  # Above that, only large tiles are considered.
-PRODUCER_REGISTERS, STAGING_BYTES = 40, 8192
+MOST_PARTS = 8  # Of a tile under stream-K, and one more where its runs straddle tiles.
+BAND = 16  # See `tile_scheduler`.
 
 _SM_BYTES, _SM_REGISTERS = 228 * 1024, 512  # Registers are those of one thread in each warpgroup.
 _RESERVED_BYTES = 1536  # Of a program: CUDA's, and barriers.
 _MAX_STAGES = 8
+_SHORT_K = 1024  # Up to that, a group's tiles are so short that more consumers must share an SM to hide their ends.
 
 # Rows, consumers, a consumer's weight rows, and programs on an SM. Each is a kernel to compile, so there are only those
-# that won sweeps. Those in the second list of a pair are for a single group.
-_FEW_ROWS = [(8, 1, 64, 2), (8, 1, 64, 3), (16, 1, 64, 2), (32, 1, 64, 2), (64, 2, 64, 1), (128, 2, 64, 1)]
-_MANY_ROWS = [(160, 2, 64, 1), (256, 2, 64, 1)]
-_UNPACKING = [*_FEW_ROWS, (16, 1, 64, 3), (96, 2, 64, 1), (128, 2, 128, 1)], [(208, 2, 64, 1), *_MANY_ROWS]
-_NARROW = [(8, 1, 64, 1), (64, 1, 64, 1), (128, 1, 64, 1)]
-_WIDE = [(128, 3, 64, 1), (160, 3, 64, 1), (160, 2, 128, 1)]
-_BY_BITS = {
-    16: (_FEW_ROWS, [*_NARROW, *_WIDE, (200, 2, 64, 1), *_MANY_ROWS]),
-    8: (_FEW_ROWS, [(64, 1, 64, 1), (128, 3, 64, 1)]),
+# that won sweeps.
+_ANY = [(64, 2, 64, 1), (128, 2, 64, 1)]
+_FEW_ROWS = [(8, 1, 64, 2), (16, 1, 64, 2), (32, 1, 64, 2)]
+_NARROW = [(rows, 1, 64, 1) for rows in (8, 16, 32, 64, 128)]
+_WIDE = [(128, 3, 64, 1), (128, 2, 128, 1), (256, 2, 64, 1)]
+_IN_PARTS = [(80, 2, 64, 1), (144, 3, 64, 1), (160, 2, 64, 1), (160, 3, 64, 1), (200, 2, 64, 1)]
+_UNPACKED = [(8, 1, 64, 3), (16, 1, 64, 3), (16, 2, 64, 1), (32, 3, 64, 1), (96, 2, 64, 1), (192, 2, 64, 1)]
+_DENSE = {
+    "unpacked": [*_FEW_ROWS, *_UNPACKED, *_WIDE, *_IN_PARTS],
+    "16 bits": [*_FEW_ROWS, *_NARROW, *_WIDE, *_IN_PARTS, (96, 1, 64, 1), (144, 2, 64, 1), (160, 2, 128, 1)],
+    "FP8": [*_FEW_ROWS, *_NARROW, *_WIDE],
+}
+_GROUPED = {  # By whether weights are unpacked, and whether K is short.
+    (True, False): [(8, 1, 64, 2), (16, 2, 64, 2), (32, 2, 64, 1), (96, 2, 64, 1), (128, 2, 128, 1)],
+    (True, True): [(8, 1, 64, 2), (8, 2, 64, 2), (16, 2, 64, 2), (32, 1, 64, 2), (96, 2, 64, 1), (128, 2, 128, 1)],
+    (False, False): [(8, 1, 64, 2), (16, 1, 64, 2), (32, 2, 64, 1)],
+    (False, True): [(8, 1, 64, 3), (16, 2, 64, 2), (32, 1, 64, 2)],
 }
 
 
@@ -34,11 +44,27 @@ class MixedTile(NamedTuple):
     block_k: int
     stages: int
     registers: int  # Of a consumer's thread.
+    producer_registers: int
+    staging: int  # Bytes of shared memory for a consumer's results on their way out.
     programs: int  # On an SM.
 
     @property
+    def columns(self) -> int:
+        return self.consumers * self.height
+
+    @property
     def is_large(self) -> bool:
-        return self.rows >= 128 and self.consumers > 1
+        return self.rows in (128, 256) and self.consumers > 1
+
+
+class Runs(NamedTuple):
+    """How `stream_k` deals out the steps."""
+
+    programs: int
+    head_start: int = 0  # Where runs cut each tile alike, its owner takes so many more steps while its peers send.
+
+
+WHOLE_TILES = Runs(0)
 
 
 class Operands(NamedTuple):
@@ -51,13 +77,14 @@ class Operands(NamedTuple):
     bits: int
     x_span: int
     w_span: int
+    fast_accum: bool = False
 
     @classmethod
     def of(cls, call: Gemm) -> "Operands":
         (groups, height, _), format = call.weight.shape, call.format
         return cls(
             None if call.is_dense else groups, height, call.x.shape[1], 8 * call.x.itemsize,
-            16 if format is None else format.bits, call.x_span, call.w_span
+            16 if format is None else format.bits, call.x_span, call.w_span, call.fast_accum
         )
 
     @property
@@ -67,76 +94,144 @@ class Operands(NamedTuple):
     @property
     def promotes(self) -> bool:
         """Whether each block of 128 is summed apart, and then scaled and added in float32."""
-        return self.x_bits == 8 or (self.bits == 8 and self.w_span > 0)
+        return (self.x_bits == 8 and not self.fast_accum) or self.x_span > 0 or (self.bits == 8 and self.w_span > 0)
 
 
 @functools.lru_cache(256)
 def mixed_tiles(operands: Operands) -> list[MixedTile]:
-    shapes, for_one_group = _UNPACKING if operands.unpacks else _BY_BITS[operands.bits]
-    tiles = [_fit(operands, *shape) for shape in (shapes if operands.groups else shapes + for_one_group)]
-    return [tile for tile in tiles if tile]
+    if operands.groups:
+        shapes = _GROUPED[operands.unpacks, operands.size_k <= _SHORT_K]
+    else:
+        shapes = _DENSE["unpacked" if operands.unpacks else "FP8" if operands.bits == 8 else "16 bits"]
+    return [tile for shape in shapes + _ANY if (tile := _fit(operands, *shape))]
 
 
 def _fit(operands: Operands, rows: int, consumers: int, height: int, programs: int) -> MixedTile | None:
     """With the longest steps that leave enough stages: long pieces of a weight row make the best use of DRAM."""
     if operands.promotes and rows * height > 128 * 64:  # It would need registers for two sets of sums.
         return None
-    _, _, size_k, x_bits, bits, x_span, w_span = operands
-    columns, warpgroups = consumers * height, consumers + 1
-    room = _SM_BYTES // programs - _RESERVED_BYTES - consumers * min(4 * rows * height, STAGING_BYTES) * (rows > 8)
-    registers = _SM_REGISTERS // (programs * warpgroups * 8) * 8 * warpgroups - PRODUCER_REGISTERS
-    for block_k in (512, 256, 128) if operands.promotes else (512, 256, 128, 64):
+    _, _, size_k, x_bits, bits, x_span, w_span, _ = operands
+    columns = consumers * height
+    least_stages = 4 if bits == 16 and rows.bit_count() == 1 else 3  # These hold a stage while they begin the next.
+    for block_k, staging in ((512, 8192), (256, 8192), (128, 8192), (128, 4096), (64, 8192)):
+        room = _SM_BYTES // programs - _RESERVED_BYTES - consumers * min(4 * rows * height, staging) * (rows > 8)
+        room -= consumers * 4 * rows * (x_bits == 8 and not x_span)  # For the epilogue to hand out the rows' scales.
         words = sum(count * cdiv(block_k, span) for count, span in ((rows, x_span), (columns, w_span)) if span)
         stages = min(room // ((rows * x_bits + columns * bits) * block_k // 8 + 4 * words), _MAX_STAGES)
         is_too_long = block_k * bits > (4096 if rows == 8 and programs == 1 else 2048)
+        is_too_short = block_k == 64 and (operands.promotes or x_bits == 8)
         pads_too_much = block_k > 128 and -size_k % block_k > size_k // 8
-        if stages >= (4 if bits == 16 else 3) and not is_too_long and not pads_too_much:
-            return MixedTile(
-                rows, consumers, height, block_k, stages, min(registers // consumers // 8 * 8, 232), programs
-            )
+        if stages >= least_stages and not (is_too_long or is_too_short or pads_too_much):
+            registers = _registers(rows * height, consumers, programs)
+            return MixedTile(rows, consumers, height, block_k, stages, *registers, staging, programs)
     return None
 
 
+def _registers(sums: int, consumers: int, programs: int) -> tuple[int, int]:
+    """Of a consumer's thread and the producer's. At 40 the producer spills, so it gets what consumers can spare."""
+    producer = 56 if consumers == 3 else 40 if sums > 160 * 64 else 64 if programs * consumers > 2 else 88
+    total = _SM_REGISTERS // (programs * (consumers + 1) * 8) * 8 * (consumers + 1)
+    return min((total - producer) // consumers // 8 * 8, 232), producer
+
+
 @functools.lru_cache(4096)
-def fastest_tile(operands: Operands, rows: float, sms: int, most_splits: int) -> tuple[MixedTile, int]:
-    """For a group's expected rows. It comes with the splits of K: 0, or from 2 on."""
-    choices = []
-    for tile in mixed_tiles(operands):
-        steps = cdiv(operands.size_k, tile.block_k)
-        if tile.is_large or rows <= MANY_ROWS:
-            choices.append((tile, 0))
-        if tile.rows == 8 or not operands.groups:
-            counts = {cdiv(steps, cdiv(steps, most)) for most in range(2, most_splits + 1)}  # No part is empty.
-            choices += [(tile, splits) for splits in sorted(counts - {1})]
+def fastest_tile(operands: Operands, rows: float, sms: int) -> tuple[MixedTile, Runs]:
+    """For a group's expected rows."""
+    tiles = [tile for tile in mixed_tiles(operands) if tile.is_large or rows <= MANY_ROWS]
+    choices = [(tile, runs) for tile in tiles for runs in _ways_to_run(operands, rows, sms, tile)]
     return min(choices, key=lambda choice: _cycles(operands, rows, sms, *choice))
 
 
-def _cycles(operands: Operands, rows: float, sms: int, tile: MixedTile, splits: int) -> float:
-    """A launch's time. The figures are fitted to sweeps of Llama-3.1-8B's products on an H200, to within 6%."""
-    groups, height, size_k, x_bits, bits, _, _ = operands
-    used, blocks = 1.0, float(math.ceil(rows / tile.rows))
-    if groups:  # Where rows fall on groups at random, some groups get none, and some well over the mean.
-        used = max(groups * -math.expm1(-rows), 1)
-        blocks = 1 if rows + 2 * math.sqrt(rows) <= tile.rows else max(rows / tile.rows + 0.5, 1.2)
-    columns, parts = tile.consumers * tile.height, max(splits, 1)
-    count = math.ceil(used * blocks) * cdiv(height, columns)
-    rounds = cdiv(count * parts, sms)
-    together = min(rounds, tile.programs)
-    # Groups gain nothing from splits once all SMs have work, nor from a third program over many long tiles.
-    if groups and ((splits and count >= sms) or (rounds > tile.programs > 2 and size_k > 1024)):
-        return math.inf
+class _Work(NamedTuple):
+    """What a launch is expected to have."""
 
+    groups: float  # With any rows.
+    blocks: float  # Of rows, in each.
+    tiles: int
+    steps: int  # Of a tile.
+
+    @classmethod
+    def of(cls, operands: Operands, rows: float, tile: MixedTile) -> "_Work":
+        groups, blocks = 1.0, float(math.ceil(rows / tile.rows))
+        if operands.groups:  # Where rows fall on groups at random, some groups get none, and some well over the mean.
+            groups = max(operands.groups * -math.expm1(-rows), 1)
+            overflows = math.erfc((tile.rows + 0.5 - rows) / math.sqrt(2 * rows + 1e-9)) / 2
+            blocks = max(1 + overflows, rows / tile.rows + 0.5)
+        tiles = math.ceil(groups * blocks) * cdiv(operands.height, tile.columns)
+        return cls(groups, blocks, tiles, cdiv(operands.size_k, tile.block_k))
+
+
+def _ways_to_run(operands: Operands, rows: float, sms: int, tile: MixedTile) -> list[Runs]:
+    """Those that may win. The cost model is not fitted to tiles that are far too high or too low."""
+    (_, blocks, tiles, steps), slots = _Work.of(operands, rows, tile), sms * tile.programs
+    if operands.groups:
+        if tile.rows > max(8, 8 * (rows - 1)) or (tile[:2] == (8, 2) and tiles < slots):
+            return []
+        # Once all SMs have work, claiming whole tiles balances them better.
+        return [Runs(slots) if tiles < sms and operands.size_k > _SHORT_K else WHOLE_TILES]
+    if tile.rows >= 2 * rows or (tile.rows < 128 and blocks > max(tile.rows // 32, 1)):
+        return []
+    ways = [] if tile.programs > 2 else [WHOLE_TILES]
+    if ways and blocks <= BAND:  # Weights that need no unpacking may leave half of each SM to the next launch.
+        ways += [Runs(each - each % int(blocks)) for each in sorted({slots, slots if operands.unpacks else sms})]
+    parts = min(slots // tiles, MOST_PARTS, steps)
+    if parts >= 2 and parts * tiles > slots - sms and blocks <= BAND:  # Each tile in equal parts.
+        most = int(0.65 * _send_cycles(tile) / _step_cycles(operands, tile)) if tile.rows >= 64 else 0
+        leads = [lead for lead in range(min(most, steps - parts) + 1) if (steps - lead) % parts == 0]
+        ways += [Runs(parts * tiles, lead) for lead in leads]
+    return ways
+
+
+# The figures below are fitted to sweeps of ten products on an H200, from 8 to 3,000 rows. There the chosen tile is 1%
+# slower than the best, on average.
+
+
+def _step_cycles(operands: Operands, tile: MixedTile, is_alone: bool = False, x_weight: float = 1) -> float:
     # For 16 values of K: a product of 64 weight rows, and the copies from L2.
-    product = max(tile.rows / 2, 20) * (0.54 if x_bits == 8 else 1) + 5.2 * (tile.rows.bit_count() - 1)
-    product += (12.5 if tile.height == 64 else 9.2) * min(1, 96 / tile.rows) if operands.unpacks else 3.9
-    if tile.consumers * together == 1:  # Nothing hides a lone consumer's waits.
-        product *= 1.7 if operands.unpacks else 1.07
-    copies = 2 * (tile.rows * x_bits + columns * bits) / 69
+    product = max(tile.rows / 2, 18) * (0.58 if operands.x_bits == 8 else 1) + 6.2 * (tile.rows.bit_count() - 1)
+    if operands.unpacks:  # Nothing hides a lone consumer's waits.
+        product += (14.5 if tile.height == 64 else 10.4) * min(1, 81 / tile.rows)
+        product *= 1.83 if is_alone else 1
+    copies = 2 * (tile.rows * operands.x_bits * x_weight + tile.columns * operands.bits) / 78.6
+    return tile.block_k / 16 * _overlapped(tile.columns / 64 * product, copies)
 
-    step = tile.block_k / 16 * max(columns / 64 * product, copies) + 42
-    mainloop, epilogue = cdiv(cdiv(size_k, tile.block_k), parts) * step, 0.06 * tile.rows * columns
-    busy = rounds * (mainloop + epilogue) + cdiv(rounds, together) * 1250
-    # Weights that several tiles want at once come more slowly.
-    from_dram = used * height * size_k * bits / 8 / 2300 * (1 + 0.3 * min(blocks - 1, 1))
-    reduction = 1380 + splits * (groups or 1) * rows * height / 320 if splits else 0
-    return (busy**4 + from_dram**4)**0.25 + reduction
+
+def _send_cycles(tile: MixedTile) -> float:
+    return 1215 + 0.21 * tile.rows * tile.columns
+
+
+def _overlapped(a: float, b: float) -> float:
+    return (a**3 + b**3)**(1 / 3)
+
+
+def _cycles(operands: Operands, rows: float, sms: int, tile: MixedTile, runs: Runs) -> float:
+    """A launch's time, less what every launch takes."""
+    groups, blocks, tiles, steps = _Work.of(operands, rows, tile)
+    if runs.programs:
+        shared = steps - runs.head_start
+        length = max(cdiv(tiles * shared, runs.programs), cdiv(shared, MOST_PARTS))
+        straddles = shared % length > 0 and length % steps > 0
+        together, programs = cdiv(runs.programs, sms), cdiv(tiles * shared, length)
+        peers = cdiv(shared, length) - 1 + straddles
+        own_steps, own_tiles = together * (length + runs.head_start), 1.0 * together * cdiv(length, steps)  # An SM's.
+    else:
+        programs, straddles, peers = min(tiles, sms * tile.programs), False, 0
+        own_tiles = tiles / sms + 0.5 if operands.groups and tiles > programs else cdiv(tiles, sms)
+        together, own_steps = min(math.ceil(own_tiles), tile.programs), round(own_tiles * steps)
+
+    # Runs that straddle tiles are at different places of K, so L2 must hold all of x.
+    x_bytes = 0 if operands.groups else rows * operands.size_k * operands.x_bits / 8
+    step = _step_cycles(operands, tile, tile.consumers * together == 1, 1 + straddles * x_bytes / 23e6)
+    idle = max(1 - programs / sms, 0) * (tile.rows >= 96)  # The other SMs then have power for a higher clock.
+    busy = own_steps * step * (1 - 0.22 * idle) + 1165 * own_tiles / together
+    if straddles and tile.rows < 32:  # Some runs wait long for DRAM at first, and never catch up.
+        busy *= 1.1
+
+    # Weights come more slowly if several tiles want them at once, or if programs pair up on SMs while others idle.
+    from_dram = groups * operands.height * operands.size_k * operands.bits / 8 / 2330 * (1 + 0.22 * min(blocks - 1, 1))
+    from_dram *= 1.14 if tile.programs > 1 and programs < 0.9 * sms else 1
+
+    sending = max(_send_cycles(tile) - runs.head_start * step, 0)
+    adding_up = sending + 0.069 * peers * together * tile.rows * tile.columns if peers else 0
+    has_room = not operands.groups and 2 * programs <= sms * tile.programs  # For the next launch to begin early.
+    return _overlapped(busy, from_dram) + adding_up - 1360 * has_room

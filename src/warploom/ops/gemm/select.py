@@ -13,7 +13,7 @@ from typing import ClassVar, NamedTuple, TypeVar
 import torch
 
 from warploom.ops.gemm.call import Gemm, is_aligned, row_steps
-from warploom.ops.gemm.mixed_tiles import MANY_ROWS, MixedTile, Operands, fastest_tile, mixed_tiles
+from warploom.ops.gemm.mixed_tiles import MANY_ROWS, WHOLE_TILES, MixedTile, Operands, Runs, fastest_tile, mixed_tiles
 from warploom.primitives.integers import cdiv, next_power_of_2
 from warploom.quant.formats import BLOCK, E4M3, MXFP4
 
@@ -21,7 +21,6 @@ WGMMA_M, PANEL, STEP_BYTES = 64, 128, 128  # See `sm90_gemm`.
 
 Entry = TypeVar("Entry")
 
-_MOST_SPLIT_ROWS, _MOST_PARTIALS = 512, 2**23  # Split-K's float32 partials take 32 MiB at most.
 _MAX_GROUPS, _MAX_ROWS = 1024, 2**23  # The tile scheduler keeps a 32-bit key for each group in its registers.
 # For smaller bfloat16 weights `triton_gemv` is as fast: their few steps cost as much in latency as loading early saves.
 _LEAST_GEMV_SIDE = 4096
@@ -73,8 +72,10 @@ def _most_swapped_rows(call: Gemm) -> float:
     if _only_swapped(call):
         return math.inf
     if call.offsets is None:
-        return MANY_ROWS if call.format is None else 256
-    return 64 if call.out_scale is None else 2  # It takes a second launch to round to FP8.
+        return 2000 if call.format is None else 256
+    if call.out_scale is not None:  # It takes a second launch to round to FP8.
+        return 2
+    return 16 if call.x_span and call.x.shape[1] > 2048 else 64  # There `sm90_gemm` is level, and bears skew better.
 
 
 def _by_rows(table: dict[float, Entry], rows: float) -> Entry:
@@ -203,35 +204,28 @@ def _count_tiles(call: Gemm, tile: Sm90Tile) -> int:
 class Sm90MixedGemm(Config):
     tile: MixedTile
     gathers: bool  # Whether the producer's threads copy x row by row, rather than TMA.
+    runs: Runs
+    MAX_SPLITS = 1  # It is the split-K reduction that rounds results to FP8.
 
     @classmethod
     def choose(cls, call: Gemm, sms: int) -> Config:
-        operands, total = Operands.of(call), cdiv(len(call.out), 8) * 8
-        rows = total if call.is_dense else call.expected_rows
-        return cls._fitted(call, *fastest_tile(operands, rows, sms, cls._most_splits(operands, total)))
+        rows = cdiv(len(call.out), 8) * 8 if call.is_dense else call.expected_rows
+        return cls._fitted(call, *fastest_tile(Operands.of(call), rows, sms))
 
     @classmethod
     def variants(cls, call: Gemm, sms: int) -> set[Config]:
         if call.ids is not None:  # Those of one token, so their count is fixed.
             return super().variants(call, sms)
         operands = Operands.of(call)
-        if operands.groups:
-            choices = {(tile, splits) for tile in mixed_tiles(operands) for splits in (0, 2 * (tile.rows == 8))}
-        else:
-            choices = {(tile, 0) for tile in mixed_tiles(operands) if tile.is_large}
-            counts = range(8, MANY_ROWS + 1, 8)
-            choices |= {fastest_tile(operands, rows, sms, cls._most_splits(operands, rows)) for rows in counts}
-        return {cls._fitted(call, tile, min(splits, 2)) for tile, splits in choices}
+        tiles = {tile for tile in mixed_tiles(operands) if operands.groups or tile.is_large}
+        if not operands.groups:
+            tiles |= {fastest_tile(operands, rows, sms)[0] for rows in range(8, MANY_ROWS + 1, 8)}
+        return {cls._fitted(call, tile, WHOLE_TILES) for tile in tiles}
 
     @classmethod
-    def _most_splits(cls, operands: Operands, rows: int) -> int:
-        return min(_MOST_PARTIALS // max(rows * operands.height, 1), cls.MAX_SPLITS) if rows <= _MOST_SPLIT_ROWS else 0
-
-    @classmethod
-    def _fitted(cls, call: Gemm, tile: MixedTile, splits: int) -> Config:
-        """It is the split-K reduction that rounds results to FP8."""
+    def _fitted(cls, call: Gemm, tile: MixedTile, runs: Runs) -> Config:
         gathers = call.sources is not None or call.ids is not None or tile.rows == 8
-        return cls(tile, gathers, splits=max(splits, int(call.out_scale is not None)))
+        return cls(tile, gathers, runs, splits=int(call.out_scale is not None))
 
 
 # Of the two kinds of `Sm90Gemv`, by `Gemm.w_span`. A stage has 16 KiB of weights, and up to 4 of scales.

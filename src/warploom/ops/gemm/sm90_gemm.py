@@ -59,7 +59,7 @@ class Traits:
     consumers: int
     panels: int
     stages: int
-    groups: int  # A power of two, and no less than their count.
+    groups: int  # See `tile_scheduler.count_keys`.
     gathers: bool  # Whether the producer's threads copy x row by row, rather than TMA.
     scales_x: bool
     scales_w: bool  # By panel. Scales of the weights' rows are applied at the end.
@@ -128,7 +128,7 @@ def launch(call: Gemm, config: Sm90Gemm) -> None:
     by_panel = call.w_scale is not None and call.w_scale.shape[1] != height
     gathers = call.sources is not None
     traits = Traits(
-        tile.consumers, tile.panels, tile.stages, groups=max(triton.next_power_of_2(count), 128), gathers=gathers,
+        tile.consumers, tile.panels, tile.stages, groups=tile_scheduler.count_keys(call), gathers=gathers,
         scales_x=call.x_scale is not None, scales_w=by_panel, prefetches_scales=config.prefetches_scales,
         gated=call.gated, computes_scale=call.computes_scale
     )
@@ -170,7 +170,7 @@ def _sm90_gemm(
     width: gl.tensor, scheduler: Scheduler, TRAITS: gl.constexpr
 ) -> None:
     smem = _allocate(weight.dtype, out_boxes, TRAITS)
-    sizes = Sizes(size_k, rows, width, gl.to_tensor(1))
+    sizes = Sizes(size_k, rows, width)
     fence_async_shared()  # TMA must see the barriers initialised.
     if groups.offsets is not None:
         group = gl.arange(0, 128, ONE_EACH) * 8
@@ -210,7 +210,7 @@ def _producer(
     count = blocks * tile_scheduler.tiles_a_block(sizes, TRAITS)
     number = gl.program_id(0)
     while number < count:
-        tile = tile_scheduler.look_up(groups, keys, sizes, number, steps, TRAITS)[0]
+        tile = tile_scheduler.look_up(groups, keys, sizes, number, steps, TRAITS)
         tile_scheduler.post(smem.tiles, taken, tile)
         if taken == 0:
             pdl_sync(LAUNCH_EARLY=False)  # For a program that started early.

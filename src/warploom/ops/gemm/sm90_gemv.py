@@ -72,11 +72,10 @@ class Weights(NamedTuple):
 
 
 def launch(call: Gemm, config: Sm90Gemv) -> None:
-    x, scale, format, width = call.x, call.w_scale, call.format, call.out.shape[1]
+    x, scale, format, width = call.x, call.scale_words, call.format, call.out.shape[1]
     group_scales, row_scale, nibbles = None, None, nibbles_of(format)
     if scale is not None and nibbles is not None:
-        words = scale.view(torch.int32)[0]
-        group_scales = _boxes(words[..., 0] if words.ndim == 3 else words, _STEP_WORDS // 4 // nibbles.chunks_a_word)
+        group_scales = _boxes(scale[0], _STEP_WORDS // 4 // nibbles.chunks_a_word)
     elif scale is not None:
         row_scale = (scale, scale.stride(1))
     _sm90_gemv(

@@ -7,10 +7,11 @@ over weights that need no unpacking.
 | Partition | Warps | Work |
 |---|---|---|
 | `_consumer`, one to three | 4 each | 64 or 128 weight rows: unpacks a slice of K, multiplies it; the epilogue |
-| `_producer` | 4 | Asks the `tile_scheduler`; copies weights, scales, and x (by TMA or by row) |
+| `_producer` | 4 | Asks the `tile_scheduler` or `stream_k`; copies weights, scales, and x (by TMA or by row) |
 
 While one consumer unpacks, another has the tensor cores, in the same program or in another on its SM. Unpacking ahead
-within a consumer, ping-pong barriers, `mma.sync` for few rows, and prefetching into L2 all gain nothing on an H200.
+within a consumer, ping-pong barriers, `mma.sync` for few rows, and prefetching weights into L2 all gain nothing on an
+H200.
 """
 
 from dataclasses import dataclass
@@ -32,14 +33,15 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from warploom.ops.gemm import tile_scheduler
+from warploom.ops.gemm import stream_k, tile_scheduler
 from warploom.ops.gemm.call import Gemm, row_steps, weight_steps
 from warploom.ops.gemm.epilogue import silu
-from warploom.ops.gemm.mixed_tiles import PRODUCER_REGISTERS, STAGING_BYTES, Operands
+from warploom.ops.gemm.mixed_tiles import Operands
 from warploom.ops.gemm.select import Sm90MixedGemm
-from warploom.ops.gemm.tile_scheduler import FIELDS, Groups, Scheduler, Sizes, Tile
+from warploom.ops.gemm.stream_k import StreamK
+from warploom.ops.gemm.tile_scheduler import FIELDS, ONE_EACH, Groups, Scheduler, Sizes, Tile
 from warploom.primitives.gpu.layouts import UNSWIZZLED, View, accumulator, allocate_matrices, boxes_of
-from warploom.primitives.gpu.pdl import fence_acquire, pdl_launch_dependents, pdl_sync, pdl_wait
+from warploom.primitives.gpu.pdl import fence_acquire, pdl_launch_dependents, pdl_sync, pdl_wait, prefetch
 from warploom.primitives.gpu.pipeline import consumer_release, consumer_wait, make_pipeline, producer_acquire, stage_of
 from warploom.quant.formats import BLOCK
 from warploom.quant.sm90 import in_row_order, read_scales, read_words, shrinkage, split_tile, unpack
@@ -50,7 +52,6 @@ from warploom.runtime.renames import async_load, reinterpret, tma_load
 
 _BLOCK = gl.constexpr(BLOCK)
 _RESULTS = gl.constexpr(accumulator(8, 16))
-_PRODUCER_REGISTERS, _STAGING_BYTES = gl.constexpr(PRODUCER_REGISTERS), gl.constexpr(STAGING_BYTES)
 _ROW_MAJOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 _DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, FP8: gl.float8e4nv}
 
@@ -59,13 +60,15 @@ _DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, FP8: gl.float
 class Traits:
     """What is fixed when the kernel is compiled, besides the dtypes of pointers and which arguments are None."""
 
-    rows: int  # These six are those of a `MixedTile`.
+    rows: int  # These eight are those of a `MixedTile`.
     consumers: int
     height: int
     block_k: int
     stages: int
     registers: int
-    groups: int  # A power of two, and no less than their count.
+    producer_registers: int
+    staging: int
+    groups: int  # See `tile_scheduler.count_keys`.
     gathers: bool  # Whether the producer's threads copy x row by row, rather than TMA.
     gated: bool
     dtype: Any  # Of x.
@@ -97,6 +100,11 @@ class Traits:
         return int(not self.from_registers and not self.promotes)
 
     @property
+    def overlaps(self) -> bool:
+        """Whether `_overlapping_mainloop` applies. Several consumers overlap by taking turns."""
+        return self.promotes and self.consumers == 1 and not self.from_registers and self.block_k > BLOCK
+
+    @property
     def threads_copy(self) -> bool:
         return self.gathers or self.w_span > 0 or self.x_span > 0
 
@@ -110,32 +118,31 @@ class SharedStorage(NamedTuple):
 
 
 def launch(call: Gemm, config: Sm90MixedGemm) -> None:
-    x, out, format, tile, w_scale = call.x, call.out, call.format, config.tile, call.w_scale
-    (count, height, _), (rows, width), splits = call.weight.shape, out.shape[-2:], max(config.splits, 1)
+    x, out, format, tile, w_scale = call.x, call.out, call.format, config.tile, call.scale_words
+    (count, height, _), (rows, width) = call.weight.shape, out.shape[-2:]
     operands = Operands.of(call)
     traits = Traits(
-        *tile[:6], groups=max(triton.next_power_of_2(count), 128), gathers=config.gathers, gated=call.gated,
+        *tile[:8], groups=tile_scheduler.count_keys(call), gathers=config.gathers, gated=call.gated,
         dtype=_DTYPES[x.dtype], element=format.name if format and operands.unpacks else None, bits=operands.bits,
         zero_points=format is not None and format.has_zero_point, w_span=operands.w_span, x_span=operands.x_span,
         promotes=operands.promotes
     )
-    if w_scale is not None and traits.bits == 4:
-        w_scale = w_scale.flatten(2).view(torch.int32)
     words, box = call.weight.view(torch.int32), [1, tile.height, tile.block_k * traits.bits // 32]
     if call.gated:  # 8 gate rows take turns with their 8 up rows, so that a thread gets the sums of both.
         words, box = words.unflatten(1, (2, -1, 8)).transpose(1, 2), [1, tile.height // 16, 2, 8, box[2]]
     parts: list[Any] = [View(x, (x.stride(0),)), None, None]
     if not traits.gathers:
         parts[:traits.parts] = [_halves_of(x[:rows], _size(tile.rows, at), tile.block_k) for at in range(traits.parts)]
-    most_tiles = min(triton.cdiv(rows, tile.rows) + count - 1, rows) * triton.cdiv(width, traits.columns) * splits
+    most_tiles = min(triton.cdiv(rows, tile.rows) + count - 1, rows) * triton.cdiv(width, traits.columns)
+    programs = config.runs.programs or min(gpu(x.device).multiprocessors * tile.programs, most_tiles)
     _sm90_mixed_gemm(
-        (min(gpu(x.device).multiprocessors * tile.programs, most_tiles),), View(out, (out.stride(-2),)), *parts,
+        (programs,), View(out, (out.stride(-2),)), *parts,
         None if call.x_scale is None else View(call.x_scale, row_steps(call.x_scale)), boxes_of(words, box),
         None if w_scale is None else View(w_scale, weight_steps(w_scale, height)), call.bias,
-        tile_scheduler.groups_of(call), x.shape[1], rows, width, splits,
+        tile_scheduler.groups_of(call), x.shape[1], rows, width, stream_k.arguments(call, config),
         Scheduler(call.counter is not None, words if call.counter is None else call.counter, call.weights_ready),
         traits, num_warps=4,
-        maxnreg=triton.cdiv(tile.consumers * tile.registers + PRODUCER_REGISTERS, 8 * (tile.consumers + 1)) * 8
+        maxnreg=triton.cdiv(tile.consumers * tile.registers + tile.producer_registers, 8 * (tile.consumers + 1)) * 8
     )
 
 
@@ -147,11 +154,11 @@ def _halves_of(x: Tensor, rows: int, block_k: int) -> TensorDescriptor:
     return boxes_of(view, [2, half, block_k])
 
 
-@gpu_kernel("x_scale", "w_scale", "bias", "groups", "rows", "splits", "scheduler", language=gluon)
+@gpu_kernel("x_scale", "w_scale", "bias", "groups", "rows", "stream", "scheduler", language=gluon)
 def _sm90_mixed_gemm(
     out: View, x: tma.tensor_descriptor | View, second_x: tma.tensor_descriptor | None,
     third_x: tma.tensor_descriptor | None, x_scale: View | None, weight: tma.tensor_descriptor, w_scale: View | None,
-    bias: gl.tensor | None, groups: Groups, size_k: gl.tensor, rows: gl.tensor, width: gl.tensor, splits: gl.tensor,
+    bias: gl.tensor | None, groups: Groups, size_k: gl.tensor, rows: gl.tensor, width: gl.tensor, stream: StreamK,
     scheduler: Scheduler, TRAITS: gl.constexpr
 ) -> None:
     """Each part of a tile has a descriptor of x. `weight` is int32."""
@@ -162,31 +169,31 @@ def _sm90_mixed_gemm(
         parts += (second_x,)
     if third_x is not None:
         parts += (third_x,)
-    smem, sizes = _allocate(TRAITS), Sizes(size_k, rows, width, splits)
+    smem, sizes = _allocate(TRAITS), Sizes(size_k, rows, width)
     fence_async_shared()  # TMA must see the barriers initialised.
     if TRAITS.consumers == 1:
         gl.warp_specialize(
             [
-                (_consumer, (smem, out, x_scale, w_scale, bias, groups, sizes, TRAITS, 0)),
-                (_producer, (smem, parts, x_scale, weight, w_scale, groups, sizes, scheduler, TRAITS)),
-            ], [4], [_PRODUCER_REGISTERS]
+                (_consumer, (smem, out, x_scale, w_scale, bias, groups, sizes, stream, TRAITS, 0)),
+                (_producer, (smem, parts, x_scale, weight, w_scale, groups, sizes, stream, scheduler, TRAITS)),
+            ], [4], [TRAITS.producer_registers]
         )
     elif TRAITS.consumers == 3:
         gl.warp_specialize(
             [
-                (_consumer, (smem, out, x_scale, w_scale, bias, groups, sizes, TRAITS, 0)),
-                (_consumer, (smem, out, x_scale, w_scale, bias, groups, sizes, TRAITS, 1)),
-                (_consumer, (smem, out, x_scale, w_scale, bias, groups, sizes, TRAITS, 2)),
-                (_producer, (smem, parts, x_scale, weight, w_scale, groups, sizes, scheduler, TRAITS)),
-            ], [4, 4, 4], [TRAITS.registers, TRAITS.registers, _PRODUCER_REGISTERS]
+                (_consumer, (smem, out, x_scale, w_scale, bias, groups, sizes, stream, TRAITS, 0)),
+                (_consumer, (smem, out, x_scale, w_scale, bias, groups, sizes, stream, TRAITS, 1)),
+                (_consumer, (smem, out, x_scale, w_scale, bias, groups, sizes, stream, TRAITS, 2)),
+                (_producer, (smem, parts, x_scale, weight, w_scale, groups, sizes, stream, scheduler, TRAITS)),
+            ], [4, 4, 4], [TRAITS.registers, TRAITS.registers, TRAITS.producer_registers]
         )
     else:
         gl.warp_specialize(
             [
-                (_consumer, (smem, out, x_scale, w_scale, bias, groups, sizes, TRAITS, 0)),
-                (_consumer, (smem, out, x_scale, w_scale, bias, groups, sizes, TRAITS, 1)),
-                (_producer, (smem, parts, x_scale, weight, w_scale, groups, sizes, scheduler, TRAITS)),
-            ], [4, 4], [TRAITS.registers, _PRODUCER_REGISTERS]
+                (_consumer, (smem, out, x_scale, w_scale, bias, groups, sizes, stream, TRAITS, 0)),
+                (_consumer, (smem, out, x_scale, w_scale, bias, groups, sizes, stream, TRAITS, 1)),
+                (_producer, (smem, parts, x_scale, weight, w_scale, groups, sizes, stream, scheduler, TRAITS)),
+            ], [4, 4], [TRAITS.registers, TRAITS.producer_registers]
         )
 
 
@@ -268,7 +275,7 @@ def _first_scales(w_scale: View, tile: Tile, rows: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _producer(
     smem: SharedStorage, x: gl.tuple, x_scale: View | None, weight: tma.tensor_descriptor, w_scale: View | None,
-    groups: Groups, sizes: Sizes, scheduler: Scheduler, TRAITS: gl.constexpr
+    groups: Groups, sizes: Sizes, stream: StreamK, scheduler: Scheduler, TRAITS: gl.constexpr
 ) -> None:
     if scheduler.weights_ready:
         fence_acquire()
@@ -277,25 +284,29 @@ def _producer(
     keys, blocks = tile_scheduler.index_groups(groups, sizes, TRAITS)
     steps, count = gl.cdiv(sizes.size_k, TRAITS.block_k), blocks * tile_scheduler.tiles_a_block(sizes, TRAITS)
     taken, step, number = 0, 0, gl.program_id(0)
-    while number < count:
-        tile, first = tile_scheduler.look_up(groups, keys, sizes, number, steps, TRAITS)
-        if tile.rows > 0:
-            tile_scheduler.post(smem.tiles, taken, tile)
-            _load_tile(
-                smem, x, x_scale, weight, w_scale, groups, sizes, tile, first, step, scheduler.weights_ready, TRAITS
-            )
-            taken, step = taken + 1, step + tile.steps
-        number = gl.num_programs(0) + tile_scheduler.claim(number, scheduler)
+    first, left, length = 0, steps, steps
+    if stream.team > 0:
+        number, first, left, length = stream_k.run_of(stream, count, steps)
+    while (number < count) & (left > 0):
+        whole = tile_scheduler.look_up(groups, keys, sizes, number, steps, TRAITS)
+        own = gl.minimum(steps - first, left)
+        tile = Tile(whole.rows, whole.row, whole.column, whole.group, own, first, gl.cdiv(steps - own, length))
+        tile_scheduler.post(smem.tiles, taken, tile)
+        _load_tile(smem, x, x_scale, weight, w_scale, groups, sizes, tile, step, scheduler.weights_ready, TRAITS)
+        taken, step = taken + 1, step + own
+        if stream.team > 0:
+            number, first, left = number + stream.team, 0, left - own
+        else:
+            number = gl.num_programs(0) + tile_scheduler.claim(number, scheduler)
     tile_scheduler.finish(smem.tiles, taken)
 
 
 @gluon.jit
 def _load_tile(
     smem: SharedStorage, x: gl.tuple, x_scale: View | None, weight: tma.tensor_descriptor, w_scale: View | None,
-    groups: Groups, sizes: Sizes, tile: Tile, first: gl.tensor, step: gl.tensor, weights_ready: gl.tensor,
-    TRAITS: gl.constexpr
+    groups: Groups, sizes: Sizes, tile: Tile, step: gl.tensor, weights_ready: gl.tensor, TRAITS: gl.constexpr
 ) -> None:
-    """Fills the stages from `step` on with the steps of K from `first` on. Ready weights go ahead of the PDL wait."""
+    """Fills the stages from `step` on with the tile's steps. Ready weights go ahead of the PDL wait."""
     scales: gl.tuple = ()
     for consumer in gl.static_range(gl.constexpr(TRAITS.consumers * (TRAITS.w_span > 0))):
         rows = _weight_rows(tile, sizes, _along_rows(smem.w_scales.shape[2], 1), TRAITS, consumer)
@@ -304,7 +315,11 @@ def _load_tile(
     if step == 0:
         ahead = gl.minimum(tile.steps, TRAITS.stages) * weights_ready
         for stage in range(ahead):
-            _copy_weights(smem, stage, weight, w_scale, scales, sizes, tile, first + stage, TRAITS)
+            _copy_weights(smem, stage, weight, w_scale, scales, sizes, tile, tile.first + stage, TRAITS)
+        if w_scale is not None:
+            for consumer in gl.static_range(len(scales)):
+                word = tile.first * TRAITS.block_k // TRAITS.w_span
+                prefetch(scales[consumer] + word.to(gl.int64) * w_scale.strides[2], ahead == 0)
         pdl_sync(LAUNCH_EARLY=False)
     sources: gl.tuple = ()
     for part in gl.static_range(TRAITS.parts):
@@ -312,9 +327,9 @@ def _load_tile(
     for k in range(tile.steps):
         stage = producer_acquire(smem.pipeline, step + k)
         if k >= ahead:
-            _copy_weights(smem, stage, weight, w_scale, scales, sizes, tile, first + k, TRAITS)
+            _copy_weights(smem, stage, weight, w_scale, scales, sizes, tile, tile.first + k, TRAITS)
         for part in gl.static_range(TRAITS.parts):
-            _copy_x(smem, stage, x, x_scale, sources[part], sizes, tile, first + k, part, TRAITS)
+            _copy_x(smem, stage, x, x_scale, sources[part], sizes, tile, tile.first + k, part, TRAITS)
         if TRAITS.threads_copy:
             async_copy.mbarrier_arrive(smem.pipeline.full.index(stage), increment_count=False)
 
@@ -384,7 +399,7 @@ def _copy_x(
 @gluon.jit
 def _consumer(
     smem: SharedStorage, out: View, x_scale: View | None, w_scale: View | None, bias: gl.tensor | None, groups: Groups,
-    sizes: Sizes, TRAITS: gl.constexpr, CONSUMER: gl.constexpr
+    sizes: Sizes, stream: StreamK, TRAITS: gl.constexpr, CONSUMER: gl.constexpr
 ) -> None:
     taken, step = 0, 0
     tile = tile_scheduler.receive(smem.tiles, taken)
@@ -394,38 +409,61 @@ def _consumer(
         rows = _weight_rows(tile, sizes, _RESULTS, TRAITS, CONSUMER)
         if w_scale is not None and TRAITS.w_span == 0:
             factors = gl.load(_first_scales(w_scale, tile, rows))
+        if x_scale is not None and TRAITS.x_span == 0:
+            of_rows = _row_scales(x_scale, groups, sizes, tile, TRAITS)
         if bias is not None:
             shifts = gl.load(bias + rows)
-        acc = _mainloop(smem, sizes, tile, step, TRAITS, CONSUMER)
-        for part in gl.static_range(TRAITS.parts):
-            results = gl.convert_layout(acc[part], _RESULTS, True) * shrinkage(TRAITS.element, TRAITS.dtype)
-            if w_scale is not None and TRAITS.w_span == 0:
-                results *= factors
-            if x_scale is not None and TRAITS.x_span == 0:
-                index = gl.arange(0, results.shape[1], gl.SliceLayout(0, _RESULTS))[None, :]
-                source = tile_scheduler.source(groups, tile, _x_rows(tile, sizes, index, part, TRAITS)).to(gl.int64)
-                results *= gl.load(x_scale.pointer + source * x_scale.strides[0])
-            if bias is not None:
-                results += shifts
-            if TRAITS.gated:
-                gate, up = results.reshape([results.shape[0] // 16, 2, 8, results.shape[1]]).permute(0, 2, 3, 1).split()
-                results = (silu(gate) * up).reshape([results.shape[0] // 2, results.shape[1]])
-            _write(out, sizes, tile, results.to(out.pointer.dtype.element_ty).permute(1, 0), 0, part, TRAITS, CONSUMER)
+        if TRAITS.overlaps:
+            acc = _overlapping_mainloop(smem, sizes, tile, step, TRAITS, CONSUMER)
+        else:
+            acc = _mainloop(smem, sizes, tile, step, TRAITS, CONSUMER)
+        if tile.first > 0:
+            stream_k.send(stream, acc, TRAITS, CONSUMER)
+        else:
+            sums = stream_k.collect(stream, acc, tile.peers, TRAITS, CONSUMER)
+            for part in gl.static_range(TRAITS.parts):
+                results = gl.convert_layout(sums[part], _RESULTS, True) * shrinkage(TRAITS.element, TRAITS.dtype)
+                if w_scale is not None and TRAITS.w_span == 0:
+                    results *= factors
+                if x_scale is not None and TRAITS.x_span == 0:
+                    results *= gl.convert_layout(of_rows[part], gl.SliceLayout(0, _RESULTS))[None, :]
+                if bias is not None:
+                    results += shifts
+                if TRAITS.gated:
+                    results = _activate(results)
+                rounded = results.to(out.pointer.dtype.element_ty)
+                _write(out, sizes, tile, rounded.permute(1, 0), 0, part, TRAITS, CONSUMER)
         taken, step = taken + 1, step + tile.steps
         tile = tile_scheduler.receive(smem.tiles, taken)
+
+
+@gluon.jit
+def _row_scales(x_scale: View, groups: Groups, sizes: Sizes, tile: Tile, TRAITS: gl.constexpr) -> gl.tuple:
+    """Those of each part. A thread loads one, so that they take few registers from the mainloop."""
+    scales: gl.tuple = ()
+    for part in gl.static_range(TRAITS.parts):
+        rows = _x_rows(tile, sizes, gl.arange(0, _size(TRAITS.rows, part), ONE_EACH), part, TRAITS)
+        source = tile_scheduler.source(groups, tile, rows).to(gl.int64)
+        scales += (gl.load(x_scale.pointer + source * x_scale.strides[0]),)
+    return scales
+
+
+@gluon.jit
+def _zeros(TRAITS: gl.constexpr) -> gl.tuple:
+    """For the sums of each part, as [weight rows, rows of x]."""
+    HEIGHT: gl.constexpr = TRAITS.height
+    BITS: gl.constexpr = TRAITS.dtype.primitive_bitwidth
+    acc: gl.tuple = ()
+    for part in gl.static_range(TRAITS.parts):
+        acc += (gl.zeros([HEIGHT, _size(TRAITS.rows, part)], gl.float32, accumulator(_size(TRAITS.rows, part), BITS)),)
+    return acc
 
 
 @gluon.jit
 def _mainloop(
     smem: SharedStorage, sizes: Sizes, tile: Tile, first: gl.tensor, TRAITS: gl.constexpr, CONSUMER: gl.constexpr
 ) -> gl.tuple:
-    """The sums of each part, as [weight rows, rows of x]."""
-    HEIGHT: gl.constexpr = TRAITS.height
-    BITS: gl.constexpr = TRAITS.dtype.primitive_bitwidth
-    acc: gl.tuple = ()
-    for part in gl.static_range(TRAITS.parts):
-        acc += (gl.zeros([HEIGHT, _size(TRAITS.rows, part)], gl.float32, accumulator(_size(TRAITS.rows, part), BITS)),)
-    k, end = tile.split * gl.cdiv(gl.cdiv(sizes.size_k, TRAITS.block_k), sizes.splits) - first, first + tile.steps
+    acc, k, end = _zeros(TRAITS), tile.first - first, first + tile.steps
     for step in range(first, end):
         acc = _multiply_stage(smem, consumer_wait(smem.pipeline, step), k + step, sizes, acc, TRAITS, CONSUMER)
         if step - TRAITS.under_way >= first:
@@ -434,6 +472,62 @@ def _mainloop(
         acc = [warpgroup_mma_wait(0, deps=[warpgroup_mma_init(each)]) for each in acc]
         consumer_release(smem.pipeline, stage_of(smem.pipeline, end - 1))
     return acc
+
+
+@gluon.jit
+def _overlapping_mainloop(
+    smem: SharedStorage, sizes: Sizes, tile: Tile, first: gl.tensor, TRAITS: gl.constexpr, CONSUMER: gl.constexpr
+) -> gl.tuple:
+    """For FP8 on both sides: a block is promoted while the next one's product is under way.
+
+    After the last block, a product is made and dropped. That spares a copy of the loop.
+    """
+    BLOCKS: gl.constexpr = TRAITS.block_k // _BLOCK
+    zeros, end, stage = _zeros(TRAITS)[0], first + tile.steps, consumer_wait(smem.pipeline, first)
+    acc, pending = zeros, _issue_block(smem, stage, 0, zeros, TRAITS, CONSUMER)
+    for step in range(first, end):
+        scales, current = _stage_scales(smem, stage, step, sizes, BLOCKS, TRAITS, CONSUMER), stage
+        for at in gl.static_range(BLOCKS):
+            if at == BLOCKS - 1:
+                stage = consumer_wait(smem.pipeline, gl.minimum(step + 1, end - 1))
+            product = warpgroup_mma_wait(0, deps=[pending])  # With two under way, ptxas would serialise them.
+            pending = _issue_block(smem, stage, (at + 1) % BLOCKS, zeros, TRAITS, CONSUMER)
+            acc = _promote(smem, current, acc, product, scales[at], at, 0, TRAITS)
+        consumer_release(smem.pipeline, current)
+    warpgroup_mma_wait(0, deps=[pending])
+    return (acc,)
+
+
+@gluon.jit
+def _issue_block(
+    smem: SharedStorage, stage: gl.tensor, AT: gl.constexpr, zeros: gl.tensor, TRAITS: gl.constexpr,
+    CONSUMER: gl.constexpr
+) -> gl.base_value:
+    weights = _float_weights(smem, stage * TRAITS.consumers + CONSUMER).slice(AT * _BLOCK, _BLOCK, 1)
+    x = smem.x[0].index(stage).slice(AT * _BLOCK, _BLOCK, 1).permute((1, 0))
+    return warpgroup_mma(weights, x, zeros, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _float_weights(smem: SharedStorage, own: gl.tensor) -> gl.shared_memory_descriptor:
+    """A consumer's weights of a stage, in x's dtype."""
+    words, x = smem.pipeline.buffer, smem.x[0]
+    return reinterpret(words, x.dtype, [words.shape[0], words.shape[1], x.shape[2]], x.layout).index(own)
+
+
+@gluon.jit
+def _stage_scales(
+    smem: SharedStorage, stage: gl.tensor, k: gl.tensor, sizes: Sizes, SLICES: gl.constexpr, TRAITS: gl.constexpr,
+    CONSUMER: gl.constexpr
+) -> gl.tuple:
+    """The weights' scales, for each slice of step k."""
+    if TRAITS.w_span > 0:
+        words = smem.w_scales.index(stage * TRAITS.consumers + CONSUMER)
+        BLOCK_K: gl.constexpr = TRAITS.block_k
+        ELEMENT: gl.constexpr = TRAITS.element
+        return split_tile(read_scales(words, k, sizes.size_k, BLOCK_K, gl.constexpr(TRAITS.bits), ELEMENT), SLICES)
+    else:
+        return (k,) * SLICES  # Unused.
 
 
 @gluon.jit
@@ -446,14 +540,10 @@ def _multiply_stage(
     ELEMENT: gl.constexpr = TRAITS.element
     SLICES: gl.constexpr = 1 if TRAITS.under_way else max(BLOCK_K // _BLOCK, 1)
     buffer, own = smem.pipeline.buffer, stage * TRAITS.consumers + CONSUMER
-    scales = (k,) * SLICES  # Unused.
-    if TRAITS.w_span > 0:
-        tile = read_scales(smem.w_scales.index(own), k, sizes.size_k, BLOCK_K, gl.constexpr(TRAITS.bits), ELEMENT)
-        scales = split_tile(tile, SLICES)
+    scales = _stage_scales(smem, stage, k, sizes, SLICES, TRAITS, CONSUMER)
     if ELEMENT is None:
-        floats = reinterpret(buffer, smem.x[0].dtype, [buffer.shape[0], buffer.shape[1], BLOCK_K], smem.x[0].layout)
         for at in gl.static_range(SLICES):
-            weights = floats.index(own).slice(at * (BLOCK_K // SLICES), BLOCK_K // SLICES, 1)
+            weights = _float_weights(smem, own).slice(at * (BLOCK_K // SLICES), BLOCK_K // SLICES, 1)
             if TRAITS.from_registers:
                 weights = weights.load(gl.DotOperandLayout(0, acc[0].type.layout, 2))
             acc = _multiply(smem, stage, weights, scales[at], acc, at, TRAITS)
@@ -511,6 +601,12 @@ def _promote(
 
 
 @gluon.jit
+def _activate(results: gl.tensor) -> gl.tensor:
+    gate, up = results.reshape([results.shape[0] // 16, 2, 8, results.shape[1]]).permute(0, 2, 3, 1).split()
+    return (silu(gate) * up).reshape([results.shape[0] // 2, results.shape[1]])
+
+
+@gluon.jit
 def _write(
     out: View, sizes: Sizes, tile: Tile, values: gl.tensor, top: gl.tensor, PART: gl.constexpr, TRAITS: gl.constexpr,
     CONSUMER: gl.constexpr
@@ -519,7 +615,7 @@ def _write(
     ROWS: gl.constexpr = values.shape[0]
     WIDTH: gl.constexpr = values.shape[1]
     BITS: gl.constexpr = values.dtype.primitive_bitwidth
-    if ROWS * WIDTH * BITS > 8 * _STAGING_BYTES:
+    if 8 * TRAITS.staging < ROWS * WIDTH * BITS:
         upper, lower = values.reshape([2, ROWS // 2, WIDTH]).permute(1, 2, 0).split()
         _write(out, sizes, tile, upper, top, PART, TRAITS, CONSUMER)
         _write(out, sizes, tile, lower, top + ROWS // 2, PART, TRAITS, CONSUMER)
@@ -532,5 +628,5 @@ def _write(
         row = _x_rows(tile, sizes, top + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None], PART, TRAITS)
         first = (tile.column // WIDTH + CONSUMER) * WIDTH  # So written, it shows the compiler its alignment.
         column = first + gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
-        start = (tile.split.to(gl.int64) * sizes.rows + tile.row + row) * out.strides[0]
+        start = (tile.row + row).to(gl.int64) * out.strides[0]
         gl.store(out.pointer + start + column, values, (row >= 0) & (row < tile.rows) & (column < sizes.width))

@@ -1,7 +1,7 @@
 """The tile scheduler of Hopper's GEMMs: it finds tiles from group sizes on the device, and posts them to consumers.
 
-A group is cut into blocks of rows, and each block into tiles: one for each range of columns and each split of K. Tiles
-are numbered group by group. Programs take them in turn, or each claims the next from a counter.
+A group is cut into blocks of rows, and each block into tiles: one for each range of columns. Tiles are numbered group
+by group. Programs take them in turn, or each claims the next from a counter, or `stream_k` cuts them along K.
 """
 
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from warploom.ops.gemm import select
+from warploom.ops.gemm import mixed_tiles, select
 from warploom.ops.gemm.call import Gemm
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.primitives.gpu.pipeline import (
@@ -20,6 +20,7 @@ from warploom.primitives.gpu.pipeline import (
     producer_acquire,
     producer_commit,
 )
+from warploom.primitives.integers import next_power_of_2
 from warploom.runtime.renames import barrier
 
 WGMMA_M = gl.constexpr(select.WGMMA_M)  # Of x: what one warpgroup multiplies.
@@ -40,11 +41,15 @@ def groups_of(call: Gemm) -> Groups:
     return Groups(call.offsets, call.counts, len(call.weight), call.sources, call.ids, call.first_id)
 
 
+def count_keys(call: Gemm) -> int:
+    """A power of two, and no less than the count of groups. With `ids` each row is one."""
+    return max(next_power_of_2(len(call.weight)), 128) if call.ids is None else max(next_power_of_2(len(call.ids)), 32)
+
+
 class Sizes(NamedTuple):
     size_k: Any
     rows: Any  # Of the output,
     width: Any  # as is this.
-    splits: Any
 
 
 class Scheduler(NamedTuple):
@@ -54,7 +59,7 @@ class Scheduler(NamedTuple):
 
 
 # Numbers run down a band of this many blocks first, so that tiles that run together share L2 lines.
-_BAND = gl.constexpr(16)
+_BAND = gl.constexpr(mixed_tiles.BAND)
 _EVERY_THREAD = gl.constexpr(gl.BlockedLayout([FIELDS], [32], [4], [0]))
 
 
@@ -63,21 +68,24 @@ class Tile(NamedTuple):
     row: Any
     column: Any
     group: Any
-    split: Any
-    steps: Any
+    steps: Any  # Along K,
+    first: Any  # from this one on.
+    peers: Any  # See `stream_k`.
 
 
 @gluon.jit
 def index_groups(groups: Groups, sizes: Sizes, TRAITS: gl.constexpr) -> gl.tuple:
     """Each group's key, which orders by first block and then by group; and the count of blocks."""
     GROUPS: gl.constexpr = TRAITS.groups
-    if groups.ids is not None:
-        return 0, sizes.rows
-    elif groups.offsets is None:
+    if groups.ids is None and groups.offsets is None:
         return 0, gl.cdiv(sizes.rows, TRAITS.rows)
     else:
         group = gl.arange(0, GROUPS, gl.BlockedLayout([max(GROUPS // 128, 1)], [32], [4], [0]))
-        blocks = gl.cdiv(_rows_of(groups, group)[1], TRAITS.rows)
+        if groups.ids is None:
+            blocks = gl.cdiv(_rows_of(groups, group)[1], TRAITS.rows)
+        else:
+            id = gl.load(groups.ids + group, group < sizes.rows, other=-1) - groups.first_id
+            blocks = ((id >= 0) & (id < groups.count)).to(gl.int32)
         first = gl.associative_scan(blocks, 0, _add) - blocks
         return first * GROUPS + group, gl.sum(blocks, 0)
 
@@ -100,7 +108,7 @@ def _rows_of(groups: Groups, group: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def tiles_a_block(sizes: Sizes, TRAITS: gl.constexpr) -> gl.tensor:
-    return gl.cdiv(sizes.width, TRAITS.columns) * sizes.splits
+    return gl.cdiv(sizes.width, TRAITS.columns)
 
 
 @gluon.jit
@@ -116,30 +124,24 @@ def claim(number: gl.tensor, scheduler: Scheduler) -> gl.tensor:
 @gluon.jit
 def look_up(
     groups: Groups, keys: gl.tensor, sizes: Sizes, number: gl.tensor, steps: gl.tensor, TRAITS: gl.constexpr
-) -> gl.tuple:
-    """A tile, and its first step out of the `steps` that K has."""
+) -> Tile:
+    """A whole tile, of as many `steps` as K has."""
     BLOCK_ROWS: gl.constexpr = TRAITS.rows
     across = tiles_a_block(sizes, TRAITS)
-    if groups.ids is not None:  # A tile of a row in no group has no rows.
-        start, number = _divmod(number, across)
-        id = gl.load(groups.ids + start) - groups.first_id
-        group, rows = id.to(gl.int32), ((id >= 0) & (id < groups.count)).to(gl.int32)
-    elif groups.offsets is None:
+    if groups.ids is None and groups.offsets is None:
         group, start, rows = number * 0, 0, sizes.rows
     else:
         # An empty group shares its first block with a later one, whose key is higher.
         key = gl.max(gl.where(keys < (number // across + 1) * TRAITS.groups, keys, 0), 0)
         group, number = key % TRAITS.groups, number - key // TRAITS.groups * across
-        start, rows = _rows_of(groups, group)
-    band, within = _divmod(number, _BAND * across)
-    place, block = _divmod(within, gl.minimum(gl.maximum(gl.cdiv(rows, BLOCK_ROWS) - band * _BAND, 1), _BAND))
-    column, split = _divmod(place, sizes.splits)
-    row, most = (band * _BAND + block) * BLOCK_ROWS, gl.cdiv(steps, sizes.splits)
-    tile = Tile(
-        gl.minimum(rows - row, BLOCK_ROWS), start + row, column * TRAITS.columns, group, split,
-        gl.minimum(steps - split * most, most)
-    )
-    return tile, split * most
+        if groups.ids is None:
+            start, rows = _rows_of(groups, group)
+        else:
+            start, rows, group = group, 1, (gl.load(groups.ids + group) - groups.first_id).to(gl.int32)
+    band, within = unsigned_divmod(number, _BAND * across)
+    column, block = unsigned_divmod(within, gl.minimum(gl.maximum(gl.cdiv(rows, BLOCK_ROWS) - band * _BAND, 1), _BAND))
+    row = (band * _BAND + block) * BLOCK_ROWS
+    return Tile(gl.minimum(rows - row, BLOCK_ROWS), start + row, column * TRAITS.columns, group, steps, 0, 0)
 
 
 @gluon.jit
@@ -156,7 +158,7 @@ def source(groups: Groups, tile: Tile, row: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _divmod(a: gl.tensor, b: gl.tensor) -> gl.tuple:
+def unsigned_divmod(a: gl.tensor, b: gl.tensor) -> gl.tuple:
     quotient = (a.to(gl.uint32) // b.to(gl.uint32)).to(gl.int32)
     return quotient, a - quotient * b
 
@@ -177,7 +179,7 @@ def post(pipeline: Pipeline, taken: gl.tensor, tile: Tile) -> None:
 def finish(pipeline: Pipeline, taken: gl.tensor) -> None:
     """Ends a producer."""
     pdl_sync(LAUNCH_EARLY=False)  # For a program that started early and had no tile.
-    post(pipeline, taken, Tile(0, 0, 0, 0, 0, 0))
+    post(pipeline, taken, Tile(0, 0, 0, 0, 0, 0, 0))
     async_copy.commit_group()  # No copy may still be under way when the program ends.
     async_copy.wait_group(0)
 
@@ -191,4 +193,4 @@ def receive(pipeline: Pipeline, taken: gl.tensor) -> Tile:
     )
     barrier()  # Every warp has read them.
     consumer_release(pipeline, stage)
-    return Tile(*[gl.sum(gl.where(index == at, fields, 0), 0) for at in (0, 1, 2, 3, 4, 5)])
+    return Tile(*[gl.sum(gl.where(index == at, fields, 0), 0) for at in (0, 1, 2, 3, 4, 5, 6)])

@@ -24,7 +24,7 @@ from warploom.quant.formats import blocks
 from warploom.runtime.checks import FP8
 from warploom.runtime.gpu_kernel import dtypes_of, gpu_kernel, run_config
 
-_BLOCK = 1024
+_NARROW, _WIDE = 256, 1024  # Columns of a program that combines. Few tokens need the first to reach many SMs.
 _UNROLL = 8  # Slots whose loads are in flight at once.
 
 
@@ -84,11 +84,16 @@ def _launch_combine(call: Call, outputs: Tensor, places: Tensor | None) -> None:
     contiguous.
     """
     (tokens, width), top_k, shared = call.out.shape, call.topk_ids.shape[1], call.shared_output
-    _combine(
-        (tokens * triton.cdiv(width, _BLOCK),), outputs, places, call.topk_ids, call.topk_weights,
-        call.first_expert, call.down.shape[0], shared, 0 if shared is None else shared.stride(0), call.out,
-        call.out.stride(0), width, TOP_K=top_k, UNROLL=max(min(top_k, _UNROLL), 1), BLOCK=_BLOCK
-    )
+
+    def launch(block: int) -> None:
+        _combine(
+            (tokens * triton.cdiv(width, block),), outputs, places, call.topk_ids, call.topk_weights,
+            call.first_expert, call.down.shape[0], shared, 0 if shared is None else shared.stride(0), call.out,
+            call.out.stride(0), width, TOP_K=top_k, UNROLL=max(min(top_k, _UNROLL), 1), BLOCK=block
+        )
+
+    key = _combine, outputs.device, width, top_k, dtypes_of(places, call.topk_ids, call.topk_weights, shared, call.out)
+    run_config(launch, _NARROW if tokens <= 256 else _WIDE, (_NARROW, _WIDE), key)
 
 
 @gpu_kernel("ids", "weights", "first_expert", "experts")

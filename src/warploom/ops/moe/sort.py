@@ -14,7 +14,7 @@ from torch import Tensor
 from warploom.primitives.gpu.pdl import pdl_sync, prefetch
 from warploom.runtime.gpu_kernel import gpu_kernel, run_config
 
-_FEW, _MANY = (2, 16), (16, 32)  # Ids a thread and step, and warps.
+_FEW, _MANY = (4, 4), (16, 32)  # Ids a thread and step, and warps.
 
 
 class Sorted(NamedTuple):
