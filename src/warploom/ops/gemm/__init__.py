@@ -60,7 +60,8 @@ def linear(
         w_scale: Of FP8 weights: one value, `[out_features, 1]`, `[out_features / 128, in_features / 128]` or
             `[out_features, in_features / 128]`. Block counts round up. For either scale, None stands for 1.
         fast_accum: With FP8 on both sides and no scales for blocks, Hopper's tensor cores may keep each whole sum in
-            their accumulator of about 14 bits. That is faster, and less exact.
+            their accumulator of about 14 bits. That is faster. But it truncates: a long sum of terms with one sign may
+            come out a fifth too small.
         out: `[..., out_features]`, filled and returned. It may be float32, which skips the rounding, or float16 if x is
             FP8. It must not overlap an input.
     """

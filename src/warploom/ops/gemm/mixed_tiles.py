@@ -1,20 +1,18 @@
-"""The tiles of `sm90_mixed_gemm`: which fit a call's operands, and a cost model that picks one and deals out K."""
+"""The tiles of `sm90_mixed_gemm`, and which of them fit a call's operands."""
 
 import functools
-import math
 from typing import NamedTuple
 
 from warploom.ops.gemm.call import Gemm
 from warploom.primitives.integers import cdiv
 
-MANY_ROWS = 1024  # Above that, only large tiles are considered.
 MOST_PARTS = 8  # Of a tile under stream-K, and one more where its runs straddle tiles.
 BAND = 16  # See `tile_scheduler`.
+SHORT_K = 1024  # Up to that, a group's tiles are so short that more consumers must share an SM to hide their ends.
 
 _SM_BYTES, _SM_REGISTERS = 228 * 1024, 512  # Registers are those of one thread in each warpgroup.
 _RESERVED_BYTES = 1536  # Of a program: CUDA's, and barriers.
 _MAX_STAGES = 8
-_SHORT_K = 1024  # Up to that, a group's tiles are so short that more consumers must share an SM to hide their ends.
 
 # Rows, consumers, a consumer's weight rows, and programs on an SM. Each is a kernel to compile, so there are only those
 # that won sweeps.
@@ -61,7 +59,9 @@ class Runs(NamedTuple):
     """How `stream_k` deals out the steps."""
 
     programs: int
-    head_start: int = 0  # Where runs cut each tile alike, its owner takes so many more steps while its peers send.
+    # A tile's owner takes so many more steps, while its peers send. The programs must then be a multiple of the tiles,
+    # and that factor must divide a tile's other steps.
+    head_start: int = 0
 
 
 WHOLE_TILES = Runs(0)
@@ -100,7 +100,7 @@ class Operands(NamedTuple):
 @functools.lru_cache(256)
 def mixed_tiles(operands: Operands) -> list[MixedTile]:
     if operands.groups:
-        shapes = _GROUPED[operands.unpacks, operands.size_k <= _SHORT_K]
+        shapes = _GROUPED[operands.unpacks, operands.size_k <= SHORT_K]
     else:
         shapes = _DENSE["unpacked" if operands.unpacks else "FP8" if operands.bits == 8 else "16 bits"]
     return [tile for shape in shapes + _ANY if (tile := _fit(operands, *shape))]
@@ -108,11 +108,12 @@ def mixed_tiles(operands: Operands) -> list[MixedTile]:
 
 def _fit(operands: Operands, rows: int, consumers: int, height: int, programs: int) -> MixedTile | None:
     """With the longest steps that leave enough stages: long pieces of a weight row make the best use of DRAM."""
-    if operands.promotes and rows * height > 128 * 64:  # It would need registers for two sets of sums.
+    # Two sets of sums need registers, and a third consumer leaves none to unpack into.
+    if operands.promotes and (rows * height > 128 * 64 or (operands.unpacks and consumers == 3 and rows > 64)):
         return None
     _, _, size_k, x_bits, bits, x_span, w_span, _ = operands
     columns = consumers * height
-    least_stages = 4 if bits == 16 and rows.bit_count() == 1 else 3  # These hold a stage while they begin the next.
+    least_stages = 4 if bits == 16 and rows.bit_count() == 1 else 3  # A product under way holds one more.
     for block_k, staging in ((512, 8192), (256, 8192), (128, 8192), (128, 4096), (64, 8192)):
         room = _SM_BYTES // programs - _RESERVED_BYTES - consumers * min(4 * rows * height, staging) * (rows > 8)
         room -= consumers * 4 * rows * (x_bits == 8 and not x_span)  # For the epilogue to hand out the rows' scales.
@@ -132,106 +133,3 @@ def _registers(sums: int, consumers: int, programs: int) -> tuple[int, int]:
     producer = 56 if consumers == 3 else 40 if sums > 160 * 64 else 64 if programs * consumers > 2 else 88
     total = _SM_REGISTERS // (programs * (consumers + 1) * 8) * 8 * (consumers + 1)
     return min((total - producer) // consumers // 8 * 8, 232), producer
-
-
-@functools.lru_cache(4096)
-def fastest_tile(operands: Operands, rows: float, sms: int) -> tuple[MixedTile, Runs]:
-    """For a group's expected rows."""
-    tiles = [tile for tile in mixed_tiles(operands) if tile.is_large or rows <= MANY_ROWS]
-    choices = [(tile, runs) for tile in tiles for runs in _ways_to_run(operands, rows, sms, tile)]
-    return min(choices, key=lambda choice: _cycles(operands, rows, sms, *choice))
-
-
-class _Work(NamedTuple):
-    """What a launch is expected to have."""
-
-    groups: float  # With any rows.
-    blocks: float  # Of rows, in each.
-    tiles: int
-    steps: int  # Of a tile.
-
-    @classmethod
-    def of(cls, operands: Operands, rows: float, tile: MixedTile) -> "_Work":
-        groups, blocks = 1.0, float(math.ceil(rows / tile.rows))
-        if operands.groups:  # Where rows fall on groups at random, some groups get none, and some well over the mean.
-            groups = max(operands.groups * -math.expm1(-rows), 1)
-            overflows = math.erfc((tile.rows + 0.5 - rows) / math.sqrt(2 * rows + 1e-9)) / 2
-            blocks = max(1 + overflows, rows / tile.rows + 0.5)
-        tiles = math.ceil(groups * blocks) * cdiv(operands.height, tile.columns)
-        return cls(groups, blocks, tiles, cdiv(operands.size_k, tile.block_k))
-
-
-def _ways_to_run(operands: Operands, rows: float, sms: int, tile: MixedTile) -> list[Runs]:
-    """Those that may win. The cost model is not fitted to tiles that are far too high or too low."""
-    (_, blocks, tiles, steps), slots = _Work.of(operands, rows, tile), sms * tile.programs
-    if operands.groups:
-        if tile.rows > max(8, 8 * (rows - 1)) or (tile[:2] == (8, 2) and tiles < slots):
-            return []
-        # Once all SMs have work, claiming whole tiles balances them better.
-        return [Runs(slots) if tiles < sms and operands.size_k > _SHORT_K else WHOLE_TILES]
-    if tile.rows >= 2 * rows or (tile.rows < 128 and blocks > max(tile.rows // 32, 1)):
-        return []
-    ways = [] if tile.programs > 2 else [WHOLE_TILES]
-    if ways and blocks <= BAND:  # Weights that need no unpacking may leave half of each SM to the next launch.
-        ways += [Runs(each - each % int(blocks)) for each in sorted({slots, slots if operands.unpacks else sms})]
-    parts = min(slots // tiles, MOST_PARTS, steps)
-    if parts >= 2 and parts * tiles > slots - sms and blocks <= BAND:  # Each tile in equal parts.
-        most = int(0.65 * _send_cycles(tile) / _step_cycles(operands, tile)) if tile.rows >= 64 else 0
-        leads = [lead for lead in range(min(most, steps - parts) + 1) if (steps - lead) % parts == 0]
-        ways += [Runs(parts * tiles, lead) for lead in leads]
-    return ways
-
-
-# The figures below are fitted to sweeps of ten products on an H200, from 8 to 3,000 rows. There the chosen tile is 1%
-# slower than the best, on average.
-
-
-def _step_cycles(operands: Operands, tile: MixedTile, is_alone: bool = False, x_weight: float = 1) -> float:
-    # For 16 values of K: a product of 64 weight rows, and the copies from L2.
-    product = max(tile.rows / 2, 18) * (0.58 if operands.x_bits == 8 else 1) + 6.2 * (tile.rows.bit_count() - 1)
-    if operands.unpacks:  # Nothing hides a lone consumer's waits.
-        product += (14.5 if tile.height == 64 else 10.4) * min(1, 81 / tile.rows)
-        product *= 1.83 if is_alone else 1
-    copies = 2 * (tile.rows * operands.x_bits * x_weight + tile.columns * operands.bits) / 78.6
-    return tile.block_k / 16 * _overlapped(tile.columns / 64 * product, copies)
-
-
-def _send_cycles(tile: MixedTile) -> float:
-    return 1215 + 0.21 * tile.rows * tile.columns
-
-
-def _overlapped(a: float, b: float) -> float:
-    return (a**3 + b**3)**(1 / 3)
-
-
-def _cycles(operands: Operands, rows: float, sms: int, tile: MixedTile, runs: Runs) -> float:
-    """A launch's time, less what every launch takes."""
-    groups, blocks, tiles, steps = _Work.of(operands, rows, tile)
-    if runs.programs:
-        shared = steps - runs.head_start
-        length = max(cdiv(tiles * shared, runs.programs), cdiv(shared, MOST_PARTS))
-        straddles = shared % length > 0 and length % steps > 0
-        together, programs = cdiv(runs.programs, sms), cdiv(tiles * shared, length)
-        peers = cdiv(shared, length) - 1 + straddles
-        own_steps, own_tiles = together * (length + runs.head_start), 1.0 * together * cdiv(length, steps)  # An SM's.
-    else:
-        programs, straddles, peers = min(tiles, sms * tile.programs), False, 0
-        own_tiles = tiles / sms + 0.5 if operands.groups and tiles > programs else cdiv(tiles, sms)
-        together, own_steps = min(math.ceil(own_tiles), tile.programs), round(own_tiles * steps)
-
-    # Runs that straddle tiles are at different places of K, so L2 must hold all of x.
-    x_bytes = 0 if operands.groups else rows * operands.size_k * operands.x_bits / 8
-    step = _step_cycles(operands, tile, tile.consumers * together == 1, 1 + straddles * x_bytes / 23e6)
-    idle = max(1 - programs / sms, 0) * (tile.rows >= 96)  # The other SMs then have power for a higher clock.
-    busy = own_steps * step * (1 - 0.22 * idle) + 1165 * own_tiles / together
-    if straddles and tile.rows < 32:  # Some runs wait long for DRAM at first, and never catch up.
-        busy *= 1.1
-
-    # Weights come more slowly if several tiles want them at once, or if programs pair up on SMs while others idle.
-    from_dram = groups * operands.height * operands.size_k * operands.bits / 8 / 2330 * (1 + 0.22 * min(blocks - 1, 1))
-    from_dram *= 1.14 if tile.programs > 1 and programs < 0.9 * sms else 1
-
-    sending = max(_send_cycles(tile) - runs.head_start * step, 0)
-    adding_up = sending + 0.069 * peers * together * tile.rows * tile.columns if peers else 0
-    has_room = not operands.groups and 2 * programs <= sms * tile.programs  # For the next launch to begin early.
-    return _overlapped(busy, from_dram) + adding_up - 1360 * has_room

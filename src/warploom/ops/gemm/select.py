@@ -13,7 +13,8 @@ from typing import ClassVar, NamedTuple, TypeVar
 import torch
 
 from warploom.ops.gemm.call import Gemm, is_aligned, row_steps
-from warploom.ops.gemm.mixed_tiles import MANY_ROWS, WHOLE_TILES, MixedTile, Operands, Runs, fastest_tile, mixed_tiles
+from warploom.ops.gemm.cost_model import MANY_ROWS, fastest_tile
+from warploom.ops.gemm.mixed_tiles import WHOLE_TILES, MixedTile, Operands, Runs, mixed_tiles
 from warploom.primitives.integers import cdiv, next_power_of_2
 from warploom.quant.formats import BLOCK, E4M3, MXFP4
 

@@ -10,8 +10,7 @@ over weights that need no unpacking.
 | `_producer` | 4 | Asks the `tile_scheduler` or `stream_k`; copies weights, scales, and x (by TMA or by row) |
 
 While one consumer unpacks, another has the tensor cores, in the same program or in another on its SM. Unpacking ahead
-within a consumer, ping-pong barriers, `mma.sync` for few rows, and prefetching weights into L2 all gain nothing on an
-H200.
+within a consumer, `mma.sync` for few rows, and prefetching weights into L2 all gain nothing on an H200.
 """
 
 from dataclasses import dataclass
@@ -100,8 +99,16 @@ class Traits:
         return int(not self.from_registers and not self.promotes)
 
     @property
+    def ping_pongs(self) -> bool:
+        """Whether barriers make consumers take turns. Left alone, those of a tile in parts may fall into step.
+
+        They then all unpack at once while the tensor cores idle, which costs up to 20%. Low tiles lose by the barriers.
+        """
+        return self.consumers > 1 and self.rows > 64 and not self.under_way
+
+    @property
     def overlaps(self) -> bool:
-        """Whether `_overlapping_mainloop` applies. Several consumers overlap by taking turns."""
+        """Whether `_overlapping_mainloop` applies. Several consumers overlap with each other."""
         return self.promotes and self.consumers == 1 and not self.from_registers and self.block_k > BLOCK
 
     @property
@@ -403,6 +410,8 @@ def _consumer(
 ) -> None:
     taken, step = 0, 0
     tile = tile_scheduler.receive(smem.tiles, taken)
+    if TRAITS.consumers == CONSUMER + 1:
+        _turn_barrier("arrive", 0, TRAITS)
     pdl_wait()
     while tile.rows > 0:
         # Loaded now, these are there when the epilogue needs them.
@@ -546,7 +555,7 @@ def _multiply_stage(
             weights = _float_weights(smem, own).slice(at * (BLOCK_K // SLICES), BLOCK_K // SLICES, 1)
             if TRAITS.from_registers:
                 weights = weights.load(gl.DotOperandLayout(0, acc[0].type.layout, 2))
-            acc = _multiply(smem, stage, weights, scales[at], acc, at, TRAITS)
+            acc = _multiply(smem, stage, weights, scales[at], acc, at, TRAITS, CONSUMER)
     else:
         WORDS: gl.constexpr = min(buffer.shape[2], 32)
         EACH: gl.constexpr = SLICES * WORDS // buffer.shape[2]  # The slices of one read.
@@ -556,22 +565,24 @@ def _multiply_stage(
             weights = unpack(
                 words[at % EACH], scales[at], gl.constexpr(TRAITS.dtype), ELEMENT, gl.constexpr(TRAITS.zero_points)
             )
-            acc = _multiply(smem, stage, weights, scales[at], acc, at, TRAITS)
+            acc = _multiply(smem, stage, weights, scales[at], acc, at, TRAITS, CONSUMER)
     return acc
 
 
 @gluon.jit
 def _multiply(
     smem: SharedStorage, stage: gl.tensor, weights: gl.base_value, w_scales: gl.tensor, acc: gl.tuple, AT: gl.constexpr,
-    TRAITS: gl.constexpr
+    TRAITS: gl.constexpr, CONSUMER: gl.constexpr
 ) -> gl.tuple:
     """Adds the product of a stage's slice `AT`."""
     pending: gl.tuple = ()
+    _turn_barrier("sync", CONSUMER, TRAITS)
     for part in gl.static_range(TRAITS.parts):
         x = smem.x[part].index(stage).slice(AT * weights.shape[1], weights.shape[1], 1).permute((1, 0))
         if TRAITS.from_registers:
             weights = gl.convert_layout(weights, gl.DotOperandLayout(0, acc[part].type.layout, 2), assert_trivial=True)
         pending += (warpgroup_mma(weights, x, acc[part], use_acc=not TRAITS.promotes, is_async=True),)
+    _turn_barrier("arrive", CONSUMER + 1, TRAITS)
     totals: gl.tuple = ()
     for part in gl.static_range(TRAITS.parts):
         total = warpgroup_mma_wait(TRAITS.under_way * TRAITS.parts, deps=[pending[part]])
@@ -579,6 +590,18 @@ def _multiply(
             total = _promote(smem, stage, acc[part], total, w_scales, AT, part, TRAITS)
         totals += (total,)
     return totals
+
+
+@gluon.constexpr_function
+def _named_barrier(verb: str, consumer: int) -> str:
+    return f"bar.{verb} {8 + consumer}, 256; // $0"  # Triton's own have numbers up to 5.
+
+
+@gluon.jit
+def _turn_barrier(VERB: gl.constexpr, CONSUMER: gl.constexpr, TRAITS: gl.constexpr) -> None:
+    """A consumer syncs on its barrier before its products. The one before it arrives there after issuing its own."""
+    if TRAITS.ping_pongs:
+        gl.inline_asm_elementwise(_named_barrier(VERB, CONSUMER % TRAITS.consumers), "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit
