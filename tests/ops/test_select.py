@@ -94,6 +94,7 @@ def test_the_hopper_gemms_tiles(rows, options, tile):
         (8192, {}, 256, False),
         (8, {"groups": 128, "n": 1536, "k": 2048}, 8, False),
         (1, {"groups": 128, "n": 1536, "k": 8192}, 8, True),
+        (6216, {"groups": 128, "k": 256}, 64, False),  # Few of its groups have over 64 rows.
         (65536, {"groups": 128}, 128, False),
     ]
 )

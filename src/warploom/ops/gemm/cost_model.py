@@ -36,7 +36,7 @@ class _Work(NamedTuple):
         if operands.groups:  # Where rows fall on groups at random, some groups get none, and some well over the mean.
             groups = max(operands.groups * -math.expm1(-rows), 1)
             overflows = math.erfc((tile.rows + 0.5 - rows) / math.sqrt(2 * rows + 1e-9)) / 2
-            blocks = max(1 + overflows, rows / tile.rows + 0.5)
+            blocks = 1 + overflows if rows <= tile.rows else rows / tile.rows + 0.5
         tiles = math.ceil(groups * blocks) * cdiv(operands.height, tile.columns)
         return cls(groups, blocks, tiles, cdiv(operands.size_k, tile.block_k))
 
