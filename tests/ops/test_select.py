@@ -87,7 +87,8 @@ def test_the_hopper_gemms_tiles(rows, options, tile):
 
 
 @pytest.mark.parametrize(
-    ("rows", "options", "tile_rows", "is_split"), [
+    ("rows", "options", "tile_rows", "is_split"),
+    [
         (3, {}, 8, True),
         (16, {"n": 28672}, 16, False),
         (128, {"k": 14336}, 128, True),
