@@ -92,6 +92,7 @@ def test_the_hopper_gemms_tiles(rows, options, tile):
         (3, {}, 8, True),
         (16, {"n": 28672}, 16, False),
         (128, {"k": 14336}, 128, True),
+        (2048, {}, 256, True),  # Each program's run is two whole tiles.
         (8192, {}, 256, False),
         (8, {"groups": 128, "n": 1536, "k": 2048}, 8, False),
         (1, {"groups": 128, "n": 1536, "k": 8192}, 8, True),
