@@ -49,3 +49,20 @@ def test_errors_name_its_own_options(cli, model):
     err = cli("bench", model, "--batch", 10**10).err
     assert "tokens (--batch, --prompt-tokens, --output-tokens): " in err
     assert cli("bench", model, "--model", model).status == 2
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_profile_accounts_for_every_operator(cli, device, family, monkeypatch, tmp_path):
+    save_tiny(tmp_path, family)
+    monkeypatch.setitem(benchmark._PROBE_BYTES, device, 2**20)
+    monkeypatch.setitem(benchmark._PROBE_SIDES, device, 64)
+    command = ["bench", tmp_path, "--device", device, "--prompt-tokens", 20, "--batch", 3, "--rounds", 1, "--profile"]
+    status, out, _ = cli(*command, "--output-tokens", 20)
+    _, *rows, step = out.partition("\n\n")[2].splitlines()
+    table = [(row[:32].strip(), *(float(cell.replace(",", "")) for cell in row[32:58].split())) for row in rows]
+    calls = {label: calls for label, calls, *_ in table}
+    assert (status, calls["sample"], calls["linear 64 -> 300"]) == (0, 1, 1)
+    assert calls.get("fused_moe") == (2 if family == "mixtral" else None)
+    assert sum(calls * each for _, calls, each, _ in table) == pytest.approx(float(step.split()[1].replace(",", "")), abs=3)
+    status, _, err = cli(*command, "--output-tokens", 5)
+    assert (status, "raise --output-tokens" in err) == (1, True)

@@ -102,5 +102,5 @@ def test_yarn_extends_a_context_that_the_config_leaves_unscaled(device, tmp_path
 def test_a_gpus_fused_step_gives_the_same_logits(case, tmp_path, monkeypatch):
     family, settings = CASES[case]
     model = save_tiny(tmp_path, family, **settings)
-    monkeypatch.setattr("warploom.layers.norm.fuses", lambda stream: True)
+    monkeypatch.setattr("warploom.layers.activation.runs_as_gemv", lambda x: True)
     assert_same_logits(tmp_path, model, ids=IDS[:1])

@@ -13,7 +13,7 @@ from tests.models.tiny import save_tiny
 from tests.models.tiny_fp8 import save_fp8
 from tests.models.tiny_quantized import CT, Scheme, save_quantized
 from warploom.engine.limits import STEP_POLICIES
-from warploom.layers import activation, linear, norm, parameter
+from warploom.layers import activation, norm, parameter
 from warploom.layers.activation import MAX_16_BIT_ROWS, prefers_fp8
 from warploom.quant.formats import dequantize
 from warploom.runtime.checks import FP8
@@ -82,7 +82,7 @@ def quantizers(monkeypatch):
         operator = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args, **kwargs: (calls.update([name]), operator(*args, **kwargs))[1])
 
-    count(norm, "rms_norm_fp8"), count(linear, "silu_mul_fp8"), count(parameter, "quantize_fp8")
+    count(norm, "rms_norm_fp8"), count(parameter, "silu_mul_fp8"), count(parameter, "quantize_fp8")
     return calls
 
 
@@ -147,13 +147,6 @@ def test_the_engine_loses_what_rounding_costs(kind, dtype, paced, tmp_path):
     ids = prompt_of(200)
     exact = logits_of(model, ids)
     assert 0.7 < errors(llm.logits(ids), exact).mean() / errors(logits_of(rounded, ids), exact).mean() < 1.5
-
-
-def test_loading_runs_a_step_of_each_kind(paced, tmp_path):
-    save_tiny(tmp_path, dtype=torch.bfloat16)
-    assert not warploom.LLM(tmp_path, paced).core.runner._graphs
-    shapes = warploom.LLM(tmp_path, paced, quantize="fp8").core.runner._graphs
-    assert sorted(shape.tokens > MAX_16_BIT_ROWS for shape in shapes) == [False, True]
 
 
 @pytest.mark.gpu

@@ -117,8 +117,7 @@ def test_the_gemv_of_one_token_takes_the_act_order(monkeypatch, tmp_path):
     """The GPU's path, with its fused norm, on the reference backend."""
     model = save_quantized(tmp_path, ACT_ORDER, **EVERY_MATRIX)
     llm = warploom.LLM(tmp_path, "cpu")
-    for module in ("norm", "embedding"):
-        monkeypatch.setattr(f"warploom.layers.{module}.fuses", lambda x: len(x) == 1)
+    monkeypatch.setattr("warploom.layers.activation.runs_as_gemv", lambda x: len(x) == 1)
     with warploom.backend("reference"):
         torch.testing.assert_close(llm.logits(IDS[:1]), logits_of(model, IDS[:1]), atol=5e-5, rtol=0)
 

@@ -1,4 +1,4 @@
-"""The attention of a decoder's step at batch 1, against the two operators that it stands for."""
+"""The attention of a decode step, against the two operators that it stands for."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ import torch
 import warploom
 from tests.ops.harness import assert_close, targets
 from warploom.ops.attention.fused_decode import fused_decode
+from warploom.runtime.checks import FP8
 
 PAGE_SIZE, PAGES = 16, 11
 
@@ -38,3 +39,52 @@ def test_it_equals_storing_and_attending(target, length, group, head_dim, window
         expected = warploom.paged_attention(q.double(), *wanted.double(), *request, window=window)
     assert_close(actual, expected)
     assert_close(caches, wanted)
+
+
+def check_batch(target, lengths, group=4, head_dim=128, window=None, is_normed=False, fp8=False, page_size=64):
+    """What no request holds is NaN, and must stay so."""
+    width = -(-max(lengths) // page_size) or 1
+    pages, kv_lens = len(lengths) * width, target.tensor(lengths)
+    table = target.tensor(torch.randperm(pages)).view(len(lengths), width)
+    heads = target.randn(len(lengths), 2 * group + 4, head_dim)
+    cos_sin = target.randn(width * page_size, head_dim, dtype=torch.float32).cos()
+    norms = {f"{x}_norm": target.randn(head_dim) for x in "qk"} if is_normed else {}
+    key = torch.arange(width * page_size, device=target.device)
+    slots = table[:, key // page_size] * page_size + key % page_size
+    earlier = slots[key < kv_lens[:, None] - 1]
+    caches, scales = target.nan(2, pages * page_size, 2, head_dim), target.nan(2, pages * page_size, 2).float()
+    caches[:, earlier] = target.randn(2, len(earlier), 2, head_dim)
+    scales[:, earlier] = 0.5 + target.randn(2, len(earlier), 2).float().abs()
+    caches, scales = (x.unflatten(1, (pages, page_size)) for x in (caches.to(FP8) if fp8 else caches, scales))
+
+    def real():
+        return caches.double() * (scales[..., None] if fp8 else 1)
+
+    wanted, positions = real(), (kv_lens - 1).clamp(min=0)
+    options = {"k_scale": scales[0], "v_scale": scales[1]} if fp8 else {}
+    actual = target(fused_decode, heads, cos_sin, *caches, table, kv_lens, window=window, **norms, **options)
+    with warploom.backend("reference"):
+        new = slots.gather(1, positions[:, None].long())[:, 0].where(kv_lens > 0, -1)
+        parts = heads.double().split([2 * group, 2, 2], dim=1)
+        q = warploom.rope_store_kv(*parts, cos_sin, positions, *wanted, new, **{k: v.double() for k, v in norms.items()})
+        expected = warploom.paged_attention(q.to(target.dtype).double(), *real(), table, kv_lens, window=window)
+    assert_close(actual, expected)
+    assert_close(caches, wanted / (scales[..., None] if fp8 else 1))
+
+
+@targets(torch.bfloat16, torch.float16, backends=("reference", "hopper"))
+@pytest.mark.parametrize(
+    "options", [
+        {}, {"group": 1, "head_dim": 64, "page_size": 16}, {"group": 12, "is_normed": True, "window": 70},
+        {"group": 70, "head_dim": 64, "window": 1}, {"group": 2, "head_dim": 256}, {"fp8": True, "is_normed": True}
+    ], ids=str
+)
+def test_a_batch(target, options):
+    check_batch(target, [0, 1, 2, 64, 65, 66, 0, 129, 700], **options)
+
+
+@targets(torch.bfloat16, backends=("hopper",))
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("lengths", [[9000], [20_000, 3], [5, 0, 200, 65] * 75], ids=["one", "long", "many"])
+def test_splits_within_a_request_and_over_many(target, lengths, fp8):
+    check_batch(target, lengths, fp8=fp8, is_normed=fp8)

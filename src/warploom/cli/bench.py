@@ -10,6 +10,7 @@ from warploom.cli.progress import blaming, load, note, warm_up, write
 from warploom.engine import benchmark
 from warploom.engine.benchmark import random_checkpoint
 from warploom.engine.limits import PAGE_SIZE, pages_for
+from warploom.engine.profile import as_table, profile_decode
 from warploom.models.checkpoints.huggingface import read_json
 from warploom.runtime.device import resolve_device
 
@@ -31,6 +32,7 @@ def bench(
     output_tokens: Annotated[int, Option(min=2, help="Of each request.")] = 128,
     batch: Annotated[int, Option(min=1, help="Requests at once.")] = 1,
     rounds: Annotated[int, Option(min=1, help="Timed runs. The median counts.")] = 3,
+    profile: Annotated[bool, Option("--profile", help="Also account for a decode step, kernel by kernel.")] = False,
     **given: Any,
 ) -> None:
     """Measures prefill and decode, and the share of the memory's bandwidth that decode uses."""
@@ -53,10 +55,13 @@ def bench(
     step = (whole - prefill) / (output_tokens - 1)
     write(f"prefill    {batch * prompt_tokens / prefill:,.0f} tokens/s\n")
     write(f"whole      {batch * output_tokens / whole:,.1f} output tokens/s, prefill included\n")
+    most = benchmark.read_bandwidth(llm.device, llm.dtype)
     if step <= 0:
         note("Decode took too little time to tell from noise: raise --output-tokens.")
-        return
-    write(f"decode     {batch / step:,.1f} tokens/s, {1e3 * step:.3g} ms a step\n")
-    read = benchmark.decode_bytes(llm, batch, prompt_tokens + output_tokens / 2) / step
-    most = benchmark.read_bandwidth(llm.device, llm.dtype)
-    write(f"bandwidth  {read / 1e9:,.1f} of {most / 1e9:,.1f} GB/s measured: {read / most:.0%}\n")
+    else:
+        write(f"decode     {batch / step:,.1f} tokens/s, {1e3 * step:.3g} ms a step\n")
+        read = benchmark.decode_bytes(llm, batch, prompt_tokens + output_tokens / 2) / step
+        write(f"bandwidth  {read / 1e9:,.1f} of {most / 1e9:,.1f} GB/s measured: {read / most:.0%}\n")
+    if profile:
+        lines = profile_decode(llm, *benchmark.random_requests(llm, batch, prompt_tokens, output_tokens))
+        write("\n" + as_table(lines, most, benchmark.flop_rate(llm.device, llm.dtype)))

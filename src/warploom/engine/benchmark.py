@@ -23,6 +23,7 @@ from warploom.runtime.device import free_memory
 
 _PROBE_BYTES = {"cpu": 2**29, "cuda": 2**32}  # Far beyond any cache.
 _PROBE_WIDTH = 4096
+_PROBE_SIDES = {"cpu": 1024, "cuda": 8192}
 
 
 def median_seconds(run: Callable[[], object], rounds: int) -> float:
@@ -35,12 +36,16 @@ def median_seconds(run: Callable[[], object], rounds: int) -> float:
     return statistics.median(times[1:])
 
 
-def generate_seconds(llm: LLM, batch: int, prompt: int, output: int, rounds: int) -> float:
-    """Of one call on random prompts, with top-p sampling. The prefix cache should be off."""
-    vocabulary = llm.core.runner.limits.vocabulary
-    prompts = np.random.default_rng(0).integers(vocabulary, size=(batch, prompt)).tolist()
+def random_requests(llm: LLM, batch: int, prompt: int, output: int) -> tuple[list[list[int]], SamplingParams]:
+    """With top-p sampling, and none of the checkpoint's settings."""
+    prompts = np.random.default_rng(0).integers(llm.core.runner.limits.vocabulary, size=(batch, prompt)).tolist()
     params = SamplingParams(max_tokens=output, temperature=0.7, top_p=0.9, ignore_eos=True)
-    params = params.with_defaults(NEUTRAL)  # Not the checkpoint's.
+    return prompts, params.with_defaults(NEUTRAL)
+
+
+def generate_seconds(llm: LLM, batch: int, prompt: int, output: int, rounds: int) -> float:
+    """Of one call on `random_requests`. The prefix cache should be off."""
+    prompts, params = random_requests(llm, batch, prompt, output)
     return median_seconds(lambda: llm.generate(prompts, params), rounds)
 
 
@@ -65,6 +70,13 @@ def read_bandwidth(device: torch.device, dtype: torch.dtype) -> float:
         lambda: matrix.view(torch.float32).sum().item(),
     )
     return matrix.nbytes / min(median_seconds(read, rounds=9) for read in reads)
+
+
+def flop_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """FLOP/s of our GEMM on large matrices."""
+    side = _PROBE_SIDES[device.type]
+    matrix = torch.randn((side, side), dtype=dtype, device=device)
+    return 2 * side**3 / median_seconds(lambda: linear(matrix, matrix)[0, 0].item(), rounds=5)
 
 
 def random_checkpoint(settings: dict[str, Any], device: torch.device, source: str) -> Checkpoint:

@@ -31,7 +31,6 @@ class EngineCore:
         self._unread: tuple[SamplerOutput, list[Request | None]] | None = None
         self._lock, self._is_sound = threading.Lock(), True
         self._sleepers = set[Inbox]()
-        self._compile_fp8_layers()
 
     def submit(self, request: Request, inbox: Inbox) -> None:
         request.inbox, request.on_cancel = inbox, self._departures.append
@@ -78,13 +77,6 @@ class EngineCore:
             running = [job.request for job in self.scheduler.running]
             for request in running or self.scheduler.requests:
                 request.fail(error)
-
-    def _compile_fp8_layers(self) -> None:
-        """They run other kernels for many tokens than for few. A step of each kind keeps those from compiling late."""
-        decoder, policy = self.runner.decoder, self.runner.limits.policy
-        most, few = Shape(policy.step_tokens, 1, False), Shape(2, 1, False).padded(policy)
-        if policy.pads and any(weight.takes_fp8(most.tokens, decoder.dtype) for weight in decoder.parameters):
-            self._run_padding([most, few])
 
     def _run_padding(self, shapes: list[Shape]) -> None:
         with self._paused():

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warploom.engine.batch import Inputs, Shape, Step
+from warploom.engine.batch import Inputs, Shape, Step, padded_shapes
 from warploom.engine.cache import allocate_caches
 from warploom.engine.input_buffers import InputBuffers, send
 from warploom.engine.limits import Limits, pages_for
@@ -17,7 +17,7 @@ from warploom.engine.sampler import Sampler, SamplerOutput
 from warploom.layers.attention import Batch
 from warploom.models.decoder import Decoder
 from warploom.ops.rowwise import embed
-from warploom.runtime import backends
+from warploom.runtime import backends, modes
 from warploom.runtime.backends import forced_backend
 from warploom.runtime.checks import checks_values
 from warploom.runtime.device import needs_memory
@@ -44,6 +44,8 @@ class ModelRunner:
         self._sent_table: np.ndarray | None = None
         self._inputs = functools.lru_cache(256)(functools.partial(Inputs.of, self._words, float32=torch.float32))
         self._graphs: dict[Shape, Graph[Tensor]] = {}
+        if device.type == "cuda" and not backends.declines("portable", device, decoder.dtype):
+            self._compile()
 
     def launch(self, step: Step) -> SamplerOutput:
         with self._working("the model's activations (max_batch)"):
@@ -66,16 +68,31 @@ class ModelRunner:
                 raise self.nan_error()
             return logits
 
+    def forget_graphs(self) -> None:
+        if self._stream is not None:
+            self._stream.synchronize()
+        self._graphs.clear()
+
     def nan_error(self) -> CheckpointError:
         return CheckpointError(
             f"the model's output is NaN or infinite: its weights are damaged, or it overflows "
             f"{self.decoder.dtype} and needs another dtype"
         )
 
+    def _compile(self) -> None:
+        """Every kernel that a padded step can need, and no other. So no request waits for the compiler."""
+        from warploom.runtime import gpu_kernel  # Imports Triton.
+
+        if gpu_kernel.precompiles and self.limits.policy.pads:
+            with self._working("the model's activations (max_batch)"), gpu_kernel.compile_side_by_side():
+                for shape in padded_shapes(self.limits.policy):
+                    self._forward(shape, self._inputs(shape))
+
     @contextlib.contextmanager
     def _working(self, what: str, size: int = 0) -> Iterator[None]:
         stream = torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
-        with torch.inference_mode(), stream, needs_memory(what, self.decoder.device, size):
+        padded = modes.setting(modes.fixed_lengths, self.limits.policy.pads)
+        with torch.inference_mode(), stream, padded, needs_memory(what, self.decoder.device, size):
             yield
 
     def _load(self, step: Step) -> Inputs:

@@ -1,4 +1,4 @@
-"""When a dense layer with FP8 weights takes its x in FP8 too, and the form of such an x."""
+"""The forms in which a dense layer takes its x: in FP8, or with a norm that its GEMM has yet to finish."""
 
 from typing import NamedTuple
 
@@ -17,6 +17,11 @@ def prefers_fp8(rows: int, dtype: torch.dtype, device: torch.device) -> bool:
     return rows > MAX_16_BIT_ROWS and dtype in HALVES and device.type == "cuda" and gpu(device).capability >= 89
 
 
+def runs_as_gemv(x: Tensor) -> bool:
+    """Whether a product of x is a `fused_gemv`."""
+    return x.is_cuda and x.shape[0] == 1
+
+
 class QuantizedActivation(NamedTuple):
     """As `quantize_fp8` gives it by blocks, with the model's dtype, which its product gets."""
 
@@ -25,4 +30,13 @@ class QuantizedActivation(NamedTuple):
     dtype: torch.dtype
 
 
-Activation = Tensor | QuantizedActivation
+class DeferredNorm(NamedTuple):
+    """A GEMV applies the norm's `weight` itself. For a GEMM, x has that already, and comes with its `squares`."""
+
+    x: Tensor
+    weight: Tensor | None
+    squares: Tensor | None
+    eps: float
+
+
+Activation = Tensor | QuantizedActivation | DeferredNorm

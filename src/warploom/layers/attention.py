@@ -9,7 +9,7 @@ from warploom.layers.norm import Normed, Projection, RMSNorm
 from warploom.layers.parameter import CacheSpec, Scope
 from warploom.layers.shard import Shard
 from warploom.ops.attention import paged_attention
-from warploom.ops.attention.fused_decode import fused_decode
+from warploom.ops.attention.fused_decode import fused_decode, has_fused_decode
 from warploom.ops.rope_store_kv import rope_store_kv
 
 
@@ -34,6 +34,11 @@ class Batch(NamedTuple):
     cos_sin: Tensor
     cu_seqlens_q: Tensor | None = None  # Without it, all requests have equally many new tokens.
     max_seqlen_q: int | None = None
+
+    @property
+    def decodes(self) -> bool:
+        """Whether each request has one new token."""
+        return self.cu_seqlens_q is None and len(self.ids) == len(self.kv_lens)
 
 
 class Heads(NamedTuple):
@@ -74,10 +79,10 @@ class Attention:
         keys, values, k_scale, v_scale = batch.caches[self.cache]
         q_norm, k_norm = [norm.weight.value for norm in self.qk_norms] or (None, None)
         eps = self.qk_norms[0].eps if self.qk_norms else 0.0
-        if x.residual.fuses and k_scale is None:
+        if batch.decodes and has_fused_decode(qkv, keys):
             out = fused_decode(
-                qkv, batch.cos_sin, keys, values, batch.page_table, batch.kv_lens, q_norm=q_norm, k_norm=k_norm,
-                eps=eps, scale=self.scale, window=self.window
+                qkv, batch.cos_sin, keys, values, batch.page_table, batch.kv_lens, k_scale=k_scale, v_scale=v_scale,
+                q_norm=q_norm, k_norm=k_norm, eps=eps, scale=self.scale, window=self.window
             )
         else:
             q, k, v = qkv.split([self.heads.queries, self.heads.kv, self.heads.kv], dim=1)

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from warploom.layers.norm import Residual, fuses
+from warploom.layers import activation
+from warploom.layers.norm import Residual
 from warploom.layers.parameter import Parameter, Scope
 from warploom.layers.shard import Cut, Part, Shard
 from warploom.ops.rowwise import embed
@@ -45,7 +46,7 @@ class Head:
         """Fills and returns `out`, float32 `[tokens, vocabulary]`, on every rank."""
         weight, group = self.weight, self.shard.group
         if group is None:
-            return weight.fused_gemv(x, out=out) if fuses(x) else weight.linear(x, out=out)
+            return weight.fused_gemv(x, out=out) if activation.runs_as_gemv(x) else weight.linear(x, out=out)
         own = out.new_empty((len(out), len(self.tokens[0])))
         weight.linear(x, out=own[:, :weight.shape[0]])
         all_gather(own, gathered := own.new_empty((len(self.tokens), *own.shape)), group)

@@ -2,11 +2,10 @@
 
 from torch import Tensor
 
-from warploom.layers.activation import Activation, QuantizedActivation
+from warploom.layers.activation import Activation
 from warploom.layers.norm import Normed, Projection
 from warploom.layers.parameter import Parameter, Scope
 from warploom.layers.shard import Cut, Part
-from warploom.ops.rowwise import silu_mul, silu_mul_fp8
 
 
 class ColumnParallelLinear:
@@ -28,25 +27,18 @@ class ColumnParallelLinear:
         self.bias = at.parameter(parts("bias")) if bias else None
 
     def __call__(self, x: Tensor | Normed) -> Tensor:
-        if isinstance(x, Normed) and x.fuses:
-            return self._fused_gemv(x, gated=False)
-        return self.weight.dense(x.compute_for(self.weight) if isinstance(x, Normed) else x, self._bias)
+        return self.weight.dense(self._input(x), self._bias)
 
     def gated(self, x: Tensor | Normed, down: Parameter) -> Activation:
-        """`silu_mul` of the result, in the form that `down` takes."""
-        if isinstance(x, Normed) and x.fuses:
-            return self._fused_gemv(x, gated=True)
-        gate_up = self(x)
-        if down.takes_fp8(len(gate_up), gate_up.dtype):
-            return QuantizedActivation(*silu_mul_fp8(gate_up), gate_up.dtype)
-        return silu_mul(gate_up)
+        """`silu_mul` of the result, in a form that `down` takes."""
+        return self.weight.gated(self._input(x), self._bias, down)
 
     @property
     def _bias(self) -> Tensor | None:
         return self.bias.value if self.bias else None
 
-    def _fused_gemv(self, x: Normed, gated: bool) -> Tensor:
-        return self.weight.fused_gemv(x.residual.stream, self._bias, norm=x.weight, eps=x.eps, gated=gated)
+    def _input(self, x: Tensor | Normed) -> Activation:
+        return x.compute_for(self.weight) if isinstance(x, Normed) else x
 
 
 class RowParallelLinear:

@@ -1,8 +1,9 @@
 """The residual stream, and the RMSNorm through which blocks read it.
 
-A block reads as `x += block(norm(x))`, but neither the norm nor the sum runs where it is written. For one token on a
-GPU, where launches are what costs time, both ride in the GEMV beside them. Otherwise a block's result waits, and the
-next norm adds it: over all ranks, if there are several.
+A block reads as `x += block(norm(x))`, but neither the norm nor the sum runs where it is written. A block's result
+waits for the next norm, and that for the matrix which reads it. In a short step on a GPU, where launches are what costs
+time, both then ride in the products beside them. Otherwise the norm adds the result: over all ranks, if there are
+several.
 """
 
 from typing import NamedTuple
@@ -10,15 +11,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from warploom.layers.activation import Activation, QuantizedActivation
+from warploom.layers import activation
+from warploom.layers.activation import Activation, DeferredNorm, QuantizedActivation
 from warploom.layers.parameter import Parameter, Scope
 from warploom.layers.shard import Part, Shard
 from warploom.ops.all_reduce_rms_norm import all_reduce_rms_norm
 from warploom.ops.rowwise import rms_norm, rms_norm_fp8
-
-
-def fuses(x: Tensor) -> bool:
-    return x.is_cuda and x.shape[0] == 1
 
 
 class Projection(NamedTuple):
@@ -35,23 +33,29 @@ class Projection(NamedTuple):
 class Residual:
     """The stream of one step. Every rank has all of it."""
     def __init__(self, stream: Tensor, shard: Shard) -> None:
-        self.stream, self.shard, self.fuses = stream, shard, fuses(stream)
-        self.waiting: Tensor | None = None
+        self.stream, self.shard = stream, shard
+        self.waiting: Tensor | Projection | None = None
 
     def __iadd__(self, result: Tensor | Projection) -> "Residual":
         """A norm must have read the stream since the last result was added."""
-        if isinstance(result, Tensor):
-            self.waiting = result
-        elif self.fuses and self.shard.group is None and isinstance(result.x, Tensor):
-            result.weight.fused_gemv(result.x, result.bias, accumulate=True, out=self.stream)
-        else:
-            self.waiting = result.compute()
+        self.waiting = result
+        if (last := self.projection) and activation.runs_as_gemv(self.stream):
+            last.weight.fused_gemv(last.x, last.bias, accumulate=True, out=self.stream)
+            self.waiting = None
         return self
+
+    @property
+    def projection(self) -> Projection | None:
+        """The GEMM that waits, if it could add its result to the stream itself."""
+        last = self.waiting
+        return last if isinstance(last, Projection) and isinstance(last.x, Tensor) and self.shard.group is None else None
 
     def take(self) -> tuple[Tensor, Tensor | None]:
         """A norm's x and residual. The norm must then run, since no result waits any more."""
         waiting, self.waiting = self.waiting, None
-        return (self.stream, None) if waiting is None else (waiting, self.stream)
+        if waiting is None:
+            return self.stream, None
+        return waiting if isinstance(waiting, Tensor) else waiting.compute(), self.stream
 
 
 class Normed(NamedTuple):
@@ -61,11 +65,6 @@ class Normed(NamedTuple):
     weight: Tensor
     eps: float
 
-    @property
-    def fuses(self) -> bool:
-        """Whether it rides in the GEMV that reads it."""
-        return self.residual.fuses and self.residual.waiting is None
-
     def compute(self) -> Tensor:
         (x, residual), shard = self.residual.take(), self.residual.shard
         if residual is None or shard.group is None:
@@ -73,8 +72,13 @@ class Normed(NamedTuple):
         return all_reduce_rms_norm(x, self.weight, self.eps, residual=residual, group=shard.group, peers=shard.peers)
 
     def compute_for(self, matrix: Parameter) -> Activation:
-        """In FP8 if the matrix takes that, unless the norm also sums over ranks."""
-        stream = self.residual.stream
+        """Left to the matrix's kernel if that can be. Else in FP8 if it takes that, unless ranks must be summed."""
+        stream, last = self.residual.stream, self.residual.projection
+        if self.residual.waiting is None and activation.runs_as_gemv(stream):
+            return DeferredNorm(stream, self.weight, None, self.eps)
+        if last and all(each.defers_norm(len(stream), stream.dtype) for each in (last.weight, matrix)):
+            self.residual.waiting = None
+            return last.weight.accumulate(last.x, last.bias, stream, self.weight, self.eps)
         reduces = self.residual.waiting is not None and self.residual.shard.group is not None
         if reduces or not matrix.takes_fp8(len(stream), stream.dtype):
             return self.compute()

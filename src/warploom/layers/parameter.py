@@ -4,6 +4,7 @@ Declaring copies and allocates no weight. The checkpoint may lack the tensors, o
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,12 +13,13 @@ import torch
 from torch import Tensor
 
 from warploom.layers import activation
-from warploom.layers.activation import Activation, QuantizedActivation
+from warploom.layers.activation import Activation, DeferredNorm, QuantizedActivation
 from warploom.layers.encoding import Encoding, Layout, exact_layouts
 from warploom.layers.shard import Cut, Part, Shape, Shard
 from warploom.ops.gather_columns import gather_columns
-from warploom.ops.gemm import fused_gemv, model_linear
-from warploom.ops.rowwise import quantize_fp8
+from warploom.ops.gemm import accumulating_gemm, fused_gemm, fused_gemv, gated_gemm_fp8, has_fused_gemm, model_linear
+from warploom.ops.gemm.select import MAX_DEFERRED_ROWS, MAX_SWAPPED_FP8_ROWS
+from warploom.ops.rowwise import quantize_fp8, silu_mul, silu_mul_fp8
 from warploom.quant.formats import BLOCK, E4M3, INT4, INT4_GROUP_SIZES, INT8, Format, format_named
 
 
@@ -64,19 +66,48 @@ class Parameter:
         """Whether `dense` multiplies such an x in FP8. The kernel that makes x had then best quantise it."""
         return self.format is E4M3 and activation.prefers_fp8(rows, dtype, self.value.device)
 
-    def dense(self, x: Activation, bias: Tensor | None) -> Tensor:
+    def defers_norm(self, rows: int, dtype: torch.dtype) -> bool:
+        """Whether its GEMM may start a norm of such rows, or end one."""
+        fits = dtype == torch.bfloat16 and rows <= MAX_DEFERRED_ROWS and not self.takes_fp8(rows, dtype)
+        return fits and has_fused_gemm(self.value, dtype)
+
+    def dense(self, x: Activation, bias: Tensor | None, gated: bool = False) -> Tensor:
         """The product in attention or an MLP, which may round x."""
+        if isinstance(x, DeferredNorm):
+            if x.squares is None:
+                return self.fused_gemv(x.x, bias, norm=x.weight, eps=x.eps, gated=gated)
+            return fused_gemm(
+                self._in_order(x.x), self.value, bias, w_scale=self.scale, squares=x.squares, eps=x.eps, gated=gated
+            )
+        product = functools.partial(fused_gemm, gated=True) if gated else model_linear
         if isinstance(x, Tensor):
             if not self.takes_fp8(len(x), x.dtype):
-                return self.linear(x, bias)
+                return product(self._in_order(x), self.value, bias, w_scale=self.scale)
             x = QuantizedActivation(*quantize_fp8(x, "block"), x.dtype)
-        out = x.stored.new_empty((len(x.stored), self.shape[0]), dtype=x.dtype)
-        return model_linear(x.stored, self.value, bias, x_scale=x.scale, w_scale=self.scale, out=out)
+        out = x.stored.new_empty((len(x.stored), self.shape[0] // (1 + gated)), dtype=x.dtype)
+        return product(x.stored, self.value, bias, x_scale=x.scale, w_scale=self.scale, out=out)
+
+    def gated(self, x: Activation, bias: Tensor | None, down: "Parameter") -> Activation:
+        """`silu_mul` of `dense`, for `down`. It is in FP8 where the kernel that makes it can round it at no cost."""
+        if isinstance(x, DeferredNorm):
+            return self.dense(x, bias, gated=True)
+        rows = len(x if isinstance(x, Tensor) else x.stored)
+        to_fp8 = down.takes_fp8(rows, x.dtype)
+        if not has_fused_gemm(self.value, x.dtype):
+            gate_up = self.dense(x, bias)
+            return QuantizedActivation(*silu_mul_fp8(gate_up), x.dtype) if to_fp8 else silu_mul(gate_up)
+        if to_fp8 and isinstance(x, QuantizedActivation) and rows > MAX_SWAPPED_FP8_ROWS:
+            rounded = gated_gemm_fp8(x.stored, self.value, bias, x_scale=x.scale, w_scale=self.scale)
+            return QuantizedActivation(*rounded, x.dtype)
+        return self.dense(x, bias, gated=True)
+
+    def accumulate(self, x: Tensor, bias: Tensor | None, stream: Tensor, norm: Tensor, eps: float) -> DeferredNorm:
+        """Adds the product to the residual stream, and starts the norm that reads it."""
+        next_x, squares = accumulating_gemm(self._in_order(x), self.value, bias, w_scale=self.scale, stream=stream, norm=norm)
+        return DeferredNorm(next_x, None, squares, eps)
 
     def linear(self, x: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-        if self.orders is not None:
-            x = gather_columns(x, self.orders)
-        return model_linear(x, self.value, bias, w_scale=self.scale, out=out)
+        return model_linear(self._in_order(x), self.value, bias, w_scale=self.scale, out=out)
 
     def fused_gemv(
         self, x: Tensor, bias: Tensor | None = None, *, norm: Tensor | None = None, eps: float = 0.0,
@@ -87,6 +118,9 @@ class Parameter:
         return fused_gemv(
             x, self.value, bias, w_scale=self.scale, norm=norm, eps=eps, gated=gated, accumulate=accumulate, out=out
         )
+
+    def _in_order(self, x: Tensor) -> Tensor:
+        return x if self.orders is None else gather_columns(x, self.orders)
 
 
 class CacheSpec(NamedTuple):

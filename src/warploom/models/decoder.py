@@ -15,6 +15,7 @@ from warploom.layers.embedding import Embedding, Head
 from warploom.layers.norm import Residual, RMSNorm
 from warploom.layers.parameter import Scope
 from warploom.models.config import Config
+from warploom.runtime import modes
 
 _FAMILIES: dict[str, type["Decoder"]] = {}
 
@@ -49,7 +50,10 @@ class Decoder:
     def __call__(self, batch: Batch) -> Tensor:
         """Runs the new tokens, storing their keys and values. Returns `[tokens, width]`, for `head`."""
         x = self.embedding(batch.ids)
-        for block in self.blocks:
+        blocks = list(self.blocks)
+        if modes.compiled_only.get() is not None:  # The others have the same kernels, or else compile when they run.
+            del blocks[2:-2]
+        for block in blocks:
             block(x, batch)
         return self.norm(x).compute()
 

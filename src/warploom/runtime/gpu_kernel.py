@@ -6,13 +6,12 @@ import inspect
 import logging
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import triton
 from torch import Tensor
 
-from warploom.runtime import compat
+from warploom.runtime import compat, modes
 from warploom.runtime.device import gpu
 from warploom.runtime.notices import compile_log, report_compiling
 from warploom.runtime.plans import note_launch
@@ -27,7 +26,6 @@ _COMPILING_THREADS = 8
 
 Config = TypeVar("Config")
 
-_compiled_only: ContextVar[set[Any] | None] = ContextVar("compiled_only", default=None)
 _precompiled: set[Hashable] = set()
 
 
@@ -66,7 +64,7 @@ def gpu_kernel(*varying: str, language: Any = triton) -> Callable[[Callable[...,
             if INTERPRETED:
                 through_triton(grid, args, constants)
                 return
-            if (kernels := _compiled_only.get()) is not None:
+            if (kernels := modes.compiled_only.get()) is not None:
                 kernels.add(through_triton(grid, args, constants))
                 return
             grid, device = (*grid, 1, 1)[:3], compat.current_device()
@@ -80,6 +78,8 @@ def gpu_kernel(*varying: str, language: Any = triton) -> Callable[[Callable[...,
                 last = tuple(constants[name] for name in names[len(args):])
                 kernel[grid](*args, *last)
                 known[key] = kernel, last
+            if tracer := modes.tracer.get():
+                tracer.kernel(function.__name__)
             note_launch(functools.partial(compat.prepare_launch, kernel, grid), args + last)
 
         return launch
@@ -93,15 +93,10 @@ def _role(parameter: inspect.Parameter, varying: tuple[str, ...]) -> int:
     return VARYING if parameter.name in varying else FREE
 
 
-@contextlib.contextmanager
-def compile_only() -> Iterator[set[Any]]:
+def compile_only() -> contextlib.AbstractContextManager[Any]:
     """Launches inside compile, and run nothing. Gives the compiled kernels."""
-    kernels = _compiled_only.get()
-    token = _compiled_only.set(kernels := set() if kernels is None else kernels)
-    try:
-        yield kernels
-    finally:
-        _compiled_only.reset(token)
+    kernels = modes.compiled_only.get()
+    return modes.setting(modes.compiled_only, set() if kernels is None else kernels)
 
 
 def run_config(launch: Callable[[Config], None], chosen: Config, others: Iterable[Config], key: Hashable) -> None:
@@ -110,8 +105,8 @@ def run_config(launch: Callable[[Config], None], chosen: Config, others: Iterabl
     Lengths choose the config, so without this a new length could stall a running service, or a graph capture, on the
     compiler. `key` holds whatever else decides the compiled code.
     """
-    if precompiles and key not in _precompiled:
-        with _side_by_side(), compile_only():
+    if precompiles and key not in _precompiled and not modes.fixed_lengths.get():
+        with compile_side_by_side():
             for config in others:
                 launch(config)
         _precompiled.add(key)
@@ -119,12 +114,12 @@ def run_config(launch: Callable[[Config], None], chosen: Config, others: Iterabl
 
 
 @contextlib.contextmanager
-def _side_by_side() -> Iterator[None]:
-    """Kernels compile in threads, and are ready on leaving."""
-    if _compiled_only.get() is not None:  # That caller wants the kernels themselves.
+def compile_side_by_side() -> Iterator[None]:
+    """Launches inside run nothing. Their kernels compile in threads, and are ready on leaving."""
+    if modes.compiled_only.get() is not None:  # That caller wants the kernels themselves.
         yield
         return
-    with ThreadPoolExecutor(_COMPILING_THREADS) as threads, _announcing(), triton.AsyncCompileMode(threads):
+    with ThreadPoolExecutor(_COMPILING_THREADS) as threads, _announcing(), triton.AsyncCompileMode(threads), compile_only():
         yield
 
 

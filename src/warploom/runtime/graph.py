@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from warploom.runtime import modes
 from warploom.runtime.backends import backend
 
 Result = TypeVar("Result")
@@ -52,7 +53,8 @@ class Graph(Generic[Result]):
 
 def between_kernels(work: Callable[[], object]) -> None:
     """Runs `work`, which launches none of our CPU kernels. A `Graph` repeats it in its place."""
-    work()
+    if modes.compiled_only.get() is None:
+        work()
     if (program := _program.get()) is not None:
         program.add(work)
 
@@ -65,13 +67,9 @@ class _Program:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        token = _program.set(self)
-        try:
+        with modes.setting(_program, self), self._open:
             self._record()
             yield
-        finally:
-            self._open.close()
-            _program.reset(token)
 
     def add(self, work: Callable[[], object]) -> None:
         self._open.close()

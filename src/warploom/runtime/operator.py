@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from warploom.runtime import backends
+from warploom.runtime import backends, modes
 from warploom.runtime.checks import checks_values
 from warploom.runtime.errors import BackendError
 
@@ -82,6 +82,13 @@ class Operator:
         return None
 
     def _run(self, *args: Any) -> None:
+        if tracer := modes.tracer.get():
+            with tracer.operator(self.name, args):
+                self._run_backend(args)
+        else:
+            self._run_backend(args)
+
+    def _run_backend(self, args: tuple) -> None:
         first = args[0][0] if self._takes_tuple else args[0]
         device = first.device
         backend = self.choose(device, first.dtype, args)
@@ -112,4 +119,4 @@ def _implementation(package: str, function: str, backend: str, has_sm90: bool) -
 
 
 def _should_check_values(device: torch.device) -> bool:
-    return device.type == "cpu" or (device.type == "cuda" and checks_values())
+    return device.type == "cpu" or (device.type == "cuda" and checks_values() and modes.compiled_only.get() is None)

@@ -16,7 +16,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from warploom.runtime import compat
+from warploom.runtime import compat, modes
 from warploom.runtime.backends import forced_backend
 from warploom.runtime.checks import checks_values
 
@@ -76,6 +76,8 @@ def _sign(args: tuple, kwargs: dict[str, Any]) -> tuple[Hashable, list[Tensor], 
         else:
             return None, [], []
     if not tensors or not tensors[0].is_cuda or device != compat.current_device():
+        return None, [], []
+    if modes.tracer.get() or modes.compiled_only.get() is not None:
         return None, [], []
     aliases = map(addresses.index, addresses)
     settings = forced_backend(), checks_values()

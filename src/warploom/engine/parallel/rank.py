@@ -59,8 +59,8 @@ def join(
 
 class RankRunner(ModelRunner):
     def __init__(self, link: Link, decoder: Decoder, limits: Limits) -> None:
-        super().__init__(decoder, limits)
         self._link = link
+        super().__init__(decoder, limits)
 
     def _run(self, shape: Shape, inputs: Inputs) -> Tensor:
         run = super()._run if self._link.is_capturable else self._forward

@@ -14,15 +14,16 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from warploom.ops.attention.select import MAX_SPLITS
+from warploom.ops.attention import split_kv
+from warploom.ops.attention.select import MAX_SPLITS, Sm90Decode
 from warploom.ops.attention.sm90_common import Batch, at, lse_at
+from warploom.ops.attention.split_kv import Place, Schedule
 from warploom.primitives.gpu.arithmetic import LOG2_E, load_wide, store_narrow
 from warploom.primitives.gpu.layouts import View
-from warploom.primitives.gpu.pdl import pdl_sync
+from warploom.primitives.gpu.pdl import fence_acquire, pdl_launch_dependents, pdl_sync, pdl_wait
 from warploom.primitives.gpu.softmax import LOWEST, inverse
 from warploom.runtime.gpu_kernel import gpu_kernel
 
-RECORD = gl.constexpr(8)
 _LOG_MAX_SPLITS = gl.constexpr(8)
 MAX_SM90_SPLITS = 2**_LOG_MAX_SPLITS.value
 _WARPS = gl.constexpr(2)
@@ -34,29 +35,20 @@ class Partials(NamedTuple):
 
     results: Any  # [rows, head dim] a slot.
     lses: Any  # Base-2 LSEs. The row is the first axis, so that those to be combined lie together.
-    records: Any  # The item's count of splits (0 in an unused slot), first split, and `Place`.
-
-
-class Place(NamedTuple):
-    """Where a block of rows belongs in the output."""
-
-    item: Any
-    first_token: Any  # The request's.
-    top_row: Any
-    end_row: Any  # The request's.
 
 
 def allocate_slots(q: Tensor, kv_heads: int, splits: int, rows: int) -> Partials:
     return Partials(
         q.new_empty((kv_heads, 2, splits, rows, q.shape[3]), dtype=torch.float32),
-        q.new_empty(rows * kv_heads * 2 * splits, dtype=torch.float32),
-        q.new_empty((kv_heads, 2, splits, RECORD.value), dtype=torch.int32)
+        q.new_empty(rows * kv_heads * 2 * splits, dtype=torch.float32)
     )
 
 
-def launch_sm90(partials: Partials, out: View, lse: Tensor | None, batch: Batch) -> None:
-    kv_heads, _, splits, rows, width = partials.results.shape
-    _sm90_combine((kv_heads, splits, 2), partials, out, lse, batch, rows, width, num_warps=_WARPS.value)
+def launch_sm90(
+    partials: Partials, out: View, lse: Tensor | None, batch: Batch, schedule: Schedule, config: Sm90Decode
+) -> None:
+    kv_heads, _, splits, _, width = partials.results.shape
+    _sm90_combine((kv_heads, splits, 2), partials, out, lse, batch, schedule, config, width, num_warps=_WARPS.value)
 
 
 @gluon.jit
@@ -70,24 +62,10 @@ def _log_at(partials: Partials, slot: gl.tensor, row: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def clear_slots(partials: Partials) -> None:
-    """Marks both slots of this program of `sm90_decode` as unused."""
-    for begins in gl.static_range(2):
-        gl.store(partials.records + _slot(gl.program_id(1), begins) * RECORD, 0)
-
-
-@gluon.jit
-def store_partial(
-    partials: Partials, place: Place, first_split: gl.tensor, count: gl.tensor, results: gl.tensor, lses: gl.tensor
-) -> None:
+def store_partial(partials: Partials, place: Place, begins: gl.tensor, results: gl.tensor, lses: gl.tensor) -> None:
     ROWS: gl.constexpr = results.shape[0]
     WIDTH: gl.constexpr = results.shape[1]
-    split = gl.program_id(1)
-    slot = _slot(split, (split == first_split).to(gl.int32))
-    record = (count, first_split, place.item, place.first_token, place.top_row, place.end_row)
-    for field in gl.static_range(len(record)):
-        gl.store(partials.records + slot * RECORD + field, record[field])
-
+    slot = _slot(gl.program_id(1), begins.to(gl.int32))
     values = partials.results + slot * (ROWS * WIDTH)
     row = gl.arange(0, ROWS, lses.type.layout)
     feature = gl.arange(0, WIDTH, gl.SliceLayout(0, results.type.layout))
@@ -116,17 +94,24 @@ def token_and_head(batch: Batch, place: Place, row: gl.tensor) -> gl.tuple:
     return place.first_token + token, (gl.program_id(0) - token) * batch.group + row
 
 
-@gpu_kernel("lse", "batch", language=gluon)
+@gpu_kernel("lse", "batch", "schedule", language=gluon)
 def _sm90_combine(
-    partials: Partials, out: View, lse: gl.tensor | None, batch: Batch, ROWS: gl.constexpr, WIDTH: gl.constexpr
+    partials: Partials, out: View, lse: gl.tensor | None, batch: Batch, schedule: Schedule, CONFIG: gl.constexpr,
+    WIDTH: gl.constexpr
 ) -> None:
-    pdl_sync()
-    record = partials.records + _slot(gl.program_id(1), gl.program_id(2)) * RECORD
-    count, first_split = gl.load(record), gl.load(record + 1)
-    place = Place(gl.load(record + 2), gl.load(record + 3), gl.load(record + 4), gl.load(record + 5))
-    for log in gl.static_range(_LOG_MAX_SPLITS):  # The more splits, the narrower the tile.
-        if (count > 1 << log) & (count <= 2 << log):
-            _combine_part(partials, out, lse, batch, place, first_split, count, 2 << log, ROWS, WIDTH)
+    """`sm90_decode` lets it start once the lengths are final. A program with an unused slot does not wait."""
+    pdl_launch_dependents()
+    fence_acquire()
+    split, begins = gl.program_id(1), gl.program_id(2)
+    quota, total, item = split_kv.find(batch, schedule, split + begins, CONFIG)
+    border, place = (split + begins) * quota, split_kv.place_of(batch, item, CONFIG)
+    first_split, count = split_kv.splits_of(item, quota)
+    if (item.start < border) & (border < total) & ((begins == 0) | (first_split == split)):
+        for log in gl.static_range(_LOG_MAX_SPLITS):  # The more splits, the narrower the tile.
+            if (count > 1 << log) & (count <= 2 << log):
+                _combine_part(partials, out, lse, batch, place, first_split, count, 2 << log, CONFIG.rows, WIDTH)
+    elif gl.program_id(0) + split + begins == 0:  # The next kernel counts on this one to end after `sm90_decode`.
+        pdl_wait()
 
 
 @gluon.jit
@@ -145,6 +130,7 @@ def _combine_part(
     slot = _slot(first_split + split, (split == 0).to(gl.int32))
     values = partials.results + slot * (ROWS * WIDTH)
     quads = gl.minimum(ROWS, place.end_row - place.top_row) * (WIDTH // 4)
+    pdl_wait()
 
     for start in range((gl.program_id(1) - first_split) * QUADS, quads, count * QUADS):
         inside = start + quad < quads

@@ -6,6 +6,8 @@ right for any request, so the choice is one of speed.
 
 from typing import NamedTuple
 
+from torch import Tensor
+
 from warploom.ops.attention.call import NO_WINDOW, Call, count_blocks, expected_rows, most_blocks
 from warploom.primitives.integers import cdiv, next_power_of_2
 
@@ -30,6 +32,7 @@ class Sm90Decode(NamedTuple):
     keys: int
     stages: int
     programs: int  # That one SM holds.
+    least_tiles: int = 1  # Of a split.
 
 
 class Sm90(NamedTuple):
@@ -73,6 +76,17 @@ def select(call: Call, sms: int, sm90: bool) -> Sm90 | Triton:
     is_even = longest * call.batch == tokens
     attends_to_itself = call.page_table is None and call.k.shape[1] == call.q.shape[1]
     return PREFILL if is_even or attends_to_itself else with_decode(call, 16, max(1, 64 // call.group))
+
+
+def select_fused_decode(call: Call, sm90: bool) -> Sm90Decode | None:
+    """None stands for the Triton kernel."""
+    if not sm90 or fits_triton_fused_decode(call.batch, call.k):
+        return None
+    return with_decode(call, next((rows for rows in _DECODE_ROWS if call.group <= rows), _DECODE_ROWS[-1])).decode
+
+
+def fits_triton_fused_decode(requests: int, k_cache: Tensor) -> bool:
+    return requests == 1 and k_cache.itemsize > 1
 
 
 def variants(call: Call, sm90: bool) -> list[Sm90 | Triton]:

@@ -1,9 +1,9 @@
 """Decode on Hopper: bound by memory, so what matters is that every SM reads the same amount.
 
-A work item is a block of one request's rows, with GQA packed, and all their keys, cut into tiles. The tiles of all
-items, laid end to end, are cut into equal splits (split-KV, balanced as in Stream-K). One program for each KV head runs
-a split, so that neighbouring programs read the same pages at the same time. An item that lies within a split is
-finished there. One that crosses a border leaves a partial result in each split, for `combine`.
+`split_kv` cuts the keys into splits. One program for each KV head runs a split, so that neighbouring programs read the
+same pages at the same time. An item that lies within a split is finished there. One that crosses a border leaves a
+partial result in each split, for `combine`. Loads run ahead of the mainloop, from one item into the next. For
+`fused_decode` they also run ahead of the PDL wait: see `new_token`.
 
 A program has four warps, on `mma.sync`. With up to 16 rows each warp takes a slice of every tile's keys, and with 64
 rows each takes 16 of them. Both GEMMs are transposed, k @ q and v @ weights, since an instruction takes 16 rows on its
@@ -17,13 +17,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mma_v2
 
-from warploom.ops.attention import combine
+from warploom.ops.attention import combine, new_token, split_kv
 from warploom.ops.attention import sm90_common as common
 from warploom.ops.attention.call import Call
+from warploom.ops.attention.new_token import NO_ROPE, Rope
 from warploom.ops.attention.select import Sm90Decode
 from warploom.ops.attention.sm90_common import Batch, Scoring, at
+from warploom.ops.attention.split_kv import Item, Place, Schedule
 from warploom.primitives.gpu.layouts import View
-from warploom.primitives.gpu.pdl import pdl_sync
+from warploom.primitives.gpu.pdl import fence_acquire, pdl_launch_dependents, pdl_sync
 from warploom.primitives.gpu.softmax import LOWEST, inverse, online_softmax_fused, scale_values
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import gpu_kernel
@@ -53,16 +55,34 @@ class SharedStorage(NamedTuple):
     padding: Any
 
 
+class Operands(NamedTuple):
+    q: Any
+    k: Any
+    v: Any
+    batch: Any
+    scoring: Any
+    schedule: Any
+
+
+class Cursor(NamedTuple):
+    """The next tile to load."""
+
+    item: Any
+    position: Any
+    end: Any  # Of the split.
+
+
 class Keys(NamedTuple):
-    """A request's keys, up to `end`."""
+    """Those of a tile: its request's from `first` on, and up to `end`."""
 
     request: Any
     start: Any
+    first: Any
     end: Any
 
 
-def launch(call: Call, config: Sm90Decode, longest: int) -> None:
-    """Serves the requests that have at most `longest` queries."""
+def launch(call: Call, config: Sm90Decode, longest: int, rope: Rope = NO_ROPE) -> None:
+    """Serves the requests that have at most `longest` queries. With `rope`, the call is `fused_decode`'s."""
     kv_heads, traits = call.k.shape[2], common.traits_of(call)
     programs = gpu(call.q.device).multiprocessors * config.programs
     items = -(-call.q.shape[1] * call.group // config.rows) * call.batch
@@ -70,93 +90,98 @@ def launch(call: Call, config: Sm90Decode, longest: int) -> None:
     # Past 128 splits, a request loses more in combining than it gains: 0.7 us at 65,536 keys (H200).
     count = max(1, min(programs // kv_heads, most_tiles, combine.MAX_SM90_SPLITS, 128 * call.batch))
     partials = combine.allocate_slots(call.q, kv_heads, count, config.rows)
-    out, batch = common.view_of(call.out), common.batch_of(call)
+    out, batch, schedule = common.view_of(call.out), common.batch_of(call), Schedule(longest, config.least_tiles)
+    config = config._replace(programs=0, least_tiles=0)  # They change no code.
     _sm90_decode(
         (kv_heads, count), common.view_of(call.q), common.view_of(call.k), common.view_of(call.v), out, call.lse,
-        partials, batch, common.scoring_of(call), longest, traits, config, num_warps=WARPS.value
+        partials, batch, common.scoring_of(call), schedule, rope, traits, config, num_warps=WARPS.value
     )
-    combine.launch_sm90(partials, out, call.lse, batch)
+    combine.launch_sm90(partials, out, call.lse, batch, schedule, config)
 
 
-@gpu_kernel("lse", "batch", "scoring", "longest", language=gluon)
+@gpu_kernel("lse", "batch", "scoring", "schedule", language=gluon)
 def _sm90_decode(
     q: View, k: View, v: View, out: View, lse: gl.tensor | None, partials: combine.Partials, batch: Batch,
-    scoring: Scoring, longest: gl.tensor, TRAITS: gl.constexpr, CONFIG: gl.constexpr
+    scoring: Scoring, schedule: Schedule, rope: Rope, TRAITS: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
-    common.prefetch_indices(batch)
-    pdl_sync(LAUNCH_EARLY=False)
-    quota, total, request, request_at = _find_split(batch, longest, CONFIG)
-    combine.clear_slots(partials)
-
-    position = gl.program_id(1) * quota
-    end = gl.minimum(total, position + quota)
+    if rope.cos_sin is None:
+        common.prefetch_indices(batch)
+        pdl_sync(LAUNCH_EARLY=False)
+    else:
+        pdl_launch_dependents()
+        fence_acquire()
+    SLICES: gl.constexpr = WARPS * 16 // max(CONFIG.rows, 16)
+    smem = _allocate(k.pointer.dtype.element_ty, CONFIG.stages, SLICES, CONFIG.keys // SLICES, TRAITS.head_dim)
+    operands = Operands(q, k, v, batch, scoring, schedule)
+    quota, total, item = split_kv.find(batch, schedule, gl.program_id(1), CONFIG)
+    begin = gl.program_id(1) * quota
+    position, end = begin, gl.minimum(total, begin + quota)
+    cursor = Cursor(item, begin, end)
     while position < end:
-        first_tile, tiles, blocks = _extent(batch, request, longest, CONFIG)
-        block, tile = 0, position - request_at
-        if tile >= blocks * tiles:
-            request, request_at = request + 1, request_at + blocks * tiles
+        tile, place = position - item.start, split_kv.place_of(batch, item, CONFIG)
+        count = gl.minimum(item.tiles - tile, end - position)
+        results, lses, cursor = _attend(smem, operands, rope, item, place, tile, count, position - begin, cursor, TRAITS, CONFIG)
+        if count == item.tiles:
+            combine.store_rows(out, lse, batch, place, results, lses)
         else:
-            if blocks > 1:
-                block, tile = tile // tiles, tile % tiles
-            count = gl.minimum(tiles - tile, end - position)
-            item, token, q_len = common.queries_of(batch, request)
-            place = combine.Place(item, token, block * CONFIG.rows, q_len * batch.group)
-            results, lses = _mainloop(
-                q, k, v, batch, scoring, request, place, (first_tile + tile) * CONFIG.keys, count, tile == 0, TRAITS,
-                CONFIG
-            )
-            if count == tiles:
-                combine.store_rows(out, lse, batch, place, results, lses)
-            else:
-                first, last = (position - tile) // quota, (position - tile + tiles - 1) // quota
-                combine.store_partial(partials, place, first, last - first + 1, results, lses)
-            position += count
+            combine.store_partial(partials, place, tile == 0, results, lses)
+        position += count
+        if position < end:
+            item = split_kv.next_item(batch, schedule, item, CONFIG)
+    keep_alive(smem.padding)
 
 
 @gluon.jit
-def _mainloop(
-    q: View, k: View, v: View, batch: Batch, scoring: Scoring, request: gl.tensor, place: combine.Place,
-    first_key: gl.tensor, count: gl.tensor, has_sink: gl.tensor, TRAITS: gl.constexpr, CONFIG: gl.constexpr
+def _attend(
+    smem: SharedStorage, operands: Operands, rope: Rope, item: Item, place: Place, first_tile: gl.tensor,
+    count: gl.tensor, done: gl.tensor, cursor: Cursor, TRAITS: gl.constexpr, CONFIG: gl.constexpr
 ) -> gl.tuple:
-    """A block's results [rows, head dim] and base-2 LSEs over `count` tiles."""
+    """An item's results [rows, head dim] and base-2 LSEs over `count` tiles, after `done` others; and the cursor."""
     ROWS: gl.constexpr = CONFIG.rows
     WIDTH: gl.constexpr = TRAITS.head_dim
     STAGES: gl.constexpr = CONFIG.stages
-    SLICES: gl.constexpr = WARPS * 16 // max(ROWS, 16)
-    KEYS: gl.constexpr = CONFIG.keys // SLICES
-    stored: gl.constexpr = k.pointer.dtype.element_ty
+    SLICES: gl.constexpr = smem.k.shape[1]
+    KEYS: gl.constexpr = smem.k.shape[2]
+    NEW: gl.constexpr = 0 if rope.cos_sin is None else 1  # Keys that are not yet in the cache.
+    stored: gl.constexpr = smem.k.dtype
     mma: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [SLICES, 1, WARPS // SLICES], [1, 16, 8])
     by_key: gl.constexpr = gl.SliceLayout(2, mma)  # [slices, keys]
     by_row: gl.constexpr = gl.SliceLayout(1, mma)  # [slices, rows]
     PACKED: gl.constexpr = 32 // stored.primitive_bitwidth
-    k_start, kv_len = common.keys_of(batch, request)
-    keys = Keys(request, k_start, kv_len)
-    smem = _allocate(stored, STAGES, SLICES, KEYS, WIDTH)
+    q_layout: gl.constexpr = gl.DotOperandLayout(1, mma, PACKED)
+    q, k, v, batch, scoring, _ = operands
 
     # The small loads go first: behind the tiles of every SM, they would wait for microseconds.
-    places: gl.tuple = ()
-    for step in gl.static_range(STAGES):
-        places += (_find_tile(smem, batch, keys, first_key + step * CONFIG.keys, TRAITS),)
-    q_layout: gl.constexpr = gl.DotOperandLayout(1, mma, PACKED)
-    queries = _load_queries(q, batch, place, SLICES, ROWS, WIDTH, q_layout)
+    if rope.cos_sin is None:
+        queries = _load_queries(q, batch, place, SLICES, ROWS, WIDTH, q_layout)
+    else:
+        flat: gl.constexpr = gl.SliceLayout(0, _results_layout(SLICES))
+        feature = gl.arange(0, WIDTH, gl.SliceLayout(0, flat))[None, :]
+        ahead = new_token.load_ahead(rope, batch, item, feature, TRAITS)
     row = _rows(place, SLICES, ROWS, by_row)
     token, head = combine.token_and_head(batch, place, row)
     factor = common.score_factor(scoring, place.item, token, head, gl.program_id(0), row < place.end_row, TRAITS)
     descale = common.first_descale(scoring, gl.program_id(0), factor, TRAITS)
     is_first_slice = (gl.arange(0, SLICES, gl.SliceLayout(1, by_row)) == 0)[:, None]
-    row_max, row_sum = common.softmax_start(scoring, head, is_first_slice & has_sink)
-    for step in gl.static_range(STAGES):
-        key = first_key + step * CONFIG.keys
-        _fetch_tile(smem, step, k, v, batch, scoring, keys, key, places[step], step < count, TRAITS)
+    row_max, row_sum = common.softmax_start(scoring, head, is_first_slice & (first_tile == 0))
+    if done == 0:
+        cursor = _fill_pipeline(smem, operands, cursor, NEW, TRAITS, CONFIG)
+    if rope.cos_sin is not None:
+        flat_row = place.top_row + gl.arange(0, ROWS, gl.SliceLayout(1, flat))[:, None]
+        rotated, new_scores, new_value = new_token.take(
+            q, k, v, rope, ahead, batch, scoring, item, flat_row, feature, first_tile == 0
+        )
+        queries = gl.convert_layout(rotated.permute((1, 0)), gl.SliceLayout(0, q_layout))[None, :, :]
+        queries = queries.broadcast_to([SLICES, WIDTH, ROWS])
 
     queries = queries.to(common.widened(queries.dtype))
-    own = kv_len - common.queries_of(batch, request)[2] + token - place.first_token
-    lowest, highest = own - batch.behind, gl.minimum(own + batch.ahead, kv_len - 1)
+    own = item.kv_len - common.queries_of(batch, item.request)[2] + token - place.first_token
+    lowest, highest = own - batch.behind, gl.minimum(own + batch.ahead, item.kv_len - 1 - NEW)
     acc = gl.zeros([SLICES, WIDTH, ROWS], gl.float32, mma)
-    stage = 0
-    for step in range(count):
-        later_key = first_key + (step + STAGES) * CONFIG.keys
-        later_places = _find_tile(smem, batch, keys, later_key, TRAITS)
+    stage = done % STAGES
+    for step in range(first_tile, first_tile + count):
+        later = _keys_at(cursor, NEW, CONFIG)
+        later_places = _find_tile(smem, batch, later, TRAITS)
         async_copy.wait_group(STAGES - 1)
 
         tile = smem.k.index(stage).load(gl.DotOperandLayout(0, mma, PACKED))
@@ -165,7 +190,7 @@ def _mainloop(
         if TRAITS.k_per_token:
             products *= smem.k_scales.index(stage).load(by_key)[:, :, None]
         products, unit = common.soft_cap(scoring, products, factor)
-        index = _count_from(first_key + step * CONFIG.keys, SLICES, KEYS, by_key)[:, :, None]
+        index = _count_from(item.first_key + step * CONFIG.keys, SLICES, KEYS, by_key)[:, :, None]
         visible = (index >= lowest[:, None, :]) & (index <= highest[:, None, :])
         products = gl.where(visible, products, -float("inf"))
         weights, rescale, row_max = online_softmax_fused(products, gl.max(products, 1), unit, row_max)
@@ -179,18 +204,21 @@ def _mainloop(
         if stored.is_fp8():
             values = _unzip(values)
         acc = mma_v2(values, weights, acc * rescale[:, None, :])
-        _fetch_tile(smem, stage, k, v, batch, scoring, keys, later_key, later_places, step + STAGES < count, TRAITS)
+        _fetch_tile(smem, stage, operands, later, later_places, cursor.position < cursor.end, TRAITS)
+        cursor = _advance(operands, cursor, CONFIG)
         stage = gl.where(stage == STAGES - 1, 0, stage + 1)
 
-    keep_alive(smem.padding)
     if stored.is_fp8():  # Undoes `_unzip`.
         acc = acc.reshape([SLICES, 2, WIDTH // 2, ROWS]).permute((0, 2, 1, 3))
         acc = acc.reshape([SLICES, WIDTH, ROWS])
-    return _reduce_slices(acc.permute((0, 2, 1)), row_max, row_sum, descale)
+    results, lses = _reduce_slices(acc.permute((0, 2, 1)), row_max, row_sum, descale)
+    if rope.cos_sin is not None:
+        results, lses = new_token.merge(results, lses, new_scores, new_value)
+    return results, lses, cursor
 
 
 @gluon.jit
-def _rows(place: combine.Place, SLICES: gl.constexpr, ROWS: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
+def _rows(place: Place, SLICES: gl.constexpr, ROWS: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
     """[slices, rows]: every slice has the same rows."""
     row = place.top_row + gl.arange(0, ROWS, gl.SliceLayout(0, layout))
     return row[None, :] + gl.zeros([SLICES, ROWS], gl.int32, layout)
@@ -198,7 +226,7 @@ def _rows(place: combine.Place, SLICES: gl.constexpr, ROWS: gl.constexpr, layout
 
 @gluon.jit
 def _load_queries(
-    q: View, batch: Batch, place: combine.Place, SLICES: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr,
+    q: View, batch: Batch, place: Place, SLICES: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr,
     layout: gl.constexpr
 ) -> gl.tensor:
     """[slices, features, rows]"""
@@ -220,11 +248,15 @@ def _unzip(pairs: gl.tensor) -> gl.tensor:
     return gl.convert_layout(both, pairs.type.layout, assert_trivial=True)
 
 
+@gluon.constexpr_function
+def _results_layout(slices: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([slices, 1, 4], [1, 2, 16], [1, WARPS.value, 1], [2, 1, 0])
+
+
 @gluon.jit
 def _reduce_slices(acc: gl.tensor, row_max: gl.tensor, row_sum: gl.tensor, descale: gl.tensor) -> gl.tuple:
     """`acc` is [slices, rows, features]. All slices of a value meet in one thread."""
-    SLICES: gl.constexpr = acc.shape[0]
-    layout: gl.constexpr = gl.BlockedLayout([SLICES, 1, 4], [1, 2, 16], [1, WARPS, 1], [2, 1, 0])
+    layout: gl.constexpr = _results_layout(acc.shape[0])
     lses = gl.convert_layout(row_max + gl.log2(row_sum), gl.SliceLayout(2, layout))
     units = gl.convert_layout(inverse(row_sum) * descale, gl.SliceLayout(2, layout))
     acc = gl.convert_layout(acc, layout)
@@ -233,75 +265,6 @@ def _reduce_slices(acc: gl.tensor, row_max: gl.tensor, row_sum: gl.tensor, desca
     whole = gl.sum(weights, 0)
     results = gl.sum(acc * (weights * units * inverse(whole)[None, :])[:, :, None], 0)
     return results, gl.convert_layout(max_lse + gl.log2(whole), gl.SliceLayout(1, results.type.layout))
-
-
-# The tile scheduler. Every program works out its own split, so a captured graph stays balanced as lengths change.
-
-
-@gluon.jit
-def _extent(batch: Batch, request: gl.tensor, longest: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
-    """A request's first tile that is seen, how many tiles follow from there, and its blocks.
-
-    One with no key still has a tile. One with more than `longest` queries has no block.
-    """
-    q_len, kv_len = common.queries_of(batch, request)[2], common.keys_of(batch, request)[1]
-    first = _whole(gl.maximum(kv_len - q_len - batch.behind, 0), CONFIG.keys)
-    tiles = gl.maximum(_whole(kv_len + (CONFIG.keys - 1), CONFIG.keys) - first, 1)
-    blocks = _whole(q_len * batch.group + (CONFIG.rows - 1), CONFIG.rows)
-    return first, tiles, gl.where(q_len <= longest, blocks, 0)
-
-
-@gluon.jit
-def _find_split(batch: Batch, longest: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
-    """The tiles of a split and of all; this split's first request, and the tiles before that."""
-    if batch.requests <= 32:  # No byte is read until this is done, so a small batch does less.
-        found = _search(batch, longest, CONFIG, 1)
-    else:
-        found = _search(batch, longest, CONFIG, 8)
-    return found
-
-
-@gluon.jit
-def _search(batch: Batch, longest: gl.tensor, CONFIG: gl.constexpr, EACH: gl.constexpr) -> gl.tuple:
-    # Every warp holds all the requests, `EACH` a thread, so that sums need no shared memory.
-    lanes = gl.arange(0, 32 * EACH, gl.BlockedLayout([EACH], [32], [gl.num_warps()], [0]))
-    costs = _costs(batch, lanes, longest, CONFIG)
-    total = gl.sum(costs, 0)
-    for start in range(32 * EACH, batch.requests, 32 * EACH):
-        total += gl.sum(_costs(batch, start + lanes, longest, CONFIG), 0)
-    quota = _whole(total + gl.num_programs(1) - 1, gl.num_programs(1))
-
-    request, request_at = _passed(costs, gl.program_id(1) * quota)
-    for start in range(32 * EACH, batch.requests, 32 * EACH):
-        if request == start:
-            costs = _costs(batch, start + lanes, longest, CONFIG)
-            requests, tiles = _passed(costs, gl.program_id(1) * quota - request_at)
-            request, request_at = request + requests, request_at + tiles
-    return quota, total, request, request_at
-
-
-@gluon.jit
-def _costs(batch: Batch, request: gl.tensor, longest: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
-    _, tiles, blocks = _extent(batch, request, longest, CONFIG)
-    return tiles * blocks
-
-
-@gluon.jit
-def _passed(costs: gl.tensor, position: gl.tensor) -> gl.tuple:
-    """How many of these requests end by `position`, and their tiles."""
-    passed = gl.associative_scan(costs, 0, _add) <= position
-    return gl.sum(passed.to(gl.int32), 0), gl.sum(gl.where(passed, costs, 0), 0)
-
-
-@gluon.jit
-def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return a + b
-
-
-@gluon.jit
-def _whole(count: gl.tensor, size: gl.tensor) -> gl.tensor:
-    """`count // size`, in the fewer instructions that numbers without a sign take."""
-    return (count.to(gl.uint32) // gl.to_tensor(size).to(gl.uint32)).to(gl.int32)
 
 
 # Loads. `cp.async` copies a key at a time, which needs no descriptor, and fills the slots past a request's end with
@@ -317,7 +280,7 @@ def _allocate(
     k_layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([SLICES, KEYS, WIDTH], dtype)
     v_layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([SLICES, KEYS, V_WIDTH], v_dtype)
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
-    PADDING: gl.constexpr = max(1, _LEAST_KIB - STAGES * SLICES * KEYS * V_WIDTH * 4 // 1024)
+    PADDING: gl.constexpr = max(1, _LEAST_KIB - (STAGES * SLICES * KEYS * V_WIDTH * 4 + 128 * WIDTH) // 1024)
     return SharedStorage(
         gl.allocate_shared_memory(dtype, [STAGES, SLICES, KEYS, WIDTH], k_layout),
         gl.allocate_shared_memory(v_dtype, [STAGES, SLICES, KEYS, V_WIDTH], v_layout),
@@ -335,14 +298,47 @@ def _count_from(first: gl.tensor, SLICES: gl.constexpr, COUNT: gl.constexpr, lay
 
 
 @gluon.jit
-def _find_tile(smem: SharedStorage, batch: Batch, keys: Keys, first_key: gl.tensor, TRAITS: gl.constexpr) -> gl.tuple:
+def _keys_at(cursor: Cursor, NEW: gl.constexpr, CONFIG: gl.constexpr) -> Keys:
+    """Past the split's end there are none."""
+    item = cursor.item
+    first = item.first_key + (cursor.position - item.start) * CONFIG.keys
+    return Keys(item.request, item.k_start, first, gl.where(cursor.position < cursor.end, item.kv_len - NEW, 0))
+
+
+@gluon.jit
+def _advance(operands: Operands, cursor: Cursor, CONFIG: gl.constexpr) -> Cursor:
+    item, position = cursor.item, cursor.position + 1
+    if (position == item.start + item.tiles) & (position < cursor.end):
+        item = split_kv.next_item(operands.batch, operands.schedule, item, CONFIG)
+    return Cursor(item, position, cursor.end)
+
+
+@gluon.jit
+def _fill_pipeline(
+    smem: SharedStorage, operands: Operands, cursor: Cursor, NEW: gl.constexpr, TRAITS: gl.constexpr,
+    CONFIG: gl.constexpr
+) -> Cursor:
+    STAGES: gl.constexpr = CONFIG.stages
+    tiles: gl.tuple = ()
+    for _ in gl.static_range(STAGES):  # All pages are looked up together.
+        keys = _keys_at(cursor, NEW, CONFIG)
+        tiles += ((keys, _find_tile(smem, operands.batch, keys, TRAITS), cursor.position < cursor.end),)
+        cursor = _advance(operands, cursor, CONFIG)
+    for stage in gl.static_range(STAGES):
+        fields, places, wanted = tiles[stage]  # A tuple within another loses its names.
+        _fetch_tile(smem, stage, operands, Keys(*fields), places, wanted, TRAITS)
+    return cursor
+
+
+@gluon.jit
+def _find_tile(smem: SharedStorage, batch: Batch, keys: Keys, TRAITS: gl.constexpr) -> gl.tuple:
     """`locate` for a tile's keys, with one look-up for each *run* of keys that share a page."""
     SLICES: gl.constexpr = smem.v.shape[1]
     KEYS: gl.constexpr = smem.v.shape[2]
     RUN: gl.constexpr = _gcd(KEYS, TRAITS.page_size)
     runs: gl.constexpr = _run_layout(SLICES, smem.v.shape[3])
     by_key: gl.constexpr = gl.SliceLayout(2, _copy_layout(SLICES, smem.v.shape[3], 16))
-    key = first_key + _count_from(0, SLICES, KEYS // RUN, gl.SliceLayout(2, runs)) * RUN
+    key = keys.first + _count_from(0, SLICES, KEYS // RUN, gl.SliceLayout(2, runs)) * RUN
     item, token = common.locate(batch, keys.request + key * 0, keys.start, key, key < keys.end, TRAITS)
     within = gl.arange(0, RUN, gl.SliceLayout(0, gl.SliceLayout(1, runs)))[None, :][:, None, :]
     item, token = gl.broadcast(item[:, :, None], token[:, :, None] + within)
@@ -352,17 +348,18 @@ def _find_tile(smem: SharedStorage, batch: Batch, keys: Keys, first_key: gl.tens
 
 @gluon.jit
 def _fetch_tile(
-    smem: SharedStorage, stage: gl.tensor, k: View, v: View, batch: Batch, scoring: Scoring, keys: Keys,
-    first_key: gl.tensor, places: gl.tuple, wanted: gl.tensor, TRAITS: gl.constexpr
+    smem: SharedStorage, stage: gl.tensor, operands: Operands, keys: Keys, places: gl.tuple, wanted: gl.tensor,
+    TRAITS: gl.constexpr
 ) -> None:
     """Starts to copy a tile, as one group. The group of a tile that is not wanted is empty."""
     SLICES: gl.constexpr = smem.k.shape[1]
+    _, k, v, batch, scoring, _ = operands
     if wanted:
-        _copy(smem.k.index(stage), k, places, keys.end - first_key)
-        _copy(smem.v.index(stage), v, places, keys.end - first_key)
+        _copy(smem.k.index(stage), k, places, keys.end - keys.first)
+        _copy(smem.v.index(stage), v, places, keys.end - keys.first)
         if TRAITS.per_token:
             layout: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [SLICES, WARPS // SLICES], [1, 0])
-            key = _count_from(first_key, SLICES, smem.k.shape[2], layout)
+            key = _count_from(keys.first, SLICES, smem.k.shape[2], layout)
             item, token = common.locate(batch, keys.request, keys.start, key, key < keys.end, TRAITS)
         if TRAITS.k_per_token:
             pointers = at(scoring.k_scale, item, token, gl.program_id(0))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from warploom.ops.gemm import reference
-from warploom.ops.gemm.call import NO_HINT, Gemm
+from warploom.ops.gemm.call import NO_HINT, NORM_PART, Gemm
 from warploom.ops.gemm.checks import (
     check_groups,
     checked_scale,
@@ -17,8 +17,11 @@ from warploom.ops.gemm.checks import (
     scale_of_rows,
     unpacks,
 )
-from warploom.ops.gemm.select import gemv_declines, sm90_declines
+from warploom.ops.gemm.select import MAX_DEFERRED_ROWS, gemv_declines, sm90_declines, weights_decline
+from warploom.ops.rowwise import empty_blocks
+from warploom.primitives.integers import cdiv
 from warploom.quant import Weight
+from warploom.runtime import backends
 from warploom.runtime.autograd import forward_only
 from warploom.runtime.checks import (
     FLOATS,
@@ -39,6 +42,7 @@ _operator = functools.partial(Operator, writes=("out",), sm90_declines=sm90_decl
 _linear = _operator(reference.gemm, name="linear")
 _grouped_gemm = _operator(reference.gemm, name="grouped_gemm", check_values=check_groups)
 _fused_gemv = _operator(reference.fused_gemv, sm90_declines=gemv_declines, is_listed=False)
+_fused_gemm = _operator(reference.fused_gemm, writes=("out", "out_scale", "next_x", "next_squares"), is_listed=False)
 
 
 @unpacks(weight="w_scale")
@@ -65,7 +69,9 @@ def linear(
         out: `[..., out_features]`, filled and returned. It may be float32, which skips the rounding, or float16 if x is
             FP8. It must not overlap an input.
     """
-    return _checked_linear(x, weight, bias, x_scale, w_scale, out, weights_ready=False, fast_accum=bool(fast_accum))
+    call, out = _checked_linear(x, weight, bias, x_scale, w_scale, out)
+    _linear(call._replace(fast_accum=bool(fast_accum)))
+    return out
 
 
 @planned
@@ -74,32 +80,32 @@ def model_linear(
     w_scale: Tensor | None = None, out: Tensor | None = None
 ) -> Tensor:
     """`linear` over a model's constants, which are read while earlier kernels may still run, as in `fused_gemv`."""
-    return _checked_linear(x, weight, bias, x_scale, w_scale, out, weights_ready=True)
+    call, out = _checked_linear(x, weight, bias, x_scale, w_scale, out)
+    _linear(call._replace(weights_ready=True))
+    return out
 
 
 def _checked_linear(
-    x: Tensor, weight: Weight, bias: Tensor | None, x_scale: Scale, w_scale: Scale, out: Tensor | None, *,
-    weights_ready: bool, fast_accum: bool = False
-) -> Tensor:
+    x: Tensor, weight: Weight, bias: Tensor | None, x_scale: Scale, w_scale: Scale, out: Tensor | None,
+    gated: bool = False
+) -> tuple[Gemm, Tensor]:
+    """The call, and its result in the shape that the caller gets."""
     check_tensor("x", x, ("...", "in_features"), OPERANDS)
     dtypes = (x.dtype, torch.float32, FP8) if x.dtype in HALVES else (x.dtype, FP8)
     weight = checked_weight("weight", weight, w_scale, ("out_features",), x.shape[-1], dtypes, x)
-    shape = (*x.shape[:-1], weight.shape[0])
+    if gated and len(weight) % 2:
+        raise InputError(f"weight: expected as many gate rows as up rows, got {len(weight)} in all")
+    shape = (*x.shape[:-1], weight.shape[0] // (1 + gated))
     if bias is not None:
-        check_tensor("bias", bias, shape[-1:], result_dtypes(x.dtype), x.device)
+        check_tensor("bias", bias, weight.shape[:1], result_dtypes(x.dtype), x.device)
     x_scale = scale_of_rows(x_scale, x)
     w_scale = checked_scale("w_scale", w_scale, "weight", weight)
     out = make_result(out, shape, x.dtype if weight.itemsize == 1 else weight.dtype, x)
     if out is x or out is weight:
         raise InputError("out: expected a tensor of its own, got one of the inputs")
-    weight, w_scale = _one_group(weight, w_scale)
-    _linear(
-        Gemm(
-            as_rows(x), weight, as_writable_rows("out", out), x_scale=x_scale, w_scale=w_scale, bias=bias,
-            weights_ready=weights_ready, fast_accum=fast_accum
-        )
-    )
-    return out
+    w_scale = None if w_scale is None else w_scale[None]
+    rows = as_writable_rows("out", out)
+    return Gemm(as_rows(x), weight[None], rows, x_scale=x_scale, w_scale=w_scale, bias=bias, gated=gated), out
 
 
 @unpacks(weight="w_scale")
@@ -166,27 +172,74 @@ def fused_gemv(
         out: `[1, out_features]`, half as wide if `gated`, in x's dtype or float32. It must not overlap an input.
     """
     check_tensor("x", x, (1, "in_features"), FLOATS)
-    size_k, dtypes = x.shape[1], (x.dtype, torch.float32, FP8)
-    height = checked_weight("weight", weight, w_scale, ("out_features",), size_k, dtypes, x).shape[0]
-    if gated and height % 2:
-        raise InputError(f"weight: expected as many gate rows as up rows, got {height} in all")
-    if bias is not None:
-        check_tensor("bias", bias, (height,), result_dtypes(x.dtype), x.device)
     if norm is not None:
-        check_tensor("norm", norm, (size_k,), (x.dtype, torch.float32), x.device)
+        check_tensor("norm", norm, x.shape[1:], (x.dtype, torch.float32), x.device)
     if accumulate and out is None:
         raise InputError("out: expected a tensor to add to, got None")
-    w_scale = checked_scale("w_scale", w_scale, "weight", weight)
-    out = make_result(out, (1, height // 2 if gated else height), x.dtype, x)
-    weight, w_scale = _one_group(weight, w_scale)
-    _fused_gemv(
-        Gemm(
-            x, weight, out, w_scale=w_scale, bias=bias, gated=gated, weights_ready=True, norm=norm, eps=eps,
-            accumulate=accumulate
-        )
-    )
+    call, out = _checked_linear(x, weight, bias, None, w_scale, out, gated)
+    _fused_gemv(call._replace(weights_ready=True, norm=norm, eps=eps, accumulate=accumulate))
     return out
 
 
-def _one_group(weight: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    return weight[None], None if scale is None else scale[None]
+def has_fused_gemm(weight: Tensor, dtype: torch.dtype) -> bool:
+    """Whether `fused_gemm` and `accumulating_gemm` take a model's matrix, under an x of this dtype."""
+    fits = dtype in HALVES and weight.itemsize <= 2 and len(weight) % 16 == 0 and not weights_decline(weight[None])
+    return fits and backends.allows("hopper", weight.device, dtype)
+
+
+@planned
+def fused_gemm(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, x_scale: Tensor | None = None,
+    w_scale: Tensor | None = None, squares: Tensor | None = None, eps: float = 0.0, gated: bool = False,
+    out: Tensor | None = None
+) -> Tensor:
+    """`model_linear` of `[rows, in_features]`. It may end an RMSNorm, and pass `silu_mul` as in `fused_gemv`.
+
+    `squares` comes with its x from `accumulating_gemm`, and `eps` is that norm's.
+    """
+    call, out = _checked_linear(x, weight, bias, x_scale, w_scale, out, gated)
+    if squares is not None:
+        _check_deferred_rows(x)
+        check_tensor("squares", squares, _squares_shape(x), torch.float32, x.device)
+    _fused_gemm(call._replace(weights_ready=True, squares=squares, eps=eps))
+    return out
+
+
+@planned
+def gated_gemm_fp8(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, x_scale: Tensor, w_scale: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """`quantize_fp8(..., "block")` of a gated `fused_gemm`'s float32 result."""
+    call, _ = _checked_linear(x, weight, bias, x_scale, w_scale, None, gated=True)
+    stored, scale = empty_blocks(x, call.out.shape[1])
+    _fused_gemm(call._replace(out=stored, out_scale=scale, weights_ready=True))
+    return stored, scale
+
+
+@planned
+def accumulating_gemm(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, w_scale: Tensor | None = None, stream: Tensor,
+    norm: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Adds `model_linear`'s result to `stream`, and starts that sum's RMSNorm: see `deferred_norm`.
+
+    Gives the x and the `squares` for `fused_gemm`. All is bfloat16, whose range holds x before its division.
+    """
+    _check_deferred_rows(x)
+    check_tensor("stream", stream, (len(x), "out_features"), x.dtype, x.device)
+    check_tensor("norm", norm, stream.shape[1:], (x.dtype, torch.float32), x.device)
+    call, _ = _checked_linear(x, weight, bias, None, w_scale, stream)
+    next_x, squares = x.new_empty(stream.shape), x.new_empty(_squares_shape(stream), dtype=torch.float32)
+    _fused_gemm(call._replace(weights_ready=True, accumulate=True, next_norm=norm, next_x=next_x, next_squares=squares))
+    return next_x, squares
+
+
+def _check_deferred_rows(x: Tensor) -> None:
+    check_tensor("x", x, ("rows", "in_features"), torch.bfloat16)
+    if len(x) > MAX_DEFERRED_ROWS:
+        raise InputError(f"x: expected at most {MAX_DEFERRED_ROWS} rows, got {len(x)}")
+
+
+def _squares_shape(x: Tensor) -> tuple[int, int]:
+    """Rows are padded, to be loaded in vectors."""
+    return len(x), cdiv(x.shape[1], 16 * NORM_PART) * 16

@@ -1,4 +1,4 @@
-"""The one form that `linear`, `grouped_gemm`, `fused_gemv` and `fused_moe` reduce to, and all that a kernel sees."""
+"""The one form that every product reduces to, and all that a kernel sees."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ from torch import Tensor
 from warploom.quant.formats import BLOCK, Format, dequantize, format_of
 
 NO_HINT = -1.0
+NORM_PART = 64  # Columns that share a sum of squares: see `deferred_norm`.
 
 
 class Gemm(NamedTuple):
@@ -36,10 +37,14 @@ class Gemm(NamedTuple):
     # In place of offsets, for `sm90_mixed_gemm` only: row m is alone in group `ids[m] - first_id`, if there is one.
     ids: Tensor | None = None
     first_id: int = 0
-    # Only `fused_gemv` has these.
-    norm: Tensor | None = None  # [K], the weight of an RMSNorm that x passes first.
+    # Only a model's fused products have these.
+    norm: Tensor | None = None  # [K], the weight of an RMSNorm that x, one row, passes first.
+    squares: Tensor | None = None  # [rows, K parts and padding]. x has passed an RMSNorm but for the division.
     eps: float = 0.0
     accumulate: bool = False  # Whether the result is added to what `out` holds.
+    next_norm: Tensor | None = None  # [N], the weight of an RMSNorm that the new `out` starts to pass. That fills
+    next_x: Tensor | None = None  # the next GEMM's x
+    next_squares: Tensor | None = None  # and its `squares`.
 
     @property
     def format(self) -> Format | None:
@@ -48,6 +53,11 @@ class Gemm(NamedTuple):
     @property
     def is_dense(self) -> bool:
         return self.offsets is None and self.ids is None
+
+    @property
+    def defers_norm(self) -> bool:
+        """Whether it is on either side of a `deferred_norm`."""
+        return self.squares is not None or self.next_norm is not None
 
     @property
     def expected_rows(self) -> float:

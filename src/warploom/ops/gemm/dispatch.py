@@ -9,6 +9,7 @@ from warploom.ops.gemm import select, sm90_gemm, sm90_gemv, sm90_mixed_gemm, spl
 from warploom.ops.gemm.call import Gemm, is_aligned
 from warploom.ops.gemm.select import Config
 from warploom.runtime.device import gpu
+from warploom.runtime.errors import BackendError
 from warploom.runtime.gpu_kernel import dtypes_of, run_config
 
 
@@ -23,9 +24,15 @@ def gemm(call: Gemm, sm90: bool) -> None:
         _launch(call if config is chosen else call._replace(out=call.out[:1]), config)
 
     scales = call.w_scale is not None and call.w_scale.shape, call.x_span, call.computes_scale, call.fast_accum
-    dtypes = dtypes_of(*call[:10], call.ids)
-    key = __name__, sm90, call.x.device, call.weight.shape, dtypes, scales, is_aligned(call.out)
+    dtypes = dtypes_of(*call[:10], call.ids, call.squares, call.next_norm)
+    key = __name__, sm90, call.x.device, call.weight.shape, dtypes, scales, is_aligned(call.out), call.gated
     run_config(launch, chosen, select.variants(call, sms, sm90), key)
+
+
+def fused_gemm(call: Gemm, sm90: bool) -> None:
+    if not sm90:
+        raise BackendError("fused_gemm: only the hopper backend has a kernel for it")
+    gemm(call, sm90)
 
 
 def fused_gemv(call: Gemm, sm90: bool) -> None:

@@ -1,11 +1,14 @@
 """GEMMs in plain PyTorch, one group at a time."""
 
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import pad, silu
 
-from warploom.ops.gemm.call import Gemm
+from warploom.ops.gemm.call import NORM_PART, Gemm
+from warploom.ops.rowwise.reference import quantize_fp8
+from warploom.primitives.integers import cdiv
 from warploom.primitives.reference import normalize, widen
 from warploom.quant.formats import dequantize
+from warploom.runtime.checks import FP8_MAX
 
 
 def gemm(call: Gemm) -> None:
@@ -21,13 +24,26 @@ def gemm(call: Gemm) -> None:
 
 
 def fused_gemv(call: Gemm) -> None:
-    x = widen(call.x) if call.norm is None else normalize(widen(call.x), call.norm, call.eps)
-    result = x.new_empty((1, call.weight.shape[1]))
-    gemm(call._replace(x=x, out=result))
+    fused_gemm(call if call.norm is None else call._replace(x=normalize(widen(call.x), call.norm, call.eps)))
+
+
+def fused_gemm(call: Gemm) -> None:
+    x, out = real(call.x, call.x_scale), call.out
+    if call.squares is not None:
+        x = x * (call.squares[:, :cdiv(x.shape[1], NORM_PART)].sum(1, keepdim=True) / x.shape[1] + call.eps).rsqrt()
+    result = x.new_empty((len(x), call.weight.shape[1]))
+    gemm(call._replace(x=x, x_scale=None, out=result))
     if call.gated:
         gate, up = result.chunk(2, dim=1)
         result = silu(gate) * up
-    call.out.copy_(call.out + result if call.accumulate else result)
+    if call.out_scale is not None:
+        quantize_fp8(result, "block", FP8_MAX, None, call.out_scale, out)
+    else:
+        out.copy_(out + result if call.accumulate else result)
+    if call.next_norm is not None and call.next_x is not None and call.next_squares is not None:
+        call.next_x.copy_(widen(out) * call.next_norm)
+        parts = pad(widen(out), (0, -out.shape[1] % NORM_PART)).unflatten(1, (-1, NORM_PART))
+        call.next_squares[:, :parts.shape[1]] = parts.square().sum(2)
 
 
 def multiply(x: Tensor, weight: Tensor) -> Tensor:

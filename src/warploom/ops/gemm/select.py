@@ -22,6 +22,9 @@ WGMMA_M, PANEL, STEP_BYTES = 64, 128, 128  # See `sm90_gemm`.
 
 Entry = TypeVar("Entry")
 
+MAX_DEFERRED_ROWS = 128  # Of a `deferred_norm`. Higher tiles have no registers for it, and a launch then counts little.
+MAX_SWAPPED_FP8_ROWS = 256
+
 _MAX_GROUPS, _MAX_ROWS = 1024, 2**23  # The tile scheduler keeps a 32-bit key for each group in its registers.
 # For smaller bfloat16 weights `triton_gemv` is as fast: their few steps cost as much in latency as loading early saves.
 _LEAST_GEMV_SIDE = 4096
@@ -50,9 +53,10 @@ def _kernels(call: Gemm, sm90: bool) -> dict[float, type["Config"]]:
         is_router = is_dense and call.weight.dtype == torch.float32 and call.x.dtype != torch.float32
         return ({1: TritonGemv} if is_dense else {}) | {math.inf: TritonRouter if is_router else TritonGemm}
     kernels: dict[float, type[Config]] = {}
-    if is_dense and format in (None, E4M3) and call.x.itemsize > 1:
+    has_gemv = is_dense and not (call.gated or call.defers_norm)  # Those of one row are `fused_gemv`'s.
+    if has_gemv and format in (None, E4M3) and call.x.itemsize > 1:
         kernels[1] = TritonGemv
-    elif is_dense and not gemv_declines(call):
+    elif has_gemv and not gemv_declines(call):
         kernels[1] = Sm90Gemv
     return kernels | {_most_swapped_rows(call): Sm90MixedGemm} | ({} if _only_swapped(call) else {math.inf: Sm90Gemm})
 
@@ -60,7 +64,7 @@ def _kernels(call: Gemm, sm90: bool) -> dict[float, type["Config"]]:
 def _only_swapped(call: Gemm) -> bool:
     """Whether `sm90_gemm` lacks what a call needs, or is never faster."""
     scale, height = call.w_scale, call.weight.shape[1]
-    if call.x.dtype != call.weight.dtype or call.ids is not None:
+    if call.x.dtype != call.weight.dtype or call.ids is not None or call.defers_norm:
         return True
     if call.offsets is None and call.format is E4M3 and not (call.x_span or call.w_span):
         return True
@@ -73,7 +77,7 @@ def _most_swapped_rows(call: Gemm) -> float:
     if _only_swapped(call):
         return math.inf
     if call.offsets is None:
-        return 2000 if call.format is None else 256
+        return 2000 if call.format is None else MAX_SWAPPED_FP8_ROWS
     if call.out_scale is not None:  # It takes a second launch to round to FP8.
         return 2
     return 16 if call.x_span and call.x.shape[1] > 2048 else 64  # There `sm90_gemm` is level, and bears skew better.
@@ -218,9 +222,10 @@ class Sm90MixedGemm(Config):
         if call.ids is not None:  # Those of one token, so their count is fixed.
             return super().variants(call, sms)
         operands = Operands.of(call)
-        tiles = {tile for tile in mixed_tiles(operands) if operands.groups or tile.is_large}
+        tiles = {tile for tile in mixed_tiles(operands) if operands.groups or (tile.is_large and not call.defers_norm)}
         if not operands.groups:
-            tiles |= {fastest_tile(operands, rows, sms)[0] for rows in range(8, MANY_ROWS + 1, 8)}
+            most = MAX_DEFERRED_ROWS if call.defers_norm else MANY_ROWS
+            tiles |= {fastest_tile(operands, rows, sms)[0] for rows in range(8, most + 1, 8)}
         return {cls._fitted(call, tile, WHOLE_TILES) for tile in tiles}
 
     @classmethod

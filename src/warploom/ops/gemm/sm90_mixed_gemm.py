@@ -32,8 +32,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from warploom.ops.gemm import stream_k, tile_scheduler
+from warploom.ops.gemm import deferred_norm, stream_k, tile_scheduler
 from warploom.ops.gemm.call import Gemm, row_steps, weight_steps
+from warploom.ops.gemm.deferred_norm import Norms
 from warploom.ops.gemm.epilogue import silu
 from warploom.ops.gemm.mixed_tiles import Operands
 from warploom.ops.gemm.select import Sm90MixedGemm
@@ -124,6 +125,16 @@ class SharedStorage(NamedTuple):
     tiles: Any  # A pipeline of its own.
 
 
+class Epilogue(NamedTuple):
+    """Where results go, and what is applied to them. All but `out` may be None."""
+
+    out: Any
+    x_scale: Any
+    w_scale: Any
+    bias: Any
+    norms: Any
+
+
 def launch(call: Gemm, config: Sm90MixedGemm) -> None:
     x, out, format, tile, w_scale = call.x, call.out, call.format, config.tile, call.scale_words
     (count, height, _), (rows, width) = call.weight.shape, out.shape[-2:]
@@ -146,6 +157,7 @@ def launch(call: Gemm, config: Sm90MixedGemm) -> None:
         (programs,), View(out, (out.stride(-2),)), *parts,
         None if call.x_scale is None else View(call.x_scale, row_steps(call.x_scale)), boxes_of(words, box),
         None if w_scale is None else View(w_scale, weight_steps(w_scale, height)), call.bias,
+        deferred_norm.arguments(call),
         tile_scheduler.groups_of(call), x.shape[1], rows, width, stream_k.arguments(call, config),
         Scheduler(call.counter is not None, words if call.counter is None else call.counter, call.weights_ready),
         traits, num_warps=4,
@@ -165,7 +177,7 @@ def _halves_of(x: Tensor, rows: int, block_k: int) -> TensorDescriptor:
 def _sm90_mixed_gemm(
     out: View, x: tma.tensor_descriptor | View, second_x: tma.tensor_descriptor | None,
     third_x: tma.tensor_descriptor | None, x_scale: View | None, weight: tma.tensor_descriptor, w_scale: View | None,
-    bias: gl.tensor | None, groups: Groups, size_k: gl.tensor, rows: gl.tensor, width: gl.tensor, stream: StreamK,
+    bias: gl.tensor | None, norms: Norms, groups: Groups, size_k: gl.tensor, rows: gl.tensor, width: gl.tensor, stream: StreamK,
     scheduler: Scheduler, TRAITS: gl.constexpr
 ) -> None:
     """Each part of a tile has a descriptor of x. `weight` is int32."""
@@ -177,28 +189,29 @@ def _sm90_mixed_gemm(
     if third_x is not None:
         parts += (third_x,)
     smem, sizes = _allocate(TRAITS), Sizes(size_k, rows, width)
+    epilogue = Epilogue(out, x_scale, w_scale, bias, norms)
     fence_async_shared()  # TMA must see the barriers initialised.
     if TRAITS.consumers == 1:
         gl.warp_specialize(
             [
-                (_consumer, (smem, out, x_scale, w_scale, bias, groups, sizes, stream, TRAITS, 0)),
+                (_consumer, (smem, epilogue, groups, sizes, stream, TRAITS, 0)),
                 (_producer, (smem, parts, x_scale, weight, w_scale, groups, sizes, stream, scheduler, TRAITS)),
             ], [4], [TRAITS.producer_registers]
         )
     elif TRAITS.consumers == 3:
         gl.warp_specialize(
             [
-                (_consumer, (smem, out, x_scale, w_scale, bias, groups, sizes, stream, TRAITS, 0)),
-                (_consumer, (smem, out, x_scale, w_scale, bias, groups, sizes, stream, TRAITS, 1)),
-                (_consumer, (smem, out, x_scale, w_scale, bias, groups, sizes, stream, TRAITS, 2)),
+                (_consumer, (smem, epilogue, groups, sizes, stream, TRAITS, 0)),
+                (_consumer, (smem, epilogue, groups, sizes, stream, TRAITS, 1)),
+                (_consumer, (smem, epilogue, groups, sizes, stream, TRAITS, 2)),
                 (_producer, (smem, parts, x_scale, weight, w_scale, groups, sizes, stream, scheduler, TRAITS)),
             ], [4, 4, 4], [TRAITS.registers, TRAITS.registers, TRAITS.producer_registers]
         )
     else:
         gl.warp_specialize(
             [
-                (_consumer, (smem, out, x_scale, w_scale, bias, groups, sizes, stream, TRAITS, 0)),
-                (_consumer, (smem, out, x_scale, w_scale, bias, groups, sizes, stream, TRAITS, 1)),
+                (_consumer, (smem, epilogue, groups, sizes, stream, TRAITS, 0)),
+                (_consumer, (smem, epilogue, groups, sizes, stream, TRAITS, 1)),
                 (_producer, (smem, parts, x_scale, weight, w_scale, groups, sizes, stream, scheduler, TRAITS)),
             ], [4, 4], [TRAITS.registers, TRAITS.producer_registers]
         )
@@ -405,8 +418,8 @@ def _copy_x(
 
 @gluon.jit
 def _consumer(
-    smem: SharedStorage, out: View, x_scale: View | None, w_scale: View | None, bias: gl.tensor | None, groups: Groups,
-    sizes: Sizes, stream: StreamK, TRAITS: gl.constexpr, CONSUMER: gl.constexpr
+    smem: SharedStorage, epilogue: Epilogue, groups: Groups, sizes: Sizes, stream: StreamK, TRAITS: gl.constexpr,
+    CONSUMER: gl.constexpr
 ) -> None:
     taken, step = 0, 0
     tile = tile_scheduler.receive(smem.tiles, taken)
@@ -414,14 +427,7 @@ def _consumer(
         _turn_barrier("arrive", 0, TRAITS)
     pdl_wait()
     while tile.rows > 0:
-        # Loaded now, these are there when the epilogue needs them.
-        rows = _weight_rows(tile, sizes, _RESULTS, TRAITS, CONSUMER)
-        if w_scale is not None and TRAITS.w_span == 0:
-            factors = gl.load(_first_scales(w_scale, tile, rows))
-        if x_scale is not None and TRAITS.x_span == 0:
-            of_rows = _row_scales(x_scale, groups, sizes, tile, TRAITS)
-        if bias is not None:
-            shifts = gl.load(bias + rows)
+        loaded = _load_epilogue(epilogue, groups, sizes, tile, TRAITS, CONSUMER)
         if TRAITS.overlaps:
             acc = _overlapping_mainloop(smem, sizes, tile, step, TRAITS, CONSUMER)
         else:
@@ -429,32 +435,13 @@ def _consumer(
         if tile.first > 0:
             stream_k.send(stream, acc, TRAITS, CONSUMER)
         else:
+            residuals = _load_residuals(epilogue, sizes, tile, TRAITS, CONSUMER)  # They come while the peers' sums do.
             sums = stream_k.collect(stream, acc, tile.peers, TRAITS, CONSUMER)
             for part in gl.static_range(TRAITS.parts):
-                results = gl.convert_layout(sums[part], _RESULTS, True) * shrinkage(TRAITS.element, TRAITS.dtype)
-                if w_scale is not None and TRAITS.w_span == 0:
-                    results *= factors
-                if x_scale is not None and TRAITS.x_span == 0:
-                    results *= gl.convert_layout(of_rows[part], gl.SliceLayout(0, _RESULTS))[None, :]
-                if bias is not None:
-                    results += shifts
-                if TRAITS.gated:
-                    results = _activate(results)
-                rounded = results.to(out.pointer.dtype.element_ty)
-                _write(out, sizes, tile, rounded.permute(1, 0), 0, part, TRAITS, CONSUMER)
+                results = _results(epilogue, loaded, sums[part], part, TRAITS).permute(1, 0)
+                _write(epilogue, sizes, tile, results, residuals[part], loaded.gains, 0, part, TRAITS, CONSUMER)
         taken, step = taken + 1, step + tile.steps
         tile = tile_scheduler.receive(smem.tiles, taken)
-
-
-@gluon.jit
-def _row_scales(x_scale: View, groups: Groups, sizes: Sizes, tile: Tile, TRAITS: gl.constexpr) -> gl.tuple:
-    """Those of each part. A thread loads one, so that they take few registers from the mainloop."""
-    scales: gl.tuple = ()
-    for part in gl.static_range(TRAITS.parts):
-        rows = _x_rows(tile, sizes, gl.arange(0, _size(TRAITS.rows, part), ONE_EACH), part, TRAITS)
-        source = tile_scheduler.source(groups, tile, rows).to(gl.int64)
-        scales += (gl.load(x_scale.pointer + source * x_scale.strides[0]),)
-    return scales
 
 
 @gluon.jit
@@ -495,7 +482,7 @@ def _overlapping_mainloop(
     zeros, end, stage = _zeros(TRAITS)[0], first + tile.steps, consumer_wait(smem.pipeline, first)
     acc, pending = zeros, _issue_block(smem, stage, 0, zeros, TRAITS, CONSUMER)
     for step in range(first, end):
-        scales, current = _stage_scales(smem, stage, step, sizes, BLOCKS, TRAITS, CONSUMER), stage
+        scales, current = _stage_scales(smem, stage, tile.first + step - first, sizes, BLOCKS, TRAITS, CONSUMER), stage
         for at in gl.static_range(BLOCKS):
             if at == BLOCKS - 1:
                 stage = consumer_wait(smem.pipeline, gl.minimum(step + 1, end - 1))
@@ -623,33 +610,135 @@ def _promote(
     return gl.inline_asm_elementwise("", "=f,0", [acc + product], gl.float32, False, 1)
 
 
+# The epilogue.
+
+
+class Loaded(NamedTuple):
+    """What the epilogue applies, loaded ahead of the mainloop. What a call lacks is ()."""
+
+    w_scales: Any
+    x_scales: Any  # For each part.
+    bias: Any
+    gains: Any  # The next norm's weights.
+
+
 @gluon.jit
-def _activate(results: gl.tensor) -> gl.tensor:
-    gate, up = results.reshape([results.shape[0] // 16, 2, 8, results.shape[1]]).permute(0, 2, 3, 1).split()
-    return (silu(gate) * up).reshape([results.shape[0] // 2, results.shape[1]])
+def _load_epilogue(
+    epilogue: Epilogue, groups: Groups, sizes: Sizes, tile: Tile, TRAITS: gl.constexpr, CONSUMER: gl.constexpr
+) -> Loaded:
+    rows = _weight_rows(tile, sizes, _RESULTS, TRAITS, CONSUMER)
+    w_scales, bias, gains = (), (), ()
+    x_scales: gl.tuple = ()
+    if epilogue.w_scale is not None and TRAITS.w_span == 0:
+        w_scales = gl.load(_first_scales(epilogue.w_scale, tile, rows))
+    if epilogue.bias is not None:
+        bias = gl.load(epilogue.bias + rows)
+    if epilogue.norms.next_norm is not None:
+        column = _columns(tile, TRAITS.height, _along_rows(TRAITS.height, 8), CONSUMER)
+        gains = gl.load(epilogue.norms.next_norm + column, column < sizes.width)
+    for part in gl.static_range(TRAITS.parts):  # A thread keeps few, which leaves its registers to the mainloop.
+        if epilogue.x_scale is not None and TRAITS.x_span == 0:
+            source = _part_sources(groups, sizes, tile, ONE_EACH, part, TRAITS).to(gl.int64)
+            x_scales += (gl.load(epilogue.x_scale.pointer + source * epilogue.x_scale.strides[0]),)
+        elif epilogue.norms.squares is not None:
+            source = _part_sources(groups, sizes, tile, deferred_norm.BY_ROWS, part, TRAITS)
+            scales = deferred_norm.inverse_rms(epilogue.norms, source, sizes.size_k)
+            x_scales += (gl.convert_layout(scales, gl.SliceLayout(0, _RESULTS)) if TRAITS.rows <= 32 else scales,)
+    return Loaded(w_scales, x_scales, bias, gains)
+
+
+@gluon.jit
+def _part_sources(
+    groups: Groups, sizes: Sizes, tile: Tile, layout: gl.constexpr, PART: gl.constexpr, TRAITS: gl.constexpr
+) -> gl.tensor:
+    rows = _x_rows(tile, sizes, gl.arange(0, _size(TRAITS.rows, PART), layout), PART, TRAITS)
+    return tile_scheduler.source(groups, tile, rows)
+
+
+@gluon.jit
+def _load_residuals(
+    epilogue: Epilogue, sizes: Sizes, tile: Tile, TRAITS: gl.constexpr, CONSUMER: gl.constexpr
+) -> gl.tuple:
+    """What `out` holds for each part, if results are added to that. All is read first, since rows may come twice."""
+    layout: gl.constexpr = _along_rows(TRAITS.height, 8)
+    residuals: gl.tuple = ()
+    for part in gl.static_range(TRAITS.parts):
+        if epilogue.norms.next_norm is None:
+            residuals += ((),)
+        else:
+            row, is_row = _out_rows(tile, sizes, 0, _size(TRAITS.rows, part), layout, part, TRAITS)
+            column = _columns(tile, TRAITS.height, layout, CONSUMER)
+            pointers = epilogue.out.pointer + row * epilogue.out.strides[0] + column
+            residuals += (gl.load(pointers, is_row & (column < sizes.width)),)
+    return residuals
+
+
+@gluon.jit
+def _results(
+    epilogue: Epilogue, loaded: Loaded, sums: gl.tensor, PART: gl.constexpr, TRAITS: gl.constexpr
+) -> gl.tensor:
+    results = gl.convert_layout(sums, _RESULTS, True) * shrinkage(TRAITS.element, TRAITS.dtype)
+    if epilogue.w_scale is not None and TRAITS.w_span == 0:
+        results *= loaded.w_scales
+    if len(loaded.x_scales) > 0:
+        results *= gl.convert_layout(loaded.x_scales[PART], gl.SliceLayout(0, _RESULTS))[None, :]
+    if epilogue.bias is not None:
+        results += loaded.bias
+    if TRAITS.gated:
+        gate, up = results.reshape([results.shape[0] // 16, 2, 8, results.shape[1]]).permute(0, 2, 3, 1).split()
+        results = (silu(gate) * up).reshape([results.shape[0] // 2, results.shape[1]])
+    return results.to(epilogue.out.pointer.dtype.element_ty)
+
+
+@gluon.jit
+def _out_rows(
+    tile: Tile, sizes: Sizes, top: gl.tensor, ROWS: gl.constexpr, layout: gl.constexpr, PART: gl.constexpr,
+    TRAITS: gl.constexpr
+) -> gl.tuple:
+    """Where a part's rows from `top` on lie in the output, as a column, and whether they are the tile's."""
+    row = _x_rows(tile, sizes, top + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None], PART, TRAITS)
+    return (tile.row + row).to(gl.int64), (row >= 0) & (row < tile.rows)
+
+
+@gluon.jit
+def _first_column(tile: Tile, WIDTH: gl.constexpr, CONSUMER: gl.constexpr) -> gl.tensor:
+    return (tile.column // WIDTH + CONSUMER) * WIDTH  # So written, it shows the compiler its alignment.
+
+
+@gluon.jit
+def _columns(tile: Tile, WIDTH: gl.constexpr, layout: gl.constexpr, CONSUMER: gl.constexpr) -> gl.tensor:
+    return _first_column(tile, WIDTH, CONSUMER) + gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
+
+
+@gluon.jit
+def _halves(rows: gl.tensor) -> gl.tuple:
+    return rows.reshape([2, rows.shape[0] // 2, rows.shape[1]]).permute(1, 2, 0).split()
 
 
 @gluon.jit
 def _write(
-    out: View, sizes: Sizes, tile: Tile, values: gl.tensor, top: gl.tensor, PART: gl.constexpr, TRAITS: gl.constexpr,
-    CONSUMER: gl.constexpr
+    epilogue: Epilogue, sizes: Sizes, tile: Tile, values: gl.tensor, residual: gl.base_value, gains: gl.base_value,
+    top: gl.tensor, PART: gl.constexpr, TRAITS: gl.constexpr, CONSUMER: gl.constexpr
 ) -> None:
     """Unless they are few, a part's rows from `top` on pass through shared memory, in pieces, to leave in vectors."""
     ROWS: gl.constexpr = values.shape[0]
     WIDTH: gl.constexpr = values.shape[1]
     BITS: gl.constexpr = values.dtype.primitive_bitwidth
+    ADDS: gl.constexpr = epilogue.norms.next_norm is not None
     if 8 * TRAITS.staging < ROWS * WIDTH * BITS:
-        upper, lower = values.reshape([2, ROWS // 2, WIDTH]).permute(1, 2, 0).split()
-        _write(out, sizes, tile, upper, top, PART, TRAITS, CONSUMER)
-        _write(out, sizes, tile, lower, top + ROWS // 2, PART, TRAITS, CONSUMER)
+        pieces, residuals = _halves(values), _halves(residual) if ADDS else ((), ())
+        for at in gl.static_range(2):
+            _write(epilogue, sizes, tile, pieces[at], residuals[at], gains, top + at * ROWS // 2, PART, TRAITS, CONSUMER)
     else:
-        if ROWS > 8:
+        if ROWS > 8 or ADDS:
             swizzled: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, WIDTH], values.dtype)
             staged = gl.allocate_shared_memory(values.dtype, [ROWS, WIDTH], swizzled, values)
             values = staged.load(_along_rows(WIDTH, 128 // BITS))
         layout: gl.constexpr = values.type.layout
-        row = _x_rows(tile, sizes, top + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None], PART, TRAITS)
-        first = (tile.column // WIDTH + CONSUMER) * WIDTH  # So written, it shows the compiler its alignment.
-        column = first + gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
-        start = (tile.row + row).to(gl.int64) * out.strides[0]
-        gl.store(out.pointer + start + column, values, (row >= 0) & (row < tile.rows) & (column < sizes.width))
+        row, is_row = _out_rows(tile, sizes, top, ROWS, layout, PART, TRAITS)
+        if ADDS:
+            values += gl.convert_layout(residual, layout, assert_trivial=True)
+            first = _first_column(tile, WIDTH, CONSUMER)
+            deferred_norm.start_next(epilogue.norms, values, gains, row, is_row, first, sizes.width)
+        column = _columns(tile, WIDTH, layout, CONSUMER)
+        gl.store(epilogue.out.pointer + row * epilogue.out.strides[0] + column, values, is_row & (column < sizes.width))

@@ -49,11 +49,13 @@ def _reduce_split_k(
     inside = is_row & (column < width)
     split_stride = rows.to(tl.int64) * height
     results = _sum_partials(partials + row * height + column, split_stride, splits, inside, MAX_SPLITS)
+    if bias is not None:
+        results += load_wide(bias + column, column < width)
     if GATED:
         up = _sum_partials(partials + row * height + width + column, split_stride, splits, inside, MAX_SPLITS)
+        if bias is not None:
+            up += load_wide(bias + width + column, column < width)
         results *= tl.sigmoid(results) * up
-    elif bias is not None:
-        results += load_wide(bias + column, column < width)
     if COMPUTES_SCALE:
         divisor = scale_for(tl.max(magnitude(results), 1)[:, None], FP8_MAX)
         tl.store(scale + row * blocks + block, divisor, is_row)

@@ -8,6 +8,8 @@ tried next, with the same noise. Most rows need one try.
 2. `_shortlist`, many programs a row: lists the tokens that can still matter. Under top-k, those
    that reach the k-th best group's score; else those ahead of the favourite, with their mass.
 3. `_pick`, one program a row: finds the exact k-th score in the list, and tries favourites.
+
+A row without top-k and top-p needs only its favourite, and a greedy one no noise.
 """
 
 from collections.abc import Sequence
@@ -18,7 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from warploom.ops.sample import reference
-from warploom.primitives.gpu.arithmetic import order_of
+from warploom.primitives.gpu.arithmetic import divide, order_of
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.primitives.gpu.splitmix import GOLDEN, mix
 from warploom.runtime.gpu_kernel import gpu_kernel
@@ -32,6 +34,7 @@ _BLOCK = tl.constexpr(1024)  # Tokens that a program of the first two kernels ta
 _GROUPS = tl.constexpr(8)  # and the groups that it sorts them into.
 _MAX_CHUNKS = 256  # Programs a row. A longer row gives each of them several blocks.
 _SHORTLISTERS = 1024  # Programs, as far as rows allow. Each first finds its row's bar for itself.
+_WARPS = 2
 _SCAN = tl.constexpr(2048)
 
 
@@ -52,24 +55,26 @@ def sample(
     scores, noisy, listed = scratch(vocabulary, torch.float32, torch.float32, torch.int32)
     summary = tuple(scratch(groups, torch.float32, torch.float32, torch.int64))
     (tallies,) = scratch(2, torch.int64)  # The list's length and mass.
+    may_filter = top_k[0] is not None or top_p[0] is not None or top_k[1] > 0 or top_p[1] < 1
     _summarize(
-        (batch, chunks), logits, logits.stride(0), temperature, penalty, seen, 0 if seen is None else seen.stride(0),
+        (batch, chunks), logits, logits.stride(0), temperature, top_k, top_p, penalty, seen, 0 if seen is None else seen.stride(0),
         seeds, offsets, noise, 0 if noise is None else noise.stride(0), scores, noisy, summary, tallies,
-        VOCABULARY=vocabulary, CHUNK=chunk
+        VOCABULARY=vocabulary, CHUNK=chunk, num_warps=_WARPS
     )
     state = (scores, temperature, top_k, top_p, summary, listed, tallies)
     sizes = {"VOCABULARY": vocabulary, "COUNT": groups, "PADDED": triton.next_power_of_2(groups)}
     span = triton.cdiv(chunks, triton.cdiv(_SHORTLISTERS, max(batch, 1)))
-    _shortlist((batch, triton.cdiv(chunks, span)), *state, span, **sizes, CHUNK=chunk)
+    if may_filter:
+        _shortlist((batch, triton.cdiv(chunks, span)), *state, span, **sizes, CHUNK=chunk)
     _pick((batch,), *state, noisy, out, **sizes, num_warps=16)
 
 
 @gpu_kernel(
-    "logits", "logits_stride", "temperature", "penalty", "seen", "seen_stride", "seeds", "offsets", "noise",
+    "logits", "logits_stride", "temperature", "top_k", "top_p", "penalty", "seen", "seen_stride", "seeds", "offsets", "noise",
     "noise_stride"
 )
 def _summarize(
-    logits: tl.tensor, logits_stride: tl.tensor, temperature: tl.tuple, penalty: tl.tuple, seen: tl.tensor | None,
+    logits: tl.tensor, logits_stride: tl.tensor, temperature: tl.tuple, top_k: tl.tuple, top_p: tl.tuple, penalty: tl.tuple, seen: tl.tensor | None,
     seen_stride: tl.tensor, seeds: tl.tensor | None, offsets: tl.tensor | None, noise: tl.tensor | None,
     noise_stride: tl.tensor, scores: tl.tensor, noisy: tl.tensor, summary: tl.tuple, tallies: tl.tensor,
     VOCABULARY: tl.constexpr, CHUNK: tl.constexpr
@@ -79,6 +84,7 @@ def _summarize(
     pdl_sync()
     divisor, factor = _of_row(temperature, row), _of_row(penalty, row)
     greedy = divisor < _GREEDY_BELOW
+    k, p = _filters(temperature, top_k, top_p, row, 0.0, VOCABULARY)
     if seeds is not None:
         stream = mix(tl.load(seeds + row).to(tl.int64).to(tl.uint64))
         if offsets is not None:
@@ -93,23 +99,25 @@ def _summarize(
         real = token < VOCABULARY
         score = tl.load(logits + row * logits_stride + token, real, other=0.0).to(tl.float32)
         if seen is not None:
-            penalised = tl.where(score > 0, tl.div_rn(score, factor), score * factor)
-            is_seen = tl.load(seen + row * seen_stride + token, real, other=0)
-            score = tl.where(is_seen, penalised, score)
-        score = tl.div_rn(score, tl.where(greedy, 1.0, divisor))
-        score = tl.where(score == score, tl.minimum(score, _MAX_SCORE), float("inf"))  # Marks NaN.
-        score = tl.where(real, score, -float("inf"))
+            if factor != 1:
+                penalised = tl.where(score > 0, tl.div_rn(score, factor), score * factor)
+                score = tl.where(tl.load(seen + row * seen_stride + token, real, other=0), penalised, score)
         if noise is not None:
             gumbel = tl.load(noise + row * noise_stride + token, real, other=0.0)
-        else:
-            gumbel = _gumbel(stream, token)
-        perturbed = tl.where(greedy, score, score + gumbel)
-        tl.store(scores + row * VOCABULARY + token, score, real)
-        tl.store(noisy + row * VOCABULARY + token, perturbed, real)
+        score = divide(score, tl.where(greedy, 1.0, divisor)[None, None])
+        score = tl.where(score == score, tl.minimum(score, _MAX_SCORE), float("inf"))  # Marks NaN.
+        score = tl.where(real, score, -float("inf"))
+        perturbed = score
+        if not greedy:
+            perturbed += _gumbel(stream, token) if noise is None else gumbel
 
         new_top = tl.maximum(top, tl.max(score, 1))
-        base = tl.where(new_top == -float("inf"), 0.0, new_top)
-        top, mass = new_top, mass * tl.exp(top - base) + tl.sum(tl.exp(score - base[:, None]), 1)
+        if (k > 0) | (p < 1):
+            tl.store(scores + row * VOCABULARY + token, score, real)
+            tl.store(noisy + row * VOCABULARY + token, perturbed, real)
+            base = tl.where(new_top == -float("inf"), 0.0, new_top)
+            mass = mass * tl.exp(top - base) + tl.sum(tl.exp(score - base[:, None]), 1)
+        top = new_top
         favourite = tl.maximum(favourite, tl.max(_race(perturbed, token), 1))
 
     at = (row * tl.num_programs(1) + chunk) * _GROUPS + group

@@ -1,4 +1,4 @@
-"""`fused_decode` in Triton. What it waits for is latency, not bandwidth.
+"""`fused_decode` of one request, in Triton. What it waits for is latency, not bandwidth.
 
 A program takes one KV head and one split of the earlier keys, and has its first tile of them in registers before the
 GEMV that makes the new token has finished. Split 0 is that token alone, and also stores it. The kernel needs little
@@ -7,13 +7,14 @@ shared memory, which leaves the SM's L1 to the GEMVs around it.
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from warploom.ops.attention import combine
 from warploom.ops.attention.call import allocate_partials
+from warploom.ops.attention.fused_decode.call import Step
+from warploom.ops.attention.rope import load_heads, load_rope, rotated
 from warploom.ops.attention.select import MAX_SPLITS
 from warploom.ops.attention.triton import add_weighted
-from warploom.primitives.gpu.arithmetic import LOG2_E, dot, load_wide, narrow, widen
+from warploom.primitives.gpu.arithmetic import LOG2_E, dot, narrow, widen
 from warploom.primitives.gpu.pdl import fence_acquire, pdl_launch_dependents, pdl_wait
 from warploom.primitives.gpu.softmax import FLOAT16_LIFT, LOWEST, online_softmax
 from warploom.runtime.device import gpu
@@ -26,10 +27,8 @@ _TILE_BYTES, _MOST_KEYS = 16384, 64
 _PROGRAMS_AN_SM = 2
 
 
-def fused_decode(
-    heads: Tensor, cos_sin: Tensor, k_cache: Tensor, v_cache: Tensor, page_table: Tensor, kv_lens: Tensor,
-    q_norm: Tensor | None, k_norm: Tensor | None, eps: float, scale: float, window: int, out: Tensor
-) -> None:
+def launch(step: Step) -> None:
+    heads, cos_sin, k_cache, v_cache, _, _, page_table, kv_lens, q_norm, k_norm, eps, scale, window, out = step
     _, page_size, kv_heads, head_dim = k_cache.shape
     group, block_d = out.shape[1] // kv_heads, max(16, triton.next_power_of_2(head_dim))
     keys = min(_TILE_BYTES // (block_d * heads.itemsize), _MOST_KEYS)
@@ -53,6 +52,7 @@ def _fused_decode(
     scale: float, window: tl.tensor, results: tl.tensor, lses: tl.tensor, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr
 ) -> None:
+    DTYPE: tl.constexpr = heads.dtype.element_ty
     kv_head, kv_heads, split = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
     feature, row = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_M)[:, None]
     pdl_launch_dependents()
@@ -67,17 +67,17 @@ def _fused_decode(
     length = tl.load(kv_lens).to(tl.int32)
     position = tl.maximum(length - 1, 0)
     angles = cos_sin + position.to(tl.int64) * cos_sin_stride
-    q_rope = _load_rope(angles, q_norm, feature, HEAD_DIM)
+    q_rope = load_rope(angles, q_norm, feature, HEAD_DIM)
 
     if split == 0:
-        k_rope = _load_rope(angles, k_norm, feature, HEAD_DIM)
+        k_rope = load_rope(angles, k_norm, feature, HEAD_DIM)
         page, slot = tl.load(page_table + position // PAGE_SIZE, length > 0), position % PAGE_SIZE
         new = heads + (kv_heads * GROUP + kv_head) * head_stride
         is_stored = feature < tl.where(length > 0, HEAD_DIM, 0)
         pdl_wait()
         value = tl.load(new + kv_heads * head_stride + feature, is_stored, other=0.0)
-        queries = _rotated(q, q_rope, q_norm, eps, feature, HEAD_DIM)
-        new_key = _rotated(new, k_rope, k_norm, eps, feature, HEAD_DIM)
+        queries = narrow(rotated(load_heads(q, feature, HEAD_DIM), q_rope, q_norm, eps, HEAD_DIM), DTYPE)
+        new_key = narrow(rotated(load_heads(new, feature, HEAD_DIM), k_rope, k_norm, eps, HEAD_DIM), DTYPE)
         tl.store(_rows_at(k, page, slot) + feature, new_key, is_stored)
         tl.store(_rows_at(v, page, slot) + feature, value, is_stored)
         score = tl.sum(widen(queries) * widen(new_key), 1, keep_dims=True) * scale
@@ -90,7 +90,7 @@ def _fused_decode(
         key = begin + tl.arange(0, BLOCK_N)
         tile = _load_tile(k, v, page_table, key, end, feature, HEAD_DIM, PAGE_SIZE)
         pdl_wait()
-        queries = _rotated(q, q_rope, q_norm, eps, feature, HEAD_DIM)
+        queries = narrow(rotated(load_heads(q, feature, HEAD_DIM), q_rope, q_norm, eps, HEAD_DIM), DTYPE)
         zeros = tl.zeros([BLOCK_M, 1], tl.float32)
         state = (zeros + LOWEST, zeros, tl.zeros([BLOCK_M, BLOCK_D], tl.float32))
         state = _add_tile(state, queries, tile, key < end, scale * LOG2_E)
@@ -120,36 +120,6 @@ def _load_tile(
     inside = (key < end)[:, None] & (feature < HEAD_DIM)
     keys = tl.load(_rows_at(k, page, slot)[:, None] + feature, inside, other=0.0)
     return keys, tl.load(_rows_at(v, page, slot)[:, None] + feature, inside, other=0.0)
-
-
-@triton.jit
-def _partner(feature: tl.tensor, HEAD_DIM: tl.constexpr) -> tl.tensor:
-    return (feature + HEAD_DIM // 2) % HEAD_DIM
-
-
-@triton.jit
-def _load_rope(angles: tl.tensor, norm: tl.tensor | None, feature: tl.tensor, HEAD_DIM: tl.constexpr) -> tl.tuple:
-    """What a feature and its partner in the other half count for, with the norm's weights."""
-    HALF: tl.constexpr = HEAD_DIM // 2
-    inside = feature < HEAD_DIM
-    own = load_wide(angles + feature % HALF, inside)
-    other = load_wide(angles + HALF + feature % HALF, inside) * tl.where(feature < HALF, -1.0, 1.0)
-    if norm is not None:
-        own *= load_wide(norm + feature, inside)
-        other *= load_wide(norm + _partner(feature, HEAD_DIM), inside)
-    return own, other
-
-
-@triton.jit
-def _rotated(
-    rows: tl.tensor, rope: tl.tuple, norm: tl.tensor | None, eps: float, feature: tl.tensor, HEAD_DIM: tl.constexpr
-) -> tl.tensor:
-    x = load_wide(rows + feature, feature < HEAD_DIM)
-    partners = load_wide(rows + _partner(feature, HEAD_DIM), feature < HEAD_DIM)
-    rotated = x * rope[0] + partners * rope[1]
-    if norm is not None:
-        rotated *= tl.rsqrt(tl.sum(x * x, 1) / HEAD_DIM + eps)[:, None]
-    return narrow(rotated, rows.dtype.element_ty)
 
 
 @triton.jit

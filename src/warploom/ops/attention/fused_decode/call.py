@@ -1,0 +1,32 @@
+"""All that a backend of `fused_decode` sees."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from warploom.ops.attention.call import Call
+
+
+class Step(NamedTuple):
+    heads: Tensor  # [requests, q_heads + 2 * kv_heads, head_dim]
+    cos_sin: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    k_scale: Tensor | None  # [pages, page_size, kv_heads], of an FP8 cache.
+    v_scale: Tensor | None
+    page_table: Tensor
+    kv_lens: Tensor
+    q_norm: Tensor | None
+    k_norm: Tensor | None
+    eps: float
+    scale: float
+    window: int
+    out: Tensor  # [requests, q_heads, head_dim]
+
+    def attention(self) -> Call:
+        """With queries that have yet to be rotated."""
+        return Call(
+            self.heads[:, None, :self.out.shape[1]], self.k_cache, self.v_cache, None, None, self.page_table,
+            self.kv_lens, None, self.k_scale, self.v_scale, None, None, 1, True, self.scale, self.window, 0.0,
+            self.out[:, None], None
+        )
