@@ -1,16 +1,17 @@
 """The two kinds of feed-forward layer: a gated MLP, and a mixture of such experts (MoE)."""
 
+import functools
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from warploom.layers.linear import ColumnParallelLinear, RowParallelLinear
-from warploom.layers.norm import Normed, Projection
+from warploom.layers.norm import Mixture, Normed, Projection
 from warploom.layers.parameter import Scope
 from warploom.layers.shard import Cut, Part
 from warploom.ops.gather_columns import gather_columns
-from warploom.ops.moe import fused_moe
+from warploom.ops.moe import fused_moe, fused_moe_norm, has_fused_moe_norm
 from warploom.ops.moe.route import route
 from warploom.runtime.errors import CheckpointError
 from warploom.runtime.graph import between_kernels
@@ -96,13 +97,18 @@ class MoE:
         at.lay_out([self.gate_up, self.down], at.format_for(width, inner))  # `fused_moe` takes both in one format.
         self.gate_up.reach = self.down.reach = top_k / experts
 
-    def __call__(self, normed: Normed) -> Tensor:
-        x = normed.compute()
-        logits = self.router.linear(x, out=x.new_empty((len(x), self.experts), dtype=torch.float32))
+    def __call__(self, normed: Normed) -> Tensor | Mixture:
+        x, logits = normed.compute_with_logits(self.router)
         ids, weights = route(logits, self.top_k, renormalize=self.renormalize)
         shared = self.shared(x).compute() if self.shared else None
         if self.gate_up.orders is None:
-            return self._experts(x, ids, weights, shared)
+            if not (has_fused_moe_norm(x) and len(self.own) == self.experts):
+                return self._experts(x, ids, weights, shared)
+            with_norm = functools.partial(
+                fused_moe_norm, x, self.gate_up.value, self.down.value, ids, weights, gate_up_scale=self.gate_up.scale,
+                down_scale=self.down.scale, shared_output=shared
+            )
+            return Mixture(functools.partial(self._experts, x, ids, weights, shared), with_norm)
         # Each expert reads x in an order of its own, so each of a token's slots runs as a token with one expert.
         slots = gather_columns(x, self.gate_up.orders, topk_ids=ids, first_expert=self.own.start)
         terms = self._experts(slots, ids.view(-1, 1), weights.view(-1, 1)).unflatten(0, ids.shape)

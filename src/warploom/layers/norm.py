@@ -6,6 +6,7 @@ time, both then ride in the products beside them. Otherwise the norm adds the re
 several.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from warploom.layers.activation import Activation, DeferredNorm, QuantizedActiva
 from warploom.layers.parameter import Parameter, Scope
 from warploom.layers.shard import Part, Shard
 from warploom.ops.all_reduce_rms_norm import all_reduce_rms_norm
+from warploom.ops.moe.norm_router import norm_router, prefers_norm_router
 from warploom.ops.rowwise import rms_norm, rms_norm_fp8
 
 
@@ -30,13 +32,23 @@ class Projection(NamedTuple):
         return self.weight.dense(self.x, self.bias)
 
 
+class Mixture(NamedTuple):
+    """An MoE's experts, which have yet to run."""
+
+    compute: Callable[[], Tensor]
+    with_norm: Callable[..., Tensor]  # Takes the `residual`, `norm` and `eps` of `fused_moe_norm`.
+
+
+Result = Tensor | Projection | Mixture
+
+
 class Residual:
     """The stream of one step. Every rank has all of it."""
     def __init__(self, stream: Tensor, shard: Shard) -> None:
         self.stream, self.shard = stream, shard
-        self.waiting: Tensor | Projection | None = None
+        self.waiting: Result | None = None
 
-    def __iadd__(self, result: Tensor | Projection) -> "Residual":
+    def __iadd__(self, result: Result) -> "Residual":
         """A norm must have read the stream since the last result was added."""
         self.waiting = result
         if (last := self.projection) and activation.runs_as_gemv(self.stream):
@@ -66,10 +78,23 @@ class Normed(NamedTuple):
     eps: float
 
     def compute(self) -> Tensor:
+        if isinstance(last := self.residual.waiting, Mixture):
+            self.residual.waiting = None
+            return last.with_norm(residual=self.residual.stream, norm=self.weight, eps=self.eps)
         (x, residual), shard = self.residual.take(), self.residual.shard
         if residual is None or shard.group is None:
             return rms_norm(x, self.weight, self.eps, residual=residual)
         return all_reduce_rms_norm(x, self.weight, self.eps, residual=residual, group=shard.group, peers=shard.peers)
+
+    def compute_with_logits(self, router: Parameter) -> tuple[Tensor, Tensor]:
+        """And the float32 product of an MoE's router."""
+        state = self.residual
+        if state.shard.group is None and router.format is None and prefers_norm_router(state.stream, router.value):
+            x, residual = state.take()
+            state.stream, normed, logits = norm_router(x, self.weight, self.eps, router.value, residual=residual)
+            return normed, logits
+        x = self.compute()
+        return x, router.linear(x, out=x.new_empty((len(x), router.shape[0]), dtype=torch.float32))
 
     def compute_for(self, matrix: Parameter) -> Activation:
         """Left to the matrix's kernel if that can be. Else in FP8 if it takes that, unless ranks must be summed."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from warploom.quant.formats import BLOCK, Format, dequantize, format_of
 
 NO_HINT = -1.0
+MAX_UNSORTED_TOKENS = 8  # Of `Gemm.ids`. The lowest tile has as many rows, so the other tokens cost it nothing.
 NORM_PART = 64  # Columns that share a sum of squares: see `deferred_norm`.
 
 
@@ -34,9 +35,11 @@ class Gemm(NamedTuple):
     # Whether all but x, its scale and `out` are final before the launch ahead starts, and so may be read early.
     weights_ready: bool = False
     fast_accum: bool = False  # Whether FP8 tensor cores may keep a whole sum.
-    # In place of offsets, for `sm90_mixed_gemm` only: row m is alone in group `ids[m] - first_id`, if there is one.
+    # In place of offsets, for `sm90_mixed_gemm` only: a routing, [tokens, k]. Each pair has a row for every token, which
+    # are those of group `id - first_id`, if there is one. A pair whose id an earlier token has too is passed over.
     ids: Tensor | None = None
     first_id: int = 0
+    shares_x: bool = False  # Whether all those groups read the same rows of x, one for each token.
     # Only a model's fused products have these.
     norm: Tensor | None = None  # [K], the weight of an RMSNorm that x, one row, passes first.
     squares: Tensor | None = None  # [rows, K parts and padding]. x has passed an RMSNorm but for the division.

@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple, TypeVar
 
 import torch
 
-from warploom.ops.gemm.call import Gemm, is_aligned, row_steps
+from warploom.ops.gemm.call import MAX_UNSORTED_TOKENS, Gemm, is_aligned, row_steps
 from warploom.ops.gemm.cost_model import MANY_ROWS, fastest_tile
 from warploom.ops.gemm.mixed_tiles import WHOLE_TILES, MixedTile, Operands, Runs, mixed_tiles
 from warploom.primitives.integers import cdiv, next_power_of_2
@@ -219,8 +219,9 @@ class Sm90MixedGemm(Config):
 
     @classmethod
     def variants(cls, call: Gemm, sms: int) -> set[Config]:
-        if call.ids is not None:  # Those of one token, so their count is fixed.
-            return super().variants(call, sms)
+        if call.ids is not None:
+            hints = (call.expected_rows / len(call.ids) * tokens for tokens in range(1, MAX_UNSORTED_TOKENS + 1))
+            return {cls.choose(call._replace(rows_hint=hint), sms) for hint in hints}
         operands = Operands.of(call)
         tiles = {tile for tile in mixed_tiles(operands) if operands.groups or (tile.is_large and not call.defers_norm)}
         if not operands.groups:

@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from warploom.ops.gemm import mixed_tiles, select
-from warploom.ops.gemm.call import Gemm
+from warploom.ops.gemm.call import MAX_UNSORTED_TOKENS, Gemm
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.primitives.gpu.pipeline import (
     Pipeline,
@@ -35,15 +35,23 @@ class Groups(NamedTuple):
     sources: Any
     ids: Any
     first_id: Any
+    tokens: Any  # These two are the shape of `ids`.
+    top_k: Any
+    shares_x: Any
 
 
 def groups_of(call: Gemm) -> Groups:
-    return Groups(call.offsets, call.counts, len(call.weight), call.sources, call.ids, call.first_id)
+    tokens, top_k = (0, 0) if call.ids is None else call.ids.shape
+    return Groups(
+        call.offsets, call.counts, len(call.weight), call.sources, call.ids, call.first_id, tokens, top_k, call.shares_x
+    )
 
 
 def count_keys(call: Gemm) -> int:
-    """A power of two, and no less than the count of groups. With `ids` each row is one."""
-    return max(next_power_of_2(len(call.weight)), 128) if call.ids is None else max(next_power_of_2(len(call.ids)), 32)
+    """A power of two, and no less than the count of groups. With `ids` each pair is one."""
+    if call.ids is None:
+        return max(next_power_of_2(len(call.weight)), 128)
+    return max(next_power_of_2(MAX_UNSORTED_TOKENS * call.ids.shape[1]), 32)
 
 
 class Sizes(NamedTuple):
@@ -60,6 +68,7 @@ class Scheduler(NamedTuple):
 
 # Numbers run down a band of this many blocks first, so that tiles that run together share L2 lines.
 _BAND = gl.constexpr(mixed_tiles.BAND)
+_EARLIER = gl.constexpr(16)  # Pairs that are compared at once.
 _EVERY_THREAD = gl.constexpr(gl.BlockedLayout([FIELDS], [32], [4], [0]))
 
 
@@ -84,10 +93,23 @@ def index_groups(groups: Groups, sizes: Sizes, TRAITS: gl.constexpr) -> gl.tuple
         if groups.ids is None:
             blocks = gl.cdiv(_rows_of(groups, group)[1], TRAITS.rows)
         else:
-            id = gl.load(groups.ids + group, group < sizes.rows, other=-1) - groups.first_id
-            blocks = ((id >= 0) & (id < groups.count)).to(gl.int32)
+            blocks = _is_first_pair(groups, group).to(gl.int32)
         first = gl.associative_scan(blocks, 0, _add) - blocks
         return first * GROUPS + group, gl.sum(blocks, 0)
+
+
+@gluon.jit
+def _is_first_pair(groups: Groups, pair: gl.tensor) -> gl.tensor:
+    """Whether each pair has a local id, which no earlier token has."""
+    by_pair: gl.constexpr = gl.BlockedLayout([max(pair.shape[0] // 128, 1), _EARLIER], [32, 1], [4, 1], [1, 0])
+    own = gl.convert_layout(pair, gl.SliceLayout(1, by_pair), assert_trivial=True)
+    id = gl.load(groups.ids + own, own < groups.tokens * groups.top_k, other=-1)
+    is_first, before = (id >= groups.first_id) & (id - groups.first_id < groups.count), own - own % groups.top_k
+    for start in range(0, (groups.tokens - 1) * groups.top_k, _EARLIER):
+        earlier = start + gl.arange(0, _EARLIER, gl.SliceLayout(0, by_pair))[None, :]
+        ids = gl.load(groups.ids + earlier, earlier < groups.tokens * groups.top_k)
+        is_first &= gl.max(((ids == id[:, None]) & (earlier < before[:, None])).to(gl.int32), 1) == 0
+    return gl.convert_layout(is_first, pair.type.layout, assert_trivial=True)
 
 
 @gluon.jit
@@ -137,7 +159,8 @@ def look_up(
         if groups.ids is None:
             start, rows = _rows_of(groups, group)
         else:
-            start, rows, group = group, 1, (gl.load(groups.ids + group) - groups.first_id).to(gl.int32)
+            start, rows = group * groups.tokens, groups.tokens
+            group = (gl.load(groups.ids + group) - groups.first_id).to(gl.int32)
     band, within = unsigned_divmod(number, _BAND * across)
     column, block = unsigned_divmod(within, gl.minimum(gl.maximum(gl.cdiv(rows, BLOCK_ROWS) - band * _BAND, 1), _BAND))
     row = (band * _BAND + block) * BLOCK_ROWS
@@ -154,6 +177,8 @@ def origin(row: gl.tensor, sizes: Sizes, TRAITS: gl.constexpr) -> gl.tensor:
 def source(groups: Groups, tile: Tile, row: gl.tensor) -> gl.tensor:
     """Where a tile's rows lie in x. Those past its end repeat the last."""
     row = tile.row + gl.minimum(row, tile.rows - 1)
+    if groups.ids is not None:
+        row -= gl.where(groups.shares_x, tile.row, 0)
     return row if groups.sources is None else gl.load(groups.sources + row)
 
 

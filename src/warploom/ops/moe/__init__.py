@@ -15,8 +15,8 @@ from warploom.ops.gemm.checks import (
 )
 from warploom.ops.gemm.select import operands_decline, weights_decline
 from warploom.ops.moe import reference
-from warploom.ops.moe.call import Call
-from warploom.ops.rowwise import quantize_fp8
+from warploom.ops.moe.call import MAX_WIDTH, Call
+from warploom.ops.rowwise import checked_residual, quantize_fp8
 from warploom.quant import Weight
 from warploom.quant.formats import BLOCK, format_of
 from warploom.runtime.autograd import forward_only
@@ -47,6 +47,7 @@ def sm90_declines(call: Call) -> str | None:
 
 
 _operator = Operator(reference.fused_moe, writes=("out",), sm90_declines=sm90_declines)
+_with_norm = Operator(reference.fused_moe_norm, writes=("residual", "out"), sm90_declines=sm90_declines, is_listed=False)
 
 
 @unpacks(gate_up="gate_up_scale", down="down_scale")
@@ -96,6 +97,37 @@ def fused_moe(
         out: `[..., H]`, filled and returned. It may be float32, or float16 if x is FP8. It may be `shared_output` or
             `x` itself, and must not overlap an input otherwise.
     """
+    call, out = _checked(
+        x, gate_up, down, topk_ids, topk_weights, x_scale, gate_up_scale, down_scale, act_scale, first_expert,
+        num_experts, shared_output, out
+    )
+    _operator(call)
+    return out
+
+
+def has_fused_moe_norm(x: Tensor) -> bool:
+    return x.is_cuda and x.shape[1] <= MAX_WIDTH
+
+
+def fused_moe_norm(
+    x: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor, topk_weights: Tensor, *, gate_up_scale: Tensor | None,
+    down_scale: Tensor | None, shared_output: Tensor | None, residual: Tensor, norm: Tensor, eps: float
+) -> Tensor:
+    """`rms_norm(fused_moe(...), norm, eps, residual=residual)`. On a GPU the norm takes no launch."""
+    if x.shape[-1] > MAX_WIDTH:
+        raise InputError(f"x: expected at most {MAX_WIDTH} columns, got {x.shape[-1]}")
+    call, out = _checked(
+        x, gate_up, down, topk_ids, topk_weights, None, gate_up_scale, down_scale, None, 0, None, shared_output, None
+    )
+    _with_norm(call._replace(residual=checked_residual(x, norm, residual), norm=norm, eps=eps))
+    return out
+
+
+def _checked(
+    x: Tensor, gate_up: Weight, down: Weight, topk_ids: Tensor, topk_weights: Tensor, x_scale: Scale,
+    gate_up_scale: Scale, down_scale: Scale, act_scale: Scale, first_expert: int, num_experts: int | None,
+    shared_output: Tensor | None, out: Tensor | None
+) -> tuple[Call, Tensor]:
     check_tensor("x", x, ("...", "H"), OPERANDS)
     gate_up, down = _checked_weights(x, gate_up, down, gate_up_scale, down_scale)
     results = result_dtypes(x.dtype)
@@ -119,13 +151,11 @@ def fused_moe(
 
     if x.dtype != gate_up.dtype == FP8:
         x, x_scale = _quantized(x, x_scale, gate_up_scale)
-    _operator(
-        Call(
-            as_rows(x), gate_up, down, as_rows(topk_ids), as_rows(topk_weights), scale_of_rows(x_scale, x),
-            gate_up_scale, down_scale, act_scale, first_expert, num_experts, shared_output, out_rows
-        )
+    call = Call(
+        as_rows(x), gate_up, down, as_rows(topk_ids), as_rows(topk_weights), scale_of_rows(x_scale, x), gate_up_scale,
+        down_scale, act_scale, first_expert, num_experts, shared_output, out_rows
     )
-    return out
+    return call, out
 
 
 def _checked_weights(x: Tensor, gate_up: Weight, down: Weight, gate_up_scale: Scale,

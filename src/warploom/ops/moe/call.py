@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+MAX_WIDTH = 8192  # For kernels that hold an RMSNorm: a program has a row in its registers.
+
 
 class Call(NamedTuple):
     """Both weights have x's dtype, or one format.
@@ -25,6 +27,10 @@ class Call(NamedTuple):
     num_experts: int  # Over all shards. A hint.
     shared_output: Tensor | None  # [T, H], float32 or a 16-bit float.
     out: Tensor  # [T, H], in x's dtype or float32; with FP8, any float. May be shared_output, or x.
+    # Only `fused_moe_norm` has these. The sum is added to the residual, [T, H], and `out` gets the RMSNorm of that.
+    residual: Tensor | None = None
+    norm: Tensor | None = None
+    eps: float = 0.0
 
     @property
     def expected_rows(self) -> float:

@@ -6,7 +6,7 @@
 4. Combine each token's rows. Adding them up in the second GEMM would take atomics, whose order,
    and so the result, would change from run to run.
 
-On Hopper one token needs no sort: each of its pairs is a group.
+On Hopper a few tokens need no sort: every expert that any of them chose multiplies them all.
 """
 
 import torch
@@ -14,12 +14,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warploom.ops.gemm.call import Gemm
+from warploom.ops.gemm.call import MAX_UNSORTED_TOKENS, Gemm
 from warploom.ops.gemm.dispatch import gemm
 from warploom.ops.moe.call import Call
 from warploom.ops.moe.sort import sort_pairs
-from warploom.primitives.gpu.arithmetic import load_wide, store_narrow, widen
-from warploom.primitives.gpu.pdl import pdl_sync, prefetch
+from warploom.primitives.gpu.arithmetic import load_wide, narrow, store_narrow, widen
+from warploom.primitives.gpu.pdl import fence_acquire, pdl_launch_dependents, pdl_wait
 from warploom.quant.formats import blocks
 from warploom.runtime.checks import FP8
 from warploom.runtime.gpu_kernel import dtypes_of, gpu_kernel, run_config
@@ -32,31 +32,34 @@ def fused_moe(call: Call, sm90: bool) -> None:
     call = call._replace(topk_ids=call.topk_ids.contiguous(), topk_weights=call.topk_weights.contiguous())
 
     def launch(sorts: bool) -> None:
-        _run(call if sorts else _first_token(call), sm90, sorts)
+        _run(call if sorts else _first_tokens(call), sm90, sorts)
 
     tensors = [each for each in call if each is None or isinstance(each, Tensor)]
     scales = [each is not None and each.shape[1:] for each in (call.x_scale, call.gate_up_scale, call.down_scale)]
     key = __name__, sm90, call.x.device, call.down.shape, call.topk_ids.shape[1], dtypes_of(*tensors), *scales
-    run_config(launch, not sm90 or len(call.x) > 1, {True, not sm90}, key)
+    run_config(launch, not sm90 or len(call.x) > MAX_UNSORTED_TOKENS, {True, not sm90}, key)
 
 
-def _first_token(call: Call) -> Call:
-    names = ("x", "topk_ids", "topk_weights", "x_scale", "shared_output", "out")
-    return call._replace(**{name: rows[:1] for name in names if (rows := getattr(call, name)) is not None})
+fused_moe_norm = fused_moe
+
+
+def _first_tokens(call: Call) -> Call:
+    names = ("x", "topk_ids", "topk_weights", "x_scale", "shared_output", "out", "residual")
+    return call._replace(**{name: rows[:MAX_UNSORTED_TOKENS] for name in names if (rows := getattr(call, name)) is not None})
 
 
 def _run(call: Call, sm90: bool, sorts: bool) -> None:
-    x, pairs, (experts, width, _) = call.x, call.topk_ids.numel(), call.down.shape
-    inner = call.gate_up.shape[1] // 2
+    x, (experts, width, _), inner = call.x, call.down.shape, call.gate_up.shape[1] // 2
+    rows = call.topk_ids.numel() * (1 if sorts else len(x))
     # Hopper copies 64 rows at a time, and is slower if they do not exist.
-    activations, written, read = x.new_empty((max(pairs, 64), inner)), None, None
+    activations, written, read = x.new_empty((max(rows, 64), inner)), None, None
     if call.act_scale is not None:
-        written, read = call.act_scale, call.act_scale.expand(pairs, 1)
+        written, read = call.act_scale, call.act_scale.expand(rows, 1)
     elif x.dtype == FP8:
-        written = read = x.new_empty((pairs, blocks(inner)), dtype=torch.float32)
-    outputs = call.out.new_empty((pairs, width))
+        written = read = x.new_empty((rows, blocks(inner)), dtype=torch.float32)
+    outputs = call.out.new_empty((rows, width))
     first = Gemm(
-        x, call.gate_up, activations[:pairs], x_scale=call.x_scale, w_scale=call.gate_up_scale, gated=True,
+        x, call.gate_up, activations[:rows], x_scale=call.x_scale, w_scale=call.gate_up_scale, gated=True,
         out_scale=written, rows_hint=call.expected_rows
     )
     second = Gemm(
@@ -69,8 +72,7 @@ def _run(call: Call, sm90: bool, sorts: bool) -> None:
         first = first._replace(offsets=offsets, sources=sources, counter=counters[0])
         second = second._replace(offsets=offsets, counter=counters[1])
     else:
-        x_scale = None if call.x_scale is None else call.x_scale.expand(pairs, -1)
-        first = first._replace(x=x.expand(pairs, -1), x_scale=x_scale, ids=call.topk_ids[0], first_id=call.first_expert)
+        first = first._replace(ids=call.topk_ids, first_id=call.first_expert, shares_x=True)
         second = second._replace(ids=first.ids, first_id=first.first_id)
     gemm(first, sm90)
     gemm(second, sm90)
@@ -80,46 +82,87 @@ def _run(call: Call, sm90: bool, sorts: bool) -> None:
 def _launch_combine(call: Call, outputs: Tensor, places: Tensor | None) -> None:
     """Each token's weighted sum, in float32 and in the order of its slots.
 
-    `outputs[places[pair]]` is that pair's expert output, or without `places`, `outputs[pair]`. The routing tensors are
-    contiguous.
+    `outputs[places[pair]]` is that pair's expert output. Without `places`, they lie as `Gemm.ids` has it. The routing
+    tensors are contiguous.
     """
-    (tokens, width), top_k, shared = call.out.shape, call.topk_ids.shape[1], call.shared_output
+    (tokens, width), top_k = call.out.shape, call.topk_ids.shape[1]
+    shared, residual = (None if rows is None else (rows, rows.stride(0)) for rows in (call.shared_output, call.residual))
 
     def launch(block: int) -> None:
         _combine(
-            (tokens * triton.cdiv(width, block),), outputs, places, call.topk_ids, call.topk_weights,
-            call.first_expert, call.down.shape[0], shared, 0 if shared is None else shared.stride(0), call.out,
-            call.out.stride(0), width, TOP_K=top_k, UNROLL=max(min(top_k, _UNROLL), 1), BLOCK=block
+            (tokens * triton.cdiv(width, block),), outputs, places, call.topk_ids, call.topk_weights, tokens,
+            call.first_expert, call.down.shape[0], shared, residual, call.norm, call.eps, call.out, call.out.stride(0),
+            width, TOP_K=top_k, PAIRS=triton.next_power_of_2(max(MAX_UNSORTED_TOKENS * top_k, 1)),
+            UNROLL=max(min(top_k, _UNROLL), 1), BLOCK=block, num_warps=min(max(block // 256, 4), 16)
         )
 
-    key = _combine, outputs.device, width, top_k, dtypes_of(places, call.topk_ids, call.topk_weights, shared, call.out)
+    if call.norm is not None:
+        launch(triton.next_power_of_2(width))
+        return
+    tensors = places, call.topk_ids, call.topk_weights, call.shared_output, call.out
+    key = _combine, outputs.device, width, top_k, dtypes_of(*tensors)
     run_config(launch, _NARROW if tokens <= 256 else _WIDE, (_NARROW, _WIDE), key)
 
 
-@gpu_kernel("ids", "weights", "first_expert", "experts")
+@gpu_kernel("ids", "weights", "tokens", "first_expert", "experts")
 def _combine(
-    outputs: tl.tensor, places: tl.tensor | None, ids: tl.tensor, weights: tl.tensor, first_expert: tl.tensor,
-    experts: tl.tensor, shared: tl.tensor | None, shared_stride: tl.tensor, out: tl.tensor, out_stride: tl.tensor,
-    width: tl.tensor, TOP_K: tl.constexpr, UNROLL: tl.constexpr, BLOCK: tl.constexpr
+    outputs: tl.tensor, places: tl.tensor | None, ids: tl.tensor, weights: tl.tensor, tokens: tl.tensor,
+    first_expert: tl.tensor, experts: tl.tensor, shared: tl.tuple | None, residual: tl.tuple | None,
+    norm: tl.tensor | None, eps: float, out: tl.tensor, out_stride: tl.tensor, width: tl.tensor, TOP_K: tl.constexpr,
+    PAIRS: tl.constexpr, UNROLL: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
+    """With a norm, a program has a whole row."""
     blocks = tl.cdiv(width, BLOCK)
     token = (tl.program_id(0) // blocks).to(tl.int64)
     column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    lane = tl.arange(0, 1)
-    routing = (ids, weights) if places is None else (ids, weights, places)
-    for at in tl.static_range(len(routing)):  # The experts' weights have pushed it out of L2.
-        prefetch(routing[at] + token * TOP_K + lane, lane < TOP_K)
-    pdl_sync()
+    pdl_launch_dependents()
+    fence_acquire()  # The routing is final: the second GEMM lets this kernel start only once the first has ended.
+    slots = _find_outputs(places, ids, weights, token, tokens, first_expert, experts, 0, TOP_K, PAIRS, UNROLL)
+    if norm is not None:
+        gain = tl.load(norm + column, column < width, other=0.0)
+        before = tl.load(residual[0] + token * residual[1] + column, column < width, other=0.0)
+    pdl_wait()
 
-    sums = tl.zeros([BLOCK], tl.float32)
-    for start in range(0, TOP_K, UNROLL):
-        for slot in tl.static_range(UNROLL):
-            pair = token * TOP_K + tl.minimum(start + slot, TOP_K - 1)
-            expert, place = tl.load(ids + pair) - first_expert, pair if places is None else tl.load(places + pair)
-            counts = (expert >= 0) & (expert < experts) & (start + slot < TOP_K)
-            row = outputs + place.to(tl.int64) * width
-            output = load_wide(row + column, column < tl.where(counts, width, 0))
-            sums += tl.where(counts, widen(tl.load(weights + pair)), 0.0) * output
+    sums = _add_outputs(tl.zeros([BLOCK], tl.float32), outputs, slots, column, width)
+    for start in range(UNROLL, TOP_K, UNROLL):
+        later = _find_outputs(places, ids, weights, token, tokens, first_expert, experts, start, TOP_K, PAIRS, UNROLL)
+        sums = _add_outputs(sums, outputs, later, column, width)
     if shared is not None:
-        sums += load_wide(shared + token * shared_stride + column, column < width)
+        sums += load_wide(shared[0] + token * shared[1] + column, column < width)
+    if norm is not None:
+        stored = narrow(sums + widen(before), before.dtype)
+        tl.store(residual[0] + token * residual[1] + column, stored, column < width)
+        sums = widen(stored)
+        sums *= tl.rsqrt(tl.sum(sums * sums, 0) / width + eps) * widen(gain)
     store_narrow(out + token * out_stride + column, sums, column < width)
+
+
+@triton.jit
+def _find_outputs(
+    places: tl.tensor | None, ids: tl.tensor, weights: tl.tensor, token: tl.tensor, tokens: tl.tensor,
+    first_expert: tl.tensor, experts: tl.tensor, start: tl.tensor, TOP_K: tl.constexpr, PAIRS: tl.constexpr,
+    UNROLL: tl.constexpr
+) -> tl.tuple:
+    """For the slots from `start` on: each one's row of the outputs, its weight, and whether it counts."""
+    if places is None:
+        every = tl.arange(0, PAIRS)
+        all_ids = tl.load(ids + every, every < tokens * TOP_K, other=-1)
+    slots: tl.tuple = ()
+    for slot in tl.static_range(UNROLL):
+        pair, exists = token * TOP_K + start + slot, start + slot < TOP_K
+        id = tl.load(ids + pair, exists, other=-1)
+        counts = (id >= first_expert) & (id - first_expert < experts)
+        if places is None:
+            place = tl.min(tl.where(all_ids == id, every, PAIRS), 0) * tokens + token
+        else:
+            place = tl.load(places + pair, exists)
+        slots += ((place.to(tl.int64), tl.where(counts, widen(tl.load(weights + pair, exists)), 0.0), counts),)
+    return slots
+
+
+@triton.jit
+def _add_outputs(sums: tl.tensor, outputs: tl.tensor, slots: tl.tuple, column: tl.tensor, width: tl.tensor) -> tl.tensor:
+    for slot in tl.static_range(len(slots)):
+        place, weight, counts = slots[slot]
+        sums += weight * load_wide(outputs + place * width + column, column < tl.where(counts, width, 0))
+    return sums

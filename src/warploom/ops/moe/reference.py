@@ -6,7 +6,7 @@ from torch.nn.functional import silu
 
 from warploom.ops.gemm.reference import multiply, real
 from warploom.ops.moe.call import Call
-from warploom.primitives.reference import narrow, scale_for, widen
+from warploom.primitives.reference import narrow, normalize, scale_for, widen
 from warploom.quant.formats import BLOCK
 from warploom.runtime.checks import FP8
 
@@ -24,7 +24,14 @@ def fused_moe(call: Call) -> None:
             result = multiply(activation, real(call.down, call.down_scale, expert))
             terms[tokens, slots] = result * call.topk_weights[tokens, slots, None]
     total = terms.sum(1)
-    call.out.copy_(total if call.shared_output is None else total + call.shared_output)
+    total = total if call.shared_output is None else total + call.shared_output
+    if call.residual is not None and call.norm is not None:
+        total = normalize(widen(call.residual.copy_(call.residual + total)), call.norm, call.eps)
+    call.out.copy_(total)
+
+
+def fused_moe_norm(call: Call) -> None:
+    fused_moe(call)
 
 
 def _rounded(activation: Tensor, dtype: torch.dtype, scale: Tensor | None) -> Tensor:
