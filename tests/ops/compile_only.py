@@ -19,8 +19,9 @@ from warploom.engine.batch import Inputs, Shape, Step
 from warploom.engine.mapped_buffers import MappedInputBuffers
 from warploom.ops.attention.fused_decode import fused_decode
 from warploom.ops.gather_columns import gather_columns
-from warploom.ops.gemm import fused_gemv
-from warploom.runtime import backends, device, gpu_kernel
+from warploom.ops.gemm import accumulating_gemm, fused_gemm, fused_gemv
+from warploom.ops.moe.norm_router import norm_router
+from warploom.runtime import backends, device, gpu_kernel, modes
 
 BY_NAME = cases.BY_NAME | attention_cases.BY_NAME | fp8_cases.BY_NAME | gemm_cases.BY_NAME
 
@@ -113,13 +114,22 @@ def compile_sparse(target, kernels, capability):
 
 
 def compile_decode_step(target):
-    """What the engine runs at batch 1, over int4 weights; and their product of more rows."""
+    """What the engine runs for few requests, over int4 weights."""
     x, weight = target.randn(1, 4096), warploom.quantize_weight(target.randn(64, 4096), "int4")
     target(fused_gemv, x, weight.stored, w_scale=weight.scale, norm=x[0], gated=True)
     target(warploom.linear, x.expand(9, -1).contiguous(), weight)
     if target.backend == "hopper":
         target(fused_gemv, x, x.new_empty(4096, 4096), accumulate=True, out=x.clone())
+        rows, gate_up = target.randn(9, 4096), target.randn(32, 64)
+        with modes.setting(modes.fixed_lengths, True):
+            options = {"w_scale": weight.scale, "stream": target.randn(9, 64), "norm": x[0, :64]}
+            next_x, squares = target(accumulating_gemm, rows, weight.stored, **options)
+            target(fused_gemm, next_x, gate_up, squares=squares, gated=True)
+        caches, scales = target.randn(2, 1, 64, 1, 128).to(torch.float8_e4m3fn), torch.ones(1, 64, 1)
+        requests = torch.ones(64, 128), *caches, target.tensor([[0], [0]]), target.tensor([1, 1])
+        target(fused_decode, target.randn(2, 6, 128), *requests, k_scale=scales, v_scale=scales, q_norm=x[0, :128])
     else:
+        target(norm_router, x, x[0], 0.1, target.randn(6, 4096), residual=x)
         target(gather_columns, x, target.tensor([[0] * 32]), topk_ids=target.tensor([[0, 1]]), norm=x[0])
         request = target.tensor([[0]]), target.tensor([1])
         caches, cos_sin = target.randn(2, 1, 64, 1, 256), torch.ones(64, 256)

@@ -8,6 +8,8 @@ from tests.ops import gemm_cases as cases
 from tests.ops.fp8_cases import FP8, to_fp8
 from tests.ops.gemm_cases import BLOCKWISE, assert_right, assert_within, exact_fused_moe
 from tests.ops.harness import Target, assert_close, in_float64, targets
+from warploom.ops.moe import fused_moe_norm
+from warploom.ops.moe.norm_router import norm_router
 
 KERNELS = ("cpu", "portable", "hopper")
 everywhere = targets(torch.bfloat16, backends=("reference", *KERNELS))
@@ -197,3 +199,34 @@ def test_few_tiles_over_a_long_depth(precision, target):
     for tokens in (1, 40):
         check(target, tokens, 2, 2, 4096, 128, **precision)
         check(target, tokens, 2, 2, 256, 2048, **precision)
+
+
+@targets(torch.bfloat16, backends=("hopper",))
+@precisions
+def test_a_few_tokens_that_share_experts(precision, target):
+    for tokens, top_k, hot in ((2, 8, 0.5), (3, 20, 0), (8, 8, 0), (8, 1, 1), (9, 8, 0)):
+        check(target, tokens, 12, top_k, 512, 192, **precision, shard=(4, 24), hot=hot)
+
+
+@targets(torch.bfloat16, backends=("reference", "portable", "hopper"))
+@pytest.mark.parametrize(("tokens", "shared"), [(1, False), (3, True), (10, False)])
+def test_with_the_next_norm(tokens, shared, target):
+    kwargs = cases.fused_moe(target, tokens, 3, 2, 48, 16, shared=shared)
+    residual, norm = target.randn(tokens, 48), target.randn(48)
+    expected = residual.double() + target(warploom.fused_moe, **kwargs | {"out": target.nan(tokens, 48).float()})
+    names = ("x", "gate_up", "down", "topk_ids", "topk_weights", "gate_up_scale", "down_scale", "shared_output")
+    actual = target(fused_moe_norm, **{name: kwargs[name] for name in names}, residual=residual, norm=norm, eps=0.1)
+    assert_close(residual, expected)
+    assert_close(actual, torch.rms_norm(residual.double(), (48,), norm.double(), 0.1))
+
+
+@targets(torch.bfloat16, torch.float32, backends=("reference", "portable"))
+@pytest.mark.parametrize(("experts", "width", "adds"), [(5, 40, False), (9, 2880, True)])
+def test_the_norm_and_the_router_as_one(experts, width, adds, target):
+    x, residual, norm = target.randn(3, width), target.randn(3, width), target.randn(width)
+    router = target.randn(experts, width, dtype=torch.float32 if adds else None)
+    expected = x + residual if adds else x.clone()
+    stream, normed, logits = target(norm_router, x, norm, 0.1, router, residual=residual if adds else None)
+    assert torch.equal(stream, expected)
+    assert_close(normed, torch.rms_norm(stream.double(), (width,), norm.double(), 0.1))
+    assert_close(logits, normed.double() @ router.double().T)

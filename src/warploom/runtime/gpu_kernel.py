@@ -78,7 +78,7 @@ def gpu_kernel(*varying: str, language: Any = triton) -> Callable[[Callable[...,
                 last = tuple(constants[name] for name in names[len(args):])
                 kernel[grid](*args, *last)
                 known[key] = kernel, last
-            if tracer := modes.tracer.get():
+            if (tracer := modes.tracer.get()) is not None:
                 tracer.kernel(function.__name__)
             note_launch(functools.partial(compat.prepare_launch, kernel, grid), args + last)
 

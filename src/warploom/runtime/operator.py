@@ -82,7 +82,7 @@ class Operator:
         return None
 
     def _run(self, *args: Any) -> None:
-        if tracer := modes.tracer.get():
+        if (tracer := modes.tracer.get()) is not None:
             with tracer.operator(self.name, args):
                 self._run_backend(args)
         else:

@@ -77,7 +77,7 @@ def _sign(args: tuple, kwargs: dict[str, Any]) -> tuple[Hashable, list[Tensor], 
             return None, [], []
     if not tensors or not tensors[0].is_cuda or device != compat.current_device():
         return None, [], []
-    if modes.tracer.get() or modes.compiled_only.get() is not None:
+    if modes.tracer.get() is not None or modes.compiled_only.get() is not None:
         return None, [], []
     aliases = map(addresses.index, addresses)
     settings = forced_backend(), checks_values()

@@ -20,7 +20,7 @@ _NOT_LOCAL = -1
 
 
 def fused_moe(call: Call) -> None:
-    x, ids, weights, shared, out = call.x, call.topk_ids, call.topk_weights, *call[-2:]
+    x, ids, weights, shared, out = call.x, call.topk_ids, call.topk_weights, call.shared_output, call.out
     (tokens, top_k), (experts, hidden, _) = ids.shape, call.down.shape
     width = call.gate_up.shape[1] // 2
     slots, small_m = tokens * top_k, tokens <= GEMV_MAX_ROWS
