@@ -104,7 +104,7 @@ def test_hundreds_of_requests_through_a_small_cache(stopper, paced, monkeypatch)
 def test_prompts_share_steps_and_are_cut_into_chunks(llm):
     prompts = [prompt_of(length, length) for length in (3, 2100, 1, 40)]
     together = llm.generate(prompts, greedy(9))
-    totals, chunks = llm.core.totals, -(-2144 // STEP_POLICIES[llm.device.type].step_tokens)
+    totals, chunks = llm.core.totals, -(-2144 // llm.core.runner.limits.policy.step_tokens)
     assert (totals.steps, totals.computed_tokens) == (chunks + 8, 2144 + 4 * 8)
     assert together == [llm.generate(prompt, greedy(9))[0] for prompt in prompts]
 
@@ -174,7 +174,7 @@ def test_a_step_is_launched_before_the_one_before_is_read(llm, monkeypatch):
 
 def test_every_padded_shape_is_listed_and_holds_its_step():
     policy = STEP_POLICIES["cuda"]._replace(max_batch=100)
-    sizes = itertools.product(range(1, 2049, 31), range(1, 101))
+    sizes = itertools.product(range(1, policy.step_tokens + 1, 31), range(1, 101))
     exact = [Shape(tokens, rows, False) for tokens, rows in sizes if tokens > rows]
     exact += [Shape(rows, rows, True) for rows in range(1, 101)]
     padded = [shape.padded(policy) for shape in exact]

@@ -26,8 +26,9 @@ def test_greedy_follows_the_logits_across_pages(llm, length):
 
 @pytest.mark.parametrize("beyond", [0, 1, 70])
 def test_a_prompt_longer_than_a_prefill_chunk(tmp_path, paced, beyond):
-    model = save_tiny(tmp_path, max_position_embeddings=4096)
-    llm, prompt = LLM(tmp_path, paced), prompt_of(STEP_POLICIES[paced].step_tokens + beyond)
+    chunk = STEP_POLICIES[paced].step_tokens
+    model = save_tiny(tmp_path, max_position_embeddings=chunk + 2048)
+    llm, prompt = LLM(tmp_path, paced), prompt_of(chunk + beyond)
     drawn = llm.generate(prompt, greedy(4))[0].token_ids
     expected = model(torch.tensor([prompt + drawn])).logits[0]
     assert drawn == expected[-5:-1].argmax(1).tolist()

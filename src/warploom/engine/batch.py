@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from warploom.engine.limits import PAGE_SIZE, Limits, StepPolicy, pages_for
-from warploom.engine.params import NEUTRAL, SamplingParams
+from warploom.engine.params import SamplingParams
 
 _TOKEN_FIELDS, _INTEGER_FIELDS, _FLOAT_FIELDS = 3, 7, 3
 
 # Each bucket is a graph to capture, and the gap below it is wasted on padding.
 _DECODE_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, 1024, 64))
-_MIXED_ROWS = (1, 8, 64, 256)  # Only the head and the sampler pay for these.
-_MIXED_TOKENS = (32, 64, *range(128, 1024, 128), *range(1024, 2048, 256))
+_MIXED_TOKENS = (32, 64, *range(128, 1024, 128), *range(1024, 2048, 256), *range(2048, 6144, 512), 6144, 7168)
+# Only the head and the sampler pay for padding rows, which matters less in a long step.
+_MIXED_ROWS, _LONG_ROWS, _LONG_TOKENS = (1, 8, 64, 128, 256), (1, 64, 256), 2048
 
 
 class Shape(NamedTuple):
@@ -34,14 +35,22 @@ class Shape(NamedTuple):
         def bucket(count: int, sizes: tuple[int, ...], most: int) -> int:
             return min(next((size for size in sizes if size >= count), most), most)
 
-        rows = bucket(self.rows, _DECODE_ROWS if self.decodes else _MIXED_ROWS, policy.max_batch)
-        tokens = rows if self.decodes else bucket(self.tokens, _MIXED_TOKENS, policy.step_tokens)
-        return Shape(tokens, rows, self.decodes)
+        if self.decodes:
+            rows = bucket(self.rows, _DECODE_ROWS, policy.max_batch)
+            return Shape(rows, rows, True)
+        tokens = bucket(self.tokens, _MIXED_TOKENS, policy.step_tokens)
+        rows = bucket(self.rows, _LONG_ROWS if tokens > _LONG_TOKENS else _MIXED_ROWS, policy.max_batch)
+        return Shape(tokens, rows, False)
+
+
+def token_buckets(policy: StepPolicy) -> list[int]:
+    """The sizes that a step with a prompt's chunk is padded to, the smallest first."""
+    return [*(size for size in _MIXED_TOKENS if size < policy.step_tokens), policy.step_tokens]
 
 
 def padded_shapes(policy: StepPolicy) -> list[Shape]:
     """Every one that can occur, the largest first."""
-    rows, tokens = range(1, policy.max_batch + 1), (*_MIXED_TOKENS, policy.step_tokens)
+    rows, tokens = range(1, policy.max_batch + 1), token_buckets(policy)
     shapes = [Shape(count, count, True) for count in rows]
     shapes += [Shape(size, count, False) for size in tokens for count in rows if count < size]
     return sorted({shape.padded(policy) for shape in shapes}, reverse=True)
@@ -83,11 +92,15 @@ class Step(NamedTuple):
     logprobs: dict[int, int]  # For rows that report them: of how many best tokens.
 
 
-class Row(NamedTuple):
-    slot: int
-    tokens: int
-    end: int  # The request's length after these tokens.
-    draws: bool  # False for all but the last chunk of a prompt.
+class Rows(NamedTuple):
+    """A step's rows, by column. The first have a source each, and `ids` holds the tokens of the others."""
+
+    slots: list[int]
+    counts: list[int]  # Of tokens.
+    ends: list[int]  # The request's length after these tokens.
+    sources: list[int]
+    ids: list[int]
+    drawing: int  # So many first rows draw: all, unless the last ends within its prompt.
 
 
 class RequestSlots:
@@ -106,30 +119,29 @@ class RequestSlots:
 
     def assign(self, slot: int, params: SamplingParams, seed: int, penalised: list[int]) -> None:
         """`penalised` is all that has been seen so far. The runner adds what it draws."""
-        params = params.with_defaults(NEUTRAL)
-        penalises, top_k = params.repetition_penalty != 1, int(params.top_k or 0)
+        penalty, top_k = params.setting("repetition_penalty"), int(params.setting("top_k"))
+        penalises = penalty != 1
         line = slot if penalises else self.spare
         self._integers[:, slot] = (line, int(seed) % 2**63, min(top_k, self._limits.vocabulary))
-        self._floats[:, slot] = (params.temperature, params.top_p, params.repetition_penalty)
+        self._floats[:, slot] = (params.setting("temperature"), params.setting("top_p"), penalty)
         self._logprobs.pop(slot, None)
         if params.logprobs is not None:
             self._logprobs[slot] = min(params.logprobs, self._limits.vocabulary)
         if penalises:
             self._seen[slot] = list(penalised)
 
-    def pack(self, rows: list[Row], ids: list[int], sources: list[int]) -> Step:
-        """The first rows have a source each, and no ids. `ids` holds the tokens of the others."""
-        count, fed, policy = len(rows), len(sources), self._limits.policy
-        request_slots, counts, ends, draws = np.array([*zip(*rows, strict=True)])
-        total = fed + len(ids)
+    def pack(self, rows: Rows) -> Step:
+        count, fed, policy = len(rows.slots), len(rows.sources), self._limits.policy
+        request_slots, ends = np.fromiter(rows.slots, np.int64, count), np.fromiter(rows.ends, np.int64, count)
+        total = fed + len(rows.ids)
         shape = Shape(total, count, decodes=total == count)
         shape = shape.padded(policy) if policy.pads else shape
-        drawing = np.where(draws, request_slots, self.spare)
-        words, inputs = self._start(shape, drawing)
+        words, inputs = self._start(shape, request_slots[:rows.drawing])
 
         at: slice | np.ndarray = slice(count)
         owners, positions = request_slots, ends - 1
         if not shape.decodes:
+            counts = np.array(rows.counts)
             sums = counts.cumsum()
             bounds = sums + (np.arange(count) >= counts.argmax()) * (shape.tokens - total)
             inputs.offsets[1:count + 1], inputs.last_tokens[:count] = bounds, bounds - 1
@@ -137,14 +149,16 @@ class RequestSlots:
             at, positions = bounds.repeat(counts) + from_end, ends.repeat(counts) + from_end
             owners = request_slots.repeat(counts)
         page, within = np.divmod(positions, PAGE_SIZE)
-        inputs.ids[at], inputs.positions[at] = [0] * fed + ids, positions
+        if rows.ids:
+            inputs.ids[at] = [0] * fed + rows.ids
+        inputs.positions[at] = positions
         inputs.slots[at] = self.pages[owners, page] * PAGE_SIZE + within
-        inputs.kv_lens[:count], inputs.sources[:fed] = ends, sources
+        inputs.kv_lens[:count], inputs.sources[:fed] = ends, rows.sources
 
-        listed = enumerate(drawing.tolist()) if self._logprobs else ()
+        listed = enumerate(rows.slots[:rows.drawing]) if self._logprobs else ()
         logprobs = {row: self._logprobs[slot] for row, slot in listed if slot in self._logprobs}
         seen, self._seen = self._seen, {}
-        table = self.pages[request_slots, :pages_for(max(ends.tolist()))]
+        table = self.pages[request_slots, :pages_for(max(rows.ends))]
         penalises = min(inputs.request_slots.tolist()) < self.spare
         return Step(shape, words, table, fed, seen, penalises, logprobs)
 
@@ -152,7 +166,7 @@ class RequestSlots:
         """The steps that run `tokens` from `start` on, with no other row."""
         for at in range(start, len(tokens), size := self._limits.policy.step_tokens):
             ids = tokens[at:at + size]
-            yield self.pack([Row(slot, len(ids), at + len(ids), at + size >= len(tokens))], ids, [])
+            yield self.pack(Rows([slot], [len(ids)], [at + len(ids)], [], ids, int(at + size >= len(tokens))))
 
     def padding(self, shape: Shape) -> Step:
         """A step that changes nothing."""

@@ -28,7 +28,7 @@ class EngineCore:
         self.runner, self.totals, self._prefix_cache = runner, Totals(), prefix_cache
         self.scheduler = Scheduler(runner.limits, prefix_cache, self.totals)
         self._arrivals, self._departures = deque[Request](), deque[Request]()
-        self._unread: tuple[SamplerOutput, list[Request | None]] | None = None
+        self._unread: tuple[SamplerOutput, list[Request]] | None = None
         self._lock, self._is_sound = threading.Lock(), True
         self._sleepers = set[Inbox]()
         self._compile_fp8_layers()
@@ -128,7 +128,7 @@ class EngineCore:
         (draws, requests), self._unread = self._unread, None
         tokens, logprobs = draws.read()
         for row, request in enumerate(requests):
-            if request is None or request.done:  # It ended while this step was on its way.
+            if request.done:  # It ended while this step was on its way.
                 continue
             if tokens[row] == NO_TOKEN:
                 request.fail(self.runner.nan_error())

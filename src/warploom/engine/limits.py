@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from warploom.engine.step_cost import StepCost, layer_matrices
 from warploom.layers.parameter import CacheSpec
 from warploom.models.decoder import Decoder
 from warploom.runtime import device
@@ -14,8 +15,10 @@ from warploom.runtime.errors import InputError
 PAGE_SIZE = 64
 
 # Shares of the memory that is free once the weights are loaded.
-_FOR_ONE_CONTEXT, _FOR_THE_CACHE, _FOR_SAMPLING = 0.8, 0.5, 0.05
+_FOR_ONE_CONTEXT, _FOR_THE_CACHE, _FOR_SAMPLING, _FOR_ACTIVATIONS = 0.8, 0.5, 0.05, 0.1
 _SAMPLING_BYTES = 18  # For each logit: itself, `sample`'s scratch, and `seen` twice.
+_ACTIVATION_COPIES = 4  # Of the widest product's: its neighbours take as much, and graphs have a pool of their own.
+_STEP_GRAIN = 512  # Tokens. Short memory shrinks a step by so many at a time, and never below.
 
 # Under a ulimit, what has yet to load needs room too: the tokenizer, the compiler, their threads.
 _YET_TO_LOAD, _FOR_A_THREAD = 768 * 2**20, 80 * 2**20
@@ -28,6 +31,7 @@ class StepPolicy(NamedTuple):
     """How steps are best run on a kind of device."""
 
     step_tokens: int  # Bounds the memory of activations, and how long a prompt holds up answers.
+    stream_seconds: float | None  # While a stream is decoding, prompts lengthen a step only to this, by `StepCost`.
     max_batch: int
     idle_pages: float  # With more prefixes kept than this, they go before untouched pages do.
     pads: bool  # Steps are padded to a few shapes, each with a graph.
@@ -35,8 +39,8 @@ class StepPolicy(NamedTuple):
 
 
 STEP_POLICIES = {
-    "cpu": StepPolicy(288, 64, idle_pages=32, pads=False, overlaps=False),
-    "cuda": StepPolicy(2048, 256, idle_pages=float("inf"), pads=True, overlaps=True),
+    "cpu": StepPolicy(288, stream_seconds=None, max_batch=64, idle_pages=32, pads=False, overlaps=False),
+    "cuda": StepPolicy(8192, stream_seconds=0.017, max_batch=256, idle_pages=float("inf"), pads=True, overlaps=True),
 }
 
 
@@ -47,6 +51,7 @@ class Limits:
     kv_dtype: torch.dtype
     vocabulary: int
     policy: StepPolicy
+    cost: StepCost
 
 
 def pages_for(tokens: int) -> int:
@@ -56,6 +61,16 @@ def pages_for(tokens: int) -> int:
 def token_bytes(spec: CacheSpec, kv_dtype: torch.dtype) -> int:
     """What a token's keys and values take in a layer, with their scales."""
     return 2 * spec.kv_heads * (spec.head_dim * kv_dtype.itemsize + (torch.float32.itemsize if kv_dtype == FP8 else 0))
+
+
+def _activation_bytes(decoder: Decoder) -> int:
+    """For each token of a step. Every rank has room for all of a token's experts."""
+    def features(shape: tuple[int, ...], reach: float) -> float:
+        experts = shape[0] * decoder.shard.ranks * reach if len(shape) == 3 else 1
+        return experts * sum(shape[-2:])
+
+    widest = max((features(each.shape, each.reach) for each in layer_matrices(decoder)), default=decoder.config.width)
+    return int(_ACTIVATION_COPIES * widest * decoder.dtype.itemsize)
 
 
 @dataclass(frozen=True)
@@ -96,7 +111,8 @@ class EngineArgs:
             room = device.room_under_ulimits()
             free = min(free, max(room - kept, room // 16))
 
-        page_bytes = PAGE_SIZE * sum(token_bytes(spec, kv_dtype) for spec in decoder.caches)
+        cache_bytes = [token_bytes(spec, kv_dtype) for spec in decoder.caches]
+        page_bytes = PAGE_SIZE * sum(cache_bytes)
         with_rotation = page_bytes + config.rope.table_bytes(PAGE_SIZE)
         fitting = max(int(_FOR_ONE_CONTEXT * free) // with_rotation, 1) * PAGE_SIZE
         longest = min(config.context, _LONGEST_DEFAULT_CONTEXT)
@@ -106,5 +122,11 @@ class EngineArgs:
         batch = self.max_batch or max(min(policy.max_batch, rows), 1)
         pages = pages_for(self.cache_tokens or 0) or int(_FOR_THE_CACHE * free) // page_bytes
         pages = min(max(pages, pages_for(context)), batch * pages_for(context))
-        policy = policy._replace(max_batch=batch, step_tokens=max(policy.step_tokens, batch))
-        return Limits(context, pages, kv_dtype, config.vocabulary, policy)
+
+        tokens = policy.step_tokens
+        if policy.pads:  # Each size up to it has graphs, which keep their memory.
+            grains = int(_FOR_ACTIVATIONS * free) // (_STEP_GRAIN * _activation_bytes(decoder))
+            tokens = min(tokens, max(grains, 1) * _STEP_GRAIN, pages * PAGE_SIZE)
+        policy = policy._replace(max_batch=batch, step_tokens=max(tokens, batch))
+        cost = StepCost.of(decoder, cache_bytes, policy.step_tokens)
+        return Limits(context, pages, kv_dtype, config.vocabulary, policy, cost)

@@ -164,6 +164,7 @@ class LLM:
 
     def _stream(self, answer: OutputProcessor) -> Generator[Completion, None, None]:
         inbox: Inbox = SimpleQueue()
+        answer.request.streams = True
         try:
             self.core.submit(answer.request, inbox)
             while answer.finish_reason is None:

@@ -60,8 +60,12 @@ class SamplingParams:
         unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         return replace(self, **unset) if unset else self
 
+    def setting(self, name: str) -> float:
+        """One of `NEUTRAL`'s, which it falls back to."""
+        return NEUTRAL[name] if (value := getattr(self, name)) is None else value
+
     @property
     def stop_strings(self) -> tuple[str, ...]:
-        if isinstance(self.stop, str) or not isinstance(self.stop, Sequence | None):
-            return (self.stop,)
-        return tuple(self.stop or ())
+        if self.stop is None:
+            return ()
+        return (self.stop,) if isinstance(self.stop, str) or not isinstance(self.stop, Sequence) else tuple(self.stop)

@@ -40,6 +40,7 @@ class Request:
         self._logprobs: dict[int, bytes] = {}  # By index in the answer.
         self.error: Exception | None = None
         self.cancelled = False
+        self.streams = False  # Somebody sees each token as it comes, so steps should be short while it decodes.
         self.on_cancel: Callable[[Request], None] = lambda _: None
 
     @property

@@ -1,17 +1,22 @@
 """Decides what each step runs. It touches no tensor, and never waits for a token.
 
 Requests are served in the order in which they came. Each that runs gets a token a step, and the room that is left goes
-to prompts, a chunk at a time. When pages run out, the youngest loses its own, and waits to compute them again.
+to prompts, a chunk at a time. There is less of it while a stream is decoding. When pages run out, the youngest loses
+its own, and waits to compute them again.
 """
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from warploom.engine.batch import RequestSlots, Row, Step
+from warploom.engine.batch import RequestSlots, Rows, Step, token_buckets
 from warploom.engine.cache.pages import PagePool, extend_digests
 from warploom.engine.limits import PAGE_SIZE, Limits, pages_for
 from warploom.engine.request import Request
+
+# Prompts get at least so many of a step's tokens, rounded up to a bucket. Fewer would be bound by reading the weights.
+_FEWEST_PROMPT_TOKENS = 192
 
 
 @dataclass
@@ -36,6 +41,36 @@ class _Job:
     row: int = 0  # In the latest step.
 
 
+class _Room:
+    """What a step has left for prompts, after its rows of one token. Streams among those limit its time."""
+    def __init__(self, limits: Limits, lengths: list[int], has_streams: bool) -> None:
+        policy, self._cost, self._used = limits.policy, limits.cost, len(lengths)
+        self._size = self._least = policy.step_tokens
+        self._larger, self._seconds = list[int](), 0.0  # Buckets that it may fill, if there is time.
+        if has_streams and policy.stream_seconds is not None:
+            *smaller, largest = token_buckets(policy)
+            self._least, *self._larger = [*(s for s in smaller if s >= self._used + _FEWEST_PROMPT_TOKENS), largest]
+            self._seconds = policy.stream_seconds - self._cost.fixed - self._cost.decoding(lengths)
+
+    @property
+    def is_full(self) -> bool:
+        return self._used >= self._size
+
+    def take(self, start: int, end: int) -> int:
+        """How far a prompt gets from `start`, which may be nowhere. If it falls short of `end`, the step is full."""
+        def reach(size: int) -> int:
+            return min(end, start + max(size - self._used, 0))
+
+        def fits(size: int) -> bool:
+            return size * self._cost.token + self._cost.chunk(start, reach(size)) <= self._seconds
+
+        self._size = next(filter(fits, reversed(self._larger)), self._least)
+        reached = reach(self._size)
+        self._used += reached - start
+        self._seconds -= self._cost.chunk(start, reached)
+        return reached
+
+
 class Scheduler:
     """A step may be planned while the tokens of the one before are unread, but no earlier ones.
 
@@ -43,7 +78,7 @@ class Scheduler:
     them before the next one does.
     """
     def __init__(self, limits: Limits, prefix_cache: bool, totals: Totals) -> None:
-        self._policy, self._prefix_cache, self._totals = limits.policy, prefix_cache, totals
+        self._limits, self._prefix_cache, self._totals = limits, prefix_cache, totals
         self.pool, self.request_slots = PagePool(limits.pages, limits.policy.idle_pages), RequestSlots(limits)
         self._free_slots = list(reversed(range(limits.policy.max_batch)))
         self.requests: dict[Request, None] = {}  # Right even after an interrupt, unlike the rest.
@@ -68,35 +103,30 @@ class Scheduler:
         while self.waiting and (first := next(iter(self.waiting))).done:
             self.dequeue(first)
 
-    def plan(self) -> tuple[Step, list[Request | None]] | None:
-        """The next step and, for each row that draws, its request. None if nothing can run."""
+    def plan(self) -> tuple[Step, list[Request]] | None:
+        """The next step, and the requests of its first rows, which draw. None if nothing can run."""
         self.sweep()
-        may_admit, room = self._grow(), self._policy.step_tokens
-        rows, ids, sources, drawers = list[Row](), list[int](), list[int](), list[Request | None]()
-        # Only the youngest can be within its prompt, so the rows that are fed come first.
-        for job in self._in_turn(may_admit):
-            request, start = job.request, job.computed
-            if start + 1 >= request.limit:  # Its last token is on its way.
-                continue
-            known = len(request.tokens)
-            if start == known:
-                sources.append(job.row)
-                end = start + 1
-            else:
-                end = min(known, start + room)
-                ids += request.tokens[start:end]
-            job.computed, job.row = end, len(rows)
-            rows.append(Row(job.slot, end - start, end, end >= known))
-            drawers.append(request if end >= known else None)
-            if end - start > 1:
-                self._publish(job)
-            if (room := room - (end - start)) == 0:
-                break
-        if not rows:
+        may_admit = self._grow()
+        # Not one within its prompt, nor one whose last token is on its way.
+        jobs = [job for job in self.running if len(job.request.tokens) <= job.computed + 1 < job.request.limit]
+        # If any are fed, only the youngest may not be: its prompt has one token left.
+        sources = [job.row for job in jobs if job.computed == len(job.request.tokens)]
+        ids, counts = [job.request.tokens[-1] for job in jobs[len(sources):]], [1] * len(jobs)
+        for row, job in enumerate(jobs):
+            job.computed += 1
+            job.row = row
+        for job, chunk in self._chunks(jobs, may_admit):
+            job.row = len(jobs)
+            jobs.append(job)
+            counts.append(len(chunk))
+            ids += chunk
+        if not jobs:
             return None
         self._totals.steps += 1
-        self._totals.computed_tokens += self._policy.step_tokens - room
-        return self.request_slots.pack(rows, ids, sources), drawers
+        self._totals.computed_tokens += len(sources) + len(ids)
+        drawing = len(jobs) - _is_in_prompt(jobs[-1])
+        rows = Rows([job.slot for job in jobs], counts, [job.computed for job in jobs], sources, ids, drawing)
+        return self.request_slots.pack(rows), [job.request for job in jobs[:drawing]]
 
     def plan_alone(self, tokens: list[int]) -> Iterator[Step]:
         """Steps that run all of `tokens` and draw nothing. No token may be unread."""
@@ -121,10 +151,24 @@ class Scheduler:
                     self.request_slots.pages[job.slot, len(job.pages) - 1] = job.pages[-1]
         return enough
 
-    def _in_turn(self, may_admit: bool) -> Iterator[_Job]:
-        """The running requests, and then waiting ones, each admitted only when it is asked for."""
-        yield from self.running
-        if not (may_admit and self.waiting and self._free_slots):
+    def _chunks(self, decoding: list[_Job], may_admit: bool) -> list[tuple[_Job, list[int]]]:
+        """The tokens of prompts that fill a step beside these jobs. They count as computed from here on."""
+        begun = [job for job in self.running[-1:] if _is_in_prompt(job)]
+        if not (begun or (may_admit and self.waiting and self._free_slots)):
+            return []
+        room = _Room(self._limits, [job.computed for job in decoding], any(job.request.streams for job in decoding))
+        chunks, prompts = [], itertools.chain(begun, self._admitted() if may_admit else ())
+        while not room.is_full and (job := next(prompts, None)):
+            start, tokens = job.computed, job.request.tokens
+            job.computed = room.take(start, len(tokens))
+            if job.computed > start:
+                chunks.append((job, tokens[start:job.computed]))
+                self._publish(job)
+        return chunks
+
+    def _admitted(self) -> Iterator[_Job]:
+        """Waiting requests, each admitted only when it is asked for."""
+        if not (self.waiting and self._free_slots):
             return
         # A page is left for each request that will need another, or the newcomer would soon go.
         growing = sum(map(_will_grow, self.running))
@@ -177,6 +221,11 @@ class Scheduler:
         self.waiting.move_to_end(job.request, last=False)
         self._release(job)
         self._totals.preemptions += 1
+
+
+def _is_in_prompt(job: _Job) -> bool:
+    """Or within what it computes again after pre-emption."""
+    return job.computed < len(job.request.tokens)
 
 
 def _will_grow(job: _Job) -> bool:

@@ -94,7 +94,7 @@ class Call(Response):
             gone.add_done_callback(lambda _: news.set())
             with contextlib.ExitStack() as stack:
                 stack.callback(gone.cancel)
-                stack.enter_context(service.worker.serving(requests, news.set))
+                stack.enter_context(service.worker.serving(requests, body.stream, news.set))
                 pieces = self._pieces(answers, news, gone)
                 if body.stream:
                     await self._stream(body, pieces, reply, send)

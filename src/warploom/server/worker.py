@@ -43,11 +43,11 @@ class Worker:
             thread.join()
 
     @contextlib.contextmanager
-    def serving(self, requests: list[Request], on_news: Callable[[], None]) -> Iterator[None]:
+    def serving(self, requests: list[Request], streams: bool, on_news: Callable[[], None]) -> Iterator[None]:
         """Leaving it cancels the requests."""
         try:
             for request in requests:
-                self._listeners[request] = on_news
+                self._listeners[request], request.streams = on_news, streams
                 self._core.submit(request, self._inbox)
             self._has_work.set()
             yield

@@ -1,0 +1,70 @@
+"""How long a step takes on an H200, from the model's shape alone. No clock is read, so steps are repeatable."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from warploom.layers.parameter import Parameter
+from warploom.models.decoder import Decoder
+
+# Weights times tokens, a second. At Llama-3.1-8B's shape, with 7.0e9 weights in its layers, an H200 prefills 43,000
+# tokens a second in 16 bits or int4, and 65,000 in FP8.
+_PRODUCTS, _FP8_PRODUCTS = 43_000 * 7.0e9, 65_000 * 7.0e9
+_ATTENTION_FLOPS, _READ_BYTES = 600e12, 4.2e12  # A second, in its prefill and its decode attention.
+_ROW_SECONDS = 2.5e-6  # In its head and sampler.
+_LINK_BYTES = 450e9  # A second, each way: NVLink's nominal rate.
+
+
+class _Attention(NamedTuple):
+    """All the layers that have one window."""
+
+    window: float
+    key_seconds: float  # To read a token's keys and values.
+    score_seconds: float  # For a query to attend to them.
+
+
+class StepCost(NamedTuple):
+    """In seconds, for one rank."""
+
+    fixed: float  # To read the experts that are another token's.
+    token: float  # In the products, and between the ranks.
+    attention: tuple[_Attention, ...]
+
+    @classmethod
+    def of(cls, decoder: Decoder, cache_bytes: Iterable[int], step_tokens: int) -> "StepCost":
+        """`cache_bytes` is what a token takes in each layer's cache."""
+        config, ranks, fixed, token = decoder.config, decoder.shard.ranks, 0.0, 0.0
+        for matrix in layer_matrices(decoder):
+            rate = _FP8_PRODUCTS if matrix.takes_fp8(step_tokens, decoder.dtype) else _PRODUCTS
+            token += matrix.reach * math.prod(matrix.shape) / rate
+            fixed += (1 - matrix.reach) * sum(tensor.nbytes for tensor in matrix.tensors) / _READ_BYTES
+        sent = 2 * (ranks - 1) / ranks * config.width * decoder.dtype.itemsize  # In one all-reduce.
+        token += 2 * len(decoder.blocks) * sent / _LINK_BYTES
+
+        read, flops = Counter[float](), Counter[float]()
+        for spec, size in zip(decoder.caches, cache_bytes, strict=True):
+            read[spec.window or math.inf] += size
+            flops[spec.window or math.inf] += 4 * config.heads.queries * spec.head_dim // ranks
+        layers = (_Attention(window, read[window] / _READ_BYTES, flops[window] / _ATTENTION_FLOPS) for window in read)
+        return cls(fixed, token, tuple(layers))
+
+    def decoding(self, lengths: list[int]) -> float:
+        """What rows of one token add to their tokens' cost."""
+        seconds = len(lengths) * _ROW_SECONDS
+        for window, key_seconds, _ in self.attention:
+            seconds += key_seconds * sum(length if length < window else window for length in lengths)
+        return seconds
+
+    def chunk(self, start: int, end: int) -> float:
+        """What a row of these tokens of a prompt adds to their cost."""
+        seconds = _ROW_SECONDS
+        for window, key_seconds, score_seconds in self.attention:
+            scores = (end - start) * min((start + end) / 2, window)
+            seconds += max(key_seconds * min(end, window), score_seconds * scores)
+        return seconds
+
+
+def layer_matrices(decoder: Decoder) -> list[Parameter]:
+    """All but the head, which only a row's last token meets."""
+    return [each for each in decoder.parameters if each.is_matrix and each is not decoder.head.weight]
