@@ -188,7 +188,7 @@ def test_under_torchrun(dense, tmp_path):
 
 
 def test_the_server_exits_when_a_rank_dies(tmp_path, cli, monkeypatch):  # noqa: F811
-    pytest.importorskip("fastapi")
+    pytest.importorskip("starlette")
     """It is idle then, so no step tells it."""
     answers, before = [], set(psutil.Process().children())
 

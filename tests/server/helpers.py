@@ -12,7 +12,7 @@ import pytest
 
 from tests.parallel.helpers import wait_until
 
-pytest.importorskip("fastapi")
+pytest.importorskip("starlette")
 openai = pytest.importorskip("openai")
 
 KEY, NAME = "test-key", "tiny/talker"

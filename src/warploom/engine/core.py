@@ -127,11 +127,11 @@ class EngineCore:
             return False
         (draws, requests), self._unread = self._unread, None
         tokens, logprobs = draws.read()
-        for row, request in enumerate(requests):
+        for row, (request, token) in enumerate(zip(requests, tokens, strict=False)):
             if request.done:  # It ended while this step was on its way.
                 continue
-            if tokens[row] == NO_TOKEN:
+            if token == NO_TOKEN:
                 request.fail(self.runner.nan_error())
             else:
-                request.accept(tokens[row], logprobs.get(row))
+                request.accept(token, logprobs.get(row))
         return True

@@ -144,13 +144,14 @@ class LLM:
         unfinished = {answer.request: answer for answer in answers}
         try:
             for request in unfinished:
+                request.tells_each_token = bool(unfinished[request].stops)
                 self.core.submit(request, inbox)
             while unfinished:
                 request = self.core.wait(inbox)
                 if (answer := unfinished.get(request)) is None:
                     continue
                 if answer.stops and request.error is None:
-                    answer.take()
+                    answer.advance()
                 if request.done:
                     yield unfinished.pop(request)
         finally:

@@ -47,26 +47,28 @@ class OutputProcessor:
 
     @property
     def has_news(self) -> bool:
-        return self.taken < self.request.drawn or self.request.error is not None
+        request = self.request
+        return request.prompt_tokens + self.taken < len(request.tokens) or request.error is not None
 
     def take(self, most: int | None = None) -> Completion:
         """What is new, in up to `most` tokens. Raises the request's error if nothing else is."""
-        start = self.taken
-        self._advance(most)
-        return self._completion(start)
+        taken = self.advance(most)
+        return self._completion(self.taken - taken)
 
     def whole(self) -> Completion:
         """The answer of a request that is done."""
         while self.finish_reason is None and self.has_news:
-            self._advance()
+            self.advance()
         return self._completion(0)
 
-    def _advance(self, most: int | None = None) -> None:
-        request = self.request
+    def advance(self, most: int | None = None) -> int:
+        """`take`, for a caller that needs only the count of tokens."""
+        request, start = self.request, self.taken
         error, end = request.error, request.drawn
         if error is not None and self.taken == end:
             raise error
-        end = end if most is None else min(end, self.taken + most)
+        if most is not None and self.taken + most < end:
+            end = self.taken + most
         while self.taken < end and self.finish_reason is None:
             tokens = request.answer(self.taken, self.taken + 1 if self.stops else end)
             self.taken += len(tokens)
@@ -76,10 +78,11 @@ class OutputProcessor:
             if ended or stopped or full:
                 self.finish_reason = "stop" if ended or stopped else "length"
                 request.cancel()
+        return self.taken - start
 
     def _completion(self, start: int) -> Completion:
         request, end = self.request, self.taken
         reports = request.params.logprobs is not None
-        logprobs = [request.logprobs(index) for index in range(start, end)] if reports else None
+        logprobs = [dict(request.logprobs(index)) for index in range(start, end)] if reports else None
         text = functools.partial(self.detokenizer.text, start, end)
         return Completion(request.answer(start, end), self.finish_reason, logprobs, request.prompt_tokens, text)

@@ -1,6 +1,7 @@
 """A request, as the engine core and its caller share it, and the checks of its prompt."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from queue import SimpleQueue
 from typing import Any, TypeAlias
@@ -11,12 +12,13 @@ import torch
 from warploom.engine.params import SamplingParams
 from warploom.runtime.errors import ContextLengthError, InputError
 
-# A request is put here whenever it has news. None only wakes the reader.
+# A request is put here when it ends, and with each token if it `tells_each_token`. None only wakes the reader.
 Inbox: TypeAlias = "SimpleQueue[Request | None]"
 
 # A token's log-probabilities are kept as bytes of these, the drawn token's first. As a dict they would take ten times
 # the memory.
 LOGPROB = np.dtype([("token", np.int32), ("value", np.float32)])
+_unpack_logprobs = struct.Struct("=if").iter_unpack  # The same layout, and quicker for a few.
 
 
 def random_seed() -> int:
@@ -27,7 +29,8 @@ def random_seed() -> int:
 class Request:
     """All that is needed to go on with a text, whatever has become of its pages.
 
-    Each change is one assignment or one append, so any thread may read or cancel it with no lock.
+    Each change is one assignment or one append, and `done` is set after its cause. So any thread may read or cancel it
+    with no lock.
     """
 
     inbox: Inbox  # Set when it is submitted, as is `on_cancel`.
@@ -39,7 +42,8 @@ class Request:
         self.seed = random_seed() if params.seed is None else params.seed
         self._logprobs: dict[int, bytes] = {}  # By index in the answer.
         self.error: Exception | None = None
-        self.cancelled = False
+        self.done = False
+        self.tells_each_token = True
         self.streams = False  # Somebody sees each token as it comes, so steps should be short while it decodes.
         self.on_cancel: Callable[[Request], None] = lambda _: None
 
@@ -47,31 +51,33 @@ class Request:
     def drawn(self) -> int:
         return len(self.tokens) - self.prompt_tokens
 
-    @property
-    def done(self) -> bool:
-        length = len(self.tokens)
-        ended = self.tokens[-1] in self.stop_ids and length > self.prompt_tokens
-        return ended or length == self.limit or self.cancelled or self.error is not None
-
     def answer(self, start: int, end: int) -> list[int]:
         return self.tokens[self.prompt_tokens + start:self.prompt_tokens + end]
 
-    def logprobs(self, index: int) -> dict[int, float]:
-        return dict(np.frombuffer(self._logprobs[index], LOGPROB).tolist())
+    def logprobs(self, index: int) -> Iterator[tuple[int, float]]:
+        """The drawn token's, and then the best tokens', among which it may come again."""
+        return _unpack_logprobs(self._logprobs[index])
 
     def accept(self, token: int, logprobs: bytes | None) -> None:
+        tokens = self.tokens
         if logprobs is not None:
-            self._logprobs[self.drawn] = logprobs
-        self.tokens.append(token)
-        self.inbox.put(self)
+            self._logprobs[len(tokens) - self.prompt_tokens] = logprobs
+        ends = token in self.stop_ids or len(tokens) + 1 == self.limit
+        try:
+            tokens.append(token)
+        finally:  # Ctrl-C as `append` returns must not leave a request open after its last token.
+            if ends:
+                self.done = True
+        if ends or self.tells_each_token:
+            self.inbox.put(self)
 
     def fail(self, error: Exception) -> None:
-        self.error = error
+        self.error, self.done = error, True
         self.inbox.put(self)
 
     def cancel(self) -> None:
         """Its pages, or its place in the queue, go to others from the next step on."""
-        was_open, self.cancelled = not self.done, True
+        was_open, self.done = not self.done, True
         if was_open:
             self.on_cancel(self)
 

@@ -3,11 +3,14 @@
 import contextlib
 import hmac
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 import uvicorn
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 
 from warploom.engine.llm import LLM
 from warploom.server import metrics
@@ -19,65 +22,63 @@ from warploom.server.settings import Settings
 
 def make_server(llm: LLM, settings: Settings) -> uvicorn.Server:
     """Its `run([listener])` serves until a signal comes, or until `should_exit` is set."""
+    # httptools would take headers of any size, and lose the body of a call that offers an upgrade to HTTP/2. uvloop
+    # would keep the GIL from the steps while it writes.
     config = uvicorn.Config(
-        _make_app(Service(llm, settings)), log_level="warning", ws="none", lifespan="on",
-        timeout_graceful_shutdown=settings.drain_seconds
+        _make_app(Service(llm, settings)), log_level="warning", access_log=False, http="h11", loop="asyncio", ws="none",
+        lifespan="on", timeout_graceful_shutdown=settings.drain_seconds
     )
     return uvicorn.Server(config)
 
 
-def _make_app(service: Service) -> FastAPI:
+def _make_app(service: Service) -> Starlette:
     name, key = service.settings.name, service.settings.api_key
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "warploom"}
 
     @contextlib.asynccontextmanager
-    async def lifespan(_app: FastAPI) -> AsyncIterator[None]:
+    async def lifespan(_app: Starlette) -> AsyncIterator[None]:
         with service.worker.running():
             yield
 
-    async def check_key(request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(given.strip().encode(), (key or "").encode())
-        if key is not None and not (matches and scheme.lower() == "bearer"):
-            message = "expected the server's API key, as Authorization: Bearer KEY"
-            raise ApiError(401, message)
+    def route(method: str, path: str, respond: Callable[[Request], Response], is_open: bool = False) -> Route:
+        async def endpoint(request: Request) -> Response:
+            if key is not None and not is_open:
+                _check_key(request, key)
+            return respond(request)
 
-    app = FastAPI(openapi_url=None, lifespan=lifespan)
-    guarded = APIRouter(dependencies=[Depends(check_key)])
+        return Route(path, endpoint, methods=[method])
 
-    @app.exception_handler(HTTPException)
-    async def refuse(request: Request, error: HTTPException) -> Response:
+    async def refuse(request: Request, error: Exception) -> Response:
+        assert isinstance(error, HTTPException)
         if isinstance(error, ApiError):
             return error.response
         message = f"{request.method} {request.url.path:.80}: {error.detail}"
         return json_response(ApiError(error.status_code, message).body, error.status_code, error.headers)
 
-    @app.get("/health")
-    async def health() -> Response:
+    def health(_request: Request) -> Response:
         if not service.worker.is_healthy:
             raise ApiError(503, "the latest steps all failed")
         return json_response({"status": "ok"})
 
-    @guarded.get("/metrics")
-    async def report() -> Response:
+    def report(_request: Request) -> Response:
         return Response(service.metrics.text(service.llm), media_type=metrics.CONTENT_TYPE)
 
-    @guarded.get("/v1/models")
-    async def models() -> Response:
-        return json_response({"object": "list", "data": [card]})
-
-    @guarded.get("/v1/models/{model:path}")
-    async def one_model(model: str) -> Response:
-        service.check_model(model)
+    def one_model(request: Request) -> Response:
+        service.check_model(request.path_params["model"])
         return json_response(card)
 
-    @guarded.post("/v1/completions")
-    async def complete() -> Response:
-        return Call(service, TextBody)
+    routes = [
+        route("POST", "/v1/chat/completions", lambda _: Call(service, ChatBody)),
+        route("POST", "/v1/completions", lambda _: Call(service, TextBody)),
+        route("GET", "/v1/models", lambda _: json_response({"object": "list", "data": [card]})),
+        route("GET", "/v1/models/{model:path}", one_model),
+        route("GET", "/metrics", report),
+        route("GET", "/health", health, is_open=True),
+    ]
+    return Starlette(routes=routes, exception_handlers={HTTPException: refuse}, lifespan=lifespan)
 
-    @guarded.post("/v1/chat/completions")
-    async def chat() -> Response:
-        return Call(service, ChatBody)
 
-    app.include_router(guarded)
-    return app
+def _check_key(request: Request, key: str) -> None:
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    if not (hmac.compare_digest(given.strip().encode(), key.encode()) and scheme.lower() == "bearer"):
+        raise ApiError(401, "expected the server's API key, as Authorization: Bearer KEY")

@@ -6,7 +6,8 @@ import logging
 import re
 from typing import Any
 
-from fastapi import HTTPException, Response
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
 
 from warploom.runtime.errors import ContextLengthError, InputError, WarploomError
 

@@ -2,29 +2,57 @@
 
 import asyncio
 import contextlib
+import sys
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from queue import SimpleQueue
 
 from warploom.engine.core import EngineCore
 from warploom.engine.request import Inbox, Request
 from warploom.server.errors import ApiError, log
 
-# Sending a chunk holds the interpreter for about 0.1 ms, and steps need it too. So a stream's tokens are gathered for
-# this long for each open request. A first or last token never waits.
-_PAUSE_EACH, _LONGEST_PAUSE = 0.001, 0.1
+# A chunk takes the event loop some 50 us, half of it with the GIL, which steps need too. So a stream's tokens are
+# gathered for this long for each open request.
+_PAUSE_EACH, _LONGEST_PAUSE = 0.001, 0.016
+# A step lets go of the GIL at each call to the device, and may then wait so long for it. Python's default is 5 ms,
+# and a small model's step takes less than one.
+_SWITCH_SECONDS = 0.0001
 _FAILURES_OF_A_BROKEN_DEVICE = 3
 
 
+class News:
+    """What one call has been told of its requests.
+
+    It takes no later tokens, even if they come before its turn. So all calls have something after the next step, and
+    their chunks keep their order and their gaps.
+    """
+    def __init__(self, requests: list[Request]) -> None:
+        self.event = asyncio.Event()
+        self.told = dict.fromkeys(requests, 0)  # Tokens, and one more for an error.
+
+    def note(self, request: Request) -> bool:
+        """False if it has nothing new."""
+        count = (request.error is not None) + request.drawn
+        if count == self.told[request]:
+            return False
+        self.told[request] = count
+        self.event.set()
+        return True
+
+
 class Worker:
-    """Its methods are for the event loop's thread."""
+    """Its methods are for the event loop's thread.
+
+    After each pause, every call is told of its new tokens. A request that has none by then tells of the next at once,
+    as it does of its first and its last. So no gap is longer than both a pause and a step.
+    """
     def __init__(self, core: EngineCore) -> None:
         self._core = core
         self._inbox: Inbox = SimpleQueue()
-        self._listeners: dict[Request, Callable[[], None]] = {}
+        self._listeners: dict[Request, News] = {}
         self._has_work, self._closing = threading.Event(), False
         self._failures = 0  # In a row.
+        self._timer: asyncio.TimerHandle | None = None
 
     @property
     def is_healthy(self) -> bool:
@@ -34,6 +62,8 @@ class Worker:
     def running(self) -> Iterator[None]:
         loop = asyncio.get_running_loop()
         thread = threading.Thread(target=self._run, args=(loop,), name="steps", daemon=True)
+        switch_seconds = sys.getswitchinterval()
+        sys.setswitchinterval(min(switch_seconds, _SWITCH_SECONDS))
         thread.start()
         try:
             yield
@@ -41,34 +71,31 @@ class Worker:
             self._closing = True
             self._has_work.set()
             thread.join()
+            sys.setswitchinterval(switch_seconds)
 
     @contextlib.contextmanager
-    def serving(self, requests: list[Request], streams: bool, on_news: Callable[[], None]) -> Iterator[None]:
+    def serving(self, requests: list[Request], streams: bool) -> Iterator[News]:
         """Leaving it cancels the requests."""
+        news = News(requests)
         try:
             for request in requests:
-                self._listeners[request], request.streams = on_news, streams
+                self._listeners[request], request.streams = news, streams
                 self._core.submit(request, self._inbox)
             self._has_work.set()
-            yield
+            yield news
         finally:
             for request in requests:
                 request.cancel()
                 self._listeners.pop(request, None)
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
-        held, due = set[Request](), 0.0
         while not self._closing:
             self._has_work.clear()
-            is_busy, news = self._step(), set[Request]()
+            is_busy, requests = self._step(), list[Request]()
             while not self._inbox.empty() and (request := self._inbox.get()) is not None:
-                is_first = len(request.tokens) == request.prompt_tokens + 1
-                (news if is_first or request.done else held).add(request)
-            if (now := time.monotonic()) >= due or not is_busy:
-                news, held = news | held, set()
-                due = now + min(_PAUSE_EACH * len(self._listeners), _LONGEST_PAUSE)
-            if news:
-                loop.call_soon_threadsafe(self._tell, news)
+                requests.append(request)
+            if requests:
+                loop.call_soon_threadsafe(self._tell, requests)
             if not (is_busy or self._closing):
                 self._has_work.wait()
 
@@ -84,7 +111,15 @@ class Worker:
             self._failures = 0
         return is_busy
 
-    def _tell(self, requests: set[Request]) -> None:
+    def _tell(self, requests: Iterable[Request]) -> None:
         for request in requests:
-            if on_news := self._listeners.get(request):
-                on_news()
+            request.tells_each_token = True  # Before the look, or a token could come between the two.
+            if (news := self._listeners.get(request)) and news.note(request):
+                request.tells_each_token = False
+                if self._timer is None:
+                    pause = min(_PAUSE_EACH * len(self._listeners), _LONGEST_PAUSE)
+                    self._timer = asyncio.get_running_loop().call_later(pause, self._end_pause)
+
+    def _end_pause(self) -> None:
+        self._timer = None
+        self._tell(self._listeners)

@@ -2,6 +2,7 @@
 
 import bisect
 import codecs
+import copy
 import itertools
 import threading
 from array import array
@@ -36,8 +37,8 @@ class Detokenizer:
         self._spell, self._prompt, self._prompt_tokens = spell, prompt, len(prompt)
         self._tokens: list[int] = []
         self._has_eos = self._is_ended = self._is_stopped = False
-        # A stop string is sought in the text, and in the text with the special tokens' names.
-        self._searches = [_StopSearch(stops), _StopSearch(stops)] if stops else []
+        # A stop string is sought in the text and, from the first special token on, also in the text with their names.
+        self._searches = [_StopSearch(stops)] if stops else []
         self._pending: bytes | None = None  # Part of a character. None before any text.
         self._first = self._latest = -1  # Of the tokens with text. Only a text's start is first.
         # For each token: its text, that text's offset, and how much of the answer is then settled.
@@ -49,9 +50,13 @@ class Detokenizer:
         with _lock:
             self._tokens += tokens
             self._is_ended, self._has_eos = last, has_eos
-        if self._searches:
-            self._decode(len(self._tokens))
+            while self._searches and len(self._settled) < len(self._tokens):
+                self._decode_next()
         return self._is_stopped
+
+    def decode(self) -> None:
+        """Does now what asking for text would."""
+        self._decode(len(self._tokens))
 
     def text(self, start: int, end: int) -> str:
         """What tokens `start` to `end - 1` have settled."""
@@ -71,13 +76,13 @@ class Detokenizer:
         self._decode(end := len(self._tokens))
         settled = self._settled[-1] if end else 0
         for index in range(start, end):
-            if not self._has_text(index):
+            if (utf8 := self._utf8(index)) is None:
                 yield None
                 continue
-            offset, text, utf8 = self._starts[index], self._texts[index], self._utf8(index)
-            whole = utf8[:codecs.utf_8_decode(utf8, "ignore", False)[1]]
+            offset, text = self._starts[index], self._texts[index]
+            whole = utf8 if utf8.isascii() else utf8[:codecs.utf_8_decode(utf8, "ignore", False)[1]]
             # The characters that it has a byte of, even if a later token has their last.
-            is_settled = offset + max(len(text) + (whole != utf8), 1) <= settled
+            is_settled = offset + (len(text) + (whole != utf8) or 1) <= settled
             if is_settled or (self._is_ended and not self._is_stopped):
                 yield TokenText(offset, text, utf8)
             elif not self._is_stopped:
@@ -90,31 +95,31 @@ class Detokenizer:
             else:
                 yield TokenText(offset, text, utf8 if text.endswith(REPLACEMENT) else whole)
 
-    def _utf8(self, index: int) -> bytes:
-        spelling = self._spell(self._tokens[index])
-        return spelling.first if index == self._first else spelling.within
-
-    def _has_text(self, index: int) -> bool:
-        is_eos = self._has_eos and index == len(self._tokens) - 1
-        return not (is_eos or self._spell(self._tokens[index]).is_special)
+    def _utf8(self, index: int) -> bytes | None:
+        """None for a token that has no text."""
+        within, first, is_special = self._spell(self._tokens[index])
+        if is_special or (self._has_eos and index == len(self._tokens) - 1):
+            return None
+        return first if index == self._first else within
 
     def _decode(self, end: int) -> None:
-        while len(self._settled) < end:
+        if len(self._settled) < end:
             with _lock:
-                if len(self._settled) < end:
+                for _ in range(len(self._settled), end):
                     self._decode_next()
 
     def _decode_next(self) -> None:
         index = len(self._settled)
-        has_text, is_last = self._has_text(index), self._is_ended and index + 1 == len(self._tokens)
+        utf8, is_last = self._utf8(index), self._is_ended and index + 1 == len(self._tokens)
         if index == 0:
             self._pending = self._end_of_prompt()
-        if has_text and self._pending is None:
+        if self._pending is None and utf8 is not None:
             self._first, self._pending = index, b""
+            utf8 = self._utf8(index)
 
         text = ""
         if self._pending is not None:
-            data = self._pending + (self._utf8(index) if has_text else b"")
+            data = self._pending + (utf8 or b"")
             text, used = codecs.utf_8_decode(data, "replace", is_last)
             if self._pending and text and not data.startswith(text[0].encode()):
                 self._end_broken_character(text[0])
@@ -123,16 +128,27 @@ class Detokenizer:
         self._starts.append(self._length)
         self._texts.append(text)
         self._add(text)
-        if has_text:
+        if utf8 is not None:
             self._latest = index
         elif self._searches:
-            name = self._utf8(index).decode(errors="replace")
-            self._searches[1].add(name, [self._length] * len(name))
+            self._add_name(self._spell(self._tokens[index]).within.decode(errors="replace"))
+        self._settled.append(self._settle(is_last) if self._searches else self._length)
 
-        found = [search.found for search in self._searches if search.found is not None]
-        held = [] if is_last else [at for search in self._searches for at in search.offsets[:1]]
-        self._is_stopped = bool(found)
-        self._settled.append(min(found or held, default=self._length))
+    def _settle(self, is_last: bool) -> int:
+        """How much of the text no stop string can take any more."""
+        settled = self._length
+        for search in self._searches:
+            if search.found is not None:
+                self._is_stopped = True
+                return min(each.found for each in self._searches if each.found is not None)
+            if search.offsets and not is_last:
+                settled = min(settled, search.offsets[0])
+        return settled
+
+    def _add_name(self, name: str) -> None:
+        if len(self._searches) == 1:
+            self._searches.append(copy.copy(self._searches[0]))
+        self._searches[1].add(name, [self._length] * len(name))
 
     def _end_broken_character(self, replacement: str) -> None:
         """It goes to the token that had its last byte, unless that was the prompt's."""
@@ -166,10 +182,20 @@ class _StopSearch:
     def add(self, text: str, offsets: Sequence[int]) -> None:
         if not text or self.found is not None:
             return
-        tail, self.offsets = self._tail + text, [*self.offsets, *offsets]
-        if starts := [tail.index(stop) for stop in self._stops if stop in tail]:
-            self.found = self.offsets[min(starts)]
-        cut = 0
-        while not any(stop.startswith(tail[cut:]) for stop in self._stops):
-            cut += 1
-        self._tail, self.offsets = tail[cut:], self.offsets[cut:]
+        tail, begun, whole = self._tail + text, list[int](), list[int]()
+        for stop in self._stops:
+            if stop[0] in tail and (at := _start_of(stop, tail)) >= 0:
+                (whole if at + len(stop) <= len(tail) else begun).append(at)
+        if whole:
+            self.found = [*self.offsets, *offsets][min(whole)]
+        elif begun or self._tail:
+            cut = min(begun, default=len(tail))
+            self._tail, self.offsets = tail[cut:], [*self.offsets, *offsets][cut:]
+
+
+def _start_of(stop: str, text: str) -> int:
+    """Where it first starts, even if the text ends within it. -1 if nowhere."""
+    at = text.find(stop[0])
+    while at >= 0 and not stop.startswith(text[at:at + len(stop)]):
+        at = text.find(stop[0], at + 1)
+    return at

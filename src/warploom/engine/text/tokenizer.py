@@ -82,9 +82,7 @@ class Tokenizer:
         return ChatPrompt(self._template.encode(messages, self._check_text))
 
     def spell(self, token: int) -> Spelling:
-        if token not in self._spellings:
-            self._spellings[token] = self._spell(token)
-        return self._spellings[token]
+        return self._spellings.get(token) or self._spellings.setdefault(token, self._spell(token))
 
     def _spell(self, token: int) -> Spelling:
         """`decode` gives U+FFFD for part of a character, so such bytes come from the vocabulary."""
