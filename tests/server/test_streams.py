@@ -63,6 +63,7 @@ def test_a_token_that_misses_the_end_of_a_pause_does_not_wait_for_the_next(monke
         early.accept(5, None)
         end_pause()
         assert (pause, news.told[early], news.told[late]) == (0.016, 2, 1)
+        worker._tell([early])  # The loop may hear of a token after it has seen it.
         early.inbox.reset_mock()
         early.accept(5, None), late.accept(5, None)
         early.inbox.put.assert_called_once_with(late)

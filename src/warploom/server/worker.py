@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from queue import SimpleQueue
 
 from warploom.engine.core import EngineCore
@@ -93,6 +93,7 @@ class Worker:
             self._has_work.clear()
             is_busy, requests = self._step(), list[Request]()
             while not self._inbox.empty() and (request := self._inbox.get()) is not None:
+                request.tells_each_token = False
                 requests.append(request)
             if requests:
                 loop.call_soon_threadsafe(self._tell, requests)
@@ -111,15 +112,21 @@ class Worker:
             self._failures = 0
         return is_busy
 
-    def _tell(self, requests: Iterable[Request]) -> None:
+    def _tell(self, requests: list[Request]) -> None:
         for request in requests:
-            request.tells_each_token = True  # Before the look, or a token could come between the two.
-            if (news := self._listeners.get(request)) and news.note(request):
-                request.tells_each_token = False
-                if self._timer is None:
-                    pause = min(_PAUSE_EACH * len(self._listeners), _LONGEST_PAUSE)
-                    self._timer = asyncio.get_running_loop().call_later(pause, self._end_pause)
+            if news := self._listeners.get(request):
+                news.note(request)
+        self._pause()
 
     def _end_pause(self) -> None:
         self._timer = None
-        self._tell(self._listeners)
+        for request, news in self._listeners.items():
+            request.tells_each_token = True  # Before the look, or a token could come between the two.
+            if news.note(request):
+                request.tells_each_token = False
+                self._pause()
+
+    def _pause(self) -> None:
+        if self._timer is None:
+            seconds = min(_PAUSE_EACH * len(self._listeners), _LONGEST_PAUSE)
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._end_pause)
