@@ -182,20 +182,21 @@ class _StopSearch:
     def add(self, text: str, offsets: Sequence[int]) -> None:
         if not text or self.found is not None:
             return
-        tail, begun, whole = self._tail + text, list[int](), list[int]()
+        tail = self._tail + text
+        begun = whole = end = len(tail)  # Where the first stop string starts, and the first that is all there.
         for stop in self._stops:
-            if stop[0] in tail and (at := _start_of(stop, tail)) >= 0:
-                (whole if at + len(stop) <= len(tail) else begun).append(at)
-        if whole:
-            self.found = [*self.offsets, *offsets][min(whole)]
-        elif begun or self._tail:
-            cut = min(begun, default=len(tail))
-            self._tail, self.offsets = tail[cut:], [*self.offsets, *offsets][cut:]
+            if stop[0] in tail and (at := _start_of(stop, tail)) < whole:
+                begun = min(begun, at)
+                whole = at if at + len(stop) <= end else whole
+        if whole < end:
+            self.found = [*self.offsets, *offsets][whole]
+        elif begun < end or self._tail:
+            self._tail, self.offsets = tail[begun:], [*self.offsets, *offsets][begun:]
 
 
 def _start_of(stop: str, text: str) -> int:
-    """Where it first starts, even if the text ends within it. -1 if nowhere."""
+    """Where it first starts, even if the text ends within it. The text's length if nowhere."""
     at = text.find(stop[0])
     while at >= 0 and not stop.startswith(text[at:at + len(stop)]):
         at = text.find(stop[0], at + 1)
-    return at
+    return at if at >= 0 else len(text)
