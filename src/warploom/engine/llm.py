@@ -144,13 +144,14 @@ class LLM:
         unfinished = {answer.request: answer for answer in answers}
         try:
             for request in unfinished:
+                request.tells_each_token = bool(unfinished[request].stops)
                 self.core.submit(request, inbox)
             while unfinished:
                 request = self.core.wait(inbox)
                 if (answer := unfinished.get(request)) is None:
                     continue
                 if answer.stops and request.error is None:
-                    answer.take()
+                    answer.advance()
                 if request.done:
                     yield unfinished.pop(request)
         finally:
@@ -164,6 +165,7 @@ class LLM:
 
     def _stream(self, answer: OutputProcessor) -> Generator[Completion, None, None]:
         inbox: Inbox = SimpleQueue()
+        answer.request.streams = True
         try:
             self.core.submit(answer.request, inbox)
             while answer.finish_reason is None:
