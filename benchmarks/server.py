@@ -8,34 +8,21 @@ median counts. It stops if a stream is lost or cut short.
 import argparse
 import contextlib
 import gc
-import json
 import random
 import statistics
-import subprocess
-import sys
 import threading
 import time
-from pathlib import Path
-
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 import warploom
 from benchmarks import engine
 from benchmarks.report import Report
+from benchmarks.shapes import LLAMA_8B, WORDS, XINGLING, made_up_tokenizer
+from benchmarks.stream_client import stream_all
 from warploom.server.app import make_server
 from warploom.server.settings import Settings, listen
 
 STREAMS, ROUNDS = 64, 3
-SHAPES = {"xingling": engine.XINGLING, "8b": engine.LLAMA_8B}
-WORDS = ["the", "a", "of", "and", "to", "in", "is", "that", "it", "was", "for", "on", "are", "as"]
-
-
-def made_up_tokenizer(size):
-    words = WORDS + [f"w{index}" for index in range(len(WORDS), size)]
-    core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "the"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return PreTrainedTokenizerFast(tokenizer_object=core)
+SHAPES = {"xingling": XINGLING, "8b": LLAMA_8B}
 
 
 @contextlib.contextmanager
@@ -61,21 +48,10 @@ def offline(llm, prompts, settings):
 
 
 def served(llm, prompts, settings):
-    streaming = {"stream": True, "stream_options": {"include_usage": True}}
-    bodies = [{"prompt": p, **each, **streaming} for p, each in zip(prompts, settings, strict=True)]
-    command = [sys.executable, "-I", Path(__file__).with_name("stream_client.py")]
+    bodies = [{"prompt": prompt, **each} for prompt, each in zip(prompts, settings, strict=True)]
     with serving(llm) as port:
-        output = subprocess.check_output(command, input=json.dumps([port, bodies]), text=True)
-    (seconds, streams), texts = json.loads(output), []
-    for stream, body in zip(streams, bodies, strict=True):
-        if not stream.endswith("data: [DONE]\n\n"):
-            raise SystemExit(f"a stream was lost: {stream[-200:]}")
-        events = stream.split("\n\n")[:-2]
-        *chunks, last = (json.loads(event.removeprefix("data: ")) for event in events)
-        if last["usage"]["completion_tokens"] != body["max_tokens"]:
-            raise SystemExit(f"a stream was cut short: {last}")
-        texts.append("".join(chunk["choices"][0]["text"] for chunk in chunks))
-    return seconds, texts
+        streams = stream_all(port, bodies)
+    return max(stream.ended for stream in streams), ["".join(stream.texts) for stream in streams]
 
 
 def race(report, case, llm, words, tokens):
