@@ -8,6 +8,9 @@ The others need a GPU, and have random weights. xingling: that shape's decode, a
 768 tokens. 8b, 8b-int8, 8b-int4, 8b-fp8: decode at Llama-3.1-8B's shape. batch: that shape with 256
 requests of 512 tokens in and 256 out.
 
+start: the seconds from the launch of a process to its first answer, from a checkpoint on disk: with
+an empty cache of kernels, and again with the cache that this left. It runs on the CPU too, if named.
+
 Decode is the time of a request for many tokens less that of a request for one, after a prompt of
 256. "whole call" counts the prompt's time too.
 """
@@ -19,28 +22,24 @@ import math
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import psutil
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig, StaticCache
+from transformers import AutoModelForCausalLM, DynamicCache, StaticCache
 
 import warploom
 from benchmarks import timer
 from benchmarks.report import Report, check
+from benchmarks.shapes import LLAMA_8B, XINGLING
+from benchmarks.side_by_side import models
+from benchmarks.side_by_side.processes import WorkerProcess
 from warploom.engine import benchmark
 from warploom.engine.benchmark import random_checkpoint
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-XINGLING = LlamaConfig(
-    vocab_size=151_669, hidden_size=1536, intermediate_size=4096, num_hidden_layers=16, num_attention_heads=24,
-    max_position_embeddings=1024, attention_bias=True, mlp_bias=True, tie_word_embeddings=True
-)
-LLAMA_8B = LlamaConfig(
-    vocab_size=128_256, hidden_size=4096, intermediate_size=14336, num_hidden_layers=32, num_attention_heads=32,
-    num_key_value_heads=8, max_position_embeddings=1024
-)
 PROMPT, STEPS = list(range(1000, 1256)), 128
-PARTS = ("peer", "xingling", "8b", "batch", "8b-int8", "8b-int4", "8b-fp8")
+PARTS = ("peer", "xingling", "8b", "batch", "8b-int8", "8b-int4", "8b-fp8", "start")
 
 
 def ours(llm):
@@ -168,8 +167,31 @@ def decode(report, llm, output=256):
         report.add(case, {"warploom": rate, "read ceiling": most, "share": rate / most})
 
 
-def run(part, report):
-    if part == "peer":
+def start(report, name, folder):
+    model = models.MODELS[name]
+    models.write(model, folder, report.device)
+    settings = {
+        "path": str(folder / model.checkpoint), "device": report.device, "quantize": model.quantize, "context": 1024,
+        "batches": [16], "cache_tokens": 16 * 1024
+    }
+    with tempfile.TemporaryDirectory() as cache:
+        environment = {"TRITON_CACHE_DIR": cache, "NUMBA_CACHE_DIR": cache}
+        for case in ("cold", "warm"):
+            log = Path(cache, "log")
+            process = WorkerProcess(sys.executable, "benchmarks.side_by_side.warploom_engine", log, environment)
+            try:
+                seconds, facts = process.call("start", model.shape.vocab_size, settings, seconds=600)
+            except (RuntimeError, TimeoutError) as error:
+                raise SystemExit(f"the {case} start failed: {error}\n{process.tail()}") from None
+            finally:
+                process.stop()
+            report.add(f"{name}: {case}", {"seconds": seconds, **facts})
+
+
+def run(part, report, options):
+    if part == "start":
+        start(report, options.start_model, options.checkpoints)
+    elif part == "peer":
         (on_cpu if report.device == "cpu" else on_gpu)(report)
     elif part == "xingling":
         decode(report, llm := random_llm(XINGLING, report.device, max_batch=1))
@@ -188,13 +210,16 @@ def run(part, report):
 def main():
     parser = argparse.ArgumentParser(add_help=False)
     parser.add_argument("--parts", nargs="+", choices=PARTS)
-    report_of = functools.partial(Report, description=__doc__, unit="tokens a second", parents=[parser])
-    asked = parser.parse_known_args()[0].parts
+    parser.add_argument("--start-model", choices=models.MODELS, default="8b-fp8")
+    parser.add_argument("--checkpoints", type=Path, default=models.FOLDER, help="Where `start` keeps its checkpoint")
+    options = parser.parse_known_args()[0]
+    asked = options.parts
     for part in asked or PARTS:
-        report = report_of("engine" if part == "peer" else f"engine_{part}")
-        if report.device == "cpu" and part != "peer":
+        unit = "seconds" if part == "start" else "tokens a second"
+        report = Report("engine" if part == "peer" else f"engine_{part}", __doc__, unit, [parser])
+        if report.device == "cpu" and part not in ("peer", "start"):
             raise SystemExit(f"{part} needs a GPU")
-        run(part, report)
+        run(part, report, options)
         if report.device == "cpu" and not asked:
             break
 

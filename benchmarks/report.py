@@ -5,6 +5,7 @@ import datetime
 import json
 import platform
 import re
+import threading
 from importlib import metadata
 from pathlib import Path
 
@@ -31,15 +32,23 @@ class Report:
 
             gpu_kernel.precompiles = False  # A benchmark warms up its own lengths, and needs no others.
         self._path = options.out / f"{name}-{self.device}.json"
-        self._content = {"unit": unit, **_environment(self.device, peers), "rows": []}
+        self._content = {"unit": unit, **_environment(self.device, peers)}
+        self._rows, self._lock = {}, threading.Lock()
         print(f"{name} on {self._content['hardware']}, in {unit}")
 
     def add(self, case, figures):
+        """Figures for a case that has some join its row. Any thread may call this."""
         figures = {name: float(f"{value:.4g}") for name, value in figures.items()}
-        self._content["rows"].append({"case": case, **figures})
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._path.write_text(json.dumps(self._content, indent=1) + "\n")
-        print(f"{case:40}", *(f"{name} {value:<8g}" for name, value in figures.items()), flush=True)
+        with self._lock:
+            self._rows.setdefault(case, {"case": case}).update(figures)
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.write_text(json.dumps(self._content | {"rows": [*self._rows.values()]}, indent=1) + "\n")
+            print(f"{case:40}", *(f"{name} {value:<8g}" for name, value in figures.items()), flush=True)
+
+    def add_version(self, package, version):
+        """Of a peer that runs under another interpreter. It is written with the next row."""
+        with self._lock:
+            self._content["versions"][package] = version
 
     def race(self, case, make, contenders, expected=None, tolerance=0.02):
         """Checks every contender against `expected`, by default the last one, then times them."""
