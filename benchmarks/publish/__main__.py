@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jinja2
 
-from benchmarks.publish import plot, ratios
+from benchmarks.publish import engines, plot, ratios
 from benchmarks.publish.results import Results, number, table
 
 ROOT = Path(__file__).parents[2]
@@ -48,7 +48,8 @@ def render(folder):
         lstrip_blocks=True, keep_trailing_newline=True
     )
     templates.globals |= {
-        "load": load, "machines": machines, "peers": peers, "limits": limits, "ratios": ratios, "table": table
+        "load": load, "machines": machines, "peers": peers, "limits": limits, "ratios": ratios, "table": table,
+        "engines": engines
     }
     templates.filters |= {
         "n": number, "span": span, "percent": "{:.0%}".format,
@@ -64,12 +65,13 @@ def render(folder):
         "docs/tutorial-attention.md": fill("tutorial", topic="attention"),
         "docs/tutorial-fp8-gemm.md": fill("tutorial", topic="fp8_gemm"),
     }
-    return {name: with_region(name, text)
-            for name, text in regions.items()} | {
-                "docs/performance.md": fill("performance") + "\n",
-                "docs/plots/peers.svg": plot.speedups(peers, ratios.LOSS),
-                "docs/plots/limits.svg": plot.shares(limits),
-            }
+    pages = {name: with_region(name, text) for name, text in regions.items()}
+    pages["docs/performance.md"] = fill("performance") + "\n"
+    pages["docs/plots/peers.svg"] = plot.speedups(peers, ratios.LOSS)
+    pages["docs/plots/limits.svg"] = plot.shares(limits)
+    if curves := {label: each["loads"] for label, each in engines.servers(load("online")).items()}:
+        pages["docs/plots/online.svg"] = plot.latencies(curves, engines.GAP_MS)
+    return pages
 
 
 if __name__ == "__main__":

@@ -1,10 +1,26 @@
-"""An SVG with a line for each series and a dot for each of its cases."""
+"""Plots as SVG: a dot for each case of a series, and latency against load."""
 
+import itertools
 import math
 from html import escape
 
 WIDTH, LEFT, RIGHT, TOP, LINE = 880, 430, 24, 68, 20
 AHEAD, BEHIND = "#0969da", "#cf222e"
+CURVES = (AHEAD, "#bc4c00", "#8250df", "#1a7f37")
+
+
+def text(at, y, words, attributes=""):
+    return f'<text x="{at}" y="{y}" {attributes}>{escape(words)}</text>'
+
+
+def _opening(title, note, height):
+    return [
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}"'
+        ' font-family="sans-serif" font-size="12" fill="#1f2328">',
+        f'<rect width="{WIDTH}" height="{height}" fill="white"/>',
+        text(12, 22, title, 'font-size="15" font-weight="bold"'),
+        text(12, 40, note, 'fill="#59636e"'),
+    ]
 
 
 def dots(title, note, series, ticks, scale=float, behind=0):
@@ -15,16 +31,7 @@ def dots(title, note, series, ticks, scale=float, behind=0):
     def x(value):
         return round(LEFT + (WIDTH - LEFT - RIGHT) * (scale(value) - low) / (high - low), 1)
 
-    def text(at, y, words, attributes=""):
-        return f'<text x="{at}" y="{y}" {attributes}>{escape(words)}</text>'
-
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {bottom + 8}"'
-        ' font-family="sans-serif" font-size="12" fill="#1f2328">',
-        f'<rect width="{WIDTH}" height="{bottom + 8}" fill="white"/>',
-        text(12, 22, title, 'font-size="15" font-weight="bold"'),
-        text(12, 40, note, 'fill="#59636e"'),
-    ]
+    parts = _opening(title, note, bottom + 8)
     for value, label in ticks.items():
         colour = "#59636e" if value == 1 else "#d1d9e0"
         parts.append(f'<path d="M{x(value)} {TOP}V{bottom}" stroke="{colour}"/>')
@@ -53,3 +60,48 @@ def shares(series):
     most = max([1, *(ratio for each in series for ratio in each.ratios.values())])
     labels = {step / 4: f"{step / 4:.0%}" for step in range(math.ceil(4 * most) + 1)}
     return dots("Share of the hardware's limit", "A dot is a case.", series, labels)
+
+
+def latencies(servers, gap_ms):
+    """`servers` gives each label its figures by rising load."""
+    note = f"Solid: the 99th percentile. Dashed: the median. The red rule is at {gap_ms} ms."
+    parts = _opening("Latency against load", note, 400)
+    curves = [*zip(servers.values(), itertools.cycle(CURVES))]
+    for index, (label, (_, colour)) in enumerate(zip(servers, curves, strict=True)):
+        parts.append(text(12 + 215 * index, 62, f"● {label}", f'fill="{colour}"'))
+    parts += _panel(56, "Time to the first token, ms", "TTFT", curves, [])
+    parts += _panel(496, "Gap between a stream's chunks, ms", "gap", curves, [gap_ms])
+    return "\n".join([*parts, "</svg>\n"])
+
+
+def _panel(left, title, figure, curves, rules):
+    """Times are on a logarithmic axis, from a tenth of a millisecond at the least."""
+    width, top, bottom, lines = 360, 104, 356, {"p99": "", "p50": ' stroke-dasharray="4 3"'}
+    times = [row[f"{figure} {rank}"] for rows, _ in curves for row in rows.values() for rank in lines] + rules
+    marks = [digit * 10**power for power in range(-1, 7) for digit in (1, 2, 5)]
+    low = max(mark for mark in marks if mark <= max(min(times), marks[0]))
+    high = min(mark for mark in marks if mark > max(*times, low))
+    most = max(load for rows, _ in curves for load in rows)
+    stride = min(mark for mark in marks if 8 * mark >= most)
+    strides = math.ceil(most / stride)
+
+    def x(load):
+        return round(left + width * load / (strides * stride), 1)
+
+    def y(time):
+        return round(bottom - (bottom - top) * math.log(max(time, low) / low) / math.log(high / low), 1)
+
+    parts = [text(left, top - 12, title, 'font-weight="bold"')]
+    parts.append(text(left + width // 2, bottom + 34, "Requests a second", 'text-anchor="middle"'))
+    for mark in (mark for mark in marks if low <= mark <= high):
+        parts.append(f'<path d="M{left} {y(mark)}h{width}" stroke="#d1d9e0"/>')
+        parts.append(text(left - 6, y(mark) + 4, f"{mark:,g}", 'text-anchor="end"'))
+    for load in (stride * step for step in range(strides + 1)):
+        parts.append(text(x(load), bottom + 16, f"{load:g}", 'text-anchor="middle"'))
+    parts += [f'<path d="M{left} {y(rule)}h{width}" stroke="{BEHIND}"/>' for rule in rules]
+    for (rows, colour), (rank, dashes) in itertools.product(curves, lines.items()):
+        points = [(x(load), y(row[f"{figure} {rank}"])) for load, row in rows.items()]
+        path = " ".join(f"{across},{up}" for across, up in points)
+        parts.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.5"{dashes}/>')
+        parts += [f'<circle cx="{across}" cy="{up}" r="2.5" fill="{colour}"/>' for across, up in points]
+    return parts

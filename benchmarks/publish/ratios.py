@@ -5,6 +5,8 @@ import math
 import re
 from typing import NamedTuple
 
+from benchmarks.publish import engines
+
 RATED = {"bf16": 989, "fp8": 1979}  # Dense TFLOP/s of the tensor cores of an H100 or H200 SXM.
 H100_READ = 3.17e6  # Bytes a microsecond, by a plain read on the card that timed the peers.
 LONG_READS = {  # Cases of `grouped_gemm` and `fused_moe`, and their bytes.
@@ -76,6 +78,7 @@ def against_peers(load):
     fp8 = _together([("", load(f"linear_quantized_fp8-{part}")) for part in ("llama", "others")])
     prefill, decode, grouped = load("prefill"), load("decode"), load("grouped_gemm")
     experts, sample, llama = load("fused_moe"), load("sample"), load("llama_cpp", "cpu")
+    race, online = load("engines"), load("online")
     found = [
         _series("Paged prefill, bf16", "FA3 varlen", prefill.where("^bf16"), "paged", "FA3 varlen"),
         _series("Paged prefill, FP8", "FA3 varlen", prefill.where("^fp8"), "paged", "FA3 varlen"),
@@ -105,6 +108,11 @@ def against_peers(load):
         _series("Row-wise operators", "torch", load("rowwise"), "warploom", "torch"),
         _series("Sampling", "torch", sample, "warploom", "torch"),
         _series("Sampling", "HPC-Ops", sample, "warploom", "HPC-Ops, H100", same_run=False),
+        *(
+            Series(f"Engine, {model}", "vLLM", race.card, engines.leads(cases))
+            for model, cases in engines.checked(race).items()
+        ),
+        Series("Server", "vLLM", online.card, engines.held_ratio(engines.servers(online))),
         _series("Engine", "transformers", load("engine"), "warploom", "transformers"),
         _series("Engine", "transformers", load("engine", "cpu"), "warploom", "transformers"),
         _series("Engine", "llama.cpp", llama, "warploom", "llama.cpp"),
