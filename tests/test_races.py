@@ -1,6 +1,9 @@
 """The benchmarks that race vLLM, at tiny sizes on the CPU, with stand-ins that read each peer's layout."""
 
+import argparse
 import json
+import os
+import statistics
 import sys
 import types
 
@@ -8,8 +11,11 @@ import pytest
 import torch
 
 import warploom
-from benchmarks import linear_quantized, moe_quantized, race, timer
-from benchmarks.publish.__main__ import render
+from benchmarks import engines, linear_quantized, moe_quantized, online, race, shapes, stream_client, timer
+from benchmarks.publish.__main__ import ROOT, render
+from benchmarks.side_by_side import agreement, models, schedule, worker
+from benchmarks.side_by_side.step_trace import covered
+from warploom.models.checkpoints import open_checkpoint
 
 
 def codes_product(x, codes, scale):
@@ -120,3 +126,173 @@ def test_an_error_of_ours_fails_the_run_at_its_end(run, monkeypatch, tmp_path):
 
 def test_warming_writes_no_results(run):
     assert not run(linear_quantized, "--warm", "--without", "Humming")
+
+
+def test_an_engine_that_cannot_start_fails_alone(run, tmp_path, capsys):
+    (tmp_path / "vllm.py").write_text("raise ImportError('a broken install')")
+    options = "--models", "tiny", "--cases", "decode:3x16", "prefill:2x16", "--checkpoints", str(tmp_path / "models")
+    with pytest.raises(SystemExit, match=r"^failed: Engine vllm tiny$"):
+        run(engines, *options, "--vllm-env", f"PYTHONPATH={tmp_path}{os.pathsep}{ROOT}")
+    assert "ImportError: a broken install" in capsys.readouterr().out
+    rows = {row.pop("case"): row for row in json.loads((tmp_path / "engines-cpu.json").read_text())["rows"]}
+    assert rows["tiny: check against reference"]["agrees"]
+    assert [*rows["tiny: decode 3 x 16"]] == [*rows["tiny: prefill 2 x 16"]] == ["warploom"]
+
+
+def test_a_server_streams_a_word_for_each_token_of_a_random_checkpoint(monkeypatch, tmp_path):
+    monkeypatch.setattr(online, "PROMPTS", (16, 0.5, 4, 256))
+    monkeypatch.setattr(online, "ANSWERS", (8, 0.5, 2, 16))
+    model, options = models.MODELS["tiny"], argparse.Namespace(checkpoints=tmp_path, logs=None)
+    models.write(model, tmp_path, "cpu")
+    server = online.Server("warploom", "tiny", model, options, "cpu", None)
+    bodies, _ = online.workload(4, 1)
+    try:
+        server.start(is_warm=False)
+        streams = stream_client.stream_all(server.port, bodies)
+        with pytest.raises(RuntimeError, match=r"a stream was lost.*model_not_found"):
+            stream_client.stream_all(server.port, [bodies[0] | {"model": "another"}])
+    finally:
+        server.stop()
+    assert [len("".join(stream.texts).split()) for stream in streams] == [body["max_tokens"] for body in bodies]
+
+
+def test_a_gptq_checkpoint_and_its_first_layers_load_with_weights_of_a_sensible_size(tmp_path):
+    model = models.Model("gptq", shapes.TINY, 0.1, is_gptq=True)
+    models.write(model, tmp_path, "cpu")
+    for each in (model, model.shallow()):
+        weight = open_checkpoint(tmp_path / each.checkpoint, None).tensors["model.layers.1.mlp.down_proj.weight"]
+        assert (weight.encoding.name, weight.encoding.group_size, weight.encoding.zero) == ("int4", 128, None)
+        codes = weight.encoding.unpack(weight.read(), slice(0, 128), torch.device("cpu"))
+        values = (codes - 8.0) * weight.encoding.scale().repeat_interleave(128, 1) * 256**0.5
+        assert (float(values.mean()), float(values.std())) == pytest.approx((0, 1), abs=0.03)
+        assert warploom.LLM(tmp_path / each.checkpoint, "cpu").max_context > 32_768
+
+
+def test_answers_are_compared_until_they_part():
+    best, others = {token: -token / 10 for token in range(20)}, dict.fromkeys(range(20, 40), -1.0)
+    near = {token: value + 0.05 for token, value in best.items()}
+    ours = [([0, 0, 0], [best] * 3)]
+    parting = agreement.compare(ours, [([0, 1, 20], [near, near, others])], 0.1)
+    assert parting == pytest.approx({"positions": 2, "shared": 1, "tolerance": 0.1, "error": 0.05, "agrees": True})
+    assert not agreement.compare(ours, [([0, 0, 0], [near] * 3)], 0.04)["agrees"]
+    assert not agreement.compare(ours, [([20, 20, 20], [others] * 3)], 0.1)["agrees"]
+
+
+class Stepper:
+    """Its last prompt takes 10 slow steps, and its clock is made up."""
+    def submit(self, prompts, tokens):
+        self.steps, self.now, self.tokens, self.is_cancelled = 0, 0, tokens, False
+
+    def advance(self):
+        self.steps += 1
+        self.now += 50 if self.steps <= 10 else 3
+        return max(self.steps - 9, 0), self.steps >= self.tokens
+
+    def cancel(self):
+        self.is_cancelled = True
+
+
+def test_only_steps_of_the_full_batch_are_timed(monkeypatch):
+    engine = Stepper()
+    monkeypatch.setattr(worker, "time", types.SimpleNamespace(perf_counter=lambda: engine.now, sleep=lambda _: None))
+    assert worker.step_seconds(engine, [], 200, 64) == worker.step_seconds(engine, [], 40, 64) == 3
+    for tokens, message in ((20, "full for only 7 steps"), (8, "ended before the batch was full")):
+        with pytest.raises(RuntimeError, match=message):
+            worker.step_seconds(engine, [], tokens, 64)
+        assert engine.is_cancelled
+
+
+def test_kernels_that_overlap_count_once():
+    assert covered([(20, 25), (0, 10), (2, 4), (8, 12)]) == 17
+
+
+def test_engines_that_do_not_fit_together_start_in_groups():
+    ours, theirs, more = (types.SimpleNamespace(is_ours=size == 1, memory=size) for size in (1, 4, 5))
+    assert schedule.plan([ours, theirs, more], 10) == [[ours, theirs, more]]
+    assert schedule.plan([ours, theirs, more], 9) == [[theirs, more], [ours]]
+    assert schedule.plan([ours, theirs, more], 6) == [[theirs], [more], [ours]]
+
+
+def test_a_chunk_has_the_time_of_the_read_that_completed_it():
+    events = [json.dumps({"choices": [{"text": text}]}) for text in ("one", " two")]
+    events += [json.dumps({"choices": [], "usage": {"completion_tokens": 2}}), "[DONE]"]
+    body = "".join(f"data: {event}\n\n" for event in events)
+    chunks = "".join(f"{len(part):x}\r\n{part}\r\n" for part in (body[:20], body[20:], ""))
+    raw = f"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n{chunks}"
+    cut = raw.index("\n\n") + 1
+    reads = [(1, raw[:cut]), (2, raw[cut]), (3, raw[cut + 1:])]
+    stream = stream_client.checked({"max_tokens": 2}, 0, (0, reads))
+    assert (stream.times, stream.texts) == ([2, 3], ["one", " two"])
+    with pytest.raises(RuntimeError, match="cut short"):
+        stream_client.checked({"max_tokens": 3}, 0, (0, reads))
+    with pytest.raises(RuntimeError, match="lost"):
+        stream_client.checked({"max_tokens": 2}, 0, (0, reads[:2]))
+
+
+def test_a_workload_is_repeatable_and_has_its_means():
+    bodies, arrivals = online.workload(20, 4)
+    assert (bodies, arrivals) == online.workload(20, 4)
+    assert len(arrivals) == 80
+    assert statistics.mean(len(body["prompt"].split()) for body in bodies) == pytest.approx(512, rel=0.03)
+    assert statistics.mean(body["max_tokens"] for body in bodies) == pytest.approx(128, rel=0.03)
+
+
+@pytest.mark.parametrize(("gap", "backlog", "holds"), [(0.02, 0, True), (0.03, 0, False), (0.02, 0.2, False)])
+def test_a_load_is_held_with_short_gaps_and_a_steady_queue(gap, backlog, holds):
+    times = {due / 10: [due / 10 * (1 + backlog) + gap * step for step in range(1, 21)] for due in range(40)}
+    found = online.figures([stream_client.Stream(due, due, at[-1], at, [" a b"] * 20) for due, at in times.items()], 4)
+    assert (found["holds"], found["queue grows"]) == (holds, backlog > 0)
+    assert (found["gap p99"], found["tokens a second"]) == pytest.approx((1e3 * gap, 400 / (1 + backlog)), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("limit", "tried", "result"), [
+        (47, [20, 40, 60, 80, 50, 45], (45, 50)),
+        (3, [20, 40, 60, 80, 10, 5], (0, 5)),
+    ]
+)
+def test_a_sweep_stops_at_saturation_and_narrows_down_the_crossing(limit, tried, result):
+    loads = []
+
+    def measure(load):
+        loads.append(load)
+        return {"holds": load < limit, "queue grows": load > 70}
+
+    assert online.sweep(measure, [20, 40, 60, 80, 100], 2) == result
+    assert loads == tried
+
+
+def published(folder, name, rows):
+    content = {"unit": "", "hardware": "NVIDIA H200", "versions": {}}
+    content["rows"] = [{"case": case, **row} for case, row in rows.items()]
+    (folder / f"{name}-cuda.json").write_text(json.dumps(content))
+    return render(folder)
+
+
+def test_the_smaller_lead_is_published_and_only_for_engines_that_agree(tmp_path):
+    speeds = {"warploom": 2000, "vllm": 1000, "vllm-humming": 9000, "warploom, device": 2000, "vllm, device": 2500}
+    rows = {f"{model}: decode 4 x 256": speeds for model in ("8b-gptq", "moe")}
+    for case, agrees in (("8b-gptq: check against vllm", 1), ("8b-gptq: check against vllm-humming", 0),
+                         ("moe: check against vllm", 0)):
+        rows[case] = {"agrees": agrees, "error": 0.02, "tolerance": 0.1}
+    files = published(tmp_path, "engines", rows)
+    page = files["docs/performance.md"]
+    assert page.count("| decode 4 x 256 | 2,000 / 1,000 | 2.00 / 4.00 | 2.00 / 1.60 | **0.80** |") == 1
+    assert "| Engine, 8B, GPTQ int4 | H200 | vLLM | decode 4 x 256 (**0.80**) |" in page
+    assert "did not run: 16 layers of Qwen3-30B-A3B." in page
+    assert "docs/plots/online.svg" not in files
+
+
+def test_latencies_are_published_even_from_a_run_that_was_cut_off(tmp_path):
+    figures = {"tokens a second": 5000, "tokens a chunk": 1, "TTFT p50": 20, "TTFT p99": 90, "gap p50": 0, "gap p99": 9}
+    rows = {}
+    for server, load in (("warploom", 60), ("vllm-1024", 40), ("vllm-512", 20)):
+        rows[f"8b-fp8, {server}: start"] = {"seconds": 1}
+        rows[f"8b-fp8, {server}: {load} requests a second"] = {"load": load, "holds": 1, "queue grows": 0, **figures}
+        rows[f"8b-fp8, {server}: load held"] = {"load": load, "next tried": load + 5}
+    rows.popitem()
+    files = published(tmp_path, "online", rows)
+    for text in ("Warploom holds 60 requests a second, and fails at 65", "| Server | H200 | vLLM | 1 | 1.50 |",
+                 "| 20 | 5,000 | 20.0 / 90.0 | 0.00 / 9.00 | 1.00 | yes |"):
+        assert text in files["docs/performance.md"]
+    assert files["docs/plots/online.svg"].count("<polyline") == 12

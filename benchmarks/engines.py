@@ -1,0 +1,200 @@
+"""Warploom's engine against vLLM's, on one GPU and the same random checkpoints: greedy, with no prefix cache.
+
+Decode is timed over 64 steps in which every request of the batch decodes. A slow host holds an engine back, so the
+device's time for a step is taken too, and the lead is the smaller of the two. Prefill is the better of two calls for
+one token. Before it is timed, each engine gives log-probabilities, and Warploom's must agree with vLLM's or, where
+vLLM does not run, with the reference backend's.
+
+With --online, the servers of `benchmarks.online` start at the same time, and take their turns too.
+"""
+
+import argparse
+import dataclasses
+import re
+from typing import NamedTuple
+
+from benchmarks import online
+from benchmarks.report import Report
+from benchmarks.side_by_side import agreement, schedule
+from benchmarks.side_by_side.models import MODELS
+from benchmarks.side_by_side.processes import CallError, WorkerProcess
+from warploom.engine.limits import PAGE_SIZE, pages_for  # vLLM's pages are as large.
+
+# Tokens that a request may draw. The first ones decode while the last prompts run, and Warploom, whose steps are
+# smaller, takes more steps over those.
+ANSWER_TOKENS = {"warploom": 256, "vllm": 128}
+CASE_SECONDS = {"cuda": 40, "cpu": 600}
+
+
+class Case(NamedTuple):
+    phase: str
+    batch: int
+    length: int
+
+    @classmethod
+    def parse(cls, text):
+        if not (match := re.fullmatch(r"(decode|prefill):([1-9]\d*)x([1-9]\d*)", text)):
+            raise argparse.ArgumentTypeError(f"expected a case like decode:4x256 or prefill:1x16384, got {text!r}")
+        return cls(match[1], int(match[2]), int(match[3]))
+
+    def __str__(self):
+        return f"{self.phase} {self.batch} x {self.length}"
+
+
+CASES = [
+    *(Case("decode", batch, 256) for batch in (1, 4, 16, 64, 128)),
+    Case("prefill", 128, 256),
+    Case("prefill", 1, 16384)
+]
+UNTUNED = [*(Case("decode", batch, 256) for batch in (3, 24, 200)), Case("decode", 8, 4096), Case("decode", 1, 32768)]
+
+
+class Scores:
+    """One model's results, as its engines give them."""
+    def __init__(self, name, report):
+        self._name, self.report, self._answers = name, report, {}
+
+    @property
+    def has_peer(self):
+        return bool(self._answers.keys() - {"warploom"})
+
+    def add(self, case, figures):
+        self.report.add(f"{self._name}: {case}", figures)
+
+    def add_answers(self, source, answers):
+        """Gives the names of those that this shows to disagree with Warploom."""
+        self._answers[source], wrong = answers, []
+        ours = self._answers.get("warploom")
+        peers = [name for name in self._answers if ours and name != "warploom" and source in (name, "warploom")]
+        for peer in peers:
+            figures = agreement.compare(ours, self._answers[peer], MODELS[self._name].tolerance)
+            self.add(f"check against {peer}", figures)
+            wrong += [] if figures["agrees"] else [peer]
+        return wrong
+
+
+@dataclasses.dataclass(eq=False)
+class Engine(schedule.Job):
+    cases: list
+    scores: Scores | None
+
+    @property
+    def family(self):
+        return self.engine.partition("-")[0]
+
+    @property
+    def context(self):
+        return max(512, *(case.length + self._tokens(case) + 1 for case in self.cases))
+
+    @property
+    def cache_tokens(self):
+        """No request is ever pre-empted."""
+        needs = (case.batch * pages_for(case.length + self._tokens(case)) * PAGE_SIZE for case in self.cases)
+        return max(4096, *needs) + 256
+
+    def prepare(self):
+        module = f"benchmarks.side_by_side.{self.family}_engine"
+        self.process = WorkerProcess(self.python, module, self.log, self.environment)
+
+    def rehearsal(self):
+        return dataclasses.replace(super().rehearsal(), scores=None)
+
+    def start(self, is_warm):
+        if self.process is None:
+            self.prepare()
+        seconds, facts = self._starting("start", self.model.shape.vocab_size, self._settings())
+        self._answers = self._starting("answers")
+        for case in [] if is_warm else self.cases:
+            try:
+                self._starting("warm_up", case.batch, case.length, self._tokens(case))
+            except CallError as error:
+                print(f"{self} did not warm up for {case}: {str(error).splitlines()[-1]}", flush=True)
+        if self.scores:
+            self.scores.add("start", {self.engine: seconds} | ({"rehearsed": is_warm} if self.is_ours else {}))
+            if "version" in facts:
+                self.scores.report.add_version(self.family, facts["version"])
+
+    def measure(self):
+        wrong = self.scores.add_answers(self.engine, self._answers)
+        if self.is_ours and not self.scores.has_peer:
+            wrong = self._check_alone()
+        decodes = [case for case in self.cases if case.phase == "decode"]
+        for case in decodes:
+            self._time(case, self.engine, case.batch, "decode", self._tokens(case))
+        for case in self.cases:
+            if case.phase == "prefill":
+                self._time(case, self.engine, case.batch * case.length, "prefill")
+        for case in decodes if self.device == "cuda" else []:
+            self._time(case, f"{self.engine}, device", case.batch, "trace", self._tokens(case))
+        if wrong:
+            self.has_failed = True
+            print(f"{self.model_name} FAILED its check against {', '.join(wrong)}", flush=True)
+
+    def _check_alone(self):
+        try:
+            answers = self.process.call("answers", True, seconds=CASE_SECONDS[self.device])
+        except CallError as error:
+            self.fail(error)
+            return ["reference"]
+        return self.scores.add_answers("reference", answers)
+
+    def _time(self, case, name, tokens, method, *args):
+        try:
+            seconds = self.process.call(method, case.batch, case.length, *args, seconds=CASE_SECONDS[self.device])
+        except CallError as error:
+            if self.has_failed:  # Its log has been shown.
+                print(f"{self} FAILED in {case}: {str(error).splitlines()[-1]}", flush=True)
+            else:
+                self.fail(f"{case}: {error}")
+        else:
+            self.scores.add(case, {name: tokens / seconds})
+
+    def _starting(self, method, *args):
+        return self.process.call(method, *args, seconds=schedule.LONGEST_START)
+
+    def _tokens(self, case):
+        return 1 if case.phase == "prefill" else ANSWER_TOKENS[self.family]
+
+    def _settings(self):
+        batches = sorted({len(agreement.PROMPT_LENGTHS), *(case.batch for case in self.cases)})
+        if self.is_ours:
+            return {
+                "path": self.path, "device": self.device, "quantize": self.model.quantize, "context": self.context,
+                "batches": batches, "cache_tokens": self.cache_tokens
+            }
+        # A graph for just each batch: none is padded, and it starts sooner.
+        graphs = {"cudagraph_capture_sizes": sorted({1, *batches})}
+        return self.vllm_options() | {
+            "path": self.path, "max_model_len": self.context, "max_num_seqs": batches[-1],
+            "enable_prefix_caching": False, "compilation_config": graphs
+        }
+
+
+def jobs(options, report):
+    found = []
+    untuned = options.untuned if options.untuned is not None else [] if options.cases else options.models
+    for name in dict.fromkeys(options.models):
+        cases, scores = [*dict.fromkeys((options.cases or CASES) + UNTUNED * (name in untuned))], Scores(name, report)
+        engines = sorted(schedule.engines_for(MODELS[name], options), key="warploom".__eq__)
+        found += [Engine(engine, name, MODELS[name], options, report.device, cases, scores) for engine in engines]
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["8b", "8b-fp8", "8b-gptq", "moe"])
+    parser.add_argument("--cases", nargs="+", type=Case.parse, help="Such as decode:4x256 and prefill:1x16384")
+    parser.add_argument(
+        "--untuned", nargs="*", choices=MODELS,
+        help="The models that also run the cases for which nothing was tuned. Default: all, unless --cases is given"
+    )
+    parser.add_argument("--online", action="store_true", help="Run `benchmarks.online` too")
+    schedule.add_options(parser)
+    online.add_options(parser)
+    report, options = Report("engines", __doc__, "tokens a second", [parser]), parser.parse_known_args()[0]
+    servers = online.jobs(options, online.report_for(parser)) if options.online else []
+    schedule.run(jobs(options, report) + servers, options, report.device)
+
+
+if __name__ == "__main__":
+    main()
