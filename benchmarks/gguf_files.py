@@ -7,6 +7,7 @@ import gguf
 import llama_cpp
 import numpy as np
 import torch
+from llama_cpp._internals import LlamaBatch, LlamaContext
 
 
 def gguf_file(model, tokenizer, kind, folder):
@@ -63,3 +64,34 @@ def llama_logits(path, texts):
         llama.reset()
         llama.eval(ids)
         yield torch.from_numpy(np.array(llama.scores[:len(ids)]))
+
+
+class Sequences:
+    """A context for several sequences, which `Llama` does not offer. It shares that one's model and settings."""
+    def __init__(self, llama, count, length, unified):
+        params = llama_cpp.llama_context_params.from_buffer_copy(llama.context_params)
+        params.n_seq_max, params.n_ctx, params.kv_unified = count, count * length, unified
+        self._llama, self._context = llama, LlamaContext(model=llama._model, params=params, verbose=False)
+        self._batch = LlamaBatch(n_tokens=params.n_batch, embd=0, n_seq_max=1, verbose=False)
+
+    def rewind(self, length):
+        """Keeps this many tokens of every sequence."""
+        for sequence in range(self._context.params.n_seq_max):
+            self._context.kv_cache_seq_rm(sequence, length, -1)
+
+    def evaluate(self, pieces, start):
+        """`pieces` gives sequences their ids from position `start` on. The last of each gets logits."""
+        batch, at = self._batch.batch, 0
+        for sequence, ids in pieces.items():
+            for offset, token in enumerate(ids):
+                batch.token[at], batch.pos[at], batch.logits[at] = token, start + offset, offset == len(ids) - 1
+                batch.n_seq_id[at], batch.seq_id[at][0] = 1, sequence
+                at += 1
+        batch.n_tokens = at
+        self._context.decode(self._batch)
+
+    def logits(self, count):
+        """Of the latest call, which had this many pieces."""
+        return torch.from_numpy(
+            np.ctypeslib.as_array(self._context.get_logits(), (count, self._llama.n_vocab())).copy()
+        )
