@@ -176,7 +176,7 @@ def test_every_padded_shape_is_listed_and_holds_its_step():
     policy = STEP_POLICIES["cuda"]._replace(max_batch=100)
     sizes = itertools.product(range(1, policy.step_tokens + 1, 31), range(1, 101))
     exact = [Shape(tokens, rows, False) for tokens, rows in sizes if tokens > rows]
-    exact += [Shape(rows, rows, True) for rows in range(1, 101)]
+    exact += [Shape(rows, rows, True) for rows in range(1, 101)] + [Shape(1, 1, True, is_short=True)]
     padded = [shape.padded(policy) for shape in exact]
     assert set(padded) == set(padded_shapes(policy))
     assert all(a.tokens <= b.tokens and a.rows <= b.rows for a, b in zip(exact, padded, strict=True))

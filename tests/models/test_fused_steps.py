@@ -12,6 +12,7 @@ from tests.models.harness import logits_of
 from tests.models.tiny import save_tiny
 from tests.models.tiny_quantized import Scheme, save_quantized
 from warploom.layers import activation, attention, mlp, norm, parameter
+from warploom.ops.attention.select import SHORT_CONTEXT
 from warploom.runtime import modes
 
 SIZES = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 384}
@@ -48,19 +49,32 @@ def save(kind, folder):
     return save_tiny(folder, family, torch.bfloat16, **SIZES | settings).float()
 
 
+def assert_loses_what_bfloat16_does(llm, model, prompts):
+    narrow, ours, theirs = copy.deepcopy(model), [], []
+    for weight in narrow.parameters():  # RoPE's frequencies stay float32.
+        weight.data = weight.data.bfloat16()
+    answers = llm.generate(prompts, warploom.SamplingParams(max_tokens=5, temperature=0, logprobs=300))
+    for prompt, answer in zip(prompts[:5], answers, strict=False):
+        exact, lossy = (logits_of(each, prompt + answer.token_ids)[len(prompt) - 1:-1] for each in (model, narrow))
+        ours.append((logprobs_of(answer) - exact).std(1)), theirs.append((lossy - exact).std(1))
+    assert torch.cat(ours).mean() <= 1.2 * torch.cat(theirs).mean() < exact.std() / 10
+
+
+def logprobs_of(answer):
+    return torch.tensor([[row[token] for token in range(300)] for row in answer.logprobs])
+
+
 @pytest.mark.parametrize("kind", MODELS)
 def test_they_lose_what_bfloat16_does(kind, fusing, tmp_path):
     model = save(kind, tmp_path)
-    llm, narrow = warploom.LLM(tmp_path, fusing, "bfloat16"), copy.deepcopy(model).bfloat16()
-    params = warploom.SamplingParams(max_tokens=5, temperature=0, logprobs=300)
+    llm = warploom.LLM(tmp_path, fusing, "bfloat16")
     for batch in (1, 3, 20, 150)[:4 if fusing == "cuda" else 2]:
-        prompts = [prompt_of(62 - seed % 5 * 15, seed) for seed in range(batch)]
-        ours, theirs = [], []
-        for prompt, answer in zip(prompts[:5], llm.generate(prompts, params), strict=False):
-            decoded = torch.tensor([[row[token] for token in range(300)] for row in answer.logprobs])
-            exact, lossy = (logits_of(each, prompt + answer.token_ids)[len(prompt) - 1:-1] for each in (model, narrow))
-            ours.append((decoded - exact).std(1)), theirs.append((lossy - exact).std(1))
-        assert torch.cat(ours).mean() <= 1.2 * torch.cat(theirs).mean() < exact.std() / 10
+        assert_loses_what_bfloat16_does(llm, model, [prompt_of(62 - seed % 5 * 15, seed) for seed in range(batch)])
+
+
+def test_one_request_outgrows_the_short_context(fusing, tmp_path):
+    model = save_tiny(tmp_path, "llama", torch.bfloat16, **SIZES, max_position_embeddings=2 * SHORT_CONTEXT).float()
+    assert_loses_what_bfloat16_does(warploom.LLM(tmp_path, fusing), model, [prompt_of(SHORT_CONTEXT - 2)])
 
 
 def test_an_fp8_cache_is_read_as_a_prompt_would_write_it(fusing, tmp_path):
@@ -69,10 +83,9 @@ def test_an_fp8_cache_is_read_as_a_prompt_would_write_it(fusing, tmp_path):
     prompts = [prompt_of(62), prompt_of(2, 1)]
     answers = llm.generate(prompts, warploom.SamplingParams(max_tokens=9, temperature=0, logprobs=300))
     for prompt, answer in zip(prompts, answers, strict=True):
-        decoded = torch.tensor([[row[token] for token in range(300)] for row in answer.logprobs])
         ids, rows = prompt + answer.token_ids, slice(len(prompt) - 1, -1)
         exact, prefilled = logits_of(model, ids)[rows], llm.logits(ids)[rows].cpu()
-        assert (decoded - exact).std(1).mean() <= 1.5 * (prefilled - exact).std(1).mean() < exact.std() / 5
+        assert (logprobs_of(answer) - exact).std(1).mean() <= 1.5 * (prefilled - exact).std(1).mean() < exact.std() / 5
 
 
 class Operators(list):

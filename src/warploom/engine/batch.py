@@ -12,6 +12,7 @@ import numpy as np
 
 from warploom.engine.limits import PAGE_SIZE, Limits, StepPolicy, pages_for
 from warploom.engine.params import SamplingParams
+from warploom.ops.attention.select import SHORT_CONTEXT
 
 _TOKEN_FIELDS, _INTEGER_FIELDS, _FLOAT_FIELDS = 3, 7, 3
 
@@ -26,6 +27,7 @@ class Shape(NamedTuple):
     tokens: int
     rows: int
     decodes: bool  # Every row has one token.
+    is_short: bool = False  # One request decodes, within `SHORT_CONTEXT` tokens. That has an attention kernel of its own.
 
     @property
     def words(self) -> int:
@@ -37,7 +39,7 @@ class Shape(NamedTuple):
 
         if self.decodes:
             rows = bucket(self.rows, _DECODE_ROWS, policy.max_batch)
-            return Shape(rows, rows, True)
+            return Shape(rows, rows, True, self.is_short)
         tokens = bucket(self.tokens, _MIXED_TOKENS, policy.step_tokens)
         rows = bucket(self.rows, _LONG_ROWS if tokens > _LONG_TOKENS else _MIXED_ROWS, policy.max_batch)
         return Shape(tokens, rows, False)
@@ -51,7 +53,7 @@ def token_buckets(policy: StepPolicy) -> list[int]:
 def padded_shapes(policy: StepPolicy) -> list[Shape]:
     """Every one that can occur, the largest first."""
     rows, tokens = range(1, policy.max_batch + 1), token_buckets(policy)
-    shapes = [Shape(count, count, True) for count in rows]
+    shapes = [Shape(1, 1, True, is_short=True), *(Shape(count, count, True) for count in rows)]
     shapes += [Shape(size, count, False) for size in tokens for count in rows if count < size]
     return sorted({shape.padded(policy) for shape in shapes}, reverse=True)
 
@@ -134,7 +136,7 @@ class RequestSlots:
         count, fed, policy = len(rows.slots), len(rows.sources), self._limits.policy
         request_slots, ends = np.fromiter(rows.slots, np.int64, count), np.fromiter(rows.ends, np.int64, count)
         total = fed + len(rows.ids)
-        shape = Shape(total, count, decodes=total == count)
+        shape = Shape(total, count, total == count, policy.pads and total == 1 and rows.ends[0] <= SHORT_CONTEXT)
         shape = shape.padded(policy) if policy.pads else shape
         words, inputs = self._start(shape, request_slots[:rows.drawing])
 

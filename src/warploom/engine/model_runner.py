@@ -16,6 +16,7 @@ from warploom.engine.limits import Limits, pages_for
 from warploom.engine.sampler import Sampler, SamplerOutput
 from warploom.layers.attention import Batch
 from warploom.models.decoder import Decoder
+from warploom.ops.attention.select import SHORT_CONTEXT
 from warploom.ops.rowwise import embed
 from warploom.runtime import backends, modes
 from warploom.runtime.backends import forced_backend
@@ -128,7 +129,7 @@ class ModelRunner:
         return self._sampler(inputs, seen)
 
     def _hidden(self, shape: Shape, inputs: Inputs) -> Tensor:
-        table = self._page_table[:shape.rows]
+        table = self._page_table[:shape.rows, :pages_for(SHORT_CONTEXT) if shape.is_short else None]
         batch = Batch(inputs.ids, inputs.positions, inputs.slots, table, inputs.kv_lens, self.caches, self._cos_sin)
         if shape.rows > 1 and not shape.decodes:
             batch = batch._replace(cu_seqlens_q=inputs.offsets, max_seqlen_q=shape.tokens)

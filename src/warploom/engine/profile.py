@@ -122,7 +122,10 @@ class _Trace:
             self._calls[-1].kernels.append((name, []))
 
     def time_kernels(self, step: Callable[[], object]) -> None:
-        """Kernels overlap, so each is given the time from the end of the one before to its own."""
+        """Kernels overlap, so each is given the time from the end of the one before to its own.
+
+        Gaps do not count: the profiler slows the host, which would widen them.
+        """
         torch.cuda.synchronize()
         with torch.profiler.profile(activities=[ProfilerActivity.CUDA]) as profiler:
             for _ in range(STEPS):
@@ -134,9 +137,10 @@ class _Trace:
         events.sort(key=lambda each: each.time_range.end)
         if len(events) != STEPS * len(ours):
             raise DeviceError(f"torch.profiler saw {len(events):,} of {STEPS * len(ours):,} kernels")
-        ends = [events[0].time_range.start, *(each.time_range.end for each in events)]
-        for (_, times), (before, end) in zip(itertools.cycle(ours), itertools.pairwise(ends)):
-            times.append((end - before) / 1e6)
+        before = 0.0
+        for (_, times), span in zip(itertools.cycle(ours), (each.time_range for each in events)):
+            times.append((span.end - max(span.start, before)) / 1e6)
+            before = span.end
 
     def time_operators(self, step: Callable[[], object]) -> None:
         """The first is given the host's work on the step too."""

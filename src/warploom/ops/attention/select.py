@@ -13,6 +13,8 @@ from warploom.primitives.integers import cdiv, next_power_of_2
 
 HEAD_DIMS = (64, 128, 256)
 MAX_SPLITS = 32  # Of the Triton kernels.
+# Up to so many keys, one request's `fused_decode` is faster in Triton, which leaves L1 to the GEMVs around it.
+SHORT_CONTEXT = 2048
 
 _DECODE_ROWS = (8, 16, 64)  # The heights of `sm90_decode`'s blocks.
 # An estimate: a third of the SMs, as `sm90_decode` has about a third of `sm90_prefill`'s arithmetic rate.
@@ -80,7 +82,8 @@ def select(call: Call, sms: int, sm90: bool) -> Sm90 | Triton:
 
 def select_fused_decode(call: Call, sm90: bool) -> Sm90Decode | None:
     """None stands for the Triton kernel."""
-    if not sm90 or fits_triton_fused_decode(call.batch, call.k):
+    is_short = min(call.max_keys, call.window) <= SHORT_CONTEXT
+    if not sm90 or (is_short and fits_triton_fused_decode(call.batch, call.k)):
         return None
     return with_decode(call, next((rows for rows in _DECODE_ROWS if call.group <= rows), _DECODE_ROWS[-1])).decode
 

@@ -20,7 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from warploom.ops.sample import reference
-from warploom.primitives.gpu.arithmetic import divide, order_of
+from warploom.primitives.gpu.arithmetic import INTERPRETED, LOG2_E, divide, order_of
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.primitives.gpu.splitmix import GOLDEN, mix
 from warploom.runtime.gpu_kernel import gpu_kernel
@@ -28,13 +28,14 @@ from warploom.runtime.gpu_kernel import gpu_kernel
 _MAX_UNIFORM, _MAX_SCORE = tl.constexpr(reference.MAX_UNIFORM), tl.constexpr(reference.MAX_SCORE)
 _GREEDY_BELOW, _UNIT_MASS = tl.constexpr(reference.GREEDY_BELOW), tl.constexpr(reference.UNIT_MASS)
 _NO_TOKEN = tl.constexpr(reference.NO_TOKEN)
+_LAST_TOKEN = tl.constexpr(0x7FFFFFFF)
 _NOBODY = tl.constexpr(-(2**63))  # Below every entry of `_race`.
 
 _BLOCK = tl.constexpr(1024)  # Tokens that a program of the first two kernels takes at once,
 _GROUPS = tl.constexpr(8)  # and the groups that it sorts them into.
+_THREADS = tl.constexpr(128)
 _MAX_CHUNKS = 256  # Programs a row. A longer row gives each of them several blocks.
 _SHORTLISTERS = 1024  # Programs, as far as rows allow. Each first finds its row's bar for itself.
-_WARPS = 2
 _SCAN = tl.constexpr(2048)
 
 
@@ -59,7 +60,7 @@ def sample(
     _summarize(
         (batch, chunks), logits, logits.stride(0), temperature, top_k, top_p, penalty, seen, 0 if seen is None else seen.stride(0),
         seeds, offsets, noise, 0 if noise is None else noise.stride(0), scores, noisy, summary, tallies,
-        VOCABULARY=vocabulary, CHUNK=chunk, num_warps=_WARPS
+        VOCABULARY=vocabulary, CHUNK=chunk
     )
     state = (scores, temperature, top_k, top_p, summary, listed, tallies)
     sizes = {"VOCABULARY": vocabulary, "COUNT": groups, "PADDED": triton.next_power_of_2(groups)}
@@ -80,7 +81,8 @@ def _summarize(
     VOCABULARY: tl.constexpr, CHUNK: tl.constexpr
 ) -> None:
     row, chunk, group = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, _GROUPS)
-    within = group[:, None] * (_BLOCK // _GROUPS) + tl.arange(0, _BLOCK // _GROUPS)
+    # A thread has a column. Threads meet only at the end, in groups of neighbours.
+    within = tl.arange(0, _BLOCK // _THREADS)[:, None] * _THREADS + tl.arange(0, _THREADS)
     pdl_sync()
     divisor, factor = _of_row(temperature, row), _of_row(penalty, row)
     greedy = divisor < _GREEDY_BELOW
@@ -91,9 +93,9 @@ def _summarize(
             stream += tl.load(offsets + row).to(tl.int64).to(tl.uint64)
         stream = mix(stream)
 
-    top = tl.full([_GROUPS], -float("inf"), tl.float32)
-    mass = tl.zeros([_GROUPS], tl.float32)
-    favourite = tl.full([_GROUPS], _NOBODY, tl.int64)
+    top = tl.full([_THREADS], -float("inf"), tl.float32)
+    mass = tl.zeros([_THREADS], tl.float32)
+    favourite = tl.full([_THREADS], _NOBODY, tl.int64)
     for start in range(0, CHUNK, _BLOCK):
         token = chunk * CHUNK + start + within
         real = token < VOCABULARY
@@ -109,21 +111,23 @@ def _summarize(
         score = tl.where(real, score, -float("inf"))
         perturbed = score
         if not greedy:
-            perturbed += _gumbel(stream, token) if noise is None else gumbel
+            perturbed += _gumbel(stream, chunk * CHUNK + start) if noise is None else gumbel
 
-        new_top = tl.maximum(top, tl.max(score, 1))
+        new_top = tl.maximum(top, tl.max(score, 0))
         if (k > 0) | (p < 1):
             tl.store(scores + row * VOCABULARY + token, score, real)
             tl.store(noisy + row * VOCABULARY + token, perturbed, real)
             base = tl.where(new_top == -float("inf"), 0.0, new_top)
-            mass = mass * tl.exp(top - base) + tl.sum(tl.exp(score - base[:, None]), 1)
+            mass = mass * tl.exp(top - base) + tl.sum(tl.exp(score - base), 0)
         top = new_top
-        favourite = tl.maximum(favourite, tl.max(_race(perturbed, token), 1))
+        favourite = tl.maximum(favourite, _race(*_first_largest(perturbed, token)))
 
     at = (row * tl.num_programs(1) + chunk) * _GROUPS + group
-    tl.store(summary[0] + at, top)
-    tl.store(summary[1] + at, mass)
-    tl.store(summary[2] + at, favourite)
+    tops = top.reshape([_GROUPS, _THREADS // _GROUPS])
+    peak = tl.max(tops, 1)
+    tl.store(summary[0] + at, peak)
+    tl.store(summary[1] + at, tl.sum(_rebased(mass.reshape(tops.shape), tops, peak[:, None]), 1))
+    tl.store(summary[2] + at, tl.max(favourite.reshape(tops.shape), 1))
     if chunk == 0:
         tl.store(tallies + 2 * row + tl.arange(0, 2), 0)
 
@@ -201,8 +205,19 @@ def _combine(summary: tl.tuple, row: tl.tensor, COUNT: tl.constexpr,
     masses = tl.load(summary[1] + row * COUNT + group, group < COUNT, other=0.0)
     entries = tl.load(summary[2] + row * COUNT + group, group < COUNT, other=_NOBODY)
     peak = tl.max(tops, 0)
-    mass = tl.sum(tl.where(masses > 0, masses * tl.exp(tops - peak), 0.0), 0)
-    return peak, mass, _token_of(tl.max(entries, 0))
+    return peak, tl.sum(_rebased(masses, tops, peak), 0), _token_of(tl.max(entries, 0))
+
+
+@triton.jit
+def _rebased(masses: tl.tensor, tops: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    return tl.where(masses > 0, masses * tl.exp(tops - peak), 0.0)
+
+
+@triton.jit
+def _first_largest(values: tl.tensor, token: tl.tensor) -> tl.tuple:
+    """Of each column, and its token. Where all are NaN, that is the first."""
+    largest = tl.max(values, 0)
+    return largest, tl.min(tl.where(values < largest, _LAST_TOKEN, token), 0)
 
 
 @triton.jit
@@ -260,12 +275,12 @@ def _load_orders(scores: tl.tensor, listed: tl.tensor | None, start: tl.tensor, 
 @triton.jit
 def _race(perturbed: tl.tensor, token: tl.tensor) -> tl.tensor:
     """An int64 whose maximum finds the largest value, and among equals the lowest token."""
-    return (order_of(perturbed).to(tl.int64) << 32) | (0x7FFFFFFF - token).to(tl.int64)
+    return (order_of(perturbed).to(tl.int64) << 32) | (token ^ _LAST_TOKEN).to(tl.int64)
 
 
 @triton.jit
 def _token_of(entry: tl.tensor) -> tl.tensor:
-    return 0x7FFFFFFF - (entry & 0x7FFFFFFF).to(tl.int32)
+    return (~entry & _LAST_TOKEN).to(tl.int32)
 
 
 @triton.jit
@@ -279,8 +294,20 @@ def _mass(score: tl.tensor, peak: tl.tensor, counted: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _gumbel(stream: tl.tensor, token: tl.tensor) -> tl.tensor:
-    bits = (mix(stream + (token + 1).to(tl.uint64) * GOLDEN) >> 33).to(tl.int32)
+def _gumbel(stream: tl.tensor, first: tl.tensor) -> tl.tensor:
+    """For the tokens from `first` on. Only one of a thread's counters takes a multiplication."""
+    ahead = (tl.arange(0, _BLOCK // _THREADS)[:, None] * _THREADS).to(tl.uint64) * GOLDEN
+    counters = stream + (first + 1 + tl.arange(0, _THREADS)).to(tl.uint64) * GOLDEN + ahead
+    bits = (mix(counters) >> 33).to(tl.int32)
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-31, _MAX_UNIFORM)
     series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))  # -log(1 - u)
-    return -tl.log(tl.where(u < 1 / 16, series, -tl.log(1 - u)))
+    return -_log(tl.where(u < 1 / 16, series, -_log(1 - u)))
+
+
+@triton.jit
+def _log(x: tl.tensor) -> tl.tensor:
+    """Within about 1e-6, as is a float32 sum of a score and its noise. `tl.log` takes 20 instructions."""
+    if INTERPRETED:
+        return tl.log(x)
+    else:
+        return tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1) * (1 / LOG2_E)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from warploom.ops.attention import combine
-from warploom.ops.attention.call import allocate_partials
+from warploom.ops.attention.call import NO_WINDOW, allocate_partials
 from warploom.ops.attention.fused_decode.call import Step
 from warploom.ops.attention.rope import load_heads, load_rope, rotated
 from warploom.ops.attention.select import MAX_SPLITS
@@ -20,9 +20,8 @@ from warploom.primitives.gpu.softmax import FLOAT16_LIFT, LOWEST, online_softmax
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import gpu_kernel
 
-# A compromise, on an H200 at Llama-3.1-8B's shape. One program an SM, not two, saves an int4 layer 3 us at 384 tokens
-# of context, and costs it 25 us at 32,768. A second tile of keys in shared memory saves 5 us there, but costs an FP8
-# layer, whose GEMVs use L1, 7 us at 384. Starting the next kernel only after this one has its inputs gains nothing.
+# On an H200, a second tile of keys in shared memory costs an FP8 layer, whose GEMVs use L1, 7 us. Starting the next
+# kernel only after this one has its inputs gains nothing.
 _TILE_BYTES, _MOST_KEYS = 16384, 64
 _PROGRAMS_AN_SM = 2
 
@@ -32,24 +31,25 @@ def launch(step: Step) -> None:
     _, page_size, kv_heads, head_dim = k_cache.shape
     group, block_d = out.shape[1] // kv_heads, max(16, triton.next_power_of_2(head_dim))
     keys = min(_TILE_BYTES // (block_d * heads.itemsize), _MOST_KEYS)
-    useful = triton.cdiv(min(page_table.shape[1] * page_size, window), keys)
+    capacity = page_table.shape[1] * page_size
+    useful = triton.cdiv(min(capacity, window), keys)
     wanted = _PROGRAMS_AN_SM * gpu(heads.device).multiprocessors // kv_heads
     splits = 1 + max(1, min(wanted - 1, useful, MAX_SPLITS - 1))
     results, lses = allocate_partials(out[None], splits)
     _fused_decode(
         (kv_heads, splits), heads, heads.stride(1), cos_sin, cos_sin.stride(0), (k_cache, *k_cache.stride()[:3]),
-        (v_cache, *v_cache.stride()[:3]), page_table, kv_lens, q_norm, k_norm, eps, scale, window, results, lses,
+        (v_cache, *v_cache.stride()[:3]), page_table, kv_lens, q_norm, k_norm, eps, scale, None if window == NO_WINDOW else window, capacity, results, lses,
         GROUP=group, HEAD_DIM=head_dim, PAGE_SIZE=page_size, BLOCK_M=max(16, triton.next_power_of_2(group)),
         BLOCK_N=keys, BLOCK_D=block_d, num_stages=2, num_warps=4 if block_d <= 64 else 8
     )
     combine.launch(results, lses, out[None], None)
 
 
-@gpu_kernel("page_table", "kv_lens", "window", "lses")
+@gpu_kernel("page_table", "kv_lens", "window", "capacity", "lses")
 def _fused_decode(
     heads: tl.tensor, head_stride: tl.tensor, cos_sin: tl.tensor, cos_sin_stride: tl.tensor, k: tl.tuple, v: tl.tuple,
     page_table: tl.tensor, kv_lens: tl.tensor, q_norm: tl.tensor | None, k_norm: tl.tensor | None, eps: float,
-    scale: float, window: tl.tensor, results: tl.tensor, lses: tl.tensor, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
+    scale: float, window: tl.tensor | None, capacity: tl.tensor, results: tl.tensor, lses: tl.tensor, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr
 ) -> None:
     DTYPE: tl.constexpr = heads.dtype.element_ty
@@ -84,21 +84,20 @@ def _fused_decode(
         tl.store(results, widen(value), is_result)
         tl.store(lses + partial, tl.where(length > 0, score, -float("inf")), row < GROUP)
     else:
-        begin = tl.maximum(length - window, 0)
-        span = tl.cdiv(position - begin, (tl.num_programs(1) - 1) * BLOCK_N) * BLOCK_N
-        begin, end = begin + (split - 1) * span, tl.minimum(position, begin + split * span)
-        key = begin + tl.arange(0, BLOCK_N)
-        tile = _load_tile(k, v, page_table, key, end, feature, HEAD_DIM, PAGE_SIZE)
+        # Splits take turns with the tiles. Without a window, a split's first page is looked up beside the length.
+        begin = (split - 1) * BLOCK_N + (0 if window is None else tl.maximum(length - window, 0))
+        key, step = begin + tl.arange(0, BLOCK_N), (tl.num_programs(1) - 1) * BLOCK_N
+        tile = _load_tile(k, v, page_table, key, position, capacity, feature, HEAD_DIM, PAGE_SIZE)
         pdl_wait()
         queries = narrow(rotated(load_heads(q, feature, HEAD_DIM), q_rope, q_norm, eps, HEAD_DIM), DTYPE)
         zeros = tl.zeros([BLOCK_M, 1], tl.float32)
         state = (zeros + LOWEST, zeros, tl.zeros([BLOCK_M, BLOCK_D], tl.float32))
-        state = _add_tile(state, queries, tile, key < end, scale * LOG2_E)
-        if span > BLOCK_N:  # Or the loop's first loads would be prepared in any case.
-            for start in range(begin + BLOCK_N, end, BLOCK_N):
+        state = _add_tile(state, queries, tile, key < position, scale * LOG2_E)
+        if begin + step < position:  # Or the loop's first loads would be prepared in any case.
+            for start in range(begin + step, position, step):
                 key = start + tl.arange(0, BLOCK_N)
-                later = _load_tile(k, v, page_table, key, end, feature, HEAD_DIM, PAGE_SIZE)
-                state = _add_tile(state, queries, later, key < end, scale * LOG2_E)
+                later = _load_tile(k, v, page_table, key, position, capacity, feature, HEAD_DIM, PAGE_SIZE)
+                state = _add_tile(state, queries, later, key < position, scale * LOG2_E)
         row_max, row_sum, acc = state
         lift: tl.constexpr = FLOAT16_LIFT if queries.dtype == tl.float16 else 1.0
         tl.store(results, acc * (1 / (tl.where(row_sum == 0, 1.0, row_sum) * lift)), is_result)
@@ -113,10 +112,10 @@ def _rows_at(cache: tl.tuple, page: tl.tensor, slot: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_tile(
-    k: tl.tuple, v: tl.tuple, page_table: tl.tensor, key: tl.tensor, end: tl.tensor, feature: tl.tensor,
+    k: tl.tuple, v: tl.tuple, page_table: tl.tensor, key: tl.tensor, end: tl.tensor, capacity: tl.tensor, feature: tl.tensor,
     HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr
 ) -> tl.tuple:
-    page, slot = tl.load(page_table + key // PAGE_SIZE, key < end, other=0), key % PAGE_SIZE
+    page, slot = tl.load(page_table + key // PAGE_SIZE, key < capacity, other=0), key % PAGE_SIZE
     inside = (key < end)[:, None] & (feature < HEAD_DIM)
     keys = tl.load(_rows_at(k, page, slot)[:, None] + feature, inside, other=0.0)
     return keys, tl.load(_rows_at(v, page, slot)[:, None] + feature, inside, other=0.0)
