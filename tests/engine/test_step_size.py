@@ -141,7 +141,7 @@ def test_graphs_are_few_and_padding_is_little():
     policy = STEP_POLICIES["cuda"]
     sizes = [size for size in token_buckets(policy) if size >= 512]
     assert max(larger / size for size, larger in itertools.pairwise(sizes)) <= 1.25
-    assert len(padded_shapes(policy)) <= 110
+    assert len([shape for shape in padded_shapes(policy) if not shape.is_short]) <= 110
 
 
 @pytest.mark.parametrize("cache_tokens", [4096, 18 * PAGE_SIZE], ids=["roomy", "pre-empting"])

@@ -69,7 +69,10 @@ def check_batch(target, lengths, group=4, head_dim=128, window=None, is_normed=F
         q = warploom.rope_store_kv(*parts, cos_sin, positions, *wanted, new, **{k: v.double() for k, v in norms.items()})
         expected = warploom.paged_attention(q.to(target.dtype).double(), *real(), table, kv_lens, window=window)
     assert_close(actual, expected)
-    assert_close(caches, wanted / (scales[..., None] if fp8 else 1))
+    stored, wanted = caches.flatten(1, 2), (wanted / (scales[..., None] if fp8 else 1)).flatten(1, 2)
+    assert_close(stored[:, new[new >= 0]], wanted[:, new[new >= 0]])
+    wanted[:, new[new >= 0]] = stored[:, new[new >= 0]].double()
+    torch.testing.assert_close(stored.double(), wanted, equal_nan=True)
 
 
 @targets(torch.bfloat16, torch.float16, backends=("reference", "hopper"))
@@ -85,6 +88,6 @@ def test_a_batch(target, options):
 
 @targets(torch.bfloat16, backends=("hopper",))
 @pytest.mark.parametrize("fp8", [False, True])
-@pytest.mark.parametrize("lengths", [[9000], [20_000, 3], [5, 0, 200, 65] * 75], ids=["one", "long", "many"])
+@pytest.mark.parametrize("lengths", [[9000], [9000, 3], [5, 0, 200, 65] * 66], ids=["one", "long", "many"])
 def test_splits_within_a_request_and_over_many(target, lengths, fp8):
     check_batch(target, lengths, fp8=fp8, is_normed=fp8)

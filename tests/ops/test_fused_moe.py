@@ -204,7 +204,7 @@ def test_few_tiles_over_a_long_depth(precision, target):
 @targets(torch.bfloat16, backends=("hopper",))
 @precisions
 def test_a_few_tokens_that_share_experts(precision, target):
-    for tokens, top_k, hot in ((2, 8, 0.5), (3, 20, 0), (8, 8, 0), (8, 1, 1), (9, 8, 0)):
+    for tokens, top_k, hot in ((2, 8, 0.5), (3, 40, 0), (4, 8, 0), (4, 1, 1), (5, 8, 0)):
         check(target, tokens, 12, top_k, 512, 192, **precision, shard=(4, 24), hot=hot)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from warploom.quant.formats import BLOCK, Format, dequantize, format_of
 
 NO_HINT = -1.0
-MAX_UNSORTED_TOKENS = 8  # Of `Gemm.ids`. The lowest tile has as many rows, so the other tokens cost it nothing.
+MAX_UNSORTED_TOKENS = 4  # Of `Gemm.ids`. With 8, claiming tiles from the counter of a sort gains more than that costs.
 NORM_PART = 64  # Columns that share a sum of squares: see `deferred_norm`.
 
 

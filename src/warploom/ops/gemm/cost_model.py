@@ -107,7 +107,10 @@ def _cycles(operands: Operands, rows: float, sms: int, tile: MixedTile, runs: Ru
     from_dram = groups * operands.height * operands.size_k * operands.bits / 8 / 2330 * (1 + 0.22 * min(blocks - 1, 1))
     from_dram *= 1.14 if tile.programs > 1 and programs < 0.9 * sms else 1
 
+    if operands.starts_early:  # Fitted to whole layers, where empty slots cost more than among launches of one kind.
+        from_dram *= 1 + (0.1 if tile.programs > 1 else 0.8) * max(1 - programs / (sms * tile.programs), 0)
+
     sending = max(_send_cycles(tile) - runs.head_start * step, 0)
     adding_up = sending + 0.069 * peers * together * tile.rows * tile.columns if peers else 0
-    has_room = not operands.groups and 2 * programs <= sms * tile.programs  # For the next launch to begin early.
+    has_room = not (operands.groups or operands.starts_early) and 2 * programs <= sms * tile.programs  # For the next launch to begin early.
     return _overlapped(busy, from_dram) + adding_up - 1360 * has_room

@@ -66,7 +66,7 @@ def _scale_and_shift(
         scales = epilogue.row_scale.pointer + place.group.to(gl.int64) * epilogue.row_scale.strides[0]
         acc *= gl.load(scales + row.to(gl.int64) * epilogue.row_scale.strides[1])[None, :]
     if epilogue.bias is not None:
-        acc += gl.load(epilogue.bias + row).to(gl.float32)[None, :]
+        acc += gl.load(epilogue.bias + row, column < sizes.width, 0.0).to(gl.float32)[None, :]
     return acc
 
 

@@ -78,13 +78,15 @@ class Operands(NamedTuple):
     x_span: int
     w_span: int
     fast_accum: bool = False
+    starts_early: bool = False  # Whether it is a model's dense product, whose programs start wherever there is room.
 
     @classmethod
     def of(cls, call: Gemm) -> "Operands":
         (groups, height, _), format = call.weight.shape, call.format
         return cls(
             None if call.is_dense else groups, height, call.x.shape[1], 8 * call.x.itemsize,
-            16 if format is None else format.bits, call.x_span, call.w_span, call.fast_accum
+            16 if format is None else format.bits, call.x_span, call.w_span, call.fast_accum,
+            call.is_dense and call.weights_ready
         )
 
     @property
@@ -111,7 +113,7 @@ def _fit(operands: Operands, rows: int, consumers: int, height: int, programs: i
     # Two sets of sums need registers, and a third consumer leaves none to unpack into.
     if operands.promotes and (rows * height > 128 * 64 or (operands.unpacks and consumers == 3 and rows > 64)):
         return None
-    _, _, size_k, x_bits, bits, x_span, w_span, _ = operands
+    _, _, size_k, x_bits, bits, x_span, w_span, *_ = operands
     columns = consumers * height
     least_stages = 4 if bits == 16 and rows.bit_count() == 1 else 3  # A product under way holds one more.
     for block_k, staging in ((512, 8192), (256, 8192), (128, 8192), (128, 4096), (64, 8192)):

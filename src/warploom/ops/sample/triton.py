@@ -34,6 +34,8 @@ _NOBODY = tl.constexpr(-(2**63))  # Below every entry of `_race`.
 _BLOCK = tl.constexpr(1024)  # Tokens that a program of the first two kernels takes at once,
 _GROUPS = tl.constexpr(8)  # and the groups that it sorts them into.
 _THREADS = tl.constexpr(128)
+_EACH = tl.constexpr(_BLOCK.value // _THREADS.value)
+_STRIDE = tl.constexpr(GOLDEN.value * _THREADS.value % 2**64)  # Between a thread's counters.
 _MAX_CHUNKS = 256  # Programs a row. A longer row gives each of them several blocks.
 _SHORTLISTERS = 1024  # Programs, as far as rows allow. Each first finds its row's bar for itself.
 _SCAN = tl.constexpr(2048)
@@ -80,56 +82,103 @@ def _summarize(
     noise_stride: tl.tensor, scores: tl.tensor, noisy: tl.tensor, summary: tl.tuple, tallies: tl.tensor,
     VOCABULARY: tl.constexpr, CHUNK: tl.constexpr
 ) -> None:
-    row, chunk, group = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, _GROUPS)
-    # A thread has a column. Threads meet only at the end, in groups of neighbours.
-    within = tl.arange(0, _BLOCK // _THREADS)[:, None] * _THREADS + tl.arange(0, _THREADS)
+    row, chunk, thread = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, _THREADS)
     pdl_sync()
     divisor, factor = _of_row(temperature, row), _of_row(penalty, row)
     greedy = divisor < _GREEDY_BELOW
     k, p = _filters(temperature, top_k, top_p, row, 0.0, VOCABULARY)
+    is_filtered = (k > 0) | (p < 1)
     if seeds is not None:
         stream = mix(tl.load(seeds + row).to(tl.int64).to(tl.uint64))
         if offsets is not None:
             stream += tl.load(offsets + row).to(tl.int64).to(tl.uint64)
         stream = mix(stream)
 
-    top = tl.full([_THREADS], -float("inf"), tl.float32)
-    mass = tl.zeros([_THREADS], tl.float32)
-    favourite = tl.full([_THREADS], _NOBODY, tl.int64)
+    # Each thread keeps its own, and they meet only at the end, in groups of neighbours.
+    top, mass = tl.full([_THREADS], -float("inf"), tl.float32), tl.zeros([_THREADS], tl.float32)
+    best, favourite = top, chunk * CHUNK + thread
     for start in range(0, CHUNK, _BLOCK):
-        token = chunk * CHUNK + start + within
-        real = token < VOCABULARY
-        score = tl.load(logits + row * logits_stride + token, real, other=0.0).to(tl.float32)
+        token = chunk * CHUNK + start + thread
+        given = _load_block(logits + row * logits_stride, token, VOCABULARY)
+        if noise is not None:
+            gumbels = _load_block(noise + row * noise_stride, token, VOCABULARY)
         if seen is not None:
             if factor != 1:
-                penalised = tl.where(score > 0, tl.div_rn(score, factor), score * factor)
-                score = tl.where(tl.load(seen + row * seen_stride + token, real, other=0), penalised, score)
-        if noise is not None:
-            gumbel = tl.load(noise + row * noise_stride + token, real, other=0.0)
-        score = divide(score, tl.where(greedy, 1.0, divisor)[None, None])
-        score = tl.where(score == score, tl.minimum(score, _MAX_SCORE), float("inf"))  # Marks NaN.
-        score = tl.where(real, score, -float("inf"))
-        perturbed = score
+                given = _penalised(given, _load_block(seen + row * seen_stride, token, VOCABULARY), tl.full([1], factor, tl.float32))
+        block, before = _scores(given, tl.full([1], tl.where(greedy, 1.0, divisor), tl.float32), token, VOCABULARY), top
+        perturbed = block
         if not greedy:
-            perturbed += _gumbel(stream, chunk * CHUNK + start) if noise is None else gumbel
+            perturbed = _sums(block, _gumbels(stream, token) if noise is None else gumbels)
+        for at in tl.static_range(_EACH):
+            favourite = tl.where(perturbed[at] > best, token + at * _THREADS, favourite)
+            top, best = tl.maximum(top, block[at]), tl.maximum(best, perturbed[at])
+        if is_filtered:
+            base = tl.where(top == -float("inf"), 0.0, top)
+            mass *= tl.exp(before - base)
+            for at in tl.static_range(_EACH):
+                own = token + at * _THREADS
+                tl.store(scores + row * VOCABULARY + own, block[at], own < VOCABULARY)
+                tl.store(noisy + row * VOCABULARY + own, perturbed[at], own < VOCABULARY)
+                mass += tl.exp(block[at] - base)
 
-        new_top = tl.maximum(top, tl.max(score, 0))
-        if (k > 0) | (p < 1):
-            tl.store(scores + row * VOCABULARY + token, score, real)
-            tl.store(noisy + row * VOCABULARY + token, perturbed, real)
-            base = tl.where(new_top == -float("inf"), 0.0, new_top)
-            mass = mass * tl.exp(top - base) + tl.sum(tl.exp(score - base), 0)
-        top = new_top
-        favourite = tl.maximum(favourite, _race(*_first_largest(perturbed, token)))
-
-    at = (row * tl.num_programs(1) + chunk) * _GROUPS + group
+    group = (row * tl.num_programs(1) + chunk) * _GROUPS + tl.arange(0, _GROUPS)[:, None]
     tops = top.reshape([_GROUPS, _THREADS // _GROUPS])
-    peak = tl.max(tops, 1)
-    tl.store(summary[0] + at, peak)
-    tl.store(summary[1] + at, tl.sum(_rebased(mass.reshape(tops.shape), tops, peak[:, None]), 1))
-    tl.store(summary[2] + at, tl.max(favourite.reshape(tops.shape), 1))
+    peak = tl.max(tops, 1, keep_dims=True)
+    tl.store(summary[0] + group, peak)
+    tl.store(summary[1] + group, tl.sum(_rebased(mass.reshape(tops.shape), tops, peak), 1, keep_dims=True))
+    tl.store(summary[2] + group, tl.max(_race(best, favourite).reshape(tops.shape), 1, keep_dims=True))
     if chunk == 0:
         tl.store(tallies + 2 * row + tl.arange(0, 2), 0)
+
+
+# A block is a tuple of vectors, in each of which a thread has one token. The first has `token`.
+
+
+@triton.jit
+def _load_block(row: tl.tensor, token: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tuple:
+    block: tl.tuple = ()
+    for at in tl.static_range(_EACH):
+        block += (tl.load(row + token + at * _THREADS, token < VOCABULARY - at * _THREADS, other=0).to(tl.float32),)
+    return block
+
+
+@triton.jit
+def _penalised(logits: tl.tuple, seen: tl.tuple, factor: tl.tensor) -> tl.tuple:
+    block: tl.tuple = ()
+    for at in tl.static_range(_EACH):
+        penalised = tl.where(logits[at] > 0, divide(logits[at], factor), logits[at] * factor)
+        block += (tl.where(seen[at] != 0, penalised, logits[at]),)
+    return block
+
+
+@triton.jit
+def _scores(logits: tl.tuple, divisor: tl.tensor, token: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tuple:
+    block: tl.tuple = ()
+    for at in tl.static_range(_EACH):
+        score = divide(logits[at], divisor)
+        score = tl.where(score == score, tl.minimum(score, _MAX_SCORE), float("inf"))  # Marks NaN.
+        block += (tl.where(token < VOCABULARY - at * _THREADS, score, -float("inf")),)
+    return block
+
+
+@triton.jit
+def _sums(a: tl.tuple, b: tl.tuple) -> tl.tuple:
+    block: tl.tuple = ()
+    for at in tl.static_range(_EACH):
+        block += (a[at] + b[at],)
+    return block
+
+
+@triton.jit
+def _gumbels(stream: tl.tensor, token: tl.tensor) -> tl.tuple:
+    counter = stream + (token + 1).to(tl.uint64) * GOLDEN
+    block: tl.tuple = ()
+    for _ in tl.static_range(_EACH):
+        u = tl.minimum(((mix(counter) >> 33).to(tl.int32).to(tl.float32) + 0.5) * 2.0**-31, _MAX_UNIFORM)
+        series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))  # -log(1 - u)
+        block += (-_log(tl.where(u < 1 / 16, series, -_log(1 - u))),)
+        counter += _STRIDE
+    return block
 
 
 @gpu_kernel("temperature", "top_k", "top_p", "span")
@@ -214,13 +263,6 @@ def _rebased(masses: tl.tensor, tops: tl.tensor, peak: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _first_largest(values: tl.tensor, token: tl.tensor) -> tl.tuple:
-    """Of each column, and its token. Where all are NaN, that is the first."""
-    largest = tl.max(values, 0)
-    return largest, tl.min(tl.where(values < largest, _LAST_TOKEN, token), 0)
-
-
-@triton.jit
 def _filters(
     temperature: tl.tuple, top_k: tl.tuple, top_p: tl.tuple, row: tl.tensor, peak: tl.tensor, VOCABULARY: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -291,17 +333,6 @@ def _is_ahead(score: tl.tensor, token: tl.tensor, bar: tl.tensor, bar_token: tl.
 @triton.jit
 def _mass(score: tl.tensor, peak: tl.tensor, counted: tl.tensor) -> tl.tensor:
     return (tl.where(counted, tl.exp(score - peak), 0.0) * _UNIT_MASS).to(tl.int64)
-
-
-@triton.jit
-def _gumbel(stream: tl.tensor, first: tl.tensor) -> tl.tensor:
-    """For the tokens from `first` on. Only one of a thread's counters takes a multiplication."""
-    ahead = (tl.arange(0, _BLOCK // _THREADS)[:, None] * _THREADS).to(tl.uint64) * GOLDEN
-    counters = stream + (first + 1 + tl.arange(0, _THREADS)).to(tl.uint64) * GOLDEN + ahead
-    bits = (mix(counters) >> 33).to(tl.int32)
-    u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-31, _MAX_UNIFORM)
-    series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))  # -log(1 - u)
-    return -_log(tl.where(u < 1 / 16, series, -_log(1 - u)))
 
 
 @triton.jit
