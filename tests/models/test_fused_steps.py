@@ -112,3 +112,16 @@ def test_a_block_s_operators(kind, batch, block, fusing, tmp_path):
         llm.generate([[seed] for seed in range(batch)], warploom.SamplingParams(max_tokens=1))
     second = [at for at, name in enumerate(names) if name == "fused_decode"][1]
     assert names[second - 1:second - 1 + len(block)] == block
+
+
+def test_float16_holds_a_large_stream_under_large_gains(fusing, tmp_path):
+    """Their product is past float16's range, until it is divided by the stream's RMS."""
+    model = save_tiny(tmp_path, "llama", torch.float16, **SIZES)
+    model.model.embed_tokens.weight[:, 7] = 30_000
+    for layer in model.model.layers:
+        layer.post_attention_layernorm.weight[7] = 5
+    model.save_pretrained(tmp_path)
+    prompts, params = [[3], [4, 5]], warploom.SamplingParams(max_tokens=3, temperature=0, logprobs=300)
+    for prompt, answer in zip(prompts, warploom.LLM(tmp_path, fusing).generate(prompts, params), strict=True):
+        exact = logits_of(model.float(), prompt + answer.token_ids)[len(prompt) - 1:-1]
+        assert (logprobs_of(answer) - exact).std(1).max() < exact.std() / 200

@@ -28,19 +28,20 @@ def check_norm_between(target, form, rows, width, depth, gated=True):
     guarded = target.randn(rows + 2, width + 16) * 2**target.randn(rows + 2, 1)
     before, stream = guarded.clone(), guarded[1:-1, :width]
     expected = stream + x.double() @ dequantize(first, first_scale).double().T + biases[0]
-    next_x, squares = target(accumulating_gemm, x, first, biases[0], w_scale=first_scale, stream=stream, norm=norm)
+    options = {"w_scale": first_scale, "stream": stream, "norm": norm, "scale": 0.25}
+    next_x, squares = target(accumulating_gemm, x, first, biases[0], **options)
     assert_close(stream, expected)
-    assert torch.equal(next_x, stream * norm)
+    assert torch.equal(next_x, (stream.float() / 4 * norm).to(target.dtype))
     before[1:-1, :width] = stream
     assert torch.equal(guarded, before)
 
-    normed = next_x * (stream.double().square().mean(1, keepdim=True) + 0.1).rsqrt()
+    normed = next_x * ((stream.double() / 4).square().mean(1, keepdim=True) + 0.1).rsqrt()
     expected = normed @ dequantize(second, second_scale).double().T + biases[1]
     actual = target(fused_gemm, next_x, second, biases[1], w_scale=second_scale, squares=squares, eps=0.1, gated=gated)
     assert_close(actual, activated(expected) if gated else expected)
 
 
-@both
+@targets(torch.bfloat16, torch.float16, backends=("reference", "hopper"))
 @pytest.mark.parametrize("form", ["plain", "fp8", "blocks", "int8", "int4", "zeros_128", "mxfp4"])
 def test_a_norm_between_two_gemms(target, form):
     check_norm_between(target, form, 5, 4352, 1024)

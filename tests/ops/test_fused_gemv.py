@@ -45,6 +45,13 @@ def test_many_programs_and_rounds(target, form, gated, height, depth):
     check(target, form, gated, height, depth)
 
 
+@targets(torch.float16, backends=("hopper",))
+@pytest.mark.parametrize("form", INTEGERS)
+@GATED
+def test_float16_over_integers(target, form, gated):
+    check(target, form, gated, 4100, 4096)
+
+
 @targets(torch.bfloat16, backends=("hopper",))
 @pytest.mark.parametrize("form", ["int8", "int4"])
 @pytest.mark.parametrize(("of_x", "of_scale"), [(1, 2.0**60), (1, 2.0**-40), (2.0**-40, 1)])

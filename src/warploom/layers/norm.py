@@ -74,8 +74,12 @@ class Normed(NamedTuple):
     """The stream's norm, which has yet to run."""
 
     residual: Residual
-    weight: Tensor
+    gains: Parameter
     eps: float
+
+    @property
+    def weight(self) -> Tensor:
+        return self.gains.value
 
     def compute(self) -> Tensor:
         if isinstance(last := self.residual.waiting, Mixture):
@@ -103,7 +107,7 @@ class Normed(NamedTuple):
             return DeferredNorm(stream, self.weight, None, self.eps)
         if last and all(each.defers_norm(len(stream), stream.dtype) for each in (last.weight, matrix)):
             self.residual.waiting = None
-            return last.weight.accumulate(last.x, last.bias, stream, self.weight, self.eps)
+            return last.weight.accumulate(last.x, last.bias, stream, self.gains, self.eps)
         reduces = self.residual.waiting is not None and self.residual.shard.group is not None
         if reduces or not matrix.takes_fp8(len(stream), stream.dtype):
             return self.compute()
@@ -119,4 +123,4 @@ class RMSNorm:
             self.weight.dtype, self.weight.gain = torch.float32, gain
 
     def __call__(self, x: Residual) -> Normed:
-        return Normed(x, self.weight.value, self.eps)
+        return Normed(x, self.weight, self.eps)

@@ -5,6 +5,7 @@ Declaring copies and allocates no weight. The checkpoint may lack the tensors, o
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -18,9 +19,12 @@ from warploom.layers.encoding import Encoding, Layout, exact_layouts
 from warploom.layers.shard import Cut, Part, Shape, Shard
 from warploom.ops.gather_columns import gather_columns
 from warploom.ops.gemm import accumulating_gemm, fused_gemm, fused_gemv, gated_gemm_fp8, has_fused_gemm, model_linear
-from warploom.ops.gemm.select import MAX_DEFERRED_ROWS, MAX_SWAPPED_FP8_ROWS
+from warploom.ops.gemm.select import MAX_DEFERRED_ROWS
 from warploom.ops.rowwise import quantize_fp8, silu_mul, silu_mul_fp8
 from warploom.quant.formats import BLOCK, E4M3, INT4, INT4_GROUP_SIZES, INT8, Format, format_named
+
+# From so many rows, it pays to run a gated GEMM on the kernel whose epilogue rounds to FP8.
+_LEAST_ROUNDING_ROWS = 33
 
 
 class StoredTensor(NamedTuple):
@@ -62,14 +66,18 @@ class Parameter:
     def tensors(self) -> list[Tensor]:
         return [tensor for tensor in (self.value, self.scale, self.orders) if tensor is not None]
 
+    @functools.cached_property
+    def inverse_peak(self) -> float:
+        """The power of two that brings its largest value just under 1. The first use waits for the device."""
+        return 2.0**-math.frexp(self.value.abs().max().item())[1]
+
     def takes_fp8(self, rows: int, dtype: torch.dtype) -> bool:
         """Whether `dense` multiplies such an x in FP8. The kernel that makes x had then best quantise it."""
         return self.format is E4M3 and activation.prefers_fp8(rows, dtype, self.value.device)
 
     def defers_norm(self, rows: int, dtype: torch.dtype) -> bool:
         """Whether its GEMM may start a norm of such rows, or end one."""
-        fits = dtype == torch.bfloat16 and rows <= MAX_DEFERRED_ROWS and not self.takes_fp8(rows, dtype)
-        return fits and has_fused_gemm(self.value, dtype)
+        return rows <= MAX_DEFERRED_ROWS and not self.takes_fp8(rows, dtype) and has_fused_gemm(self.value, dtype)
 
     def dense(self, x: Activation, bias: Tensor | None, gated: bool = False) -> Tensor:
         """The product in attention or an MLP, which may round x."""
@@ -96,15 +104,18 @@ class Parameter:
         if not has_fused_gemm(self.value, x.dtype):
             gate_up = self.dense(x, bias)
             return QuantizedActivation(*silu_mul_fp8(gate_up), x.dtype) if to_fp8 else silu_mul(gate_up)
-        if to_fp8 and isinstance(x, QuantizedActivation) and rows > MAX_SWAPPED_FP8_ROWS:
+        if to_fp8 and isinstance(x, QuantizedActivation) and rows >= _LEAST_ROUNDING_ROWS:
             rounded = gated_gemm_fp8(x.stored, self.value, bias, x_scale=x.scale, w_scale=self.scale)
             return QuantizedActivation(*rounded, x.dtype)
         return self.dense(x, bias, gated=True)
 
-    def accumulate(self, x: Tensor, bias: Tensor | None, stream: Tensor, norm: Tensor, eps: float) -> DeferredNorm:
+    def accumulate(self, x: Tensor, bias: Tensor | None, stream: Tensor, norm: "Parameter", eps: float) -> DeferredNorm:
         """Adds the product to the residual stream, and starts the norm that reads it."""
-        next_x, squares = accumulating_gemm(self._in_order(x), self.value, bias, w_scale=self.scale, stream=stream, norm=norm)
-        return DeferredNorm(next_x, None, squares, eps)
+        scale = norm.inverse_peak
+        next_x, squares = accumulating_gemm(
+            self._in_order(x), self.value, bias, w_scale=self.scale, stream=stream, norm=norm.value, scale=scale
+        )
+        return DeferredNorm(next_x, None, squares, eps * scale**2)
 
     def linear(self, x: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         return model_linear(self._in_order(x), self.value, bias, w_scale=self.scale, out=out)

@@ -219,23 +219,25 @@ def gated_gemm_fp8(
 @planned
 def accumulating_gemm(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, w_scale: Tensor | None = None, stream: Tensor,
-    norm: Tensor
+    norm: Tensor, scale: float = 1.0
 ) -> tuple[Tensor, Tensor]:
     """Adds `model_linear`'s result to `stream`, and starts that sum's RMSNorm: see `deferred_norm`.
 
-    Gives the x and the `squares` for `fused_gemm`. All is bfloat16, whose range holds x before its division.
+    Gives the x and the `squares` for `fused_gemm`, as those of `stream * scale`. That keeps a float16 x, which has yet
+    to be divided by its RMS, in range. The norm's epsilon must be multiplied by its square.
     """
     _check_deferred_rows(x)
     check_tensor("stream", stream, (len(x), "out_features"), x.dtype, x.device)
     check_tensor("norm", norm, stream.shape[1:], (x.dtype, torch.float32), x.device)
     call, _ = _checked_linear(x, weight, bias, None, w_scale, stream)
     next_x, squares = x.new_empty(stream.shape), x.new_empty(_squares_shape(stream), dtype=torch.float32)
-    _fused_gemm(call._replace(weights_ready=True, accumulate=True, next_norm=norm, next_x=next_x, next_squares=squares))
+    call = call._replace(next_norm=norm, next_x=next_x, next_squares=squares, next_scale=scale)
+    _fused_gemm(call._replace(weights_ready=True, accumulate=True))
     return next_x, squares
 
 
 def _check_deferred_rows(x: Tensor) -> None:
-    check_tensor("x", x, ("rows", "in_features"), torch.bfloat16)
+    check_tensor("x", x, ("rows", "in_features"), HALVES)
     if len(x) > MAX_DEFERRED_ROWS:
         raise InputError(f"x: expected at most {MAX_DEFERRED_ROWS} rows, got {len(x)}")
 

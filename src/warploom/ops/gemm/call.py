@@ -47,7 +47,8 @@ class Gemm(NamedTuple):
     accumulate: bool = False  # Whether the result is added to what `out` holds.
     next_norm: Tensor | None = None  # [N], the weight of an RMSNorm that the new `out` starts to pass. That fills
     next_x: Tensor | None = None  # the next GEMM's x
-    next_squares: Tensor | None = None  # and its `squares`.
+    next_squares: Tensor | None = None  # and its `squares`,
+    next_scale: float = 1.0  # both from `out` times this.
 
     @property
     def format(self) -> Format | None:

@@ -27,6 +27,7 @@ class Norms(NamedTuple):
     next_norm: Any
     next_x: Any
     next_squares: Any
+    next_scale: Any
 
 
 def arguments(call: Gemm) -> Norms:
@@ -34,7 +35,7 @@ def arguments(call: Gemm) -> Norms:
         None if rows is None else View(rows, (rows.stride(0),))
         for rows in (call.squares, call.next_x, call.next_squares)
     )
-    return Norms(squares, call.eps, call.next_norm, next_x, next_squares)
+    return Norms(squares, call.eps, call.next_norm, next_x, next_squares, call.next_scale)
 
 
 @gluon.jit
@@ -57,7 +58,7 @@ def start_next(
     """`stream` is [rows, columns from `first` on], and `gains` has those columns of the norm's weights."""
     PARTS: gl.constexpr = stream.shape[1] // _PART
     column = first + gl.arange(0, stream.shape[1], gl.SliceLayout(0, stream.type.layout))[None, :]
-    values = gl.where(column < width, stream.to(gl.float32), 0.0)
+    values = gl.where(column < width, stream.to(gl.float32) * norms.next_scale, 0.0)
     weighted = (values * gains).to(stream.dtype)
     gl.store(norms.next_x.pointer + row * norms.next_x.strides[0] + column, weighted, is_row & (column < width))
     for part in gl.static_range(PARTS):

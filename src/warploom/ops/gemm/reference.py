@@ -41,8 +41,9 @@ def fused_gemm(call: Gemm) -> None:
     else:
         out.copy_(out + result if call.accumulate else result)
     if call.next_norm is not None and call.next_x is not None and call.next_squares is not None:
-        call.next_x.copy_(widen(out) * call.next_norm)
-        parts = pad(widen(out), (0, -out.shape[1] % NORM_PART)).unflatten(1, (-1, NORM_PART))
+        scaled = widen(out) * call.next_scale
+        call.next_x.copy_(scaled * call.next_norm)
+        parts = pad(scaled, (0, -out.shape[1] % NORM_PART)).unflatten(1, (-1, NORM_PART))
         call.next_squares[:, :parts.shape[1]] = parts.square().sum(2)
 
 

@@ -23,7 +23,6 @@ WGMMA_M, PANEL, STEP_BYTES = 64, 128, 128  # See `sm90_gemm`.
 Entry = TypeVar("Entry")
 
 MAX_DEFERRED_ROWS = 128  # Of a `deferred_norm`. Higher tiles have no registers for it, and a launch then counts little.
-MAX_SWAPPED_FP8_ROWS = 256
 
 _MAX_GROUPS, _MAX_ROWS = 1024, 2**23  # The tile scheduler keeps a 32-bit key for each group in its registers.
 # For smaller bfloat16 weights `triton_gemv` is as fast: their few steps cost as much in latency as loading early saves.
@@ -58,7 +57,9 @@ def _kernels(call: Gemm, sm90: bool) -> dict[float, type["Config"]]:
         kernels[1] = TritonGemv
     elif has_gemv and not gemv_declines(call):
         kernels[1] = Sm90Gemv
-    return kernels | {_most_swapped_rows(call): Sm90MixedGemm} | ({} if _only_swapped(call) else {math.inf: Sm90Gemm})
+    if most := _most_swapped_rows(call):
+        kernels[most] = Sm90MixedGemm
+    return kernels | ({} if _only_swapped(call) else {math.inf: Sm90Gemm})
 
 
 def _only_swapped(call: Gemm) -> bool:
@@ -76,8 +77,10 @@ def _only_swapped(call: Gemm) -> bool:
 def _most_swapped_rows(call: Gemm) -> float:
     if _only_swapped(call):
         return math.inf
+    if call.offsets is None and call.out_scale is not None:
+        return 0
     if call.offsets is None:
-        return 2000 if call.format is None else MAX_SWAPPED_FP8_ROWS
+        return 2000 if call.format is None else 256
     if call.out_scale is not None:  # It takes a second launch to round to FP8.
         return 2
     return 16 if call.x_span and call.x.shape[1] > 2048 else 64  # There `sm90_gemm` is level, and bears skew better.
@@ -116,8 +119,8 @@ def gemv_declines(call: Gemm) -> str | None:
     if format is not None and format.name == "int8" and format.group_size:
         return "it needs int8 weights to have a scale for each row"
     # A float32 result would show how x is rounded.
-    if any(t is not None and t.dtype != torch.bfloat16 for t in (call.x, call.norm, call.out)):
-        return "it needs x, the norm and the result in bfloat16"
+    if call.x.itemsize != 2 or any(t is not None and t.dtype != call.x.dtype for t in (call.norm, call.out)):
+        return "it needs x, the norm and the result in 16 bits"
     if format is None and min(weight.shape[1:]) < _LEAST_GEMV_SIDE:
         return f"it needs bfloat16 weights of at least {_LEAST_GEMV_SIDE} by {_LEAST_GEMV_SIDE}"
     if not weight.numel() or weight.shape[2] * weight.itemsize % 16:
@@ -168,7 +171,7 @@ class Sm90Gemm(Config):
     def choose(cls, call: Gemm, sms: int) -> Config:
         tiles = cls._tiles(call)
         if call.gated:
-            tile = tiles[0] if call.expected_rows <= _SKINNY_ROWS else WIDE
+            tile = tiles[0] if call.expected_rows <= (WGMMA_M if call.is_dense else _SKINNY_ROWS) else WIDE
         else:
             tile = min(tiles, key=lambda tile: cdiv(_count_tiles(call, tile), sms) * _STEP_TIMES[tile])
         # Taking turns, programs drift apart, and then no longer find each other's reads in L2.

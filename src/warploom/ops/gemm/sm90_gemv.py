@@ -1,4 +1,4 @@
-"""The GEMV on Hopper: one row of bfloat16 times weights that stream through shared memory.
+"""The GEMV on Hopper: one 16-bit row times weights that stream through shared memory.
 
 Each SM has one program, which takes an equal range of blocks of 16 weight rows. A step is 1 KiB of each row of a block.
 Blocks go along K together, in batches, so that x is prepared once for all of them.

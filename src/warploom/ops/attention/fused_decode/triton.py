@@ -23,7 +23,9 @@ from warploom.runtime.gpu_kernel import gpu_kernel
 # On an H200, a second tile of keys in shared memory costs an FP8 layer, whose GEMVs use L1, 7 us. Starting the next
 # kernel only after this one has its inputs gains nothing.
 _TILE_BYTES, _MOST_KEYS = 16384, 64
-_PROGRAMS_AN_SM = 2
+# A second program on an SM finds no room until the GEMV ahead has ended, which costs an int4 layer 3 us. But with many
+# KV heads, a split should still have only one tile of a short context.
+_LEAST_SPLITS = 11
 
 
 def launch(step: Step) -> None:
@@ -33,7 +35,7 @@ def launch(step: Step) -> None:
     keys = min(_TILE_BYTES // (block_d * heads.itemsize), _MOST_KEYS)
     capacity = page_table.shape[1] * page_size
     useful = triton.cdiv(min(capacity, window), keys)
-    wanted = _PROGRAMS_AN_SM * gpu(heads.device).multiprocessors // kv_heads
+    wanted = max(gpu(heads.device).multiprocessors // kv_heads, _LEAST_SPLITS)
     splits = 1 + max(1, min(wanted - 1, useful, MAX_SPLITS - 1))
     results, lses = allocate_partials(out[None], splits)
     _fused_decode(
