@@ -22,7 +22,7 @@ from warploom.server.app import make_server
 from warploom.server.settings import Settings, listen
 
 STREAMS, ROUNDS = 64, 3
-SHAPES = {"xingling": XINGLING, "8b": LLAMA_8B}
+SHAPES = {"xingling": (XINGLING, {"max_batch": STREAMS}), "8b-fp8": (LLAMA_8B, {"max_batch": 256, "quantize": "fp8"})}
 
 
 @contextlib.contextmanager
@@ -54,16 +54,16 @@ def served(llm, prompts, settings):
     return max(stream.ended for stream in streams), ["".join(stream.texts) for stream in streams]
 
 
-def race(report, case, llm, words, tokens):
-    prompts = [" ".join(random.Random(seed).choices(WORDS, k=words)) for seed in range(STREAMS)]
-    common = {"max_tokens": tokens, "temperature": 0.7, "top_p": 0.9, "ignore_eos": True}
-    settings = [common | {"seed": seed} for seed in range(STREAMS)]
+def race(report, case, llm, words, tokens, streams=STREAMS, **options):
+    prompts = [" ".join(random.Random(seed).choices(WORDS, k=words)) for seed in range(streams)]
+    common = {"max_tokens": tokens, "temperature": 0.7, "top_p": 0.9, "ignore_eos": True, **options}
+    settings = [common | {"seed": seed} for seed in range(streams)]
     llm.core.capture_graphs()
     offline(llm, prompts, [each | {"max_tokens": 2} for each in settings])
     gc.freeze()  # As `warploom serve` does.
     runs = [[side(llm, prompts, settings) for side in (offline, served)] for _ in range(ROUNDS)]
     alone, over_http = (
-        STREAMS * tokens / statistics.median(seconds for seconds, _ in side) for side in zip(*runs, strict=True)
+        streams * tokens / statistics.median(seconds for seconds, _ in side) for side in zip(*runs, strict=True)
     )
     # Other batches round otherwise, so in 16 bits some answers part ways.
     (_, expected), (_, texts) = runs[-1]
@@ -81,9 +81,13 @@ def main():
         race(report, "SmolLM2-135M", warploom.LLM(engine.SMOLLM2, "cpu", prefix_cache=False), 32, 64)
         return
     for name in parser.parse_known_args()[0].shapes:
-        tokenizer = made_up_tokenizer(SHAPES[name].vocab_size)
-        llm = engine.random_llm(SHAPES[name], "cuda", tokenizer=tokenizer, max_batch=STREAMS)
+        tokenizer = made_up_tokenizer(SHAPES[name][0].vocab_size)
+        llm = engine.random_llm(SHAPES[name][0], "cuda", tokenizer=tokenizer, **SHAPES[name][1])
         race(report, name, llm, 256, 256)
+        if llm.max_batch > STREAMS:
+            race(report, f"{name}, {llm.max_batch} streams", llm, 256, 128, llm.max_batch)
+            demanding = {"stop": ["never this", "nor that"], "logprobs": 5}
+            race(report, f"{name}, {llm.max_batch} streams, stop strings, logprobs", llm, 256, 128, llm.max_batch, **demanding)
 
 
 if __name__ == "__main__":

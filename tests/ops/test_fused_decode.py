@@ -20,7 +20,7 @@ PAGE_SIZE, PAGES = 16, 11
 )
 def test_it_equals_storing_and_attending(target, length, group, head_dim, window, is_normed, monkeypatch):
     if target.backend == "portable":  # So that a split has several tiles.
-        monkeypatch.setattr("warploom.ops.attention.fused_decode.triton.MAX_SPLITS", 2)
+        monkeypatch.setattr("warploom.ops.attention.fused_decode.triton._SPLITS", 2)
     heads, table = target.randn(1, 2 * group + 4, head_dim), target.tensor(torch.randperm(PAGES))
     cos_sin = target.randn(PAGES * PAGE_SIZE, head_dim, dtype=torch.float32).cos()
     norms = {f"{x}_norm": target.randn(head_dim) for x in "qk"} if is_normed else {}

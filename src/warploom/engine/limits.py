@@ -16,7 +16,7 @@ PAGE_SIZE = 64
 
 # Shares of the memory that is free once the weights are loaded.
 _FOR_ONE_CONTEXT, _FOR_THE_CACHE, _FOR_SAMPLING, _FOR_ACTIVATIONS = 0.8, 0.5, 0.05, 0.1
-_SAMPLING_BYTES = 18  # For each logit: itself, `sample`'s scratch, and `seen` twice.
+_SAMPLING_BYTES = 17  # For each logit: itself, `sample`'s scratch, and `seen`.
 _ACTIVATION_COPIES = 4  # Of the widest product's: its neighbours take as much, and graphs have a pool of their own.
 _STEP_GRAIN = 512  # Tokens. Short memory shrinks a step by so many at a time, and never below.
 

@@ -122,11 +122,10 @@ class ModelRunner:
 
     def _forward(self, shape: Shape, inputs: Inputs) -> Tensor:
         """Only operators and views, so that the CPU can record it. `embed` serves to pick rows."""
-        seen = self._sampler.seen_by_row(inputs)
         hidden = self._hidden(shape, inputs)
         last = hidden if shape.decodes else embed(inputs.last_tokens, hidden)
         self.decoder.head(last, self._sampler.logits[:shape.rows])
-        return self._sampler(inputs, seen)
+        return self._sampler(inputs)
 
     def _hidden(self, shape: Shape, inputs: Inputs) -> Tensor:
         table = self._page_table[:shape.rows, :pages_for(SHORT_CONTEXT) if shape.is_short else None]

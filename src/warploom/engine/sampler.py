@@ -9,8 +9,7 @@ from torch import Tensor
 from warploom.engine.batch import Inputs
 from warploom.engine.input_buffers import send
 from warploom.engine.request import LOGPROB
-from warploom.ops.rowwise import embed
-from warploom.ops.sample import sample
+from warploom.ops.sample import sample_step
 from warploom.primitives.integers import cdiv
 
 
@@ -51,15 +50,10 @@ class Sampler:
         # As words it is too short for torch to wake its own threads, which would then spin.
         send(line.view(np.int64), self.seen[slot].view(torch.int64))
 
-    def seen_by_row(self, inputs: Inputs) -> Tensor:
-        """`embed` serves to pick rows, since a CPU `Graph` records it."""
-        return embed(inputs.request_slots, self.seen.view(torch.float32)).view(torch.bool)[:, :self.logits.shape[1]]
-
-    def __call__(self, inputs: Inputs, seen: Tensor) -> Tensor:
-        return sample(
-            self.logits[:len(seen)], temperature=inputs.temperature, top_k=inputs.top_k, top_p=inputs.top_p,
-            repetition_penalty=inputs.penalty, seen=seen, seeds=inputs.seeds, offsets=inputs.kv_lens
-        )
+    def __call__(self, inputs: Inputs) -> Tensor:
+        logits, settings = self.logits[:len(inputs.seeds)], [inputs.temperature, inputs.top_k, inputs.top_p, inputs.penalty]
+        seen = self.seen[:, :logits.shape[1]]
+        return sample_step(logits, settings, seen, inputs.request_slots, inputs.seeds, inputs.kv_lens)
 
     def logprobs(self, wanted: dict[int, int], drawn: Tensor) -> list[Tensor]:
         """On their way to the host. From a GPU they go to pinned memory, which torch lends until each copy is done."""

@@ -23,9 +23,6 @@ from warploom.ops.gemm.select import MAX_DEFERRED_ROWS
 from warploom.ops.rowwise import quantize_fp8, silu_mul, silu_mul_fp8
 from warploom.quant.formats import BLOCK, E4M3, INT4, INT4_GROUP_SIZES, INT8, Format, format_named
 
-# From so many rows, it pays to run a gated GEMM on the kernel whose epilogue rounds to FP8.
-_LEAST_ROUNDING_ROWS = 33
-
 
 class StoredTensor(NamedTuple):
     """A tensor that is still in its file."""
@@ -96,7 +93,7 @@ class Parameter:
         return product(x.stored, self.value, bias, x_scale=x.scale, w_scale=self.scale, out=out)
 
     def gated(self, x: Activation, bias: Tensor | None, down: "Parameter") -> Activation:
-        """`silu_mul` of `dense`, for `down`. It is in FP8 where the kernel that makes it can round it at no cost."""
+        """`silu_mul` of `dense`, for `down`. If that takes FP8, the kernel that makes it rounds it."""
         if isinstance(x, DeferredNorm):
             return self.dense(x, bias, gated=True)
         rows = len(x if isinstance(x, Tensor) else x.stored)
@@ -104,7 +101,7 @@ class Parameter:
         if not has_fused_gemm(self.value, x.dtype):
             gate_up = self.dense(x, bias)
             return QuantizedActivation(*silu_mul_fp8(gate_up), x.dtype) if to_fp8 else silu_mul(gate_up)
-        if to_fp8 and isinstance(x, QuantizedActivation) and rows >= _LEAST_ROUNDING_ROWS:
+        if to_fp8 and isinstance(x, QuantizedActivation):
             rounded = gated_gemm_fp8(x.stored, self.value, bias, x_scale=x.scale, w_scale=self.scale)
             return QuantizedActivation(*rounded, x.dtype)
         return self.dense(x, bias, gated=True)

@@ -17,7 +17,7 @@ from triton.experimental.gluon import language as gl
 from warploom.ops.attention import split_kv
 from warploom.ops.attention.select import MAX_SPLITS, Sm90Decode
 from warploom.ops.attention.sm90_common import Batch, at, lse_at
-from warploom.ops.attention.split_kv import Place, Schedule
+from warploom.ops.attention.split_kv import Place
 from warploom.primitives.gpu.arithmetic import LOG2_E, load_wide, store_narrow
 from warploom.primitives.gpu.layouts import View
 from warploom.primitives.gpu.pdl import fence_acquire, pdl_launch_dependents, pdl_sync, pdl_wait
@@ -45,10 +45,10 @@ def allocate_slots(q: Tensor, kv_heads: int, splits: int, rows: int) -> Partials
 
 
 def launch_sm90(
-    partials: Partials, out: View, lse: Tensor | None, batch: Batch, schedule: Schedule, config: Sm90Decode
+    partials: Partials, out: View, lse: Tensor | None, batch: Batch, longest: int, config: Sm90Decode
 ) -> None:
     kv_heads, _, splits, _, width = partials.results.shape
-    _sm90_combine((kv_heads, splits, 2), partials, out, lse, batch, schedule, config, width, num_warps=_WARPS.value)
+    _sm90_combine((kv_heads, splits, 2), partials, out, lse, batch, longest, config, width, num_warps=_WARPS.value)
 
 
 @gluon.jit
@@ -94,19 +94,19 @@ def token_and_head(batch: Batch, place: Place, row: gl.tensor) -> gl.tuple:
     return place.first_token + token, (gl.program_id(0) - token) * batch.group + row
 
 
-@gpu_kernel("lse", "batch", "schedule", language=gluon)
+@gpu_kernel("lse", "batch", "longest", language=gluon)
 def _sm90_combine(
-    partials: Partials, out: View, lse: gl.tensor | None, batch: Batch, schedule: Schedule, CONFIG: gl.constexpr,
+    partials: Partials, out: View, lse: gl.tensor | None, batch: Batch, longest: gl.tensor, CONFIG: gl.constexpr,
     WIDTH: gl.constexpr
 ) -> None:
     """`sm90_decode` lets it start once the lengths are final. A program with an unused slot does not wait."""
     pdl_launch_dependents()
     fence_acquire()
     split, begins = gl.program_id(1), gl.program_id(2)
-    quota, total, item = split_kv.find(batch, schedule, split + begins, CONFIG)
-    border, place = (split + begins) * quota, split_kv.place_of(batch, item, CONFIG)
-    first_split, count = split_kv.splits_of(item, quota)
-    if (item.start < border) & (border < total) & ((begins == 0) | (first_split == split)):
+    splits, item = split_kv.find(batch, longest, split + begins, CONFIG)
+    border, place = (split + begins) * splits.quota, split_kv.place_of(batch, item, CONFIG)
+    first_split, count = split_kv.splits_of(item, splits.quota)
+    if (item.start < border) & (border < splits.total) & ((begins == 0) | (first_split == split)):
         for log in gl.static_range(_LOG_MAX_SPLITS):  # The more splits, the narrower the tile.
             if (count > 1 << log) & (count <= 2 << log):
                 _combine_part(partials, out, lse, batch, place, first_split, count, 2 << log, CONFIG.rows, WIDTH)

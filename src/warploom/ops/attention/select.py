@@ -34,7 +34,6 @@ class Sm90Decode(NamedTuple):
     keys: int
     stages: int
     programs: int  # That one SM holds.
-    least_tiles: int = 1  # Of a split.
 
 
 class Sm90(NamedTuple):

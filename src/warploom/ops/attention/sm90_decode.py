@@ -23,7 +23,7 @@ from warploom.ops.attention.call import Call
 from warploom.ops.attention.new_token import NO_ROPE, Rope
 from warploom.ops.attention.select import Sm90Decode
 from warploom.ops.attention.sm90_common import Batch, Scoring, at
-from warploom.ops.attention.split_kv import Item, Place, Schedule
+from warploom.ops.attention.split_kv import Item, Place
 from warploom.primitives.gpu.layouts import View
 from warploom.primitives.gpu.pdl import fence_acquire, pdl_launch_dependents, pdl_sync
 from warploom.primitives.gpu.softmax import LOWEST, inverse, online_softmax_fused, scale_values
@@ -61,7 +61,7 @@ class Operands(NamedTuple):
     v: Any
     batch: Any
     scoring: Any
-    schedule: Any
+    longest: Any
 
 
 class Cursor(NamedTuple):
@@ -90,19 +90,18 @@ def launch(call: Call, config: Sm90Decode, longest: int, rope: Rope = NO_ROPE) -
     # Past 128 splits, a request loses more in combining than it gains: 0.7 us at 65,536 keys (H200).
     count = max(1, min(programs // kv_heads, most_tiles, combine.MAX_SM90_SPLITS, 128 * call.batch))
     partials = combine.allocate_slots(call.q, kv_heads, count, config.rows)
-    out, batch, schedule = common.view_of(call.out), common.batch_of(call), Schedule(longest, config.least_tiles)
-    config = config._replace(programs=0, least_tiles=0)  # They change no code.
+    out, batch = common.view_of(call.out), common.batch_of(call)
     _sm90_decode(
         (kv_heads, count), common.view_of(call.q), common.view_of(call.k), common.view_of(call.v), out, call.lse,
-        partials, batch, common.scoring_of(call), schedule, rope, traits, config, num_warps=WARPS.value
+        partials, batch, common.scoring_of(call), longest, rope, traits, config, num_warps=WARPS.value
     )
-    combine.launch_sm90(partials, out, call.lse, batch, schedule, config)
+    combine.launch_sm90(partials, out, call.lse, batch, longest, config)
 
 
-@gpu_kernel("lse", "batch", "scoring", "schedule", language=gluon)
+@gpu_kernel("lse", "batch", "scoring", "longest", language=gluon)
 def _sm90_decode(
     q: View, k: View, v: View, out: View, lse: gl.tensor | None, partials: combine.Partials, batch: Batch,
-    scoring: Scoring, schedule: Schedule, rope: Rope, TRAITS: gl.constexpr, CONFIG: gl.constexpr
+    scoring: Scoring, longest: gl.tensor, rope: Rope, TRAITS: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
     if rope.cos_sin is None:
         common.prefetch_indices(batch)
@@ -112,10 +111,10 @@ def _sm90_decode(
         fence_acquire()
     SLICES: gl.constexpr = WARPS * 16 // max(CONFIG.rows, 16)
     smem = _allocate(k.pointer.dtype.element_ty, CONFIG.stages, SLICES, CONFIG.keys // SLICES, TRAITS.head_dim)
-    operands = Operands(q, k, v, batch, scoring, schedule)
-    quota, total, item = split_kv.find(batch, schedule, gl.program_id(1), CONFIG)
-    begin = gl.program_id(1) * quota
-    position, end = begin, gl.minimum(total, begin + quota)
+    operands = Operands(q, k, v, batch, scoring, longest)
+    splits, item = split_kv.find(batch, longest, gl.program_id(1), CONFIG)
+    begin = gl.program_id(1) * splits.quota
+    position, end = begin, split_kv.end_of(splits, gl.program_id(1), item)
     cursor = Cursor(item, begin, end)
     while position < end:
         tile, place = position - item.start, split_kv.place_of(batch, item, CONFIG)
@@ -127,7 +126,7 @@ def _sm90_decode(
             combine.store_partial(partials, place, tile == 0, results, lses)
         position += count
         if position < end:
-            item = split_kv.next_item(batch, schedule, item, CONFIG)
+            item = split_kv.next_item(batch, longest, item, CONFIG)
     keep_alive(smem.padding)
 
 
@@ -309,7 +308,7 @@ def _keys_at(cursor: Cursor, NEW: gl.constexpr, CONFIG: gl.constexpr) -> Keys:
 def _advance(operands: Operands, cursor: Cursor, CONFIG: gl.constexpr) -> Cursor:
     item, position = cursor.item, cursor.position + 1
     if (position == item.start + item.tiles) & (position < cursor.end):
-        item = split_kv.next_item(operands.batch, operands.schedule, item, CONFIG)
+        item = split_kv.next_item(operands.batch, operands.longest, item, CONFIG)
     return Cursor(item, position, cursor.end)
 
 

@@ -3,6 +3,9 @@
 A work item is a block of one request's rows, with GQA packed, and all their keys, cut into tiles. The tiles of all
 items, laid end to end, are cut into equal splits (split-KV, balanced as in Stream-K). A tile's *position* is its place
 in that line. Every program works out its own split, so a captured graph stays balanced as lengths change.
+
+A second item costs a program some 2 us. So where that lengthens a split little, each item starts one of its own, and
+the positions before it stay empty.
 """
 
 from typing import Any, NamedTuple
@@ -14,9 +17,13 @@ from warploom.ops.attention import sm90_common as common
 from warploom.ops.attention.sm90_common import Batch
 
 
-class Schedule(NamedTuple):
-    longest: Any  # Requests with more queries than this have no items.
-    least: Any  # Tiles of a split. Where there are few, later splits stay empty.
+_SPARE_TILES = gl.constexpr(2)  # By which splits may grow, to have one item each.
+
+
+class Splits(NamedTuple):
+    quota: Any  # Positions of a split,
+    total: Any  # and of all.
+    alignment: Any  # Of an item's start: 1, or the quota.
 
 
 class Item(NamedTuple):
@@ -40,26 +47,34 @@ class Place(NamedTuple):
 
 
 @gluon.jit
-def find(batch: Batch, schedule: Schedule, split: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
-    """The tiles of a split and of all, and the item that has this split's first tile, if there is one."""
+def find(batch: Batch, longest: gl.tensor, split: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
+    """The `Splits`, and the item that has this one's first tile. Requests with over `longest` queries have none."""
     if batch.requests <= 32:  # No byte is read until this is done, so a small batch does less.
-        found = _search(batch, schedule, split, CONFIG, 1)
+        found = _search_few(batch, longest, split, CONFIG)
     else:
-        found = _search(batch, schedule, split, CONFIG, 8)
-    quota, total, request, start = found
-    first = _first_item(batch, schedule, request, start, CONFIG)
-    block = 0
+        found = _search_many(batch, longest, split, CONFIG)
+    quota, total, alignment, request, start = found
+    splits, first = Splits(quota, total, alignment), _first_item(batch, longest, request, start, CONFIG)
+    block, apart = 0, 0
     if first.blocks > 1:
-        block = _whole(split * quota - start, first.tiles)
-    return quota, total, _later_block(first, block)
+        apart = _rounded_up(first.tiles, alignment)
+        block = _whole(split * quota - start, apart)
+    return splits, _later_block(first, block, apart)
 
 
 @gluon.jit
-def next_item(batch: Batch, schedule: Schedule, item: Item, CONFIG: gl.constexpr) -> Item:
-    """After the last, one that means nothing."""
-    item = _later_block(item, 1)
+def end_of(splits: Splits, split: gl.tensor, item: Item) -> gl.tensor:
+    """The position after a split's last tile. `item` is its first."""
+    end = gl.minimum(splits.total, (split + 1) * splits.quota)
+    return gl.where(splits.alignment > 1, gl.minimum(end, item.start + item.tiles), end)
+
+
+@gluon.jit
+def next_item(batch: Batch, longest: gl.tensor, item: Item, CONFIG: gl.constexpr) -> Item:
+    """Within a split."""
+    item = _later_block(item, 1, item.tiles)
     while (item.block >= item.blocks) & (item.request < batch.requests):
-        item = _first_item(batch, schedule, item.request + 1, item.start, CONFIG)
+        item = _first_item(batch, longest, item.request + 1, item.start, CONFIG)
     return item
 
 
@@ -77,45 +92,71 @@ def splits_of(item: Item, quota: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _later_block(item: Item, by: gl.tensor) -> Item:
+def _later_block(item: Item, by: gl.tensor, apart: gl.tensor) -> Item:
     request, block, blocks, start, tiles, first_key, k_start, kv_len = item
-    return Item(request, block + by, blocks, start + by * tiles, tiles, first_key, k_start, kv_len)
+    return Item(request, block + by, blocks, start + by * apart, tiles, first_key, k_start, kv_len)
 
 
 @gluon.jit
-def _first_item(batch: Batch, schedule: Schedule, request: gl.tensor, start: gl.tensor, CONFIG: gl.constexpr) -> Item:
+def _first_item(batch: Batch, longest: gl.tensor, request: gl.tensor, start: gl.tensor, CONFIG: gl.constexpr) -> Item:
     """Of one or many requests. One with no key still has a tile."""
     q_len = common.queries_of(batch, request)[2]
     k_start, kv_len = common.keys_of(batch, request)
     first = _whole(gl.maximum(kv_len - q_len - batch.behind, 0), CONFIG.keys)
     tiles = gl.maximum(_whole(kv_len + (CONFIG.keys - 1), CONFIG.keys) - first, 1)
-    blocks = gl.where(q_len <= schedule.longest, _whole(q_len * batch.group + (CONFIG.rows - 1), CONFIG.rows), 0)
+    blocks = gl.where(q_len <= longest, _whole(q_len * batch.group + (CONFIG.rows - 1), CONFIG.rows), 0)
     return Item(request, request * 0, blocks, start, tiles, first * CONFIG.keys, k_start, kv_len)
 
 
 @gluon.jit
-def _search(batch: Batch, schedule: Schedule, split: gl.tensor, CONFIG: gl.constexpr, EACH: gl.constexpr) -> gl.tuple:
-    """The tiles of a split and of all; this split's first request, and the tiles before that."""
-    # Every warp holds all the requests, `EACH` a thread, so that sums need no shared memory.
-    lanes = gl.arange(0, 32 * EACH, gl.BlockedLayout([EACH], [32], [gl.num_warps()], [0]))
-    costs = _costs(batch, schedule, lanes, CONFIG)
-    total = gl.sum(costs, 0)
-    for start in range(32 * EACH, batch.requests, 32 * EACH):
-        total += gl.sum(_costs(batch, schedule, start + lanes, CONFIG), 0)
-    quota = gl.maximum(_whole(total + gl.num_programs(1) - 1, gl.num_programs(1)), schedule.least)
-
-    request, request_at = _passed(costs, split * quota)
-    for start in range(32 * EACH, batch.requests, 32 * EACH):
-        if request == start:
-            requests, tiles = _passed(_costs(batch, schedule, start + lanes, CONFIG), split * quota - request_at)
-            request, request_at = request + requests, request_at + tiles
-    return quota, total, request, request_at
+def _search_few(batch: Batch, longest: gl.tensor, split: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
+    """The fields of `Splits`; this split's first request, and the positions before that."""
+    items = _items(batch, longest, 0, CONFIG, 1)
+    costs, alignment = items.tiles * items.blocks, 1
+    least = gl.maximum(_whole(gl.sum(costs, 0) + gl.num_programs(1) - 1, gl.num_programs(1)), 1)
+    quota = least
+    if (least > 1) & (batch.requests > 1):
+        for spare in gl.static_range(_SPARE_TILES, -1, -1):
+            aligned = _rounded_up(items.tiles, least + spare) * items.blocks
+            fits = gl.sum(aligned, 0) <= (least + spare) * gl.num_programs(1)
+            costs, quota = gl.where(fits, aligned, costs), gl.where(fits, least + spare, quota)
+            alignment = gl.where(fits, quota, alignment)
+    request, start = _passed(costs, split * quota)
+    return quota, gl.sum(costs, 0), alignment, request, start
 
 
 @gluon.jit
-def _costs(batch: Batch, schedule: Schedule, requests: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
-    items = _first_item(batch, schedule, requests, requests, CONFIG)
+def _search_many(batch: Batch, longest: gl.tensor, split: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
+    costs = _costs(batch, longest, 0, CONFIG)
+    total = gl.sum(costs, 0)
+    for first in range(costs.numel, batch.requests, costs.numel):
+        total += gl.sum(_costs(batch, longest, first, CONFIG), 0)
+    quota = gl.maximum(_whole(total + gl.num_programs(1) - 1, gl.num_programs(1)), 1)
+
+    request, start = _passed(costs, split * quota)
+    for first in range(costs.numel, batch.requests, costs.numel):
+        if request == first:
+            requests, tiles = _passed(_costs(batch, longest, first, CONFIG), split * quota - start)
+            request, start = request + requests, start + tiles
+    return quota, total, 1, request, start
+
+
+@gluon.jit
+def _items(batch: Batch, longest: gl.tensor, first: gl.tensor, CONFIG: gl.constexpr, EACH: gl.constexpr) -> Item:
+    """Of the requests from `first` on. Every warp holds all, `EACH` a thread, so that sums need no shared memory."""
+    requests = first + gl.arange(0, 32 * EACH, gl.BlockedLayout([EACH], [32], [gl.num_warps()], [0]))
+    return _first_item(batch, longest, requests, requests, CONFIG)
+
+
+@gluon.jit
+def _costs(batch: Batch, longest: gl.tensor, first: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+    items = _items(batch, longest, first, CONFIG, 8)
     return items.tiles * items.blocks
+
+
+@gluon.jit
+def _rounded_up(count: gl.tensor, unit: gl.tensor) -> gl.tensor:
+    return _whole(count + unit - 1, unit) * unit
 
 
 @gluon.jit

@@ -212,6 +212,7 @@ def _mainloop(
     """
     WARPS: gl.constexpr = gl.num_warps()
     STEP: gl.constexpr = smem.pipeline.buffer.shape[2] * 32 // BITS
+    MASKS_BOTH: gl.constexpr = xs[0].dtype == gl.float16
     tile: gl.constexpr = xs[0].type.layout
     acc = gl.zeros([WARPS, 8, BATCH, 2], gl.float32, tile)
     squares = gl.zeros([WARPS, 8, 4, 1], gl.float32, tile)
@@ -228,13 +229,13 @@ def _mainloop(
         xs = _load_x(input.x, following, input.size_k, BITS)
         if input.norm is not None:
             norm_weights = _load_x(input.norm, following, input.size_k, BITS)
-        columns = _pack_x(wide) if BITS == 16 else _quantize_x(wide, FORMAT)
+        columns = _pack_x(wide) if BITS == 16 else _quantize_x(wide, FORMAT, MASKS_BOTH)
         for block in range(gl.minimum(own.blocks - first, BATCH)):
             weights = _take_step(smem, step, own.blocks * steps, BITS)
             if BITS == 16:
                 added = acc + _float_mma(weights, columns)
             else:
-                added = acc + _integer_mma(weights, columns, FORMAT)
+                added = acc + _integer_mma(weights, columns, FORMAT, MASKS_BOTH)
             acc = gl.where(_along(2, BATCH) == block, added, acc)
             step += 1
     return acc.permute(0, 3, 1, 2).reshape([WARPS, ROWS, BATCH]), squares
@@ -398,7 +399,7 @@ def _float_mma(weights: Weights, columns: gl.tuple) -> gl.tensor:
 # So the positive weights are multiplied first, and then, with all signs flipped, the negative ones.
 #
 # A value of x is off by at most 1/60,000 of the largest in its chunk, or 16 times that if it meets a high nibble of
-# int4. An infinity counts as NaN.
+# int4. That would show in float16, so there each nibble is masked. An infinity counts as NaN.
 
 _LARGEST = gl.constexpr(30000.0)  # Leaves room for b/16.
 _LEAST_BITS = gl.constexpr(16 << 23)  # Of the least float that can be scaled up to it.
@@ -415,7 +416,7 @@ class QuantizedX(NamedTuple):
 
 
 @gluon.jit
-def _quantize_x(xs: gl.tuple, FORMAT: gl.constexpr) -> QuantizedX:
+def _quantize_x(xs: gl.tuple, FORMAT: gl.constexpr, MASKS_BOTH: gl.constexpr) -> QuantizedX:
     """From what `_load_x` gives, in float32."""
     sizes = [gl.abs(x).to(gl.int32, bitcast=True) for x in xs]  # As an integer, NaN is the largest.
     largest = gl.max(gl.max(gl.maximum(sizes[0], sizes[-1]), 3, keep_dims=True), 2, keep_dims=True)
@@ -428,6 +429,10 @@ def _quantize_x(xs: gl.tuple, FORMAT: gl.constexpr) -> QuantizedX:
         low, high = _quarters(rounded), _quarters(xs[1] * factor + _ROUNDER)
         halves = [_columns((low[at], high[at], low[at + 1], high[at + 1])) for at in (0, 2)]
         return QuantizedX(halves, _of_pair(scale) / 2, ())
+    elif MASKS_BOTH:
+        high = xs[1] * factor + _ROUNDER
+        total = _of_pair(_quad_sum((rounded - _ROUNDER) + (high - _ROUNDER)))
+        return QuantizedX((_columns(_quarters(high)), _columns(_quarters(rounded))), _of_pair(scale), total)
     else:
         sixteenths = xs[1] * (factor / 16) + _ROUNDER
         high = sixteenths - _ROUNDER
@@ -467,7 +472,7 @@ def _shuffle(values: gl.tensor, lane: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _integer_mma(weights: Weights, x: QuantizedX, FORMAT: gl.constexpr) -> gl.tensor:
+def _integer_mma(weights: Weights, x: QuantizedX, FORMAT: gl.constexpr, MASKS_BOTH: gl.constexpr) -> gl.tensor:
     zeros = (gl.zeros_like(x.columns[0][0]),) * 4
     if FORMAT is None:
         acc = _mma(_MMA_S8, weights, -1, x.columns[0], zeros)
@@ -475,7 +480,8 @@ def _integer_mma(weights: Weights, x: QuantizedX, FORMAT: gl.constexpr) -> gl.te
         positive, negative = _e2m1_mma(weights, 0, x, zeros), _e2m1_mma(weights, ~0x77777777, x, zeros)
         acc = [positive[at] - negative[at] for at in (0, 1, 2, 3)]
     else:
-        acc = _mma(_MMA_U8, weights, 0x0F0F0F0F, x.columns[1], _mma(_MMA_U8, weights, -1, x.columns[0], zeros))
+        acc = _mma(_MMA_U8, weights, ~0x0F0F0F0F if MASKS_BOTH else -1, x.columns[0], zeros)
+        acc = _mma(_MMA_U8, weights, 0x0F0F0F0F, x.columns[1], [each >> 4 * MASKS_BOTH for each in acc])
     rows: gl.tuple = ()
     for row in gl.static_range(2):
         real = (acc[2 * row] + 256 * acc[2 * row + 1]).to(gl.float32)

@@ -6,11 +6,9 @@ steps, leave their sums in a workspace and raise a flag. The owner adds them in 
 Runs are dealt out from the last program to the first. So an owner only waits for programs that started before it, and
 for work that they do first.
 
-The workspace needs no clearing, which would cost a launch. A raised flag is 64 bits that no arithmetic gives, and the
-owner lowers it again, so no launch leaves one behind.
-
-A small tile's time is latency. As in NCCL's LL protocol, each two of its sums then go with a flag of their own, in one
-store of 128 bits. That saves the peer a fence, and the owner a second trip to L2.
+The workspace needs no clearing, which would cost a launch. A raised flag is 64 bits that depend on its address, and the
+owner lowers it again, so no launch leaves one behind. A flag beside each pair of sums, as in NCCL's LL protocol, was up
+to 1 us slower on an H200.
 """
 
 from typing import Any, NamedTuple
@@ -29,8 +27,6 @@ from warploom.runtime.renames import barrier
 
 _FLAG = gl.constexpr(32)  # Floats behind a consumer's sums: a cache line for their flag.
 _RAISED = gl.constexpr(0x7F9A_53C6_FFA7_19E5)  # Its upper half is a signalling NaN, which no arithmetic gives.
-_MOST_LL_SUMS = 1024  # Of a consumer.
-_LL_PEERS = gl.constexpr(4)  # Whose loads are in flight together.
 _MOST_PARTS = gl.constexpr(MOST_PARTS)
 _VECTORS = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 
@@ -48,18 +44,8 @@ def arguments(call: Gemm, config: Sm90MixedGemm) -> StreamK:
     if not programs:  # Any address will do, and this one costs the host no allocation.
         return StreamK(0, 0, call.x[0, :4].view(torch.float32))
     team = cdiv(call.out.shape[-2], tile.rows) if call.is_dense else 1
-    floats = programs * tile.consumers * _slot_floats(tile.rows * tile.height)
+    floats = programs * tile.consumers * (tile.rows * tile.height + _FLAG.value)
     return StreamK(team, head_start, call.x.new_empty(floats, dtype=torch.float32))
-
-
-@gluon.constexpr_function
-def _is_ll(sums: int) -> bool:
-    return sums <= _MOST_LL_SUMS
-
-
-@gluon.constexpr_function
-def _slot_floats(sums: int) -> int:
-    return 2 * sums if sums <= _MOST_LL_SUMS else sums + _FLAG.value
 
 
 @gluon.jit
@@ -80,23 +66,20 @@ def run_of(stream: StreamK, tiles: gl.tensor, steps: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def _slot(stream: StreamK, peer: gl.tensor, TRAITS: gl.constexpr, CONSUMER: gl.constexpr) -> gl.tensor:
-    """A consumer's sums, part by part, and then its flag; or both in turn. Peer 0 is this program."""
+    """A consumer's sums, part by part, and then its flag. Peer 0 is this program."""
     slot = (_place() + peer * stream.team) * TRAITS.consumers + CONSUMER
-    return stream.workspace + slot * _slot_floats(TRAITS.rows * TRAITS.height)
+    return stream.workspace + slot * (TRAITS.rows * TRAITS.height + _FLAG)
 
 
 @gluon.jit
 def send(stream: StreamK, acc: gl.tuple, TRAITS: gl.constexpr, CONSUMER: gl.constexpr) -> None:
     at = _slot(stream, 0, TRAITS, CONSUMER)
-    if _is_ll(TRAITS.rows * TRAITS.height):
-        _on_pairs(_ll_send(acc[0].numel // 128), _in_register_order(acc[0]), at, 0, 0)
-    else:
-        for part in gl.static_range(len(acc)):
-            sums = _in_register_order(acc[part])
-            gl.store(_vectors(at, sums), sums)
-            at += sums.numel
-        barrier()  # One thread raises the flag for all.
-        _on_flags("@p st.release.gpu.b64 [$1], $2;", at, gl.arange(0, 128, ONE_EACH) == 0)
+    for part in gl.static_range(len(acc)):
+        sums = _in_register_order(acc[part])
+        gl.store(_vectors(at, sums), sums)
+        at += sums.numel
+    barrier()  # One thread raises the flag for all.
+    _on_flags("@p st.release.gpu.b64 [$1], $2;", at, gl.arange(0, 128, ONE_EACH) == 0)
 
 
 @gluon.jit
@@ -105,12 +88,7 @@ def collect(stream: StreamK, acc: gl.tuple, peers: gl.tensor, TRAITS: gl.constex
     COUNT: gl.constexpr = TRAITS.rows * TRAITS.height
     UNROLL: gl.constexpr = max(min(4096 // COUNT, 4), 1)  # Peers whose loads are in flight together.
     sums = [_in_register_order(each) for each in acc]
-    if _is_ll(COUNT):
-        apart = 4 * stream.team * TRAITS.consumers * _slot_floats(COUNT)
-        for first in range(1, peers + 1, _LL_PEERS):
-            at = _slot(stream, first, TRAITS, CONSUMER)
-            sums = (_on_pairs(_ll_collect(COUNT // 128), sums[0], at, apart, peers + 1 - first),)
-    elif peers > 0:
+    if peers > 0:
         thread = gl.arange(0, 128, ONE_EACH)
         _on_flags(
             "@!p bra DONE; WAIT: ld.acquire.gpu.b64 seen, [$1]; setp.ne.b64 p, seen, $2; @p bra WAIT;"
@@ -151,59 +129,6 @@ def _on_flags(TEXT: gl.constexpr, flags: gl.tensor, chosen: gl.tensor) -> None:
     """Assembly in which `p` is `chosen`, `$1` a flag's address, and `$2` its value when raised."""
     arguments = [flags, flags.to(gl.int64) ^ _RAISED, chosen.to(gl.int32)]
     gl.inline_asm_elementwise(_if_chosen(TEXT), "=r,l,l,r,~{memory}", arguments, gl.int32, False, 1)
-
-
-@gluon.jit
-def _on_pairs(TEXT: gl.constexpr, sums: gl.tensor, at: gl.tensor, apart: gl.tensor, peers: gl.tensor) -> gl.tensor:
-    """Assembly over all n of a thread's sums. Each operand comes n times: the results, the sums, and the others.
-
-    `at` is a slot, and `apart` the bytes from there to the next peer's.
-    """
-    EACH: gl.constexpr = sums.numel // 128
-    own = (at + gl.arange(0, sums.numel, _VECTORS) % 512).to(gl.int64)  # A thread's first is its 16 bytes in a line of pairs.
-    return gl.inline_asm_elementwise(TEXT, _constraints(EACH), [sums, own, apart, peers], gl.float32, False, EACH)
-
-
-@gluon.constexpr_function
-def _constraints(each: int) -> str:
-    return ",".join([*(kind for kind in ("=f", "f", "l", "r", "r") for _ in range(each)), "~{memory}"])
-
-
-@gluon.constexpr_function
-def _ll_send(each: int) -> str:
-    stores = (
-        f"mov.b64 pair, {{${each + at}, ${each + at + 1}}}; mov.b128 word, {{pair, flag}};"
-        f"st.relaxed.gpu.global.b128 [${2 * each}+{1024 * at}], word;" for at in range(0, each, 2)
-    )
-    return f"{{.reg .b64 pair, flag; .reg .b128 word; mov.b64 flag, {_RAISED.value}; {' '.join(stores)}}}"
-
-
-@gluon.constexpr_function
-def _ll_collect(each: int) -> str:
-    """Loads all the words until every flag is raised. Then it adds them in order, and lowers the flags.
-
-    In place of a peer that does not exist it loads the first again, which takes fewer registers than a predicate.
-    """
-    start, loads, checks, sums = [f"mov.f32 ${at}, ${each + at};" for at in range(each)], [], [], []
-    for peer in range(_LL_PEERS.value):
-        start.append(
-            f"setp.gt.s32 has{peer}, ${4 * each}, {peer}; selp.s32 index, {peer}, 0, has{peer};"
-            f"mad.wide.s32 at{peer}, ${3 * each}, index, ${2 * each};"
-        )
-        for at in range(0, each, 2):
-            n, address = peer * each + at, f"at{peer}+{1024 * at}"
-            loads.append(f"ld.relaxed.gpu.global.b128 word{n}, [{address}];")
-            checks.append(f"mov.b128 {{pair{n}, flag}}, word{n}; setp.ne.or.b64 waits, flag, {_RAISED.value}, waits;")
-            sums.append(
-                f"mov.b64 {{low, high}}, pair{n}; @has{peer} add.rn.f32 ${at}, ${at}, low;"
-                f"@has{peer} add.rn.f32 ${at + 1}, ${at + 1}, high; @has{peer} st.relaxed.gpu.global.b64 [{address}+8], 0;"
-            )
-    count = _LL_PEERS.value * each
-    return (
-        f"{{.reg .pred has<{count}>, waits; .reg .s32 index; .reg .b64 at<{count}>, pair<{count}>, flag;"
-        f".reg .b128 word<{count}>; .reg .f32 low, high; {' '.join(start)}"
-        f"WAIT: mov.pred waits, 0; {' '.join(loads + checks)} @waits bra WAIT; {' '.join(sums)}}}"
-    )
 
 
 @gluon.jit

@@ -17,7 +17,7 @@ from warploom.runtime.checks import FLOATS, INDICES, check_tensor, refuse_any, v
 from warploom.runtime.errors import InputError
 from warploom.runtime.operator import Operator
 
-__all__ = ["NO_TOKEN", "check_setting", "sample"]
+__all__ = ["NO_TOKEN", "check_setting", "sample", "sample_step"]
 
 MAX_VOCABULARY = 2**26  # Beyond it, the kernels' fixed-point sums would overflow.
 
@@ -109,7 +109,16 @@ def sample(
         seeds = torch.randint(2**62, (batch,), device=device)
     out = logits.new_empty(batch, dtype=torch.int64)
     by_row, for_all = [rows for rows, _ in settings], [number for _, number in settings]
-    _operator(logits, by_row, for_all, seen, seeds, offsets, noise, out)
+    _operator(logits, by_row, for_all, seen, None, seeds, offsets, noise, out)
+    return out
+
+
+def sample_step(
+    logits: Tensor, settings: list[Tensor], seen: Tensor, seen_rows: Tensor, seeds: Tensor, offsets: Tensor
+) -> Tensor:
+    """`sample` of an engine's own tensors. Each of the four settings is by row, and a row has `seen[seen_rows[row]]`."""
+    out = logits.new_empty(len(logits), dtype=torch.int64)
+    _operator(logits, settings, [0.0] * len(settings), seen, seen_rows, seeds, offsets, None, out)
     return out
 
 

@@ -22,14 +22,14 @@ from warploom.runtime.cpu.pointer import Pointer
 
 def sample(
     logits: Tensor, by_row: Sequence[Tensor | None], for_all: Sequence[float], seen: Tensor | None,
-    seeds: Tensor | None, offsets: Tensor | None, noise: Tensor | None, out: Tensor
+    seen_rows: Tensor | None, seeds: Tensor | None, offsets: Tensor | None, noise: Tensor | None, out: Tensor
 ) -> None:
     batch, vocabulary = logits.shape
     padded = -(-vocabulary // LANES) * LANES
     scratch = logits.new_empty((batch, 2, padded), dtype=torch.float32)
     _sample(
         batch, vocabulary, logits, logits.stride(0), *as_tensors(logits, by_row, for_all), seen,
-        0 if seen is None else seen.stride(0), seeds, offsets, noise, 0 if noise is None else noise.stride(0), scratch,
+        0 if seen is None else seen.stride(0), seen_rows, seeds, offsets, noise, 0 if noise is None else noise.stride(0), scratch,
         out, vocabulary, padded
     )
 
@@ -37,18 +37,21 @@ def sample(
 @CpuKernel
 def _sample(
     first: int, last: int, logits: Pointer, logits_stride: int, temperature: Pointer, top_k: Pointer, top_p: Pointer,
-    penalty: Pointer, seen: Pointer | None, seen_stride: int, seeds: Pointer | None, offsets: Pointer | None,
+    penalty: Pointer, seen: Pointer | None, seen_stride: int, seen_rows: Pointer | None, seeds: Pointer | None, offsets: Pointer | None,
     noise: Pointer | None, noise_stride: int, scratch: Pointer, out: Pointer, vocabulary: int, padded: int
 ) -> None:
     for row in range(first, last):
         scores, weights = scratch + 2 * row * padded, scratch + (2 * row + 1) * padded
         greedy, factor = temperature[row] < GREEDY_BELOW, penalty[row]
         divisor = np.float32(1) if greedy else temperature[row]
+        line = row
+        if seen_rows is not None:
+            line = seen_rows[row]
         for token in range(vocabulary):
             score = logits[row * logits_stride + token]
             if seen is not None:
                 penalised = score / factor if score > 0 else score * factor
-                score = penalised if seen[row * seen_stride + token] else score
+                score = penalised if seen[line * seen_stride + token] else score
             score /= divisor
             scores[token] = min(score, np.float32(MAX_SCORE)) if score == score else math.inf
         for token in range(vocabulary, padded):

@@ -35,12 +35,13 @@ def as_tensors(logits: Tensor, by_row: Sequence[Tensor | None], for_all: Sequenc
 
 def sample(
     logits: Tensor, by_row: Sequence[Tensor | None], for_all: Sequence[float], seen: Tensor | None,
-    seeds: Tensor | None, offsets: Tensor | None, noise: Tensor | None, out: Tensor
+    seen_rows: Tensor | None, seeds: Tensor | None, offsets: Tensor | None, noise: Tensor | None, out: Tensor
 ) -> None:
     temperature, top_k, top_p, penalty = (x[:, None] for x in as_tensors(logits, by_row, for_all))
     vocabulary, greedy = logits.shape[1], temperature < GREEDY_BELOW
     scores = widen(logits)
     if seen is not None:
+        seen = seen if seen_rows is None else seen[seen_rows]
         scores = torch.where(seen, torch.where(scores > 0, scores / penalty, scores * penalty), scores)
     scores = scores / torch.where(greedy, 1.0, temperature)
     has_token = scores.amax(1) > -torch.inf  # NaN is the maximum.

@@ -37,13 +37,14 @@ _THREADS = tl.constexpr(128)
 _EACH = tl.constexpr(_BLOCK.value // _THREADS.value)
 _STRIDE = tl.constexpr(GOLDEN.value * _THREADS.value % 2**64)  # Between a thread's counters.
 _MAX_CHUNKS = 256  # Programs a row. A longer row gives each of them several blocks.
+_SUMMARIZERS = 2048  # Programs. With more chunks than that, each takes several.
 _SHORTLISTERS = 1024  # Programs, as far as rows allow. Each first finds its row's bar for itself.
 _SCAN = tl.constexpr(2048)
 
 
 def sample(
     logits: Tensor, by_row: Sequence[Tensor | None], for_all: Sequence[float], seen: Tensor | None,
-    seeds: Tensor | None, offsets: Tensor | None, noise: Tensor | None, out: Tensor
+    seen_rows: Tensor | None, seeds: Tensor | None, offsets: Tensor | None, noise: Tensor | None, out: Tensor
 ) -> None:
     numbers = (for_all[0], int(for_all[1]), *for_all[2:])
     temperature, top_k, top_p, penalty = zip(by_row, numbers, strict=True)
@@ -58,10 +59,11 @@ def sample(
     scores, noisy, listed = scratch(vocabulary, torch.float32, torch.float32, torch.int32)
     summary = tuple(scratch(groups, torch.float32, torch.float32, torch.int64))
     (tallies,) = scratch(2, torch.int64)  # The list's length and mass.
+    turns = triton.cdiv(max(batch, 1) * chunks, _SUMMARIZERS)
     may_filter = top_k[0] is not None or top_p[0] is not None or top_k[1] > 0 or top_p[1] < 1
     _summarize(
-        (batch, chunks), logits, logits.stride(0), temperature, top_k, top_p, penalty, seen, 0 if seen is None else seen.stride(0),
-        seeds, offsets, noise, 0 if noise is None else noise.stride(0), scores, noisy, summary, tallies,
+        (batch, triton.cdiv(chunks, turns)), logits, logits.stride(0), temperature, top_k, top_p, penalty, seen, 0 if seen is None else seen.stride(0),
+        seen_rows, seeds, offsets, noise, 0 if noise is None else noise.stride(0), scores, noisy, summary, tallies, turns,
         VOCABULARY=vocabulary, CHUNK=chunk
     )
     state = (scores, temperature, top_k, top_p, summary, listed, tallies)
@@ -73,61 +75,65 @@ def sample(
 
 
 @gpu_kernel(
-    "logits", "logits_stride", "temperature", "top_k", "top_p", "penalty", "seen", "seen_stride", "seeds", "offsets", "noise",
-    "noise_stride"
+    "logits", "logits_stride", "temperature", "top_k", "top_p", "penalty", "seen", "seen_stride", "seen_rows", "seeds", "offsets", "noise",
+    "noise_stride", "turns"
 )
 def _summarize(
     logits: tl.tensor, logits_stride: tl.tensor, temperature: tl.tuple, top_k: tl.tuple, top_p: tl.tuple, penalty: tl.tuple, seen: tl.tensor | None,
-    seen_stride: tl.tensor, seeds: tl.tensor | None, offsets: tl.tensor | None, noise: tl.tensor | None,
-    noise_stride: tl.tensor, scores: tl.tensor, noisy: tl.tensor, summary: tl.tuple, tallies: tl.tensor,
+    seen_stride: tl.tensor, seen_rows: tl.tensor | None, seeds: tl.tensor | None, offsets: tl.tensor | None, noise: tl.tensor | None,
+    noise_stride: tl.tensor, scores: tl.tensor, noisy: tl.tensor, summary: tl.tuple, tallies: tl.tensor, turns: tl.tensor,
     VOCABULARY: tl.constexpr, CHUNK: tl.constexpr
 ) -> None:
-    row, chunk, thread = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, _THREADS)
+    CHUNKS: tl.constexpr = (VOCABULARY + CHUNK - 1) // CHUNK
+    row, first, thread = tl.program_id(0).to(tl.int64), tl.program_id(1) * turns, tl.arange(0, _THREADS)
     pdl_sync()
     divisor, factor = _of_row(temperature, row), _of_row(penalty, row)
     greedy = divisor < _GREEDY_BELOW
     k, p = _filters(temperature, top_k, top_p, row, 0.0, VOCABULARY)
     is_filtered = (k > 0) | (p < 1)
+    if seen is not None:
+        seen += (row if seen_rows is None else tl.load(seen_rows + row)) * seen_stride
     if seeds is not None:
         stream = mix(tl.load(seeds + row).to(tl.int64).to(tl.uint64))
         if offsets is not None:
             stream += tl.load(offsets + row).to(tl.int64).to(tl.uint64)
         stream = mix(stream)
 
-    # Each thread keeps its own, and they meet only at the end, in groups of neighbours.
-    top, mass = tl.full([_THREADS], -float("inf"), tl.float32), tl.zeros([_THREADS], tl.float32)
-    best, favourite = top, chunk * CHUNK + thread
-    for start in range(0, CHUNK, _BLOCK):
-        token = chunk * CHUNK + start + thread
-        given = _load_block(logits + row * logits_stride, token, VOCABULARY)
-        if noise is not None:
-            gumbels = _load_block(noise + row * noise_stride, token, VOCABULARY)
-        if seen is not None:
-            if factor != 1:
-                given = _penalised(given, _load_block(seen + row * seen_stride, token, VOCABULARY), tl.full([1], factor, tl.float32))
-        block, before = _scores(given, tl.full([1], tl.where(greedy, 1.0, divisor), tl.float32), token, VOCABULARY), top
-        perturbed = block
-        if not greedy:
-            perturbed = _sums(block, _gumbels(stream, token) if noise is None else gumbels)
-        for at in tl.static_range(_EACH):
-            favourite = tl.where(perturbed[at] > best, token + at * _THREADS, favourite)
-            top, best = tl.maximum(top, block[at]), tl.maximum(best, perturbed[at])
-        if is_filtered:
-            base = tl.where(top == -float("inf"), 0.0, top)
-            mass *= tl.exp(before - base)
+    for chunk in range(first, tl.minimum(first + turns, CHUNKS)):
+        # Each thread keeps its own, and they meet only at the end, in groups of neighbours.
+        top, mass = tl.full([_THREADS], -float("inf"), tl.float32), tl.zeros([_THREADS], tl.float32)
+        best, favourite = top, chunk * CHUNK + thread
+        for start in range(0, CHUNK, _BLOCK):
+            token = chunk * CHUNK + start + thread
+            given = _load_block(logits + row * logits_stride, token, VOCABULARY)
+            if noise is not None:
+                gumbels = _load_block(noise + row * noise_stride, token, VOCABULARY)
+            if seen is not None:
+                if factor != 1:
+                    given = _penalised(given, _load_block(seen, token, VOCABULARY), tl.full([1], factor, tl.float32))
+            block, before = _scores(given, tl.full([1], tl.where(greedy, 1.0, divisor), tl.float32), token, VOCABULARY), top
+            perturbed = block
+            if not greedy:
+                perturbed = _sums(block, _gumbels(stream, token) if noise is None else gumbels)
             for at in tl.static_range(_EACH):
-                own = token + at * _THREADS
-                tl.store(scores + row * VOCABULARY + own, block[at], own < VOCABULARY)
-                tl.store(noisy + row * VOCABULARY + own, perturbed[at], own < VOCABULARY)
-                mass += tl.exp(block[at] - base)
+                favourite = tl.where(perturbed[at] > best, token + at * _THREADS, favourite)
+                top, best = tl.maximum(top, block[at]), tl.maximum(best, perturbed[at])
+            if is_filtered:
+                base = tl.where(top == -float("inf"), 0.0, top)
+                mass *= tl.exp(before - base)
+                for at in tl.static_range(_EACH):
+                    own = token + at * _THREADS
+                    tl.store(scores + row * VOCABULARY + own, block[at], own < VOCABULARY)
+                    tl.store(noisy + row * VOCABULARY + own, perturbed[at], own < VOCABULARY)
+                    mass += tl.exp(block[at] - base)
 
-    group = (row * tl.num_programs(1) + chunk) * _GROUPS + tl.arange(0, _GROUPS)[:, None]
-    tops = top.reshape([_GROUPS, _THREADS // _GROUPS])
-    peak = tl.max(tops, 1, keep_dims=True)
-    tl.store(summary[0] + group, peak)
-    tl.store(summary[1] + group, tl.sum(_rebased(mass.reshape(tops.shape), tops, peak), 1, keep_dims=True))
-    tl.store(summary[2] + group, tl.max(_race(best, favourite).reshape(tops.shape), 1, keep_dims=True))
-    if chunk == 0:
+        group = (row * CHUNKS + chunk) * _GROUPS + tl.arange(0, _GROUPS)[:, None]
+        tops = top.reshape([_GROUPS, _THREADS // _GROUPS])
+        peak = tl.max(tops, 1, keep_dims=True)
+        tl.store(summary[0] + group, peak)
+        tl.store(summary[1] + group, tl.sum(_rebased(mass.reshape(tops.shape), tops, peak), 1, keep_dims=True))
+        tl.store(summary[2] + group, tl.max(_race(best, favourite).reshape(tops.shape), 1, keep_dims=True))
+    if first == 0:
         tl.store(tallies + 2 * row + tl.arange(0, 2), 0)
 
 

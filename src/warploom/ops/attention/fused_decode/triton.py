@@ -12,20 +12,17 @@ from warploom.ops.attention import combine
 from warploom.ops.attention.call import NO_WINDOW, allocate_partials
 from warploom.ops.attention.fused_decode.call import Step
 from warploom.ops.attention.rope import load_heads, load_rope, rotated
-from warploom.ops.attention.select import MAX_SPLITS
 from warploom.ops.attention.triton import add_weighted
 from warploom.primitives.gpu.arithmetic import LOG2_E, dot, narrow, widen
 from warploom.primitives.gpu.pdl import fence_acquire, pdl_launch_dependents, pdl_wait
 from warploom.primitives.gpu.softmax import FLOAT16_LIFT, LOWEST, online_softmax
-from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 # On an H200, a second tile of keys in shared memory costs an FP8 layer, whose GEMVs use L1, 7 us. Starting the next
 # kernel only after this one has its inputs gains nothing.
 _TILE_BYTES, _MOST_KEYS = 16384, 64
-# A second program on an SM finds no room until the GEMV ahead has ended, which costs an int4 layer 3 us. But with many
-# KV heads, a split should still have only one tile of a short context.
-_LEAST_SPLITS = 11
+# Enough to give each split one tile of a short context. Those with none cost too: 32 splits make an int4 layer 1 us slower.
+_SPLITS = 11
 
 
 def launch(step: Step) -> None:
@@ -34,9 +31,7 @@ def launch(step: Step) -> None:
     group, block_d = out.shape[1] // kv_heads, max(16, triton.next_power_of_2(head_dim))
     keys = min(_TILE_BYTES // (block_d * heads.itemsize), _MOST_KEYS)
     capacity = page_table.shape[1] * page_size
-    useful = triton.cdiv(min(capacity, window), keys)
-    wanted = max(gpu(heads.device).multiprocessors // kv_heads, _LEAST_SPLITS)
-    splits = 1 + max(1, min(wanted - 1, useful, MAX_SPLITS - 1))
+    splits = min(_SPLITS, 1 + triton.cdiv(min(capacity, window), keys))
     results, lses = allocate_partials(out[None], splits)
     _fused_decode(
         (kv_heads, splits), heads, heads.stride(1), cos_sin, cos_sin.stride(0), (k_cache, *k_cache.stride()[:3]),
