@@ -87,7 +87,10 @@ def main():
         if llm.max_batch > STREAMS:
             race(report, f"{name}, {llm.max_batch} streams", llm, 256, 128, llm.max_batch)
             demanding = {"stop": ["never this", "nor that"], "logprobs": 5}
-            race(report, f"{name}, {llm.max_batch} streams, stop strings, logprobs", llm, 256, 128, llm.max_batch, **demanding)
+            race(
+                report, f"{name}, {llm.max_batch} streams, stop strings, logprobs", llm, 256, 128, llm.max_batch,
+                **demanding
+            )
 
 
 if __name__ == "__main__":

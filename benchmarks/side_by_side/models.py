@@ -137,6 +137,6 @@ def _gptq(module, rows, columns, device):
     return {
         f"{module}qweight": (codes[0] | codes[1] << 4).view(torch.int32),
         f"{module}qzeros": torch.full((groups, rows // 8), 0x77777777, dtype=torch.int32),  # The format stores 8 as 7.
-        f"{module}scales": scales.bfloat16(),
+        f"{module}scales": scales.half(),  # As released checkpoints have them.
         f"{module}g_idx": torch.arange(columns, dtype=torch.int32) // GROUP_SIZE,
     }

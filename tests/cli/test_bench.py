@@ -63,6 +63,7 @@ def test_a_profile_accounts_for_every_operator(cli, device, family, monkeypatch,
     calls = {label: calls for label, calls, *_ in table}
     assert (status, calls["sample"], calls["linear 64 -> 300"]) == (0, 1, 1)
     assert calls.get("fused_moe") == (2 if family == "mixtral" else None)
-    assert sum(calls * each for _, calls, each, _ in table) == pytest.approx(float(step.split()[1].replace(",", "")), abs=3)
+    assert sum(calls * each
+               for _, calls, each, _ in table) == pytest.approx(float(step.split()[1].replace(",", "")), abs=3)
     status, _, err = cli(*command, "--output-tokens", 5)
     assert (status, "raise --output-tokens" in err) == (1, True)

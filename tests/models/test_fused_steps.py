@@ -33,10 +33,8 @@ def fusing(request, monkeypatch):
         yield "cuda"
         return
     monkeypatch.setattr(activation, "runs_as_gemv", lambda x: len(x) == 1)
-    for module, name in (
-        (attention, "has_fused_decode"), (parameter, "has_fused_gemm"), (mlp, "has_fused_moe_norm"),
-        (norm, "prefers_norm_router")
-    ):
+    for module, name in ((attention, "has_fused_decode"), (parameter, "has_fused_gemm"), (mlp, "has_fused_moe_norm"),
+                         (norm, "prefers_norm_router")):
         monkeypatch.setattr(module, name, lambda *_: True)
     with warploom.backend("reference"):
         yield "cpu"

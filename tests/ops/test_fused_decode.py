@@ -66,7 +66,10 @@ def check_batch(target, lengths, group=4, head_dim=128, window=None, is_normed=F
     with warploom.backend("reference"):
         new = slots.gather(1, positions[:, None].long())[:, 0].where(kv_lens > 0, -1)
         parts = heads.double().split([2 * group, 2, 2], dim=1)
-        q = warploom.rope_store_kv(*parts, cos_sin, positions, *wanted, new, **{k: v.double() for k, v in norms.items()})
+        q = warploom.rope_store_kv(
+            *parts, cos_sin, positions, *wanted, new, **{k: v.double()
+                                                         for k, v in norms.items()}
+        )
         expected = warploom.paged_attention(q.to(target.dtype).double(), *real(), table, kv_lens, window=window)
     assert_close(actual, expected)
     stored, wanted = caches.flatten(1, 2), (wanted / (scales[..., None] if fp8 else 1)).flatten(1, 2)

@@ -23,7 +23,8 @@ def activated(gate_up):
 
 def check_norm_between(target, form, rows, width, depth, gated=True):
     """Each stage is judged on what the one before gave it."""
-    (first, first_scale), (second, second_scale) = weights_in(target, form, width, depth), weights_in(target, form, 400, width)
+    (first, first_scale), (second, second_scale) = weights_in(target, form, width,
+                                                              depth), weights_in(target, form, 400, width)
     x, norm, biases = target.randn(rows, depth), target.randn(width), (target.randn(width), target.randn(400))
     guarded = target.randn(rows + 2, width + 16) * 2**target.randn(rows + 2, 1)
     before, stream = guarded.clone(), guarded[1:-1, :width]

@@ -18,12 +18,13 @@ hopper = targets(torch.bfloat16, backends=("hopper",))
 DEPTH = 2880  # Its last step is partial in every tile but those with steps of 64.
 
 
-def each_tile(groups, x_bits, bits, x_span=0, w_span=0, fast_accum=False):
+def each_tile(groups, x_bits, bits, x_span=0, w_span=0, fast_accum=False, most_rows=256):
     """Groups with a short K have tiles of their own."""
     by_shape = {
         tile[:3] + tile[-1:]: tile
         for depth in (1024, DEPTH)
         for tile in mixed_tiles(Operands(groups, 1, depth, x_bits, bits, x_span, w_span, fast_accum))
+        if tile.rows <= most_rows
     }
     return pytest.mark.parametrize("tile", by_shape.values(), ids=lambda tile: "x".join(map(str, tile)))
 
@@ -65,6 +66,15 @@ def sizes(tile, force):
 def test_mxfp4_in_each_tile(tile, sizes, target):
     for rows in sizes:
         check(target, "mxfp4", linear, rows, 401, DEPTH, bias=True)
+
+
+@hopper
+@each_tile(None, 16, 4, w_span=128, most_rows=64)
+def test_zero_points_in_each_low_tile(tile, force, target):
+    """Up to 32 rows, it is the sums that get the scales."""
+    for runs in (WHOLE_TILES, Runs(23)):
+        force(tile, runs)
+        check(target, "zeros_128", linear, tile.rows - 1, 401, fitted("zeros_128", DEPTH))
 
 
 @hopper

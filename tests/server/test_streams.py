@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import sys
 import threading
 from unittest.mock import MagicMock
 
@@ -10,7 +9,6 @@ import pytest
 
 from tests.engine.helpers import greedy, script, spell
 from tests.server.helpers import HEADERS
-from warploom import LLM
 from warploom.engine.core import EngineCore
 from warploom.engine.model_runner import ModelRunner
 from warploom.engine.request import Request
@@ -87,13 +85,3 @@ def test_a_chunk_is_ascii_whatever_the_text(threaded, monkeypatch):
 def test_a_call_may_offer_an_upgrade(threaded):
     offer = {"Connection": "Upgrade", "Upgrade": "h2c"}
     assert threaded()[1].ask(TEXT, {"prompt": "Hi"}, HEADERS | offer)[0] == 200
-
-
-def test_threads_switch_often_only_while_it_serves(model):
-    async def intervals():
-        with Worker(LLM(model, "cpu").core).running():
-            during = sys.getswitchinterval()
-        return during, sys.getswitchinterval()
-
-    before = sys.getswitchinterval()
-    assert asyncio.run(intervals()) == pytest.approx((0.0001, before), rel=0.02)

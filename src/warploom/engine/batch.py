@@ -27,7 +27,7 @@ class Shape(NamedTuple):
     tokens: int
     rows: int
     decodes: bool  # Every row has one token.
-    is_short: bool = False  # One request decodes, within `SHORT_CONTEXT` tokens. That has an attention kernel of its own.
+    is_short: bool = False  # One request decodes, within `SHORT_CONTEXT` tokens. That has its own attention kernel.
 
     @property
     def words(self) -> int:

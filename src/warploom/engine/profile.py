@@ -60,7 +60,9 @@ def profile_decode(llm: LLM, prompts: list[list[int]], params: SamplingParams) -
         while not all(request.drawn for request in requests) and core.step():
             pass
         if any(request.limit - len(request.tokens) < LEAST_TOKENS for request in requests):
-            raise InputError(f"a profile needs {LEAST_TOKENS} steps in which all requests decode: raise --output-tokens")
+            raise InputError(
+                f"a profile needs {LEAST_TOKENS} steps in which all requests decode: raise --output-tokens"
+            )
         core.runner.forget_graphs()
         with modes.setting(modes.tracer, trace):
             core.step()

@@ -51,7 +51,9 @@ class Sampler:
         send(line.view(np.int64), self.seen[slot].view(torch.int64))
 
     def __call__(self, inputs: Inputs) -> Tensor:
-        logits, settings = self.logits[:len(inputs.seeds)], [inputs.temperature, inputs.top_k, inputs.top_p, inputs.penalty]
+        logits, settings = self.logits[:len(inputs.seeds)], [
+            inputs.temperature, inputs.top_k, inputs.top_p, inputs.penalty
+        ]
         seen = self.seen[:, :logits.shape[1]]
         return sample_step(logits, settings, seen, inputs.request_slots, inputs.seeds, inputs.kv_lens)
 

@@ -51,16 +51,14 @@ class Residual:
     def __iadd__(self, result: Result) -> "Residual":
         """A norm must have read the stream since the last result was added."""
         self.waiting = result
-        if (last := self.projection) and activation.runs_as_gemv(self.stream):
-            last.weight.fused_gemv(last.x, last.bias, accumulate=True, out=self.stream)
+        if isinstance(result, Projection) and isinstance(result.x, Tensor) and self._adds_by_gemv:
+            result.weight.fused_gemv(result.x, result.bias, accumulate=True, out=self.stream)
             self.waiting = None
         return self
 
     @property
-    def projection(self) -> Projection | None:
-        """The GEMM that waits, if it could add its result to the stream itself."""
-        last = self.waiting
-        return last if isinstance(last, Projection) and isinstance(last.x, Tensor) and self.shard.group is None else None
+    def _adds_by_gemv(self) -> bool:
+        return self.shard.group is None and activation.runs_as_gemv(self.stream)
 
     def take(self) -> tuple[Tensor, Tensor | None]:
         """A norm's x and residual. The norm must then run, since no result waits any more."""
@@ -102,13 +100,15 @@ class Normed(NamedTuple):
 
     def compute_for(self, matrix: Parameter) -> Activation:
         """Left to the matrix's kernel if that can be. Else in FP8 if it takes that, unless ranks must be summed."""
-        stream, last = self.residual.stream, self.residual.projection
-        if self.residual.waiting is None and activation.runs_as_gemv(stream):
+        stream, last = self.residual.stream, self.residual.waiting
+        if last is None and activation.runs_as_gemv(stream):
             return DeferredNorm(stream, self.weight, None, self.eps)
-        if last and all(each.defers_norm(len(stream), stream.dtype) for each in (last.weight, matrix)):
+        reduces = last is not None and self.residual.shard.group is not None
+        may_defer = not reduces and matrix.defers_norm(stream)
+        if may_defer and isinstance(last, Projection) and isinstance(last.x,
+                                                                     Tensor) and last.weight.defers_norm(stream):
             self.residual.waiting = None
             return last.weight.accumulate(last.x, last.bias, stream, self.gains, self.eps)
-        reduces = self.residual.waiting is not None and self.residual.shard.group is not None
         if reduces or not matrix.takes_fp8(len(stream), stream.dtype):
             return self.compute()
         x, residual = self.residual.take()

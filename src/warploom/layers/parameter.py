@@ -72,8 +72,9 @@ class Parameter:
         """Whether `dense` multiplies such an x in FP8. The kernel that makes x had then best quantise it."""
         return self.format is E4M3 and activation.prefers_fp8(rows, dtype, self.value.device)
 
-    def defers_norm(self, rows: int, dtype: torch.dtype) -> bool:
-        """Whether its GEMM may start a norm of such rows, or end one."""
+    def defers_norm(self, stream: Tensor) -> bool:
+        """Whether its GEMM may start a norm of the stream, or end one."""
+        rows, dtype = len(stream), stream.dtype
         return rows <= MAX_DEFERRED_ROWS and not self.takes_fp8(rows, dtype) and has_fused_gemm(self.value, dtype)
 
     def dense(self, x: Activation, bias: Tensor | None, gated: bool = False) -> Tensor:
@@ -96,6 +97,8 @@ class Parameter:
         """`silu_mul` of `dense`, for `down`. If that takes FP8, the kernel that makes it rounds it."""
         if isinstance(x, DeferredNorm):
             return self.dense(x, bias, gated=True)
+        if isinstance(x, Tensor) and activation.runs_as_gemv(x):
+            return self.fused_gemv(x, bias, gated=True)
         rows = len(x if isinstance(x, Tensor) else x.stored)
         to_fp8 = down.takes_fp8(rows, x.dtype)
         if not has_fused_gemm(self.value, x.dtype):

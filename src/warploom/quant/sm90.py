@@ -94,6 +94,13 @@ def read_scales(
 
 
 @gluon.jit
+def block_scales(scales: gl.tensor, ELEMENT: gl.constexpr) -> gl.tensor:
+    """The float32 `[rows]` of a tile that covers one block, which weights have not got in `unpack`."""
+    words = split_tile(scales, scales.shape[2])[0] & ~15 if ELEMENT == "int4" else scales
+    return _as_float32(in_row_order(words).reshape([words.shape[0]]))
+
+
+@gluon.jit
 def split_tile(tile: gl.tensor, COUNT: gl.constexpr) -> gl.tuple:
     """Equal parts along K."""
     if COUNT == 1:
@@ -105,9 +112,10 @@ def split_tile(tile: gl.tensor, COUNT: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def unpack(
-    words: gl.tensor, scales: gl.tensor, dtype: gl.constexpr, ELEMENT: gl.constexpr, ZERO_POINTS: gl.constexpr
+    words: gl.tensor, scales: gl.tensor, dtype: gl.constexpr, ELEMENT: gl.constexpr, ZERO_POINTS: gl.constexpr,
+    SCALED: gl.constexpr
 ) -> gl.tensor:
-    """`[rows, K]`. Only 4-bit weights get their `scales` here."""
+    """`[rows, K]`. Only 4-bit weights get their `scales` here. Unless `SCALED`, int4 gets just its zero points."""
     ROWS: gl.constexpr = words.shape[0]
     if ELEMENT == "fp8":
         values = gl.join(_fp8(words, dtype), _fp8(words >> 16, dtype))
@@ -117,6 +125,9 @@ def unpack(
         if ELEMENT == "mxfp4":
             low, high = _mxfp4(words, scales, dtype)
             later_low, later_high = _mxfp4(words >> 8, scales, dtype)
+        elif not SCALED:
+            low, high = _less_zero_point(words, scales & 15, dtype)
+            later_low, later_high = _less_zero_point(words >> 8, scales & 15, dtype)
         else:
             low, high = _int4(words, scales, dtype, ZERO_POINTS)
             later_low, later_high = _int4(words >> 8, scales, dtype, ZERO_POINTS)
@@ -128,27 +139,31 @@ def unpack(
 @gluon.jit
 def _int4(words: gl.tensor, scales: gl.tensor, dtype: gl.constexpr, ZERO_POINTS: gl.constexpr) -> gl.tuple:
     """From bytes 0 and 2, the pair of low nibbles and that of high ones, which stay in place, 16 times too large."""
-    if dtype == gl.bfloat16:
-        low, high, factor = words & 0x000F000F, words & 0x00F000F0, 2.0**(133 - _SHIFT)
-        low_zero = (scales & 15) * 0x10001 + _twice(-0.0, dtype)
-        high_zero = low_zero
-    else:
-        low, high, factor = _and_or(words, 0x000F000F, 0x64006400), _and_or(words, 0x00F000F0, 0x64006400), 1.0
-        zero = scales & 15 if ZERO_POINTS else 0
-        low_zero, high_zero = zero * 0x10001 + _twice(-1024.0, dtype), zero * 0x100010 + _twice(-64.0, dtype)
-    if dtype == gl.bfloat16 and not ZERO_POINTS:
+    if ZERO_POINTS:
+        low, high = _less_zero_point(words, scales & 15, dtype)
+        both = _pack(_as_float32(scales & ~15), _as_float32(scales & ~15), dtype)
+        return _multiply(low, both, dtype), _multiply(high, both, dtype)
+    elif dtype == gl.bfloat16:
         for_low = _multiply(scales, _pair(2.0**(133 - _SHIFT), 2.0**-_SHIFT, dtype), dtype)
         for_high = _multiply(scales, _pair(2.0**(129 - _SHIFT), 2.0**-_SHIFT, dtype), dtype)
-        return _affine(low, for_low, dtype), _affine(high, for_high, dtype)
-    else:  # First the exact difference from the zero point.
-        low, high = _fma(low, _twice(1.0, dtype), low_zero, dtype), _fma(high, _twice(1 / 16, dtype), high_zero, dtype)
-        if ZERO_POINTS:
-            scale = _as_float32(scales & ~15) * factor
-            both = _pack(scale, scale, dtype)
-            return _multiply(low, both, dtype), _multiply(high, both, dtype)
-        else:
-            both = _pack(_as_float32(scales << 16), _as_float32(scales & ~0xFFFF), dtype)
-            return _affine(low, both, dtype), _affine(high, both, dtype)
+        return _affine(words & 0x000F000F, for_low, dtype), _affine(words & 0x00F000F0, for_high, dtype)
+    else:
+        low, high = _less_zero_point(words, 0, dtype)
+        both = _pack(_as_float32(scales << 16), _as_float32(scales & ~0xFFFF), dtype)
+        return _affine(low, both, dtype), _affine(high, both, dtype)
+
+
+@gluon.jit
+def _less_zero_point(words: gl.tensor, zero: gl.tensor, dtype: gl.constexpr) -> gl.tuple:
+    """The exact differences of the same two pairs."""
+    if dtype == gl.bfloat16:
+        shift = _multiply(zero * 0x10001, _twice(-2.0**(133 - _SHIFT), dtype), dtype)
+        low = _fma(words & 0x000F000F, _twice(2.0**(133 - _SHIFT), dtype), shift, dtype)
+        return low, _fma(words & 0x00F000F0, _twice(2.0**(129 - _SHIFT), dtype), shift, dtype)
+    else:
+        low, high = _and_or(words, 0x000F000F, 0x64006400), _and_or(words, 0x00F000F0, 0x64006400)
+        low = _fma(low, _twice(1.0, dtype), zero * 0x10001 + _twice(-1024.0, dtype), dtype)
+        return low, _fma(high, _twice(1 / 16, dtype), zero * 0x100010 + _twice(-64.0, dtype), dtype)
 
 
 @gluon.jit

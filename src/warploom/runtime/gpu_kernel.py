@@ -119,7 +119,8 @@ def compile_side_by_side() -> Iterator[None]:
     if modes.compiled_only.get() is not None:  # That caller wants the kernels themselves.
         yield
         return
-    with ThreadPoolExecutor(_COMPILING_THREADS) as threads, _announcing(), triton.AsyncCompileMode(threads), compile_only():
+    with ThreadPoolExecutor(_COMPILING_THREADS) as threads, _announcing(), triton.AsyncCompileMode(threads
+                                                                                                   ), compile_only():
         yield
 
 

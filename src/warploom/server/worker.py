@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import sys
 import threading
 from collections.abc import Iterator
 from queue import SimpleQueue
@@ -14,9 +13,6 @@ from warploom.server.errors import ApiError, log
 # A chunk takes the event loop some 50 us, half of it with the GIL, which steps need too. So a stream's tokens are
 # gathered for this long for each open request.
 _PAUSE_EACH, _LONGEST_PAUSE = 0.001, 0.016
-# A step lets go of the GIL at each call to the device, and may then wait so long for it. Python's default is 5 ms,
-# and a small model's step takes less than one.
-_SWITCH_SECONDS = 0.0001
 _FAILURES_OF_A_BROKEN_DEVICE = 3
 
 
@@ -62,8 +58,6 @@ class Worker:
     def running(self) -> Iterator[None]:
         loop = asyncio.get_running_loop()
         thread = threading.Thread(target=self._run, args=(loop,), name="steps", daemon=True)
-        switch_seconds = sys.getswitchinterval()
-        sys.setswitchinterval(min(switch_seconds, _SWITCH_SECONDS))
         thread.start()
         try:
             yield
@@ -71,7 +65,6 @@ class Worker:
             self._closing = True
             self._has_work.set()
             thread.join()
-            sys.setswitchinterval(switch_seconds)
 
     @contextlib.contextmanager
     def serving(self, requests: list[Request], streams: bool) -> Iterator[News]:

@@ -61,11 +61,15 @@ def take(
     WIDTH: gl.constexpr = feature.shape[1]
     kv_head, zero, counts = gl.program_id(0), item.request * 0, is_first & (item.kv_len > 0)
     pdl_wait()
-    q_heads = load_heads(at(q, item.request, zero, kv_head * batch.group + gl.minimum(row, batch.group - 1)), feature, WIDTH)
+    q_heads = load_heads(
+        at(q, item.request, zero, kv_head * batch.group + gl.minimum(row, batch.group - 1)), feature, WIDTH
+    )
     k_head = load_heads(at(q, item.request, zero, batch.q_heads + kv_head), feature, WIDTH)
     value = gl.load(at(q, item.request, zero, batch.q_heads + gl.num_programs(0) + kv_head) + feature)
     queries = rotated(q_heads, ahead.q_rope, rope.q_norm, rope.eps, WIDTH).to(value.dtype)
-    key = _store(k, scoring.k_scale, rotated(k_head, ahead.k_rope, rope.k_norm, rope.eps, WIDTH), ahead, feature, counts)
+    key = _store(
+        k, scoring.k_scale, rotated(k_head, ahead.k_rope, rope.k_norm, rope.eps, WIDTH), ahead, feature, counts
+    )
     value = _store(v, scoring.v_scale, value.to(gl.float32), ahead, feature, counts)
     scores = gl.sum(queries.to(gl.float32) * key, 1) * (scoring.scale * LOG2_E)
     return queries, gl.where(counts, scores, -float("inf")), gl.where(counts, value, 0.0)

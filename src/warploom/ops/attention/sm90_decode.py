@@ -119,7 +119,9 @@ def _sm90_decode(
     while position < end:
         tile, place = position - item.start, split_kv.place_of(batch, item, CONFIG)
         count = gl.minimum(item.tiles - tile, end - position)
-        results, lses, cursor = _attend(smem, operands, rope, item, place, tile, count, position - begin, cursor, TRAITS, CONFIG)
+        results, lses, cursor = _attend(
+            smem, operands, rope, item, place, tile, count, position - begin, cursor, TRAITS, CONFIG
+        )
         if count == item.tiles:
             combine.store_rows(out, lse, batch, place, results, lses)
         else:

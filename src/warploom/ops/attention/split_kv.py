@@ -16,7 +16,6 @@ from triton.experimental.gluon import language as gl
 from warploom.ops.attention import sm90_common as common
 from warploom.ops.attention.sm90_common import Batch
 
-
 _SPARE_TILES = gl.constexpr(2)  # By which splits may grow, to have one item each.
 
 

@@ -90,22 +90,28 @@ def _checked_linear(
     gated: bool = False
 ) -> tuple[Gemm, Tensor]:
     """The call, and its result in the shape that the caller gets."""
+    call = _checked_operands(x, weight, bias, x_scale, w_scale, gated)
+    shape = (*x.shape[:-1], call.weight.shape[1] // (1 + gated))
+    out = make_result(out, shape, x.dtype if call.weight.itemsize == 1 else call.weight.dtype, x)
+    if out is x or out is weight:
+        raise InputError("out: expected a tensor of its own, got one of the inputs")
+    return call._replace(out=as_writable_rows("out", out)), out
+
+
+def _checked_operands(
+    x: Tensor, weight: Weight, bias: Tensor | None, x_scale: Scale, w_scale: Scale, gated: bool
+) -> Gemm:
+    """A call whose `out` has yet to be replaced."""
     check_tensor("x", x, ("...", "in_features"), OPERANDS)
     dtypes = (x.dtype, torch.float32, FP8) if x.dtype in HALVES else (x.dtype, FP8)
     weight = checked_weight("weight", weight, w_scale, ("out_features",), x.shape[-1], dtypes, x)
     if gated and len(weight) % 2:
         raise InputError(f"weight: expected as many gate rows as up rows, got {len(weight)} in all")
-    shape = (*x.shape[:-1], weight.shape[0] // (1 + gated))
     if bias is not None:
         check_tensor("bias", bias, weight.shape[:1], result_dtypes(x.dtype), x.device)
-    x_scale = scale_of_rows(x_scale, x)
-    w_scale = checked_scale("w_scale", w_scale, "weight", weight)
-    out = make_result(out, shape, x.dtype if weight.itemsize == 1 else weight.dtype, x)
-    if out is x or out is weight:
-        raise InputError("out: expected a tensor of its own, got one of the inputs")
+    x_scale, w_scale = scale_of_rows(x_scale, x), checked_scale("w_scale", w_scale, "weight", weight)
     w_scale = None if w_scale is None else w_scale[None]
-    rows = as_writable_rows("out", out)
-    return Gemm(as_rows(x), weight[None], rows, x_scale=x_scale, w_scale=w_scale, bias=bias, gated=gated), out
+    return Gemm(as_rows(x), weight[None], x, x_scale=x_scale, w_scale=w_scale, bias=bias, gated=gated)
 
 
 @unpacks(weight="w_scale")
@@ -206,12 +212,11 @@ def fused_gemm(
 
 
 @planned
-def gated_gemm_fp8(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, x_scale: Tensor, w_scale: Tensor | None
-) -> tuple[Tensor, Tensor]:
+def gated_gemm_fp8(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, x_scale: Tensor,
+                   w_scale: Tensor | None) -> tuple[Tensor, Tensor]:
     """`quantize_fp8(..., "block")` of a gated `fused_gemm`'s float32 result."""
-    call, _ = _checked_linear(x, weight, bias, x_scale, w_scale, None, gated=True)
-    stored, scale = empty_blocks(x, call.out.shape[1])
+    stored, scale = empty_blocks(x, len(weight) // 2)
+    call = _checked_operands(x, weight, bias, x_scale, w_scale, gated=True)
     _fused_gemm(call._replace(out=stored, out_scale=scale, weights_ready=True))
     return stored, scale
 

@@ -35,8 +35,8 @@ class Gemm(NamedTuple):
     # Whether all but x, its scale and `out` are final before the launch ahead starts, and so may be read early.
     weights_ready: bool = False
     fast_accum: bool = False  # Whether FP8 tensor cores may keep a whole sum.
-    # In place of offsets, for `sm90_mixed_gemm` only: a routing, [tokens, k]. Each pair has a row for every token, which
-    # are those of group `id - first_id`, if there is one. A pair whose id an earlier token has too is passed over.
+    # In place of offsets, for `sm90_mixed_gemm` only: a routing, [tokens, k]. Each pair has a row for every token,
+    # in group `id - first_id` if there is one. A pair whose id an earlier token has too is passed over.
     ids: Tensor | None = None
     first_id: int = 0
     shares_x: bool = False  # Whether all those groups read the same rows of x, one for each token.

@@ -112,5 +112,7 @@ def _cycles(operands: Operands, rows: float, sms: int, tile: MixedTile, runs: Ru
 
     sending = max(_send_cycles(tile) - runs.head_start * step, 0)
     adding_up = sending + 0.069 * peers * together * tile.rows * tile.columns if peers else 0
-    has_room = not (operands.groups or operands.starts_early) and 2 * programs <= sms * tile.programs  # For the next launch to begin early.
+    has_room = not (
+        operands.groups or operands.starts_early
+    ) and 2 * programs <= sms * tile.programs  # For the next launch to begin early.
     return _overlapped(busy, from_dram) + adding_up - 1360 * has_room

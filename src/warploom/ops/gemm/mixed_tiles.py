@@ -85,8 +85,8 @@ class Operands(NamedTuple):
         (groups, height, _), format = call.weight.shape, call.format
         return cls(
             None if call.is_dense else groups, height, call.x.shape[1], 8 * call.x.itemsize,
-            16 if format is None else format.bits, call.x_span, call.w_span, call.fast_accum,
-            call.is_dense and call.weights_ready
+            16 if format is None else format.bits, call.x_span, call.w_span, call.fast_accum, call.is_dense
+            and call.weights_ready
         )
 
     @property

@@ -44,7 +44,7 @@ from warploom.primitives.gpu.layouts import UNSWIZZLED, View, accumulator, alloc
 from warploom.primitives.gpu.pdl import fence_acquire, pdl_launch_dependents, pdl_sync, pdl_wait, prefetch
 from warploom.primitives.gpu.pipeline import consumer_release, consumer_wait, make_pipeline, producer_acquire, stage_of
 from warploom.quant.formats import BLOCK
-from warploom.quant.sm90 import in_row_order, read_scales, read_words, shrinkage, split_tile, unpack
+from warploom.quant.sm90 import block_scales, read_scales, read_words, shrinkage, split_tile, unpack
 from warploom.runtime.checks import FP8
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import gpu_kernel
@@ -138,12 +138,14 @@ class Epilogue(NamedTuple):
 def launch(call: Gemm, config: Sm90MixedGemm) -> None:
     x, out, format, tile, w_scale = call.x, call.out, call.format, config.tile, call.scale_words
     (count, height, _), (rows, width) = call.weight.shape, out.shape[-2:]
-    operands = Operands.of(call)
+    operands, zero_points = Operands.of(call), format is not None and format.has_zero_point
+    # A zero point takes the multiply-add that would scale a weight. A low tile has fewer sums to scale instead.
+    scales_sums = zero_points and operands.w_span == BLOCK and tile.rows <= 32
     traits = Traits(
         *tile[:8], groups=tile_scheduler.count_keys(call), gathers=config.gathers, gated=call.gated,
         dtype=_DTYPES[x.dtype], element=format.name if format and operands.unpacks else None, bits=operands.bits,
-        zero_points=format is not None and format.has_zero_point, w_span=operands.w_span, x_span=operands.x_span,
-        promotes=operands.promotes
+        zero_points=zero_points, w_span=operands.w_span, x_span=operands.x_span, promotes=operands.promotes
+        or scales_sums
     )
     words, box = call.weight.view(torch.int32), [1, tile.height, tile.block_k * traits.bits // 32]
     if call.gated:  # 8 gate rows take turns with their 8 up rows, so that a thread gets the sums of both.
@@ -157,8 +159,8 @@ def launch(call: Gemm, config: Sm90MixedGemm) -> None:
         (programs,), View(out, (out.stride(-2),)), *parts,
         None if call.x_scale is None else View(call.x_scale, row_steps(call.x_scale)), boxes_of(words, box),
         None if w_scale is None else View(w_scale, weight_steps(w_scale, height)), call.bias,
-        deferred_norm.arguments(call),
-        tile_scheduler.groups_of(call), x.shape[1], rows, width, stream_k.arguments(call, config),
+        deferred_norm.arguments(call), tile_scheduler.groups_of(call), x.shape[1], rows, width,
+        stream_k.arguments(call, config),
         Scheduler(call.counter is not None, words if call.counter is None else call.counter, call.weights_ready),
         traits, num_warps=4,
         maxnreg=triton.cdiv(tile.consumers * tile.registers + tile.producer_registers, 8 * (tile.consumers + 1)) * 8
@@ -177,8 +179,8 @@ def _halves_of(x: Tensor, rows: int, block_k: int) -> TensorDescriptor:
 def _sm90_mixed_gemm(
     out: View, x: tma.tensor_descriptor | View, second_x: tma.tensor_descriptor | None,
     third_x: tma.tensor_descriptor | None, x_scale: View | None, weight: tma.tensor_descriptor, w_scale: View | None,
-    bias: gl.tensor | None, norms: Norms, groups: Groups, size_k: gl.tensor, rows: gl.tensor, width: gl.tensor, stream: StreamK,
-    scheduler: Scheduler, TRAITS: gl.constexpr
+    bias: gl.tensor | None, norms: Norms, groups: Groups, size_k: gl.tensor, rows: gl.tensor, width: gl.tensor,
+    stream: StreamK, scheduler: Scheduler, TRAITS: gl.constexpr
 ) -> None:
     """Each part of a tile has a descriptor of x. `weight` is int32."""
     if groups.offsets is None and groups.ids is None:
@@ -550,7 +552,8 @@ def _multiply_stage(
             if at % EACH == 0:
                 words = split_tile(read_words(buffer.index(own).slice(at // EACH * WORDS, WORDS, 1), ELEMENT), EACH)
             weights = unpack(
-                words[at % EACH], scales[at], gl.constexpr(TRAITS.dtype), ELEMENT, gl.constexpr(TRAITS.zero_points)
+                words[at % EACH], scales[at], gl.constexpr(TRAITS.dtype), ELEMENT, gl.constexpr(TRAITS.zero_points),
+                gl.constexpr(not TRAITS.promotes)
             )
             acc = _multiply(smem, stage, weights, scales[at], acc, at, TRAITS, CONSUMER)
     return acc
@@ -603,9 +606,8 @@ def _promote(
         flat = reinterpret(blocks, gl.float32, [blocks.shape[0], blocks.shape[1]], UNSWIZZLED)
         product *= flat.index(AT).load(gl.SliceLayout(0, layout))[None, :]
     if TRAITS.w_span > 0:
-        by_row = in_row_order(w_scales).reshape([TRAITS.height])
-        by_row = gl.convert_layout(by_row, gl.SliceLayout(1, layout), assert_trivial=True)
-        product *= by_row.to(gl.float32, bitcast=True)[:, None]
+        by_row = block_scales(w_scales, gl.constexpr(TRAITS.element))
+        product *= gl.convert_layout(by_row, gl.SliceLayout(1, layout), assert_trivial=True)[:, None]
     # Empty assembly pins that sum here. Put off, it would need another set of registers.
     return gl.inline_asm_elementwise("", "=f,0", [acc + product], gl.float32, False, 1)
 
@@ -728,7 +730,9 @@ def _write(
     if 8 * TRAITS.staging < ROWS * WIDTH * BITS:
         pieces, residuals = _halves(values), _halves(residual) if ADDS else ((), ())
         for at in gl.static_range(2):
-            _write(epilogue, sizes, tile, pieces[at], residuals[at], gains, top + at * ROWS // 2, PART, TRAITS, CONSUMER)
+            _write(
+                epilogue, sizes, tile, pieces[at], residuals[at], gains, top + at * ROWS // 2, PART, TRAITS, CONSUMER
+            )
     else:
         if ROWS > 8 or ADDS:
             swizzled: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, WIDTH], values.dtype)

@@ -47,7 +47,9 @@ def sm90_declines(call: Call) -> str | None:
 
 
 _operator = Operator(reference.fused_moe, writes=("out",), sm90_declines=sm90_declines)
-_with_norm = Operator(reference.fused_moe_norm, writes=("residual", "out"), sm90_declines=sm90_declines, is_listed=False)
+_with_norm = Operator(
+    reference.fused_moe_norm, writes=("residual", "out"), sm90_declines=sm90_declines, is_listed=False
+)
 
 
 @unpacks(gate_up="gate_up_scale", down="down_scale")

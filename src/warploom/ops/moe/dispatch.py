@@ -45,7 +45,10 @@ fused_moe_norm = fused_moe
 
 def _first_tokens(call: Call) -> Call:
     names = ("x", "topk_ids", "topk_weights", "x_scale", "shared_output", "out", "residual")
-    return call._replace(**{name: rows[:MAX_UNSORTED_TOKENS] for name in names if (rows := getattr(call, name)) is not None})
+    return call._replace(
+        **{name: rows[:MAX_UNSORTED_TOKENS]
+           for name in names if (rows := getattr(call, name)) is not None}
+    )
 
 
 def _run(call: Call, sm90: bool, sorts: bool) -> None:
@@ -86,13 +89,15 @@ def _launch_combine(call: Call, outputs: Tensor, places: Tensor | None) -> None:
     tensors are contiguous.
     """
     (tokens, width), top_k = call.out.shape, call.topk_ids.shape[1]
-    shared, residual = (None if rows is None else (rows, rows.stride(0)) for rows in (call.shared_output, call.residual))
+    shared, residual = (
+        None if rows is None else (rows, rows.stride(0)) for rows in (call.shared_output, call.residual)
+    )
 
     def launch(block: int) -> None:
         _combine(
-            (tokens * triton.cdiv(width, block),), outputs, places, call.topk_ids, call.topk_weights, tokens,
-            call.first_expert, call.down.shape[0], shared, residual, call.norm, call.eps, call.out, call.out.stride(0),
-            width, TOP_K=top_k, PAIRS=triton.next_power_of_2(max(MAX_UNSORTED_TOKENS * top_k, 1)),
+            (tokens * triton.cdiv(width, block),), outputs, places, call.topk_ids, call.topk_weights,
+            tokens, call.first_expert, call.down.shape[0], shared, residual, call.norm, call.eps, call.out,
+            call.out.stride(0), width, TOP_K=top_k, PAIRS=triton.next_power_of_2(max(MAX_UNSORTED_TOKENS * top_k, 1)),
             UNROLL=max(min(top_k, _UNROLL), 1), BLOCK=block, num_warps=min(max(block // 256, 4), 16)
         )
 
@@ -118,7 +123,7 @@ def _combine(
     pdl_launch_dependents()
     fence_acquire()  # The routing is final: the second GEMM lets this kernel start only once the first has ended.
     slots = _find_outputs(places, ids, weights, token, tokens, first_expert, experts, 0, TOP_K, PAIRS, UNROLL)
-    if norm is not None:
+    if residual is not None:
         gain = tl.load(norm + column, column < width, other=0.0)
         before = tl.load(residual[0] + token * residual[1] + column, column < width, other=0.0)
     pdl_wait()
@@ -129,7 +134,7 @@ def _combine(
         sums = _add_outputs(sums, outputs, later, column, width)
     if shared is not None:
         sums += load_wide(shared[0] + token * shared[1] + column, column < width)
-    if norm is not None:
+    if residual is not None:
         stored = narrow(sums + widen(before), before.dtype)
         tl.store(residual[0] + token * residual[1] + column, stored, column < width)
         sums = widen(stored)
@@ -161,7 +166,9 @@ def _find_outputs(
 
 
 @triton.jit
-def _add_outputs(sums: tl.tensor, outputs: tl.tensor, slots: tl.tuple, column: tl.tensor, width: tl.tensor) -> tl.tensor:
+def _add_outputs(
+    sums: tl.tensor, outputs: tl.tensor, slots: tl.tuple, column: tl.tensor, width: tl.tensor
+) -> tl.tensor:
     for slot in tl.static_range(len(slots)):
         place, weight, counts = slots[slot]
         sums += weight * load_wide(outputs + place * width + column, column < tl.where(counts, width, 0))

@@ -116,7 +116,7 @@ def sample(
 def sample_step(
     logits: Tensor, settings: list[Tensor], seen: Tensor, seen_rows: Tensor, seeds: Tensor, offsets: Tensor
 ) -> Tensor:
-    """`sample` of an engine's own tensors. Each of the four settings is by row, and a row has `seen[seen_rows[row]]`."""
+    """`sample` of an engine's own tensors. The four settings are by row, and a row has `seen[seen_rows[row]]`."""
     out = logits.new_empty(len(logits), dtype=torch.int64)
     _operator(logits, settings, [0.0] * len(settings), seen, seen_rows, seeds, offsets, None, out)
     return out

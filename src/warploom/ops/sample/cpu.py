@@ -29,16 +29,17 @@ def sample(
     scratch = logits.new_empty((batch, 2, padded), dtype=torch.float32)
     _sample(
         batch, vocabulary, logits, logits.stride(0), *as_tensors(logits, by_row, for_all), seen,
-        0 if seen is None else seen.stride(0), seen_rows, seeds, offsets, noise, 0 if noise is None else noise.stride(0), scratch,
-        out, vocabulary, padded
+        0 if seen is None else seen.stride(0), seen_rows, seeds, offsets, noise,
+        0 if noise is None else noise.stride(0), scratch, out, vocabulary, padded
     )
 
 
 @CpuKernel
 def _sample(
     first: int, last: int, logits: Pointer, logits_stride: int, temperature: Pointer, top_k: Pointer, top_p: Pointer,
-    penalty: Pointer, seen: Pointer | None, seen_stride: int, seen_rows: Pointer | None, seeds: Pointer | None, offsets: Pointer | None,
-    noise: Pointer | None, noise_stride: int, scratch: Pointer, out: Pointer, vocabulary: int, padded: int
+    penalty: Pointer, seen: Pointer | None, seen_stride: int, seen_rows: Pointer | None, seeds: Pointer | None,
+    offsets: Pointer | None, noise: Pointer | None, noise_stride: int, scratch: Pointer, out: Pointer, vocabulary: int,
+    padded: int
 ) -> None:
     for row in range(first, last):
         scores, weights = scratch + 2 * row * padded, scratch + (2 * row + 1) * padded

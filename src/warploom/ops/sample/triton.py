@@ -37,7 +37,6 @@ _THREADS = tl.constexpr(128)
 _EACH = tl.constexpr(_BLOCK.value // _THREADS.value)
 _STRIDE = tl.constexpr(GOLDEN.value * _THREADS.value % 2**64)  # Between a thread's counters.
 _MAX_CHUNKS = 256  # Programs a row. A longer row gives each of them several blocks.
-_SUMMARIZERS = 2048  # Programs. With more chunks than that, each takes several.
 _SHORTLISTERS = 1024  # Programs, as far as rows allow. Each first finds its row's bar for itself.
 _SCAN = tl.constexpr(2048)
 
@@ -59,12 +58,11 @@ def sample(
     scores, noisy, listed = scratch(vocabulary, torch.float32, torch.float32, torch.int32)
     summary = tuple(scratch(groups, torch.float32, torch.float32, torch.int64))
     (tallies,) = scratch(2, torch.int64)  # The list's length and mass.
-    turns = triton.cdiv(max(batch, 1) * chunks, _SUMMARIZERS)
     may_filter = top_k[0] is not None or top_p[0] is not None or top_k[1] > 0 or top_p[1] < 1
     _summarize(
-        (batch, triton.cdiv(chunks, turns)), logits, logits.stride(0), temperature, top_k, top_p, penalty, seen, 0 if seen is None else seen.stride(0),
-        seen_rows, seeds, offsets, noise, 0 if noise is None else noise.stride(0), scores, noisy, summary, tallies, turns,
-        VOCABULARY=vocabulary, CHUNK=chunk
+        (batch, chunks), logits, logits.stride(0), temperature, top_k, top_p, penalty, seen,
+        0 if seen is None else seen.stride(0), seen_rows, seeds, offsets, noise,
+        0 if noise is None else noise.stride(0), scores, noisy, summary, tallies, VOCABULARY=vocabulary, CHUNK=chunk
     )
     state = (scores, temperature, top_k, top_p, summary, listed, tallies)
     sizes = {"VOCABULARY": vocabulary, "COUNT": groups, "PADDED": triton.next_power_of_2(groups)}
@@ -75,17 +73,17 @@ def sample(
 
 
 @gpu_kernel(
-    "logits", "logits_stride", "temperature", "top_k", "top_p", "penalty", "seen", "seen_stride", "seen_rows", "seeds", "offsets", "noise",
-    "noise_stride", "turns"
+    "logits", "logits_stride", "temperature", "top_k", "top_p", "penalty", "seen", "seen_stride", "seen_rows", "seeds",
+    "offsets", "noise", "noise_stride"
 )
 def _summarize(
-    logits: tl.tensor, logits_stride: tl.tensor, temperature: tl.tuple, top_k: tl.tuple, top_p: tl.tuple, penalty: tl.tuple, seen: tl.tensor | None,
-    seen_stride: tl.tensor, seen_rows: tl.tensor | None, seeds: tl.tensor | None, offsets: tl.tensor | None, noise: tl.tensor | None,
-    noise_stride: tl.tensor, scores: tl.tensor, noisy: tl.tensor, summary: tl.tuple, tallies: tl.tensor, turns: tl.tensor,
-    VOCABULARY: tl.constexpr, CHUNK: tl.constexpr
+    logits: tl.tensor, logits_stride: tl.tensor, temperature: tl.tuple, top_k: tl.tuple, top_p: tl.tuple,
+    penalty: tl.tuple, seen: tl.tensor | None, seen_stride: tl.tensor, seen_rows: tl.tensor | None,
+    seeds: tl.tensor | None, offsets: tl.tensor | None, noise: tl.tensor | None, noise_stride: tl.tensor,
+    scores: tl.tensor, noisy: tl.tensor, summary: tl.tuple, tallies: tl.tensor, VOCABULARY: tl.constexpr,
+    CHUNK: tl.constexpr
 ) -> None:
-    CHUNKS: tl.constexpr = (VOCABULARY + CHUNK - 1) // CHUNK
-    row, first, thread = tl.program_id(0).to(tl.int64), tl.program_id(1) * turns, tl.arange(0, _THREADS)
+    row, chunk, thread = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, _THREADS)
     pdl_sync()
     divisor, factor = _of_row(temperature, row), _of_row(penalty, row)
     greedy = divisor < _GREEDY_BELOW
@@ -99,41 +97,40 @@ def _summarize(
             stream += tl.load(offsets + row).to(tl.int64).to(tl.uint64)
         stream = mix(stream)
 
-    for chunk in range(first, tl.minimum(first + turns, CHUNKS)):
-        # Each thread keeps its own, and they meet only at the end, in groups of neighbours.
-        top, mass = tl.full([_THREADS], -float("inf"), tl.float32), tl.zeros([_THREADS], tl.float32)
-        best, favourite = top, chunk * CHUNK + thread
-        for start in range(0, CHUNK, _BLOCK):
-            token = chunk * CHUNK + start + thread
-            given = _load_block(logits + row * logits_stride, token, VOCABULARY)
-            if noise is not None:
-                gumbels = _load_block(noise + row * noise_stride, token, VOCABULARY)
-            if seen is not None:
-                if factor != 1:
-                    given = _penalised(given, _load_block(seen, token, VOCABULARY), tl.full([1], factor, tl.float32))
-            block, before = _scores(given, tl.full([1], tl.where(greedy, 1.0, divisor), tl.float32), token, VOCABULARY), top
-            perturbed = block
-            if not greedy:
-                perturbed = _sums(block, _gumbels(stream, token) if noise is None else gumbels)
+    # Each thread keeps its own, and they meet only at the end, in groups of neighbours.
+    top, mass = tl.full([_THREADS], -float("inf"), tl.float32), tl.zeros([_THREADS], tl.float32)
+    best, favourite = top, chunk * CHUNK + thread
+    for start in range(0, CHUNK, _BLOCK):
+        token = chunk * CHUNK + start + thread
+        given = _load_block(logits + row * logits_stride, token, VOCABULARY)
+        if noise is not None:
+            gumbels = _load_block(noise + row * noise_stride, token, VOCABULARY)
+        if seen is not None:
+            if factor != 1:
+                given = _penalised(given, _load_block(seen, token, VOCABULARY), tl.full([1], factor, tl.float32))
+        block, before = _scores(given, tl.full([1], tl.where(greedy, 1.0, divisor), tl.float32), token, VOCABULARY), top
+        perturbed = block
+        if not greedy:
+            perturbed = _sums(block, _gumbels(stream, token) if noise is None else gumbels)
+        for at in tl.static_range(_EACH):
+            favourite = tl.where(perturbed[at] > best, token + at * _THREADS, favourite)
+            top, best = tl.maximum(top, block[at]), tl.maximum(best, perturbed[at])
+        if is_filtered:
+            base = tl.where(top == -float("inf"), 0.0, top)
+            mass *= tl.exp(before - base)
             for at in tl.static_range(_EACH):
-                favourite = tl.where(perturbed[at] > best, token + at * _THREADS, favourite)
-                top, best = tl.maximum(top, block[at]), tl.maximum(best, perturbed[at])
-            if is_filtered:
-                base = tl.where(top == -float("inf"), 0.0, top)
-                mass *= tl.exp(before - base)
-                for at in tl.static_range(_EACH):
-                    own = token + at * _THREADS
-                    tl.store(scores + row * VOCABULARY + own, block[at], own < VOCABULARY)
-                    tl.store(noisy + row * VOCABULARY + own, perturbed[at], own < VOCABULARY)
-                    mass += tl.exp(block[at] - base)
+                own = token + at * _THREADS
+                tl.store(scores + row * VOCABULARY + own, block[at], own < VOCABULARY)
+                tl.store(noisy + row * VOCABULARY + own, perturbed[at], own < VOCABULARY)
+                mass += tl.exp(block[at] - base)
 
-        group = (row * CHUNKS + chunk) * _GROUPS + tl.arange(0, _GROUPS)[:, None]
-        tops = top.reshape([_GROUPS, _THREADS // _GROUPS])
-        peak = tl.max(tops, 1, keep_dims=True)
-        tl.store(summary[0] + group, peak)
-        tl.store(summary[1] + group, tl.sum(_rebased(mass.reshape(tops.shape), tops, peak), 1, keep_dims=True))
-        tl.store(summary[2] + group, tl.max(_race(best, favourite).reshape(tops.shape), 1, keep_dims=True))
-    if first == 0:
+    group = (row * tl.num_programs(1) + chunk) * _GROUPS + tl.arange(0, _GROUPS)[:, None]
+    tops = top.reshape([_GROUPS, _THREADS // _GROUPS])
+    peak = tl.max(tops, 1, keep_dims=True)
+    tl.store(summary[0] + group, peak)
+    tl.store(summary[1] + group, tl.sum(_rebased(mass.reshape(tops.shape), tops, peak), 1, keep_dims=True))
+    tl.store(summary[2] + group, tl.max(_race(best, favourite).reshape(tops.shape), 1, keep_dims=True))
+    if chunk == 0:
         tl.store(tallies + 2 * row + tl.arange(0, 2), 0)
 
 
@@ -286,7 +283,7 @@ def _scan(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The mass and the favourite of the listed tokens that rank ahead of the bar."""
     mass, best = tl.zeros([_SCAN], tl.int64), tl.full([_SCAN], _NOBODY, tl.int64)
-    for start in range(0, length, _SCAN):
+    for start in tl.range(0, length, _SCAN, loop_unroll_factor=4):  # More of these gathers are then in flight.
         at = start + tl.arange(0, _SCAN)
         token = tl.load(listed + at, at < length, other=0)
         score, perturbed = tl.load(scores + token), tl.load(noisy + token)

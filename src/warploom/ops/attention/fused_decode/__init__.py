@@ -9,7 +9,16 @@ from warploom.ops.attention.checks import check_layout
 from warploom.ops.attention.fused_decode import reference
 from warploom.ops.attention.fused_decode.call import Step
 from warploom.runtime import backends
-from warploom.runtime.checks import FLOATS, FP8, HALVES, INDICES, check_dtype_and_device, check_head_dim, check_range, check_tensor
+from warploom.runtime.checks import (
+    FLOATS,
+    FP8,
+    HALVES,
+    INDICES,
+    check_dtype_and_device,
+    check_head_dim,
+    check_range,
+    check_tensor,
+)
 from warploom.runtime.errors import InputError
 from warploom.runtime.operator import Operator
 

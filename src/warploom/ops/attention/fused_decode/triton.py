@@ -21,7 +21,7 @@ from warploom.runtime.gpu_kernel import gpu_kernel
 # On an H200, a second tile of keys in shared memory costs an FP8 layer, whose GEMVs use L1, 7 us. Starting the next
 # kernel only after this one has its inputs gains nothing.
 _TILE_BYTES, _MOST_KEYS = 16384, 64
-# Enough to give each split one tile of a short context. Those with none cost too: 32 splits make an int4 layer 1 us slower.
+# Enough to give each split one tile of a short context. Idle ones cost too: 32 make an int4 layer 1 us slower.
 _SPLITS = 11
 
 
@@ -35,9 +35,10 @@ def launch(step: Step) -> None:
     results, lses = allocate_partials(out[None], splits)
     _fused_decode(
         (kv_heads, splits), heads, heads.stride(1), cos_sin, cos_sin.stride(0), (k_cache, *k_cache.stride()[:3]),
-        (v_cache, *v_cache.stride()[:3]), page_table, kv_lens, q_norm, k_norm, eps, scale, None if window == NO_WINDOW else window, capacity, results, lses,
-        GROUP=group, HEAD_DIM=head_dim, PAGE_SIZE=page_size, BLOCK_M=max(16, triton.next_power_of_2(group)),
-        BLOCK_N=keys, BLOCK_D=block_d, num_stages=2, num_warps=4 if block_d <= 64 else 8
+        (v_cache, *v_cache.stride()[:3]), page_table, kv_lens, q_norm, k_norm, eps, scale,
+        None if window == NO_WINDOW else window, capacity, results, lses, GROUP=group, HEAD_DIM=head_dim,
+        PAGE_SIZE=page_size, BLOCK_M=max(16, triton.next_power_of_2(group)), BLOCK_N=keys, BLOCK_D=block_d,
+        num_stages=2, num_warps=4 if block_d <= 64 else 8
     )
     combine.launch(results, lses, out[None], None)
 
@@ -46,8 +47,9 @@ def launch(step: Step) -> None:
 def _fused_decode(
     heads: tl.tensor, head_stride: tl.tensor, cos_sin: tl.tensor, cos_sin_stride: tl.tensor, k: tl.tuple, v: tl.tuple,
     page_table: tl.tensor, kv_lens: tl.tensor, q_norm: tl.tensor | None, k_norm: tl.tensor | None, eps: float,
-    scale: float, window: tl.tensor | None, capacity: tl.tensor, results: tl.tensor, lses: tl.tensor, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
-    PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr
+    scale: float, window: tl.tensor | None, capacity: tl.tensor, results: tl.tensor, lses: tl.tensor,
+    GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr
 ) -> None:
     DTYPE: tl.constexpr = heads.dtype.element_ty
     kv_head, kv_heads, split = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
@@ -109,8 +111,8 @@ def _rows_at(cache: tl.tuple, page: tl.tensor, slot: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_tile(
-    k: tl.tuple, v: tl.tuple, page_table: tl.tensor, key: tl.tensor, end: tl.tensor, capacity: tl.tensor, feature: tl.tensor,
-    HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr
+    k: tl.tuple, v: tl.tuple, page_table: tl.tensor, key: tl.tensor, end: tl.tensor, capacity: tl.tensor,
+    feature: tl.tensor, HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr
 ) -> tl.tuple:
     page, slot = tl.load(page_table + key // PAGE_SIZE, key < capacity, other=0), key % PAGE_SIZE
     inside = (key < end)[:, None] & (feature < HEAD_DIM)

@@ -38,7 +38,8 @@ def _norm_router(
     gain = tl.load(norm + column, inside, other=0.0)
     pdl_wait()
 
-    values, is_stored = load_wide(x + token * x_stride + column, inside), column < tl.where(tl.program_id(0) == 0, WIDTH, 0)
+    values, is_stored = load_wide(x + token * x_stride + column,
+                                  inside), column < tl.where(tl.program_id(0) == 0, WIDTH, 0)
     if residual is not None:
         total = narrow(values + load_wide(residual + token * residual_stride + column, inside), x.dtype.element_ty)
         tl.store(stream + token * WIDTH + column, total, is_stored)
