@@ -161,7 +161,8 @@ def test_a_gptq_checkpoint_and_its_first_layers_load_with_weights_of_a_sensible_
     models.write(model, tmp_path, "cpu")
     for each in (model, model.shallow()):
         weight = open_checkpoint(tmp_path / each.checkpoint, None).tensors["model.layers.1.mlp.down_proj.weight"]
-        assert (weight.encoding.name, weight.encoding.group_size, weight.encoding.zero) == ("int4", 128, None)
+        assert (weight.encoding.name, weight.encoding.group_size,
+                weight.encoding.zero().unique().item()) == ("int4", 128, 8)
         codes = weight.encoding.unpack(weight.read(), slice(0, 128), torch.device("cpu"))
         values = (codes - 8.0) * weight.encoding.scale().repeat_interleave(128, 1) * 256**0.5
         assert (float(values.mean()), float(values.std())) == pytest.approx((0, 1), abs=0.03)

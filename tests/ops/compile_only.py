@@ -178,7 +178,7 @@ def main(kernels, capability):
         except warploom.BackendError as error:
             refusals.append(str(error))
     target(warploom.silu_mul, target.randn(1, 64), round_steps=True)
-    target(warploom.sample, target.randn(2, 300_000), noise=torch.zeros(2, 300_000))
+    target(warploom.sample, target.randn(2, 300_000), top_p=0.9, noise=torch.zeros(2, 300_000))
     steered = {"scoring": "sigmoid", "selection_bias": target.randn(24), "groups": 3}
     target(warploom.route, target.randn(2, 24), 5, **steered)
     wide = target._replace(dtype=torch.float32)

@@ -26,3 +26,9 @@ def scale_for(x: Tensor, limit: float = FP8_MAX) -> Tensor:
 def normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """RMSNorm over the last axis."""
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+
+def rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
+    """RoPE of `[tokens, heads, head_dim]`, with each token's row of the table."""
+    (a, b), (cos, sin) = x.chunk(2, dim=-1), cos_sin[:, None].chunk(2, dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)

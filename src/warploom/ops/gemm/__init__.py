@@ -18,9 +18,9 @@ from warploom.ops.gemm.checks import (
     unpacks,
 )
 from warploom.ops.gemm.select import MAX_DEFERRED_ROWS, gemv_declines, sm90_declines, weights_decline
-from warploom.ops.rowwise import empty_blocks
 from warploom.primitives.integers import cdiv
 from warploom.quant import Weight
+from warploom.quant.formats import blocks
 from warploom.runtime import backends
 from warploom.runtime.autograd import forward_only
 from warploom.runtime.checks import (
@@ -215,8 +215,8 @@ def fused_gemm(
 def gated_gemm_fp8(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, x_scale: Tensor,
                    w_scale: Tensor | None) -> tuple[Tensor, Tensor]:
     """`quantize_fp8(..., "block")` of a gated `fused_gemm`'s float32 result."""
-    stored, scale = empty_blocks(x, len(weight) // 2)
-    call = _checked_operands(x, weight, bias, x_scale, w_scale, gated=True)
+    call, width = _checked_operands(x, weight, bias, x_scale, w_scale, gated=True), len(weight) // 2
+    stored, scale = x.new_empty((len(x), width), dtype=FP8), x.new_empty((len(x), blocks(width)), dtype=torch.float32)
     _fused_gemm(call._replace(out=stored, out_scale=scale, weights_ready=True))
     return stored, scale
 

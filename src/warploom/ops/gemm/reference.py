@@ -1,14 +1,13 @@
 """GEMMs in plain PyTorch, one group at a time."""
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu
 
 from warploom.ops.gemm.call import NORM_PART, Gemm
-from warploom.ops.rowwise.reference import quantize_fp8
 from warploom.primitives.integers import cdiv
-from warploom.primitives.reference import normalize, widen
-from warploom.quant.formats import dequantize
-from warploom.runtime.checks import FP8_MAX
+from warploom.primitives.reference import narrow, normalize, scale_for, widen
+from warploom.quant.formats import BLOCK, dequantize
 
 
 def gemm(call: Gemm) -> None:
@@ -37,7 +36,8 @@ def fused_gemm(call: Gemm) -> None:
         gate, up = result.chunk(2, dim=1)
         result = silu(gate) * up
     if call.out_scale is not None:
-        quantize_fp8(result, "block", FP8_MAX, None, call.out_scale, out)
+        call.out_scale.copy_(torch.cat([*map(scale_for, result.split(BLOCK, 1))], 1))
+        out.copy_(narrow(result, out.dtype, call.out_scale.repeat_interleave(BLOCK, 1)[:, :out.shape[1]]))
     else:
         out.copy_(out + result if call.accumulate else result)
     if call.next_norm is not None and call.next_x is not None and call.next_squares is not None:

@@ -1,9 +1,8 @@
 """`rope_store_kv` in plain PyTorch, and how kernels address a cache's scales, whichever form they have."""
 
-import torch
 from torch import Tensor
 
-from warploom.primitives.reference import narrow, normalize, scale_for, widen
+from warploom.primitives.reference import narrow, normalize, rotate, scale_for, widen
 
 
 def rope_store_kv(
@@ -11,14 +10,11 @@ def rope_store_kv(
     slots: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, norm_first: bool, eps: float, k_scale: Tensor | None,
     k_slot_scale: Tensor | None, v_scale: Tensor | None, v_slot_scale: Tensor | None, out: Tensor
 ) -> None:
-    cos, sin = cos_sin[positions, None].chunk(2, dim=-1)
-
-    def rotate(x: Tensor, norm: Tensor | None) -> Tensor:
+    def rotated(x: Tensor, norm: Tensor | None) -> Tensor:
         x = widen(x)
         if norm is not None and norm_first:
             x = normalize(x, norm, eps)
-        a, b = x.chunk(2, dim=-1)
-        x = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+        x = rotate(x, cos_sin[positions])
         if norm is not None and not norm_first:
             x = normalize(x, norm, eps)
         return x
@@ -34,8 +30,8 @@ def rope_store_kv(
             slot_scale[places] = scale[..., 0]
         cache[places] = narrow(x, cache.dtype, scale)
 
-    out.copy_(rotate(q, q_norm))
-    store(rotate(k, k_norm)[stored], k_cache, k_scale, k_slot_scale)
+    out.copy_(rotated(q, q_norm))
+    store(rotated(k, k_norm)[stored], k_cache, k_scale, k_slot_scale)
     store(widen(v)[stored], v_cache, v_scale, v_slot_scale)
 
 

@@ -83,7 +83,7 @@ def rms_norm_fp8(x: Tensor, weight: Tensor, eps: float = 1e-6, *,
                  residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """`quantize_fp8(..., "block")` of `rms_norm`'s float32 result. On a GPU it is one launch."""
     residual = checked_residual(x, weight, residual)
-    out, scale = empty_blocks(x, x.shape[-1])
+    out, scale = _empty_blocks(x, x.shape[-1])
     _rms_norm_fp8(as_rows(x), weight, as_eps(eps), residual, as_rows(scale), as_rows(out))
     return out, scale
 
@@ -120,7 +120,7 @@ _silu_mul_fp8 = Operator(reference.silu_mul_fp8, writes=("scale", "out"), is_lis
 def silu_mul_fp8(gate_up: Tensor) -> tuple[Tensor, Tensor]:
     """`quantize_fp8(..., "block")` of `silu_mul`'s float32 result. On a GPU it is one launch."""
     _check_gate_up(gate_up)
-    out, scale = empty_blocks(gate_up, gate_up.shape[-1] // 2)
+    out, scale = _empty_blocks(gate_up, gate_up.shape[-1] // 2)
     _silu_mul_fp8(as_rows(gate_up), as_rows(scale), as_rows(out))
     return out, scale
 
@@ -211,7 +211,7 @@ def _check_gate_up(gate_up: Tensor) -> None:
         raise InputError(f"gate_up: expected an even last axis, got {list(gate_up.shape)}")
 
 
-def empty_blocks(x: Tensor, width: int) -> tuple[Tensor, Tensor]:
+def _empty_blocks(x: Tensor, width: int) -> tuple[Tensor, Tensor]:
     """An FP8 row of `width` for each of x's, and its scales."""
     leading = x.shape[:-1]
     return x.new_empty((*leading, width), dtype=FP8), x.new_empty((*leading, blocks(width)), dtype=torch.float32)

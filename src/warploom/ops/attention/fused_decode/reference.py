@@ -1,21 +1,26 @@
 """`fused_decode` in plain PyTorch."""
 
-import torch
+from torch import Tensor
 
 from warploom.ops.attention.fused_decode.call import Step
 from warploom.ops.attention.reference import attention
-from warploom.ops.rope_store_kv.reference import rope_store_kv
+from warploom.primitives.reference import narrow, normalize, rotate, scale_for, widen
 
 
 def fused_decode(step: Step) -> None:
     _, page_size, kv_heads, _ = step.k_cache.shape
-    positions = (step.kv_lens.long() - 1).clamp(min=0)
-    pages = step.page_table.gather(1, positions[:, None] // page_size)[:, 0]
-    slots = torch.where(step.kv_lens > 0, pages * page_size + positions % page_size, -1)
-    q, k, v = step.heads.split([step.out.shape[1], kv_heads, kv_heads], dim=1)
-    rotated = torch.empty_like(step.out)
-    rope_store_kv(
-        q, k, v, step.cos_sin, positions, step.k_cache, step.v_cache, slots, step.q_norm, step.k_norm, True, step.eps,
-        None, step.k_scale, None, step.v_scale, rotated
-    )
-    attention(step.attention()._replace(q=rotated[:, None]))
+    positions, real = (step.kv_lens.long() - 1).clamp(min=0), step.kv_lens > 0
+    places = step.page_table[real, positions[real] // page_size], positions[real] % page_size
+
+    def rotated(x: Tensor, norm: Tensor | None) -> Tensor:
+        return rotate(x if norm is None else normalize(x, norm, step.eps), step.cos_sin[positions])
+
+    def store(x: Tensor, cache: Tensor, scales: Tensor | None) -> None:
+        cache[places] = narrow(x, cache.dtype, None if scales is None else scale_for(x))
+        if scales is not None:
+            scales[places] = scale_for(x)[..., 0]
+
+    q, k, v = widen(step.heads).split([step.out.shape[1], kv_heads, kv_heads], dim=1)
+    store(rotated(k, step.k_norm)[real], step.k_cache, step.k_scale)
+    store(v[real], step.v_cache, step.v_scale)
+    attention(step.attention()._replace(q=rotated(q, step.q_norm).to(step.heads.dtype)[:, None]))
