@@ -8,6 +8,8 @@ The others need a GPU, and have random weights. xingling: that shape's decode, a
 768 tokens. 8b, 8b-int8, 8b-int4, 8b-fp8: decode at Llama-3.1-8B's shape. batch: that shape with 256
 requests of 512 tokens in and 256 out.
 
+profile: a decode step of that shape in FP8, operator by operator, as `warploom bench --profile` has it.
+
 start: the seconds from the launch of a process to its first answer, from a checkpoint on disk: with
 an empty cache of kernels, and again with the cache that this left. It runs on the CPU too, if named.
 
@@ -19,9 +21,11 @@ import argparse
 import functools
 import gc
 import math
+import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import psutil
@@ -36,10 +40,11 @@ from benchmarks.side_by_side import models
 from benchmarks.side_by_side.processes import WorkerProcess
 from warploom.engine import benchmark
 from warploom.engine.benchmark import random_checkpoint
+from warploom.engine.profile import profile_decode
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, STEPS = list(range(1000, 1256)), 128
-PARTS = ("peer", "xingling", "8b", "batch", "8b-int8", "8b-int4", "8b-fp8", "start")
+PARTS = ("peer", "xingling", "8b", "batch", "8b-int8", "8b-int4", "8b-fp8", "profile", "start")
 
 
 def ours(llm):
@@ -167,6 +172,23 @@ def decode(report, llm, output=256):
         report.add(case, {"warploom": rate, "read ceiling": most, "share": rate / most})
 
 
+def profile(report):
+    """A row has all of a step's calls of one operator, or of any product of one shape."""
+    llm = random_llm(LLAMA_8B, report.device, quantize="fp8", max_batch=128, cache_tokens=128 * 384)
+    check_steps(llm, batch=6)
+    rates = read_ceiling(), benchmark.flop_rate(llm.device, llm.dtype)
+    for batch in (1, 4, 16, 64, 128):
+        prompts, _ = benchmark.random_requests(llm, batch, len(PROMPT), 1)
+        rows, whole = {}, Counter()
+        for line in profile_decode(llm, prompts, warploom.SamplingParams(max_tokens=64, temperature=0,
+                                                                         ignore_eos=True)):
+            figures = {"warploom": 1e6 * line.calls * line.seconds, "limit": 1e6 * line.calls * line.limit(*rates)}
+            rows.setdefault(re.sub(r"^\w+ (?=\d+ ->)", "", line.cost.label), Counter()).update(figures)
+            whole.update(figures)
+        for label, figures in (rows | {"step": whole}).items():
+            report.add(f"{label}: {batch}", figures)
+
+
 def start(report, name, folder):
     model = models.MODELS[name]
     models.write(model, folder, report.device)
@@ -191,6 +213,8 @@ def start(report, name, folder):
 def run(part, report, options):
     if part == "start":
         start(report, options.start_model, options.checkpoints)
+    elif part == "profile":
+        profile(report)
     elif part == "peer":
         (on_cpu if report.device == "cpu" else on_gpu)(report)
     elif part == "xingling":
@@ -215,7 +239,7 @@ def main():
     options = parser.parse_known_args()[0]
     asked = options.parts
     for part in asked or PARTS:
-        unit = "seconds" if part == "start" else "tokens a second"
+        unit = {"start": "seconds", "profile": "us"}.get(part, "tokens a second")
         report = Report("engine" if part == "peer" else f"engine_{part}", __doc__, unit, [parser])
         if report.device == "cpu" and part not in ("peer", "start"):
             raise SystemExit(f"{part} needs a GPU")

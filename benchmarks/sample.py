@@ -1,4 +1,5 @@
 """`sample` over 120,832 float32 logits a row, against sorting in torch. Both get the same noise.
+With seeds, Warploom makes its own, as in the engine.
 
 HPC-Ops is not run: its times are from an H100, with a warm L2.
 """
@@ -37,6 +38,10 @@ def by_sorting(logits, noise, temperature, top_k, top_p):
     return order.gather(1, (ranked + noise.gather(1, order)).argmax(1, keepdim=True))[:, 0]
 
 
+def with_seeds(logits, noise, **settings):
+    return warploom.sample(logits, **settings)
+
+
 def main():
     report = Report("sample", __doc__)
     for name, (top_k, top_p) in SETTINGS.items():
@@ -49,7 +54,12 @@ def main():
             case = f"{name}, batch {batch}"
             inputs = timer.cold_inputs(functools.partial(make, report.device, batch))
             check(case, *(f(**inputs[0]) for f in contenders.values()), tolerance=0)
-            times = timer.microseconds(contenders, inputs, report.device)
+            seeds = torch.arange(batch, device=report.device)
+            seeded = functools.partial(with_seeds, seeds=seeds, offsets=seeds, **settings)
+            with warploom.backend("reference"):
+                expected = seeded(**inputs[0])
+            check(case, seeded(**inputs[0]), expected, tolerance=0)
+            times = timer.microseconds(contenders | {"with seeds": seeded}, inputs, report.device)
             if report.device == "cuda" and case in PEERS:
                 times["HPC-Ops, H100"] = PEERS[case]
             report.add(case, times)

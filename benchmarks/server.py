@@ -1,7 +1,8 @@
 """64 streams at once over loopback, against `generate` on the same `LLM` and the same requests.
 
 Both sides go from text to text. On the CPU: SmolLM2-135M, 32 words in and 64 tokens out. On a GPU:
-random weights and a made-up vocabulary, 256 tokens in and 256 out. The two take turns, and the
+random weights and a made-up vocabulary, 256 tokens in and 256 out; and for the 8B model also 256
+streams of 128 tokens, plain and with stop strings and log-probabilities. The two take turns, and the
 median counts. It stops if a stream is lost or cut short.
 """
 

@@ -107,7 +107,7 @@ def against_peers(load):
         _series("Sparse training, new masks", "PyG", load("sparse_new_mask"), "warploom", "PyG"),
         _series("Row-wise operators", "torch", load("rowwise"), "warploom", "torch"),
         _series("Sampling", "torch", sample, "warploom", "torch"),
-        _series("Sampling", "HPC-Ops", sample, "warploom", "HPC-Ops, H100", same_run=False),
+        _series("Sampling with seeds", "HPC-Ops", sample, "with seeds", "HPC-Ops, H100", same_run=False),
         *(
             Series(f"Engine, {model}", "vLLM", race.card, engines.leads(cases))
             for model, cases in engines.checked(race).items()
