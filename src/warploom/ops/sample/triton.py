@@ -102,13 +102,13 @@ def _summarize(
     best, favourite = top, chunk * CHUNK + thread
     for start in range(0, CHUNK, _BLOCK):
         token = chunk * CHUNK + start + thread
-        given = _load_block(logits + row * logits_stride, token, VOCABULARY)
+        given = _load_block(logits + row * logits_stride, token, VOCABULARY, -float("inf"))
         if noise is not None:
             gumbels = _load_block(noise + row * noise_stride, token, VOCABULARY)
         if seen is not None:
             if factor != 1:
                 given = _penalised(given, _load_block(seen, token, VOCABULARY), tl.full([1], factor, tl.float32))
-        block, before = _scores(given, tl.full([1], tl.where(greedy, 1.0, divisor), tl.float32), token, VOCABULARY), top
+        block, before = _scores(given, tl.full([1], tl.where(greedy, 1.0, divisor), tl.float32)), top
         perturbed = block
         if not greedy:
             perturbed = _sums(block, _gumbels(stream, token) if noise is None else gumbels)
@@ -128,7 +128,10 @@ def _summarize(
     tops = top.reshape([_GROUPS, _THREADS // _GROUPS])
     peak = tl.max(tops, 1, keep_dims=True)
     tl.store(summary[0] + group, peak)
-    tl.store(summary[1] + group, tl.sum(_rebased(mass.reshape(tops.shape), tops, peak), 1, keep_dims=True))
+    masses = tl.zeros(peak.shape, tl.float32)
+    if is_filtered:
+        masses = tl.sum(_rebased(mass.reshape(tops.shape), tops, peak), 1, keep_dims=True)
+    tl.store(summary[1] + group, masses)
     tl.store(summary[2] + group, tl.max(_race(best, favourite).reshape(tops.shape), 1, keep_dims=True))
     if chunk == 0:
         tl.store(tallies + 2 * row + tl.arange(0, 2), 0)
@@ -138,10 +141,10 @@ def _summarize(
 
 
 @triton.jit
-def _load_block(row: tl.tensor, token: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tuple:
+def _load_block(row: tl.tensor, token: tl.tensor, VOCABULARY: tl.constexpr, PAST: tl.constexpr = 0) -> tl.tuple:
     block: tl.tuple = ()
     for at in tl.static_range(_EACH):
-        block += (tl.load(row + token + at * _THREADS, token < VOCABULARY - at * _THREADS, other=0).to(tl.float32),)
+        block += (tl.load(row + token + at * _THREADS, token < VOCABULARY - at * _THREADS, other=PAST).to(tl.float32),)
     return block
 
 
@@ -155,12 +158,11 @@ def _penalised(logits: tl.tuple, seen: tl.tuple, factor: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _scores(logits: tl.tuple, divisor: tl.tensor, token: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tuple:
+def _scores(logits: tl.tuple, divisor: tl.tensor) -> tl.tuple:
     block: tl.tuple = ()
     for at in tl.static_range(_EACH):
         score = divide(logits[at], divisor)
-        score = tl.where(score == score, tl.minimum(score, _MAX_SCORE), float("inf"))  # Marks NaN.
-        block += (tl.where(token < VOCABULARY - at * _THREADS, score, -float("inf")),)
+        block += (tl.where(score == score, tl.minimum(score, _MAX_SCORE), float("inf")),)  # Marks NaN.
     return block
 
 
@@ -177,7 +179,7 @@ def _gumbels(stream: tl.tensor, token: tl.tensor) -> tl.tuple:
     counter = stream + (token + 1).to(tl.uint64) * GOLDEN
     block: tl.tuple = ()
     for _ in tl.static_range(_EACH):
-        u = tl.minimum(((mix(counter) >> 33).to(tl.int32).to(tl.float32) + 0.5) * 2.0**-31, _MAX_UNIFORM)
+        u = tl.minimum((mix(counter) >> 33).to(tl.int32).to(tl.float32) * 2.0**-31 + 2.0**-32, _MAX_UNIFORM)
         series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))  # -log(1 - u)
         block += (-_log(tl.where(u < 1 / 16, series, -_log(1 - u))),)
         counter += _STRIDE
