@@ -285,7 +285,7 @@ def _scan(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The mass and the favourite of the listed tokens that rank ahead of the bar."""
     mass, best = tl.zeros([_SCAN], tl.int64), tl.full([_SCAN], _NOBODY, tl.int64)
-    for start in tl.range(0, length, _SCAN, loop_unroll_factor=4):  # More of these gathers are then in flight.
+    for start in range(0, length, _SCAN):
         at = start + tl.arange(0, _SCAN)
         token = tl.load(listed + at, at < length, other=0)
         score, perturbed = tl.load(scores + token), tl.load(noisy + token)
