@@ -69,6 +69,17 @@ def test_a_plan_does_not_bypass_the_checks_that_are_switched_on_later(monkeypatc
         warploom.paged_attention(**kwargs)
 
 
+@torch.inference_mode()
+def test_every_call_is_checked_in_inference_mode(monkeypatch):
+    monkeypatch.setenv("WARPLOOM_CHECK", "1")
+    kwargs = cases.paged_with(GPU, 1, [70], page_size=64)
+    for _ in range(3):
+        warploom.paged_attention(**kwargs)
+    kwargs["kv_lens"].fill_(10**6)
+    with pytest.raises(warploom.InputError, match="kv_lens"):
+        warploom.paged_attention(**kwargs)
+
+
 def test_a_plan_runs_on_the_current_stream(replays):
     kwargs = cases.paged_with(GPU, 1, [700, 300], page_size=64)
     queries, expected = kwargs["q"].clone(), [warploom.paged_attention(**kwargs) for _ in range(2)]

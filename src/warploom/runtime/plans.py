@@ -77,11 +77,11 @@ def _sign(args: tuple, kwargs: dict[str, Any]) -> tuple[Hashable, list[Tensor], 
             return None, [], []
     if not tensors or not tensors[0].is_cuda or device != compat.current_device():
         return None, [], []
-    if modes.tracer.get() is not None or modes.compiled_only.get() is not None:
+    # The watcher would miss a check: in inference mode, its copy to the host passes for a view.
+    if checks_values() or modes.tracer.get() is not None or modes.compiled_only.get() is not None:
         return None, [], []
     aliases = map(addresses.index, addresses)
-    settings = forced_backend(), checks_values()
-    return (*traits, *aliases, settings), tensors, addresses
+    return (*traits, *aliases, forced_backend()), tensors, addresses
 
 
 def note_launch(prepare: Callable[[int, tuple], Callable[[], None]], args: tuple) -> None:
