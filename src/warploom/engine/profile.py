@@ -186,10 +186,9 @@ def _cost(name: str, args: tuple) -> Cost:
         keys = int(call.kv_lens.clamp(max=call.window).sum())
         cache = _bytes((call.k, call.v, call.k_scale, call.v_scale)) / (call.k.shape[0] * call.k.shape[1])
         return Cost(name, keys * cache + _bytes((call.q, call.out)))
-    return Cost(name, _bytes(args[-1:]) * _RESULTS_MOVED[name] if name in _RESULTS_MOVED else _bytes(args))
-
-
-_RESULTS_MOVED = {"embed": 2, "rope_store_kv": 2}  # These touch little of their tables.
+    if name in ("embed", "rope_store_kv"):  # These touch little of their tables,
+        return Cost(name, 2 * args[-1].nbytes)
+    return Cost(name, _bytes(args[:1] if name == "sample" else args))  # as does this.
 
 
 def _bytes(values: tuple) -> int:
