@@ -62,7 +62,8 @@ def test_a_profile_accounts_for_every_operator(cli, device, family, monkeypatch,
     table = [(row[:32].strip(), *(float(cell.replace(",", "")) for cell in row[32:58].split())) for row in rows]
     calls = {label: calls for label, calls, *_ in table}
     assert (status, calls["sample"], calls["linear 64 -> 300"]) == (0, 1, 1)
-    assert calls.get("fused_moe") == (2 if family == "mixtral" else None)
+    experts = "fused_moe_norm" if device == "cuda" else "fused_moe"
+    assert calls.get(experts) == (2 if family == "mixtral" else None)
     assert sum(calls * each
                for _, calls, each, _ in table) == pytest.approx(float(step.split()[1].replace(",", "")), abs=3)
     status, _, err = cli(*command, "--output-tokens", 5)
