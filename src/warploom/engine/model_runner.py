@@ -81,7 +81,7 @@ class ModelRunner:
         )
 
     def _compile(self) -> None:
-        """Every kernel that a padded step can need, and no other. So no request waits for the compiler."""
+        """Every kernel that a padded step can need, and no other. So no new shape waits for the compiler."""
         from warploom.runtime import gpu_kernel  # Imports Triton.
 
         if gpu_kernel.precompiles and self.limits.policy.pads:
