@@ -2,17 +2,19 @@
 
 Call the token with the largest score plus noise the *favourite*. It is the answer if top-p keeps it, that is, if the
 tokens ranked ahead of it hold less than p of the mass. If not, the answer is among those tokens, so their favourite is
-tried next, with the same noise. Most rows need one try.
+tried next, with the same noise. Most rows need one try. The second is prepared beside it, since one program takes long
+over a flat distribution's list: the *runner-up* is the best of the groups' favourites ahead of the favourite.
 
 1. `_summarize`, many programs a row: each group of tokens' best score, mass and favourite.
 2. `_shortlist`, many programs a row: lists the tokens that can still matter. Under top-k, those
-   that reach the k-th best group's score; else those ahead of the favourite, with their mass.
+   that reach the k-th best group's score; else those ahead of the favourite, with their `_Tallies`.
 3. `_pick`, one program a row: finds the exact k-th score in the list, and tries favourites.
 
 A row without top-k and top-p needs only its favourite, and a greedy one no noise.
 """
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -38,7 +40,26 @@ _EACH = tl.constexpr(_BLOCK.value // _THREADS.value)
 _STRIDE = tl.constexpr(GOLDEN.value * _THREADS.value % 2**64)  # Between a thread's counters.
 _MAX_CHUNKS = 256  # Programs a row. A longer row gives each of them several blocks.
 _SHORTLISTERS = 1024  # Programs, as far as rows allow. Each first finds its row's bar for itself.
+_REGISTERS = 128  # Of their threads, so that two waves hold them all.
 _SCAN = tl.constexpr(2048)
+
+
+class _Summary(NamedTuple):
+    """Of each group of tokens."""
+
+    tops: Any
+    masses: Any  # With the group's best token as 1.
+    favourites: Any  # As `_race` gives them,
+    scores: Any  # and their scores.
+
+
+class _Tallies(NamedTuple):
+    """Of a row's list."""
+
+    length: Any
+    mass: Any
+    favourite: Any
+    mass_ahead: Any  # Of the runner-up.
 
 
 def sample(
@@ -56,20 +77,20 @@ def sample(
         return [logits.new_empty((batch, width), dtype=dtype) for dtype in dtypes]
 
     scores, noisy, listed = scratch(vocabulary, torch.float32, torch.float32, torch.int32)
-    summary = tuple(scratch(groups, torch.float32, torch.float32, torch.int64))
-    (tallies,) = scratch(2, torch.int64)  # The list's length and mass.
+    summary = _Summary(*scratch(groups, torch.float32, torch.float32, torch.int64, torch.float32))
+    (tallies,) = scratch(len(_Tallies._fields), torch.int64)
     may_filter = top_k[0] is not None or top_p[0] is not None or top_k[1] > 0 or top_p[1] < 1
     _summarize(
         (batch, chunks), logits, logits.stride(0), temperature, top_k, top_p, penalty, seen,
         0 if seen is None else seen.stride(0), seen_rows, seeds, offsets, noise,
         0 if noise is None else noise.stride(0), scores, noisy, summary, tallies, VOCABULARY=vocabulary, CHUNK=chunk
     )
-    state = (scores, temperature, top_k, top_p, summary, listed, tallies)
+    state = (scores, noisy, temperature, top_k, top_p, summary, listed, tallies)
     sizes = {"VOCABULARY": vocabulary, "COUNT": groups, "PADDED": triton.next_power_of_2(groups)}
     span = triton.cdiv(chunks, triton.cdiv(_SHORTLISTERS, max(batch, 1)))
     if may_filter:
-        _shortlist((batch, triton.cdiv(chunks, span)), *state, span, **sizes, CHUNK=chunk)
-    _pick((batch,), *state, noisy, out, **sizes, num_warps=16)
+        _shortlist((batch, triton.cdiv(chunks, span)), *state, span, **sizes, CHUNK=chunk, maxnreg=_REGISTERS)
+    _pick((batch,), *state, out, **sizes, num_warps=16)
 
 
 @gpu_kernel(
@@ -80,7 +101,7 @@ def _summarize(
     logits: tl.tensor, logits_stride: tl.tensor, temperature: tl.tuple, top_k: tl.tuple, top_p: tl.tuple,
     penalty: tl.tuple, seen: tl.tensor | None, seen_stride: tl.tensor, seen_rows: tl.tensor | None,
     seeds: tl.tensor | None, offsets: tl.tensor | None, noise: tl.tensor | None, noise_stride: tl.tensor,
-    scores: tl.tensor, noisy: tl.tensor, summary: tl.tuple, tallies: tl.tensor, VOCABULARY: tl.constexpr,
+    scores: tl.tensor, noisy: tl.tensor, summary: _Summary, tallies: tl.tensor, VOCABULARY: tl.constexpr,
     CHUNK: tl.constexpr
 ) -> None:
     row, chunk, thread = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, _THREADS)
@@ -99,7 +120,7 @@ def _summarize(
 
     # Each thread keeps its own, and they meet only at the end, in groups of neighbours.
     top, mass = tl.full([_THREADS], -float("inf"), tl.float32), tl.zeros([_THREADS], tl.float32)
-    best, favourite = top, chunk * CHUNK + thread
+    best, favourite, its_score = top, chunk * CHUNK + thread, top
     for start in range(0, CHUNK, _BLOCK):
         token = chunk * CHUNK + start + thread
         given = _load_block(logits + row * logits_stride, token, VOCABULARY, -float("inf"))
@@ -123,18 +144,24 @@ def _summarize(
                 tl.store(scores + row * VOCABULARY + own, block[at], own < VOCABULARY)
                 tl.store(noisy + row * VOCABULARY + own, perturbed[at], own < VOCABULARY)
                 mass += tl.exp(block[at] - base)
+                its_score = tl.where(own == favourite, block[at], its_score)
 
     group = (row * tl.num_programs(1) + chunk) * _GROUPS + tl.arange(0, _GROUPS)[:, None]
     tops = top.reshape([_GROUPS, _THREADS // _GROUPS])
     peak = tl.max(tops, 1, keep_dims=True)
-    tl.store(summary[0] + group, peak)
+    entries = _race(best, favourite).reshape(tops.shape)
+    winner = tl.max(entries, 1, keep_dims=True)
     masses = tl.zeros(peak.shape, tl.float32)
     if is_filtered:
         masses = tl.sum(_rebased(mass.reshape(tops.shape), tops, peak), 1, keep_dims=True)
-    tl.store(summary[1] + group, masses)
-    tl.store(summary[2] + group, tl.max(_race(best, favourite).reshape(tops.shape), 1, keep_dims=True))
+        tl.store(summary.scores + group.broadcast_to(tops.shape), its_score.reshape(tops.shape), entries == winner)
+    tl.store(summary.tops + group, peak)
+    tl.store(summary.masses + group, masses)
+    tl.store(summary.favourites + group, winner)
     if chunk == 0:
-        tl.store(tallies + 2 * row + tl.arange(0, 2), 0)
+        tally, empty = _tallies_of(tallies, row), _Tallies(0, 0, _NOBODY, 0)
+        for at in tl.static_range(len(tally)):
+            tl.store(tally[at], empty[at])
 
 
 # A block is a tuple of vectors, in each of which a thread has one token. The first has `token`.
@@ -188,40 +215,46 @@ def _gumbels(stream: tl.tensor, token: tl.tensor) -> tl.tuple:
 
 @gpu_kernel("temperature", "top_k", "top_p", "span")
 def _shortlist(
-    scores: tl.tensor, temperature: tl.tuple, top_k: tl.tuple, top_p: tl.tuple, summary: tl.tuple, listed: tl.tensor,
-    tallies: tl.tensor, span: tl.tensor, VOCABULARY: tl.constexpr, COUNT: tl.constexpr, PADDED: tl.constexpr,
-    CHUNK: tl.constexpr
+    scores: tl.tensor, noisy: tl.tensor, temperature: tl.tuple, top_k: tl.tuple, top_p: tl.tuple, summary: _Summary,
+    listed: tl.tensor, tallies: tl.tensor, span: tl.tensor, VOCABULARY: tl.constexpr, COUNT: tl.constexpr,
+    PADDED: tl.constexpr, CHUNK: tl.constexpr
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    scores += row * VOCABULARY
+    tally = _tallies_of(tallies, row)
     pdl_sync()
-    peak, _, favourite = _combine(summary, row, COUNT, PADDED)
+    groups = _load_summary(summary, row, COUNT, PADDED)
+    peak = tl.max(groups.tops, 0)
     k, p = _filters(temperature, top_k, top_p, row, peak, VOCABULARY)
     if (k == 0) & (p >= 1):
         return
-    bar, bar_token = tl.load(scores + favourite), favourite
+    bar, bar_token = _favourite(groups, True)
+    runner_up = _favourite(groups, _is_ahead(groups.scores, _token_of(groups.favourites), bar, bar_token))
     if k > 0:
-        bar = _kth_largest(summary[0] + row * COUNT, None, COUNT, k)
+        bar = _kth_largest(summary.tops + row * COUNT, None, COUNT, k)
         bar_token = tl.full([], VOCABULARY, tl.int32)
 
     first = tl.program_id(1) * span
     for chunk in range(first, tl.minimum(first + span, COUNT // _GROUPS)):
-        tops = tl.load(summary[0] + row * COUNT + chunk * _GROUPS + tl.arange(0, _GROUPS))
+        tops = tl.load(summary.tops + row * COUNT + chunk * _GROUPS + tl.arange(0, _GROUPS))
         for start in range(0, tl.where(tl.max(tops, 0) >= bar, CHUNK, 0), _BLOCK):
             token = chunk * CHUNK + start + tl.arange(0, _BLOCK)
-            score = tl.load(scores + token, token < VOCABULARY, other=-float("inf"))
+            score = tl.load(scores + row * VOCABULARY + token, token < VOCABULARY, other=-float("inf"))
             ahead = _is_ahead(score, token, bar, bar_token) & (score > -float("inf"))
-            count, mass = tl.sum(ahead.to(tl.int32), 0), tl.sum(_mass(score, peak, ahead))
-            end = tl.atomic_add(tallies + 2 * row, count.to(tl.int64), sem="relaxed")
-            tl.atomic_add(tallies + 2 * row + 1, mass, sem="relaxed")
+            end = tl.atomic_add(tally.length, tl.sum(ahead.to(tl.int32), 0).to(tl.int64), sem="relaxed")
+            if k == 0:
+                entries = _race(tl.load(noisy + row * VOCABULARY + token, ahead), token)
+                masses, leads = _mass(score, peak, ahead), _is_ahead(score, token, *runner_up)
+                tl.atomic_add(tally.mass, tl.sum(masses, 0), sem="relaxed")
+                tl.atomic_add(tally.mass_ahead, tl.sum(tl.where(leads, masses, 0), 0), sem="relaxed")
+                tl.atomic_max(tally.favourite, tl.max(tl.where(ahead, entries, _NOBODY), 0), sem="relaxed")
             at = end + tl.cumsum(ahead.to(tl.int32), 0) - 1
             tl.store(listed + row * VOCABULARY + at, token, ahead)
 
 
 @gpu_kernel("temperature", "top_k", "top_p")
 def _pick(
-    scores: tl.tensor, temperature: tl.tuple, top_k: tl.tuple, top_p: tl.tuple, summary: tl.tuple, listed: tl.tensor,
-    tallies: tl.tensor, noisy: tl.tensor, out: tl.tensor, VOCABULARY: tl.constexpr, COUNT: tl.constexpr,
+    scores: tl.tensor, noisy: tl.tensor, temperature: tl.tuple, top_k: tl.tuple, top_p: tl.tuple, summary: _Summary,
+    listed: tl.tensor, tallies: tl.tensor, out: tl.tensor, VOCABULARY: tl.constexpr, COUNT: tl.constexpr,
     PADDED: tl.constexpr
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -229,16 +262,22 @@ def _pick(
     noisy += row * VOCABULARY
     listed += row * VOCABULARY
     pdl_sync()
-    length, ahead = tl.load(tallies + 2 * row).to(tl.int32), tl.load(tallies + 2 * row + 1)
-    peak, mass, pick = _combine(summary, row, COUNT, PADDED)
+    tally = _Tallies(*[tl.load(each) for each in _tallies_of(tallies, row)])
+    groups = _load_summary(summary, row, COUNT, PADDED)
+    peak, length, ahead = tl.max(groups.tops, 0), tally.length.to(tl.int32), tally.mass
+    pick = _token_of(tl.max(groups.favourites, 0))
     k, p = _filters(temperature, top_k, top_p, row, peak, VOCABULARY)
-    whole = (mass * _UNIT_MASS).to(tl.int64)
+    whole = (tl.sum(_rebased(groups.masses, groups.tops, peak), 0) * _UNIT_MASS).to(tl.int64)
     if k > 0:
         floor = _kth_largest(scores, listed, length, k)
         whole, pick = _scan(scores, noisy, listed, length, peak, floor, VOCABULARY)
         ahead = whole  # Not known yet, so assume the worst.
     if p < 1:
         limit = tl.maximum(whole.to(tl.float64) * p.to(tl.float64), 1.0)
+        if (k == 0) & (ahead.to(tl.float64) >= limit):
+            pick = _token_of(tally.favourite)  # It is the runner-up, unless a rejected token hid it in its group.
+            is_runner_up = tl.max((groups.favourites == tally.favourite).to(tl.int32), 0) > 0
+            ahead = tl.where(is_runner_up, tally.mass_ahead, ahead)
         while ahead.to(tl.float64) >= limit:
             ahead, better = _scan(scores, noisy, listed, length, peak, tl.load(scores + pick), pick)
             pick = tl.where(ahead.to(tl.float64) >= limit, better, pick)
@@ -251,15 +290,25 @@ def _of_row(setting: tl.tuple, row: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _combine(summary: tl.tuple, row: tl.tensor, COUNT: tl.constexpr,
-             PADDED: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A row's best score, its mass with the best token as 1, and its favourite."""
+def _tallies_of(tallies: tl.tensor, row: tl.tensor) -> _Tallies:
+    return _Tallies(*[tallies + 4 * row + at for at in (0, 1, 2, 3)])
+
+
+@triton.jit
+def _load_summary(summary: _Summary, row: tl.tensor, COUNT: tl.constexpr, PADDED: tl.constexpr) -> _Summary:
     group = tl.arange(0, PADDED)
-    tops = tl.load(summary[0] + row * COUNT + group, group < COUNT, other=-float("inf"))
-    masses = tl.load(summary[1] + row * COUNT + group, group < COUNT, other=0.0)
-    entries = tl.load(summary[2] + row * COUNT + group, group < COUNT, other=_NOBODY)
-    peak = tl.max(tops, 0)
-    return peak, tl.sum(_rebased(masses, tops, peak), 0), _token_of(tl.max(entries, 0))
+    at, exists = row * COUNT + group, group < COUNT
+    return _Summary(
+        tl.load(summary.tops + at, exists, -float("inf")), tl.load(summary.masses + at, exists, 0.0),
+        tl.load(summary.favourites + at, exists, _NOBODY), tl.load(summary.scores + at, exists, -float("inf"))
+    )
+
+
+@triton.jit
+def _favourite(groups: _Summary, counted: tl.tensor) -> tl.tuple:
+    """The score and the token of the best of these groups' favourites."""
+    entry = tl.max(tl.where(counted, groups.favourites, _NOBODY), 0)
+    return tl.max(tl.where(groups.favourites == entry, groups.scores, -float("inf")), 0), _token_of(entry)
 
 
 @triton.jit
