@@ -26,7 +26,14 @@ from warploom.ops.gemm.call import Gemm
 from warploom.ops.gemm.select import Sm90Gemv
 from warploom.primitives.gpu.layouts import along, fragment_layout
 from warploom.primitives.gpu.pdl import pdl_launch_dependents, pdl_wait
-from warploom.primitives.gpu.pipeline import consumer_release, consumer_wait, make_pipeline, producer_acquire
+from warploom.primitives.gpu.pipeline import (
+    advance,
+    consumer_release,
+    consumer_wait,
+    make_pipeline,
+    producer_acquire,
+    state_of,
+)
 from warploom.quant.gpu import nibbles_of, power_of_two, scale_and_offset
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import gpu_kernel
@@ -34,9 +41,9 @@ from warploom.runtime.renames import barrier, tma_load
 
 ROWS = gl.constexpr(16)
 _WARPS, _STEP_WORDS = 8, 256
-# Under way at once while the pipeline first fills. With more, the kernels ahead queue behind them for their inputs: on
-# an H200 a layer of Llama-3.1-8B in int4 takes 1.4 us longer.
-_EARLY_STEPS = gl.constexpr(2)
+# Under way at once while the pipeline first fills. With more, the kernels ahead queue behind them for their inputs: with
+# all, a layer of Llama-3.1-8B in int4 takes 1.3 us longer on an H200.
+_EARLY_STEPS = gl.constexpr(3)
 
 BATCH = gl.constexpr(16)  # Blocks.
 
@@ -146,6 +153,7 @@ def _load_step(
     if (step >= _EARLY_STEPS) & (step < smem.pipeline.full.shape[0]):
         consumer_wait(smem.pipeline, step - _EARLY_STEPS)
     stage = producer_acquire(smem.pipeline, step)
+    fence_async_shared()  # TMA must not overtake the consumer's reads. There, the fence would wait for its next x too.
     full = smem.pipeline.full.index(stage)
     mbarrier.expect(full, weight.block_type.nbytes + SCALE_BYTES)
     tma_load(weight, [row, k], full, smem.pipeline.buffer.index(stage))
@@ -216,8 +224,7 @@ def _mainloop(
     tile: gl.constexpr = xs[0].type.layout
     acc = gl.zeros([WARPS, 8, BATCH, 2], gl.float32, tile)
     squares = gl.zeros([WARPS, 8, 4, 1], gl.float32, tile)
-    steps = gl.cdiv(input.size_k, STEP)
-    step = first * steps
+    state = state_of(smem.pipeline, first * gl.cdiv(input.size_k, STEP))
     for following in range(STEP, input.size_k + STEP, STEP):
         wide: gl.tuple = ()
         for at in gl.static_range(len(xs)):
@@ -231,26 +238,18 @@ def _mainloop(
             norm_weights = _load_x(input.norm, following, input.size_k, BITS)
         columns = _pack_x(wide) if BITS == 16 else _quantize_x(wide, FORMAT, MASKS_BOTH)
         for block in range(gl.minimum(own.blocks - first, BATCH)):
-            weights = _take_step(smem, step, own.blocks * steps, BITS)
+            mbarrier.wait(smem.pipeline.full.index(state.stage), state.phase)
+            group_scales = smem.group_scales.index(state.stage) if BITS == 4 else None
+            weights = _read_stage(smem.pipeline.buffer.index(state.stage), group_scales)
             if BITS == 16:
                 added = acc + _float_mma(weights, columns)
             else:
                 added = acc + _integer_mma(weights, columns, FORMAT, MASKS_BOTH)
             acc = gl.where(_along(2, BATCH) == block, added, acc)
-            step += 1
+            barrier()  # Every warp has used what it read.
+            consumer_release(smem.pipeline, state.stage)
+            state = advance(smem.pipeline, state)
     return acc.permute(0, 3, 1, 2).reshape([WARPS, ROWS, BATCH]), squares
-
-
-@gluon.jit
-def _take_step(smem: SharedStorage, step: gl.tensor, all_steps: gl.tensor, BITS: gl.constexpr) -> Weights:
-    stage = consumer_wait(smem.pipeline, step)
-    stored = smem.pipeline.buffer.index(stage)
-    weights = _read_stage(stored, smem.group_scales.index(stage) if BITS == 4 else None)
-    if step + smem.pipeline.full.shape[0] < all_steps:  # A later step needs the stage.
-        fence_async_shared()  # TMA must not overtake those reads,
-        barrier()  # by any warp.
-        consumer_release(smem.pipeline, stage)
-    return weights
 
 
 # Fragments. A chunk is 16 bytes of a weight row, and a warp takes 8 chunks of each of a block's rows. Quad q has rows q
@@ -432,7 +431,7 @@ def _quantize_x(xs: gl.tuple, FORMAT: gl.constexpr, MASKS_BOTH: gl.constexpr) ->
     elif MASKS_BOTH:
         high = xs[1] * factor + _ROUNDER
         total = _of_pair(_quad_sum((rounded - _ROUNDER) + (high - _ROUNDER)))
-        return QuantizedX((_columns(_quarters(high)), _columns(_quarters(rounded))), _of_pair(scale), total)
+        return QuantizedX((_columns(_quarters(high)), _columns(_quarters(rounded))), _of_pair(scale) / 16, 16 * total)
     else:
         sixteenths = xs[1] * (factor / 16) + _ROUNDER
         high = sixteenths - _ROUNDER
@@ -480,8 +479,9 @@ def _integer_mma(weights: Weights, x: QuantizedX, FORMAT: gl.constexpr, MASKS_BO
         positive, negative = _e2m1_mma(weights, 0, x, zeros), _e2m1_mma(weights, ~0x77777777, x, zeros)
         acc = [positive[at] - negative[at] for at in (0, 1, 2, 3)]
     else:
-        acc = _mma(_MMA_U8, weights, ~0x0F0F0F0F if MASKS_BOTH else -1, x.columns[0], zeros)
-        acc = _mma(_MMA_U8, weights, 0x0F0F0F0F, x.columns[1], [each >> 4 * MASKS_BOTH for each in acc])
+        high = _mma(_MMA_U8, weights, ~0x0F0F0F0F if MASKS_BOTH else -1, x.columns[0], zeros)
+        low = _mma(_MMA_U8, weights, 0x0F0F0F0F, x.columns[1], zeros)  # Apart, so that neither waits for the other.
+        acc = [high[at] + low[at] * (16 if MASKS_BOTH else 1) for at in (0, 1, 2, 3)]
     rows: gl.tuple = ()
     for row in gl.static_range(2):
         real = (acc[2 * row] + 256 * acc[2 * row + 1]).to(gl.float32)

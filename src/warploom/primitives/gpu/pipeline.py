@@ -16,6 +16,13 @@ class Pipeline(NamedTuple):
     empty: gl.shared_memory_descriptor
 
 
+class PipelineState(NamedTuple):
+    """A step's stage and phase. A short loop carries them, which spares it a division."""
+
+    stage: gl.tensor
+    phase: gl.tensor
+
+
 @gluon.jit
 def make_pipeline(
     buffer: gl.shared_memory_descriptor, STAGES: gl.constexpr, CONSUMERS: gl.constexpr, ARRIVALS: gl.constexpr = 1
@@ -37,6 +44,17 @@ def stage_of(pipeline: Pipeline, step: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _phase(pipeline: Pipeline, step: gl.tensor) -> gl.tensor:
     return (step.to(gl.uint32) // pipeline.full.shape[0]).to(gl.int32) & 1
+
+
+@gluon.jit
+def state_of(pipeline: Pipeline, step: gl.tensor) -> PipelineState:
+    return PipelineState(stage_of(pipeline, step), _phase(pipeline, step))
+
+
+@gluon.jit
+def advance(pipeline: Pipeline, state: PipelineState) -> PipelineState:
+    wraps = state.stage == pipeline.full.shape[0] - 1
+    return PipelineState(gl.where(wraps, 0, state.stage + 1), state.phase ^ wraps.to(gl.int32))
 
 
 @gluon.jit
