@@ -7,7 +7,7 @@ from torch import Tensor
 
 from warploom.layers.encoding import Encoding
 from warploom.models.checkpoints.quantized.reading import WORDS, Reader, Settings, Tensors
-from warploom.models.checkpoints.quantized.unpacking import split_rows
+from warploom.models.checkpoints.quantized.unpacking import on_device, split_rows
 from warploom.models.checkpoints.tensor_files import FLOATS
 from warploom.primitives.integers import cdiv
 
@@ -44,5 +44,5 @@ def _read_matrix(group_size: int | None, tensors: Tensors, module: str) -> None:
 
 def _unpack(stored: Tensor, rows: slice | Tensor, device: torch.device) -> Tensor:
     assert isinstance(rows, slice)  # Only act order picks single rows.
-    words = stored.T[rows.start // 8:cdiv(rows.stop, 8)].to(device)
+    words = on_device(stored.T[rows.start // 8:cdiv(rows.stop, 8)], device)
     return split_rows(words, 4, _PLACES)[rows.start % 8:][:rows.stop - rows.start]

@@ -22,8 +22,13 @@ def nibbles(stored: Tensor, rows: slice | Tensor, device: torch.device) -> Tenso
     return pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
 
 
+def on_device(words: Tensor, device: torch.device) -> Tensor:
+    """Part of a transposed matrix travels in the order of its memory, or the host would transpose it."""
+    return words.T.to(device).T if words.stride(0) < words.stride(1) else words.to(device)
+
+
 def _bytes(words: Tensor, device: torch.device) -> Tensor:
-    return words.to(device).contiguous().view(-1).view(torch.uint8).view(len(words), -1)
+    return on_device(words, device).contiguous().view(-1).view(torch.uint8).view(len(words), -1)
 
 
 def split_rows(words: Tensor, bits: int, places: Sequence[int] | None = None) -> Tensor:
