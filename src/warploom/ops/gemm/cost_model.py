@@ -64,7 +64,8 @@ def _ways_to_run(operands: Operands, rows: float, sms: int, tile: MixedTile) -> 
 
 def _step_cycles(operands: Operands, tile: MixedTile, is_alone: bool = False, x_weight: float = 1) -> float:
     # For 16 values of K: a product of 64 weight rows, and the copies from L2.
-    product = max(tile.rows / 2, 18) * (0.58 if operands.x_bits == 8 else 1) + 6.2 * (tile.rows.bit_count() - 1)
+    a_column, a_part = (0.58, 2.5) if operands.x_bits == 8 else (1, 6.2)
+    product = max(tile.rows / 2, 18) * a_column + a_part * (tile.rows.bit_count() - 1)
     if operands.unpacks:  # Nothing hides a lone consumer's waits.
         product += (14.5 if tile.height == 64 else 10.4) * min(1, 81 / tile.rows)
         product *= 1.83 if is_alone else 1
@@ -112,7 +113,6 @@ def _cycles(operands: Operands, rows: float, sms: int, tile: MixedTile, runs: Ru
 
     sending = max(_send_cycles(tile) - runs.head_start * step, 0)
     adding_up = sending + 0.069 * peers * together * tile.rows * tile.columns if peers else 0
-    has_room = not (
-        operands.groups or operands.starts_early
-    ) and 2 * programs <= sms * tile.programs  # For the next launch to begin early.
+    is_public = not (operands.groups or operands.starts_early)
+    has_room = is_public and 2 * programs <= sms * tile.programs  # For the next launch to begin early.
     return _overlapped(busy, from_dram) + adding_up - 1360 * has_room

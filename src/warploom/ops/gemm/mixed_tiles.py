@@ -25,7 +25,7 @@ _UNPACKED = [(8, 1, 64, 3), (16, 1, 64, 3), (16, 2, 64, 1), (32, 3, 64, 1), (96,
 _DENSE = {
     "unpacked": [*_FEW_ROWS, *_UNPACKED, *_WIDE, *_IN_PARTS],
     "16 bits": [*_FEW_ROWS, *_NARROW, *_WIDE, *_IN_PARTS, (96, 1, 64, 1), (144, 2, 64, 1), (160, 2, 128, 1)],
-    "FP8": [*_FEW_ROWS, *_NARROW, *_WIDE],
+    "FP8": [*_FEW_ROWS, *_NARROW, *_WIDE, (80, 2, 64, 1), (96, 2, 64, 1)],
 }
 _GROUPED = {  # By whether weights are unpacked, and whether K is short.
     (True, False): [(8, 1, 64, 2), (16, 2, 64, 2), (32, 2, 64, 1), (96, 2, 64, 1), (128, 2, 128, 1)],
@@ -105,6 +105,8 @@ def mixed_tiles(operands: Operands) -> list[MixedTile]:
         shapes = _GROUPED[operands.unpacks, operands.size_k <= SHORT_K]
     else:
         shapes = _DENSE["unpacked" if operands.unpacks else "FP8" if operands.bits == 8 else "16 bits"]
+        if operands.x_span:  # Scaling each row's sums then costs more than a third part does.
+            shapes = [*shapes, (104, 2, 64, 1)]
     return [tile for shape in shapes + _ANY if (tile := _fit(operands, *shape))]
 
 

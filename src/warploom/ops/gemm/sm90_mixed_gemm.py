@@ -259,6 +259,11 @@ def _along_rows(width: int, vector: int) -> gl.BlockedLayout:
     return gl.BlockedLayout([1, vector], [32 // lanes, lanes], [4, 1], [1, 0])
 
 
+@gluon.constexpr_function
+def _left_operand(sums: gl.NVMMADistributedLayout, dtype: gl.dtype) -> gl.DotOperandLayout:
+    return gl.DotOperandLayout(0, sums, 32 // dtype.primitive_bitwidth)
+
+
 @gluon.jit
 def _weight_rows(
     tile: Tile, sizes: Sizes, layout: gl.constexpr, TRAITS: gl.constexpr, CONSUMER: gl.constexpr
@@ -543,7 +548,7 @@ def _multiply_stage(
         for at in gl.static_range(SLICES):
             weights = _float_weights(smem, own).slice(at * (BLOCK_K // SLICES), BLOCK_K // SLICES, 1)
             if TRAITS.from_registers:
-                weights = weights.load(gl.DotOperandLayout(0, acc[0].type.layout, 2))
+                weights = weights.load(_left_operand(acc[0].type.layout, weights.dtype))
             acc = _multiply(smem, stage, weights, scales[at], acc, at, TRAITS, CONSUMER)
     else:
         WORDS: gl.constexpr = min(buffer.shape[2], 32)
@@ -570,7 +575,9 @@ def _multiply(
     for part in gl.static_range(TRAITS.parts):
         x = smem.x[part].index(stage).slice(AT * weights.shape[1], weights.shape[1], 1).permute((1, 0))
         if TRAITS.from_registers:
-            weights = gl.convert_layout(weights, gl.DotOperandLayout(0, acc[part].type.layout, 2), assert_trivial=True)
+            weights = gl.convert_layout(
+                weights, _left_operand(acc[part].type.layout, weights.dtype), assert_trivial=True
+            )
         pending += (warpgroup_mma(weights, x, acc[part], use_acc=not TRAITS.promotes, is_async=True),)
     _turn_barrier("arrive", CONSUMER + 1, TRAITS)
     totals: gl.tuple = ()
