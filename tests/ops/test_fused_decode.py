@@ -41,7 +41,9 @@ def test_it_equals_storing_and_attending(target, length, group, head_dim, window
     assert_close(caches, wanted)
 
 
-def check_batch(target, lengths, group=4, head_dim=128, window=None, is_normed=False, fp8=False, page_size=64):
+def check_batch(
+    target, lengths, group=4, head_dim=128, window=None, is_normed=False, fp8=False, page_size=64, rounds=False
+):
     """What no request holds is NaN, and must stay so."""
     width = -(-max(lengths) // page_size) or 1
     pages, kv_lens = len(lengths) * width, target.tensor(lengths)
@@ -62,6 +64,8 @@ def check_batch(target, lengths, group=4, head_dim=128, window=None, is_normed=F
 
     wanted, positions = real(), (kv_lens - 1).clamp(min=0)
     options = {"k_scale": scales[0], "v_scale": scales[1]} if fp8 else {}
+    if rounds:
+        options["out_scale"] = out_scale = target.nan(len(lengths), 2 * group).float()
     actual = target(fused_decode, heads, cos_sin, *caches, table, kv_lens, window=window, **norms, **options)
     with warploom.backend("reference"):
         new = slots.gather(1, positions[:, None].long())[:, 0].where(kv_lens > 0, -1)
@@ -71,6 +75,10 @@ def check_batch(target, lengths, group=4, head_dim=128, window=None, is_normed=F
                                                          for k, v in norms.items()}
         )
         expected = warploom.paged_attention(q.to(target.dtype).double(), *real(), table, kv_lens, window=window)
+    if rounds:  # A scale may be a bound, but must leave most of FP8's range in use.
+        expected /= out_scale[..., None]
+        peaks = expected[kv_lens > 0].abs().amax(2)
+        assert 448 / 16 < peaks.min() <= peaks.max() < 448 * 1.02
     assert_close(actual, expected)
     stored, wanted = caches.flatten(1, 2), (wanted / (scales[..., None] if fp8 else 1)).flatten(1, 2)
     assert_close(stored[:, new[new >= 0]], wanted[:, new[new >= 0]])
@@ -81,8 +89,9 @@ def check_batch(target, lengths, group=4, head_dim=128, window=None, is_normed=F
 @targets(torch.bfloat16, torch.float16, backends=("reference", "hopper"))
 @pytest.mark.parametrize(
     "options", [
-        {}, {"group": 1, "head_dim": 64, "page_size": 16}, {"group": 12, "is_normed": True, "window": 70},
-        {"group": 70, "head_dim": 64, "window": 1}, {"group": 2, "head_dim": 256}, {"fp8": True, "is_normed": True}
+        {}, {"group": 1, "head_dim": 64, "page_size": 16}, {"group": 12, "is_normed": True, "window": 70}, {
+            "group": 70, "head_dim": 64, "window": 1
+        }, {"group": 2, "head_dim": 256}, {"fp8": True, "is_normed": True}, {"rounds": True}
     ], ids=str
 )
 def test_a_batch(target, options):
@@ -93,4 +102,4 @@ def test_a_batch(target, options):
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("lengths", [[9000], [9000, 3], [5, 0, 200, 65] * 66], ids=["one", "long", "many"])
 def test_splits_within_a_request_and_over_many(target, lengths, fp8):
-    check_batch(target, lengths, fp8=fp8, is_normed=fp8)
+    check_batch(target, lengths, fp8=fp8, is_normed=fp8, rounds=fp8 and len(lengths) > 1)

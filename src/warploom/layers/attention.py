@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from warploom.layers.activation import QuantizedActivation
 from warploom.layers.linear import ColumnParallelLinear, RowParallelLinear
 from warploom.layers.norm import Normed, Projection, RMSNorm
 from warploom.layers.parameter import CacheSpec, Scope
@@ -11,6 +13,7 @@ from warploom.layers.shard import Shard
 from warploom.ops.attention import paged_attention
 from warploom.ops.attention.fused_decode import fused_decode, has_fused_decode
 from warploom.ops.rope_store_kv import rope_store_kv
+from warploom.quant.formats import BLOCK
 
 
 class KVCache(NamedTuple):
@@ -80,10 +83,14 @@ class Attention:
         q_norm, k_norm = [norm.weight.value for norm in self.qk_norms] or (None, None)
         eps = self.qk_norms[0].eps if self.qk_norms else 0.0
         if batch.decodes and has_fused_decode(qkv, keys):
+            rounds = self.heads.dim == BLOCK and self.o.weight.takes_fp8(len(qkv), qkv.dtype)
+            out_scale = qkv.new_empty((len(qkv), self.heads.queries), dtype=torch.float32) if rounds else None
             out = fused_decode(
                 qkv, batch.cos_sin, keys, values, batch.page_table, batch.kv_lens, k_scale=k_scale, v_scale=v_scale,
-                q_norm=q_norm, k_norm=k_norm, eps=eps, scale=self.scale, window=self.window
+                q_norm=q_norm, k_norm=k_norm, eps=eps, scale=self.scale, window=self.window, out_scale=out_scale
             )
+            if out_scale is not None:
+                return self.o(QuantizedActivation(out.flatten(1), out_scale, qkv.dtype))
         else:
             q, k, v = qkv.split([self.heads.queries, self.heads.kv, self.heads.kv], dim=1)
             q = rope_store_kv(

@@ -5,6 +5,7 @@ begins. The program of each slot that was used takes 1/n of its item's result, o
 the same work, however uneven the lengths are. After the Triton kernels, all rows have the same splits.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from warploom.ops.attention import split_kv
 from warploom.ops.attention.select import MAX_SPLITS, Sm90Decode
 from warploom.ops.attention.sm90_common import Batch, at, lse_at
 from warploom.ops.attention.split_kv import Place
-from warploom.primitives.gpu.arithmetic import LOG2_E, load_wide, store_narrow
+from warploom.primitives.gpu.arithmetic import FP8_MAX, LOG2_E, load_wide, magnitude, scale_for, store_narrow
 from warploom.primitives.gpu.layouts import View
 from warploom.primitives.gpu.pdl import fence_acquire, pdl_launch_dependents, pdl_sync, pdl_wait
 from warploom.primitives.gpu.softmax import LOWEST, inverse
@@ -35,20 +36,24 @@ class Partials(NamedTuple):
 
     results: Any  # [rows, head dim] a slot.
     lses: Any  # Base-2 LSEs. The row is the first axis, so that those to be combined lie together.
+    peaks: Any  # Laid out alike, for an FP8 result: each row's largest magnitude. Or None.
 
 
-def allocate_slots(q: Tensor, kv_heads: int, splits: int, rows: int) -> Partials:
-    return Partials(
-        q.new_empty((kv_heads, 2, splits, rows, q.shape[3]), dtype=torch.float32),
-        q.new_empty(rows * kv_heads * 2 * splits, dtype=torch.float32)
-    )
+class ByRow(NamedTuple):
+    """The outputs that have a value for each query and head. Each may be None."""
+
+    lse: Any
+    scale: Any  # Of an FP8 result.
 
 
-def launch_sm90(
-    partials: Partials, out: View, lse: Tensor | None, batch: Batch, longest: int, config: Sm90Decode
-) -> None:
+def allocate_slots(q: Tensor, kv_heads: int, splits: int, rows: int, rounds: bool) -> Partials:
+    empty, slots = functools.partial(q.new_empty, dtype=torch.float32), (kv_heads, 2, splits)
+    return Partials(empty((*slots, rows, q.shape[3])), empty((rows, *slots)), empty((rows, *slots)) if rounds else None)
+
+
+def launch_sm90(partials: Partials, out: View, by_row: ByRow, batch: Batch, longest: int, config: Sm90Decode) -> None:
     kv_heads, _, splits, _, width = partials.results.shape
-    _sm90_combine((kv_heads, splits, 2), partials, out, lse, batch, longest, config, width, num_warps=_WARPS.value)
+    _sm90_combine((kv_heads, splits, 2), partials, out, by_row, batch, longest, config, width, num_warps=_WARPS.value)
 
 
 @gluon.jit
@@ -57,8 +62,8 @@ def _slot(split: gl.tensor, begins: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _log_at(partials: Partials, slot: gl.tensor, row: gl.tensor) -> gl.tensor:
-    return partials.lses + row * (2 * gl.num_programs(0) * gl.num_programs(1)) + slot
+def _row_at(slot: gl.tensor, row: gl.tensor) -> gl.tensor:
+    return row * (2 * gl.num_programs(0) * gl.num_programs(1)) + slot
 
 
 @gluon.jit
@@ -71,17 +76,22 @@ def store_partial(partials: Partials, place: Place, begins: gl.tensor, results: 
     feature = gl.arange(0, WIDTH, gl.SliceLayout(0, results.type.layout))
     is_row = place.top_row + row < place.end_row
     gl.store(values + row[:, None] * WIDTH + feature[None, :], results, is_row[:, None])
-    gl.store(_log_at(partials, slot, row), lses, is_row)
+    gl.store(partials.lses + _row_at(slot, row), lses, is_row)
+    if partials.peaks is not None:
+        gl.store(partials.peaks + _row_at(slot, row), gl.max(magnitude(results), 1), is_row)
 
 
 @gluon.jit
-def store_rows(
-    out: View, lse: gl.tensor | None, batch: Batch, place: Place, results: gl.tensor, lses: gl.tensor
-) -> None:
+def store_rows(out: View, by_row: ByRow, batch: Batch, place: Place, results: gl.tensor, lses: gl.tensor) -> None:
     """Stores a block whose item needs no combining."""
     row = place.top_row + gl.arange(0, results.shape[0], lses.type.layout)
     feature = gl.arange(0, results.shape[1], gl.SliceLayout(0, results.type.layout))
     token, head = token_and_head(batch, place, row)
+    lse, scale = by_row
+    if scale is not None:
+        own = scale_for(gl.max(magnitude(results), 1), FP8_MAX)
+        gl.store(lse_at(scale, batch, place.item, token, head), own, row < place.end_row)
+        results *= (1 / own)[:, None]
     pointers = at(out, place.item, token, head)[:, None] + feature[None, :]
     gl.store(pointers, results.to(pointers.dtype.element_ty), (row < place.end_row)[:, None])
     if lse is not None:
@@ -94,9 +104,9 @@ def token_and_head(batch: Batch, place: Place, row: gl.tensor) -> gl.tuple:
     return place.first_token + token, (gl.program_id(0) - token) * batch.group + row
 
 
-@gpu_kernel("lse", "batch", "longest", language=gluon)
+@gpu_kernel("by_row", "batch", "longest", language=gluon)
 def _sm90_combine(
-    partials: Partials, out: View, lse: gl.tensor | None, batch: Batch, longest: gl.tensor, CONFIG: gl.constexpr,
+    partials: Partials, out: View, by_row: ByRow, batch: Batch, longest: gl.tensor, CONFIG: gl.constexpr,
     WIDTH: gl.constexpr
 ) -> None:
     """`sm90_decode` lets it start once the lengths are final. A program with an unused slot does not wait."""
@@ -109,15 +119,15 @@ def _sm90_combine(
     if (item.start < border) & (border < splits.total) & ((begins == 0) | (first_split == split)):
         for log in gl.static_range(_LOG_MAX_SPLITS):  # The more splits, the narrower the tile.
             if (count > 1 << log) & (count <= 2 << log):
-                _combine_part(partials, out, lse, batch, place, first_split, count, 2 << log, CONFIG.rows, WIDTH)
+                _combine_part(partials, out, by_row, batch, place, first_split, count, 2 << log, CONFIG.rows, WIDTH)
     elif gl.program_id(0) + split + begins == 0:  # The next kernel counts on this one to end after `sm90_decode`.
         pdl_wait()
 
 
 @gluon.jit
 def _combine_part(
-    partials: Partials, out: View, lse: gl.tensor | None, batch: Batch, place: Place, first_split: gl.tensor,
-    count: gl.tensor, SPLITS: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr
+    partials: Partials, out: View, by_row: ByRow, batch: Batch, place: Place, first_split: gl.tensor, count: gl.tensor,
+    SPLITS: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr
 ) -> None:
     """Takes every `count`-th run of the item's elements, as [splits, quads, 4 features]."""
     QUADS: gl.constexpr = max(2, min(_TILE // SPLITS // 4, ROWS * WIDTH // 8))
@@ -130,21 +140,28 @@ def _combine_part(
     slot = _slot(first_split + split, (split == 0).to(gl.int32))
     values = partials.results + slot * (ROWS * WIDTH)
     quads = gl.minimum(ROWS, place.end_row - place.top_row) * (WIDTH // 4)
+    lse, scale = by_row
     pdl_wait()
 
     for start in range((gl.program_id(1) - first_split) * QUADS, quads, count * QUADS):
         inside = start + quad < quads
         row, feature = (start + quad) // (WIDTH // 4), (start + quad) % (WIDTH // 4) * 4
         real = inside & (split < count)
-        lses = gl.load(_log_at(partials, slot, row), real, other=-float("inf"))
+        lses = gl.load(partials.lses + _row_at(slot, row), real, other=-float("inf"))
         sources = (values + (start + quad) * 4)[:, :, None] + four
         results = gl.load(sources, real[:, :, None], other=0.0, cache_modifier=".cg")
+        if scale is not None:
+            peaks = gl.load(partials.peaks + _row_at(slot, row), real, other=0.0)
         max_lse = gl.maximum(gl.max(lses, 0), LOWEST)[None, :]
         weights = gl.exp2(lses - max_lse)
         row_sum = gl.sum(weights, 0)[None, :]
         combined = gl.sum(results * weights[:, :, None], 0)[None, :, :] * inverse(row_sum)[:, :, None]
 
         token, head = token_and_head(batch, place, place.top_row + row)
+        if scale is not None:  # Other programs have the rest of the row, none of which exceeds the peaks' mean.
+            own = scale_for(magnitude(gl.sum(peaks * weights, 0)[None, :] * inverse(row_sum)), FP8_MAX)
+            gl.store(lse_at(scale, batch, place.item, token, head), own, inside & (feature == 0))
+            combined *= (1 / own)[:, :, None]
         pointers = (at(out, place.item, token, head) + feature)[:, :, None] + four
         gl.store(pointers, combined.to(pointers.dtype.element_ty), inside[:, :, None])
         if lse is not None:

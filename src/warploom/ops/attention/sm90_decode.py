@@ -13,6 +13,7 @@ left and only 8 columns on its right. FP8 is widened in registers.
 import math
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mma_v2
@@ -81,7 +82,7 @@ class Keys(NamedTuple):
     end: Any
 
 
-def launch(call: Call, config: Sm90Decode, longest: int, rope: Rope = NO_ROPE) -> None:
+def launch(call: Call, config: Sm90Decode, longest: int, rope: Rope = NO_ROPE, out_scale: Tensor | None = None) -> None:
     """Serves the requests that have at most `longest` queries. With `rope`, the call is `fused_decode`'s."""
     kv_heads, traits = call.k.shape[2], common.traits_of(call)
     programs = gpu(call.q.device).multiprocessors * config.programs
@@ -89,18 +90,18 @@ def launch(call: Call, config: Sm90Decode, longest: int, rope: Rope = NO_ROPE) -
     most_tiles = items * -(-call.max_keys // config.keys)
     # Past 128 splits, a request loses more in combining than it gains: 0.7 us at 65,536 keys (H200).
     count = max(1, min(programs // kv_heads, most_tiles, combine.MAX_SM90_SPLITS, 128 * call.batch))
-    partials = combine.allocate_slots(call.q, kv_heads, count, config.rows)
-    out, batch = common.view_of(call.out), common.batch_of(call)
+    partials = combine.allocate_slots(call.q, kv_heads, count, config.rows, out_scale is not None)
+    out, by_row, batch = common.view_of(call.out), combine.ByRow(call.lse, out_scale), common.batch_of(call)
     _sm90_decode(
-        (kv_heads, count), common.view_of(call.q), common.view_of(call.k), common.view_of(call.v), out, call.lse,
+        (kv_heads, count), common.view_of(call.q), common.view_of(call.k), common.view_of(call.v), out, by_row,
         partials, batch, common.scoring_of(call), longest, rope, traits, config, num_warps=WARPS.value
     )
-    combine.launch_sm90(partials, out, call.lse, batch, longest, config)
+    combine.launch_sm90(partials, out, by_row, batch, longest, config)
 
 
-@gpu_kernel("lse", "batch", "scoring", "longest", language=gluon)
+@gpu_kernel("by_row", "batch", "scoring", "longest", language=gluon)
 def _sm90_decode(
-    q: View, k: View, v: View, out: View, lse: gl.tensor | None, partials: combine.Partials, batch: Batch,
+    q: View, k: View, v: View, out: View, by_row: combine.ByRow, partials: combine.Partials, batch: Batch,
     scoring: Scoring, longest: gl.tensor, rope: Rope, TRAITS: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
     if rope.cos_sin is None:
@@ -123,7 +124,7 @@ def _sm90_decode(
             smem, operands, rope, item, place, tile, count, position - begin, cursor, TRAITS, CONFIG
         )
         if count == item.tiles:
-            combine.store_rows(out, lse, batch, place, results, lses)
+            combine.store_rows(out, by_row, batch, place, results, lses)
         else:
             combine.store_partial(partials, place, tile == 0, results, lses)
         position += count

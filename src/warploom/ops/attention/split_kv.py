@@ -10,6 +10,7 @@ the positions before it stay empty.
 
 from typing import Any, NamedTuple
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -161,13 +162,8 @@ def _rounded_up(count: gl.tensor, unit: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _passed(costs: gl.tensor, position: gl.tensor) -> gl.tuple:
     """How many of these requests end by `position`, and their tiles."""
-    passed = gl.associative_scan(costs, 0, _add) <= position
+    passed = tl.cumsum(costs, 0) <= position
     return gl.sum(passed.to(gl.int32), 0), gl.sum(gl.where(passed, costs, 0), 0)
-
-
-@gluon.jit
-def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return a + b
 
 
 @gluon.jit

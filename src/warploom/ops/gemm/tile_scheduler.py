@@ -6,6 +6,7 @@ by group. Programs take them in turn, or each claims the next from a counter, or
 
 from typing import Any, NamedTuple
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
@@ -94,7 +95,7 @@ def index_groups(groups: Groups, sizes: Sizes, TRAITS: gl.constexpr) -> gl.tuple
             blocks = gl.cdiv(_rows_of(groups, group)[1], TRAITS.rows)
         else:
             blocks = _is_first_pair(groups, group).to(gl.int32)
-        first = gl.associative_scan(blocks, 0, _add) - blocks
+        first = tl.cumsum(blocks, 0) - blocks
         return first * GROUPS + group, gl.sum(blocks, 0)
 
 
@@ -110,11 +111,6 @@ def _is_first_pair(groups: Groups, pair: gl.tensor) -> gl.tensor:
         ids = gl.load(groups.ids + earlier, earlier < groups.tokens * groups.top_k)
         is_first &= gl.max(((ids == id[:, None]) & (earlier < before[:, None])).to(gl.int32), 1) == 0
     return gl.convert_layout(is_first, pair.type.layout, assert_trivial=True)
-
-
-@gluon.jit
-def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return a + b
 
 
 @gluon.jit

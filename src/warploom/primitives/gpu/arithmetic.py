@@ -107,7 +107,7 @@ def magnitude(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def scale_for(amax: tl.tensor, limit: float) -> tl.tensor:
     """The FP8 scale that stores `amax` as `limit`."""
-    return tl.maximum(tl.div_rn(amax, tl.full(amax.shape, limit, tl.float32)), MIN_SCALE)
+    return tl.maximum(tl.div_rn(amax, limit), MIN_SCALE)
 
 
 @triton.jit

@@ -29,8 +29,8 @@ def _check_values(step: Step) -> None:
 
 
 _operator = Operator(
-    reference.fused_decode, writes=("k_cache", "v_cache", "k_scale", "v_scale", "out"), check_values=_check_values,
-    sm90_declines=lambda step: select.sm90_declines(step.attention()), is_listed=False
+    reference.fused_decode, writes=("k_cache", "v_cache", "k_scale", "v_scale", "out", "out_scale"),
+    check_values=_check_values, sm90_declines=lambda step: select.sm90_declines(step.attention()), is_listed=False
 )
 
 
@@ -45,7 +45,8 @@ def has_fused_decode(heads: Tensor, k_cache: Tensor) -> bool:
 def fused_decode(
     heads: Tensor, cos_sin: Tensor, k_cache: Tensor, v_cache: Tensor, page_table: Tensor, kv_lens: Tensor, *,
     k_scale: Tensor | None = None, v_scale: Tensor | None = None, q_norm: Tensor | None = None,
-    k_norm: Tensor | None = None, eps: float = 1e-6, scale: float | None = None, window: int | None = None
+    k_norm: Tensor | None = None, eps: float = 1e-6, scale: float | None = None, window: int | None = None,
+    out_scale: Tensor | None = None
 ) -> Tensor:
     """Rotates and stores each request's last token, and gives `[requests, q_heads, head_dim]`.
 
@@ -56,6 +57,7 @@ def fused_decode(
         heads: `[requests, q_heads + 2 * kv_heads, head_dim]`: q, k and v. The caches have its dtype, or are FP8.
         kv_lens: `[requests]`. A token's position is one less.
         k_scale: Of an FP8 cache: `[pages, page_size, kv_heads]`, like `v_scale`. The new tokens' are written.
+        out_scale: `[requests, q_heads]`, which is written. It asks for a result in FP8, with a scale for each head.
 
     The other arguments are those of the two operators.
     """
@@ -78,11 +80,13 @@ def fused_decode(
         if scales is None or scales.shape != k_cache.shape[:3]:
             raise InputError(f"{name}: expected a scale for each of the cache's tokens and heads")
         check_dtype_and_device(name, scales, torch.float32, device)
-    out = heads.new_empty((requests, q_heads, head_dim))
+    if out_scale is not None:
+        check_tensor("out_scale", out_scale, (requests, q_heads), torch.float32, device)
+    out = heads.new_empty((requests, q_heads, head_dim), dtype=dtype if out_scale is None else FP8)
     _operator(
         Step(
             heads, cos_sin, k_cache, v_cache, k_scale, v_scale, page_table, kv_lens, q_norm, k_norm, eps,
-            head_dim**-0.5 if scale is None else scale, min(window or NO_WINDOW, NO_WINDOW), out
+            head_dim**-0.5 if scale is None else scale, min(window or NO_WINDOW, NO_WINDOW), out, out_scale
         )
     )
     return out

@@ -22,6 +22,7 @@ class Step(NamedTuple):
     scale: float
     window: int
     out: Tensor  # [requests, q_heads, head_dim]
+    out_scale: Tensor | None  # [requests, q_heads], if `out` is FP8.
 
     def attention(self) -> Call:
         """With queries that have yet to be rotated."""

@@ -12,8 +12,8 @@ def fused_decode(step: Step, sm90: bool) -> None:
     call = step.attention()
     if config := select.select_fused_decode(call, sm90):
         rope = Rope(step.cos_sin, step.cos_sin.stride(0), step.q_norm, step.k_norm, step.eps)
-        sm90_decode.launch(call, config, NO_WINDOW, rope)
-    elif select.fits_triton_fused_decode(call.batch, call.k):
+        sm90_decode.launch(call, config, NO_WINDOW, rope, step.out_scale)
+    elif select.fits_triton_fused_decode(call.batch, call.k) and step.out_scale is None:
         triton.launch(step)
     else:
-        raise BackendError("fused_decode: only the hopper backend takes several requests, or an FP8 cache")
+        raise BackendError("fused_decode: only the hopper backend takes several requests, or FP8")

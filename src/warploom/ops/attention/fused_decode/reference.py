@@ -1,5 +1,7 @@
 """`fused_decode` in plain PyTorch."""
 
+from typing import Any
+
 from torch import Tensor
 
 from warploom.ops.attention.fused_decode.call import Step
@@ -15,7 +17,7 @@ def fused_decode(step: Step) -> None:
     def rotated(x: Tensor, norm: Tensor | None) -> Tensor:
         return rotate(x if norm is None else normalize(x, norm, step.eps), step.cos_sin[positions])
 
-    def store(x: Tensor, cache: Tensor, scales: Tensor | None) -> None:
+    def store(x: Tensor, cache: Tensor, scales: Tensor | None, places: Any = places) -> None:
         cache[places] = narrow(x, cache.dtype, None if scales is None else scale_for(x))
         if scales is not None:
             scales[places] = scale_for(x)[..., 0]
@@ -23,4 +25,6 @@ def fused_decode(step: Step) -> None:
     q, k, v = widen(step.heads).split([step.out.shape[1], kv_heads, kv_heads], dim=1)
     store(rotated(k, step.k_norm)[real], step.k_cache, step.k_scale)
     store(v[real], step.v_cache, step.v_scale)
-    attention(step.attention()._replace(q=rotated(q, step.q_norm).to(step.heads.dtype)[:, None]))
+    out = q.new_empty(q.shape)
+    attention(step.attention()._replace(q=rotated(q, step.q_norm).to(step.heads.dtype)[:, None], out=out[:, None]))
+    store(out, step.out, step.out_scale, ...)

@@ -26,7 +26,7 @@ _SPLITS = 11
 
 
 def launch(step: Step) -> None:
-    heads, cos_sin, k_cache, v_cache, _, _, page_table, kv_lens, q_norm, k_norm, eps, scale, window, out = step
+    heads, cos_sin, k_cache, v_cache, _, _, page_table, kv_lens, q_norm, k_norm, eps, scale, window, out, _ = step
     _, page_size, kv_heads, head_dim = k_cache.shape
     group, block_d = out.shape[1] // kv_heads, max(16, triton.next_power_of_2(head_dim))
     keys = min(_TILE_BYTES // (block_d * heads.itemsize), _MOST_KEYS)
