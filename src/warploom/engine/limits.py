@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from warploom.engine.step_cost import StepCost, layer_matrices
-from warploom.layers.parameter import CacheSpec
+from warploom.layers.cache import CacheSpec
 from warploom.models.decoder import Decoder
 from warploom.runtime import device
 from warploom.runtime.checks import FP8, whole_number

@@ -14,7 +14,7 @@ from warploom.engine.cache import allocate_caches
 from warploom.engine.input_buffers import InputBuffers, send
 from warploom.engine.limits import Limits, pages_for
 from warploom.engine.sampler import Sampler, SamplerOutput
-from warploom.layers.attention import Batch
+from warploom.layers.cache import Batch
 from warploom.models.decoder import Decoder
 from warploom.ops.attention.select import SHORT_CONTEXT
 from warploom.ops.rowwise import embed

@@ -2,43 +2,14 @@
 
 from typing import NamedTuple
 
-from torch import Tensor
-
+from warploom.layers.cache import Batch, CacheSpec
 from warploom.layers.linear import ColumnParallelLinear, RowParallelLinear
 from warploom.layers.norm import Normed, Projection, RMSNorm
-from warploom.layers.parameter import CacheSpec, Scope
+from warploom.layers.parameter import Scope
 from warploom.layers.shard import Shard
 from warploom.ops.attention import paged_attention
 from warploom.ops.attention.fused_decode import fused_decode, has_fused_decode
 from warploom.ops.rope_store_kv import rope_store_kv
-
-
-class KVCache(NamedTuple):
-    """One layer's `[pages, page_size, kv_heads, head_dim]`. FP8 pages have a scale for each token and head."""
-
-    keys: Tensor
-    values: Tensor
-    k_scale: Tensor | None = None
-    v_scale: Tensor | None = None
-
-
-class Batch(NamedTuple):
-    """The new tokens of one step, the caches, and where the tokens' requests lie in them."""
-
-    ids: Tensor
-    positions: Tensor
-    slots: Tensor
-    page_table: Tensor
-    kv_lens: Tensor
-    caches: list[KVCache]
-    cos_sin: Tensor
-    cu_seqlens_q: Tensor | None = None  # Without it, all requests have equally many new tokens.
-    max_seqlen_q: int | None = None
-
-    @property
-    def decodes(self) -> bool:
-        """Whether each request has one new token."""
-        return self.cu_seqlens_q is None and len(self.ids) == len(self.kv_lens)
 
 
 class Heads(NamedTuple):

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from warploom.layers import activation
 from warploom.layers.activation import Activation, DeferredNorm, QuantizedActivation
+from warploom.layers.cache import CacheSpec
 from warploom.layers.encoding import Encoding, Layout, exact_layouts
 from warploom.layers.shard import Cut, Part, Shape, Shard
 from warploom.ops.gather_columns import gather_columns
@@ -132,14 +133,6 @@ class Parameter:
 
     def _in_order(self, x: Tensor) -> Tensor:
         return x if self.orders is None else gather_columns(x, self.orders)
-
-
-class CacheSpec(NamedTuple):
-    """What a layer keeps between steps: each token's keys and values, in pages."""
-
-    kv_heads: int
-    head_dim: int
-    window: int | None  # The most tokens that a step reads.
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from warploom.layers.attention import Batch
+from warploom.layers.cache import Batch
 from warploom.layers.embedding import Embedding, Head
 from warploom.layers.norm import Residual, RMSNorm
 from warploom.layers.parameter import Scope

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from warploom.layers.attention import Attention, Batch
+from warploom.layers.attention import Attention
+from warploom.layers.cache import Batch
 from warploom.layers.embedding import embedding_and_head
 from warploom.layers.mlp import MLP, MoE
 from warploom.layers.norm import Residual, RMSNorm

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from warploom.engine.limits import PAGE_SIZE, Limits, token_bytes
-from warploom.layers.attention import KVCache
-from warploom.layers.parameter import CacheSpec
+from warploom.layers.cache import CacheSpec, KVCache
 from warploom.models.decoder import Decoder
 from warploom.runtime.checks import FP8
 from warploom.runtime.device import needs_memory
