@@ -8,8 +8,8 @@ import functools
 
 import torch
 
-NAMES = ("Marlin", "Machete", "Humming", "CUTLASS", "vLLM")
-PACKAGES = ("vllm", "humming-kernels")
+NAMES = ("Marlin", "Machete", "Humming", "CUTLASS", "vLLM", "FLA", "FlashInfer")
+PACKAGES = ("vllm", "humming-kernels", "flashinfer-python")
 GROUP_SIZE = 128
 
 

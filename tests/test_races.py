@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import warploom
-from benchmarks import engines, linear_quantized, moe_quantized, online, race, shapes, stream_client, timer
+from benchmarks import delta_rule, engines, linear_quantized, moe_quantized, online, race, shapes, stream_client, timer
 from benchmarks.publish.__main__ import ROOT, render
 from benchmarks.side_by_side import agreement, models, schedule, worker
 from benchmarks.side_by_side.step_trace import covered
@@ -63,6 +63,7 @@ def run(monkeypatch, tmp_path, ops):
             "LLAMA": [(256, 128)], "OTHERS": [(96, 64)], "ROWS": [1, 300], "FP8_ROWS": [1], "ODD_ROWS": [3]
         },
         moe_quantized: {"EXPERTS": 4, "HIDDEN": 256, "INNER": 128, "TOP_K": 2, "TOKENS": [3]},
+        delta_rule: {"KEY_HEADS": 1, "HEADS": 2, "DIM": 16, "REQUESTS": [2], "PROMPTS": [(2, 5)]},
         race: {"_ROUNDS": 1, "_MOST_CALLS": 2},
         timer: {"COLD_BYTES": 20_000},
     }
@@ -79,6 +80,12 @@ def run(monkeypatch, tmp_path, ops):
         return {part: {row.pop("case"): row for row in content["rows"]} for part, content in files.items()}
 
     return run
+
+
+def test_the_delta_rule_is_checked_and_timed_without_its_peers(run):
+    parts = run(delta_rule)
+    assert {*parts["decode"]["2 requests"]} == {"warploom", "warploom limit", "mixer", "mixer limit"}
+    assert {*parts["prefill"]["2 x 5"]} == {"warploom", "warploom limit"}
 
 
 def test_peers_that_are_right_are_raced_and_published(run, tmp_path, capsys):

@@ -8,6 +8,7 @@ from warploom.ops.all_reduce_rms_norm import all_reduce_rms_norm
 from warploom.ops.all_reduce_rms_norm.peers import PeerBuffers
 from warploom.ops.attention import attention, paged_attention
 from warploom.ops.attention.pick_blocks import pick_blocks
+from warploom.ops.delta_rule import gated_delta_rule
 from warploom.ops.gemm import grouped_gemm, linear
 from warploom.ops.moe import fused_moe
 from warploom.ops.moe.route import route
@@ -38,6 +39,7 @@ __all__ = [
     "backend",
     "embed",
     "fused_moe",
+    "gated_delta_rule",
     "grouped_gemm",
     "linear",
     "merge_attention",

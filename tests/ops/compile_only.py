@@ -12,12 +12,23 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import warploom
-from tests.ops import attention_cases, block_mask_cases, cases, fp8_cases, gemm_cases, lengths, sparse_cases, variants
+from tests.ops import (
+    attention_cases,
+    block_mask_cases,
+    cases,
+    delta_cases,
+    fp8_cases,
+    gemm_cases,
+    lengths,
+    sparse_cases,
+    variants,
+)
 from tests.ops.harness import Target
 from tests.parallel.stream_ranks import stand_ins
 from warploom.engine.batch import Inputs, Shape, Step
 from warploom.engine.mapped_buffers import MappedInputBuffers
 from warploom.ops.attention.fused_decode import fused_decode
+from warploom.ops.delta_rule import delta_mixer
 from warploom.ops.gather_columns import gather_columns
 from warploom.ops.gemm import accumulating_gemm, fused_gemm, fused_gemv
 from warploom.ops.moe.norm_router import norm_router
@@ -165,6 +176,16 @@ def compile_all_reduce(target, kernels):
     return counts[-1] - counts[0]
 
 
+def compile_delta_rule(target, kernels, capability):
+    """The engine's steps. Qwen3.5's widths compile slowly, so only sm_90 gets them. Returns what compiled late."""
+    counts, sizes = [], {"dims": (128, 128)} if capability == 90 else {"dims": (16, 16), "taps": 2}
+    for steps in (([70, 1], 1, 40), ([1], 3, 64), ([16, 0, 128], 16)):
+        for step in steps:
+            target(delta_mixer, **delta_cases.mixer(target, step, (1, 2), **sizes))
+        counts.append(len(kernels))
+    return counts[-1] - counts[0]
+
+
 def main(kernels, capability):
     target = Target("portable", "cpu", torch.bfloat16)
     late = lengths.count_late_compilations(target, lambda: len(kernels), fp8=capability >= 89)
@@ -188,6 +209,7 @@ def main(kernels, capability):
     compile_decode_step(target)
     compile_other_scales(target)
     late += compile_all_reduce(target, kernels)
+    late += compile_delta_rule(target, kernels, capability)
 
     if capability == 90:
         hopper = target._replace(backend="hopper")

@@ -10,6 +10,7 @@ from tests.ops import (
     attention_cases,
     block_mask_cases,
     cases,
+    delta_cases,
     fp8_cases,
     gemm_cases,
     integer_cases,
@@ -339,6 +340,14 @@ def sparse_attention(draw):
     # rows, even the reference in float32 is further from float64 than float32's tolerance.
     gradients = t.dtype != torch.float32
     sparse_cases.assert_matches_float64(t, edges, kwargs, gradients=gradients, upstream=upstream)
+
+
+def gated_delta_rule(draw):
+    t = draw.target()
+    lengths = [draw.length(100) for _ in range(draw.randint(0, 3))]
+    dims = draw.fixed_size(130, 8), draw.fixed_size(130, 8)
+    kwargs = delta_cases.rule(t, lengths, draw.fixed((1, 2), (2, 2), (1, 3)), dims)
+    delta_cases.assert_matches_float64(t, warploom.gated_delta_rule, kwargs)
 
 
 def embed(draw):

@@ -54,6 +54,7 @@ FORMS = [
     *[(f"quantize_fp8-{x}", NOT_HOPPER, calls.quantize_fp8, {"granularity": x}) for x in ("tensor", "token", "block")],
     ("sample", NOT_HOPPER, calls.sample, {}),
     ("sparse_attention", NOT_HOPPER, calls.sparse_attention, {}),
+    ("gated_delta_rule", NOT_HOPPER, calls.gated_delta_rule, {}),
     ("embed", NOT_HOPPER, calls.embed, {}),
 ]
 

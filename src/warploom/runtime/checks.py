@@ -21,6 +21,7 @@ MIN_SCALE = 2.0**-60  # Of computed FP8 scales. A product of two is still a norm
 INDICES = (torch.int32, torch.int64)
 MAX_HEAD_DIM = 256
 ONE_VALUE = (1,)  # The shape of a scale that a whole tensor shares.
+_SMALLEST, _LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
 # A number fixes an axis; a name leaves it free. A first entry of "..." admits any leading axes.
 Shape = Sequence[int | str]
@@ -101,6 +102,11 @@ def whole_number(name: str, value: Any, low: int | None = None, high: int | None
     return value if isinstance(value, int) else int(value)
 
 
+def check_positive(name: str, number: object) -> None:
+    if not (isinstance(number, int | float) and _SMALLEST <= number <= _LARGEST):
+        raise InputError(f"{name}: expected a positive number in float32's range, or None, got {number!r}")
+
+
 def as_eps(eps: float) -> float:
     if not (isinstance(eps, (float, Real)) and eps >= 0):
         raise InputError(f"eps: expected a number from 0, got {eps!r}")
@@ -179,3 +185,10 @@ def check_range(name: str, indices: Tensor, low: int, high: int, used: Any = Tru
     values = values_of(indices)
     wrong = ((values < low) | (values > high)) & used
     refuse_any(name, wrong, lambda: f"expected values from {low} to {high}, got {values[wrong][0]}")
+
+
+def check_rising(name: str, offsets: Tensor, tokens: int) -> None:
+    check_range(name, offsets, 0, tokens)
+    values = values_of(offsets)
+    for wrong in (values[:1] != 0, values[1:] < values[:-1]):
+        refuse_any(name, wrong, lambda: f"expected offsets that rise from 0, got {values}")

@@ -8,7 +8,7 @@ from torch import Tensor
 from warploom.ops.attention import checks, reference, select
 from warploom.ops.attention.call import NO_WINDOW, Call
 from warploom.runtime.autograd import forward_only
-from warploom.runtime.checks import FP8, Scale, check_head_dim, check_output, check_tensor
+from warploom.runtime.checks import FP8, Scale, check_head_dim, check_output, check_positive, check_tensor
 from warploom.runtime.operator import Operator
 from warploom.runtime.plans import planned
 
@@ -133,7 +133,7 @@ def _attend(
     if window is not None:
         checks.check_window(window, causal)
     if softcap is not None:
-        checks.check_positive("softcap", softcap)
+        check_positive("softcap", softcap)
     if sinks is not None:
         check_tensor("sinks", sinks, (q_heads,), checks.SINK_DTYPES, q.device)
     if block_mask is not None:

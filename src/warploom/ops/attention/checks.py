@@ -14,7 +14,9 @@ from warploom.runtime.checks import (
     OPERANDS,
     check_dtype_and_device,
     check_head_dim,
+    check_positive,
     check_range,
+    check_rising,
     check_tensor,
     refuse_any,
     values_of,
@@ -22,8 +24,6 @@ from warploom.runtime.checks import (
 from warploom.runtime.errors import InputError
 
 SINK_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-_SMALLEST, _LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
 
 def check_unpaged(q: Tensor, k: Tensor, cu_seqlens_q: Tensor | None,
@@ -122,11 +122,6 @@ def check_window(window: int, causal: bool) -> None:
         raise InputError("causal: expected True, since a window is given, got False")
 
 
-def check_positive(name: str, number: object) -> None:
-    if not (isinstance(number, int | float) and _SMALLEST <= number <= _LARGEST):
-        raise InputError(f"{name}: expected a positive number in float32's range, or None, got {number!r}")
-
-
 def scale_of(name: str, scale: Tensor | float, x: Tensor, shape: tuple[int, ...], *, per_head: bool) -> Tensor:
     """Checks a scale of x, and gives it the three axes of `shape`. A shared axis has stride 0."""
     if x.dtype != FP8:
@@ -163,20 +158,13 @@ def check_layout(
     """Checks offsets, lengths and pages, as a `Call` holds them. Waits for the device."""
     for name, offsets, x in (("cu_seqlens_q", cu_seqlens_q, q), ("cu_seqlens_k", cu_seqlens_k, k)):
         if offsets is not None:
-            _check_rising(name, offsets, x.shape[1])
+            check_rising(name, offsets, x.shape[1])
     if page_table is not None and kv_lens is not None:
         (pages, page_size), width = k.shape[:2], page_table.shape[1]
         check_range("kv_lens", kv_lens, 0, width * page_size)
         lengths = values_of(kv_lens)
         page = torch.arange(width, device=lengths.device) if isinstance(lengths, Tensor) else np.arange(width)
         check_range("page_table", page_table, 0, pages - 1, page * page_size < lengths[:, None])
-
-
-def _check_rising(name: str, offsets: Tensor, tokens: int) -> None:
-    check_range(name, offsets, 0, tokens)
-    values = values_of(offsets)
-    for wrong in (values[:1] != 0, values[1:] < values[:-1]):
-        refuse_any(name, wrong, lambda: f"expected offsets that rise from 0, got {values}")
 
 
 def lengths_of(x: Tensor, offsets: Tensor | None, lengths: Tensor | None = None) -> Any:

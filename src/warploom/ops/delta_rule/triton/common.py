@@ -1,0 +1,123 @@
+"""What the delta rule's kernels share: finding a sequence, one token's step, and the mixer's activations."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from warploom.ops.delta_rule import call
+from warploom.primitives.gpu.arithmetic import INTERPRETED, load_wide, widen
+
+CHUNK = tl.constexpr(call.CHUNK)
+_L2_EPS, _SEARCHED = tl.constexpr(call.L2_EPS), tl.constexpr(128)
+
+
+def strided(tensor: Tensor) -> tuple:
+    """A kernel's view of a tensor: itself, and the strides of all axes but the last."""
+    return tensor, *tensor.stride()[:-1]
+
+
+def count_tiles(sequences: call.Sequences, tokens: int, size: int) -> int:
+    """The programs that `find_tile` needs."""
+    if sequences.cu_seqlens is None:
+        return sequences.batch * triton.cdiv(sequences.length, size)
+    return tokens // size + sequences.batch
+
+
+@triton.jit
+def locate(sequences: tl.tuple, row: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Where a sequence's padding starts, where its real tokens start and end, its source and its slot."""
+    row = row.to(tl.int64)
+    if sequences.cu_seqlens is None:
+        padding, end = row * sequences.length, (row + 1) * sequences.length
+    else:
+        padding = tl.load(sequences.cu_seqlens + row).to(tl.int64)
+        end = tl.load(sequences.cu_seqlens + row + 1).to(tl.int64)
+    start, slot = padding, row
+    if sequences.counts is not None:
+        start = end - tl.load(sequences.counts + row)
+    if sequences.slots is not None:
+        slot = tl.load(sequences.slots + row).to(tl.int64)
+    source = slot
+    if sequences.sources is not None:
+        source = tl.load(sequences.sources + row).to(tl.int64)
+    return padding, tl.where(slot < 0, end, start), end, source, slot
+
+
+@triton.jit
+def find_tile(sequences: tl.tuple, tile: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The sequence of a tile of tokens, and how far into its real tokens the tile starts. That may be past their end.
+
+    Packed sequence i has the tiles from `cu_seqlens[i] // SIZE + i` on. That leaves each enough, with no prefix sum.
+    """
+    if sequences.cu_seqlens is None:
+        each = tl.cdiv(sequences.length, SIZE)
+        row, first = tile // each, tile // each * each
+    else:
+        before = tl.zeros([_SEARCHED], tl.int32)
+        for at in range(1, sequences.batch, _SEARCHED):
+            rows = at + tl.arange(0, _SEARCHED)
+            firsts = tl.load(sequences.cu_seqlens + rows, rows < sequences.batch, other=0) // SIZE + rows
+            before += ((rows < sequences.batch) & (firsts <= tile)).to(tl.int32)
+        row = tl.sum(before)
+        first = tl.load(sequences.cu_seqlens + row) // SIZE + row
+    return row, (tile - first).to(tl.int64) * SIZE
+
+
+@triton.jit
+def head_at(x: tl.tuple, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """In a `strided` tensor of `[tokens, heads, dim]`, or of `[slots, heads, ...]`."""
+    return x[0] + token * x[1] + head.to(tl.int64) * x[2]
+
+
+@triton.jit
+def member_at(x: tl.tuple, token: tl.tensor, head: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+    """A value head in a `strided` tensor of `[tokens, key heads, group, dim]`."""
+    return head_at(x, token, head // GROUP) + (head % GROUP).to(tl.int64) * x[3]
+
+
+@triton.jit
+def update(state: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, g: tl.tensor,
+           beta: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """One token's step on `[key dim, columns]` of a state. Also gives what q reads from it.
+
+    The others must be vectors from their loads on. Triton would move the state into the layout of any other matrix.
+    """
+    state *= tl.exp(g)
+    state += k[:, None] * (beta * (v - tl.sum(state * k[:, None], 0)))[None, :]
+    return state, tl.sum(state * q[:, None], 0)
+
+
+@triton.jit
+def both(mask: tl.tensor, condition: tl.tensor) -> tl.tensor:
+    """`mask & condition`, for a scalar condition. The interpreter would broadcast that in the wrong dtype."""
+    return mask & (tl.full(mask.shape, 0, tl.int32) < condition.to(tl.int32)) if INTERPRETED else mask & condition
+
+
+@triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x * tl.sigmoid(x)
+
+
+@triton.jit
+def inverse_norm(x: tl.tensor) -> tl.tensor:
+    return tl.rsqrt(tl.sum(x * x, -1) + _L2_EPS)
+
+
+@triton.jit
+def gates(
+    a: tl.tuple, b: tl.tuple, a_log: tl.tensor, dt_bias: tl.tensor, token: tl.tensor, head: tl.tensor,
+    is_real: tl.tensor, GROUP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """g and beta."""
+    step = load_wide(head_at(a, token, head // GROUP) + head % GROUP, is_real) + widen(tl.load(dt_bias + head))
+    small = tl.exp(-tl.abs(step))
+    # The series keeps the digits that 1 + small would round away.
+    log1p = tl.where(small < 0.02, small * (1 - small * (0.5 - small * (1 / 3 - small / 4))), tl.log(1 + small))
+    g = -tl.exp(widen(tl.load(a_log + head))) * (tl.maximum(step, 0.0) + log1p)
+    return g, tl.sigmoid(load_wide(head_at(b, token, head // GROUP) + head % GROUP, is_real))
+
+
+@triton.jit
+def normalize_and_gate(x: tl.tensor, z: tl.tensor, weight: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
+    """The gated RMSNorm over the last axis."""
+    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / WIDTH + eps) * weight * silu(z)
