@@ -41,8 +41,8 @@ from warploom.runtime.renames import barrier, tma_load
 
 ROWS = gl.constexpr(16)
 _WARPS, _STEP_WORDS = 8, 256
-# Under way at once while the pipeline first fills. With more, the kernels ahead queue behind them for their inputs: with
-# all, a layer of Llama-3.1-8B in int4 takes 1.3 us longer on an H200.
+# Under way at once while the pipeline first fills. With more, the kernels ahead queue behind them for their inputs:
+# with all, a layer of Llama-3.1-8B in int4 takes 1.3 us longer on an H200.
 _EARLY_STEPS = gl.constexpr(3)
 
 BATCH = gl.constexpr(16)  # Blocks.
