@@ -8,7 +8,7 @@ import functools
 
 import torch
 
-NAMES = ("Marlin", "Machete", "Humming", "CUTLASS", "vLLM", "FLA", "FlashInfer")
+NAMES = ("Marlin", "Machete", "Humming", "CUTLASS", "vLLM", "FLA", "FlashInfer", "FlashMLA", "FA3")
 PACKAGES = ("vllm", "humming-kernels", "flashinfer-python")
 GROUP_SIZE = 128
 
@@ -105,3 +105,28 @@ def experts(gate_up, down, gate_up_scale=None, down_scale=None):
             return fused_experts(x, gate_up, down, topk_weights, topk_ids, quant_config=quant_config)
 
     return call
+
+
+def flash_mla(q, table, lengths):
+    """As a function of the cache. q is `[requests, queries, heads, 576]`. Its first call plans."""
+    import vllm._flashmla_C  # noqa: F401
+    from vllm.third_party.flashmla.flash_mla_interface import flash_mla_with_kvcache, get_mla_metadata
+
+    plan = get_mla_metadata()[0]
+    return lambda cache: flash_mla_with_kvcache(q, cache, table, lengths, 512, plan, causal=True)[0].flatten(0, 1)
+
+
+def fa3_latents(q, table, lengths):
+    """The same by FlashAttention-3, which takes the two parts of q and k apart."""
+    from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
+
+    (batch, queries, heads, dim), q, longest = q.shape, q.flatten(0, 1), int(lengths.max())
+    offsets = torch.arange(batch + 1, dtype=torch.int32, device=q.device) * queries
+    plan = get_scheduler_metadata(
+        batch, queries, longest, heads, 1, dim - 512, lengths, q.dtype, headdim_v=512, cu_seqlens_q=offsets, page_size=64,
+        causal=True
+    )
+    return lambda cache: flash_attn_varlen_func(
+        q[..., 512:], cache[..., 512:], cache[..., :512], queries, offsets, longest, seqused_k=lengths, q_v=q[..., :512],
+        softmax_scale=dim**-0.5, causal=True, block_table=table, scheduler_metadata=plan, fa_version=3
+    )

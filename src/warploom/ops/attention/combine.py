@@ -1,6 +1,6 @@
 """The combine step of split-KV: a row is the mean of its splits' partial results, weighted by their softmax sums.
 
-After `sm90_decode`, a split has two slots: one for a work item that began in an earlier split, one for the item that it
+After a Hopper kernel, a split has two slots: one for a work item that began in an earlier split, one for the item that it
 begins. The program of each slot that was used takes 1/n of its item's result, over all n partials. So every program has
 the same work, however uneven the lengths are. After the Triton kernels, all rows have the same splits.
 """
@@ -18,17 +18,15 @@ from triton.experimental.gluon import language as gl
 from warploom.ops.attention import split_kv
 from warploom.ops.attention.select import MAX_SPLITS, Sm90Decode
 from warploom.ops.attention.sm90_common import Batch, at, lse_at
-from warploom.ops.attention.split_kv import Place
+from warploom.ops.attention.split_kv import Item, Place, Run
 from warploom.primitives.gpu.arithmetic import FP8_MAX, LOG2_E, load_wide, magnitude, scale_for, store_narrow
 from warploom.primitives.gpu.layouts import View
 from warploom.primitives.gpu.pdl import fence_acquire, pdl_launch_dependents, pdl_sync, pdl_wait
 from warploom.primitives.gpu.softmax import LOWEST, inverse
 from warploom.runtime.gpu_kernel import gpu_kernel
 
-_LOG_MAX_SPLITS = gl.constexpr(8)
-MAX_SM90_SPLITS = 2**_LOG_MAX_SPLITS.value
-_WARPS = gl.constexpr(2)
-_TILE = gl.constexpr(2048)  # Values that a program loads at once.
+_EACH = gl.constexpr(1024)  # Values that a warp loads at once.
+_WIDE_WARPS = 8
 
 
 class Partials(NamedTuple):
@@ -46,14 +44,14 @@ class ByRow(NamedTuple):
     scale: Any  # Of an FP8 result.
 
 
-def allocate_slots(q: Tensor, kv_heads: int, splits: int, rows: int, rounds: bool) -> Partials:
-    empty, slots = functools.partial(q.new_empty, dtype=torch.float32), (kv_heads, 2, splits)
-    return Partials(empty((*slots, rows, q.shape[3])), empty((rows, *slots)), empty((rows, *slots)) if rounds else None)
+def allocate_slots(out: Tensor, kv_heads: int, splits: int, rows: int, rounds: bool) -> Partials:
+    empty, slots = functools.partial(out.new_empty, dtype=torch.float32), (kv_heads, 2, splits)
+    return Partials(empty((*slots, rows, out.shape[3])), empty((rows, *slots)), empty((rows, *slots)) if rounds else None)
 
 
 def launch_sm90(partials: Partials, out: View, by_row: ByRow, batch: Batch, longest: int, config: Sm90Decode) -> None:
     kv_heads, _, splits, _, width = partials.results.shape
-    _sm90_combine((kv_heads, splits, 2), partials, out, by_row, batch, longest, config, width, num_warps=_WARPS.value)
+    _sm90_combine((kv_heads, splits, 2), partials, out, by_row, batch, longest, config, width, num_warps=2 if width <= 256 else _WIDE_WARPS)
 
 
 @gluon.jit
@@ -67,7 +65,20 @@ def _row_at(slot: gl.tensor, row: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def store_partial(partials: Partials, place: Place, begins: gl.tensor, results: gl.tensor, lses: gl.tensor) -> None:
+def store(
+    out: View, by_row: ByRow, partials: Partials, batch: Batch, item: Item, run: Run, results: gl.tensor,
+    lses: gl.tensor, CONFIG: gl.constexpr
+) -> None:
+    """A run's results and base-2 LSEs."""
+    place = split_kv.place_of(batch, item, CONFIG)
+    if run.count == item.tiles:
+        _store_rows(out, by_row, batch, place, results, lses)
+    else:
+        _store_partial(partials, place, run.tile == 0, results, lses)
+
+
+@gluon.jit
+def _store_partial(partials: Partials, place: Place, begins: gl.tensor, results: gl.tensor, lses: gl.tensor) -> None:
     ROWS: gl.constexpr = results.shape[0]
     WIDTH: gl.constexpr = results.shape[1]
     slot = _slot(gl.program_id(1), begins.to(gl.int32))
@@ -82,7 +93,7 @@ def store_partial(partials: Partials, place: Place, begins: gl.tensor, results: 
 
 
 @gluon.jit
-def store_rows(out: View, by_row: ByRow, batch: Batch, place: Place, results: gl.tensor, lses: gl.tensor) -> None:
+def _store_rows(out: View, by_row: ByRow, batch: Batch, place: Place, results: gl.tensor, lses: gl.tensor) -> None:
     """Stores a block whose item needs no combining."""
     row = place.top_row + gl.arange(0, results.shape[0], lses.type.layout)
     feature = gl.arange(0, results.shape[1], gl.SliceLayout(0, results.type.layout))
@@ -117,7 +128,7 @@ def _sm90_combine(
     border, place = (split + begins) * splits.quota, split_kv.place_of(batch, item, CONFIG)
     first_split, count = split_kv.splits_of(item, splits.quota)
     if (item.start < border) & (border < splits.total) & ((begins == 0) | (first_split == split)):
-        for log in gl.static_range(_LOG_MAX_SPLITS):  # The more splits, the narrower the tile.
+        for log in gl.static_range(split_kv.LOG_MAX_SPLITS):  # The more splits, the narrower the tile.
             if (count > 1 << log) & (count <= 2 << log):
                 _combine_part(partials, out, by_row, batch, place, first_split, count, 2 << log, CONFIG.rows, WIDTH)
     elif gl.program_id(0) + split + begins == 0:  # The next kernel counts on this one to end after `sm90_decode`.
@@ -130,10 +141,11 @@ def _combine_part(
     SPLITS: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr
 ) -> None:
     """Takes every `count`-th run of the item's elements, as [splits, quads, 4 features]."""
-    QUADS: gl.constexpr = max(2, min(_TILE // SPLITS // 4, ROWS * WIDTH // 8))
-    LANES: gl.constexpr = min(32, max(2, QUADS // _WARPS))
-    WARPS: gl.constexpr = min(_WARPS, QUADS // LANES)
-    layout: gl.constexpr = gl.BlockedLayout([1, 1, 4], [32 // LANES, LANES, 1], [_WARPS // WARPS, WARPS, 1], [2, 1, 0])
+    ALL: gl.constexpr = gl.num_warps()
+    QUADS: gl.constexpr = max(2, min(ALL * _EACH // SPLITS // 4, ROWS * WIDTH // 8))
+    LANES: gl.constexpr = min(32, max(2, QUADS // ALL))
+    WARPS: gl.constexpr = min(ALL, QUADS // LANES)
+    layout: gl.constexpr = gl.BlockedLayout([1, 1, 4], [32 // LANES, LANES, 1], [ALL // WARPS, WARPS, 1], [2, 1, 0])
     split = gl.arange(0, SPLITS, gl.SliceLayout(1, gl.SliceLayout(2, layout)))[:, None]
     quad = gl.arange(0, QUADS, gl.SliceLayout(0, gl.SliceLayout(2, layout)))[None, :]
     four = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, layout)))[None, :][:, None, :]

@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from warploom.ops.attention import select, sm90_decode, sm90_prefill, triton
+from warploom.ops.attention import select, sm90_decode, sm90_mla, sm90_prefill, triton
 from warploom.ops.attention.call import MASK_BLOCK, NO_WINDOW, Call
 from warploom.ops.attention.sm90_common import traits_of
 from warploom.primitives.gpu.pdl import pdl_sync
@@ -12,9 +12,12 @@ from warploom.runtime.gpu_kernel import dtypes_of, gpu_kernel, run_config
 
 
 def attention(call: Call, sm90: bool) -> None:
-    def launch(config: select.Sm90 | select.Triton) -> None:
+    def launch(config: select.Config) -> None:
         if isinstance(config, select.Triton):
             triton.launch(call, config)
+            return
+        if isinstance(config, select.Sm90Mla):
+            sm90_mla.launch(call, config)
             return
         if config.decode:
             sm90_decode.launch(call, config.decode, config.longest_decode)

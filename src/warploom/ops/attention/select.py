@@ -12,6 +12,7 @@ from warploom.ops.attention.call import NO_WINDOW, Call, count_blocks, expected_
 from warploom.primitives.integers import cdiv, next_power_of_2
 
 HEAD_DIMS = (64, 128, 256)
+LATENT_DIM, LATENT_KEY_DIM = 512, 576  # Of `sm90_mla`'s values and keys.
 MAX_SPLITS = 32  # Of the Triton kernels.
 # Up to so many keys, one request's `fused_decode` is faster in Triton, which leaves L1 to the GEMVs around it.
 SHORT_CONTEXT = 2048
@@ -34,6 +35,12 @@ class Sm90Decode(NamedTuple):
     keys: int
     stages: int
     programs: int  # That one SM holds.
+    least_tiles: int = 1  # Of a split.
+
+
+class Sm90Mla(NamedTuple):
+    tiles: Sm90Decode
+    head_blocks: int  # Programs among which the heads are dealt out.
 
 
 class Sm90(NamedTuple):
@@ -51,10 +58,14 @@ class Triton(NamedTuple):
     splits: int = 1
 
 
+Config = Sm90 | Sm90Mla | Triton
+
 PREFILL = Sm90(None, 0)
+MLA = Sm90Decode(64, 32, 4, 1, 2)
+_MOST_HEAD_BLOCKS = 16
 
 
-def select(call: Call, sms: int, sm90: bool) -> Sm90 | Triton:
+def select(call: Call, sms: int, sm90: bool) -> Config:
     """`sm90` asks for the Hopper kernels, for a call that they do not decline."""
     if not sm90:
         decode, prefill = _triton(call)
@@ -64,6 +75,8 @@ def select(call: Call, sms: int, sm90: bool) -> Sm90 | Triton:
         return decode._replace(
             splits=max(1, min(wanted, cdiv(min(call.max_keys, call.window), decode.keys), MAX_SPLITS))
         )
+    if is_latent(call):
+        return Sm90Mla(MLA, _head_blocks(call))
     if call.block_mask is not None:  # Only `sm90_prefill` reads one.
         return PREFILL
     tokens, q_heads = call.q.shape[0] * call.q.shape[1], call.q.shape[2]
@@ -79,6 +92,19 @@ def select(call: Call, sms: int, sm90: bool) -> Sm90 | Triton:
     return PREFILL if is_even or attends_to_itself else with_decode(call, 16, max(1, 64 // call.group))
 
 
+def is_latent(call: Call) -> bool:
+    """Whether each value is the start of its key, in the sizes of DeepSeek's MLA."""
+    k, v = call.k, call.v
+    is_view = v.data_ptr() == k.data_ptr() and v.stride()[:2] == k.stride()[:2]
+    return k.shape[2:] == (1, LATENT_KEY_DIM) and v.shape[3] == LATENT_DIM and is_view
+
+
+def _head_blocks(call: Call) -> int:
+    """The fewest that give each program one block of a request's rows. Failing that, of one query's."""
+    counts = [count for count in range(1, _MOST_HEAD_BLOCKS + 1) if call.group % count == 0]
+    return next((n for rows in (expected_rows(call), call.group) for n in counts if rows <= n * MLA.rows), 1)
+
+
 def select_fused_decode(call: Call, sm90: bool) -> Sm90Decode | None:
     """None stands for the Triton kernel."""
     is_short = min(call.max_keys, call.window) <= SHORT_CONTEXT
@@ -91,11 +117,13 @@ def fits_triton_fused_decode(requests: int, k_cache: Tensor) -> bool:
     return requests == 1 and k_cache.itemsize > 1
 
 
-def variants(call: Call, sm90: bool) -> list[Sm90 | Triton]:
+def variants(call: Call, sm90: bool) -> list[Config]:
     """A config for each compiled kernel that such calls may need, whatever the lengths."""
     if not sm90:
         decode, prefill = _triton(call)
         return [decode, decode._replace(splits=2), prefill]
+    if is_latent(call):
+        return [Sm90Mla(MLA, 1)]
     return [*(with_decode(call, rows) for rows in _DECODE_ROWS if call.block_mask is None), PREFILL]
 
 
@@ -118,9 +146,12 @@ def sm90_declines(call: Call) -> str | None:
     """Why the Hopper backend does not take a call, or None."""
     if call.q.itemsize > 2:
         return f"it needs bfloat16, float16 or FP8, not {call.q.dtype}"
-    if call.q.shape[3] not in HEAD_DIMS or call.v.shape[3] != call.q.shape[3]:
-        return f"it needs one head dim out of {HEAD_DIMS} for q, k and v"
-    if call.page_table is not None and call.k.shape[1] % 16:
+    if is_latent(call):
+        if call.q.itemsize == 1 or call.block_mask is not None:
+            return "over latents it needs a 16-bit q, and no block mask"
+    elif call.q.shape[3] not in HEAD_DIMS or call.v.shape[3] != call.q.shape[3]:
+        return f"it needs one head dim out of {HEAD_DIMS} for q, k and v, or latents"
+    elif call.page_table is not None and call.k.shape[1] % 16:
         return f"it needs pages of a multiple of 16 tokens, not {call.k.shape[1]}"
     if call.q.shape[3] == 256 and call.q.itemsize == 1 and call.lse is not None:
         return "it has no room for the LSE of FP8 queries at head dim 256"

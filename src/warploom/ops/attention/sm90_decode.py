@@ -24,7 +24,7 @@ from warploom.ops.attention.call import Call
 from warploom.ops.attention.new_token import NO_ROPE, Rope
 from warploom.ops.attention.select import Sm90Decode
 from warploom.ops.attention.sm90_common import Batch, Scoring, at
-from warploom.ops.attention.split_kv import Item, Place
+from warploom.ops.attention.split_kv import Item, Place, Run
 from warploom.primitives.gpu.layouts import View
 from warploom.primitives.gpu.pdl import fence_acquire, pdl_launch_dependents, pdl_sync
 from warploom.primitives.gpu.softmax import LOWEST, inverse, online_softmax_fused, scale_values
@@ -85,12 +85,8 @@ class Keys(NamedTuple):
 def launch(call: Call, config: Sm90Decode, longest: int, rope: Rope = NO_ROPE, out_scale: Tensor | None = None) -> None:
     """Serves the requests that have at most `longest` queries. With `rope`, the call is `fused_decode`'s."""
     kv_heads, traits = call.k.shape[2], common.traits_of(call)
-    programs = gpu(call.q.device).multiprocessors * config.programs
-    items = -(-call.q.shape[1] * call.group // config.rows) * call.batch
-    most_tiles = items * -(-call.max_keys // config.keys)
-    # Past 128 splits, a request loses more in combining than it gains: 0.7 us at 65,536 keys (H200).
-    count = max(1, min(programs // kv_heads, most_tiles, combine.MAX_SM90_SPLITS, 128 * call.batch))
-    partials = combine.allocate_slots(call.q, kv_heads, count, config.rows, out_scale is not None)
+    count = split_kv.count_splits(call, config, gpu(call.q.device).multiprocessors)
+    partials = combine.allocate_slots(call.out, kv_heads, count, config.rows, out_scale is not None)
     out, by_row, batch = common.view_of(call.out), combine.ByRow(call.lse, out_scale), common.batch_of(call)
     _sm90_decode(
         (kv_heads, count), common.view_of(call.q), common.view_of(call.k), common.view_of(call.v), out, by_row,
@@ -113,32 +109,20 @@ def _sm90_decode(
     SLICES: gl.constexpr = WARPS * 16 // max(CONFIG.rows, 16)
     smem = _allocate(k.pointer.dtype.element_ty, CONFIG.stages, SLICES, CONFIG.keys // SLICES, TRAITS.head_dim)
     operands = Operands(q, k, v, batch, scoring, longest)
-    splits, item = split_kv.find(batch, longest, gl.program_id(1), CONFIG)
-    begin = gl.program_id(1) * splits.quota
-    position, end = begin, split_kv.end_of(splits, gl.program_id(1), item)
-    cursor = Cursor(item, begin, end)
-    while position < end:
-        tile, place = position - item.start, split_kv.place_of(batch, item, CONFIG)
-        count = gl.minimum(item.tiles - tile, end - position)
-        results, lses, cursor = _attend(
-            smem, operands, rope, item, place, tile, count, position - begin, cursor, TRAITS, CONFIG
-        )
-        if count == item.tiles:
-            combine.store_rows(out, by_row, batch, place, results, lses)
-        else:
-            combine.store_partial(partials, place, tile == 0, results, lses)
-        position += count
-        if position < end:
-            item = split_kv.next_item(batch, longest, item, CONFIG)
+    item, run = split_kv.first_run(batch, longest, CONFIG)
+    cursor = Cursor(item, item.start + run.tile, item.start + run.tile + run.left)
+    while run.count > 0:
+        results, lses, cursor = _attend(smem, operands, rope, item, run, cursor, TRAITS, CONFIG)
+        combine.store(out, by_row, partials, batch, item, run, results, lses, CONFIG)
+        item, run = split_kv.next_run(batch, longest, item, run, CONFIG)
     keep_alive(smem.padding)
 
 
 @gluon.jit
 def _attend(
-    smem: SharedStorage, operands: Operands, rope: Rope, item: Item, place: Place, first_tile: gl.tensor,
-    count: gl.tensor, done: gl.tensor, cursor: Cursor, TRAITS: gl.constexpr, CONFIG: gl.constexpr
+    smem: SharedStorage, operands: Operands, rope: Rope, item: Item, run: Run, cursor: Cursor, TRAITS: gl.constexpr, CONFIG: gl.constexpr
 ) -> gl.tuple:
-    """An item's results [rows, head dim] and base-2 LSEs over `count` tiles, after `done` others; and the cursor."""
+    """A run's results [rows, head dim] and base-2 LSEs; and the cursor."""
     ROWS: gl.constexpr = CONFIG.rows
     WIDTH: gl.constexpr = TRAITS.head_dim
     STAGES: gl.constexpr = CONFIG.stages
@@ -152,6 +136,8 @@ def _attend(
     PACKED: gl.constexpr = 32 // stored.primitive_bitwidth
     q_layout: gl.constexpr = gl.DotOperandLayout(1, mma, PACKED)
     q, k, v, batch, scoring, _ = operands
+    first_tile, count, done, _left = run
+    place = split_kv.place_of(batch, item, CONFIG)
 
     # The small loads go first: behind the tiles of every SM, they would wait for microseconds.
     if rope.cos_sin is None:

@@ -1,4 +1,4 @@
-"""The tile scheduler of `sm90_decode` and its `combine`.
+"""The tile scheduler of `sm90_decode` and `sm90_mla`, and of their `combine`.
 
 A work item is a block of one request's rows, with GQA packed, and all their keys, cut into tiles. The tiles of all
 items, laid end to end, are cut into equal splits (split-KV, balanced as in Stream-K). A tile's *position* is its place
@@ -15,8 +15,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from warploom.ops.attention import sm90_common as common
+from warploom.ops.attention.call import Call
+from warploom.ops.attention.select import Sm90Decode
 from warploom.ops.attention.sm90_common import Batch
+from warploom.primitives.integers import cdiv
 
+LOG_MAX_SPLITS = gl.constexpr(8)
 _SPARE_TILES = gl.constexpr(2)  # By which splits may grow, to have one item each.
 
 
@@ -37,6 +41,15 @@ class Item(NamedTuple):
     kv_len: Any
 
 
+class Run(NamedTuple):
+    """The tiles of one item that lie in a program's split."""
+
+    tile: Any  # The first, among the item's.
+    count: Any  # Not above 0 once the split is done.
+    step: Any  # The split's tiles before these,
+    left: Any  # and from these on.
+
+
 class Place(NamedTuple):
     """Where an item's rows belong in q and in the output."""
 
@@ -44,6 +57,13 @@ class Place(NamedTuple):
     first_token: Any  # The request's.
     top_row: Any
     end_row: Any  # The request's.
+
+
+def count_splits(call: Call, config: Sm90Decode, sms: int) -> int:
+    """Past 128, a request loses more in combining than it gains: 0.7 us at 65,536 keys (H200)."""
+    items = cdiv(call.q.shape[1] * call.group, config.rows) * call.batch
+    most = cdiv(items * cdiv(call.max_keys, config.keys), config.least_tiles)
+    return max(1, min(sms * config.programs // call.k.shape[2], most, 2**LOG_MAX_SPLITS.value, 128 * call.batch))
 
 
 @gluon.jit
@@ -63,10 +83,21 @@ def find(batch: Batch, longest: gl.tensor, split: gl.tensor, CONFIG: gl.constexp
 
 
 @gluon.jit
-def end_of(splits: Splits, split: gl.tensor, item: Item) -> gl.tensor:
-    """The position after a split's last tile. `item` is its first."""
-    end = gl.minimum(splits.total, (split + 1) * splits.quota)
-    return gl.where(splits.alignment > 1, gl.minimum(end, item.start + item.tiles), end)
+def first_run(batch: Batch, longest: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
+    """This program's first item, and its `Run`."""
+    splits, item = find(batch, longest, gl.program_id(1), CONFIG)
+    begin = gl.program_id(1) * splits.quota
+    end = gl.minimum(splits.total, begin + splits.quota)
+    count = gl.minimum(end, item.start + item.tiles) - begin
+    return item, Run(begin - item.start, count, begin * 0, gl.where(splits.alignment > 1, count, end - begin))
+
+
+@gluon.jit
+def next_run(batch: Batch, longest: gl.tensor, item: Item, run: Run, CONFIG: gl.constexpr) -> gl.tuple:
+    left = run.left - run.count
+    if left > 0:
+        item = next_item(batch, longest, item, CONFIG)
+    return item, Run(left * 0, gl.minimum(item.tiles, left), run.step + run.count, left)
 
 
 @gluon.jit
@@ -113,7 +144,7 @@ def _search_few(batch: Batch, longest: gl.tensor, split: gl.tensor, CONFIG: gl.c
     """The fields of `Splits`; this split's first request, and the positions before that."""
     items = _items(batch, longest, 0, CONFIG, 1)
     costs, alignment = items.tiles * items.blocks, 1
-    least = gl.maximum(_whole(gl.sum(costs, 0) + gl.num_programs(1) - 1, gl.num_programs(1)), 1)
+    least = gl.maximum(_whole(gl.sum(costs, 0) + gl.num_programs(1) - 1, gl.num_programs(1)), CONFIG.least_tiles)
     quota = least
     if (least > 1) & (batch.requests > 1):
         for spare in gl.static_range(_SPARE_TILES, -1, -1):
@@ -131,7 +162,7 @@ def _search_many(batch: Batch, longest: gl.tensor, split: gl.tensor, CONFIG: gl.
     total = gl.sum(costs, 0)
     for first in range(costs.numel, batch.requests, costs.numel):
         total += gl.sum(_costs(batch, longest, first, CONFIG), 0)
-    quota = gl.maximum(_whole(total + gl.num_programs(1) - 1, gl.num_programs(1)), 1)
+    quota = gl.maximum(_whole(total + gl.num_programs(1) - 1, gl.num_programs(1)), CONFIG.least_tiles)
 
     request, start = _passed(costs, split * quota)
     for first in range(costs.numel, batch.requests, costs.numel):
