@@ -18,7 +18,7 @@ from benchmarks.report import Report
 from benchmarks.side_by_side import agreement, schedule
 from benchmarks.side_by_side.models import MODELS
 from benchmarks.side_by_side.processes import CallError, WorkerProcess
-from warploom.engine.limits import PAGE_SIZE, pages_for  # vLLM's pages are as large.
+from warploom.engine.cache_layout import PAGE_SIZE, pages_for  # vLLM's pages are as large.
 
 # Tokens that a request may draw. The first ones decode while the last prompts run, and Warploom, whose steps are
 # smaller, takes more steps over those.

@@ -111,8 +111,13 @@ def script(monkeypatch, tokens):
 
 def pages_held(llm):
     """As the next step would find them."""
-    llm.core.scheduler.sweep()
-    return llm.core.scheduler.pool.used
+    return held_by(llm.core.scheduler)
+
+
+def held_by(scheduler):
+    """Pages and states."""
+    scheduler.sweep()
+    return scheduler.pool.used + (scheduler.cache.states.pool.used if scheduler.cache.states else 0)
 
 
 def in_threads(function, arguments):

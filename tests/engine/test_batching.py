@@ -41,10 +41,12 @@ def random_request(rng):
 
 
 def poison(llm):
+    """All but the null page."""
+    runner = llm.core.runner
+    paged = [tensor[:runner.limits.pages] for tensor in itertools.chain(*runner.caches) if tensor is not None]
     with torch.inference_mode():
-        for tensor in itertools.chain(*llm.core.runner.caches):
-            if tensor is not None:
-                tensor.fill_(torch.nan)
+        for tensor in itertools.chain(paged, *runner.states):
+            tensor.fill_(torch.nan)
 
 
 def assert_likely(llm, prompt, pieces, tolerance):

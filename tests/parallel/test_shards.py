@@ -13,7 +13,8 @@ from tests.models.tiny_fp8 import save_fp8
 from tests.models.tiny_quantized import CT, Scheme, save_quantized
 from tests.parallel.helpers import CPU, in_ranks
 from warploom import LLM, DeviceError, InputError
-from warploom.engine.batch import RequestSlots
+from warploom.engine.cache.allocation import Allocation
+from warploom.engine.cache.manager import CacheManager
 from warploom.engine.limits import EngineArgs
 from warploom.engine.parallel.place import Place, Settings
 from warploom.engine.parallel.rank import RankArgs, RankRunner, join
@@ -32,9 +33,7 @@ def logits_of_ranks_and_of_one(folder, ranks, quantize=None):
 
     def score(link):
         runner = RankRunner(link, *join(link, order, checkpoint))
-        request_slots = RequestSlots(runner.limits)
-        request_slots.pages[0] = range(runner.limits.pages)
-        return runner.score(request_slots.alone(0, IDS), len(IDS))
+        return runner.score(CacheManager(runner.limits, False).alone(Allocation(IDS), 0), len(IDS))
 
     first, *others = in_ranks(ranks, score)
     assert all(torch.equal(first, other) for other in others)

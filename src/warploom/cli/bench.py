@@ -9,7 +9,7 @@ from warploom.cli import options
 from warploom.cli.progress import blaming, load, note, warm_up, write
 from warploom.engine import benchmark
 from warploom.engine.benchmark import random_checkpoint
-from warploom.engine.limits import PAGE_SIZE, pages_for
+from warploom.engine.cache_layout import PAGE_SIZE, pages_for
 from warploom.engine.profile import as_table, profile_decode
 from warploom.models.checkpoints.huggingface import read_json
 from warploom.runtime.device import resolve_device

@@ -2,19 +2,19 @@
 
 A step is plain data, and all that a runner is told. A row is one request's part of a step. Steps may be padded to a
 `Shape`. A padding row has no keys. Padding tokens store nothing, and stand before the real tokens of the longest row:
-attention lines up a row's last query with its last key, so they change no result.
+attention lines up a row's last query with its last key, so they change no result. Recurrent layers skip them.
 """
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from warploom.engine.limits import PAGE_SIZE, Limits, StepPolicy, pages_for
+from warploom.engine.cache_layout import PAGE_SIZE, pages_for
+from warploom.engine.limits import Limits, StepPolicy
 from warploom.engine.params import SamplingParams
 from warploom.ops.attention.select import SHORT_CONTEXT
 
-_TOKEN_FIELDS, _INTEGER_FIELDS, _FLOAT_FIELDS = 3, 7, 3
+_TOKEN_FIELDS, _INTEGER_FIELDS, _FLOAT_FIELDS, _STATE_FIELDS = 2, 7, 3, 3
 
 # Each bucket is a graph to capture, and the gap below it is wasted on padding.
 _DECODE_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 224, 32), 208, 224, *range(256, 1024, 64))
@@ -29,9 +29,9 @@ class Shape(NamedTuple):
     decodes: bool  # Every row has one token.
     is_short: bool = False  # One request decodes, within `SHORT_CONTEXT` tokens. That has its own attention kernel.
 
-    @property
-    def words(self) -> int:
-        return _TOKEN_FIELDS * self.tokens + (_INTEGER_FIELDS + _FLOAT_FIELDS) * (self.rows + 1)
+    def words(self, groups: int, has_states: bool) -> int:
+        by_row = _INTEGER_FIELDS + _FLOAT_FIELDS + _STATE_FIELDS * has_states
+        return (_TOKEN_FIELDS + groups + has_states) * self.tokens + by_row * (self.rows + 1)
 
     def padded(self, policy: StepPolicy) -> "Shape":
         def bucket(count: int, sizes: tuple[int, ...], most: int) -> int:
@@ -63,7 +63,7 @@ class Inputs(NamedTuple):
 
     ids: Any
     positions: Any
-    slots: Any
+    slots: Any  # [groups, tokens]
     offsets: Any  # Where each row's tokens start, and where the last row's end.
     kv_lens: Any
     last_tokens: Any
@@ -74,20 +74,27 @@ class Inputs(NamedTuple):
     temperature: Any
     top_p: Any
     penalty: Any
+    # With recurrent layers: those of `Sequences`.
+    checkpoints: Any = None
+    counts: Any = None
+    state_sources: Any = None
+    state_slots: Any = None
 
     @classmethod
-    def of(cls, words: Any, shape: Shape, float32: Any) -> "Inputs":
-        split, rows = _TOKEN_FIELDS * shape.tokens, shape.rows
-        by_token = words[:split].reshape(_TOKEN_FIELDS, -1)
-        by_row = words[split:shape.words].reshape(-1, rows + 1)
-        integers, floats = by_row[:_INTEGER_FIELDS], by_row[_INTEGER_FIELDS:].view(float32)
-        return cls._make([*by_token, integers[0], *integers[1:, :rows], *floats[:, :rows]])
+    def of(cls, words: Any, shape: Shape, float32: Any, groups: int = 1, has_states: bool = False) -> "Inputs":
+        split, rows = (_TOKEN_FIELDS + groups + has_states) * shape.tokens, shape.rows
+        by_token = words[:split].reshape(-1, shape.tokens)
+        by_row = words[split:shape.words(groups, has_states)].reshape(-1, rows + 1)
+        integers, floats = by_row[:_INTEGER_FIELDS], by_row[-_FLOAT_FIELDS:].view(float32)
+        states = [by_token[-1], *by_row[_INTEGER_FIELDS:-_FLOAT_FIELDS, :rows]] if has_states else []
+        slots = by_token[_TOKEN_FIELDS:_TOKEN_FIELDS + groups]
+        return cls(by_token[0], by_token[1], slots, integers[0], *integers[1:, :rows], *floats[:, :rows], *states)
 
 
 class Step(NamedTuple):
     shape: Shape
     words: np.ndarray
-    page_table: np.ndarray  # Of the real rows, and only as wide as the longest.
+    page_table: np.ndarray  # [rows, groups, pages]: of the real rows, and only as wide as the longest.
     fed: int  # So many first rows take their token from the step before, on the device.
     seen: dict[int, list[int]]  # For slots that start anew: the tokens to penalise.
     penalises: bool
@@ -106,13 +113,18 @@ class Rows(NamedTuple):
 
 
 class RequestSlots:
-    """The pages and settings of the running requests, as tables.
+    """The pages, states and settings of the running requests, as tables.
 
     One more slot than a batch has is `spare`. Rows that draw nothing take its settings.
     """
     def __init__(self, limits: Limits) -> None:
         self._limits, self.spare = limits, limits.policy.max_batch
-        self.pages = np.zeros((self.spare + 1, pages_for(limits.context)), np.int64)
+        self._fields = limits.layout.groups, limits.states > 0
+        self.pages = np.zeros((self.spare + 1, limits.layout.groups, pages_for(limits.context)), np.int64)
+        self._pages_by_group = [*self.pages.swapaxes(0, 1)]
+        self.states = np.zeros((2, self.spare + 1), np.int64)  # Where the next step reads each, and where it writes.
+        self._all_spare = np.full(self.spare, self.spare)
+        self._checkpoints: list[tuple[int, int, int]] = []
         self._integers = np.zeros((3, self.spare + 1), np.int64)
         self._floats = np.zeros((3, self.spare + 1), np.float32)
         self._logprobs: dict[int, int] = {}
@@ -131,6 +143,10 @@ class RequestSlots:
             self._logprobs[slot] = min(params.logprobs, self._limits.vocabulary)
         if penalises:
             self._seen[slot] = list(penalised)
+
+    def checkpoint(self, slot: int, tokens: int, state: int) -> None:
+        """Has the next step also write a request's state after so many tokens into `state`."""
+        self._checkpoints.append((slot, tokens, state))
 
     def pack(self, rows: Rows) -> Step:
         count, fed, policy = len(rows.slots), len(rows.sources), self._limits.policy
@@ -154,33 +170,41 @@ class RequestSlots:
         if rows.ids:
             inputs.ids[at] = [0] * fed + rows.ids
         inputs.positions[at] = positions
-        inputs.slots[at] = self.pages[owners, page] * PAGE_SIZE + within
+        for group, pages in enumerate(self._pages_by_group):
+            inputs.slots[group][at] = pages[owners, page] * PAGE_SIZE + within
         inputs.kv_lens[:count], inputs.sources[:fed] = ends, rows.sources
+        if self._limits.states:
+            self._pack_states(rows, request_slots, inputs)
 
         listed = enumerate(rows.slots[:rows.drawing]) if self._logprobs else ()
         logprobs = {row: self._logprobs[slot] for row, slot in listed if slot in self._logprobs}
         seen, self._seen = self._seen, {}
-        table = self.pages[request_slots, :pages_for(max(rows.ends))]
-        penalises = min(inputs.request_slots.tolist()) < self.spare
+        table = self.pages[request_slots, :, :pages_for(max(rows.ends))]
+        penalises = bool(inputs.request_slots[inputs.request_slots.argmin()] < self.spare)
         return Step(shape, words, table, fed, seen, penalises, logprobs)
-
-    def alone(self, slot: int, tokens: list[int], start: int = 0) -> Iterator[Step]:
-        """The steps that run `tokens` from `start` on, with no other row."""
-        for at in range(start, len(tokens), size := self._limits.policy.step_tokens):
-            ids = tokens[at:at + size]
-            yield self.pack(Rows([slot], [len(ids)], [at + len(ids)], [], ids, int(at + size >= len(tokens))))
 
     def padding(self, shape: Shape) -> Step:
         """A step that changes nothing."""
         words, _ = self._start(shape, np.array([], np.int64))
-        return Step(shape, words, self.pages[[self.spare], :1], 0, {}, False, {})
+        return Step(shape, words, self.pages[[self.spare], :, :1], 0, {}, False, {})
+
+    def _pack_states(self, rows: Rows, request_slots: np.ndarray, inputs: Inputs) -> None:
+        count, (sources, targets) = len(request_slots), self.states.take(request_slots, 1)
+        inputs.counts[:count], inputs.state_sources[:count], inputs.state_slots[:count] = rows.counts, sources, targets
+        self.states[0, request_slots] = targets
+        while self._checkpoints:
+            slot, tokens, state = self._checkpoints.pop()
+            row = rows.slots.index(slot)
+            inputs.checkpoints[inputs.last_tokens[row] - (rows.ends[row] - tokens)] = state
 
     def _start(self, shape: Shape, drawing: np.ndarray) -> tuple[np.ndarray, Inputs]:
         """Words in which all is padding, but for the first rows' settings."""
-        words = np.zeros(shape.words, np.int64)
-        inputs, request_slots = Inputs.of(words, shape, np.float32), np.full(shape.rows, self.spare)
+        words = np.zeros(shape.words(*self._fields), np.int64)
+        inputs, request_slots = Inputs.of(words, shape, np.float32, *self._fields), self._all_spare[:shape.rows].copy()
         request_slots[:len(drawing)] = drawing
         inputs.slots[:], inputs.offsets[1:] = -1, shape.tokens
+        if self._limits.states:
+            inputs.checkpoints[:] = inputs.state_slots[:] = -1
         inputs.request_slots[:], inputs.seeds[:], inputs.top_k[:] = self._integers.take(request_slots, 1)
         inputs.temperature[:], inputs.top_p[:], inputs.penalty[:] = self._floats.take(request_slots, 1)
         return words, inputs

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warploom.engine.limits import token_bytes
+from warploom.engine.cache_layout import state_bytes, token_bytes
 from warploom.engine.llm import LLM
 from warploom.engine.params import NEUTRAL, SamplingParams
 from warploom.layers.parameter import StoredTensor
@@ -52,12 +52,12 @@ def generate_seconds(llm: LLM, batch: int, prompt: int, output: int, rounds: int
 def decode_bytes(llm: LLM, batch: int, length: float) -> float:
     """What a decode step must read: weights, and the keys and values of requests of this length.
 
-    Of experts, those count that tokens routed at random would reach.
+    Of experts, those count that tokens routed at random would reach. Recurrent states are written too.
     """
     decoder, limits = llm.core.runner.decoder, llm.core.runner.limits
     weights = sum(t.nbytes * (1 - (1 - each.reach)**batch) for each in decoder.parameters for t in each.tensors)
     keys = sum(min(length, spec.window or length) * token_bytes(spec, limits.kv_dtype) for spec in decoder.caches)
-    return weights + batch * keys
+    return weights + batch * (keys + 2 * sum(state_bytes(spec, decoder.dtype) for spec in decoder.states))
 
 
 def read_bandwidth(device: torch.device, dtype: torch.dtype) -> float:

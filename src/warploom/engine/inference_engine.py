@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from warploom.engine.batch import RequestSlots
+from warploom.engine.cache.allocation import Allocation
+from warploom.engine.cache.manager import CacheManager
 from warploom.engine.limits import EngineArgs
 from warploom.engine.model_runner import ModelRunner
 from warploom.engine.params import SamplingParams
@@ -28,21 +29,22 @@ class _Sequence(NamedTuple):
 class _Session:
     """A runner whose whole cache belongs to one sequence."""
     def __init__(self, decoder: Decoder) -> None:
-        self.runner = ModelRunner(decoder, limits := EngineArgs(max_batch=1).limits(decoder))
-        self._seats = RequestSlots(limits)
-        self._seats.pages[0] = range(limits.pages)
-        self._cached: list[int] = []  # The tokens that the cache is known to hold.
+        self.runner = ModelRunner(decoder, EngineArgs(max_batch=1, prefix_cache=False).limits(decoder))
+        self._cached: tuple[CacheManager, Allocation] | None = None  # If the cache is known to hold its tokens.
 
     def draw(self, sequence: _Sequence, params: SamplingParams) -> int:
-        tokens = sequence.tokens
-        self._cached = tokens[:-1] if tokens[:-1] == self._cached else []
-        self._seats.assign(0, params, sequence.seed, sequence.penalised)
-        for step in self._seats.alone(0, tokens, len(self._cached)):
+        cached, self._cached = self._cached, None  # A step that fails may have changed a recurrent state.
+        if cached is None or cached[1].tokens != sequence.tokens[:-1]:
+            cached = CacheManager(self.runner.limits, prefix_cache=False), Allocation([])
+        cache, allocation = cached
+        allocation.tokens = sequence.tokens
+        cache.request_slots.assign(0, params, sequence.seed, sequence.penalised)
+        for step in cache.alone(allocation, 0):
             draws = self.runner.launch(step)
         token = draws.read()[0][0]
         if token == NO_TOKEN:
             raise self.runner.nan_error()
-        self._cached = tokens
+        self._cached = cached
         return token
 
 

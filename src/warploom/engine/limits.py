@@ -1,21 +1,22 @@
 """How large an engine is: its context, its cache and its steps."""
 
+import bisect
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
+from warploom.engine.cache_layout import PAGE_SIZE, CacheLayout, pages_for, state_bytes, token_bytes
 from warploom.engine.step_cost import StepCost, layer_matrices
-from warploom.layers.cache import CacheSpec
 from warploom.models.decoder import Decoder
 from warploom.runtime import device
 from warploom.runtime.checks import FP8, whole_number
 from warploom.runtime.errors import InputError
 
-PAGE_SIZE = 64
-
 # Shares of the memory that is free once the weights are loaded.
 _FOR_ONE_CONTEXT, _FOR_THE_CACHE, _FOR_SAMPLING, _FOR_ACTIVATIONS = 0.8, 0.5, 0.05, 0.1
+_FOR_STATES = 0.25  # A third of it for checkpoints, unless a batch needs less.
 _SAMPLING_BYTES = 17  # For each logit: itself, `sample`'s scratch, and `seen`.
 _ACTIVATION_COPIES = 4  # Of the widest product's: its neighbours take as much, and graphs have a pool of their own.
 _STEP_GRAIN = 512  # Tokens. Short memory shrinks a step by so many at a time, and never below.
@@ -34,13 +35,16 @@ class StepPolicy(NamedTuple):
     stream_seconds: float | None  # While a stream is decoding, prompts lengthen a step only to this, by `StepCost`.
     max_batch: int
     idle_pages: float  # With more prefixes kept than this, they go before untouched pages do.
+    idle_states: float  # The same for checkpoints of recurrent states.
     pads: bool  # Steps are padded to a few shapes, each with a graph.
     overlaps: bool  # A step is launched before the tokens of the one before are read.
 
 
 STEP_POLICIES = {
-    "cpu": StepPolicy(288, stream_seconds=None, max_batch=64, idle_pages=32, pads=False, overlaps=False),
-    "cuda": StepPolicy(8192, stream_seconds=0.017, max_batch=256, idle_pages=float("inf"), pads=True, overlaps=True),
+    "cpu": StepPolicy(288, stream_seconds=None, max_batch=64, idle_pages=32, idle_states=8, pads=False, overlaps=False),
+    "cuda": StepPolicy(
+        8192, stream_seconds=0.017, max_batch=256, idle_pages=math.inf, idle_states=math.inf, pads=True, overlaps=True
+    ),
 }
 
 
@@ -52,15 +56,18 @@ class Limits:
     vocabulary: int
     policy: StepPolicy
     cost: StepCost
+    layout: CacheLayout
+    states: int  # Slots. 0 if no layer is recurrent.
 
+    @property
+    def cache_tokens(self) -> int:
+        """How many fit if no window gives a page back. One context always does."""
+        return max(self.pages // self.layout.groups, pages_for(self.context)) * PAGE_SIZE
 
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
-
-
-def token_bytes(spec: CacheSpec, kv_dtype: torch.dtype) -> int:
-    """What a token's keys and values take in a layer, with their scales."""
-    return 2 * spec.kv_heads * (spec.head_dim * kv_dtype.itemsize + (torch.float32.itemsize if kv_dtype == FP8 else 0))
+    @property
+    def null_page(self) -> int:
+        """A page of zeros, in place of those behind a window. A kernel's tile may reach them, and 0 * NaN is NaN."""
+        return self.pages
 
 
 def _activation_bytes(decoder: Decoder) -> int:
@@ -81,6 +88,7 @@ class EngineArgs:
     max_context: int | None = None
     max_batch: int | None = None
     cache_tokens: int | None = None
+    prefix_cache: bool = True
 
     def __post_init__(self) -> None:
         if self.kv_dtype not in (None, "fp8", FP8):
@@ -111,22 +119,40 @@ class EngineArgs:
             room = device.room_under_ulimits()
             free = min(free, max(room - kept, room // 16))
 
-        cache_bytes = [token_bytes(spec, kv_dtype) for spec in decoder.caches]
-        page_bytes = PAGE_SIZE * sum(cache_bytes)
-        with_rotation = page_bytes + config.rope.table_bytes(PAGE_SIZE)
-        fitting = max(int(_FOR_ONE_CONTEXT * free) // with_rotation, 1) * PAGE_SIZE
-        longest = min(config.context, _LONGEST_DEFAULT_CONTEXT)
-        context = self.max_context or min(longest, self.cache_tokens or fitting)
-
-        rows = int(_FOR_SAMPLING * free) // (_SAMPLING_BYTES * config.vocabulary)
-        batch = self.max_batch or max(min(policy.max_batch, rows), 1)
-        pages = pages_for(self.cache_tokens or 0) or int(_FOR_THE_CACHE * free) // page_bytes
-        pages = min(max(pages, pages_for(context)), batch * pages_for(context))
-
+        one_state = sum(state_bytes(spec, decoder.dtype) for spec in decoder.states)
+        batch, states = self._batch_and_states(policy, config.vocabulary, one_state, free)
         tokens = policy.step_tokens
         if policy.pads:  # Each size up to it has graphs, which keep their memory.
             grains = int(_FOR_ACTIVATIONS * free) // (_STEP_GRAIN * _activation_bytes(decoder))
-            tokens = min(tokens, max(grains, 1) * _STEP_GRAIN, pages * PAGE_SIZE)
+            tokens = min(tokens, max(grains, 1) * _STEP_GRAIN)
+
+        longest = self.max_context or min(config.context, _LONGEST_DEFAULT_CONTEXT, self.cache_tokens or config.context)
+        layout = CacheLayout.of(decoder.caches, longest)
+        page_bytes, most_tokens = layout.page_bytes(kv_dtype), max(tokens, batch)
+
+        def context_bytes(pages: int) -> int:
+            context = pages * PAGE_SIZE
+            return layout.most_pages(context, most_tokens) * page_bytes + config.rope.table_bytes(context)
+
+        room = int(_FOR_ONE_CONTEXT * free) - states * one_state
+        fitting = max(bisect.bisect_right(range(1, pages_for(longest) + 1), room, key=context_bytes), 1) * PAGE_SIZE
+        context = longest if self.max_context or self.cache_tokens else min(longest, fitting)
+
+        one_context = layout.most_pages(context, most_tokens)
+        pages = layout.groups * pages_for(self.cache_tokens or 0) or min(int(_FOR_THE_CACHE * free), room) // page_bytes
+        pages = min(max(pages, one_context), batch * one_context)
+
+        tokens = min(tokens, pages // layout.groups * PAGE_SIZE) if policy.pads else tokens
         policy = policy._replace(max_batch=batch, step_tokens=max(tokens, batch))
-        cost = StepCost.of(decoder, cache_bytes, policy.step_tokens)
-        return Limits(context, pages, kv_dtype, config.vocabulary, policy, cost)
+        cost = StepCost.of(decoder, [token_bytes(spec, kv_dtype) for spec in decoder.caches], policy.step_tokens)
+        return Limits(context, pages, kv_dtype, config.vocabulary, policy, cost, layout, states)
+
+    def _batch_and_states(self, policy: StepPolicy, vocabulary: int, one_state: int, free: int) -> tuple[int, int]:
+        """Beside a batch's states there are spare ones: for checkpoints, and for `LLM.logits`."""
+        most = min(policy.max_batch, int(_FOR_SAMPLING * free) // (_SAMPLING_BYTES * vocabulary))
+        if not one_state:
+            return self.max_batch or max(most, 1), 0
+        fitting = int(_FOR_STATES * free) // one_state
+        batch = self.max_batch or max(min(most, fitting * 2 // 3 if self.prefix_cache else fitting - 1), 1)
+        spare = max(int(min(fitting - batch, 2 * batch + 2, policy.idle_states)), 2) if self.prefix_cache else 1
+        return batch, batch + spare

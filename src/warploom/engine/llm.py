@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from warploom.engine.core import EngineCore
-from warploom.engine.limits import PAGE_SIZE, EngineArgs
+from warploom.engine.limits import EngineArgs
 from warploom.engine.model_runner import ModelRunner
 from warploom.engine.outputs import Completion, OutputProcessor
 from warploom.engine.parallel.leader import Leader, lead
@@ -63,7 +63,9 @@ class LLM:
         revision: str | None = None
     ) -> None:
         self.device, wanted_dtype = resolve_device(device), resolve_dtype(dtype)
-        engine_args = EngineArgs(None if kv_dtype == "auto" else kv_dtype, max_context, max_batch, cache_tokens)
+        engine_args = EngineArgs(
+            None if kv_dtype == "auto" else kv_dtype, max_context, max_batch, cache_tokens, prefix_cache
+        )
         whole_number("tensor_parallel", tensor_parallel, 1)
         checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model, revision)
         if tensor_parallel == 1:
@@ -75,7 +77,7 @@ class LLM:
         self.job = runner.job if isinstance(runner, Leader) else None
         self.core, limits = EngineCore(runner, prefix_cache), runner.limits
         self.dtype, self.max_context = runner.decoder.dtype, limits.context
-        self.max_batch, self.cache_tokens = limits.policy.max_batch, limits.pages * PAGE_SIZE
+        self.max_batch, self.cache_tokens = limits.policy.max_batch, limits.cache_tokens
         self._vocabulary, self._stop_ids = checkpoint.config.vocabulary, checkpoint.stop_ids
         self.sampling_defaults = dict(checkpoint.sampling_defaults)
         self._asks_tokenizer_for_eos = tokenizer is not None or checkpoint.may_have_tokenizer

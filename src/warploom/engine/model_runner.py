@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from warploom.engine.batch import Inputs, Shape, Step, padded_shapes
-from warploom.engine.cache import allocate_caches
+from warploom.engine.cache.tensors import allocate_caches, allocate_states
+from warploom.engine.cache_layout import pages_for
 from warploom.engine.input_buffers import InputBuffers, send
-from warploom.engine.limits import Limits, pages_for
+from warploom.engine.limits import Limits
 from warploom.engine.sampler import Sampler, SamplerOutput
 from warploom.layers.cache import Batch
 from warploom.models.decoder import Decoder
 from warploom.ops.attention.select import SHORT_CONTEXT
+from warploom.ops.delta_rule.call import Sequences
 from warploom.ops.rowwise import embed
 from warploom.runtime import backends, modes
 from warploom.runtime.backends import forced_backend
@@ -32,18 +34,19 @@ class ModelRunner:
     def __init__(self, decoder: Decoder, limits: Limits) -> None:
         self.decoder, self.limits = decoder, limits
         self.caches, self._cos_sin = allocate_caches(decoder, limits)
+        self.states, fields = allocate_states(decoder, limits), (limits.layout.groups, limits.states > 0)
         device, rows, vocabulary = decoder.device, limits.policy.max_batch, limits.vocabulary
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         what = f"batches of {rows:,} requests (max_batch)"
         with needs_memory(what, device, 5 * rows * vocabulary):
             zeros = functools.partial(torch.zeros, dtype=torch.int64, device=device)
-            self._words = zeros(Shape(limits.policy.step_tokens, rows, False).words)
-            self._page_table = zeros((rows, pages_for(limits.context)))
+            self._words = words = zeros(Shape(limits.policy.step_tokens, rows, False).words(*fields))
+            self._page_table = zeros((limits.layout.groups, rows, pages_for(limits.context)))
             self._sampler = Sampler(rows, vocabulary, device)
         self._buffers = _input_buffers_for(device)(self._words, self._sampler.logits, self._sampler.seen)
         self._drawn = zeros(1)  # By the latest step. Any replay may overwrite it.
         self._sent_table: np.ndarray | None = None
-        self._inputs = functools.lru_cache(256)(functools.partial(Inputs.of, self._words, float32=torch.float32))
+        self._inputs = functools.lru_cache(256)(lambda shape: Inputs.of(words, shape, torch.float32, *fields))
         self._graphs: dict[Shape, Graph[Tensor]] = {}
         if device.type == "cuda" and not backends.declines("portable", device, decoder.dtype):
             self._compile()
@@ -101,7 +104,8 @@ class ModelRunner:
         self._buffers.open(step, inputs, self._drawn)
         if self._sent_table is None or not np.array_equal(table, self._sent_table):
             self._sent_table = None
-            self._page_table[:table.shape[0], :table.shape[1]] = send(table, self._words.new_empty(table.shape))
+            sent = send(table, self._words.new_empty(table.shape))
+            self._page_table[:, :table.shape[0], :table.shape[2]] = sent.transpose(0, 1)
             self._sent_table = table
         for slot, tokens in step.seen.items():
             self._sampler.reset(slot, tokens)
@@ -118,7 +122,7 @@ class ModelRunner:
             self._graphs.clear()
         graph = Graph(forward, device, beside=next(iter(self._graphs.values()), None))
         self._graphs[shape] = graph
-        return graph.replay() if device.type == "cuda" else graph.result
+        return graph.first_result  # A second run would update recurrent states twice.
 
     def _forward(self, shape: Shape, inputs: Inputs) -> Tensor:
         """Only operators and views, so that the CPU can record it. `embed` serves to pick rows."""
@@ -128,8 +132,17 @@ class ModelRunner:
         return self._sampler(inputs)
 
     def _hidden(self, shape: Shape, inputs: Inputs) -> Tensor:
-        table = self._page_table[:shape.rows, :pages_for(SHORT_CONTEXT) if shape.is_short else None]
-        batch = Batch(inputs.ids, inputs.positions, inputs.slots, table, inputs.kv_lens, self.caches, self._cos_sin)
+        tables = self._page_table[:, :shape.rows, :pages_for(SHORT_CONTEXT) if shape.is_short else None].unbind()
+        slots, groups = inputs.slots.unbind(), [place.group for place in self.limits.layout.places]
+        sequences = Sequences(shape.rows, slots=inputs.state_slots, sources=inputs.state_sources)
+        if not shape.decodes:
+            sequences = sequences._replace(
+                cu_seqlens=inputs.offsets, counts=inputs.counts, checkpoints=inputs.checkpoints
+            )
+        batch = Batch(
+            inputs.ids, inputs.positions, [slots[group] for group in groups], [tables[group] for group in groups],
+            inputs.kv_lens, self.caches, self._cos_sin, self.states, sequences
+        )
         if shape.rows > 1 and not shape.decodes:
             batch = batch._replace(cu_seqlens_q=inputs.offsets, max_seqlen_q=shape.tokens)
         return self.decoder(batch)

@@ -18,6 +18,7 @@ from warploom.engine.params import SamplingParams
 from warploom.engine.request import Inbox
 from warploom.ops.attention.call import Call as Attention
 from warploom.ops.attention.fused_decode.call import Step
+from warploom.ops.delta_rule.call import Mixer
 from warploom.ops.gemm.call import Gemm
 from warploom.ops.moe.call import Call as Experts
 from warploom.runtime import modes
@@ -186,6 +187,9 @@ def _cost(name: str, args: tuple) -> Cost:
         keys = int(call.kv_lens.clamp(max=call.window).sum())
         cache = _bytes((call.k, call.v, call.k_scale, call.v_scale)) / (call.k.shape[0] * call.k.shape[1])
         return Cost(name, keys * cache + _bytes((call.q, call.out)))
+    if isinstance(call, Mixer):
+        states = call.batch * (2 * call.state[0].nbytes + call.conv_state[0].nbytes)
+        return Cost(name, states + _bytes((call.q, call.k, call.v, call.z, call.conv_weight, call.out)))
     if name in ("embed", "rope_store_kv"):  # These touch little of their tables,
         return Cost(name, 2 * args[-1].nbytes)
     return Cost(name, _bytes(args[:1] if name == "sample" else args))  # as does this.

@@ -8,11 +8,13 @@ its own, and waits to compute them again.
 import itertools
 from collections import OrderedDict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from warploom.engine.batch import RequestSlots, Rows, Step, token_buckets
-from warploom.engine.cache.pages import PagePool, extend_digests
-from warploom.engine.limits import PAGE_SIZE, Limits, pages_for
+from warploom.engine.batch import Rows, Step, token_buckets
+from warploom.engine.cache.allocation import Allocation
+from warploom.engine.cache.manager import CacheManager
+from warploom.engine.cache_layout import PAGE_SIZE, pages_for
+from warploom.engine.limits import Limits
 from warploom.engine.request import Request
 
 # Prompts get at least so many of a step's tokens, rounded up to a bucket. Fewer would be bound by reading the weights.
@@ -29,15 +31,9 @@ class Totals:
     preemptions: int = 0
 
 
-@dataclass(eq=False, slots=True)
-class _Job:
+@dataclass(eq=False, slots=True, kw_only=True)
+class _Job(Allocation):
     request: Request
-    digests: list[bytes] = field(default_factory=list)
-    # These mean something only while it runs.
-    slot: int = 0
-    pages: list[int] = field(default_factory=list)
-    computed: int = 0  # Tokens in steps that have been planned.
-    published: int = 0
     row: int = 0  # In the latest step.
 
 
@@ -72,14 +68,10 @@ class _Room:
 
 
 class Scheduler:
-    """A step may be planned while the tokens of the one before are unread, but no earlier ones.
-
-    Pages and slots change hands at once: the device runs steps in order, so a step that is still on its way has written
-    them before the next one does.
-    """
+    """A step may be planned while the tokens of the one before are unread, but no earlier ones."""
     def __init__(self, limits: Limits, prefix_cache: bool, totals: Totals) -> None:
-        self._limits, self._prefix_cache, self._totals = limits, prefix_cache, totals
-        self.pool, self.request_slots = PagePool(limits.pages, limits.policy.idle_pages), RequestSlots(limits)
+        self._limits, self._totals, self.cache = limits, totals, CacheManager(limits, prefix_cache)
+        self.pool, self.request_slots = self.cache.pool, self.cache.request_slots
         self._free_slots = list(reversed(range(limits.policy.max_batch)))
         self.requests: dict[Request, None] = {}  # Right even after an interrupt, unlike the rest.
         self.waiting = OrderedDict[Request, _Job]()
@@ -88,7 +80,7 @@ class Scheduler:
     def add(self, request: Request) -> None:
         if not request.done:
             self.requests[request] = None
-            self.waiting[request] = _Job(request)
+            self.waiting[request] = _Job(request.tokens, request=request)
 
     def dequeue(self, request: Request) -> None:
         """Forgets a cancelled request that waits, wherever it stands. `sweep` finds the others."""
@@ -97,6 +89,7 @@ class Scheduler:
 
     def sweep(self) -> None:
         """Forgets the requests that are done. One that failed as it waited goes in its turn."""
+        self.cache.settle()
         for job in [job for job in self.running if job.request.done]:
             self._release(job)
             del self.requests[job.request]
@@ -108,10 +101,10 @@ class Scheduler:
         self.sweep()
         may_admit = self._grow()
         # Not one within its prompt, nor one whose last token is on its way.
-        jobs = [job for job in self.running if len(job.request.tokens) <= job.computed + 1 < job.request.limit]
+        jobs = [job for job in self.running if len(job.tokens) <= job.computed + 1 < job.request.limit]
         # If any are fed, only the youngest may not be: its prompt has one token left.
-        sources = [job.row for job in jobs if job.computed == len(job.request.tokens)]
-        ids, counts = [job.request.tokens[-1] for job in jobs[len(sources):]], [1] * len(jobs)
+        sources = [job.row for job in jobs if job.computed == len(job.tokens)]
+        ids, counts = [job.tokens[-1] for job in jobs[len(sources):]], [1] * len(jobs)
         for row, job in enumerate(jobs):
             job.computed += 1
             job.row = row
@@ -131,24 +124,19 @@ class Scheduler:
     def plan_alone(self, tokens: list[int]) -> Iterator[Step]:
         """Steps that run all of `tokens` and draw nothing. No token may be unread."""
         self.sweep()
-        while self.pool.available() < pages_for(len(tokens)):
+        while not self.cache.fits_alone(len(tokens)):
             self._preempt()
-        pages = [self.pool.take() for _ in range(pages_for(len(tokens)))]
-        self.request_slots.pages[self.request_slots.spare, :len(pages)] = pages
-        yield from self.request_slots.alone(self.request_slots.spare, tokens)
-        self.pool.release(pages)
+        yield from self.cache.alone(allocation := Allocation(tokens), self.request_slots.spare)
+        self.cache.release(allocation)
 
     def _grow(self) -> bool:
-        """Gives a page to each request whose next token needs one. Says if there were enough."""
+        """Gives pages to each request whose next token needs them. Says if there were enough."""
         enough = True
         for job in self.running:  # Pre-emption shortens the list from its end.
-            if job.computed == len(job.pages) * PAGE_SIZE and job.computed + 1 < job.request.limit:
-                while job.pages and not self.pool.available():
+            if job.computed == job.capacity and job.computed + 1 < job.request.limit:
+                while job.pages and not self.cache.grow(job):
                     self._preempt()
                     enough = False
-                if job.pages:
-                    job.pages.append(self.pool.take())
-                    self.request_slots.pages[job.slot, len(job.pages) - 1] = job.pages[-1]
         return enough
 
     def _chunks(self, decoding: list[_Job], may_admit: bool) -> list[tuple[_Job, list[int]]]:
@@ -159,18 +147,19 @@ class Scheduler:
         room = _Room(self._limits, [job.computed for job in decoding], any(job.request.streams for job in decoding))
         chunks, prompts = [], itertools.chain(begun, self._admitted() if may_admit else ())
         while not room.is_full and (job := next(prompts, None)):
-            start, tokens = job.computed, job.request.tokens
-            job.computed = room.take(start, len(tokens))
+            start = job.computed
+            self.cache.advance(job, room.take(start, self.cache.reach(job)))
             if job.computed > start:
-                chunks.append((job, tokens[start:job.computed]))
-                self._publish(job)
+                chunks.append((job, job.tokens[start:job.computed]))
+            if _is_in_prompt(job):  # Only the youngest may be.
+                break
         return chunks
 
     def _admitted(self) -> Iterator[_Job]:
         """Waiting requests, each admitted only when it is asked for."""
         if not (self.waiting and self._free_slots):
             return
-        # A page is left for each request that will need another, or the newcomer would soon go.
+        # Pages are left for each request that will need more, or the newcomer would soon go.
         growing = sum(map(_will_grow, self.running))
         while self.waiting and self._free_slots:
             job = next(iter(self.waiting.values()))
@@ -182,36 +171,16 @@ class Scheduler:
             else:
                 return
 
-    def _admit(self, job: _Job, spared_pages: int) -> bool:
-        """Gives it a slot and pages for all its tokens, if there are enough."""
-        request, tokens = job.request, job.request.tokens
-        reusable = (len(tokens) - 1) // PAGE_SIZE if self._prefix_cache else 0  # The last must run.
-        extend_digests(job.digests, tokens, reusable)
-        found = self.pool.find(job.digests[:reusable])
-        missing = pages_for(len(tokens)) - len(found)
-        if self.pool.available(beside=found) < missing + spared_pages:
+    def _admit(self, job: _Job, growing: int) -> bool:
+        """Gives it a slot and its part of the cache, if there is room. Alone, it always has enough to grow."""
+        if not self.cache.admit(job, self._free_slots[-1], growing * self.cache.groups if self.running else 0):
             return False
-        job.pages = [*map(self.pool.share, found), *(self.pool.take() for _ in range(missing))]
-        job.slot = self._free_slots.pop()
-        job.computed, job.published = len(found) * PAGE_SIZE, len(found)
-        self.request_slots.pages[job.slot, :len(job.pages)] = job.pages
-        self.request_slots.assign(job.slot, request.params, request.seed, tokens)
+        self.request_slots.assign(self._free_slots.pop(), job.request.params, job.request.seed, job.tokens)
         self._totals.reused_tokens += job.computed
         return True
 
-    def _publish(self, job: _Job) -> None:
-        """Even a later row of the same step may use these: a layer stores before it attends."""
-        if self._prefix_cache:
-            full = min(job.computed, len(job.request.tokens)) // PAGE_SIZE
-            extend_digests(job.digests, job.request.tokens, full)
-            for index in range(job.published, full):
-                self.pool.publish(job.pages[index], job.digests[index])
-            job.published = full
-
     def _release(self, job: _Job) -> None:
-        self._publish(job)
-        self.pool.release(job.pages)
-        job.pages = []
+        self.cache.release(job)
         self._free_slots.append(job.slot)
         self.running.remove(job)
 
@@ -225,9 +194,8 @@ class Scheduler:
 
 def _is_in_prompt(job: _Job) -> bool:
     """Or within what it computes again after pre-emption."""
-    return job.computed < len(job.request.tokens)
+    return job.computed < len(job.tokens)
 
 
 def _will_grow(job: _Job) -> bool:
-    pages = len(job.pages) or pages_for(len(job.request.tokens))
-    return pages * PAGE_SIZE < job.request.limit - 1
+    return (job.capacity or pages_for(len(job.tokens)) * PAGE_SIZE) < job.request.limit - 1

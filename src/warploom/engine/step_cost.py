@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from warploom.engine.cache_layout import state_bytes
 from warploom.layers.parameter import Parameter
 from warploom.models.decoder import Decoder
 
@@ -12,6 +13,9 @@ from warploom.models.decoder import Decoder
 # tokens a second in 16 bits or int4, and 65,000 in FP8.
 _PRODUCTS, _FP8_PRODUCTS = 43_000 * 7.0e9, 65_000 * 7.0e9
 _ATTENTION_FLOPS, _READ_BYTES = 600e12, 4.2e12  # A second, in its prefill and its decode attention.
+# Elements of recurrent states times tokens, a second. FLA's kernels, which are chunked as ours are, take 1.08 ms for
+# 16,384 tokens and 32 heads of 128 x 128.
+_STATE_UPDATES = 16_384 * 32 * 128 * 128 / 1.08e-3
 _ROW_SECONDS = 2.5e-6  # In its head and sampler.
 _LINK_BYTES = 450e9  # A second, each way: NVLink's nominal rate.
 
@@ -29,6 +33,7 @@ class StepCost(NamedTuple):
 
     fixed: float  # To read the experts that are another token's.
     token: float  # In the products, and between the ranks.
+    row: float  # In the head and the sampler, and to read and write a request's recurrent states.
     attention: tuple[_Attention, ...]
 
     @classmethod
@@ -41,24 +46,26 @@ class StepCost(NamedTuple):
             fixed += (1 - matrix.reach) * sum(tensor.nbytes for tensor in matrix.tensors) / _READ_BYTES
         sent = 2 * (ranks - 1) / ranks * config.width * decoder.dtype.itemsize  # In one all-reduce.
         token += 2 * len(decoder.blocks) * sent / _LINK_BYTES
+        token += sum(spec.elements for spec in decoder.states) / _STATE_UPDATES
+        row = _ROW_SECONDS + 2 * sum(state_bytes(spec, decoder.dtype) for spec in decoder.states) / _READ_BYTES
 
         read, flops = Counter[float](), Counter[float]()
         for spec, size in zip(decoder.caches, cache_bytes, strict=True):
             read[spec.window or math.inf] += size
             flops[spec.window or math.inf] += 4 * config.heads.queries * spec.head_dim // ranks
         layers = (_Attention(window, read[window] / _READ_BYTES, flops[window] / _ATTENTION_FLOPS) for window in read)
-        return cls(fixed, token, tuple(layers))
+        return cls(fixed, token, row, tuple(layers))
 
     def decoding(self, lengths: list[int]) -> float:
         """What rows of one token add to their tokens' cost."""
-        seconds = len(lengths) * _ROW_SECONDS
+        seconds = len(lengths) * self.row
         for window, key_seconds, _ in self.attention:
             seconds += key_seconds * sum(length if length < window else window for length in lengths)
         return seconds
 
     def chunk(self, start: int, end: int) -> float:
         """What a row of these tokens of a prompt adds to their cost."""
-        seconds = _ROW_SECONDS
+        seconds = self.row
         for window, key_seconds, score_seconds in self.attention:
             scores = (end - start) * min((start + end) / 2, window)
             seconds += max(key_seconds * min(end, window), score_seconds * scores)

@@ -52,13 +52,14 @@ class Attention:
         qkv = self.qkv(x)
         qkv = qkv.view(len(qkv), -1, self.heads.dim)
         keys, values, k_scale, v_scale = batch.caches[self.cache]
+        slots, page_table = batch.slots[self.cache], batch.page_tables[self.cache]
         q_norm, k_norm = [norm.weight.value for norm in self.qk_norms] or (None, None)
         eps = self.qk_norms[0].eps if self.qk_norms else 0.0
         if batch.decodes and has_fused_decode(qkv, keys):
             rounds = self.heads.dim == BLOCK and self.o.weight.takes_fp8(len(qkv), qkv.dtype)
             out_scale = qkv.new_empty((len(qkv), self.heads.queries), dtype=torch.float32) if rounds else None
             out = fused_decode(
-                qkv, batch.cos_sin, keys, values, batch.page_table, batch.kv_lens, k_scale=k_scale, v_scale=v_scale,
+                qkv, batch.cos_sin, keys, values, page_table, batch.kv_lens, k_scale=k_scale, v_scale=v_scale,
                 q_norm=q_norm, k_norm=k_norm, eps=eps, scale=self.scale, window=self.window, out_scale=out_scale
             )
             if out_scale is not None:
@@ -66,11 +67,11 @@ class Attention:
         else:
             q, k, v = qkv.split([self.heads.queries, self.heads.kv, self.heads.kv], dim=1)
             q = rope_store_kv(
-                q, k, v, batch.cos_sin, batch.positions, keys, values, batch.slots, q_norm=q_norm, k_norm=k_norm,
-                eps=eps, k_scale=k_scale, v_scale=v_scale
+                q, k, v, batch.cos_sin, batch.positions, keys, values, slots, q_norm=q_norm, k_norm=k_norm, eps=eps,
+                k_scale=k_scale, v_scale=v_scale
             )
             out = paged_attention(
-                q, keys, values, batch.page_table, batch.kv_lens, cu_seqlens_q=batch.cu_seqlens_q,
+                q, keys, values, page_table, batch.kv_lens, cu_seqlens_q=batch.cu_seqlens_q,
                 max_seqlen_q=batch.max_seqlen_q, scale=self.scale, window=self.window, k_scale=k_scale, v_scale=v_scale
             )
         return self.o(out.flatten(1))

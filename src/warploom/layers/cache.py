@@ -4,13 +4,47 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from warploom.ops.delta_rule.call import Sequences
+
 
 class CacheSpec(NamedTuple):
-    """What a layer keeps between steps: each token's keys and values, in pages."""
+    """What a layer of attention keeps between steps: each token's keys and values, in pages."""
 
     kv_heads: int
     head_dim: int
-    window: int | None  # The most tokens that a step reads.
+    window: int | None  # The most tokens that a query reads. Pages behind it are given back.
+    latent_dim: int | None = None  # If the values are so many first columns of the keys, and not stored.
+
+    @property
+    def width(self) -> int:
+        return self.kv_heads * self.head_dim
+
+    @property
+    def planes(self) -> int:
+        """Keys and values, or only keys."""
+        return 1 if self.latent_dim else 2
+
+
+class StateSpec(NamedTuple):
+    """What a recurrent layer keeps for each request, whatever its length."""
+
+    heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # Of its convolution, as are the channels.
+    channels: int
+
+    @property
+    def elements(self) -> int:
+        """Of its matrices."""
+        return self.heads * self.key_dim * self.value_dim
+
+
+class State(NamedTuple):
+    """One recurrent layer's."""
+
+    conv: Tensor  # [slots, taps, channels]
+    matrices: Tensor  # float32 [slots, heads, key_dim, value_dim]
 
 
 class KVCache(NamedTuple):
@@ -27,11 +61,13 @@ class Batch(NamedTuple):
 
     ids: Tensor
     positions: Tensor
-    slots: Tensor
-    page_table: Tensor
+    slots: list[Tensor]  # One for each of `caches`, as are the page tables.
+    page_tables: list[Tensor]
     kv_lens: Tensor
     caches: list[KVCache]
     cos_sin: Tensor
+    states: list[State]
+    sequences: Sequences  # Where the requests lie in the states.
     cu_seqlens_q: Tensor | None = None  # Without it, all requests have equally many new tokens.
     max_seqlen_q: int | None = None
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from warploom.layers import activation
 from warploom.layers.activation import Activation, DeferredNorm, QuantizedActivation
-from warploom.layers.cache import CacheSpec
+from warploom.layers.cache import CacheSpec, StateSpec
 from warploom.layers.encoding import Encoding, Layout, exact_layouts
 from warploom.layers.shard import Cut, Part, Shape, Shard
 from warploom.ops.gather_columns import gather_columns
@@ -146,6 +146,7 @@ class Scope:
     prefix: str = ""
     parameters: list[Parameter] = field(default_factory=list)
     caches: list[CacheSpec] = field(default_factory=list)
+    states: list[StateSpec] = field(default_factory=list)
     optional: set[str] = field(default_factory=set)  # Tensors that may be stored, and go unused.
 
     def __truediv__(self, module: str | int) -> "Scope":
@@ -228,3 +229,8 @@ class Scope:
         """The place of the layer's cache among those of a step."""
         self.caches.append(spec)
         return len(self.caches) - 1
+
+    def state(self, spec: StateSpec) -> int:
+        """The same for a recurrent layer's state."""
+        self.states.append(spec)
+        return len(self.states) - 1

@@ -38,6 +38,7 @@ class Decoder:
 
     def __init__(self, config: Config, at: Scope) -> None:
         self.config, self.shard, self.parameters, self.caches = config, at.shard, at.parameters, at.caches
+        self.states = at.states
 
     @property
     def device(self) -> torch.device:

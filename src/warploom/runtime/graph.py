@@ -21,9 +21,9 @@ _program: ContextVar["_Program | None"] = ContextVar("program", default=None)
 class Graph(Generic[Result]):
     """A CUDA graph of `step`, or on the CPU a recording of its kernels.
 
-    Making one runs `step`, so running it twice must do no harm. A replay reads the same input tensors, and writes the
-    tensors that `step` returned. On the CPU, `step` may use Warploom's operators, views and `torch.empty`, and anything
-    else only through `between_kernels`; there `result` is filled from the start.
+    Making one runs `step` once, which gives `first_result`. A replay reads the same input tensors, and writes those of
+    `result`. On the CPU these are the same, and `step` may use Warploom's operators, views and `torch.empty`, and
+    anything else only through `between_kernels`.
 
     On a GPU it can share the memory of the graph `beside`, and of all that share with that. They must replay one at a
     time, and each replay may overwrite the results of the others.
@@ -31,7 +31,7 @@ class Graph(Generic[Result]):
     def __init__(self, step: Callable[[], Result], device: torch.device, beside: "Graph[Any] | None" = None) -> None:
         self._replay: Callable[[], None]
         if device.type == "cuda":
-            step()  # Compiling and loading kernels is not allowed during a capture.
+            self.first_result = step()  # Compiling and loading kernels is not allowed during a capture.
             self._graph = torch.cuda.CUDAGraph()
             # torch reuses a block only on the stream that it was allocated for.
             self._stream: Any = beside._stream if beside else torch.cuda.Stream(device)
@@ -43,7 +43,7 @@ class Graph(Generic[Result]):
         else:
             program = _Program()
             with backend("cpu"), program.recording():
-                self.result = step()
+                self.result = self.first_result = step()
             self._replay = program.replay
 
     def replay(self) -> Result:

@@ -1,22 +1,11 @@
 """Which pages of the cache are in use, and which hold a prefix that may come again."""
 
-import hashlib
-from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
-from warploom.engine.limits import PAGE_SIZE
-
-
-def extend_digests(digests: list[bytes], tokens: list[int], pages: int) -> None:
-    """Names the first `pages` full pages, each after all the tokens up to its end."""
-    for start in range(len(digests) * PAGE_SIZE, pages * PAGE_SIZE, PAGE_SIZE):
-        content = array("i", tokens[start:start + PAGE_SIZE]).tobytes()
-        digests.append(hashlib.sha256((digests[-1] if digests else b"") + content).digest())
-
 
 class PagePool:
-    """A page is untouched, in use, blank, or *idle*: unused, but still found by its digest."""
+    """A page is untouched, in use, blank, or *idle*: unused, but still found by its digest. So is a state."""
     def __init__(self, pages: int, idle_pages: float) -> None:
         self._pages, self._most_idle, self._touched = pages, idle_pages, 0
         self._users = Counter[int]()
@@ -24,6 +13,9 @@ class PagePool:
         self._idle = OrderedDict[int, None]()  # The longest unused comes first.
         self._page_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
+
+    def __contains__(self, digest: bytes) -> bool:
+        return digest in self._page_of
 
     @property
     def used(self) -> int:
@@ -55,8 +47,9 @@ class PagePool:
             page, self._touched = self._touched, self._touched + 1
         else:
             page = next(iter(self._idle))
-            del self._page_of[self._digest_of.pop(page)]
-        return self.share(page)
+            del self._idle[page], self._page_of[self._digest_of.pop(page)]
+        self._users[page] = 1
+        return page
 
     def publish(self, page: int, digest: bytes) -> None:
         """Lets others find a full page, which nobody may write to again."""
