@@ -51,7 +51,7 @@ def test_files_saved_on_windows(encoding, newline, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"model_type": "gemma2"}, "model_type = 'gemma2'"),
+        ({"model_type": "gpt2"}, "model_type = 'gpt2'"),
         ({"model_type": ABSENT}, "model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
         ({"architectures": ["LlamaForCausalLMEagle3"]}, "LlamaForCausalLMEagle3"),
@@ -82,7 +82,7 @@ def test_files_saved_on_windows(encoding, newline, tmp_path):
         ({"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": LINEAR | {"rope_type": "dynamic"}}, "'dynamic'"),
-        (OLD_STYLE | {"rope_scaling": {"type": "longrope"}}, "'longrope'"),
+        (OLD_STYLE | {"rope_scaling": {"type": "longrope"}}, "_factor"),
         (OLD_STYLE | {"rope_scaling": {"factor": 2.0}}, "rope_scaling"),
         ({"rope_parameters": {"full_attention": PLAIN}}, "rope_parameters"),
         ({"rope_parameters": PLAIN | {"rope_type": "llama3"}}, "low_freq_factor"),
@@ -113,7 +113,7 @@ def test_a_setting_of_any_value_is_refused_by_name_and_briefly(family, value):
         names -= {name for name in names if name.endswith(("multiplier", "scaling", "theta"))}
     if value == 10**400:
         names.remove("max_position_embeddings")
-    if family in ("qwen2", "qwen3", "qwen3_moe"):
+    if family in ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"):
         settings |= {"use_sliding_window": True}
     for name in sorted(names):
         with pytest.raises(warploom.CheckpointError, match=name) as caught:

@@ -1,11 +1,22 @@
 """Every family and feature against transformers, on small random models."""
 
+import json
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 import warploom
-from tests.models.harness import ABSENT, IDS, assert_same_logits, edit_config, greedy, logits_of
+from tests.models.harness import (
+    ABSENT,
+    IDS,
+    assert_refused,
+    assert_same_logits,
+    edit_config,
+    edit_tensors,
+    greedy,
+    logits_of,
+)
 from tests.models.tiny import save_tiny
 
 
@@ -45,6 +56,7 @@ CASES = {
     "renormalised qwen3 moe": ("qwen3_moe", {"norm_topk_prob": True}),
     "experts in one layer of four": ("qwen3_moe", SPARSE),
     "qwen3 moe with a window": ("qwen3_moe", WINDOW | {"max_window_layers": 1}),
+    "gated shared expert": ("qwen2_moe", WINDOW | {"mlp_only_layers": [1]}),
     "granite": ("granite", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1}),
     "granite moe": ("granitemoe", {"tie_word_embeddings": True}),
     "shared expert": ("granitemoeshared", {}),
@@ -90,6 +102,30 @@ def test_settings_are_read_as_transformers_reads_them(family, settings, device, 
     save_tiny(tmp_path, family)
     edit_config(tmp_path, **settings)
     assert_same_logits(tmp_path, AutoModelForCausalLM.from_pretrained(tmp_path), device)
+
+
+@pytest.mark.parametrize(("context", "length"), [(64, 64), (256, 100)])
+def test_longrope_takes_the_factors_of_the_context(context, length, device, tmp_path):
+    factors = {"short_factor": [1 + at / 8 for at in range(8)], "long_factor": [1.0 + at for at in range(8)]}
+    model = save_tiny(tmp_path, **rope("longrope", **factors, **ORIGINAL))
+    logits = warploom.LLM(tmp_path, device, max_context=context).logits(IDS[:length])
+    torch.testing.assert_close(logits.cpu(), logits_of(model, IDS[:length]), atol=5e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("inner", "head"), [("language_model.model.", "language_model.lm_head."), ("model.language_model.", "lm_head.")]
+)
+def test_a_vision_model_loads_as_its_text_model(inner, head, tmp_path):
+    model = save_tiny(tmp_path, "mistral")
+    outer = {"model_type": "mistral3", "architectures": ["Mistral3ForConditionalGeneration"]}
+    (tmp_path / "config.json").write_text(json.dumps(outer | {"text_config": model.config.to_dict()}))
+    tensors = model.state_dict()
+    moved = {name.replace("model.", inner).replace("lm_head.", head): each for name, each in tensors.items()}
+    others = {name: torch.ones(2) for name in ("vision_tower.a", "model.visual.b", "mtp.fc.weight")}
+    edit_tensors(tmp_path, dict.fromkeys(tensors, ABSENT) | moved | others)
+    assert_same_logits(tmp_path, model)
+    edit_config(tmp_path, text_config={"model_type": "gpt2"})
+    assert_refused(tmp_path, "text_config.model_type = 'gpt2'")
 
 
 def test_yarn_extends_a_context_that_the_config_leaves_unscaled(device, tmp_path):

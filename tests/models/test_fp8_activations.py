@@ -13,7 +13,7 @@ from tests.models.tiny import save_tiny
 from tests.models.tiny_fp8 import save_fp8
 from tests.models.tiny_quantized import CT, Scheme, save_quantized
 from warploom.engine.limits import STEP_POLICIES
-from warploom.layers import activation, norm, parameter
+from warploom.layers import activation, norm, products
 from warploom.layers.activation import MAX_16_BIT_ROWS, prefers_fp8
 from warploom.quant.formats import dequantize
 from warploom.runtime.checks import FP8
@@ -82,7 +82,7 @@ def quantizers(monkeypatch):
         operator = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args, **kwargs: (calls.update([name]), operator(*args, **kwargs))[1])
 
-    count(norm, "rms_norm_fp8"), count(parameter, "silu_mul_fp8"), count(parameter, "quantize_fp8")
+    count(norm, "rms_norm_fp8"), count(products, "silu_mul_fp8"), count(products, "quantize_fp8")
     return calls
 
 

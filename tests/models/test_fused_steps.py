@@ -11,7 +11,7 @@ from tests.engine.helpers import prompt_of
 from tests.models.harness import logits_of
 from tests.models.tiny import save_tiny
 from tests.models.tiny_quantized import Scheme, save_quantized
-from warploom.layers import activation, attention, mlp, norm, parameter
+from warploom.layers import activation, attention, mlp, norm, products
 from warploom.ops.attention.select import SHORT_CONTEXT
 from warploom.runtime import modes
 
@@ -33,7 +33,7 @@ def fusing(request, monkeypatch):
         yield "cuda"
         return
     monkeypatch.setattr(activation, "runs_as_gemv", lambda x: len(x) == 1)
-    for module, name in ((attention, "has_fused_decode"), (parameter, "has_fused_gemm"), (mlp, "has_fused_moe_norm"),
+    for module, name in ((attention, "has_fused_decode"), (products, "has_fused_gemm"), (mlp, "has_fused_moe_norm"),
                          (norm, "prefers_norm_router")):
         monkeypatch.setattr(module, name, lambda *_: True)
     with warploom.backend("reference"):

@@ -28,6 +28,9 @@ GRANITE = {
 FAMILY_SETTINGS = {
     "mixtral": EXPERTS,
     "qwen3_moe": EXPERTS | {"moe_intermediate_size": 96, "intermediate_size": 64},
+    "qwen2_moe": {
+        "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "shared_expert_intermediate_size": 64
+    },
     "granite": GRANITE,
     "granitemoe": EXPERTS | GRANITE,
     "granitemoeshared": EXPERTS | GRANITE | {"shared_intermediate_size": 64},

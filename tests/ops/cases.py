@@ -37,8 +37,8 @@ def rms_norm(t, rows, width, residual=False, pad=0, float32=False):
     return kwargs | ({"residual": t.randn(rows, width + pad)[:, :width]} if residual else {})
 
 
-def silu_mul(t, rows, width, spread=1):
-    return {"gate_up": (t.randn(rows, 2 * width + 1) * spread)[:, 1:]}
+def silu_mul(t, rows, width, spread=1, activation="silu"):
+    return {"gate_up": (t.randn(rows, 2 * width + 1) * spread)[:, 1:], "activation": activation}
 
 
 def merge_attention(t, leading, heads, head_dim, spread=3, level=0):
@@ -50,18 +50,20 @@ def merge_attention(t, leading, heads, head_dim, spread=3, level=0):
     }
 
 
-def rope_store_kv(t, slots, heads, head_dim, value_dim=None, page_size=4, norm_first=None):
+def rope_store_kv(
+    t, slots, heads, head_dim, value_dim=None, page_size=4, norm_first=None, rotary_dim=None, interleaved=False
+):
     (q_heads, kv_heads), tokens = heads, len(slots)
     fused = t.randn(tokens, q_heads + 2 * kv_heads, head_dim)
     q, k, v = fused.split([q_heads, kv_heads, kv_heads], dim=1)
     k_cache, v_cache = t.nan(5, 2, kv_heads, page_size, head_dim).transpose(2, 3).unbind(1)
     if value_dim is not None:
         v, v_cache = t.randn(tokens, kv_heads, value_dim), t.nan(5, page_size, kv_heads, value_dim)
-    angles = torch.rand(30, head_dim // 2) * 7
+    angles = torch.rand(30, (head_dim if rotary_dim is None else rotary_dim) // 2) * 7
     kwargs = {
         "q": q, "k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": t.tensor(slots),
         "cos_sin": t.tensor(torch.cat([angles.cos(), angles.sin()], 1), torch.float32),
-        "positions": t.tensor(torch.randint(30, (tokens,)), torch.int64)
+        "positions": t.tensor(torch.randint(30, (tokens,)), torch.int64), "interleaved": interleaved
     }
     if norm_first is None:
         return kwargs
@@ -93,11 +95,18 @@ CASES = [
         residual=(7, 1536, {"residual": True}), ragged=(3, 333, {"residual": True, "pad": 1, "float32": True}),
         wide=(2, 17000), wide_residual=(2, 8193, {"residual": True})
     ),
-    *cases_of(warploom.silu_mul, silu_mul, none=(0, 8), scalar=(1, 1), ragged=(5, 1025), extreme=(3, 256, 50)),
+    *cases_of(
+        warploom.silu_mul, silu_mul, none=(0, 8), scalar=(1, 1), ragged=(5, 1025), extreme=(3, 256, 50), **
+        {name: (3, 130, 6, name)
+         for name in ("gelu_tanh", "swiglu_oai", "sigmoid")}
+    ),
     *cases_of(
         warploom.rope_store_kv, rope_store_kv, none=([], (2, 1), 64), plain=([7, 0, 19, 4], (9, 3), 64),
         skipped_slot=([3, -1, 7], (4, 4), 128), norm_first=([2, 9], (12, 2), 80, {"norm_first": True}),
         norm_last=([2, 9], (2, 1), 256, {"norm_first": False}),
+        partial=([2, 9],
+                 (3, 1), 80, {"rotary_dim": 24, "norm_first": True}), no_rope=([2, 9], (2, 1), 64, {"rotary_dim": 0}),
+        interleaved=([2, 9], (3, 1), 80, {"rotary_dim": 24, "interleaved": True, "norm_first": False}),
         odd_sizes=([4, 1], (1, 1), 2, {"value_dim": 33, "page_size": 1})
     ),
     *cases_of(

@@ -32,6 +32,7 @@ from warploom.ops.delta_rule import delta_mixer
 from warploom.ops.gather_columns import gather_columns
 from warploom.ops.gemm import accumulating_gemm, fused_gemm, fused_gemv
 from warploom.ops.moe.norm_router import norm_router
+from warploom.ops.rowwise import post_norm
 from warploom.runtime import backends, device, gpu_kernel, modes
 
 BY_NAME = cases.BY_NAME | attention_cases.BY_NAME | fp8_cases.BY_NAME | gemm_cases.BY_NAME
@@ -39,7 +40,7 @@ BY_NAME = cases.BY_NAME | attention_cases.BY_NAME | fp8_cases.BY_NAME | gemm_cas
 # Between them, every branch of every kernel, and the largest tiles.
 NAMES = [
     "embed-wide", "linear-aligned", "linear-vector_ragged", "rms_norm-residual", "rms_norm-wide", "silu_mul-ragged",
-    "rope_store_kv-norm_first", "rope_store_kv-norm_last", "attention-dim_256", "attention-ragged_cross",
+    "rope_store_kv-norm_first", "rope_store_kv-interleaved", "attention-dim_256", "attention-ragged_cross",
     "paged_attention-decode_split", "merge_attention-dense_odd_dim"
 ]
 FP8_NAMES = [
@@ -88,7 +89,9 @@ def compile_hopper_products(target, kernels):
     """Products: gathered in FP8, shallow, in 16 bits and over int4. Returns what compiled late."""
     counts, packed = [], warploom.quantize_weight(target.randn(8192, 512), "int4")
     for tokens in (1, 16, 100, 3000):
-        moe = gemm_cases.fused_moe(target, tokens, 4, 2, 1024, 256, True, **gemm_cases.BLOCKWISE)
+        moe = gemm_cases.fused_moe(
+            target, tokens, 4, 2, 1024, 256, True, **gemm_cases.BLOCKWISE, activation="swiglu_oai", bias=True
+        )
         target(warploom.fused_moe, **moe)
         target(warploom.linear, **gemm_cases.linear(target, tokens, 8192, 512, bias=True))
         target(warploom.linear, target.randn(tokens, 512), packed, target.randn(8192))
@@ -137,14 +140,16 @@ def compile_decode_step(target):
             next_x, squares = target(accumulating_gemm, rows, weight.stored, **options)
             target(fused_gemm, next_x, gate_up, squares=squares, gated=True)
         caches, scales = target.randn(2, 1, 64, 1, 128).to(torch.float8_e4m3fn), torch.ones(1, 64, 1)
-        requests = torch.ones(64, 128), *caches, target.tensor([[0], [0]]), target.tensor([1, 1])
-        target(fused_decode, target.randn(2, 6, 128), *requests, k_scale=scales, v_scale=scales, q_norm=x[0, :128])
+        requests = torch.ones(64, 32), *caches, target.tensor([[0], [0]]), target.tensor([1, 1])
+        options = {"q_norm": x[0, :128], "softcap": 2.0, "sinks": x[0, :4]}
+        target(fused_decode, target.randn(2, 6, 128), *requests, k_scale=scales, v_scale=scales, **options)
     else:
         target(norm_router, x, x[0], 0.1, target.randn(6, 4096), residual=x)
+        target(post_norm, x, x[0], 0.1, residual=x, next_norm=x[0])
         target(gather_columns, x, target.tensor([[0] * 32]), topk_ids=target.tensor([[0, 1]]), norm=x[0])
         request = target.tensor([[0]]), target.tensor([1])
         caches, cos_sin = target.randn(2, 1, 64, 1, 256), torch.ones(64, 256)
-        target(fused_decode, target.randn(1, 6, 256), cos_sin, *caches, *request)
+        target(fused_decode, target.randn(1, 6, 256), cos_sin, *caches, *request, softcap=2.0, sinks=x[0, :4])
         shape, words = Shape(1, 1, True), torch.zeros(32, dtype=torch.int64)
         step = Step(shape, words.numpy(), None, 0, {}, False, {})
         input_buffers = MappedInputBuffers(words, torch.ones(1, 16), torch.zeros(2, 16, dtype=torch.bool))

@@ -14,6 +14,12 @@ from tests.ops.harness import assert_close, cases_of
 
 X_FORMS = ("number", "one", "row", "block")
 W_FORMS = ("number", "one", "expert", "row", "block", "row_block")
+ACTIVATIONS = {
+    "silu": lambda g, u: g / (1 + (-g).exp()) * u,
+    "gelu_tanh": lambda g, u: g / 2 * (1 + ((2 / torch.pi)**0.5 * (g + 0.044715 * g**3)).tanh()) * u,
+    "swiglu_oai": lambda g, u: g.clamp(max=7) / (1 + (-1.702 * g.clamp(max=7)).exp()) * (u.clamp(-7, 7) + 1),
+    "sigmoid": lambda g, u: u / (1 + (-g).exp()),
+}
 
 
 def blocks(size):
@@ -105,9 +111,12 @@ def grouped_gemm(
 
 def fused_moe(
     t, tokens, experts, top_k, hidden, width, fp8=False, x=None, w=None, act=None, hot=0.0, shard=None, shared=False,
-    pad=0, out=None, index=torch.int32
+    pad=0, out=None, index=torch.int32, activation="silu", bias=False
 ):
-    """A share `hot` of the slots goes to expert 1. `shard` is (first_expert, num_experts)."""
+    """A share `hot` of the slots goes to expert 1. `shard` is (first_expert, num_experts). `shared` may be "gated".
+
+    Biases reach past the limits of "swiglu_oai".
+    """
     leading = tokens if isinstance(tokens, tuple) else (tokens,)
     first, total = shard or (0, experts)
     ids = torch.randint(-1 if shard else 0, total, (*leading, top_k + pad))
@@ -127,6 +136,10 @@ def fused_moe(
         "first_expert": first,
         "num_experts": total,
         "shared_output": stored(t, *leading, hidden, pad=pad) if shared else None,
+        "shared_gate": t.randn(*leading, 3, dtype=torch.float32)[..., 2:] if shared == "gated" else None,
+        "activation": activation,
+        "gate_up_bias": 4 * t.randn(*gate_up[:2]) if bias else None,
+        "down_bias": 4 * t.randn(*down[:2], dtype=torch.float32) if bias else None,
         "out": t.nan(*leading, hidden + pad, dtype=out)[..., pad:],
     }
 
@@ -162,7 +175,8 @@ def exact_grouped_gemm(x, weight, offsets, counts=None, x_scale=None, w_scale=No
 
 def exact_fused_moe(
     x, gate_up, down, topk_ids, topk_weights, x_scale=None, gate_up_scale=None, down_scale=None, act_scale=None,
-    first_expert=0, shared_output=None, dtype=torch.bfloat16, **_
+    first_expert=0, shared_output=None, shared_gate=None, activation="silu", gate_up_bias=None, down_bias=None,
+    dtype=torch.bfloat16, **_
 ):
     """The result, and how far from it the roundings that the contract allows can take each value.
 
@@ -176,18 +190,19 @@ def exact_fused_moe(
     matrices = zip(real(gate_up, gate_up_scale), real(down, down_scale), strict=True)
     for expert, (first, second) in enumerate(matrices, first_expert):
         tokens, slots = torch.where(ids == expert)
-        gate, up = (x[tokens] @ first.T).tensor_split(2, dim=1)
-        a = gate / (1 + (-gate).exp()) * up
+        shifts = [0 if bias is None else bias[expert - first_expert] for bias in (gate_up_bias, down_bias)]
+        gate, up = (x[tokens] @ first.T + shifts[0]).tensor_split(2, dim=1)
+        a = ACTIVATIONS[activation](gate, up)
         error = 4e-6 * (a.abs() + gate.abs() + up.abs())  # gate and up are about 1 in size.
         low, nearest, high = _as_stored(a, error, storage, act_scale)
-        output, weight = nearest @ second.T, weights[tokens, slots, None]
+        output, weight = nearest @ second.T + shifts[1], weights[tokens, slots, None]
         doubt = (high - low) @ second.abs().T + torch.finfo(dtype).eps / 2 * output.abs()
         if storage == FP8 and x.is_cuda:  # FP8 tensor cores keep 14 bits of a sum's largest term.
             doubt += 2**-13 * (nearest.abs() @ second.abs().T)
         result.index_add_(0, tokens, weight * output)
         slack.index_add_(0, tokens, weight * doubt)
     if shared_output is not None:
-        result += shared_output.reshape(x.shape)
+        result += (shared_output * (1 if shared_gate is None else shared_gate.double().sigmoid())).reshape(x.shape)
     return result, slack
 
 
@@ -247,6 +262,7 @@ CASES = [
     *cases_of(
         warploom.fused_moe, fused_moe, plain=(9, 2, 2, 144, 192),
         shard=((3, 3), 4, 2, 48, 16, {"shard": (2, 8), "shared": True}), fp8=(9, 2, 2, 144, 192, True, BLOCKWISE),
+        biases=((3, 3), 4, 2, 48, 16, {"shard": (2, 8), "shared": "gated", "activation": "swiglu_oai", "bias": True}),
         fp8_static=(9, 4, 2, 48, 32, True, {"x": "one", "w": "expert", "act": "one"})
     ),
 ]

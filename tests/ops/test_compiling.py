@@ -14,7 +14,7 @@ KERNELS = {
     "_triton_combine", "_summarize", "_shortlist", "_pick", "_merge_halves", "_route", "_triton_router",
     "_reduce_split_k", "_sort", "_combine", "_compact", "_attend_windows", "_combine_windows", "_row_gradients",
     "_column_gradients", "_average", "_choose", "_make_keys", "_list_pieces", "_fused_decode", "_read_words",
-    "_write_tokens", "_all_reduce_rms_norm", "_fill_uncovered", "_gather_columns", "_norm_router"
+    "_write_tokens", "_all_reduce_rms_norm", "_fill_uncovered", "_gather_columns", "_norm_router", "_post_norm"
 }
 KERNELS |= {f"_delta_{name}" for name in ("recurrent", "solve", "scan", "conv", "decode", "gated_norm")}
 FP8_KERNELS = {"_measure", "_choose_scale", "_quantize"}

@@ -42,15 +42,17 @@ def test_it_equals_storing_and_attending(target, length, group, head_dim, window
 
 
 def check_batch(
-    target, lengths, group=4, head_dim=128, window=None, is_normed=False, fp8=False, page_size=64, rounds=False
+    target, lengths, group=4, head_dim=128, window=None, is_normed=False, fp8=False, page_size=64, rotary_dim=None,
+    softcap=None, sinks=False, rounds=False, **rotation
 ):
     """What no request holds is NaN, and must stay so."""
     width = -(-max(lengths) // page_size) or 1
     pages, kv_lens = len(lengths) * width, target.tensor(lengths)
     table = target.tensor(torch.randperm(pages)).view(len(lengths), width)
     heads = target.randn(len(lengths), 2 * group + 4, head_dim)
-    cos_sin = target.randn(width * page_size, head_dim, dtype=torch.float32).cos()
+    cos_sin = target.randn(width * page_size, head_dim, dtype=torch.float32).cos()[:, :rotary_dim]
     norms = {f"{x}_norm": target.randn(head_dim) for x in "qk"} if is_normed else {}
+    scoring = {"window": window, "softcap": softcap, "sinks": 2 * target.randn(2 * group) if sinks else None}
     key = torch.arange(width * page_size, device=target.device)
     slots = table[:, key // page_size] * page_size + key % page_size
     earlier = slots[key < kv_lens[:, None] - 1]
@@ -66,15 +68,13 @@ def check_batch(
     options = {"k_scale": scales[0], "v_scale": scales[1]} if fp8 else {}
     if rounds:
         options["out_scale"] = out_scale = target.nan(len(lengths), 2 * group).float()
-    actual = target(fused_decode, heads, cos_sin, *caches, table, kv_lens, window=window, **norms, **options)
+    actual = target(fused_decode, heads, cos_sin, *caches, table, kv_lens, **scoring, **rotation, **norms, **options)
     with warploom.backend("reference"):
         new = slots.gather(1, positions[:, None].long())[:, 0].where(kv_lens > 0, -1)
         parts = heads.double().split([2 * group, 2, 2], dim=1)
-        q = warploom.rope_store_kv(
-            *parts, cos_sin, positions, *wanted, new, **{k: v.double()
-                                                         for k, v in norms.items()}
-        )
-        expected = warploom.paged_attention(q.to(target.dtype).double(), *real(), table, kv_lens, window=window)
+        wide = {name: norm.double() for name, norm in norms.items()}
+        q = warploom.rope_store_kv(*parts, cos_sin, positions, *wanted, new, **rotation, **wide)
+        expected = warploom.paged_attention(q.to(target.dtype).double(), *real(), table, kv_lens, **scoring)
     if rounds:  # A scale may be a bound, but must leave most of FP8's range in use.
         expected /= out_scale[..., None]
         peaks = expected[kv_lens > 0].abs().amax(2)
@@ -103,3 +103,21 @@ def test_a_batch(target, options):
 @pytest.mark.parametrize("lengths", [[9000], [9000, 3], [5, 0, 200, 65] * 66], ids=["one", "long", "many"])
 def test_splits_within_a_request_and_over_many(target, lengths, fp8):
     check_batch(target, lengths, fp8=fp8, is_normed=fp8, rounds=fp8 and len(lengths) > 1)
+
+
+FEATURES = {
+    "partial": {"head_dim": 256, "rotary_dim": 64, "is_normed": True},
+    "no_rope": {"head_dim": 64, "rotary_dim": 0, "sinks": True, "window": 20},
+    "everything": {
+        "rotary_dim": 96, "interleaved": True, "is_normed": True, "norm_first": False, "softcap": 1.5, "sinks": True
+    },
+}
+
+
+@targets(torch.bfloat16, backends=("reference", "portable", "hopper"))
+@pytest.mark.parametrize("name", FEATURES)
+def test_other_ropes_caps_and_sinks(target, name):
+    for lengths in ([0], [1], [40]) if target.backend == "portable" else ([0, 1, 2, 65, 700], [3000]):
+        check_batch(target, lengths, **FEATURES[name])
+    if target.backend == "hopper":
+        check_batch(target, [1, 0, 130], fp8=True, **FEATURES[name])

@@ -5,6 +5,7 @@ import torch
 from torch.nn.functional import silu
 
 import warploom
+from tests.ops.gemm_cases import ACTIVATIONS
 from tests.ops.harness import assert_close, targets
 from tests.ops.test_fused_gemv import weights_in
 from tests.ops.test_mixed_gemm import force  # noqa: F401
@@ -67,6 +68,15 @@ def test_a_gated_product(target, form, rows):
     (weight, scale), x, bias = weights_in(target, form, 784, 256), target.randn(rows, 256), target.randn(784)
     expected = activated(x.double() @ dequantize(weight, scale).double().T + bias)
     assert_close(target(fused_gemm, x, weight, bias, w_scale=scale, gated=True), expected)
+
+
+@both
+@pytest.mark.parametrize("activation", ["gelu_tanh", "swiglu_oai"])
+@pytest.mark.parametrize("rows", [3, 2100])
+def test_other_activations(target, rows, activation):
+    weight, x = weights_in(target, "plain", 272, 64)[0], 4 * target.randn(rows, 64)
+    expected = ACTIVATIONS[activation](*(x.double() @ weight.double().T).chunk(2, 1))
+    assert_close(target(fused_gemm, x, weight, gated=True, activation=activation), expected)
 
 
 @both

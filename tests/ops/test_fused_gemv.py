@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import warploom
+from tests.ops.gemm_cases import ACTIVATIONS
 from tests.ops.harness import Target, assert_close, targets
 from tests.ops.integer_cases import FORMATS, fitted, real, weight_like
 from warploom.ops.gemm import fused_gemv
@@ -43,6 +44,19 @@ def test_it_equals_the_separate_operators(target, form, gated):
 )
 def test_many_programs_and_rounds(target, form, gated, height, depth):
     check(target, form, gated, height, depth)
+
+
+@targets(torch.bfloat16, backends=("portable", "hopper"))
+@pytest.mark.parametrize(("form", "activation"), [("plain", "gelu_tanh"), ("int4", "swiglu_oai")])
+def test_other_activations_under_a_float32_norm(target, form, activation):
+    """x and the norm are small whole numbers, whose products the Hopper kernel need not round."""
+    size = 4096 if target.backend == "hopper" else 32
+    weight, scale = weights_in(target, form, size, size)
+    x, norm = target.randn(1, size).mul(2).round(), target.randn(size, dtype=torch.float32).mul(4).round()
+    real_weight = weight.double() if scale is None else real((weight, scale))
+    gate_up = torch.rms_norm(x.double(), (size,), norm.double(), 0.1) @ real_weight.T
+    actual = target(fused_gemv, x, weight, w_scale=scale, norm=norm, eps=0.1, gated=True, activation=activation)
+    assert_close(actual, ACTIVATIONS[activation](*gate_up.chunk(2, 1)))
 
 
 @targets(torch.float16, backends=("hopper",))

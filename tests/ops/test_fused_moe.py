@@ -10,6 +10,7 @@ from tests.ops.gemm_cases import BLOCKWISE, assert_right, assert_within, exact_f
 from tests.ops.harness import Target, assert_close, in_float64, targets
 from warploom.ops.moe import fused_moe_norm
 from warploom.ops.moe.norm_router import norm_router
+from warploom.quant.formats import dequantize
 
 KERNELS = ("cpu", "portable", "hopper")
 everywhere = targets(torch.bfloat16, backends=("reference", *KERNELS))
@@ -37,6 +38,30 @@ def test_the_shared_cases(case, target):
 @targets(torch.float16, torch.float32, backends=("reference", "portable", "hopper"))
 def test_other_floats(target):
     check(target, 4, 2, 2, 48, 16)
+
+
+@targets(torch.bfloat16, backends=("hopper",))
+@precisions
+@pytest.mark.parametrize("activation", ["gelu_tanh", "swiglu_oai"])
+@pytest.mark.parametrize("tokens", [1, 4, 9, 700])
+def test_biases_in_each_hopper_kernel(tokens, activation, precision, target):
+    check(target, tokens, 4, 2, 400, 384, **precision, shard=(1, 6), shared="gated", activation=activation, bias=True)
+
+
+@targets(torch.bfloat16, backends=("cpu",))
+def test_biases_of_many_rows(target):
+    check(target, 70, 2, 2, 48, 16, activation="gelu_tanh", bias=True)
+
+
+@pytest.mark.gpu
+@on_kernels
+@pytest.mark.parametrize("tokens", [1, 16, 300])
+def test_the_experts_of_gpt_oss(tokens, target):
+    """2880 is no multiple of a step along K, and MXFP4's rows of scales are padded."""
+    kwargs = cases.fused_moe(target, tokens, 4, 2, 2880, 2880, activation="swiglu_oai", bias=True)
+    packed = {name: warploom.quantize_weight(kwargs[name], "mxfp4") for name in ("gate_up", "down")}
+    real = {name: torch.stack([*map(dequantize, *each)]) for name, each in packed.items()}
+    assert_within(target(warploom.fused_moe, **kwargs | packed), *exact_fused_moe(**kwargs | real))
 
 
 def test_the_reference_is_a_sum_over_tokens_and_slots():
@@ -226,7 +251,8 @@ def test_the_norm_and_the_router_as_one(experts, width, adds, target):
     x, residual, norm = target.randn(3, width), target.randn(3, width), target.randn(width)
     router = target.randn(experts, width, dtype=torch.float32 if adds else None)
     expected = x + residual if adds else x.clone()
-    stream, normed, logits = target(norm_router, x, norm, 0.1, router, residual=residual if adds else None)
+    bias = target.randn(len(router)) if adds else None
+    stream, normed, logits = target(norm_router, x, norm, 0.1, router, bias, residual=residual if adds else None)
     assert torch.equal(stream, expected)
     assert_close(normed, torch.rms_norm(stream.double(), (width,), norm.double(), 0.1))
-    assert_close(logits, normed.double() @ router.double().T)
+    assert_close(logits, normed.double() @ router.double().T + (bias if adds else 0))

@@ -18,6 +18,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import warploom
 from tests.ops import cases
+from tests.ops.gemm_cases import ACTIVATIONS
 from tests.ops.harness import EXACT
 
 
@@ -34,9 +35,19 @@ def test_rms_norm():
     torch.testing.assert_close(residual, total)
 
 
-def test_silu_mul():
-    gate, up = EXACT.randn(2, 3, 8)
-    torch.testing.assert_close(warploom.silu_mul(torch.cat([gate, up], 1)), gate.sigmoid() * gate * up)
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_silu_mul(name):
+    gate, up = 6 * EXACT.randn(2, 3, 8)
+    torch.testing.assert_close(
+        warploom.silu_mul(torch.cat([gate, up], 1), activation=name), ACTIVATIONS[name](gate, up)
+    )
+
+
+def test_partial_interleaved_rope_multiplies_complex_numbers():
+    kwargs = cases.rope_store_kv(EXACT, [6, 1], (4, 2), 16, rotary_dim=6, interleaved=True)
+    q, turns = kwargs["q"].clone(), torch.complex(*kwargs["cos_sin"][kwargs["positions"], None].chunk(2, 2))
+    q[..., :6] = torch.view_as_real(torch.complex(q[..., 0:6:2], q[..., 1:6:2]) * turns).flatten(2)
+    torch.testing.assert_close(warploom.rope_store_kv(**kwargs), q)
 
 
 def test_rope_store_kv():

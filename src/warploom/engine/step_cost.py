@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from warploom.engine.cache_layout import state_bytes
 from warploom.layers.parameter import Parameter
+from warploom.layers.products import takes_fp8
 from warploom.models.decoder import Decoder
 
 # Weights times tokens, a second. At Llama-3.1-8B's shape, with 7.0e9 weights in its layers, an H200 prefills 43,000
@@ -41,7 +42,7 @@ class StepCost(NamedTuple):
         """`cache_bytes` is what a token takes in each layer's cache."""
         config, ranks, fixed, token = decoder.config, decoder.shard.ranks, 0.0, 0.0
         for matrix in layer_matrices(decoder):
-            rate = _FP8_PRODUCTS if matrix.takes_fp8(step_tokens, decoder.dtype) else _PRODUCTS
+            rate = _FP8_PRODUCTS if takes_fp8(matrix, step_tokens, decoder.dtype) else _PRODUCTS
             token += matrix.reach * math.prod(matrix.shape) / rate
             fixed += (1 - matrix.reach) * sum(tensor.nbytes for tensor in matrix.tensors) / _READ_BYTES
         sent = 2 * (ranks - 1) / ranks * config.width * decoder.dtype.itemsize  # In one all-reduce.

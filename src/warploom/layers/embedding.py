@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from warploom.layers import activation
+from warploom.layers import activation, products
 from warploom.layers.norm import Residual
 from warploom.layers.parameter import Parameter, Scope
 from warploom.layers.shard import Cut, Part, Shard
@@ -46,9 +46,11 @@ class Head:
         """Fills and returns `out`, float32 `[tokens, vocabulary]`, on every rank."""
         weight, group = self.weight, self.shard.group
         if group is None:
-            return weight.fused_gemv(x, out=out) if activation.runs_as_gemv(x) else weight.linear(x, out=out)
+            if activation.runs_as_gemv(x):
+                return products.gemv(weight, x, out=out)
+            return products.linear(weight, x, out=out)
         own = out.new_empty((len(out), len(self.tokens[0])))
-        weight.linear(x, out=own[:, :weight.shape[0]])
+        products.linear(weight, x, out=own[:, :weight.shape[0]])
         all_gather(own, gathered := own.new_empty((len(self.tokens), *own.shape)), group)
         parts = [part[:, :len(span)] for part, span in zip(gathered, self.tokens, strict=True)]
         between_kernels(lambda: torch.cat(parts, dim=1, out=out))

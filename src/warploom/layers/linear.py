@@ -2,9 +2,10 @@
 
 from torch import Tensor
 
+from warploom.layers import products
 from warploom.layers.activation import Activation
 from warploom.layers.norm import Normed, Projection
-from warploom.layers.parameter import Parameter, Scope
+from warploom.layers.parameter import Parameter, Scope, value_of
 from warploom.layers.shard import Cut, Part
 
 
@@ -27,15 +28,11 @@ class ColumnParallelLinear:
         self.bias = at.parameter(parts("bias")) if bias else None
 
     def __call__(self, x: Tensor | Normed) -> Tensor:
-        return self.weight.dense(self._input(x), self._bias)
+        return products.dense(self.weight, self._input(x), value_of(self.bias))
 
-    def gated(self, x: Tensor | Normed, down: Parameter) -> Activation:
-        """`silu_mul` of the result, in a form that `down` takes."""
-        return self.weight.gated(self._input(x), self._bias, down)
-
-    @property
-    def _bias(self) -> Tensor | None:
-        return self.bias.value if self.bias else None
+    def gated(self, x: Tensor | Normed, act: str, down: Parameter) -> Activation:
+        """The activation `act` of the result, in a form that `down` takes."""
+        return products.gated(self.weight, self._input(x), value_of(self.bias), act, down)
 
     def _input(self, x: Tensor | Normed) -> Activation:
         return x.compute_for(self.weight) if isinstance(x, Normed) else x
@@ -50,4 +47,4 @@ class RowParallelLinear:
         self.bias = at.parameter({at.name("bias"): Part((outputs,))}) if bias and at.shard.rank == 0 else None
 
     def __call__(self, x: Activation) -> Projection:
-        return Projection(x, self.weight, self.bias.value if self.bias else None)
+        return Projection(x, self.weight, value_of(self.bias))

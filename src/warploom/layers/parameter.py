@@ -13,16 +13,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from warploom.layers import activation
-from warploom.layers.activation import Activation, DeferredNorm, QuantizedActivation
 from warploom.layers.cache import CacheSpec, StateSpec
 from warploom.layers.encoding import Encoding, Layout, exact_layouts
 from warploom.layers.shard import Cut, Part, Shape, Shard
-from warploom.ops.gather_columns import gather_columns
-from warploom.ops.gemm import accumulating_gemm, fused_gemm, fused_gemv, gated_gemm_fp8, has_fused_gemm, model_linear
-from warploom.ops.gemm.select import MAX_DEFERRED_ROWS
-from warploom.ops.rowwise import quantize_fp8, silu_mul, silu_mul_fp8
-from warploom.quant.formats import BLOCK, E4M3, INT4, INT4_GROUP_SIZES, INT8, Format, format_named
+from warploom.quant.formats import BLOCK, INT4, INT4_GROUP_SIZES, INT8, Format, format_named
 
 
 class StoredTensor(NamedTuple):
@@ -46,7 +40,8 @@ class Parameter:
     parts: dict[str, Part]
     shape: Shape
     dtype: torch.dtype | None = None  # Unless it has a format. None is the model's.
-    gain: float = 1.0  # Multiplies what is stored.
+    offset: float = 0.0  # Added to what is stored.
+    gain: float = 1.0  # Multiplies that sum.
     is_matrix: bool = False  # Only then may parts be stored quantised. Without a layout, they are dequantised.
     layout: Layout | None = None  # If it is quantised in memory.
     quantizes: bool = False  # Whether loading rounds it to that layout's format, or only repacks it.
@@ -69,70 +64,9 @@ class Parameter:
         """The power of two that brings its largest value just under 1. The first use waits for the device."""
         return 2.0**-math.frexp(self.value.abs().max().item())[1]
 
-    def takes_fp8(self, rows: int, dtype: torch.dtype) -> bool:
-        """Whether `dense` multiplies such an x in FP8. The kernel that makes x had then best quantise it."""
-        return self.format is E4M3 and activation.prefers_fp8(rows, dtype, self.value.device)
 
-    def defers_norm(self, stream: Tensor) -> bool:
-        """Whether its GEMM may start a norm of the stream, or end one."""
-        rows, dtype = len(stream), stream.dtype
-        return rows <= MAX_DEFERRED_ROWS and not self.takes_fp8(rows, dtype) and has_fused_gemm(self.value, dtype)
-
-    def dense(self, x: Activation, bias: Tensor | None, gated: bool = False) -> Tensor:
-        """The product in attention or an MLP, which may round x."""
-        if isinstance(x, DeferredNorm):
-            if x.squares is None:
-                return self.fused_gemv(x.x, bias, norm=x.weight, eps=x.eps, gated=gated)
-            return fused_gemm(
-                self._in_order(x.x), self.value, bias, w_scale=self.scale, squares=x.squares, eps=x.eps, gated=gated
-            )
-        product = functools.partial(fused_gemm, gated=True) if gated else model_linear
-        if isinstance(x, Tensor):
-            if not self.takes_fp8(len(x), x.dtype):
-                return product(self._in_order(x), self.value, bias, w_scale=self.scale)
-            x = QuantizedActivation(*quantize_fp8(x, "block"), x.dtype)
-        out = x.stored.new_empty((len(x.stored), self.shape[0] // (1 + gated)), dtype=x.dtype)
-        return product(x.stored, self.value, bias, x_scale=x.scale, w_scale=self.scale, out=out)
-
-    def gated(self, x: Activation, bias: Tensor | None, down: "Parameter") -> Activation:
-        """`silu_mul` of `dense`, for `down`. If that takes FP8, the kernel that makes it rounds it."""
-        if isinstance(x, DeferredNorm):
-            return self.dense(x, bias, gated=True)
-        if isinstance(x, Tensor) and activation.runs_as_gemv(x):
-            return self.fused_gemv(x, bias, gated=True)
-        rows = len(x if isinstance(x, Tensor) else x.stored)
-        to_fp8 = down.takes_fp8(rows, x.dtype)
-        if not has_fused_gemm(self.value, x.dtype):
-            gate_up = self.dense(x, bias)
-            return QuantizedActivation(*silu_mul_fp8(gate_up), x.dtype) if to_fp8 else silu_mul(gate_up)
-        if to_fp8 and isinstance(x, QuantizedActivation):
-            rounded = gated_gemm_fp8(x.stored, self.value, bias, x_scale=x.scale, w_scale=self.scale)
-            return QuantizedActivation(*rounded, x.dtype)
-        return self.dense(x, bias, gated=True)
-
-    def accumulate(self, x: Tensor, bias: Tensor | None, stream: Tensor, norm: "Parameter", eps: float) -> DeferredNorm:
-        """Adds the product to the residual stream, and starts the norm that reads it."""
-        scale = norm.inverse_peak
-        next_x, squares = accumulating_gemm(
-            self._in_order(x), self.value, bias, w_scale=self.scale, stream=stream, norm=norm.value, scale=scale
-        )
-        return DeferredNorm(next_x, None, squares, eps * scale**2)
-
-    def linear(self, x: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-        return model_linear(self._in_order(x), self.value, bias, w_scale=self.scale, out=out)
-
-    def fused_gemv(
-        self, x: Tensor, bias: Tensor | None = None, *, norm: Tensor | None = None, eps: float = 0.0,
-        gated: bool = False, accumulate: bool = False, out: Tensor | None = None
-    ) -> Tensor:
-        if self.orders is not None:
-            x, norm = gather_columns(x, self.orders, norm=norm, eps=eps), None
-        return fused_gemv(
-            x, self.value, bias, w_scale=self.scale, norm=norm, eps=eps, gated=gated, accumulate=accumulate, out=out
-        )
-
-    def _in_order(self, x: Tensor) -> Tensor:
-        return x if self.orders is None else gather_columns(x, self.orders)
+def value_of(parameter: Parameter | None) -> Tensor | None:
+    return None if parameter is None else parameter.value
 
 
 @dataclass(frozen=True)
@@ -171,7 +105,7 @@ class Scope:
     def parameter(self, parts: dict[str, Part], shape: Shape | None = None) -> Parameter:
         """By default its parts are joined along their first axis."""
         if self.shard.ranks == 1:
-            parts = {name: part if part.is_reordered else Part(part.whole) for name, part in parts.items()}
+            parts = {name: Part(part.whole) if part.is_whole else part for name, part in parts.items()}
         shapes = [part.shape for part in parts.values()]
         self.parameters.append(Parameter(parts, shape or (sum(each[0] for each in shapes), *shapes[0][1:])))
         return self.parameters[-1]

@@ -46,6 +46,14 @@ class Part(NamedTuple):
     def is_reordered(self) -> bool:
         return self.cut is not None and self.cut.order is not None
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it takes all, in the stored order."""
+        if self.cut is None:
+            return True
+        starts, stops = [span.start for span in self.cut.spans], [span.stop for span in self.cut.spans]
+        return not self.is_reordered and [0, *stops] == [*starts, self.whole[self.cut.axis]]
+
     def spans(self, axis: int) -> tuple[range, ...]:
         return self.cut.spans if self.cut is not None and self.cut.axis == axis else (range(self.whole[axis]),)
 

@@ -24,6 +24,9 @@ class Rope:
 
     frequencies: tuple[float, ...] = field(repr=False)
     gain: float = 1.0  # YaRN also scales the rotated vector.
+    # LongRoPE's, for contexts of up to `short_context` tokens.
+    short_frequencies: tuple[float, ...] = field(default=(), repr=False)
+    short_context: int = 0
 
     @classmethod
     def plain(cls, theta: float, head_dim: int) -> "Rope":
@@ -31,15 +34,34 @@ class Rope:
 
     def table(self, positions: int) -> Tensor:
         """The `cos_sin` argument of `rope_store_kv`."""
+        frequencies = self.short_frequencies if positions <= self.short_context else self.frequencies
         table = np.empty((positions, 2 * len(self.frequencies)), np.float32)
         for first in range(0, positions, _POSITIONS_AT_ONCE):
             rows = table[first:first + _POSITIONS_AT_ONCE]
-            angles = np.outer(first + np.arange(len(rows)), self.frequencies)
+            angles = np.outer(first + np.arange(len(rows)), frequencies)
             rows[:] = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self.gain
         return torch.from_numpy(table)
 
+
+@dataclass(frozen=True)
+class RopeTable:
+    """A model's one table. Where layers with a window have a RoPE of their own, its columns follow the others'."""
+
+    full: Rope
+    sliding: Rope | None = None
+
+    def columns(self, window: int | None) -> slice:
+        """Those of a layer with this window."""
+        border = 2 * len(self.full.frequencies)
+        return slice(border, None) if window and self.sliding else slice(border)
+
+    def table(self, positions: int) -> Tensor:
+        table = self.full.table(positions)
+        return torch.cat([table, self.sliding.table(positions)], 1) if self.sliding else table
+
     def table_bytes(self, positions: int) -> int:
-        return positions * 2 * len(self.frequencies) * torch.float32.itemsize
+        pairs = sum(len(rope.frequencies) for rope in (self.full, self.sliding) if rope)
+        return positions * 2 * pairs * torch.float32.itemsize
 
 
 @dataclass(frozen=True)
@@ -52,7 +74,7 @@ class Config:
     heads: Heads
     windows: tuple[int | None, ...]  # One entry a layer: its sliding window, or None.
     context: int
-    rope: Rope
+    rope: RopeTable
     norm_eps: float
     tied_head: bool  # The embedding is also the output head.
     hf: Any = None
@@ -66,9 +88,9 @@ class Config:
         check_number(name, value := getattr(self.hf, name))
         return float(value)
 
-    def routing(self) -> dict[str, Any]:
+    def routing(self, experts_name: str = "num_local_experts") -> dict[str, Any]:
         """The counts of an `MoE`."""
-        experts, top_k = self.size("num_local_experts"), self.size("num_experts_per_tok")
+        experts, top_k = self.size(experts_name), self.size("num_experts_per_tok")
         if top_k > experts:
             raise unsupported("num_experts_per_tok", top_k, f"up to the {experts} experts")
         return {"experts": experts, "top_k": top_k}
@@ -88,3 +110,10 @@ def check_size(name: str, value: object, most: float = INT32) -> None:
 def check_number(name: str, value: Any) -> None:
     if type(value) not in (int, float) or not _FLOAT32.tiny <= value <= _FLOAT32.max:
         raise unsupported(name, value, "a number above 0, in float32's range")
+
+
+def check_positive(settings: dict[str, Any], *names: str) -> None:
+    """Settings that are left out are for transformers to judge."""
+    for name in names:
+        if settings.get(name) is not None:
+            check_number(name, settings[name])

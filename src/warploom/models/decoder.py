@@ -3,7 +3,7 @@
 import functools
 import importlib
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from warploom.layers.cache import Batch
 from warploom.layers.embedding import Embedding, Head
 from warploom.layers.norm import Residual, RMSNorm
-from warploom.layers.parameter import Scope
+from warploom.layers.parameter import Scope, StoredTensor
 from warploom.models.config import Config
 from warploom.runtime import modes
 
@@ -24,17 +24,32 @@ class Decoder:
     """Making one declares its layers. It has no tensors until `load_decoder` gives it them."""
 
     architecture: ClassVar[str]
+    wrapped_in: ClassVar[str]
     windows = "none"  # How transformers reads `sliding_window`: so, for "all layers", or "by layer".
+    other_layer_types: tuple[str, ...] = ()  # Those of `layer_types` that it has besides attention.
+    hidden_acts: tuple[str, ...] = ("silu", "swish")
+    # What transformers reads of RoPE's settings only in some families: "partial", "by layer type" and "ntk alpha".
+    rope_features: tuple[str, ...] = ()
+    released_with_code = False  # Whether its configs name their own copy of transformers' class in `auto_map`.
 
     embedding: Embedding
     blocks: Sequence[Callable[[Residual, Batch], None]]
     norm: RMSNorm
     head: Head
 
-    def __init_subclass__(cls, model_type: str = "") -> None:
-        """Checkpoints with this `model_type` then load as the class, whose name is transformers' less "ForCausalLM"."""
+    def __init_subclass__(cls, model_type: str = "", wrapped_in: str = "") -> None:
+        """Checkpoints with this `model_type` then load as the class, whose name is transformers' less "ForCausalLM".
+
+        So does the text model of a vision model whose `model_type` is `wrapped_in`.
+        """
         if model_type:
-            _FAMILIES[model_type], cls.architecture = cls, f"{cls.__name__}ForCausalLM"
+            _FAMILIES[model_type], cls.wrapped_in = cls, wrapped_in
+            cls.architecture = f"{cls.__name__}ForCausalLM"
+
+    @classmethod
+    def arrange(cls, tensors: Mapping[str, StoredTensor]) -> Mapping[str, StoredTensor]:
+        """A checkpoint's tensors, as its layers declare them."""
+        return tensors
 
     def __init__(self, config: Config, at: Scope) -> None:
         self.config, self.shard, self.parameters, self.caches = config, at.shard, at.parameters, at.caches

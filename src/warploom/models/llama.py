@@ -1,5 +1,6 @@
 """Llama. Most other families are this with another attention or MLP."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from warploom.layers.attention import Attention
@@ -25,6 +26,8 @@ class Block:
 
 
 class Llama(Decoder, model_type="llama"):
+    norm_offset = 0.0  # Added to every norm's stored weights.
+
     def __init__(self, config: Config, at: Scope, embedding_gain: float = 1.0, logits_gain: float = 1.0) -> None:
         super().__init__(config, at)
         self.embedding, self.head = embedding_and_head(
@@ -32,14 +35,22 @@ class Llama(Decoder, model_type="llama"):
             gain=embedding_gain
         )
         self.blocks = [self.block(at / "model.layers" / layer, layer) for layer in range(len(config.windows))]
-        self.norm = RMSNorm(at / "model.norm", config.width, config.norm_eps, logits_gain)
+        self.norm = self.rms_norm(at / "model.norm", logits_gain)
 
-    def block(self, at: Scope, layer: int) -> Block:
+    def rms_norm(self, at: Scope, gain: float = 1.0) -> RMSNorm:
+        """One that reads the residual stream."""
+        return RMSNorm(at, self.config.width, self.config.norm_eps, gain, self.norm_offset)
+
+    def qk_norms(self, at: Scope, names: tuple[str, str] = ("q_norm", "k_norm")) -> list[RMSNorm]:
+        dim, eps = self.config.heads.dim, self.config.hf.rms_norm_eps
+        return [RMSNorm(at / name, dim, eps, offset=self.norm_offset) for name in names]
+
+    def block(self, at: Scope, layer: int) -> Callable[[Residual, Batch], None]:
         config = self.config
         return Block(
-            RMSNorm(at / "input_layernorm", config.width, config.norm_eps),
+            self.rms_norm(at / "input_layernorm"),
             self.attention(at / "self_attn", config, layer),
-            RMSNorm(at / "post_attention_layernorm", config.width, config.norm_eps),
+            self.rms_norm(at / "post_attention_layernorm"),
             self.mlp(at, config, layer),
         )
 

@@ -128,6 +128,8 @@ def _fill(checkpoint: Checkpoint, parameter: Parameter) -> None:
         for values in _real_values(checkpoint.tensors[name], part, rest.device):
             target, rest = rest[:values.numel()].view(values.shape), rest[values.numel():]
             target.copy_(values)
+            if parameter.offset:
+                target += parameter.offset
             if gain != 1:
                 target *= gain
             may_overflow = target.dtype == torch.float16 and (values.dtype != torch.float16 or gain != 1)

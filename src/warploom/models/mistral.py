@@ -7,7 +7,7 @@ from warploom.models.config import Config
 from warploom.models.llama import Llama
 
 
-class Mistral(Llama, model_type="mistral"):
+class Mistral(Llama, model_type="mistral", wrapped_in="mistral3"):
     windows = "by layer"
 
     def attention(self, at: Scope, config: Config, layer: int) -> Attention:

@@ -5,7 +5,7 @@ from warploom.layers.embedding import embedding_and_head
 from warploom.layers.mlp import MLP
 from warploom.layers.norm import RMSNorm
 from warploom.layers.parameter import Scope
-from warploom.models.config import Config, Rope
+from warploom.models.config import Config, Rope, RopeTable
 from warploom.models.decoder import Decoder
 from warploom.models.llama import Block
 
@@ -16,7 +16,9 @@ _NORM_EPS = 2.0**-23  # What it was trained with: torch's default in float32.
 def config_for(vocabulary: int, width: int, mlp_width: int, layers: int) -> Config:
     heads = Heads(width // HEAD_DIM, width // HEAD_DIM, HEAD_DIM)
     rope = Rope(tuple(-frequency for frequency in Rope.plain(_ROPE_THETA, HEAD_DIM).frequencies))
-    return Config(vocabulary, width, mlp_width, heads, (None,) * layers, _CONTEXT, rope, _NORM_EPS, tied_head=True)
+    return Config(
+        vocabulary, width, mlp_width, heads, (None,) * layers, _CONTEXT, RopeTable(rope), _NORM_EPS, tied_head=True
+    )
 
 
 class XingLing(Decoder):

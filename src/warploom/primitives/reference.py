@@ -2,7 +2,9 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import gelu, silu
 
+from warploom.primitives.activations import OAI_ALPHA, OAI_LIMIT
 from warploom.runtime.checks import FP8, FP8_MAX, MIN_SCALE
 
 
@@ -28,7 +30,29 @@ def normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
 
-def rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
-    """RoPE of `[tokens, heads, head_dim]`, with each token's row of the table."""
-    (a, b), (cos, sin) = x.chunk(2, dim=-1), cos_sin[:, None].chunk(2, dim=-1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+def rotate(x: Tensor, cos_sin: Tensor, interleaved: bool = False) -> Tensor:
+    """RoPE of `[tokens, heads, head_dim]`, with each token's row of the table. Features past its width stay."""
+    pairs = cos_sin.shape[1] // 2
+    axis, shape = (-1, (pairs, 2)) if interleaved else (-2, (2, pairs))
+    (a, b), (cos, sin) = x[..., :2 * pairs].unflatten(-1, shape).unbind(axis), cos_sin[:, None].tensor_split(2, dim=-1)
+    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], axis)
+    return torch.cat([turned.flatten(-2), x[..., 2 * pairs:]], dim=-1)
+
+
+def norm_and_rotate(
+    x: Tensor, cos_sin: Tensor, interleaved: bool, norm: Tensor | None, norm_first: bool, eps: float
+) -> Tensor:
+    if norm is not None and norm_first:
+        x = normalize(x, norm, eps)
+    x = rotate(x, cos_sin, interleaved)
+    return x if norm is None or norm_first else normalize(x, norm, eps)
+
+
+def activate(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    """One of `ACTIVATIONS`."""
+    if activation == "swiglu_oai":
+        gate, up = gate.clamp(max=OAI_LIMIT), up.clamp(-OAI_LIMIT, OAI_LIMIT)
+        return gate * torch.sigmoid(OAI_ALPHA * gate) * (up + 1)
+    if activation == "gelu_tanh":
+        return gelu(gate, approximate="tanh") * up
+    return (silu(gate) if activation == "silu" else torch.sigmoid(gate)) * up

@@ -94,6 +94,14 @@ def check_head_dim(name: str, tensor: Tensor) -> None:
         raise InputError(f"{name}: expected a head dim from 1 to {MAX_HEAD_DIM}, got {tensor.shape[-1]}")
 
 
+def check_cos_sin(
+    cos_sin: Tensor, head_dim: int, dtypes: torch.dtype | tuple[torch.dtype, ...], device: torch.device
+) -> None:
+    check_tensor("cos_sin", cos_sin, ("positions", "rotary_dim"), dtypes, device)
+    if cos_sin.shape[1] % 2 or cos_sin.shape[1] > head_dim:
+        raise InputError(f"cos_sin: expected an even width of at most {head_dim}, got shape {list(cos_sin.shape)}")
+
+
 def whole_number(name: str, value: Any, low: int | None = None, high: int | None = None) -> int:
     is_whole = isinstance(value, (int, Integral)) and not isinstance(value, bool)
     if not is_whole or (low is not None and value < low) or (high is not None and value > high):

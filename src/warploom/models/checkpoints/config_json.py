@@ -12,18 +12,12 @@ from typing import Any
 
 from warploom.layers.attention import Heads
 from warploom.layers.parameter import Scope
-from warploom.models.config import INT32, Config, Rope, check_number, check_size, unsupported
+from warploom.models.checkpoints import rope_settings
+from warploom.models.config import INT32, Config, check_positive, check_size, unsupported
 from warploom.models.decoder import Decoder, families
 from warploom.runtime.checks import MAX_HEAD_DIM
 from warploom.runtime.errors import CheckpointError
 from warploom.runtime.memory import needs_host_memory
-
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-_ROPE_NUMBERS = (
-    "rope_theta", "factor", "attention_factor", "low_freq_factor", "high_freq_factor",
-    "original_max_position_embeddings"
-)
-_YARN_NUMBERS = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")  # 0 asks for the default.
 
 # Settings of related architectures. In a family whose config has no such field, transformers would ignore them, and run
 # another model.
@@ -52,22 +46,25 @@ def decoder_config(settings: dict[str, Any]) -> tuple[type[Decoder], Config]:
     from transformers import AutoConfig
 
     family = _family(settings)
-    _check_features(settings)
-    _check_positive(settings, "rms_norm_eps", "rope_theta", "original_max_position_embeddings")
+    _check_features(settings, family)
+    rope_settings.check(settings, family.rope_features)
+    check_positive(settings, "rms_norm_eps", "rope_theta", "original_max_position_embeddings")
     for name, most in _SIZES.items():  # Before transformers divides by them, or counts up to them.
         if settings.get(name) is not None:
             check_size(name, settings[name], most)
     try:
         read = {name: value for name, value in settings.items() if name not in _UNREAD_SETTINGS}
         config = AutoConfig.for_model(**copy.deepcopy(read))
-        _check_theta_was_kept(settings, config)
+        rope_settings.check_theta_was_kept(settings, config)
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        _check_shape(config, head_dim)
+        _check_shape(config, head_dim, family)
         heads = Heads(config.num_attention_heads, config.num_key_value_heads, head_dim)
+        # A family with experts in every layer may have no other MLP.
+        mlp_width = getattr(config, "intermediate_size", None) or config.moe_intermediate_size
         ours = Config(
-            config.vocab_size, config.hidden_size, config.intermediate_size, heads, _windows(config, family),
-            rope=_rope(config, head_dim), context=_context(config), norm_eps=config.rms_norm_eps,
-            tied_head=config.tie_word_embeddings, hf=config
+            config.vocab_size, config.hidden_size, mlp_width, heads, _windows(config, family),
+            rope=rope_settings.table(config, head_dim, family.rope_features), context=rope_settings.context(config),
+            norm_eps=config.rms_norm_eps, tied_head=config.tie_word_embeddings, hf=config
         )
         family(ours, Scope("", {}))  # It checks the settings that only it reads.
         return family, ours
@@ -89,14 +86,14 @@ def _family(settings: dict[str, Any]) -> type[Decoder]:
     return family
 
 
-def _check_features(settings: dict[str, Any]) -> None:
+def _check_features(settings: dict[str, Any], family: type[Decoder]) -> None:
     from transformers import CONFIG_MAPPING
 
     config_class = CONFIG_MAPPING[settings["model_type"]]
     aliases = config_class.attribute_map
     own = {field.name for field in dataclasses.fields(config_class)} | {*aliases, *aliases.values()}
     code = settings.get("auto_map") or {}
-    if not isinstance(code, dict) or "AutoModelForCausalLM" in code:
+    if not isinstance(code, dict) or not _runs_as(family, code.get("AutoModelForCausalLM")):
         raise unsupported("auto_map", code, "models without code of their own")
     for name in _FOREIGN_SETTINGS:
         if settings.get(name) and name not in own:
@@ -106,36 +103,16 @@ def _check_features(settings: dict[str, Any]) -> None:
     kinds = settings.get("layer_types") or []
     if not isinstance(kinds, list) or not all(isinstance(kind, str) for kind in kinds):
         raise unsupported("layer_types", kinds, "a list of names")
-    for name in ("rope_scaling", "rope_parameters"):
-        if isinstance(rope := settings.get(name), dict):
-            kind = rope.get("rope_type", rope.get("type", "default"))
-            if kind not in _ROPE_TYPES:
-                raise unsupported(f"{name}.rope_type", kind, ", ".join(_ROPE_TYPES))
-            if any(isinstance(value, dict) for value in rope.values()):
-                raise unsupported(name, rope, "one RoPE for all layers")
-            _check_positive(rope, *_ROPE_NUMBERS, *filter(rope.get, _YARN_NUMBERS))
 
 
-def _check_positive(settings: dict[str, Any], *names: str) -> None:
-    """Settings that are left out are for transformers to judge."""
-    for name in names:
-        if settings.get(name) is not None:
-            check_number(name, settings[name])
+def _runs_as(family: type[Decoder], own_class: object) -> bool:
+    return own_class is None or (family.released_with_code and str(own_class).endswith(f".{family.architecture}"))
 
 
-def _check_theta_was_kept(settings: dict[str, Any], config: Any) -> None:
-    """transformers lets `rope_scaling` replace all of `rope_parameters`, even its theta."""
-    stated = (settings.get("rope_parameters") or {}).get("rope_theta")
-    if stated not in (None, config.rope_parameters["rope_theta"]):
-        raise CheckpointError(
-            f"rope_scaling hides rope_parameters and its rope_theta of {stated}: "
-            "move the scaling settings into rope_parameters"
-        )
-
-
-def _check_shape(config: Any, head_dim: int) -> None:
-    if config.hidden_act not in ("silu", "swish"):
-        raise unsupported("hidden_act", config.hidden_act, "silu")
+def _check_shape(config: Any, head_dim: int, family: type[Decoder]) -> None:
+    name = "hidden_activation" if hasattr(type(config), "hidden_activation") else "hidden_act"
+    if getattr(config, name) not in family.hidden_acts:
+        raise unsupported(name, getattr(config, name), family.hidden_acts[0])
     if head_dim % 2 or not 2 <= head_dim <= MAX_HEAD_DIM:
         raise unsupported("head_dim", head_dim, f"even, up to {MAX_HEAD_DIM}")
     if config.num_attention_heads % config.num_key_value_heads:
@@ -143,42 +120,13 @@ def _check_shape(config: Any, head_dim: int) -> None:
         raise unsupported("num_key_value_heads", config.num_key_value_heads, supported)
 
 
-def _rope(config: Any, head_dim: int) -> Rope:
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-    parameters = config.rope_parameters
-    kind = parameters["rope_type"]
-    check_number("rope_theta", parameters["rope_theta"])
-    if parameters.get("partial_rotary_factor", 1.0) != 1.0:
-        raise unsupported("partial_rotary_factor", parameters["partial_rotary_factor"], 1.0)
-    if kind == "default":
-        if "factor" in parameters and parameters["factor"] != 1:
-            raise unsupported("rope_scaling", parameters, "a factor with a rope_type")
-        return Rope.plain(parameters["rope_theta"], head_dim)
-    frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config)
-    if not (frequencies.isfinite().all() and math.isfinite(gain)):
-        raise unsupported("rope_parameters", parameters, "settings that give finite angles")
-    return Rope(tuple(frequencies.tolist()), gain)
-
-
-def _context(config: Any) -> int:
-    """Linear scaling and YaRN stretch the length that a model was trained on by their factor.
-
-    `max_position_embeddings` is that length, unless the config states another. Llama 3's scaling gives no length: Llama
-    3.2 has a factor of 32, and 16 times its original context.
-    """
-    parameters, context = config.rope_parameters, config.max_position_embeddings
-    name = "original_max_position_embeddings"
-    original = parameters.get(name) or getattr(config, name, None) or context
-    if parameters["rope_type"] in ("linear", "yarn") and parameters["factor"]:
-        return max(context, int(parameters["factor"] * original))
-    return context
-
-
 def _windows(config: Any, family: type[Decoder]) -> tuple[int | None, ...]:
-    if (window := getattr(config, "sliding_window", None)) is not None:
+    window = getattr(config, "sliding_window", None)
+    if window == 0 and not getattr(config, "use_sliding_window", True):  # Qwen2-MoE's word for none.
+        window = None
+    if window is not None:
         if family.windows == "none":
-            raise unsupported("sliding_window", window, "in Mistral, Mixtral and Qwen models")
+            raise unsupported("sliding_window", window, "in families with windows")
         check_size("sliding_window", window)
     kinds = getattr(config, "layer_types", None)
     if kinds is None:
@@ -186,6 +134,7 @@ def _windows(config: Any, family: type[Decoder]) -> tuple[int | None, ...]:
     allowed = ["full_attention"] if window is None else ["full_attention", "sliding_attention"]
     if family.windows == "all layers":
         allowed = allowed[-1:]
+    allowed += family.other_layer_types
     if len(kinds) != config.num_hidden_layers or not set(kinds) <= set(allowed):
         raise unsupported("layer_types", kinds, f"{' or '.join(allowed)} for each layer")
     return tuple(window if kind == "sliding_attention" else None for kind in kinds)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from warploom.layers.parameter import StoredTensor
-from warploom.models.checkpoints import config_json, quantized
+from warploom.models.checkpoints import config_json, quantized, text_model
 from warploom.models.checkpoints.checkpoint import Checkpoint
 from warploom.models.checkpoints.tensor_files import list_tensors
 from warploom.ops.sample import check_setting
@@ -95,19 +95,19 @@ def _known_to_lack(repository: str, name: str, revision: str | None) -> bool:
 def _open(source: str, find: Finder, tokenizer: str) -> Checkpoint:
     settings = read_json(find("config.json"))
     try:
-        reader = quantized.reader_for(settings)
-        family, config = config_json.decoder_config(settings)  # Before the weights are downloaded.
+        text = text_model.text_settings(settings)
+        reader = quantized.reader_for(text)
+        family, config = config_json.decoder_config(text)  # Before the weights are downloaded.
     except CheckpointError as error:
         raise CheckpointError(f"{source}: config.json: {error}") from error
     generation = read_json(find(_GENERATION))
-    stop_ids, defaults = _stop_ids(source, settings, generation), _sampling(source, generation)
-    tensors = _list_weights(source, find)
-    # Old checkpoints store RoPE's frequencies, which follow from the config.
-    tensors = {name: t for name, t in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
+    stop_ids, defaults = _stop_ids(source, text, generation), _sampling(source, generation)
+    tensors = text_model.text_tensors(_list_weights(source, find), config.hf)
     if reader is not None:
         tensors = quantized.join_tensors(reader, source, tensors)
     return Checkpoint(
-        source, family, config, tensors, stop_ids, tokenizer, may_have_tokenizer=True, sampling_defaults=defaults
+        source, family, config, family.arrange(tensors), stop_ids, tokenizer, may_have_tokenizer=True,
+        sampling_defaults=defaults
     )
 
 

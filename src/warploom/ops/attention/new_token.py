@@ -10,12 +10,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from warploom.ops.attention import sm90_common as common
-from warploom.ops.attention.rope import load_heads, load_rope, rotated
 from warploom.ops.attention.sm90_common import Batch, Scoring, at
 from warploom.ops.attention.split_kv import Item
-from warploom.primitives.gpu.arithmetic import FP8_MAX, LOG2_E, MIN_SCALE
+from warploom.primitives.gpu.arithmetic import FP8_MAX, LOG2_E, divide, magnitude, scale_for
 from warploom.primitives.gpu.layouts import View
 from warploom.primitives.gpu.pdl import pdl_wait
+from warploom.primitives.gpu.rope import load_heads, load_rope, rotated
 from warploom.primitives.gpu.softmax import LOWEST, inverse
 
 
@@ -40,11 +40,11 @@ class Ahead(NamedTuple):
 
 @gluon.jit
 def load_ahead(rope: Rope, batch: Batch, item: Item, feature: gl.tensor, TRAITS: gl.constexpr) -> Ahead:
-    WIDTH: gl.constexpr = feature.shape[1]
+    ROTARY: gl.constexpr = TRAITS.rotary
     position = gl.maximum(item.kv_len - 1, 0)
     angles = rope.cos_sin + position.to(gl.int64) * rope.stride
     return Ahead(
-        load_rope(angles, rope.q_norm, feature, WIDTH), load_rope(angles, rope.k_norm, feature, WIDTH),
+        load_rope(angles, rope.q_norm, feature, ROTARY), load_rope(angles, rope.k_norm, feature, ROTARY),
         common.locate(batch, item.request, 0, position, item.kv_len > 0, TRAITS)
     )
 
@@ -52,27 +52,28 @@ def load_ahead(rope: Rope, batch: Batch, item: Item, feature: gl.tensor, TRAITS:
 @gluon.jit
 def take(
     q: View, k: View, v: View, rope: Rope, ahead: Ahead, batch: Batch, scoring: Scoring, item: Item, row: gl.tensor,
-    feature: gl.tensor, is_first: gl.tensor
+    feature: gl.tensor, is_first: gl.tensor, TRAITS: gl.constexpr
 ) -> gl.tuple:
     """The rotated queries [rows, features], their base-2 scores for the new key, and the new value.
 
     The new k and v follow q's heads. Unless this is the item's first split, the scores are -inf.
     """
-    WIDTH: gl.constexpr = feature.shape[1]
+    ROTARY: gl.constexpr = TRAITS.rotary
     kv_head, zero, counts = gl.program_id(0), item.request * 0, is_first & (item.kv_len > 0)
     pdl_wait()
     q_heads = load_heads(
-        at(q, item.request, zero, kv_head * batch.group + gl.minimum(row, batch.group - 1)), feature, WIDTH
+        at(q, item.request, zero, kv_head * batch.group + gl.minimum(row, batch.group - 1)), feature, ROTARY
     )
-    k_head = load_heads(at(q, item.request, zero, batch.q_heads + kv_head), feature, WIDTH)
+    k_head = load_heads(at(q, item.request, zero, batch.q_heads + kv_head), feature, ROTARY)
     value = gl.load(at(q, item.request, zero, batch.q_heads + gl.num_programs(0) + kv_head) + feature)
-    queries = rotated(q_heads, ahead.q_rope, rope.q_norm, rope.eps, WIDTH).to(value.dtype)
+    queries = rotated(q_heads, ahead.q_rope, rope.q_norm, rope.eps, ROTARY).to(value.dtype)
     key = _store(
-        k, scoring.k_scale, rotated(k_head, ahead.k_rope, rope.k_norm, rope.eps, WIDTH), ahead, feature, counts
+        k, scoring.k_scale, rotated(k_head, ahead.k_rope, rope.k_norm, rope.eps, ROTARY), ahead, feature, counts
     )
     value = _store(v, scoring.v_scale, value.to(gl.float32), ahead, feature, counts)
-    scores = gl.sum(queries.to(gl.float32) * key, 1) * (scoring.scale * LOG2_E)
-    return queries, gl.where(counts, scores, -float("inf")), gl.where(counts, value, 0.0)
+    products = gl.sum(queries.to(gl.float32) * key, 1)
+    products, unit = common.soft_cap(scoring, products[:, None], gl.full_like(products, 1.0) * (scoring.scale * LOG2_E))
+    return queries, gl.where(counts, gl.sum(products, 1) * unit, -float("inf")), gl.where(counts, value, 0.0)
 
 
 @gluon.jit
@@ -83,9 +84,9 @@ def _store(
     page, slot = ahead.place
     scale = 1.0
     if scales is not None:
-        scale = gl.maximum(gl.div_rn(gl.max(gl.maximum(gl.abs(head), 0.0), 1), FP8_MAX), MIN_SCALE)[:, None]
+        scale = scale_for(gl.max(magnitude(head), 1), FP8_MAX)[:, None]
         gl.store(at(scales, page, slot, gl.program_id(0)) + feature * 0, scale, counts & (feature == 0))
-        head = gl.div_rn(head, scale)
+        head = divide(head, scale)
     stored = head.to(cache.pointer.dtype.element_ty)
     gl.store(at(cache, page, slot, gl.program_id(0)) + feature, stored, counts)
     return stored.to(gl.float32) * scale

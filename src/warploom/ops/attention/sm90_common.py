@@ -12,6 +12,7 @@ from warploom.ops.attention.call import NO_WINDOW, Call
 from warploom.primitives.gpu.arithmetic import LOG2_E
 from warploom.primitives.gpu.layouts import View
 from warploom.primitives.gpu.pdl import prefetch
+from warploom.primitives.gpu.rope import Rotary
 from warploom.primitives.gpu.softmax import HEADROOM, LOWEST
 
 
@@ -54,6 +55,7 @@ class Traits:
     v_per_token: bool  # and each value.
     widens_k: bool  # Whether `sm90_prefill` multiplies FP8 keys in 16 bits.
     widens_v: bool  # Whether the values are FP8.
+    rotary: Rotary | None = None  # Of `fused_decode`.
 
     @property
     def per_token(self) -> bool:

@@ -11,6 +11,7 @@ left and only 8 columns on its right. FP8 is widened in registers.
 """
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -27,6 +28,7 @@ from warploom.ops.attention.sm90_common import Batch, Scoring, at
 from warploom.ops.attention.split_kv import Item, Place
 from warploom.primitives.gpu.layouts import View
 from warploom.primitives.gpu.pdl import fence_acquire, pdl_launch_dependents, pdl_sync
+from warploom.primitives.gpu.rope import Rotary
 from warploom.primitives.gpu.softmax import LOWEST, inverse, online_softmax_fused, scale_values
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import gpu_kernel
@@ -82,9 +84,12 @@ class Keys(NamedTuple):
     end: Any
 
 
-def launch(call: Call, config: Sm90Decode, longest: int, rope: Rope = NO_ROPE, out_scale: Tensor | None = None) -> None:
+def launch(
+    call: Call, config: Sm90Decode, longest: int, rope: Rope = NO_ROPE, rotary: Rotary | None = None,
+    out_scale: Tensor | None = None
+) -> None:
     """Serves the requests that have at most `longest` queries. With `rope`, the call is `fused_decode`'s."""
-    kv_heads, traits = call.k.shape[2], common.traits_of(call)
+    kv_heads, traits = call.k.shape[2], replace(common.traits_of(call), rotary=rotary)
     programs = gpu(call.q.device).multiprocessors * config.programs
     items = -(-call.q.shape[1] * call.group // config.rows) * call.batch
     most_tiles = items * -(-call.max_keys // config.keys)
@@ -171,7 +176,7 @@ def _attend(
     if rope.cos_sin is not None:
         flat_row = place.top_row + gl.arange(0, ROWS, gl.SliceLayout(1, flat))[:, None]
         rotated, new_scores, new_value = new_token.take(
-            q, k, v, rope, ahead, batch, scoring, item, flat_row, feature, first_tile == 0
+            q, k, v, rope, ahead, batch, scoring, item, flat_row, feature, first_tile == 0, TRAITS
         )
         queries = gl.convert_layout(rotated.permute((1, 0)), gl.SliceLayout(0, q_layout))[None, :, :]
         queries = queries.broadcast_to([SLICES, WIDTH, ROWS])

@@ -146,7 +146,7 @@ def _triton_attention(
             if softcap is None:
                 scores *= factor * LOG2_E
             else:
-                scores = _tanh(scores * (factor / softcap)) * softcap * LOG2_E
+                scores = tanh(scores * (factor / softcap)) * softcap * LOG2_E
             visible = is_key[None, :]
             if CAUSAL:
                 visible = visible & (key <= own[:, None]) & (key > own[:, None] - window)
@@ -214,7 +214,7 @@ def _load_kept(
 
 
 @triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
+def tanh(x: tl.tensor) -> tl.tensor:
     """Within 5e-7, relatively: a Padé fraction for tanh(x / 8), whose angle is doubled thrice.
 
     The hardware's tanh is off by up to 2 ** -11, which a cap of 50 makes 2% of a weight.

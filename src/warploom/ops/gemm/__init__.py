@@ -18,6 +18,7 @@ from warploom.ops.gemm.checks import (
     unpacks,
 )
 from warploom.ops.gemm.select import MAX_DEFERRED_ROWS, gemv_declines, sm90_declines, weights_decline
+from warploom.primitives.activations import checked_activation
 from warploom.primitives.integers import cdiv
 from warploom.quant import Weight
 from warploom.quant.formats import blocks
@@ -87,10 +88,10 @@ def model_linear(
 
 def _checked_linear(
     x: Tensor, weight: Weight, bias: Tensor | None, x_scale: Scale, w_scale: Scale, out: Tensor | None,
-    gated: bool = False
+    gated: bool = False, activation: str = "silu"
 ) -> tuple[Gemm, Tensor]:
     """The call, and its result in the shape that the caller gets."""
-    call = _checked_operands(x, weight, bias, x_scale, w_scale, gated)
+    call = _checked_operands(x, weight, bias, x_scale, w_scale, gated, activation)
     shape = (*x.shape[:-1], call.weight.shape[1] // (1 + gated))
     out = make_result(out, shape, x.dtype if call.weight.itemsize == 1 else call.weight.dtype, x)
     if out is x or out is weight:
@@ -99,7 +100,7 @@ def _checked_linear(
 
 
 def _checked_operands(
-    x: Tensor, weight: Weight, bias: Tensor | None, x_scale: Scale, w_scale: Scale, gated: bool
+    x: Tensor, weight: Weight, bias: Tensor | None, x_scale: Scale, w_scale: Scale, gated: bool, activation: str
 ) -> Gemm:
     """A call whose `out` has yet to be replaced."""
     check_tensor("x", x, ("...", "in_features"), OPERANDS)
@@ -111,7 +112,10 @@ def _checked_operands(
         check_tensor("bias", bias, weight.shape[:1], result_dtypes(x.dtype), x.device)
     x_scale, w_scale = scale_of_rows(x_scale, x), checked_scale("w_scale", w_scale, "weight", weight)
     w_scale = None if w_scale is None else w_scale[None]
-    return Gemm(as_rows(x), weight[None], x, x_scale=x_scale, w_scale=w_scale, bias=bias, gated=gated)
+    return Gemm(
+        as_rows(x), weight[None], x, x_scale=x_scale, w_scale=w_scale, bias=bias, gated=gated,
+        activation=checked_activation(activation)
+    )
 
 
 @unpacks(weight="w_scale")
@@ -159,7 +163,8 @@ def grouped_gemm(
 
 def fused_gemv(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, w_scale: Tensor | None = None, norm: Tensor | None = None,
-    eps: float = 1e-6, gated: bool = False, accumulate: bool = False, out: Tensor | None = None
+    eps: float = 1e-6, gated: bool = False, activation: str = "silu", accumulate: bool = False,
+    out: Tensor | None = None
 ) -> Tensor:
     """`linear` of one row, with what stands before and after it in a decoder's layer, in one launch.
 
@@ -174,6 +179,7 @@ def fused_gemv(
         norm: `[in_features]`, the weight of an `rms_norm` that x passes first.
         eps: Its epsilon.
         gated: Whether the product is gate and up, and passes `silu_mul`.
+        activation: As in `silu_mul`.
         accumulate: Whether the result is added to what `out` holds.
         out: `[1, out_features]`, half as wide if `gated`, in x's dtype or float32. It must not overlap an input.
     """
@@ -182,7 +188,7 @@ def fused_gemv(
         check_tensor("norm", norm, x.shape[1:], (x.dtype, torch.float32), x.device)
     if accumulate and out is None:
         raise InputError("out: expected a tensor to add to, got None")
-    call, out = _checked_linear(x, weight, bias, None, w_scale, out, gated)
+    call, out = _checked_linear(x, weight, bias, None, w_scale, out, gated, activation)
     _fused_gemv(call._replace(weights_ready=True, norm=norm, eps=eps, accumulate=accumulate))
     return out
 
@@ -197,13 +203,13 @@ def has_fused_gemm(weight: Tensor, dtype: torch.dtype) -> bool:
 def fused_gemm(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, x_scale: Tensor | None = None,
     w_scale: Tensor | None = None, squares: Tensor | None = None, eps: float = 0.0, gated: bool = False,
-    out: Tensor | None = None
+    activation: str = "silu", out: Tensor | None = None
 ) -> Tensor:
     """`model_linear` of `[rows, in_features]`. It may end an RMSNorm, and pass `silu_mul` as in `fused_gemv`.
 
     `squares` comes with its x from `accumulating_gemm`, and `eps` is that norm's.
     """
-    call, out = _checked_linear(x, weight, bias, x_scale, w_scale, out, gated)
+    call, out = _checked_linear(x, weight, bias, x_scale, w_scale, out, gated, activation)
     if squares is not None:
         _check_deferred_rows(x)
         check_tensor("squares", squares, _squares_shape(x), torch.float32, x.device)
@@ -212,10 +218,12 @@ def fused_gemm(
 
 
 @planned
-def gated_gemm_fp8(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, x_scale: Tensor,
-                   w_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+def gated_gemm_fp8(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, x_scale: Tensor, w_scale: Tensor | None,
+    activation: str = "silu"
+) -> tuple[Tensor, Tensor]:
     """`quantize_fp8(..., "block")` of a gated `fused_gemm`'s float32 result."""
-    call, width = _checked_operands(x, weight, bias, x_scale, w_scale, gated=True), len(weight) // 2
+    call, width = _checked_operands(x, weight, bias, x_scale, w_scale, True, activation), len(weight) // 2
     stored, scale = x.new_empty((len(x), width), dtype=FP8), x.new_empty((len(x), blocks(width)), dtype=torch.float32)
     _fused_gemm(call._replace(out=stored, out_scale=scale, weights_ready=True))
     return stored, scale

@@ -15,7 +15,7 @@ NORM_PART = 64  # Columns that share a sum of squares: see `deferred_norm`.
 class Gemm(NamedTuple):
     """`out[m] = x[m] @ weight[g].T` for each row m of each group g. Other rows are not written.
 
-    A gated GEMM has gate rows and then up rows in its weights, and gives `silu(gate) * up`, half as wide. If its `out`
+    A gated GEMM has gate rows and then up rows in its weights, and gives their `activation`, half as wide. If its `out`
     is FP8, there is an `out_scale`.
     """
 
@@ -26,11 +26,12 @@ class Gemm(NamedTuple):
     counts: Tensor | None = None  # [groups]
     x_scale: Tensor | None = None  # [rows, 1 or K blocks], with any strides.
     w_scale: Tensor | None = None  # Its format's, with dense rows. FP8's is [groups, N or blocks, 1 or K blocks].
-    bias: Tensor | None = None  # [N]
+    bias: Tensor | None = None  # [N], or with offsets or ids a contiguous [groups, N].
     sources: Tensor | None = None  # [M] int32: row m reads x and x_scale at row sources[m].
     out_scale: Tensor | None = None  # [1] is given. [M, blocks of out's width] is computed.
     counter: Tensor | None = None  # [1] int32 scratch that holds 0. It saves a launch to clear one.
     gated: bool = False
+    activation: str = "silu"
     rows_hint: float = NO_HINT  # A default computed from shapes would make torch.compile specialise on it.
     # Whether all but x, its scale and `out` are final before the launch ahead starts, and so may be read early.
     weights_ready: bool = False

@@ -25,7 +25,9 @@ def gemm(call: Gemm, sm90: bool) -> None:
 
     scales = call.w_scale is not None and call.w_scale.shape, call.x_span, call.computes_scale, call.fast_accum
     dtypes = dtypes_of(*call[:10], call.ids, call.squares, call.next_norm)
-    key = __name__, sm90, call.x.device, call.weight.shape, dtypes, scales, is_aligned(call.out), call.gated
+    key = __name__, sm90, call.x.device, call.weight.shape, dtypes, scales, is_aligned(
+        call.out
+    ), call.gated, call.activation
     run_config(launch, chosen, select.variants(call, sms, sm90), key)
 
 
@@ -45,8 +47,9 @@ def _launch(call: Gemm, config: Config) -> None:
         _KERNELS[type(config)](call, config)
         return
     partials = call.x.new_empty((config.splits, call.out.shape[0], call.weight.shape[1]), dtype=torch.float32)
-    _KERNELS[type(config)](call._replace(out=partials, bias=None, gated=False, out_scale=None), config)
-    split_k.reduce(call, partials, config)
+    early, late = (None, call.bias) if call.is_dense else (call.bias, None)  # Groups have only one split.
+    _KERNELS[type(config)](call._replace(out=partials, bias=early, gated=False, out_scale=None), config)
+    split_k.reduce(call._replace(bias=late), partials, config)
 
 
 _KERNELS: dict[type[Config], Callable[[Gemm, Any], None]] = {

@@ -8,7 +8,8 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from warploom.ops.gemm import select
 from warploom.ops.gemm.tile_scheduler import WGMMA_M, Sizes, Tile, origin
-from warploom.primitives.gpu.arithmetic import FP8_MAX, LOG2_E, MIN_SCALE
+from warploom.primitives.gpu.activation import activate
+from warploom.primitives.gpu.arithmetic import FP8_MAX, MIN_SCALE
 from warploom.primitives.gpu.layouts import View
 from warploom.runtime.renames import barrier, tma_store
 
@@ -20,6 +21,7 @@ class Epilogue(NamedTuple):
 
     row_scale: Any  # Of the weights' rows.
     bias: Any
+    bias_stride: Any  # If each group has a bias of its own.
     out_scale: Any
 
 
@@ -44,7 +46,8 @@ def run_epilogue(
     if TRAITS.gated:
         gate = _scale_and_shift(epilogue, sizes, place, acc[0], place.column, 0)
         up = _scale_and_shift(epilogue, sizes, place, acc[1], place.column, sizes.width)
-        results = silu(gate) * up
+        ACTIVATION: gl.constexpr = TRAITS.activation
+        results = activate(gate, up, ACTIVATION)
         if epilogue.out_scale is not None:
             results = _quantize(epilogue.out_scale, sizes, place, results, TRAITS)
         _store_panel(staging, out, boxes, sizes, place, results, place.column, CONSUMER)
@@ -66,15 +69,10 @@ def _scale_and_shift(
         scales = epilogue.row_scale.pointer + place.group.to(gl.int64) * epilogue.row_scale.strides[0]
         acc *= gl.load(scales + row.to(gl.int64) * epilogue.row_scale.strides[1])[None, :]
     if epilogue.bias is not None:
+        if epilogue.bias_stride is not None:
+            row += place.group * epilogue.bias_stride
         acc += gl.load(epilogue.bias + row, column < sizes.width, 0.0).to(gl.float32)[None, :]
     return acc
-
-
-@gluon.jit
-def silu(x: gl.tensor) -> gl.tensor:
-    denominator = 1.0 + gl.exp2(x * -LOG2_E)
-    asm: gl.constexpr = "rcp.approx.ftz.f32 $0, $1;"
-    return x * gl.inline_asm_elementwise(asm, "=f,f", [denominator], gl.float32, True, 1)
 
 
 @gluon.jit

@@ -2,11 +2,11 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, silu
+from torch.nn.functional import pad
 
 from warploom.ops.gemm.call import NORM_PART, Gemm
 from warploom.primitives.integers import cdiv
-from warploom.primitives.reference import narrow, normalize, scale_for, widen
+from warploom.primitives.reference import activate, narrow, normalize, scale_for, widen
 from warploom.quant.formats import BLOCK, dequantize
 
 
@@ -19,7 +19,8 @@ def gemm(call: Gemm) -> None:
         if size:
             rows = slice(start, start + size)
             result = multiply(real(call.x, call.x_scale, rows), real(call.weight, call.w_scale, group))
-            call.out[rows] = result if call.bias is None else result + call.bias
+            call.out[rows
+                     ] = result if call.bias is None else result + (call.bias if call.is_dense else call.bias[group])
 
 
 def fused_gemv(call: Gemm) -> None:
@@ -34,7 +35,7 @@ def fused_gemm(call: Gemm) -> None:
     gemm(call._replace(x=x, x_scale=None, out=result))
     if call.gated:
         gate, up = result.chunk(2, dim=1)
-        result = silu(gate) * up
+        result = activate(gate, up, call.activation)
     if call.out_scale is not None:
         call.out_scale.copy_(torch.cat([*map(scale_for, result.split(BLOCK, 1))], 1))
         out.copy_(narrow(result, out.dtype, call.out_scale.repeat_interleave(BLOCK, 1)[:, :out.shape[1]]))

@@ -119,8 +119,8 @@ def gemv_declines(call: Gemm) -> str | None:
     if format is not None and format.name == "int8" and format.group_size:
         return "it needs int8 weights to have a scale for each row"
     # A float32 result would show how x is rounded.
-    if call.x.itemsize != 2 or any(t is not None and t.dtype != call.x.dtype for t in (call.norm, call.out)):
-        return "it needs x, the norm and the result in 16 bits"
+    if call.x.itemsize != 2 or call.out.dtype != call.x.dtype:
+        return "it needs x and the result in 16 bits"
     if format is None and min(weight.shape[1:]) < _LEAST_GEMV_SIDE:
         return f"it needs bfloat16 weights of at least {_LEAST_GEMV_SIDE} by {_LEAST_GEMV_SIDE}"
     if not weight.numel() or weight.shape[2] * weight.itemsize % 16:

@@ -67,6 +67,7 @@ class Traits:
     # 3% faster while the tensor cores set the pace, but the producer then waits for each miss in L1.
     prefetches_scales: bool
     gated: bool
+    activation: str
     computes_scale: bool
 
     @property
@@ -130,19 +131,21 @@ def launch(call: Gemm, config: Sm90Gemm) -> None:
     traits = Traits(
         tile.consumers, tile.panels, tile.stages, groups=tile_scheduler.count_keys(call), gathers=gathers,
         scales_x=call.x_scale is not None, scales_w=by_panel, prefetches_scales=config.prefetches_scales,
-        gated=call.gated, computes_scale=call.computes_scale
+        gated=call.gated, activation=call.activation, computes_scale=call.computes_scale
     )
     most_blocks = triton.cdiv(rows, tile.consumers * WGMMA_M.value) + count - 1
     most_tiles = min(most_blocks, rows) * triton.cdiv(width, traits.columns)
     stores_by_tma = out.itemsize <= 2 and is_aligned(out)
     panel_scale, row_scale = (w_scale, None) if traits.scales_w else (None, w_scale)
+    bias_stride = None if call.bias is None or call.is_dense else height
     block_k = STEP_BYTES.value // x.itemsize
     _sm90_gemm(
         (min(gpu(x.device).multiprocessors, most_tiles),), View(out, (out.stride(0),)),
         boxes_of(out, [WGMMA_M.value, PANEL.value]) if stores_by_tma else None,
         View(x, (x.stride(0),)) if traits.gathers else boxes_of(x, [WGMMA_M.value, block_k]),
-        boxes_of(weight, [1, PANEL.value, block_k]), _view_of(call.x_scale), panel_scale,
-        tile_scheduler.groups_of(call), Epilogue(row_scale, call.bias, _view_of(call.out_scale)), size_k, rows, width,
+        boxes_of(weight, [1, PANEL.value, block_k]), _view_of(call.x_scale),
+        panel_scale, tile_scheduler.groups_of(call),
+        Epilogue(row_scale, call.bias, bias_stride, _view_of(call.out_scale)), size_k, rows, width,
         Scheduler(config.dynamic, _counter_for(call, config), call.weights_ready), traits, num_warps=4, maxnreg=168
     )
 

@@ -24,6 +24,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from warploom.ops.gemm.call import Gemm
 from warploom.ops.gemm.select import Sm90Gemv
+from warploom.primitives.gpu.activation import activate
 from warploom.primitives.gpu.layouts import along, fragment_layout
 from warploom.primitives.gpu.pdl import pdl_launch_dependents, pdl_wait
 from warploom.primitives.gpu.pipeline import (
@@ -90,7 +91,7 @@ def launch(call: Gemm, config: Sm90Gemv) -> None:
         _boxes(call.weight[0].view(torch.int32), _STEP_WORDS), group_scales,
         Epilogue(row_scale, call.bias, call.out, call.eps), width, call.weights_ready, STAGES=config.stages,
         BITS=16 if format is None else format.bits, FORMAT=nibbles, PARTS=2 if call.gated else 1,
-        ACCUMULATE=call.accumulate, num_warps=_WARPS, maxnreg=config.registers
+        ACTIVATION=call.activation, ACCUMULATE=call.accumulate, num_warps=_WARPS, maxnreg=config.registers
     )
 
 
@@ -102,7 +103,7 @@ def _boxes(words: Tensor, width: int) -> TensorDescriptor:
 def _sm90_gemv(
     input: Input, weight: tma.tensor_descriptor, group_scales: tma.tensor_descriptor | None, epilogue: Epilogue,
     width: gl.tensor, weights_ready: gl.tensor, STAGES: gl.constexpr, BITS: gl.constexpr, FORMAT: gl.constexpr,
-    PARTS: gl.constexpr, ACCUMULATE: gl.constexpr
+    PARTS: gl.constexpr, ACTIVATION: gl.constexpr, ACCUMULATE: gl.constexpr
 ) -> None:
     """A band of 16 results takes `PARTS` blocks: one, or one of gate rows and one of up rows."""
     pdl_launch_dependents()
@@ -117,7 +118,7 @@ def _sm90_gemv(
     own = Range(first * ROWS, (each + (program < rest)) * PARTS, width)
     gl.warp_specialize(
         [
-            (_consumer, (smem, own, input, epilogue, BITS, FORMAT, PARTS, ACCUMULATE)),
+            (_consumer, (smem, own, input, epilogue, BITS, FORMAT, PARTS, ACTIVATION, ACCUMULATE)),
             (_producer, (smem, own, weight, group_scales, PARTS)),
         ], [1], [24]
     )
@@ -168,7 +169,7 @@ def _load_step(
 @gluon.jit
 def _consumer(
     smem: SharedStorage, own: Range, input: Input, epilogue: Epilogue, BITS: gl.constexpr, FORMAT: gl.constexpr,
-    PARTS: gl.constexpr, ACCUMULATE: gl.constexpr
+    PARTS: gl.constexpr, ACTIVATION: gl.constexpr, ACCUMULATE: gl.constexpr
 ) -> None:
     WARPS: gl.constexpr = gl.num_warps()
     # Of [warps, rows, blocks]. A thread has every warp's sums for one result.
@@ -200,7 +201,7 @@ def _consumer(
         results = gl.sum(gl.convert_layout(acc, met), 0) * factor + shift
         if PARTS == 2:
             gate, up = results.reshape([ROWS, BATCH // 2, 2]).split()
-            gated = gate / (1.0 + gl.exp(-gate)) * up
+            gated = activate(gate, up, ACTIVATION)
             twice = gl.join(gated, gated).reshape([ROWS, BATCH])
             results = gl.convert_layout(twice, layout, assert_trivial=True)
         if ACCUMULATE:

@@ -35,11 +35,11 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from warploom.ops.gemm import deferred_norm, stream_k, tile_scheduler
 from warploom.ops.gemm.call import Gemm, row_steps, weight_steps
 from warploom.ops.gemm.deferred_norm import Norms
-from warploom.ops.gemm.epilogue import silu
 from warploom.ops.gemm.mixed_tiles import Operands
 from warploom.ops.gemm.select import Sm90MixedGemm
 from warploom.ops.gemm.stream_k import StreamK
 from warploom.ops.gemm.tile_scheduler import FIELDS, ONE_EACH, Groups, Scheduler, Sizes, Tile
+from warploom.primitives.gpu.activation import activate
 from warploom.primitives.gpu.layouts import UNSWIZZLED, View, accumulator, allocate_matrices, boxes_of
 from warploom.primitives.gpu.pdl import fence_acquire, pdl_launch_dependents, pdl_sync, pdl_wait, prefetch
 from warploom.primitives.gpu.pipeline import consumer_release, consumer_wait, make_pipeline, producer_acquire, stage_of
@@ -71,6 +71,7 @@ class Traits:
     groups: int  # See `tile_scheduler.count_keys`.
     gathers: bool  # Whether the producer's threads copy x row by row, rather than TMA.
     gated: bool
+    activation: str
     dtype: Any  # Of x.
     element: str | None  # The name of the format to unpack, if any.
     bits: int
@@ -143,9 +144,9 @@ def launch(call: Gemm, config: Sm90MixedGemm) -> None:
     scales_sums = zero_points and operands.w_span == BLOCK and tile.rows <= 32
     traits = Traits(
         *tile[:8], groups=tile_scheduler.count_keys(call), gathers=config.gathers, gated=call.gated,
-        dtype=_DTYPES[x.dtype], element=format.name if format and operands.unpacks else None, bits=operands.bits,
-        zero_points=zero_points, w_span=operands.w_span, x_span=operands.x_span, promotes=operands.promotes
-        or scales_sums
+        activation=call.activation, dtype=_DTYPES[x.dtype],
+        element=format.name if format and operands.unpacks else None, bits=operands.bits, zero_points=zero_points,
+        w_span=operands.w_span, x_span=operands.x_span, promotes=operands.promotes or scales_sums
     )
     words, box = call.weight.view(torch.int32), [1, tile.height, tile.block_k * traits.bits // 32]
     if call.gated:  # 8 gate rows take turns with their 8 up rows, so that a thread gets the sums of both.
@@ -641,6 +642,8 @@ def _load_epilogue(
     if epilogue.w_scale is not None and TRAITS.w_span == 0:
         w_scales = gl.load(_first_scales(epilogue.w_scale, tile, rows))
     if epilogue.bias is not None:
+        if groups.offsets is not None or groups.ids is not None:
+            rows += tile.group * (sizes.width * (1 + TRAITS.gated))
         bias = gl.load(epilogue.bias + rows)
     if epilogue.norms.next_norm is not None:
         column = _columns(tile, TRAITS.height, _along_rows(TRAITS.height, 8), CONSUMER)
@@ -695,7 +698,8 @@ def _results(
         results += loaded.bias
     if TRAITS.gated:
         gate, up = results.reshape([results.shape[0] // 16, 2, 8, results.shape[1]]).permute(0, 2, 3, 1).split()
-        results = (silu(gate) * up).reshape([results.shape[0] // 2, results.shape[1]])
+        ACTIVATION: gl.constexpr = TRAITS.activation
+        results = activate(gate, up, ACTIVATION).reshape([results.shape[0] // 2, results.shape[1]])
     return results.to(epilogue.out.pointer.dtype.element_ty)
 
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from warploom.ops.gemm.call import Gemm
 from warploom.ops.gemm.select import Config
+from warploom.primitives.gpu.activation import activate
 from warploom.primitives.gpu.arithmetic import FP8_MAX, divide, load_wide, magnitude, scale_for, store_narrow
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.gpu_kernel import gpu_kernel
@@ -19,7 +20,8 @@ def reduce(call: Gemm, partials: Tensor, config: Config) -> None:
         (triton.cdiv(rows, block_m) * triton.cdiv(width, block_n),),
         partials, partials.shape[0], rows, width, call.offsets, call.counts, groups, call.bias, scale, call.out,
         call.out.stride(0), GROUPS=max(triton.next_power_of_2(groups), 32), GATED=call.gated,
-        COMPUTES_SCALE=call.computes_scale, MAX_SPLITS=config.MAX_SPLITS, BLOCK_M=block_m, BLOCK_N=block_n
+        ACTIVATION=call.activation, COMPUTES_SCALE=call.computes_scale, MAX_SPLITS=config.MAX_SPLITS, BLOCK_M=block_m,
+        BLOCK_N=block_n
     )
 
 
@@ -27,8 +29,8 @@ def reduce(call: Gemm, partials: Tensor, config: Config) -> None:
 def _reduce_split_k(
     partials: tl.tensor, splits: tl.tensor, rows: tl.tensor, width: tl.tensor, offsets: tl.tensor | None,
     counts: tl.tensor | None, groups: tl.tensor, bias: tl.tensor | None, scale: tl.tensor | None, out: tl.tensor,
-    out_stride: tl.tensor, GROUPS: tl.constexpr, GATED: tl.constexpr, COMPUTES_SCALE: tl.constexpr,
-    MAX_SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+    out_stride: tl.tensor, GROUPS: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr,
+    COMPUTES_SCALE: tl.constexpr, MAX_SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> None:
     blocks = tl.cdiv(width, BLOCK_N)
     band, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
@@ -55,7 +57,7 @@ def _reduce_split_k(
         up = _sum_partials(partials + row * height + width + column, split_stride, splits, inside, MAX_SPLITS)
         if bias is not None:
             up += load_wide(bias + width + column, column < width)
-        results *= tl.sigmoid(results) * up
+        results = activate(results, up, ACTIVATION)
     if COMPUTES_SCALE:
         divisor = scale_for(tl.max(magnitude(results), 1)[:, None], FP8_MAX)
         tl.store(scale + row * blocks + block, divisor, is_row)

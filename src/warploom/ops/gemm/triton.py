@@ -15,6 +15,7 @@ import triton.language as tl
 
 from warploom.ops.gemm.call import Gemm, row_steps, weight_steps
 from warploom.ops.gemm.select import TritonGemm
+from warploom.primitives.gpu.activation import activate
 from warploom.primitives.gpu.arithmetic import (
     FP8_MAX,
     divide,
@@ -49,8 +50,8 @@ def launch(call: Gemm, config: TritonGemm) -> None:
         row_steps(call.x_scale), weight, 0 if offsets is None else weight.stride(0), weight.stride(1), call.w_scale,
         weight_steps(call.w_scale, height), call.bias, out[0], out.stride(1), out_scale,
         row_steps(out_scale if computes else None), offsets, call.counts, groups, rows, columns, x.shape[1],
-        FORMAT=nibbles_of(call.format), INT8_GROUPS=int8_groups, GATED=call.gated, COMPUTES_SCALE=computes,
-        BLOCK_M=tile.rows, BLOCK_N=block_n,
+        FORMAT=nibbles_of(call.format), INT8_GROUPS=int8_groups, GATED=call.gated, ACTIVATION=call.activation,
+        COMPUTES_SCALE=computes, BLOCK_M=tile.rows, BLOCK_N=block_n,
         BLOCK_K=min(block_k, BLOCK) if weight.dtype == FP8 or int8_groups else block_k, num_warps=tile.warps,
         num_stages=tile.stages
     )
@@ -65,7 +66,7 @@ def _triton_gemm(
     weight: tl.tensor, group_stride: tl.tensor, weight_stride: tl.tensor, w_scale: tl.tensor | None, w_steps: tl.tuple,
     bias: tl.tensor | None, out: tl.tensor, out_stride: tl.tensor, out_scale: tl.tensor | None, out_steps: tl.tuple,
     offsets: tl.tensor | None, counts: tl.tensor | None, groups: tl.tensor, rows: tl.tensor, columns: tl.tensor,
-    size_k: tl.tensor, FORMAT: tl.constexpr, INT8_GROUPS: tl.constexpr, GATED: tl.constexpr,
+    size_k: tl.tensor, FORMAT: tl.constexpr, INT8_GROUPS: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr,
     COMPUTES_SCALE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> None:
     """`columns` is out's width. A gated GEMM's up rows lie that far behind their gate rows."""
@@ -82,6 +83,8 @@ def _triton_gemm(
         weight += group.to(tl.int64) * group_stride
         if w_scale is not None:
             w_scale += group.to(tl.int64) * w_steps[0]
+        if bias is not None:
+            bias += group.to(tl.int64) * columns * (1 + GATED)
 
     row_tile, column_tile = _swizzle(tile, tl.cdiv(size, BLOCK_M), column_tiles)
     within = row_tile.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -108,7 +111,7 @@ def _triton_gemm(
         if GATED:
             up_acc += load_wide(bias + up_row, w_row < columns)[None, :]
     if GATED:
-        acc = acc * tl.sigmoid(acc) * up_acc
+        acc = activate(acc, up_acc, ACTIVATION)
     row = top + within
     if COMPUTES_SCALE:
         scale = scale_for(tl.max(magnitude(acc), 1), FP8_MAX)

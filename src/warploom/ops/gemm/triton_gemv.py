@@ -10,6 +10,7 @@ import triton.language as tl
 
 from warploom.ops.gemm.call import Gemm, row_steps, weight_steps
 from warploom.ops.gemm.select import TritonGemv
+from warploom.primitives.gpu.activation import activate
 from warploom.primitives.gpu.arithmetic import load_wide, pinned, store_narrow
 from warploom.primitives.gpu.pdl import pdl_launch_dependents, pdl_wait
 from warploom.quant.formats import BLOCK, CHUNK
@@ -35,8 +36,8 @@ def launch(call: Gemm, config: TritonGemv) -> None:
         (triton.cdiv(height, teams * config.rows),), x, weight[0], weight.stride(1), call.bias, call.norm, call.out,
         None if x_scale is None else (x_scale, row_steps(x_scale)[1]), row_scale, block_scale, call.out.shape[1],
         call.eps, FORMAT=nibbles, SIZE_K=x.shape[1], LENGTH=length, VECTOR=16 // weight.itemsize, TEAMS=teams,
-        TEAM=config.team, ROWS=config.rows, STEPS=config.steps, GATED=call.gated, ACCUMULATE=call.accumulate,
-        WEIGHTS_READY=call.weights_ready, num_warps=_WARPS,
+        TEAM=config.team, ROWS=config.rows, STEPS=config.steps, GATED=call.gated, ACTIVATION=call.activation,
+        ACCUMULATE=call.accumulate, WEIGHTS_READY=call.weights_ready, num_warps=_WARPS,
         maxnreg=min(config.steps * config.rows * (4 if block_scale is None else 5) + config.spare, 255)
     )
 
@@ -46,8 +47,8 @@ def _triton_gemv(
     x: tl.tensor, weight: tl.tensor, stride: tl.tensor, bias: tl.tensor | None, norm: tl.tensor | None, out: tl.tensor,
     x_scale: tl.tuple | None, row_scale: tl.tuple | None, block_scale: tl.tuple | None, width: tl.tensor, eps: float,
     FORMAT: tl.constexpr, SIZE_K: tl.constexpr, LENGTH: tl.constexpr, VECTOR: tl.constexpr, TEAMS: tl.constexpr,
-    TEAM: tl.constexpr, ROWS: tl.constexpr, STEPS: tl.constexpr, GATED: tl.constexpr, ACCUMULATE: tl.constexpr,
-    WEIGHTS_READY: tl.constexpr
+    TEAM: tl.constexpr, ROWS: tl.constexpr, STEPS: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr,
+    ACCUMULATE: tl.constexpr, WEIGHTS_READY: tl.constexpr
 ) -> None:
     """A weight row has `LENGTH` stored values, which stand for `SIZE_K` weights."""
     COLUMNS: tl.constexpr = ROWS // 2 if GATED else ROWS
@@ -73,7 +74,7 @@ def _triton_gemv(
     for at in tl.static_range(COLUMNS):
         result = _total(acc, factors, shifts, inverse_rms, at)
         if GATED:
-            result *= tl.sigmoid(result) * _total(acc, factors, shifts, inverse_rms, at + COLUMNS)
+            result = activate(result, _total(acc, factors, shifts, inverse_rms, at + COLUMNS), ACTIVATION)
         if ACCUMULATE:
             result += load_wide(out + first + at, first + at < width)
         store_narrow(out + first + at, result, first + at < width)

@@ -17,6 +17,7 @@ from warploom.ops.gemm.select import operands_decline, weights_decline
 from warploom.ops.moe import reference
 from warploom.ops.moe.call import MAX_WIDTH, Call
 from warploom.ops.rowwise import checked_residual, quantize_fp8
+from warploom.primitives.activations import checked_activation
 from warploom.quant import Weight
 from warploom.quant.formats import BLOCK, format_of
 from warploom.runtime.autograd import forward_only
@@ -66,9 +67,13 @@ def fused_moe(
     gate_up_scale: Scale = None,
     down_scale: Scale = None,
     act_scale: Scale = None,
+    activation: str = "silu",
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
     first_expert: int = 0,
     num_experts: int | None = None,
     shared_output: Tensor | None = None,
+    shared_gate: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """For each token, the weighted sum of `down[e] @ (silu(gate) * up)` over its experts e.
@@ -93,15 +98,19 @@ def fused_moe(
         down_scale: Likewise.
         act_scale: With FP8 weights, one value: the activation is stored divided by it. Without it, each 128 columns of
             an activation get the scale `amax / 448`.
+        activation: Another of `silu_mul`'s in the place of `silu(gate) * up`.
+        gate_up_bias: Contiguous `[E, 2 * I]`, in float32 or the result's dtype. It is added before the activation.
+        down_bias: `[E, H]`, likewise. It is added to an expert's output, before that is weighted.
         first_expert: The id of `gate_up[0]`, where this is one shard of the experts.
         num_experts: Over all shards, by default `first_expert + E`. It only chooses tiles.
         shared_output: `[..., H]`, in float32 or the result's dtype. It is added to the sum.
+        shared_gate: `[..., 1]`, likewise. Its sigmoid multiplies `shared_output` first.
         out: `[..., H]`, filled and returned. It may be float32, or float16 if x is FP8. It may be `shared_output` or
             `x` itself, and must not overlap an input otherwise.
     """
     call, out = _checked(
         x, gate_up, down, topk_ids, topk_weights, x_scale, gate_up_scale, down_scale, act_scale, first_expert,
-        num_experts, shared_output, out
+        num_experts, shared_output, out, activation, gate_up_bias, down_bias, shared_gate
     )
     _operator(call)
     return out
@@ -113,13 +122,16 @@ def has_fused_moe_norm(x: Tensor) -> bool:
 
 def fused_moe_norm(
     x: Tensor, gate_up: Tensor, down: Tensor, topk_ids: Tensor, topk_weights: Tensor, *, gate_up_scale: Tensor | None,
-    down_scale: Tensor | None, shared_output: Tensor | None, residual: Tensor, norm: Tensor, eps: float
+    down_scale: Tensor | None, shared_output: Tensor | None, activation: str = "silu",
+    gate_up_bias: Tensor | None = None, down_bias: Tensor | None = None, shared_gate: Tensor | None = None,
+    residual: Tensor, norm: Tensor, eps: float
 ) -> Tensor:
     """`rms_norm(fused_moe(...), norm, eps, residual=residual)`. On a GPU the norm takes no launch."""
     if x.shape[-1] > MAX_WIDTH:
         raise InputError(f"x: expected at most {MAX_WIDTH} columns, got {x.shape[-1]}")
     call, out = _checked(
-        x, gate_up, down, topk_ids, topk_weights, None, gate_up_scale, down_scale, None, 0, None, shared_output, None
+        x, gate_up, down, topk_ids, topk_weights, None, gate_up_scale, down_scale, None, 0, None, shared_output, None,
+        activation, gate_up_bias, down_bias, shared_gate
     )
     _with_norm(call._replace(residual=checked_residual(x, norm, residual), norm=norm, eps=eps))
     return out
@@ -128,7 +140,8 @@ def fused_moe_norm(
 def _checked(
     x: Tensor, gate_up: Weight, down: Weight, topk_ids: Tensor, topk_weights: Tensor, x_scale: Scale,
     gate_up_scale: Scale, down_scale: Scale, act_scale: Scale, first_expert: int, num_experts: int | None,
-    shared_output: Tensor | None, out: Tensor | None
+    shared_output: Tensor | None, out: Tensor | None, activation: str, gate_up_bias: Tensor | None,
+    down_bias: Tensor | None, shared_gate: Tensor | None
 ) -> tuple[Call, Tensor]:
     check_tensor("x", x, ("...", "H"), OPERANDS)
     gate_up, down = _checked_weights(x, gate_up, down, gate_up_scale, down_scale)
@@ -148,14 +161,25 @@ def _checked(
     if shared_output is not None:
         check_tensor("shared_output", shared_output, x.shape, results, x.device)
         shared_output = as_rows(shared_output)
+    if shared_gate is not None:
+        if shared_output is None:
+            raise InputError("shared_gate: expected a shared_output for it to multiply, got None")
+        check_tensor("shared_gate", shared_gate, (*x.shape[:-1], 1), results, x.device)
+        shared_gate = as_rows(shared_gate)
+    for name, bias, weight in (("gate_up_bias", gate_up_bias, gate_up), ("down_bias", down_bias, down)):
+        if bias is not None:
+            check_tensor(name, bias, weight.shape[:2], results, x.device)
+            if not bias.is_contiguous():
+                raise InputError(f"{name}: expected a contiguous tensor, got strides {list(bias.stride())}")
     out = make_result(out, x.shape, x.dtype, x)
     out_rows = as_writable_rows("out", out)
 
     if x.dtype != gate_up.dtype == FP8:
         x, x_scale = _quantized(x, x_scale, gate_up_scale)
     call = Call(
-        as_rows(x), gate_up, down, as_rows(topk_ids), as_rows(topk_weights), scale_of_rows(x_scale, x), gate_up_scale,
-        down_scale, act_scale, first_expert, num_experts, shared_output, out_rows
+        as_rows(x), gate_up, down, as_rows(topk_ids), as_rows(topk_weights), scale_of_rows(x_scale, x),
+        gate_up_scale, down_scale, act_scale, first_expert, num_experts, shared_output, out_rows,
+        checked_activation(activation), gate_up_bias, down_bias, shared_gate
     )
     return call, out
 

@@ -27,6 +27,11 @@ class Call(NamedTuple):
     num_experts: int  # Over all shards. A hint.
     shared_output: Tensor | None  # [T, H], float32 or a 16-bit float.
     out: Tensor  # [T, H], in x's dtype or float32; with FP8, any float. May be shared_output, or x.
+    activation: str = "silu"
+    # Contiguous, and float32 or a 16-bit float.
+    gate_up_bias: Tensor | None = None  # [E, 2 I]
+    down_bias: Tensor | None = None  # [E, H]
+    shared_gate: Tensor | None = None  # [T, 1], with any stride. Its sigmoid multiplies `shared_output`.
     # Only `fused_moe_norm` has these. The sum is added to the residual, [T, H], and `out` gets the RMSNorm of that.
     residual: Tensor | None = None
     norm: Tensor | None = None

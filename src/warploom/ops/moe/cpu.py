@@ -9,8 +9,10 @@ from warploom.ops.gemm.call import Gemm
 from warploom.ops.gemm.cpu import gemm
 from warploom.ops.gemm.cpu.operands import GEMV_MAX_ROWS
 from warploom.ops.moe.call import Call
+from warploom.primitives.activations import ACTIVATIONS
+from warploom.primitives.cpu.activation import SIGMOID, activate
 from warploom.primitives.cpu.rows import scale_for, store_scaled
-from warploom.primitives.cpu.vector import LANES, LOG2_E, exp2, fma, load_until, splat, store, store_until
+from warploom.primitives.cpu.vector import LANES, fma, load_until, splat, store, store_until
 from warploom.quant.formats import BLOCK, blocks
 from warploom.runtime.checks import FP8, FP8_MAX
 from warploom.runtime.cpu.kernel import CpuKernel
@@ -30,7 +32,7 @@ def fused_moe(call: Call) -> None:
     _sort(1, slots, ids, ids.stride(0), tokens, top_k, call.first_expert, experts, offsets, sources, row_of_slot)
 
     both = x.new_empty((slots, 2 * width), dtype=torch.float32)
-    first = Gemm(x, call.gate_up, both, offsets, None, call.x_scale, call.gate_up_scale)
+    first = Gemm(x, call.gate_up, both, offsets, None, call.x_scale, call.gate_up_scale, call.gate_up_bias)
     gemm(first._replace(sources=sources), small_m=small_m)
 
     activation, scale = x.new_empty((slots, width)), None
@@ -39,15 +41,18 @@ def fused_moe(call: Call) -> None:
         scale = x.new_empty((slots, blocks(width)), dtype=torch.float32)
     elif call.act_scale is not None:
         scale = call.act_scale.expand(slots, 1)
-    _activate(slots, 2 * width, both, offsets, experts, width, computes, scale, activation)
+    _activate(
+        slots, 2 * width, both, offsets, experts, width, ACTIVATIONS.index(call.activation), computes, scale, activation
+    )
 
     results = out.new_empty((slots, hidden))
-    second = Gemm(activation, call.down, results, offsets, None, scale, call.down_scale)
+    second = Gemm(activation, call.down, results, offsets, None, scale, call.down_scale, call.down_bias)
     gemm(second, small_m=small_m)
 
     _combine(
         tokens, top_k * hidden, results, row_of_slot, weights, weights.stride(0), top_k, hidden, shared,
-        0 if shared is None else shared.stride(0), out, out.stride(0)
+        0 if shared is None else shared.stride(0), call.shared_gate,
+        0 if call.shared_gate is None else call.shared_gate.stride(0), out, out.stride(0)
     )
 
 
@@ -77,7 +82,7 @@ def _sort(
 
 @CpuKernel
 def _activate(
-    first: int, last: int, both: Pointer, offsets: Pointer, experts: int, width: int, computes: bool,
+    first: int, last: int, both: Pointer, offsets: Pointer, experts: int, width: int, activation: int, computes: bool,
     scale: Pointer | None, out: Pointer
 ) -> None:
     """A unit is a row. `scale` is one value, or is computed for each block of each row."""
@@ -87,7 +92,7 @@ def _activate(
             gates, count = both + (2 * row * width + start), min(BLOCK, width - start)
             for at in range(0, count, LANES):
                 gate, up = load_until(gates, at, count), load_until(gates + width, at, count)
-                store(block, at, gate / (1.0 + exp2(gate * -LOG2_E)) * up)
+                store(block, at, activate(gate, up, activation))
             divisor = 1.0
             if scale is not None:
                 place = 0
@@ -101,7 +106,8 @@ def _activate(
 @CpuKernel
 def _combine(
     first: int, last: int, results: Pointer, row_of_slot: Pointer, weights: Pointer, weights_stride: int, top_k: int,
-    hidden: int, shared: Pointer | None, shared_stride: int, out: Pointer, out_stride: int
+    hidden: int, shared: Pointer | None, shared_stride: int, shared_gate: Pointer | None, gate_stride: int,
+    out: Pointer, out_stride: int
 ) -> None:
     """A unit is a token."""
     for token in range(first, last):
@@ -113,5 +119,8 @@ def _combine(
                     result = load_until(results + row * hidden, at, hidden)
                     sums = fma(weights[token * weights_stride + choice], result, sums)
             if shared is not None:
-                sums += load_until(shared + token * shared_stride, at, hidden)
+                term = load_until(shared + token * shared_stride, at, hidden)
+                if shared_gate is not None:
+                    term = activate(splat(shared_gate[token * gate_stride]), term, SIGMOID)
+                sums += term
             store_until(out + token * out_stride, at, hidden, sums)

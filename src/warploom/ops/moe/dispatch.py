@@ -1,7 +1,7 @@
 """`fused_moe` on a GPU: four launches, each of which starts while the one before it ends.
 
 1. Sort the routing's pairs by expert.
-2. The first GEMM gathers its rows from x, and ends in SiLU and the rounding of the activation.
+2. The first GEMM gathers its rows from x, and ends in the activation and its rounding.
 3. The second GEMM.
 4. Combine each token's rows. Adding them up in the second GEMM would take atomics, whose order,
    and so the result, would change from run to run.
@@ -18,6 +18,7 @@ from warploom.ops.gemm.call import MAX_UNSORTED_TOKENS, Gemm
 from warploom.ops.gemm.dispatch import gemm
 from warploom.ops.moe.call import Call
 from warploom.ops.moe.sort import sort_pairs
+from warploom.primitives.gpu.activation import activate
 from warploom.primitives.gpu.arithmetic import load_wide, narrow, store_narrow, widen
 from warploom.primitives.gpu.pdl import fence_acquire, pdl_launch_dependents, pdl_wait
 from warploom.quant.formats import blocks
@@ -36,7 +37,9 @@ def fused_moe(call: Call, sm90: bool) -> None:
 
     tensors = [each for each in call if each is None or isinstance(each, Tensor)]
     scales = [each is not None and each.shape[1:] for each in (call.x_scale, call.gate_up_scale, call.down_scale)]
-    key = __name__, sm90, call.x.device, call.down.shape, call.topk_ids.shape[1], dtypes_of(*tensors), *scales
+    key = __name__, sm90, call.x.device, call.down.shape, call.topk_ids.shape[1], dtypes_of(
+        *tensors
+    ), call.activation, *scales
     run_config(launch, not sm90 or len(call.x) > MAX_UNSORTED_TOKENS, {True, not sm90}, key)
 
 
@@ -44,7 +47,7 @@ fused_moe_norm = fused_moe
 
 
 def _first_tokens(call: Call) -> Call:
-    names = ("x", "topk_ids", "topk_weights", "x_scale", "shared_output", "out", "residual")
+    names = ("x", "topk_ids", "topk_weights", "x_scale", "shared_output", "shared_gate", "out", "residual")
     return call._replace(
         **{name: rows[:MAX_UNSORTED_TOKENS]
            for name in names if (rows := getattr(call, name)) is not None}
@@ -62,12 +65,12 @@ def _run(call: Call, sm90: bool, sorts: bool) -> None:
         written = read = x.new_empty((rows, blocks(inner)), dtype=torch.float32)
     outputs = call.out.new_empty((rows, width))
     first = Gemm(
-        x, call.gate_up, activations[:rows], x_scale=call.x_scale, w_scale=call.gate_up_scale, gated=True,
-        out_scale=written, rows_hint=call.expected_rows
+        x, call.gate_up, activations[:rows], x_scale=call.x_scale, w_scale=call.gate_up_scale, bias=call.gate_up_bias,
+        gated=True, activation=call.activation, out_scale=written, rows_hint=call.expected_rows
     )
     second = Gemm(
-        activations, call.down, outputs, x_scale=read, w_scale=call.down_scale, rows_hint=call.expected_rows,
-        weights_ready=True
+        activations, call.down, outputs, x_scale=read, w_scale=call.down_scale, bias=call.down_bias,
+        rows_hint=call.expected_rows, weights_ready=True
     )
     places = None
     if sorts:
@@ -89,14 +92,15 @@ def _launch_combine(call: Call, outputs: Tensor, places: Tensor | None) -> None:
     tensors are contiguous.
     """
     (tokens, width), top_k = call.out.shape, call.topk_ids.shape[1]
-    shared, residual = (
-        None if rows is None else (rows, rows.stride(0)) for rows in (call.shared_output, call.residual)
+    shared, shared_gate, residual = (
+        None if rows is None else (rows, rows.stride(0))
+        for rows in (call.shared_output, call.shared_gate, call.residual)
     )
 
     def launch(block: int) -> None:
         _combine(
-            (tokens * triton.cdiv(width, block),), outputs, places, call.topk_ids, call.topk_weights,
-            tokens, call.first_expert, call.down.shape[0], shared, residual, call.norm, call.eps, call.out,
+            (tokens * triton.cdiv(width, block),), outputs, places, call.topk_ids, call.topk_weights, tokens,
+            call.first_expert, call.down.shape[0], shared, shared_gate, residual, call.norm, call.eps, call.out,
             call.out.stride(0), width, TOP_K=top_k, PAIRS=triton.next_power_of_2(max(MAX_UNSORTED_TOKENS * top_k, 1)),
             UNROLL=max(min(top_k, _UNROLL), 1), BLOCK=block, num_warps=min(max(block // 256, 4), 16)
         )
@@ -104,17 +108,17 @@ def _launch_combine(call: Call, outputs: Tensor, places: Tensor | None) -> None:
     if call.norm is not None:
         launch(triton.next_power_of_2(width))
         return
-    tensors = places, call.topk_ids, call.topk_weights, call.shared_output, call.out
+    tensors = places, call.topk_ids, call.topk_weights, call.shared_output, call.shared_gate, call.out
     key = _combine, outputs.device, width, top_k, dtypes_of(*tensors)
     run_config(launch, _NARROW if tokens <= 256 else _WIDE, (_NARROW, _WIDE), key)
 
 
-@gpu_kernel("ids", "weights", "tokens", "first_expert", "experts")
+@gpu_kernel("ids", "weights", "tokens", "first_expert", "experts", "shared_gate")
 def _combine(
     outputs: tl.tensor, places: tl.tensor | None, ids: tl.tensor, weights: tl.tensor, tokens: tl.tensor,
-    first_expert: tl.tensor, experts: tl.tensor, shared: tl.tuple | None, residual: tl.tuple | None,
-    norm: tl.tensor | None, eps: float, out: tl.tensor, out_stride: tl.tensor, width: tl.tensor, TOP_K: tl.constexpr,
-    PAIRS: tl.constexpr, UNROLL: tl.constexpr, BLOCK: tl.constexpr
+    first_expert: tl.tensor, experts: tl.tensor, shared: tl.tuple | None, shared_gate: tl.tuple | None,
+    residual: tl.tuple | None, norm: tl.tensor | None, eps: float, out: tl.tensor, out_stride: tl.tensor,
+    width: tl.tensor, TOP_K: tl.constexpr, PAIRS: tl.constexpr, UNROLL: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     """With a norm, a program has a whole row."""
     blocks = tl.cdiv(width, BLOCK)
@@ -133,7 +137,10 @@ def _combine(
         later = _find_outputs(places, ids, weights, token, tokens, first_expert, experts, start, TOP_K, PAIRS, UNROLL)
         sums = _add_outputs(sums, outputs, later, column, width)
     if shared is not None:
-        sums += load_wide(shared[0] + token * shared[1] + column, column < width)
+        term = load_wide(shared[0] + token * shared[1] + column, column < width)
+        if shared_gate is not None:
+            term = activate(widen(tl.load(shared_gate[0] + token * shared_gate[1])), term, "sigmoid")
+        sums += term
     if residual is not None:
         stored = narrow(sums + widen(before), before.dtype)
         tl.store(residual[0] + token * residual[1] + column, stored, column < width)

@@ -2,11 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
 from warploom.ops.gemm.reference import multiply, real
 from warploom.ops.moe.call import Call
-from warploom.primitives.reference import narrow, normalize, scale_for, widen
+from warploom.primitives.reference import activate, narrow, normalize, scale_for, widen
 from warploom.quant.formats import BLOCK
 from warploom.runtime.checks import FP8
 
@@ -19,12 +18,13 @@ def fused_moe(call: Call) -> None:
         tokens, slots = torch.where(topk_ids == call.first_expert + expert)
         if len(tokens):
             both = multiply(inputs[tokens], real(call.gate_up, call.gate_up_scale, expert))
-            gate, up = both.tensor_split(2, dim=1)
-            activation = _rounded(silu(gate) * up, x.dtype, call.act_scale)
+            gate, up = _biased(both, call.gate_up_bias, expert).tensor_split(2, dim=1)
+            activation = _rounded(activate(gate, up, call.activation), x.dtype, call.act_scale)
             result = multiply(activation, real(call.down, call.down_scale, expert))
-            terms[tokens, slots] = result * call.topk_weights[tokens, slots, None]
+            terms[tokens, slots] = _biased(result, call.down_bias, expert) * call.topk_weights[tokens, slots, None]
     total = terms.sum(1)
-    total = total if call.shared_output is None else total + call.shared_output
+    if (shared := call.shared_output) is not None:
+        total = total + (shared if call.shared_gate is None else activate(widen(call.shared_gate), shared, "sigmoid"))
     if call.residual is not None and call.norm is not None:
         total = normalize(widen(call.residual.copy_(call.residual + total)), call.norm, call.eps)
     call.out.copy_(total)
@@ -32,6 +32,10 @@ def fused_moe(call: Call) -> None:
 
 def fused_moe_norm(call: Call) -> None:
     fused_moe(call)
+
+
+def _biased(product: Tensor, bias: Tensor | None, expert: int) -> Tensor:
+    return product if bias is None else product + bias[expert]
 
 
 def _rounded(activation: Tensor, dtype: torch.dtype, scale: Tensor | None) -> Tensor:

@@ -12,6 +12,7 @@ from warploom.runtime.checks import (
     ONE_VALUE,
     as_eps,
     as_scale,
+    check_cos_sin,
     check_head_dim,
     check_range,
     check_tensor,
@@ -48,6 +49,7 @@ def rope_store_kv(
     v_cache: Tensor,
     slots: Tensor,
     *,
+    interleaved: bool = False,
     q_norm: Tensor | None = None,
     k_norm: Tensor | None = None,
     norm_first: bool = True,
@@ -58,18 +60,20 @@ def rope_store_kv(
 ) -> Tensor:
     """Rotates q and k, writes k and v into the caches, and returns the rotated q.
 
-    The halves `(a, b)` of a head become `(a cos - b sin, b cos + a sin)`, as in Llama.
+    The halves `(a, b)` of a head's first `rotary_dim` features become `(a cos - b sin, b cos + a sin)`, as in Llama.
+    The other features stay as they are.
 
     Args:
         q: `[tokens, q_heads, head_dim]`, with an even head_dim.
         k: `[tokens, kv_heads, head_dim]`.
         v: `[tokens, kv_heads, value_dim]`.
-        cos_sin: float32 `[positions, head_dim]`: the cosines, then the sines.
+        cos_sin: float32 `[positions, rotary_dim]`: the cosines, then the sines. rotary_dim is even, from 0 to head_dim.
         positions: `[tokens]`, each token's row of `cos_sin`.
         k_cache: `[pages, page_size, kv_heads, head_dim]`, in q's dtype or FP8, written in place.
         v_cache: `[pages, page_size, kv_heads, value_dim]`, likewise.
         slots: `[tokens]`, each `page * page_size + position in the page`, or -1 to store nothing. No slot may be given
             twice.
+        interleaved: Whether a and b are the even and the odd features instead, as in GPT-J.
         q_norm: `[head_dim]`, the weight of an RMSNorm over each head of q.
         k_norm: The same for k.
         norm_first: Whether those norms come before the rotation or after it.
@@ -88,7 +92,7 @@ def rope_store_kv(
     check_tensor("k", k, (tokens, "kv_heads", head_dim), dtype, device)
     check_tensor("v", v, (tokens, k.shape[1], "value_dim"), dtype, device)
     check_head_dim("v", v)
-    check_tensor("cos_sin", cos_sin, ("positions", head_dim), torch.float32, device)
+    check_cos_sin(cos_sin, head_dim, torch.float32, device)
     check_tensor("positions", positions, (tokens,), INDICES, device)
     check_tensor("k_cache", k_cache, ("pages", "page_size", *k.shape[1:]), (dtype, FP8), device)
     check_tensor("v_cache", v_cache, (*k_cache.shape[:2], *v.shape[1:]), (dtype, FP8), device)
@@ -99,8 +103,8 @@ def rope_store_kv(
     k_scales, v_scales = _scales("k", k_scale, k_cache), _scales("v", v_scale, v_cache)
     out = make_output(out, q.shape, dtype, q)
     _operator(
-        q, k, v, cos_sin, positions, k_cache, v_cache, slots, q_norm, k_norm, bool(norm_first), as_eps(eps), *k_scales,
-        *v_scales, out
+        q, k, v, cos_sin, positions, k_cache, v_cache, slots, bool(interleaved), q_norm, k_norm, bool(norm_first),
+        as_eps(eps), *k_scales, *v_scales, out
     )
     return out
 

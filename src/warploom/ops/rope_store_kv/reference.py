@@ -2,22 +2,17 @@
 
 from torch import Tensor
 
-from warploom.primitives.reference import narrow, normalize, rotate, scale_for, widen
+from warploom.primitives.reference import narrow, norm_and_rotate, scale_for, widen
 
 
 def rope_store_kv(
     q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, positions: Tensor, k_cache: Tensor, v_cache: Tensor,
-    slots: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, norm_first: bool, eps: float, k_scale: Tensor | None,
-    k_slot_scale: Tensor | None, v_scale: Tensor | None, v_slot_scale: Tensor | None, out: Tensor
+    slots: Tensor, interleaved: bool, q_norm: Tensor | None, k_norm: Tensor | None, norm_first: bool, eps: float,
+    k_scale: Tensor | None, k_slot_scale: Tensor | None, v_scale: Tensor | None, v_slot_scale: Tensor | None,
+    out: Tensor
 ) -> None:
     def rotated(x: Tensor, norm: Tensor | None) -> Tensor:
-        x = widen(x)
-        if norm is not None and norm_first:
-            x = normalize(x, norm, eps)
-        x = rotate(x, cos_sin[positions])
-        if norm is not None and not norm_first:
-            x = normalize(x, norm, eps)
-        return x
+        return norm_and_rotate(widen(x), cos_sin[positions], interleaved, norm, norm_first, eps)
 
     stored = slots >= 0
     places = slots[stored] // k_cache.shape[1], slots[stored] % k_cache.shape[1]

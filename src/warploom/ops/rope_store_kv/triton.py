@@ -7,6 +7,7 @@ from torch import Tensor
 from warploom.ops.rope_store_kv.reference import scale_strides
 from warploom.primitives.gpu.arithmetic import FP8_MAX, divide, load_wide, magnitude, scale_for, store_narrow
 from warploom.primitives.gpu.pdl import pdl_sync
+from warploom.primitives.gpu.rope import Rotary, first_of, load_angles, to_second
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 _BLOCK_HEADS = 8
@@ -14,8 +15,9 @@ _BLOCK_HEADS = 8
 
 def rope_store_kv(
     q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, positions: Tensor, k_cache: Tensor, v_cache: Tensor,
-    slots: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, norm_first: bool, eps: float, k_scale: Tensor | None,
-    k_slot_scale: Tensor | None, v_scale: Tensor | None, v_slot_scale: Tensor | None, out: Tensor
+    slots: Tensor, interleaved: bool, q_norm: Tensor | None, k_norm: Tensor | None, norm_first: bool, eps: float,
+    k_scale: Tensor | None, k_slot_scale: Tensor | None, v_scale: Tensor | None, v_slot_scale: Tensor | None,
+    out: Tensor
 ) -> None:
     tokens, q_heads, head_dim = q.shape
     _, page_size, kv_heads, value_dim = v_cache.shape
@@ -24,8 +26,8 @@ def rope_store_kv(
         k.stride(), v, v.stride(), cos_sin, cos_sin.stride(0), positions, k_cache, k_cache.stride(), v_cache,
         v_cache.stride(), slots, q_norm, k_norm, eps, k_scale, k_slot_scale,
         scale_strides(k_scale, k_slot_scale), v_scale, v_slot_scale, scale_strides(v_scale, v_slot_scale), out,
-        out.stride(), NORM_FIRST=norm_first, Q_HEADS=q_heads, KV_HEADS=kv_heads, HALF=head_dim // 2,
-        VALUE_DIM=value_dim, PAGE_SIZE=page_size, BLOCK_HEADS=_BLOCK_HEADS,
+        out.stride(), ROTARY=Rotary(head_dim, cos_sin.shape[1], interleaved, norm_first), Q_HEADS=q_heads,
+        KV_HEADS=kv_heads, VALUE_DIM=value_dim, PAGE_SIZE=page_size, BLOCK_HEADS=_BLOCK_HEADS,
         BLOCK_HALF=triton.next_power_of_2(head_dim // 2), BLOCK_VALUE=triton.next_power_of_2(value_dim), num_warps=2
     )
 
@@ -37,29 +39,31 @@ def _rope_store_kv(
     v_cache: tl.tensor, v_cache_strides: tl.tuple, slots: tl.tensor, q_norm: tl.tensor | None, k_norm: tl.tensor | None,
     eps: float, k_scale: tl.tensor | None, k_slot_scale: tl.tensor | None, k_scale_strides: tl.tuple,
     v_scale: tl.tensor | None, v_slot_scale: tl.tensor | None, v_scale_strides: tl.tuple, out: tl.tensor,
-    out_strides: tl.tuple, NORM_FIRST: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
-    VALUE_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr,
-    BLOCK_VALUE: tl.constexpr
+    out_strides: tl.tuple, ROTARY: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, VALUE_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, BLOCK_VALUE: tl.constexpr
 ) -> None:
+    HALF: tl.constexpr = ROTARY.head_dim // 2
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)).to(tl.int64)[:, None]
     pair, feature = tl.arange(0, BLOCK_HALF)[None, :], tl.arange(0, BLOCK_VALUE)[None, :]
+    first = first_of(pair, ROTARY)
+    step = to_second(first, ROTARY)
     is_q, is_k = (head < Q_HEADS) & (pair < HALF), (head < KV_HEADS) & (pair < HALF)
     is_v = (head < KV_HEADS) & (feature < VALUE_DIM)
-    q += token * q_strides[0] + head * q_strides[1] + pair
-    k += token * k_strides[0] + head * k_strides[1] + pair
+    q += token * q_strides[0] + head * q_strides[1] + first
+    k += token * k_strides[0] + head * k_strides[1] + first
     v += token * v_strides[0] + head * v_strides[1] + feature
     pdl_sync()
 
     # Every load comes before the first store, so that they are all in flight together.
-    angles = cos_sin + tl.load(positions + token).to(tl.int64) * cos_sin_stride + pair
+    angles = cos_sin + tl.load(positions + token).to(tl.int64) * cos_sin_stride
     slot = tl.load(slots + token).to(tl.int64)
-    q_a, q_b = load_wide(q, is_q), load_wide(q + HALF, is_q)
-    k_a, k_b = load_wide(k, is_k), load_wide(k + HALF, is_k)
+    q_a, q_b = load_wide(q, is_q), load_wide(q + step, is_q)
+    k_a, k_b = load_wide(k, is_k), load_wide(k + step, is_k)
     values = load_wide(v, is_v)
-    cos, sin = load_wide(angles, pair < HALF), load_wide(angles + HALF, pair < HALF)
-    q_a, q_b = _rotate(q_a, q_b, cos, sin, q_norm, eps, NORM_FIRST, HALF)
-    k_a, k_b = _rotate(k_a, k_b, cos, sin, k_norm, eps, NORM_FIRST, HALF)
+    cos, sin = load_angles(angles, pair, pair < ROTARY.dim // 2, ROTARY)
+    q_a, q_b = _rotate(q_a, q_b, cos, sin, q_norm, eps, ROTARY)
+    k_a, k_b = _rotate(k_a, k_b, cos, sin, k_norm, eps, ROTARY)
 
     place = slot // PAGE_SIZE, slot % PAGE_SIZE, head
     stored = (head < KV_HEADS) & (slot[None, None] >= 0)
@@ -72,13 +76,13 @@ def _rope_store_kv(
         scale = _scale(sizes, v_scale, v_slot_scale, _index(place, v_scale_strides), stored)
         values = divide(values, scale)
 
-    out += token * out_strides[0] + head * out_strides[1] + pair
-    k_cache += _index(place, k_cache_strides) + pair
+    out += token * out_strides[0] + head * out_strides[1] + first
+    k_cache += _index(place, k_cache_strides) + first
     v_cache += _index(place, v_cache_strides) + feature
     store_narrow(out, q_a, is_q)
-    store_narrow(out + HALF, q_b, is_q)
+    store_narrow(out + step, q_b, is_q)
     store_narrow(k_cache, k_a, is_k & stored)
-    store_narrow(k_cache + HALF, k_b, is_k & stored)
+    store_narrow(k_cache + step, k_b, is_k & stored)
     store_narrow(v_cache, values, is_v & stored)
 
 
@@ -102,22 +106,22 @@ def _scale(
 
 @triton.jit
 def _rotate(
-    a: tl.tensor, b: tl.tensor, cos: tl.tensor, sin: tl.tensor, norm: tl.tensor | None, eps: float,
-    NORM_FIRST: tl.constexpr, HALF: tl.constexpr
+    a: tl.tensor, b: tl.tensor, cos: tl.tensor, sin: tl.tensor, norm: tl.tensor | None, eps: float, ROTARY: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """a and b are the two halves of each head: [heads, BLOCK_HALF]."""
-    if norm is not None and NORM_FIRST:
-        a, b = _normalize(a, b, norm, eps, HALF)
+    """a and b are the two features of each pair: [heads, BLOCK_HALF]."""
+    if norm is not None and ROTARY.norm_first:
+        a, b = _normalize(a, b, norm, eps, ROTARY)
     a, b = a * cos - b * sin, b * cos + a * sin
-    if norm is not None and not NORM_FIRST:
-        a, b = _normalize(a, b, norm, eps, HALF)
+    if norm is not None and not ROTARY.norm_first:
+        a, b = _normalize(a, b, norm, eps, ROTARY)
     return a, b
 
 
 @triton.jit
 def _normalize(a: tl.tensor, b: tl.tensor, norm: tl.tensor, eps: float,
-               HALF: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+               ROTARY: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     pair = tl.arange(0, a.shape[1])[None, :]
-    scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / (2 * HALF) + eps)[:, None]
-    a = a * scale * load_wide(norm + pair, pair < HALF)
-    return a, b * scale * load_wide(norm + HALF + pair, pair < HALF)
+    first, inside = first_of(pair, ROTARY), pair < ROTARY.head_dim // 2
+    scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / ROTARY.head_dim + eps)[:, None]
+    a = a * scale * load_wide(norm + first, inside)
+    return a, b * scale * load_wide(norm + to_second(first, ROTARY) + first, inside)

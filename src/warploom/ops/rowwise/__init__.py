@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from warploom.ops.rowwise import reference
+from warploom.primitives.activations import checked_activation
 from warploom.quant.formats import blocks
 from warploom.runtime.autograd import forward_only
 from warploom.runtime.checks import (
@@ -88,28 +89,60 @@ def rms_norm_fp8(x: Tensor, weight: Tensor, eps: float = 1e-6, *,
     return out, scale
 
 
+_post_norm = Operator(reference.post_norm, writes=("residual", "out"), is_listed=False)
+
+
+@planned
+def post_norm(
+    x: Tensor, weight: Tensor, eps: float, *, residual: Tensor, next_norm: Tensor | None = None, next_eps: float = 0.0
+) -> Tensor:
+    """Adds the `rms_norm` of x, `[rows, width]`, to `residual`, and gives that: or with `next_norm`, its `rms_norm`."""
+    check_tensor("x", x, ("rows", "width"), FLOATS)
+    checked_residual(x, weight, residual)
+    if next_norm is not None:
+        check_tensor("next_norm", next_norm, weight.shape, (x.dtype, torch.float32), x.device)
+    out = None if next_norm is None else x.new_empty(x.shape)
+    _post_norm(x, weight, as_eps(eps), residual, next_norm, as_eps(next_eps), out)
+    return residual if out is None else out
+
+
 _silu_mul = Operator(reference.silu_mul, writes=("out",))
 
 
 @forward_only
 @planned
 def silu_mul(
-    gate_up: Tensor, *, out_scale: Tensor | float | None = None, round_steps: bool = False, out: Tensor | None = None
+    gate_up: Tensor, *, activation: str = "silu", out_scale: Tensor | float | None = None, round_steps: bool = False,
+    out: Tensor | None = None
 ) -> Tensor:
     """`silu(gate) * up`, computed in float32: `[..., width]`.
 
     Args:
         gate_up: `[..., 2 * width]`, gate first.
+        activation: "gelu_tanh" or "sigmoid" takes the place of `silu`. "swiglu_oai" is gpt-oss's
+            `g * sigmoid(1.702 * g) * (u + 1)`, where g is `min(gate, 7)` and u is `clamp(up, -7, 7)`.
         out_scale: One value. If given, the result is FP8, and holds the product divided by it.
         round_steps: Rounds `silu(gate)`, and then the product, to gate_up's dtype, as two separate PyTorch calls do.
+            Not for "swiglu_oai".
         out: Filled and returned. Without `out_scale` it may also be float32.
     """
     _check_gate_up(gate_up)
+    if checked_activation(activation) == "swiglu_oai" and round_steps:
+        raise InputError("round_steps: expected False with the activation 'swiglu_oai'")
     if out_scale is not None:
         out_scale = as_scale("out_scale", out_scale, gate_up.device, ONE_VALUE)
     shape = (*gate_up.shape[:-1], gate_up.shape[-1] // 2)
     out = make_output(out, shape, gate_up.dtype if out_scale is None else FP8, gate_up)
-    _silu_mul(as_rows(gate_up), out_scale, bool(round_steps), as_writable_rows("out", out))
+    _silu_mul(as_rows(gate_up), None, activation, out_scale, bool(round_steps), as_writable_rows("out", out))
+    return out
+
+
+@planned
+def sigmoid_mul(gate: Tensor, x: Tensor) -> Tensor:
+    """`sigmoid(gate) * x` of two `[rows, width]`, by `silu_mul`'s kernels."""
+    check_tensor("gate", gate, ("rows", "width"), FLOATS)
+    check_tensor("x", x, gate.shape, gate.dtype, gate.device)
+    _silu_mul(gate, x, "sigmoid", None, False, out := x.new_empty(x.shape))
     return out
 
 
@@ -117,11 +150,11 @@ _silu_mul_fp8 = Operator(reference.silu_mul_fp8, writes=("scale", "out"), is_lis
 
 
 @planned
-def silu_mul_fp8(gate_up: Tensor) -> tuple[Tensor, Tensor]:
+def silu_mul_fp8(gate_up: Tensor, activation: str = "silu") -> tuple[Tensor, Tensor]:
     """`quantize_fp8(..., "block")` of `silu_mul`'s float32 result. On a GPU it is one launch."""
     _check_gate_up(gate_up)
     out, scale = _empty_blocks(gate_up, gate_up.shape[-1] // 2)
-    _silu_mul_fp8(as_rows(gate_up), as_rows(scale), as_rows(out))
+    _silu_mul_fp8(as_rows(gate_up), checked_activation(activation), as_rows(scale), as_rows(out))
     return out, scale
 
 

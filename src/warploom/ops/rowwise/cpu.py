@@ -5,10 +5,13 @@ import math
 import torch
 from torch import Tensor
 
+from warploom.primitives.activations import ACTIVATIONS
+from warploom.primitives.cpu.activation import activate
 from warploom.primitives.cpu.rows import Strides, normalize, scale_for, store_scaled
-from warploom.primitives.cpu.vector import LANES, LOG2_E, copy, exp2, load_until, round_like, splat, store_until
+from warploom.primitives.cpu.vector import LANES, copy, load_until, round_like, splat, store_until
 from warploom.quant.formats import BLOCK
 from warploom.runtime.checks import FP8_MAX
+from warploom.runtime.cpu.compiler import cpu_function
 from warploom.runtime.cpu.kernel import CpuKernel
 from warploom.runtime.cpu.pointer import Pointer
 
@@ -44,30 +47,59 @@ def _rms_norm(
         source = x + row * x_stride
         if residual is not None:
             stream = residual + row * residual_stride
-            for at in range(0, width, LANES):
-                added = load_until(stream, at, width) + load_until(source, at, width)
-                store_until(stream, at, width, added)
+            _add_row(source, stream, width)
             source = stream
         normalize(source, weight, eps, out + row * out_stride, width, divisor)
 
 
-def silu_mul(gate_up: Tensor, out_scale: Tensor | None, round_steps: bool, out: Tensor) -> None:
+def post_norm(
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor, next_norm: Tensor | None, next_eps: float,
+    out: Tensor | None
+) -> None:
+    """A unit is a row."""
+    rows, width = x.shape
+    rms_norm(x, weight, eps, None, None, wide := x.new_empty(x.shape, dtype=torch.float32))
+    _add(rows, width, wide, residual, residual.stride(0), width)
+    if next_norm is not None and out is not None:
+        rms_norm(residual, next_norm, next_eps, None, None, out)
+
+
+@CpuKernel
+def _add(first: int, last: int, x: Pointer, residual: Pointer, residual_stride: int, width: int) -> None:
+    for row in range(first, last):
+        _add_row(x + row * width, residual + row * residual_stride, width)
+
+
+@cpu_function
+def _add_row(x: Pointer, stream: Pointer, width: int) -> None:
+    for at in range(0, width, LANES):
+        store_until(stream, at, width, load_until(stream, at, width) + load_until(x, at, width))
+
+
+def silu_mul(
+    gate_up: Tensor, up: Tensor | None, activation: str, out_scale: Tensor | None, round_steps: bool, out: Tensor
+) -> None:
     """A unit is a row."""
     rows, width = out.shape
-    _silu_mul(rows, 2 * width, gate_up, gate_up.stride(0), out_scale, round_steps, out, out.stride(0), width)
+    up = gate_up[:, width:] if up is None else up
+    _silu_mul(
+        rows, 2 * width, gate_up, gate_up.stride(0), up, up.stride(0), ACTIVATIONS.index(activation), out_scale,
+        round_steps, out, out.stride(0), width
+    )
 
 
 @CpuKernel
 def _silu_mul(
-    first: int, last: int, gate_up: Pointer, stride: int, out_scale: Pointer | None, round_steps: bool, out: Pointer,
-    out_stride: int, width: int
+    first: int, last: int, gate: Pointer, gate_stride: int, up: Pointer, up_stride: int, activation: int,
+    out_scale: Pointer | None, round_steps: bool, out: Pointer, out_stride: int, width: int
 ) -> None:
     for row in range(first, last):
-        gates = gate_up + row * stride
         for at in range(0, width, LANES):
-            gate, up = load_until(gates, at, width), load_until(gates + width, at, width)
-            silu = gate / (1.0 + exp2(gate * -LOG2_E))
-            product = round_like(gates, round_like(gates, silu) * up) if round_steps else silu * up
+            gates, ups = load_until(gate + row * gate_stride, at, width), load_until(up + row * up_stride, at, width)
+            if round_steps:
+                product = round_like(gate, round_like(gate, activate(gates, splat(1.0), activation)) * ups)
+            else:
+                product = activate(gates, ups, activation)
             if out_scale is not None:
                 product /= out_scale[0]
             store_until(out + row * out_stride, at, width, product)
@@ -119,8 +151,8 @@ def rms_norm_fp8(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None,
     quantize_fp8(wide, "block", FP8_MAX, None, scale, out)
 
 
-def silu_mul_fp8(gate_up: Tensor, scale: Tensor, out: Tensor) -> None:
-    silu_mul(gate_up, None, False, wide := torch.empty_like(out, dtype=torch.float32))
+def silu_mul_fp8(gate_up: Tensor, activation: str, scale: Tensor, out: Tensor) -> None:
+    silu_mul(gate_up, None, activation, None, False, wide := torch.empty_like(out, dtype=torch.float32))
     quantize_fp8(wide, "block", FP8_MAX, None, scale, out)
 
 

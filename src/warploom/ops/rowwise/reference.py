@@ -2,9 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
-from warploom.primitives.reference import narrow, normalize, scale_for, widen
+from warploom.primitives.reference import activate, narrow, normalize, scale_for, widen
 from warploom.quant.formats import BLOCK
 from warploom.runtime.checks import FP8_MAX
 
@@ -21,9 +20,22 @@ def rms_norm(
     out.copy_(narrow(normalize(widen(x), weight, eps), out.dtype, out_scale))
 
 
-def silu_mul(gate_up: Tensor, out_scale: Tensor | None, round_steps: bool, out: Tensor) -> None:
-    gate, up = (gate_up if round_steps else widen(gate_up)).tensor_split(2, dim=-1)
-    out.copy_(narrow(widen(silu(gate) * up), out.dtype, out_scale))
+def post_norm(
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor, next_norm: Tensor | None, next_eps: float,
+    out: Tensor | None
+) -> None:
+    residual.copy_(residual + normalize(widen(x), weight, eps))
+    if next_norm is not None and out is not None:
+        rms_norm(residual, next_norm, next_eps, None, None, out)
+
+
+def silu_mul(
+    gate_up: Tensor, up: Tensor | None, activation: str, out_scale: Tensor | None, round_steps: bool, out: Tensor
+) -> None:
+    """With an `up` of its own, `gate_up` is only the gate."""
+    gate, up = gate_up.tensor_split(2, dim=-1) if up is None else (gate_up, up)
+    product = activate(gate, up, activation) if round_steps else activate(widen(gate), widen(up), activation)
+    out.copy_(narrow(widen(product), out.dtype, out_scale))
 
 
 def quantize_fp8(
@@ -45,8 +57,8 @@ def rms_norm_fp8(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None,
     quantize_fp8(wide, "block", FP8_MAX, None, scale, out)
 
 
-def silu_mul_fp8(gate_up: Tensor, scale: Tensor, out: Tensor) -> None:
-    silu_mul(gate_up, None, False, wide := torch.empty_like(out, dtype=torch.float32))
+def silu_mul_fp8(gate_up: Tensor, activation: str, scale: Tensor, out: Tensor) -> None:
+    silu_mul(gate_up, None, activation, None, False, wide := torch.empty_like(out, dtype=torch.float32))
     quantize_fp8(wide, "block", FP8_MAX, None, scale, out)
 
 

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from warploom.primitives.gpu.activation import activate
 from warploom.primitives.gpu.arithmetic import (
     FP8_MAX,
     divide,
@@ -134,26 +135,70 @@ def _add_residual(x: tl.tensor, residual: tl.tensor | None, column: tl.tensor, W
     return values
 
 
+def post_norm(
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor, next_norm: Tensor | None, next_eps: float,
+    out: Tensor | None
+) -> None:
+    """A program takes a row, in its registers."""
+    rows, width = x.shape
+    block = triton.next_power_of_2(max(width, 1))
+    _post_norm(
+        (rows,), x, x.stride(0), weight, eps, residual, residual.stride(0), next_norm, next_eps, out, WIDTH=width,
+        BLOCK=block, num_warps=min(max(block // 256, 1), 8)
+    )
+
+
+@gpu_kernel()
+def _post_norm(
+    x: tl.tensor, x_stride: tl.tensor, weight: tl.tensor, eps: float, residual: tl.tensor, residual_stride: tl.tensor,
+    next_norm: tl.tensor | None, next_eps: float, out: tl.tensor | None, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside, line = column < WIDTH, tl.arange(0, (BLOCK + 31) // 32) * 32
+    residual += row * residual_stride + column
+    prefetch(weight + line, (line < WIDTH) & (row == 0))
+    if next_norm is not None:
+        prefetch(next_norm + line, (line < WIDTH) & (row == 0))
+    pdl_sync()
+
+    values, before = load_wide(x + row * x_stride + column, inside), load_wide(residual, inside)
+    gain = load_wide(weight + column, inside)
+    if next_norm is not None:
+        next_gain = load_wide(next_norm + column, inside)
+    stored = narrow(before + _normalize(values, gain, eps, WIDTH), x.dtype.element_ty)
+    tl.store(residual, stored, inside)
+    if next_norm is not None:
+        store_narrow(out + row * WIDTH + column, _normalize(widen(stored), next_gain, next_eps, WIDTH), inside)
+
+
+@triton.jit
+def _normalize(values: tl.tensor, gain: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
+    return values * tl.rsqrt(tl.sum(values * values, 0) / WIDTH + eps) * gain
+
+
 def silu_mul(
-    gate_up: Tensor, out_scale: Tensor | None, round_steps: bool, out: Tensor, scales: Tensor | None = None
+    gate_up: Tensor, up: Tensor | None, activation: str, out_scale: Tensor | None, round_steps: bool, out: Tensor,
+    scales: Tensor | None = None
 ) -> None:
     """A program takes a piece of one row."""
     rows, width = out.shape
     warps = 4 if scales is None else 2  # A thread stores 16 bytes.
     _silu_mul(
-        (rows, triton.cdiv(width, _PIECE)), gate_up, gate_up.stride(0), out_scale, out, out.stride(0), scales, width,
-        ROUND_STEPS=round_steps, BLOCK=_PIECE, num_warps=warps
+        (rows, triton.cdiv(width, _PIECE)), gate_up, gate_up.stride(0), None if up is None else (up, up.stride(0)),
+        out_scale, out, out.stride(0), scales, width, ACTIVATION=activation, ROUND_STEPS=round_steps, BLOCK=_PIECE,
+        num_warps=warps
     )
 
 
-def silu_mul_fp8(gate_up: Tensor, scale: Tensor, out: Tensor) -> None:
-    silu_mul(gate_up, None, False, out, scale)
+def silu_mul_fp8(gate_up: Tensor, activation: str, scale: Tensor, out: Tensor) -> None:
+    silu_mul(gate_up, None, activation, None, False, out, scale)
 
 
 @gpu_kernel("out_scale", "scales")
 def _silu_mul(
-    gate_up: tl.tensor, stride: tl.tensor, out_scale: tl.tensor | None, out: tl.tensor, out_stride: tl.tensor,
-    scales: tl.tensor | None, width: tl.tensor, ROUND_STEPS: tl.constexpr, BLOCK: tl.constexpr
+    gate_up: tl.tensor, stride: tl.tensor, own_up: tl.tuple | None, out_scale: tl.tensor | None, out: tl.tensor,
+    out_stride: tl.tensor, scales: tl.tensor | None, width: tl.tensor, ACTIVATION: tl.constexpr,
+    ROUND_STEPS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     row, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
     column = start + tl.arange(0, BLOCK)
@@ -161,13 +206,13 @@ def _silu_mul(
         scales += row * tl.cdiv(width, _SCALE_BLOCK)
     pdl_sync()
     gate = load_wide(gate_up + row * stride + column, column < width)
-    up = load_wide(gate_up + row * stride + width + column, column < width)
-    silu = gate * tl.sigmoid(gate)
+    ups = gate_up + row * stride + width if own_up is None else own_up[0] + row * own_up[1]
+    up = load_wide(ups + column, column < width)
     if ROUND_STEPS:
-        silu = widen(narrow(silu, gate_up.dtype.element_ty))
-        product = widen(narrow(silu * up, gate_up.dtype.element_ty))
+        gate = widen(narrow(activate(gate, 1.0, ACTIVATION), gate_up.dtype.element_ty))
+        product = widen(narrow(gate * up, gate_up.dtype.element_ty))
     else:
-        product = silu * up
+        product = activate(gate, up, ACTIVATION)
     if out_scale is not None:
         product /= tl.load(out_scale)
     _store_piece(out + row * out_stride, scales, start, product, width)

@@ -120,7 +120,7 @@ def divide(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
     if INTERPRETED:  # Its fma rounds twice.
         return x / scale
     else:
-        inverse = tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
+        inverse = tl.div_rn(1.0, scale)
         rough = x * inverse
         corrected = tl.fma(tl.fma(rough, scale, -x), -inverse, rough)
         return tl.where(corrected == corrected, corrected, rough)  # An infinity has no remainder.

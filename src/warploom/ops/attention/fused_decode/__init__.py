@@ -5,7 +5,7 @@ from torch import Tensor
 
 from warploom.ops.attention import select
 from warploom.ops.attention.call import NO_WINDOW
-from warploom.ops.attention.checks import check_layout
+from warploom.ops.attention.checks import SINK_DTYPES, check_layout, check_positive
 from warploom.ops.attention.fused_decode import reference
 from warploom.ops.attention.fused_decode.call import Step
 from warploom.runtime import backends
@@ -14,6 +14,7 @@ from warploom.runtime.checks import (
     FP8,
     HALVES,
     INDICES,
+    check_cos_sin,
     check_dtype_and_device,
     check_head_dim,
     check_range,
@@ -45,7 +46,8 @@ def has_fused_decode(heads: Tensor, k_cache: Tensor) -> bool:
 def fused_decode(
     heads: Tensor, cos_sin: Tensor, k_cache: Tensor, v_cache: Tensor, page_table: Tensor, kv_lens: Tensor, *,
     k_scale: Tensor | None = None, v_scale: Tensor | None = None, q_norm: Tensor | None = None,
-    k_norm: Tensor | None = None, eps: float = 1e-6, scale: float | None = None, window: int | None = None,
+    k_norm: Tensor | None = None, norm_first: bool = True, eps: float = 1e-6, interleaved: bool = False,
+    scale: float | None = None, window: int | None = None, softcap: float | None = None, sinks: Tensor | None = None,
     out_scale: Tensor | None = None
 ) -> Tensor:
     """Rotates and stores each request's last token, and gives `[requests, q_heads, head_dim]`.
@@ -70,7 +72,7 @@ def fused_decode(
     q_heads = count - 2 * k_cache.shape[2]
     if q_heads <= 0 or q_heads % k_cache.shape[2] or head_dim % 2:
         raise InputError(f"heads: expected q, k and v of the cache, got shape {list(heads.shape)}")
-    check_tensor("cos_sin", cos_sin, ("positions", head_dim), FLOATS, device)
+    check_cos_sin(cos_sin, head_dim, FLOATS, device)
     check_tensor("page_table", page_table, (requests, "max_pages"), INDICES, device)
     check_tensor("kv_lens", kv_lens, (requests,), INDICES, device)
     for name, norm in (("q_norm", q_norm), ("k_norm", k_norm)):
@@ -80,13 +82,18 @@ def fused_decode(
         if scales is None or scales.shape != k_cache.shape[:3]:
             raise InputError(f"{name}: expected a scale for each of the cache's tokens and heads")
         check_dtype_and_device(name, scales, torch.float32, device)
+    if softcap is not None:
+        check_positive("softcap", softcap)
+    if sinks is not None:
+        check_tensor("sinks", sinks, (q_heads,), SINK_DTYPES, device)
     if out_scale is not None:
         check_tensor("out_scale", out_scale, (requests, q_heads), torch.float32, device)
     out = heads.new_empty((requests, q_heads, head_dim), dtype=dtype if out_scale is None else FP8)
     _operator(
         Step(
-            heads, cos_sin, k_cache, v_cache, k_scale, v_scale, page_table, kv_lens, q_norm, k_norm, eps,
-            head_dim**-0.5 if scale is None else scale, min(window or NO_WINDOW, NO_WINDOW), out, out_scale
+            heads, cos_sin, k_cache, v_cache, k_scale, v_scale,
+            page_table, kv_lens, q_norm, k_norm, eps, head_dim**-0.5 if scale is None else scale,
+            min(window or NO_WINDOW, NO_WINDOW), out, out_scale, norm_first, interleaved, float(softcap or 0), sinks
         )
     )
     return out

@@ -23,11 +23,15 @@ class Step(NamedTuple):
     window: int
     out: Tensor  # [requests, q_heads, head_dim]
     out_scale: Tensor | None  # [requests, q_heads], if `out` is FP8.
+    norm_first: bool
+    interleaved: bool
+    softcap: float  # 0 for none.
+    sinks: Tensor | None
 
     def attention(self) -> Call:
         """With queries that have yet to be rotated."""
         return Call(
             self.heads[:, None, :self.out.shape[1]], self.k_cache, self.v_cache, None, None, self.page_table,
-            self.kv_lens, None, self.k_scale, self.v_scale, None, None, 1, True, self.scale, self.window, 0.0,
-            self.out[:, None], None
+            self.kv_lens, None, self.k_scale, self.v_scale, self.sinks, None, 1, True, self.scale, self.window,
+            self.softcap, self.out[:, None], None
         )

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from warploom.ops.attention.fused_decode.call import Step
 from warploom.ops.attention.reference import attention
-from warploom.primitives.reference import narrow, normalize, rotate, scale_for, widen
+from warploom.primitives.reference import narrow, norm_and_rotate, scale_for, widen
 
 
 def fused_decode(step: Step) -> None:
@@ -15,7 +15,7 @@ def fused_decode(step: Step) -> None:
     places = step.page_table[real, positions[real] // page_size], positions[real] % page_size
 
     def rotated(x: Tensor, norm: Tensor | None) -> Tensor:
-        return rotate(x if norm is None else normalize(x, norm, step.eps), step.cos_sin[positions])
+        return norm_and_rotate(x, step.cos_sin[positions], step.interleaved, norm, step.norm_first, step.eps)
 
     def store(x: Tensor, cache: Tensor, scales: Tensor | None, places: Any = places) -> None:
         cache[places] = narrow(x, cache.dtype, None if scales is None else scale_for(x))

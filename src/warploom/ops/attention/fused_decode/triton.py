@@ -11,10 +11,10 @@ import triton.language as tl
 from warploom.ops.attention import combine
 from warploom.ops.attention.call import NO_WINDOW, allocate_partials
 from warploom.ops.attention.fused_decode.call import Step
-from warploom.ops.attention.rope import load_heads, load_rope, rotated
-from warploom.ops.attention.triton import add_weighted
+from warploom.ops.attention.triton import add_weighted, tanh
 from warploom.primitives.gpu.arithmetic import LOG2_E, dot, narrow, widen
 from warploom.primitives.gpu.pdl import fence_acquire, pdl_launch_dependents, pdl_wait
+from warploom.primitives.gpu.rope import Rotary, load_heads, load_rope, rotated
 from warploom.primitives.gpu.softmax import FLOAT16_LIFT, LOWEST, online_softmax
 from warploom.runtime.gpu_kernel import gpu_kernel
 
@@ -25,8 +25,8 @@ _TILE_BYTES, _MOST_KEYS = 16384, 64
 _SPLITS = 11
 
 
-def launch(step: Step) -> None:
-    heads, cos_sin, k_cache, v_cache, _, _, page_table, kv_lens, q_norm, k_norm, eps, scale, window, out, _ = step
+def launch(step: Step, rotary: Rotary) -> None:
+    heads, cos_sin, k_cache, v_cache, _, _, page_table, kv_lens, q_norm, k_norm, eps, scale, window, out = step[:14]
     _, page_size, kv_heads, head_dim = k_cache.shape
     group, block_d = out.shape[1] // kv_heads, max(16, triton.next_power_of_2(head_dim))
     keys = min(_TILE_BYTES // (block_d * heads.itemsize), _MOST_KEYS)
@@ -36,22 +36,23 @@ def launch(step: Step) -> None:
     _fused_decode(
         (kv_heads, splits), heads, heads.stride(1), cos_sin, cos_sin.stride(0), (k_cache, *k_cache.stride()[:3]),
         (v_cache, *v_cache.stride()[:3]), page_table, kv_lens, q_norm, k_norm, eps, scale,
-        None if window == NO_WINDOW else window, capacity, results, lses, GROUP=group, HEAD_DIM=head_dim,
-        PAGE_SIZE=page_size, BLOCK_M=max(16, triton.next_power_of_2(group)), BLOCK_N=keys, BLOCK_D=block_d,
-        num_stages=2, num_warps=4 if block_d <= 64 else 8
+        None if window == NO_WINDOW else window, step.softcap or None, step.sinks, capacity, results, lses, GROUP=group,
+        ROTARY=rotary, PAGE_SIZE=page_size, BLOCK_M=max(16, triton.next_power_of_2(group)), BLOCK_N=keys,
+        BLOCK_D=block_d, num_stages=2, num_warps=4 if block_d <= 64 else 8
     )
     combine.launch(results, lses, out[None], None)
 
 
-@gpu_kernel("page_table", "kv_lens", "window", "capacity", "lses")
+@gpu_kernel("page_table", "kv_lens", "window", "sinks", "capacity", "lses")
 def _fused_decode(
     heads: tl.tensor, head_stride: tl.tensor, cos_sin: tl.tensor, cos_sin_stride: tl.tensor, k: tl.tuple, v: tl.tuple,
     page_table: tl.tensor, kv_lens: tl.tensor, q_norm: tl.tensor | None, k_norm: tl.tensor | None, eps: float,
-    scale: float, window: tl.tensor | None, capacity: tl.tensor, results: tl.tensor, lses: tl.tensor,
-    GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_D: tl.constexpr
+    scale: float, window: tl.tensor | None, softcap: float | None, sinks: tl.tensor | None, capacity: tl.tensor,
+    results: tl.tensor, lses: tl.tensor, GROUP: tl.constexpr, ROTARY: tl.constexpr, PAGE_SIZE: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr
 ) -> None:
     DTYPE: tl.constexpr = heads.dtype.element_ty
+    HEAD_DIM: tl.constexpr = ROTARY.head_dim
     kv_head, kv_heads, split = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
     feature, row = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_M)[:, None]
     pdl_launch_dependents()
@@ -66,37 +67,45 @@ def _fused_decode(
     length = tl.load(kv_lens).to(tl.int32)
     position = tl.maximum(length - 1, 0)
     angles = cos_sin + position.to(tl.int64) * cos_sin_stride
-    q_rope = load_rope(angles, q_norm, feature, HEAD_DIM)
+    q_rope = load_rope(angles, q_norm, feature, ROTARY)
 
     if split == 0:
-        k_rope = load_rope(angles, k_norm, feature, HEAD_DIM)
+        k_rope = load_rope(angles, k_norm, feature, ROTARY)
         page, slot = tl.load(page_table + position // PAGE_SIZE, length > 0), position % PAGE_SIZE
         new = heads + (kv_heads * GROUP + kv_head) * head_stride
         is_stored = feature < tl.where(length > 0, HEAD_DIM, 0)
+        if sinks is not None:
+            sink = widen(tl.load(sinks + head))
         pdl_wait()
         value = tl.load(new + kv_heads * head_stride + feature, is_stored, other=0.0)
-        queries = narrow(rotated(load_heads(q, feature, HEAD_DIM), q_rope, q_norm, eps, HEAD_DIM), DTYPE)
-        new_key = narrow(rotated(load_heads(new, feature, HEAD_DIM), k_rope, k_norm, eps, HEAD_DIM), DTYPE)
+        queries = narrow(rotated(load_heads(q, feature, ROTARY), q_rope, q_norm, eps, ROTARY), DTYPE)
+        new_key = narrow(rotated(load_heads(new, feature, ROTARY), k_rope, k_norm, eps, ROTARY), DTYPE)
         tl.store(_rows_at(k, page, slot) + feature, new_key, is_stored)
         tl.store(_rows_at(v, page, slot) + feature, value, is_stored)
-        score = tl.sum(widen(queries) * widen(new_key), 1, keep_dims=True) * scale
-        tl.store(results, widen(value), is_result)
-        tl.store(lses + partial, tl.where(length > 0, score, -float("inf")), row < GROUP)
+        score = _scores(tl.sum(widen(queries) * widen(new_key), 1, keep_dims=True), scale, softcap, 1.0)
+        lse, result = tl.where(length > 0, score, -float("inf")), widen(value)
+        if sinks is not None:  # A second key, whose value is zero.
+            top = tl.maximum(tl.maximum(lse, sink), LOWEST)
+            own = tl.exp(lse - top)
+            total = own + tl.exp(sink - top)
+            lse, result = top + tl.log(total), result * (own / tl.where(total == 0, 1.0, total))
+        tl.store(results, result, is_result)
+        tl.store(lses + partial, lse, row < GROUP)
     else:
         # Splits take turns with the tiles. Without a window, a split's first page is looked up beside the length.
         begin = (split - 1) * BLOCK_N + (0 if window is None else tl.maximum(length - window, 0))
         key, step = begin + tl.arange(0, BLOCK_N), (tl.num_programs(1) - 1) * BLOCK_N
         tile = _load_tile(k, v, page_table, key, position, capacity, feature, HEAD_DIM, PAGE_SIZE)
         pdl_wait()
-        queries = narrow(rotated(load_heads(q, feature, HEAD_DIM), q_rope, q_norm, eps, HEAD_DIM), DTYPE)
+        queries = narrow(rotated(load_heads(q, feature, ROTARY), q_rope, q_norm, eps, ROTARY), DTYPE)
         zeros = tl.zeros([BLOCK_M, 1], tl.float32)
         state = (zeros + LOWEST, zeros, tl.zeros([BLOCK_M, BLOCK_D], tl.float32))
-        state = _add_tile(state, queries, tile, key < position, scale * LOG2_E)
+        state = _add_tile(state, queries, tile, key < position, scale, softcap)
         if begin + step < position:  # Or the loop's first loads would be prepared in any case.
             for start in range(begin + step, position, step):
                 key = start + tl.arange(0, BLOCK_N)
                 later = _load_tile(k, v, page_table, key, position, capacity, feature, HEAD_DIM, PAGE_SIZE)
-                state = _add_tile(state, queries, later, key < position, scale * LOG2_E)
+                state = _add_tile(state, queries, later, key < position, scale, softcap)
         row_max, row_sum, acc = state
         lift: tl.constexpr = FLOAT16_LIFT if queries.dtype == tl.float16 else 1.0
         tl.store(results, acc * (1 / (tl.where(row_sum == 0, 1.0, row_sum) * lift)), is_result)
@@ -121,10 +130,20 @@ def _load_tile(
 
 
 @triton.jit
-def _add_tile(state: tl.tuple, queries: tl.tensor, tile: tl.tuple, is_key: tl.tensor, factor: tl.tensor) -> tl.tuple:
+def _scores(products: tl.tensor, scale: float, softcap: float | None, UNIT: tl.constexpr) -> tl.tensor:
+    if softcap is None:
+        return products * (scale * UNIT)
+    else:
+        return tanh(products * (scale / softcap)) * (softcap * UNIT)
+
+
+@triton.jit
+def _add_tile(
+    state: tl.tuple, queries: tl.tensor, tile: tl.tuple, is_key: tl.tensor, scale: float, softcap: float | None
+) -> tl.tuple:
     row_max, row_sum, acc = state
     keys, values = tile
     scores = dot(queries, tl.trans(keys), tl.zeros([queries.shape[0], keys.shape[0]], tl.float32))
-    scores = tl.where(is_key[None, :], scores * factor, -float("inf"))
+    scores = tl.where(is_key[None, :], _scores(scores, scale, softcap, LOG2_E), -float("inf"))
     weights, rescale, row_max, row_sum = online_softmax(scores, row_max, row_sum)
     return row_max, row_sum, add_weighted(weights, values, acc * rescale, queries.dtype)

@@ -116,7 +116,8 @@ def _gemv(
                     s3 += p3 * scale * weight_scale(w_scale, w_steps, group, c3, k)
                     k += span
                 if bias is not None:
-                    s0, s1, s2, s3 = s0 + bias[c0], s1 + bias[c1], s2 + bias[c2], s3 + bias[c3]
+                    shifts = bias + group * columns
+                    s0, s1, s2, s3 = s0 + shifts[c0], s1 + shifts[c1], s2 + shifts[c2], s3 + shifts[c3]
                 results = out + row * out_stride
                 results[c0], results[c1], results[c2], results[c3] = s0, s1, s2, s3
         begin, end = begin - pieces, end - pieces

@@ -147,7 +147,7 @@ def _tiled(
                 if w_scale is not None and size_k and not w_steps[2]:
                     factor = _scales(w_scale, w_steps, group, left, width, 0)
                 if bias is not None:
-                    addend = load_until(bias, left, columns)
+                    addend = load_until(bias + group * columns, left, columns)
                 for row in range(height):
                     result = fma(load(sums, row * LANES), factor, addend)
                     store_until(out + (top + row) * out_stride, left, columns, result)
