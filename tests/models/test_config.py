@@ -108,9 +108,9 @@ def test_refused_by_name(settings, named, tmp_path):
 def test_a_setting_of_any_value_is_refused_by_name_and_briefly(family, value):
     settings = SETTINGS | FAMILY_SETTINGS.get(family, {}) | {"model_type": family}
     names = {*settings, "auto_map", "head_dim", "sliding_window", "layer_types", "rope_theta"}
-    names -= {"bos_token_id", "eos_token_id"}  # Not read here.
+    names -= {"bos_token_id", "eos_token_id", "pad_token_id"}  # Not read here.
     if value == 2.5:
-        names -= {name for name in names if name.endswith(("multiplier", "scaling", "theta"))}
+        names -= {name for name in names if name.endswith(("multiplier", "scaling", "theta", "softcapping", "factor"))}
     if value == 10**400:
         names.remove("max_position_embeddings")
     if family in ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"):

@@ -22,6 +22,11 @@ MODELS = {
     "head norms": ("qwen3", {}),
     "experts": ("qwen3_moe", {"num_experts_per_tok": 6}),  # All of them, so that rounding changes no choice.
     "shared expert": ("granitemoeshared", {"num_experts_per_tok": 6}),
+    "sinks": ("gpt_oss", {"num_experts_per_tok": 6}),
+    "caps": ("gemma2", {}),
+    "two ropes": ("gemma3_text", {}),
+    "norms after": ("olmo2", {}),
+    "gated shared expert": ("qwen2_moe", {"num_experts_per_tok": 6}),
     "act order": None,
 }
 
@@ -99,6 +104,8 @@ class Operators(list):
     ("kind", "batch", "block"), [
         ("biases", 1, ["fused_gemv", "fused_decode", "fused_gemv", "fused_gemv", "fused_gemv"]),
         ("biases", 3, ["fused_gemm", "fused_decode", "fused_gemm", "fused_gemm", "fused_gemm"]),
+        ("caps", 3, ["linear", "fused_decode", "linear", "post_norm", "fused_gemm", "linear", "post_norm"]),
+        ("sinks", 3, ["linear", "fused_decode", "linear", "norm_router", "route", "fused_moe_norm"]),
         ("experts", 3, ["linear", "fused_decode", "linear", "norm_router", "route", "fused_moe_norm"]),
     ]
 )

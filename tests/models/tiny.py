@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 SETTINGS = {
     "vocab_size": 300,
@@ -16,6 +17,7 @@ SETTINGS = {
     "tie_word_embeddings": False,
     "bos_token_id": None,
     "eos_token_id": None,
+    "pad_token_id": None,
 }
 
 EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2}
@@ -25,7 +27,15 @@ GRANITE = {
     "residual_multiplier": 0.3,
     "logits_scaling": 1.7,
 }
+GEMMA = {"sliding_window": 9, "query_pre_attn_scalar": 24, "tie_word_embeddings": True}
+SIGMOID = {"num_experts_per_tok": 3, "moe_intermediate_size": 32}
 FAMILY_SETTINGS = {
+    "gpt_oss": EXPERTS | {"sliding_window": 9, "max_position_embeddings": 131072},
+    "gemma2": GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0},
+    "gemma3_text": GEMMA | {"layer_types": ["sliding_attention", "full_attention"]},
+    "glm4_moe": SIGMOID | {"n_routed_experts": 12, "n_group": 3, "topk_group": 2, "routed_scaling_factor": 1.5},
+    "hy_v3": SIGMOID | {"num_experts": 6},
+    "granitemoehybrid": EXPERTS | GRANITE | {"shared_intermediate_size": 64, "layer_types": ["attention"] * 2},
     "mixtral": EXPERTS,
     "qwen3_moe": EXPERTS | {"moe_intermediate_size": 96, "intermediate_size": 64},
     "qwen2_moe": {
@@ -39,13 +49,20 @@ FAMILY_SETTINGS = {
 
 def save_tiny(folder, model_type="llama", dtype=torch.float32, **config_overrides):
     """Saves a transformers model, with no tokenizer and no stop id, and returns it."""
+    if model_type not in CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {model_type}")
     settings = SETTINGS | FAMILY_SETTINGS.get(model_type, {}) | config_overrides
     settings.setdefault("head_dim", settings["hidden_size"] // settings["num_attention_heads"])
     config = AutoConfig.for_model(model_type, **settings)
-    model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
+    options = {"attn_implementation": "eager"} if model_type == "gemma2" else {}  # The others ignore its cap.
+    model = AutoModelForCausalLM.from_config(config, dtype=dtype, **options).eval().requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
-        parameter.copy_(_random(name, parameter.shape, generator))
+        has_offset = "norm" in name and not parameter.any()
+        parameter.copy_(_random(name, parameter.shape, generator) - int(has_offset))
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.copy_(_random(name, buffer.shape, generator))
     model.save_pretrained(folder)
     return model
 
@@ -82,4 +99,6 @@ def _random(name, shape, generator):
     noise = torch.randn(shape, generator=generator)
     if "norm" in name:
         return 1 + 0.3 * noise
+    if name.endswith(("sinks", "gate_up_proj_bias")):  # Some of the latter reach gpt-oss's limits.
+        return 4 * noise
     return 0.3 * noise if name.endswith(".bias") else noise / shape[-1]**0.5

@@ -39,11 +39,19 @@ class Embedding:
 
 
 class Head:
+    cap: float | None = None  # With one, a logit is `cap * tanh(product)`.
+
     def __init__(self, weight: Parameter, tokens: list[range], shard: Shard) -> None:
         self.weight, self.tokens, self.shard = weight, tokens, shard
 
     def __call__(self, x: Tensor, out: Tensor) -> Tensor:
         """Fills and returns `out`, float32 `[tokens, vocabulary]`, on every rank."""
+        self._multiply(x, out)
+        if cap := self.cap:
+            between_kernels(lambda: out.tanh_().mul_(cap))
+        return out
+
+    def _multiply(self, x: Tensor, out: Tensor) -> Tensor:
         weight, group = self.weight, self.shard.group
         if group is None:
             if activation.runs_as_gemv(x):

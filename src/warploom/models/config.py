@@ -88,6 +88,11 @@ class Config:
         check_number(name, value := getattr(self.hf, name))
         return float(value)
 
+    def expect(self, name: str, *allowed: object) -> None:
+        """Refuses any other value of a setting that is there."""
+        if (value := getattr(self.hf, name, allowed[0])) not in allowed:
+            raise unsupported(name, value, allowed[0])
+
     def routing(self, experts_name: str = "num_local_experts") -> dict[str, Any]:
         """The counts of an `MoE`."""
         experts, top_k = self.size(experts_name), self.size("num_experts_per_tok")

@@ -36,8 +36,9 @@ _SIZES = {
     "max_position_embeddings": math.inf
 }
 
-# They describe a classifier, and transformers would make up a name for each label.
-_UNREAD_SETTINGS = ("id2label", "label2id", "num_labels")
+# Those of a classifier, for which transformers would make up a name for each label; and one of Mamba layers, whose
+# infinity it saves in a form of its own.
+_UNREAD_SETTINGS = ("id2label", "label2id", "num_labels", "time_step_limit")
 
 
 @needs_host_memory("reading the config")

@@ -9,11 +9,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from warploom.layers.parameter import StoredTensor
-from warploom.models.checkpoints.quantized import awq, compressed_tensors, fp8, gptq
+from warploom.models.checkpoints.quantized import awq, compressed_tensors, fp8, gptq, mxfp4
 from warploom.models.checkpoints.quantized.reading import Reader, Settings, Tensors
 
 _SCHEMES: dict[str, Callable[[Settings], Reader]] = {
-    "awq": awq.reader, "compressed-tensors": compressed_tensors.reader, "fp8": fp8.reader, "gptq": gptq.reader
+    "awq": awq.reader, "compressed-tensors": compressed_tensors.reader, "fp8": fp8.reader, "gptq": gptq.reader,
+    "mxfp4": mxfp4.reader
 }
 
 # Calibrated scales of activations and of the KV cache. We scale both as they come, where we round them at all.
