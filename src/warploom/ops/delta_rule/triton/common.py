@@ -16,11 +16,11 @@ def strided(tensor: Tensor) -> tuple:
     return tensor, *tensor.stride()[:-1]
 
 
-def count_tiles(sequences: call.Sequences, tokens: int, size: int) -> int:
-    """The programs that `find_tile` needs."""
+def count_chunks(sequences: call.Sequences, tokens: int) -> int:
+    """The programs that `find_chunk` needs."""
     if sequences.cu_seqlens is None:
-        return sequences.batch * triton.cdiv(sequences.length, size)
-    return tokens // size + sequences.batch
+        return sequences.batch * triton.cdiv(sequences.length, call.CHUNK)
+    return tokens // call.CHUNK + sequences.batch
 
 
 @triton.jit
@@ -44,23 +44,23 @@ def locate(sequences: tl.tuple, row: tl.tensor) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def find_tile(sequences: tl.tuple, tile: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The sequence of a tile of tokens, and how far into its real tokens the tile starts. That may be past their end.
+def find_chunk(sequences: tl.tuple, chunk: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The sequence of a chunk, and how far into its real tokens the chunk starts. That may be past their end.
 
-    Packed sequence i has the tiles from `cu_seqlens[i] // SIZE + i` on. That leaves each enough, with no prefix sum.
+    Packed sequence i has the chunks from `cu_seqlens[i] // CHUNK + i` on. That leaves each enough, with no prefix sum.
     """
     if sequences.cu_seqlens is None:
-        each = tl.cdiv(sequences.length, SIZE)
-        row, first = tile // each, tile // each * each
+        each = tl.cdiv(sequences.length, CHUNK)
+        row, first = chunk // each, chunk // each * each
     else:
         before = tl.zeros([_SEARCHED], tl.int32)
         for at in range(1, sequences.batch, _SEARCHED):
             rows = at + tl.arange(0, _SEARCHED)
-            firsts = tl.load(sequences.cu_seqlens + rows, rows < sequences.batch, other=0) // SIZE + rows
-            before += ((rows < sequences.batch) & (firsts <= tile)).to(tl.int32)
+            firsts = tl.load(sequences.cu_seqlens + rows, rows < sequences.batch, other=0) // CHUNK + rows
+            before += ((rows < sequences.batch) & (firsts <= chunk)).to(tl.int32)
         row = tl.sum(before)
-        first = tl.load(sequences.cu_seqlens + row) // SIZE + row
-    return row, (tile - first).to(tl.int64) * SIZE
+        first = tl.load(sequences.cu_seqlens + row) // CHUNK + row
+    return row, (chunk - first).to(tl.int64) * CHUNK
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """What comes before the rule in prefill: the causal convolution with SiLU, the L2 norm of q and k, and the gates.
 
-A program takes a tile of one sequence's tokens, in one head of q, k or v. Only a sequence's first tile reads its ring
-of earlier inputs, so that one also writes the new ring, and no program waits for another.
+A program takes a chunk of one sequence's tokens, in one head of q, k or v, a tile at a time. Only a sequence's first
+chunk reads its ring of earlier inputs, so that one also writes the new ring, and no program waits for another.
 """
 
 import triton
@@ -10,9 +10,10 @@ import triton.language as tl
 from warploom.ops.delta_rule.call import Mixer, Rule
 from warploom.ops.delta_rule.select import CONV, padded
 from warploom.ops.delta_rule.triton.common import (
+    CHUNK,
     both,
-    count_tiles,
-    find_tile,
+    count_chunks,
+    find_chunk,
     gates,
     head_at,
     inverse_norm,
@@ -31,10 +32,10 @@ def convolve(call: Mixer, rule: Rule) -> None:
     (tokens, key_heads, key_dim), (heads, value_dim), taps = call.q.shape, rule.v.shape[1:], call.conv_weight.shape[1]
     tensors = call.q, call.k, call.v, call.a, call.b, call.conv_weight, call.conv_state
     _delta_conv(
-        (count_tiles(call.sequences, tokens, CONV.block), 2 * key_heads + heads), *map(strided, tensors), call.a_log,
+        (count_chunks(call.sequences, tokens), 2 * key_heads + heads), *map(strided, tensors), call.a_log,
         call.dt_bias, call.positions, call.sequences, rule.q, rule.k, rule.v, rule.g, rule.beta, KEY_HEADS=key_heads,
         GROUP=heads // key_heads, KEY_DIM=key_dim, VALUE_DIM=value_dim, TAPS=taps, BLOCK_T=CONV.block,
-        BLOCK_K=padded(key_dim), BLOCK_V=padded(value_dim), num_warps=CONV.warps
+        BLOCK_K=padded(key_dim), BLOCK_V=padded(value_dim), num_warps=CONV.warps, num_stages=CONV.stages
     )
 
 
@@ -47,76 +48,97 @@ def _delta_conv(
     BLOCK_V: tl.constexpr
 ) -> None:
     pdl_sync()
-    row, offset = find_tile(sequences, tl.program_id(0), BLOCK_T)
+    row, offset = find_chunk(sequences, tl.program_id(0))
     _, start, end, source, slot = locate(sequences, row)
-    first = start + offset
+    first, head = start + offset, tl.program_id(1)
     if first >= end:
         return
     kept = tl.full([], -1, tl.int64)
     if sequences.checkpoints is not None:
-        kept = tl.load(sequences.checkpoints + first + BLOCK_T - 1, first + BLOCK_T <= end, other=-1).to(tl.int64)
-    tile = first, start, end, tl.load(positions + start), source, slot, kept
-    token, head = first + tl.arange(0, BLOCK_T)[:, None], tl.program_id(1)
+        kept = tl.load(sequences.checkpoints + first + CHUNK - 1, first + CHUNK <= end, other=-1).to(tl.int64)
+    chunk = first, start, end, tl.load(positions + start), source, slot, kept
 
     if head < 2 * KEY_HEADS:
-        key_head, feature = head % KEY_HEADS, tl.arange(0, BLOCK_K)[None, :]
+        key_head = head % KEY_HEADS
         if head < KEY_HEADS:
             x, stride, out = head_at(q, 0, key_head), q[1], q_out
         else:
             x, stride, out = head_at(k, 0, key_head), k[1], k_out
-        keys = _convolve(x, stride, weight, rings, head * KEY_DIM, tile, TAPS, KEY_DIM, BLOCK_T, BLOCK_K)
-        out += (token * KEY_HEADS + key_head) * KEY_DIM
-        store_narrow(out + feature, keys * inverse_norm(keys)[:, None], (token < end) & (feature < KEY_DIM))
+        keys = x, stride, out + key_head * KEY_DIM, head * KEY_DIM
+        _convolve(keys, weight, rings, chunk, True, KEY_HEADS, KEY_DIM, TAPS, BLOCK_T, BLOCK_K)
     else:
-        value_head, column = head - 2 * KEY_HEADS, tl.arange(0, BLOCK_V)[None, :]
-        channel, at = 2 * KEY_HEADS * KEY_DIM + value_head * VALUE_DIM, token * (KEY_HEADS * GROUP) + value_head
+        value_head, token = head - 2 * KEY_HEADS, first + tl.arange(0, CHUNK)
         g, beta = gates(a, b, a_log, dt_bias, token, value_head, token < end, GROUP)
-        inputs = member_at(v, 0, value_head, GROUP)
-        values = _convolve(inputs, v[1], weight, rings, channel, tile, TAPS, VALUE_DIM, BLOCK_T, BLOCK_V)
-        store_narrow(v_out + at * VALUE_DIM + column, values, (token < end) & (column < VALUE_DIM))
-        tl.store(g_out + at, g, token < end)
-        tl.store(beta_out + at, beta, token < end)
+        tl.store(g_out + token * (KEY_HEADS * GROUP) + value_head, g, token < end)
+        tl.store(beta_out + token * (KEY_HEADS * GROUP) + value_head, beta, token < end)
+        channel = 2 * KEY_HEADS * KEY_DIM + value_head * VALUE_DIM
+        values = member_at(v, 0, value_head, GROUP), v[1], v_out + value_head * VALUE_DIM, channel
+        _convolve(values, weight, rings, chunk, False, KEY_HEADS * GROUP, VALUE_DIM, TAPS, BLOCK_T, BLOCK_V)
 
 
 @triton.jit
 def _convolve(
-    x: tl.tensor, stride: tl.tensor, weight: tl.tuple, rings: tl.tuple, channel: tl.tensor, tile: tl.tuple,
-    TAPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr
-) -> tl.tensor:
-    """SiLU of the convolution of a head, whose first channel is `channel`. Writes the rings that are this tile's."""
-    first, start, end, position, source, slot, kept = tile
-    step, feature = tl.arange(0, BLOCK_T)[:, None], tl.arange(0, BLOCK_D)[None, :]
-    is_feature, ring = feature < WIDTH, rings[0] + channel + feature
-    history = x + feature, stride, ring + source * rings[1], rings[2], start, position, source >= 0
-    sums = tl.zeros([BLOCK_T, BLOCK_D], tl.float32)
+    head: tl.tuple, weight: tl.tuple, rings: tl.tuple, chunk: tl.tuple, NORMALIZES: tl.constexpr, HEADS: tl.constexpr,
+    WIDTH: tl.constexpr, TAPS: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr
+) -> None:
+    """Stores SiLU of a head's convolution, and the rings that are this chunk's to write."""
+    x, stride, out, channel = head
+    first, start, end, position, source, slot, kept = chunk
+    step, features = tl.arange(0, BLOCK_T)[:, None], tl.arange(0, BLOCK_D)
+    # Vectors: Triton would move each tile into the layout of a matrix.
+    weights: tl.tuple = ()
     for tap in tl.static_range(TAPS):
-        inputs = _inputs(history, first + step + (tap + 1 - TAPS), is_feature & (first + step < end), TAPS)
-        sums += inputs * load_wide(weight[0] + (channel + feature) * weight[1] + tap, is_feature)
+        weights += (load_wide(weight[0] + (channel + features) * weight[1] + tap, features < WIDTH),)
+    feature = features[None, :]
+    is_feature, ring = feature < WIDTH, rings[0] + channel + feature
+    inputs = x + feature, stride, start
+    past = ring + source * rings[1], rings[2], position + TAPS - start, source >= 0
+
+    for tile in range(first, tl.minimum(first + CHUNK, end), BLOCK_T):
+        token = tile + step
+        is_real, sums = is_feature & (token < end), tl.zeros([BLOCK_T, BLOCK_D], tl.float32)
+        for tap in tl.static_range(TAPS):
+            sums += _given(inputs, token + (tap + 1 - TAPS), is_real) * weights[tap][None, :]
+        if tile == start:
+            for tap in tl.static_range(TAPS - 1):
+                sums += _earlier(past, token + (tap + 1 - TAPS), start, is_real, TAPS) * weights[tap][None, :]
+        sums = silu(sums)
+        if NORMALIZES:
+            sums *= inverse_norm(sums)[:, None]
+        store_narrow(out + token * (HEADS * WIDTH) + feature, sums, is_real)
 
     is_tap = is_feature & (step < TAPS)
     if kept >= 0:
-        _store_ring(history, ring + kept * rings[1], first + BLOCK_T - TAPS + step, is_tap, TAPS)
+        _store_ring(inputs, past, ring + kept * rings[1], first + CHUNK - TAPS + step, is_tap, TAPS)
     if first == start:
-        _store_ring(history, ring + slot * rings[1], end - TAPS + step, is_tap, TAPS)
-    return silu(sums)
+        _store_ring(inputs, past, ring + slot * rings[1], end - TAPS + step, is_tap, TAPS)
 
 
 @triton.jit
-def _inputs(history: tl.tuple, token: tl.tensor, mask: tl.tensor, TAPS: tl.constexpr) -> tl.tensor:
-    """Those of these tokens. Before the sequence's start, they come from its ring."""
-    x, stride, ring, ring_stride, start, _, has_past = history
-    earlier = load_wide(ring + _place(history, token, TAPS) * ring_stride, both(mask & (token < start), has_past))
-    return earlier + load_wide(x + token * stride, mask & (token >= start))
+def _given(inputs: tl.tuple, token: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """These tokens' inputs, with zeros before the sequence's start."""
+    x, stride, start = inputs
+    return load_wide(x + token * stride, mask & (token >= start))
 
 
 @triton.jit
-def _place(history: tl.tuple, token: tl.tensor, TAPS: tl.constexpr) -> tl.tensor:
-    """A token's row in a ring."""
-    return (history[5] + TAPS + token - history[4]).to(tl.int32) % TAPS
+def _earlier(past: tl.tuple, token: tl.tensor, start: tl.tensor, mask: tl.tensor, TAPS: tl.constexpr) -> tl.tensor:
+    """The inputs of those before its start, from its ring."""
+    ring, _, _, has_past = past
+    return load_wide(ring + _row_of(past, token, TAPS), both(mask & (token < start), has_past))
 
 
 @triton.jit
-def _store_ring(history: tl.tuple, ring: tl.tensor, token: tl.tensor, mask: tl.tensor, TAPS: tl.constexpr) -> None:
-    inputs = _inputs(history, token, mask, TAPS)
+def _row_of(past: tl.tuple, token: tl.tensor, TAPS: tl.constexpr) -> tl.tensor:
+    """Where a token lies in a ring."""
+    _, stride, to_position, _ = past
+    return (token + to_position).to(tl.int32) % TAPS * stride
+
+
+@triton.jit
+def _store_ring(
+    inputs: tl.tuple, past: tl.tuple, ring: tl.tensor, token: tl.tensor, mask: tl.tensor, TAPS: tl.constexpr
+) -> None:
+    rows = _given(inputs, token, mask) + _earlier(past, token, inputs[2], mask, TAPS)
     tl.debug_barrier()  # Other warps may not yet have read the rows that this overwrites.
-    store_narrow(ring + _place(history, token, TAPS) * history[3], inputs, mask)
+    store_narrow(ring + _row_of(past, token, TAPS), rows, mask)

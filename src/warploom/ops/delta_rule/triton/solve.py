@@ -17,7 +17,7 @@ from torch import Tensor
 
 from warploom.ops.delta_rule import call as calls
 from warploom.ops.delta_rule.select import RECURRENT_TOKENS, SOLVE_WARPS, padded
-from warploom.ops.delta_rule.triton.common import CHUNK, count_tiles, find_tile, head_at, locate, strided
+from warploom.ops.delta_rule.triton.common import CHUNK, count_chunks, find_chunk, head_at, locate, strided
 from warploom.primitives.gpu.arithmetic import dot, load_wide, narrow, store_narrow
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.gpu_kernel import gpu_kernel
@@ -38,7 +38,7 @@ def solve(call: calls.Rule) -> Solved:
     inverse, scores = (call.q.new_empty((tokens, heads, calls.CHUNK)) for _ in range(2))
     solved = Solved(inverse, scores, call.q.new_empty((tokens, heads), dtype=torch.float32))
     _delta_solve(
-        (count_tiles(call.sequences, tokens, calls.CHUNK) * heads,), *map(strided, (call.q, call.k, call.g, call.beta)),
+        (count_chunks(call.sequences, tokens) * heads,), *map(strided, (call.q, call.k, call.g, call.beta)),
         solved, call.sequences, SHORT=RECURRENT_TOKENS, HEADS=heads, GROUP=heads // key_heads, KEY_DIM=key_dim,
         BLOCK_K=padded(key_dim), num_warps=SOLVE_WARPS, num_stages=1
     )
@@ -52,7 +52,7 @@ def _delta_solve(
 ) -> None:
     head = tl.program_id(0) % HEADS
     pdl_sync()
-    row, offset = find_tile(sequences, tl.program_id(0) // HEADS, CHUNK)
+    row, offset = find_chunk(sequences, tl.program_id(0) // HEADS)
     _, start, end, _, _ = locate(sequences, row)
     if (end - start <= SHORT) | (start + offset >= end):
         return
