@@ -45,6 +45,12 @@ FAMILY_SETTINGS = {
     "granitemoe": EXPERTS | GRANITE,
     "granitemoeshared": EXPERTS | GRANITE | {"shared_intermediate_size": 64},
 }
+HYBRID = {
+    "num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 32
+}
+FAMILY_SETTINGS["qwen3_5_text"] = HYBRID
+FAMILY_SETTINGS |= dict.fromkeys(("qwen3_5_moe_text", "qwen3_next"), HYBRID | FAMILY_SETTINGS["qwen2_moe"])
 
 
 def save_tiny(folder, model_type="llama", dtype=torch.float32, **config_overrides):
@@ -97,6 +103,8 @@ def save_xingling(path_or_folder, exported=False, vocabulary=300, width=128, mlp
 def _random(name, shape, generator):
     """Scaled so that activations, attention scores and logits all stay near 1."""
     noise = torch.randn(shape, generator=generator)
+    if name.endswith("A_log"):  # Some heads remember for pages.
+        return noise - 4
     if "norm" in name:
         return 1 + 0.3 * noise
     if name.endswith(("sinks", "gate_up_proj_bias")):  # Some of the latter reach gpt-oss's limits.

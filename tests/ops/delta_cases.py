@@ -41,10 +41,10 @@ def mixer(t, lengths, heads=(2, 4), dims=(16, 32), taps=4):
         for token in range(end - count + CHUNK - 1, end, CHUNK):
             checkpoints[token], slots = slots, slots + 1
     sources = [(row, -1, rows + row)[row % 3] for row in range(rows)]
-    sequences = Sequences(rows, slots=t.tensor([*range(rows - 1), -1]), sources=t.tensor(sources))
+    indices = {"slots": [*range(rows - 1), -1], "sources": sources}
     if not decodes:
-        packed = {"cu_seqlens": offsets(t, spans), "counts": t.tensor(counts), "checkpoints": t.tensor(checkpoints)}
-        sequences = sequences._replace(**packed)
+        indices |= {"cu_seqlens": offsets(t, spans), "counts": counts, "checkpoints": checkpoints}
+    sequences = Sequences(rows, **{name: t.tensor(each, torch.int64) for name, each in indices.items()})
 
     widths = [key_dim, key_dim, group * value_dim, group * value_dim]
     q, k, v, z = t.randn(tokens, key_heads, sum(widths)).split(widths, 2)
@@ -53,8 +53,8 @@ def mixer(t, lengths, heads=(2, 4), dims=(16, 32), taps=4):
     return {
         "q": q, "k": k, "v": v.unflatten(2, (group, -1)), "z": z.unflatten(2, (group, -1)), "a": a, "b": b,
         "conv_weight": t.randn(channels, taps), "a_log": t.randn(value_heads, dtype=torch.float32) - 2,
-        "dt_bias": t.randn(value_heads, dtype=torch.float32), "norm": t.randn(value_dim), "eps": 1e-2,
-        "positions": t.tensor(positions, torch.int64), "conv_state": t.randn(slots, taps, channels),
+        "dt_bias": t.randn(value_heads, dtype=torch.float32), "norm": t.randn(value_dim, dtype=torch.float32),
+        "eps": 1e-2, "positions": t.tensor(positions, torch.int64), "conv_state": t.randn(slots, taps, channels),
         "state": t.randn(slots, value_heads, key_dim, value_dim, dtype=torch.float32), "sequences": sequences
     }
 

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import warploom
+from tests.engine.helpers import greedy, held_by
+from tests.engine.test_cache import submit
 from tests.models.harness import IDS, logits_of, named_weights
 from tests.models.tiny import save_tiny
 from tests.models.tiny_fp8 import save_fp8
@@ -15,6 +17,7 @@ from tests.parallel.helpers import CPU, in_ranks
 from warploom import LLM, DeviceError, InputError
 from warploom.engine.cache.allocation import Allocation
 from warploom.engine.cache.manager import CacheManager
+from warploom.engine.core import EngineCore
 from warploom.engine.limits import EngineArgs
 from warploom.engine.parallel.place import Place, Settings
 from warploom.engine.parallel.rank import RankArgs, RankRunner, join
@@ -53,12 +56,41 @@ def assert_one_ranks_logits(folder, ranks, quantize=None, atol=5e-5):
         ("mistral", 2, {"sliding_window": 24}),
         ("granite", 2, {"tie_word_embeddings": True}),
         ("mixtral", 2, {}),
+        ("qwen3_5_text", 2, {}),
+        ("qwen3_next", 2, {}),
         ("granitemoeshared", 2, {}),
     ]
 )
 def test_families(tmp_path, family, ranks, settings):
     save_tiny(tmp_path, family, **settings)
     assert_one_ranks_logits(tmp_path, ranks)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("qwen3_next", {}), ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1})]
+)
+def test_states_and_windows_follow_rank_0_s_steps(tmp_path, family, settings, monkeypatch):
+    """Quantised, through pre-emption and reused prefixes. Each rank plans the same steps."""
+    monkeypatch.setattr("warploom.engine.scheduler._will_grow", lambda _: False)
+    save_tiny(tmp_path, family, intermediate_size=128, **settings)
+    order, checkpoint = RankArgs(tmp_path, None, CPU, None, "int4",
+                                 EngineArgs(cache_tokens=256)), open_checkpoint(tmp_path)
+    prompts = [IDS[:60], IDS[1:61], IDS[2:62], IDS[3:63], IDS, IDS[:90]]
+
+    def answers(link):
+        core = EngineCore(RankRunner(link, *join(link, order, checkpoint)), prefix_cache=True)
+        requests = []
+        for turn in (prompts[:5], prompts[5:]):
+            requests += [submit(core, prompt, 10) for prompt in turn]
+            while core.step():
+                pass
+        assert min(core.totals.preemptions, core.totals.reused_tokens) > held_by(core.scheduler) == 0
+        return [request.answer(0, 10) for request in requests]
+
+    one = LLM(tmp_path, "cpu", quantize="int4")
+    first, second = in_ranks(2, answers)
+    assert first == second == [each.token_ids for each in one.generate(prompts, greedy(10))]
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from warploom.layers.attention import Attention
 from warploom.layers.cache import Batch
+from warploom.layers.delta_net import DeltaNet
 from warploom.layers.embedding import embedding_and_head
 from warploom.layers.mlp import MLP, MoE
 from warploom.layers.norm import Residual, RMSNorm
@@ -16,7 +17,7 @@ from warploom.models.decoder import Decoder
 @dataclass
 class Block:
     attention_norm: RMSNorm
-    attention: Attention
+    attention: Attention | DeltaNet
     mlp_norm: RMSNorm
     mlp: MLP | MoE
 

@@ -32,8 +32,8 @@ def convolve(call: Mixer, rule: Rule) -> None:
     (tokens, key_heads, key_dim), (heads, value_dim), taps = call.q.shape, rule.v.shape[1:], call.conv_weight.shape[1]
     tensors = call.q, call.k, call.v, call.a, call.b, call.conv_weight, call.conv_state
     _delta_conv(
-        (count_chunks(call.sequences, tokens), 2 * key_heads + heads), *map(strided, tensors), call.a_log,
-        call.dt_bias, call.positions, call.sequences, rule.q, rule.k, rule.v, rule.g, rule.beta, KEY_HEADS=key_heads,
+        (count_chunks(call.sequences, tokens), 2 * key_heads + heads), *map(strided, tensors), call.a_log, call.dt_bias,
+        call.positions, call.sequences, rule.q, rule.k, rule.v, rule.g, rule.beta, KEY_HEADS=key_heads,
         GROUP=heads // key_heads, KEY_DIM=key_dim, VALUE_DIM=value_dim, TAPS=taps, BLOCK_T=CONV.block,
         BLOCK_K=padded(key_dim), BLOCK_V=padded(value_dim), num_warps=CONV.warps, num_stages=CONV.stages
     )

@@ -38,8 +38,8 @@ def solve(call: calls.Rule) -> Solved:
     inverse, scores = (call.q.new_empty((tokens, heads, calls.CHUNK)) for _ in range(2))
     solved = Solved(inverse, scores, call.q.new_empty((tokens, heads), dtype=torch.float32))
     _delta_solve(
-        (count_chunks(call.sequences, tokens) * heads,), *map(strided, (call.q, call.k, call.g, call.beta)),
-        solved, call.sequences, SHORT=RECURRENT_TOKENS, HEADS=heads, GROUP=heads // key_heads, KEY_DIM=key_dim,
+        (count_chunks(call.sequences, tokens) * heads,), *map(strided, (call.q, call.k, call.g, call.beta)), solved,
+        call.sequences, SHORT=RECURRENT_TOKENS, HEADS=heads, GROUP=heads // key_heads, KEY_DIM=key_dim,
         BLOCK_K=padded(key_dim), num_warps=SOLVE_WARPS, num_stages=1
     )
     return solved
