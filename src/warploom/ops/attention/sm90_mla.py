@@ -21,6 +21,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
     fence_async_shared,
+    mbarrier,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
@@ -41,7 +42,7 @@ from warploom.primitives.gpu.pipeline import (
     producer_commit,
     stage_of,
 )
-from warploom.primitives.gpu.softmax import inverse, online_softmax_fused, scale_values
+from warploom.primitives.gpu.softmax import HEADROOM, inverse, online_softmax_fused, scale_values
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import gpu_kernel
 from warploom.runtime.renames import async_load, barrier, reinterpret
@@ -56,7 +57,13 @@ _COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 _WORDS = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))
 _LINES = gl.constexpr(gl.BlockedLayout([1, 2], [32, 1], [1, 4], [1, 0]))
 _BYTES = gl.constexpr(gl.BlockedLayout([1, 1, 8], [4, 8, 1], [4, 1, 1], [2, 1, 0]))
+_SCORES = gl.constexpr(accumulator(KEYS.value, 16))
+_EVERY_WARP = gl.constexpr(gl.BlockedLayout([2], [32], [8], [0]))
 _RESULTS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 128, 16]))
+
+_HELD_SLICES = gl.constexpr(4)  # Of the queries, in registers. From shared memory, a product takes half as long again.
+_POSTING_SLICE = gl.constexpr(7)
+_SLACK = gl.constexpr(2.0)  # A score must pass the largest by so much to rescale its row. Most tiles then rescale none.
 _PREFETCHED_TILES = gl.constexpr(3)  # FP8 passes through registers, which hold one.
 
 
@@ -79,18 +86,15 @@ def launch(call: Call, config: Sm90Mla) -> None:
     out, by_row, batch = common.view_of(call.out), combine.ByRow(call.lse, None), common.batch_of(call)
     _sm90_mla(
         (config.head_blocks, count), common.view_of(call.q), common.view_of(call.k), out, by_row, partials, batch,
-        common.scoring_of(call), common.traits_of(call), tiles, OPT[0], num_warps=8, maxnreg=128
+        common.scoring_of(call), common.traits_of(call), tiles, num_warps=8, maxnreg=128
     )
     combine.launch_sm90(partials, out, by_row, batch, NO_WINDOW, tiles)
-
-
-OPT = [(0, 96, 96, 1)]
 
 
 @gpu_kernel("by_row", "batch", "scoring", language=gluon)
 def _sm90_mla(
     q: View, k: View, out: View, by_row: combine.ByRow, partials: combine.Partials, batch: Batch, scoring: Scoring,
-    TRAITS: gl.constexpr, CONFIG: gl.constexpr, OPT: gl.constexpr
+    TRAITS: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
     common.prefetch_indices(batch)
     smem = _allocate(k.pointer.dtype.element_ty, CONFIG)
@@ -99,9 +103,9 @@ def _sm90_mla(
     gl.warp_specialize(
         [
             (_pv_consumer, (smem, out, by_row, partials, batch, item, run, CONFIG)),
-            (_qk_consumer, (smem, q, batch, scoring, item, run, TRAITS, CONFIG, gl.constexpr(OPT[0]), gl.constexpr(OPT[3]))),
+            (_qk_consumer, (smem, q, batch, scoring, item, run, TRAITS, CONFIG)),
             (_producer, (smem, k, batch, scoring, item, run, TRAITS, CONFIG)),
-        ], [4, 4], [OPT[1], OPT[2]]
+        ], [4, 4], [88, 104] if TRAITS.widens_k else [144, 48]
     )
 
 
@@ -111,7 +115,8 @@ def _allocate(stored: gl.constexpr, CONFIG: gl.constexpr) -> SharedStorage:
     return SharedStorage(
         allocate_matrices(dtype, _SLICES, ROWS, ROPE),
         make_pipeline(allocate_matrices(dtype, STAGES, KEYS, LATENT), STAGES, 1, 1 if stored.is_fp8() else 128),
-        allocate_matrices(dtype, STAGES, KEYS, ROPE), gl.allocate_shared_memory(gl.float32, [2 * STAGES, KEYS], UNSWIZZLED),
+        allocate_matrices(dtype, STAGES, KEYS, ROPE),
+        gl.allocate_shared_memory(gl.float32, [2 * STAGES, KEYS], UNSWIZZLED),
         make_pipeline(allocate_matrices(dtype, 2, ROWS, KEYS), 2, 1),
         gl.allocate_shared_memory(gl.float32, [4, ROWS], UNSWIZZLED)
     )
@@ -124,9 +129,9 @@ def _keys(smem: SharedStorage, stage: gl.tensor, AT: gl.constexpr) -> gl.shared_
 
 
 @gluon.jit
-def _addresses(rows: gl.tensor, part: gl.tensor) -> gl.tensor:
-    """Of that slice, in the rows that start at these."""
-    return rows[:, None] + (part * ROPE + gl.arange(0, ROPE, gl.SliceLayout(0, _COPY)))[None, :]
+def _addresses(rows: gl.tensor, first: gl.tensor, COUNT: gl.constexpr) -> gl.tensor:
+    """Of some features, in the rows that start at these."""
+    return rows[:, None] + (first + gl.arange(0, COUNT, gl.SliceLayout(0, _COPY)))[None, :]
 
 
 @gluon.jit
@@ -134,7 +139,10 @@ def _load_words(rows: gl.tensor, AT: gl.constexpr, is_key: gl.tensor) -> gl.tens
     """A slice of FP8. As bytes, each would take a register."""
     rows = gl.convert_layout(rows, gl.SliceLayout(1, _WORDS), True).to(gl.pointer_type(gl.int64), bitcast=True)
     word = AT * ROPE // 8 + gl.arange(0, ROPE // 8, gl.SliceLayout(0, _WORDS))
-    return gl.load(rows[:, None] + word[None, :], gl.convert_layout(is_key, gl.SliceLayout(1, _WORDS), True)[:, None], 0)
+    return gl.load(
+        rows[:, None] + word[None, :],
+        gl.convert_layout(is_key, gl.SliceLayout(1, _WORDS), True)[:, None], 0
+    )
 
 
 @gluon.jit
@@ -161,8 +169,8 @@ def _producer(
             for step in range(run.step, run.step + run.count):
                 rows = _rows(k, batch, item, key, end, TRAITS)
                 stage = producer_acquire(smem.keys, step)
-                for part in gl.static_range(_SLICES):
-                    async_load(_keys(smem, stage, part), _addresses(rows, part), (key < end)[:, None])
+                async_load(smem.keys.buffer.index(stage), _addresses(rows, 0, LATENT), (key < end)[:, None])
+                async_load(smem.k_rope.index(stage), _addresses(rows, LATENT, ROPE), (key < end)[:, None])
                 async_copy.mbarrier_arrive(smem.keys.full.index(stage), increment_count=False)
                 key += KEYS
         item, run = split_kv.next_run(batch, _ALL, item, run, CONFIG)
@@ -212,125 +220,114 @@ def _widen_run(
 # The consumers. A step of the weights' pipeline is a tile, or an item's end.
 
 
-class Softmax(NamedTuple):
-    row_max: Any
-    row_sum: Any
-    descale: Any
-
-
 @gluon.jit
 def _qk_consumer(
     smem: SharedStorage, q: View, batch: Batch, scoring: Scoring, item: Item, run: Run, TRAITS: gl.constexpr,
-    CONFIG: gl.constexpr, HELD: gl.constexpr, MODE: gl.constexpr
+    CONFIG: gl.constexpr
 ) -> None:
-    """The next tile's products are under way during a tile's softmax."""
-    qk: gl.constexpr = accumulator(KEYS, 16)
+    by_key: gl.constexpr = gl.SliceLayout(0, _SCORES)
     ends = 0
     while run.count > 0:
         place = split_kv.place_of(batch, item, CONFIG)
-        row = place.top_row + gl.arange(0, ROWS, gl.SliceLayout(1, qk))
+        row = place.top_row + gl.arange(0, ROWS, gl.SliceLayout(1, _SCORES))
         token, head = combine.token_and_head(batch, place, row)
         factor = common.score_factor(scoring, place.item, token, head, gl.program_id(0), row < place.end_row, TRAITS)
+        descale = common.first_descale(scoring, gl.program_id(0), factor, TRAITS)
         row_max, row_sum = common.softmax_start(scoring, head, run.tile == 0)
-        softmax = Softmax(row_max, row_sum, common.first_descale(scoring, gl.program_id(0), factor, TRAITS))
         first_own = item.kv_len - common.queries_of(batch, item.request)[2]
-        own = first_own + token - place.first_token
-        queries, factor = _load_queries(smem, q, batch, place, factor, HELD)
+        own, key = first_own + token - place.first_token, item.first_key + run.tile * KEYS
+        held, factor = _load_queries(smem, q, batch, place, factor, TRAITS)
 
-        key, last = item.first_key + run.tile * KEYS, run.step + run.count - 1
-        if MODE == 0:
-          for step in range(run.step, last + 1):
-            products = warpgroup_mma_wait(0, deps=[_issue_qk(smem, queries, step, qk, TRAITS)])
-            softmax = _softmax(smem, batch, scoring, item, products, factor, softmax, own, first_own, key, step, ends, TRAITS)
+        for step in range(run.step, run.step + run.count):
+            stage = consumer_wait(smem.keys, step)
+            pending = _issue_qk(smem, held, stage, step + ends, step > run.step, TRAITS)
+            free = producer_acquire(smem.weights, step + ends)
+            products = warpgroup_mma_wait(0, deps=[pending])
+            if TRAITS.k_per_token:
+                products *= smem.scales.index(2 * stage).load(by_key)[None, :]
+            products, unit = common.soft_cap(scoring, products, factor)
+            if (key + KEYS > first_own) | (key < item.kv_len - batch.behind):
+                index = key + gl.arange(0, KEYS, by_key)[None, :]
+                lowest, highest = own - batch.behind, gl.minimum(own + batch.ahead, item.kv_len - 1)
+                products = gl.where((index >= lowest[:, None]) & (index <= highest[:, None]), products, -float("inf"))
+            largest = gl.max(products, 1)
+            largest = gl.where(largest * unit > row_max + (HEADROOM + _SLACK), largest, -float("inf"))
+            weights, rescale, row_max = online_softmax_fused(products, largest, unit, row_max)
+            row_sum = row_sum * rescale + gl.sum(weights, 1)
+            if TRAITS.v_per_token:
+                scales = smem.scales.index(2 * stage + 1).load(by_key)[None, :]
+                weights, rescale, descale = scale_values(weights, rescale, descale, scales)
+            smem.weights.buffer.index(free).store(weights.to(smem.q.dtype))
+            smem.factors.index(2 * free).store(rescale)
             key += KEYS
-        else:
-          products = warpgroup_mma_wait(0, deps=[_issue_qk(smem, queries, run.step, qk, TRAITS)])
-          for step in range(run.step, last):
-            pending = _issue_qk(smem, queries, step + 1, qk, TRAITS)
-            softmax = _softmax(smem, batch, scoring, item, products, factor, softmax, own, first_own, key, step, ends, TRAITS)
-            products, key = warpgroup_mma_wait(0, deps=[pending]), key + KEYS
-          softmax = _softmax(smem, batch, scoring, item, products, factor, softmax, own, first_own, key, last, ends, TRAITS)
 
-        ends += 1
-        totals = inverse(softmax.row_sum) * softmax.descale, softmax.row_max + gl.log2(softmax.row_sum)
-        _post(smem, producer_acquire(smem.weights, last + ends), totals)
+        end = run.step + run.count + ends
+        _post(smem, end - 1, True)
+        last = producer_acquire(smem.weights, end)
+        smem.factors.index(2 * last).store(inverse(row_sum) * descale)
+        smem.factors.index(2 * last + 1).store(row_max + gl.log2(row_sum))
+        _post(smem, end, True)
         item, run = split_kv.next_run(batch, _ALL, item, run, CONFIG)
+        ends += 1
 
 
 @gluon.jit
-def _load_queries(smem: SharedStorage, q: View, batch: Batch, place: Place, factor: gl.tensor, HELD: gl.constexpr) -> gl.tuple:
+def _load_queries(
+    smem: SharedStorage, q: View, batch: Batch, place: Place, factor: gl.tensor, TRAITS: gl.constexpr
+) -> gl.tuple:
     """The slices that stay in registers, and the rows' factors."""
     dtype: gl.constexpr = q.pointer.dtype.element_ty
     row = place.top_row + gl.arange(0, ROWS, gl.SliceLayout(1, _COPY))
     token, head = combine.token_and_head(batch, place, row)
     given = reinterpret(smem.q, dtype, [_SLICES, ROWS, ROPE], smem.q.layout)
     for part in range(_SLICES):
-        async_load(given.index(part), _addresses(at(q, place.item, token, head), part), (row < place.end_row)[:, None])
+        async_load(
+            given.index(part), _addresses(at(q, place.item, token, head), part * ROPE, ROPE), (row
+                                                                                               < place.end_row)[:, None]
+        )
     async_copy.commit_group()
     async_copy.wait_group(0)
     barrier()
     if dtype != smem.q.dtype:  # Widened keys are fp16. A power of two brings each row into its range.
-        layout: gl.constexpr = factor.type.layout.parent
         peak = gl.full_like(factor, 2.0**-100)
         for part in range(_SLICES):
-            peak = gl.maximum(peak, gl.max(gl.abs(given.index(part).load(layout).to(gl.float32)), 1))
+            peak = gl.maximum(peak, gl.max(gl.abs(given.index(part).load(_SCORES).to(gl.float32)), 1))
         unit = (peak.to(gl.int32, bitcast=True) & 0x7F800000).to(gl.float32, bitcast=True) * 2.0**-14
         for part in range(_SLICES):
-            smem.q.index(part).store((given.index(part).load(layout).to(gl.float32) * (1 / unit)[:, None]).to(gl.float16))
+            smem.q.index(part).store(
+                (given.index(part).load(_SCORES).to(gl.float32) * (1 / unit)[:, None]).to(gl.float16)
+            )
         factor *= unit
     fence_async_shared()  # The tensor cores must see these stores,
     barrier()  # from every warp.
     queries: gl.tuple = ()
-    for index in gl.static_range(HELD):
-        queries += (smem.q.index(index).load(gl.DotOperandLayout(0, factor.type.layout.parent, 2)),)
+    for index in gl.static_range(0 if TRAITS.widens_k else _HELD_SLICES):
+        queries += (smem.q.index(index).load(gl.DotOperandLayout(0, _SCORES, 2)),)
     return queries, factor
 
 
 @gluon.jit
-def _issue_qk(smem: SharedStorage, queries: gl.tuple, step: gl.tensor, qk: gl.constexpr, TRAITS: gl.constexpr) -> gl.base_value:
-    stage = consumer_wait(smem.keys, step)
+def _issue_qk(
+    smem: SharedStorage, held: gl.tuple, stage: gl.tensor, step: gl.tensor, posts: gl.tensor, TRAITS: gl.constexpr
+) -> gl.base_value:
+    """Posts the weights of the step before only near its end, so that their GEMM runs beside the next softmax."""
     if TRAITS.widens_k:
         fence_async_shared()  # For the producer's stores. There it would wait for the next tile's loads too.
-    products = gl.zeros([ROWS, KEYS], gl.float32, qk)
+    products = gl.zeros([ROWS, KEYS], gl.float32, _SCORES)
     for part in gl.static_range(_SLICES):
+        # `step >> 31` is 0. If the compiler knew, it would keep every descriptor in a register, and spill.
+        queries = held[part] if part < len(held) else smem.q.index(part + (step >> 31))
         keys = _keys(smem, stage, part).permute((1, 0))
-        # `step >> 31` is 0. If the compiler knew, it would keep all the descriptors in registers, and spill.
-        rows = queries[part] if part < len(queries) else smem.q.index(part + (step >> 31))
-        products = warpgroup_mma(rows, keys, products, use_acc=part > 0, is_async=True)
+        products = warpgroup_mma(queries, keys, products, use_acc=part > 0, is_async=True)
+        if part == _POSTING_SLICE:
+            _post(smem, step - 1, posts)
     return products
 
 
 @gluon.jit
-def _softmax(
-    smem: SharedStorage, batch: Batch, scoring: Scoring, item: Item, products: gl.tensor, factor: gl.tensor,
-    softmax: Softmax, own: gl.tensor, first_own: gl.tensor, key: gl.tensor, step: gl.tensor, ends: gl.tensor,
-    TRAITS: gl.constexpr
-) -> Softmax:
-    """Posts a tile's weights. `own` is each row's position, and `key` the tile's first."""
-    by_key: gl.constexpr = gl.SliceLayout(0, products.type.layout)
-    stage, free = stage_of(smem.keys, step), producer_acquire(smem.weights, step + ends)
-    if TRAITS.k_per_token:
-        products *= smem.scales.index(2 * stage).load(by_key)[None, :]
-    products, unit = common.soft_cap(scoring, products, factor)
-    if (key + KEYS > first_own) | (key < item.kv_len - batch.behind):
-        index, highest = key + gl.arange(0, KEYS, by_key)[None, :], gl.minimum(own + batch.ahead, item.kv_len - 1)
-        products = gl.where((index >= (own - batch.behind)[:, None]) & (index <= highest[:, None]), products, -float("inf"))
-    weights, rescale, row_max = online_softmax_fused(products, gl.max(products, 1), unit, softmax.row_max)
-    earlier, added, descale = softmax.row_sum * rescale, weights, softmax.descale
-    if TRAITS.v_per_token:
-        scales = smem.scales.index(2 * stage + 1).load(by_key)[None, :]
-        weights, rescale, descale = scale_values(weights, rescale, descale, scales)
-    smem.weights.buffer.index(free).store(weights.to(smem.k_rope.dtype))
-    _post(smem, free, (rescale,))
-    return Softmax(row_max, earlier + gl.sum(added, 1), descale)
-
-
-@gluon.jit
-def _post(smem: SharedStorage, stage: gl.tensor, factors: gl.tuple) -> None:
-    for index in gl.static_range(len(factors)):
-        smem.factors.index(2 * stage + index).store(factors[index])
+def _post(smem: SharedStorage, step: gl.tensor, exists: gl.tensor) -> None:
     barrier()  # The thread that signals the stage is not the only one that stored.
-    producer_commit(smem.weights, stage)
+    mbarrier.arrive(smem.weights.full.index(stage_of(smem.weights, step)), pred=exists)
 
 
 @gluon.jit
@@ -345,7 +342,9 @@ def _pv_consumer(
         for step in range(run.step, run.step + run.count):
             posted, stage = consumer_wait(smem.weights, step + ends), stage_of(smem.keys, step)
             fence_async_shared()  # For the weights. Here it is off the softmax's path.
-            acc *= smem.factors.index(2 * posted).load(rows)[:, None]
+            rescale = smem.factors.index(2 * posted)
+            if gl.max((rescale.load(_EVERY_WARP) != 1).to(gl.int32), 0) > 0:
+                acc *= rescale.load(rows)[:, None]
             acc = warpgroup_mma(smem.weights.buffer.index(posted), smem.keys.buffer.index(stage), acc)
             barrier()  # Both warpgroups have finished.
             consumer_release(smem.keys, stage)
