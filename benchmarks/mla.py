@@ -5,7 +5,6 @@ installed. They plan outside the timed call. The FP8 cache has a scale for each 
 """
 
 import functools
-import itertools
 
 import torch
 
@@ -16,10 +15,10 @@ from benchmarks.race import Contender
 
 PAGE_SIZE, KEY_DIM, VALUE_DIM = 64, 576, 512
 # Heads, queries of a request, requests, and their length.
-MAIN = [
-    (heads, 1, *size) for heads, size in itertools.product((16, 32, 128), ((1, 4096), (1, 65536), (16, 4096), (128, 4096)))
+MAIN = [(heads, 1, *size) for heads in (16, 32, 128) for size in ((1, 4096), (1, 65536), (16, 4096), (128, 4096))]
+OTHERS = [
+    (16, 4, 7, 9000), (20, 1, 50, 1500), (64, 1, 200, 700), (64, 3, 24, 5000), (128, 2, 64, 2500), (128, 8, 3, 20000)
 ]
-OTHERS = [(16, 4, 7, 9000), (20, 1, 50, 1500), (64, 1, 200, 700), (64, 3, 24, 5000), (128, 2, 64, 2500), (128, 8, 3, 20000)]
 
 
 def ours(q, table, lengths):
@@ -32,7 +31,8 @@ def exact(q, table, length, cache, scale=None):
     results, position = [], torch.arange(length, device=q.device)
     for queries, pages in zip(q.float(), table.long(), strict=True):
         keys = (cache[pages].float() * (1 if scale is None else scale[pages][..., None])).view(-1, KEY_DIM)[:length]
-        scores = (queries @ keys.T * KEY_DIM**-0.5).masked_fill(position > position[-len(queries):, None, None], -torch.inf)
+        is_later = position > position[-len(queries):, None, None]
+        scores = (queries @ keys.T * KEY_DIM**-0.5).masked_fill(is_later, -torch.inf)
         results.append(scores.softmax(2) @ keys[:, :VALUE_DIM])
     return torch.cat(results)
 

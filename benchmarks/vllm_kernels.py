@@ -123,10 +123,10 @@ def fa3_latents(q, table, lengths):
     (batch, queries, heads, dim), q, longest = q.shape, q.flatten(0, 1), int(lengths.max())
     offsets = torch.arange(batch + 1, dtype=torch.int32, device=q.device) * queries
     plan = get_scheduler_metadata(
-        batch, queries, longest, heads, 1, dim - 512, lengths, q.dtype, headdim_v=512, cu_seqlens_q=offsets, page_size=64,
-        causal=True
+        batch, queries, longest, heads, 1, dim - 512, lengths, q.dtype, headdim_v=512, cu_seqlens_q=offsets,
+        page_size=64, causal=True
     )
     return lambda cache: flash_attn_varlen_func(
-        q[..., 512:], cache[..., 512:], cache[..., :512], queries, offsets, longest, seqused_k=lengths, q_v=q[..., :512],
-        softmax_scale=dim**-0.5, causal=True, block_table=table, scheduler_metadata=plan, fa_version=3
+        q[..., 512:], cache[..., 512:], cache[..., :512], queries, offsets, longest, seqused_k=lengths, q_v=q[
+            ..., :512], softmax_scale=dim**-0.5, causal=True, block_table=table, scheduler_metadata=plan, fa_version=3
     )

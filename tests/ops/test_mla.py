@@ -45,9 +45,9 @@ def check(target, lengths, heads=16, queries=1, page_size=64, scales=None, sinks
 @pytest.mark.parametrize(
     "options", [
         {}, {"heads": 128}, {"heads": 20, "queries": 8}, {"heads": 128, "queries": 3}, {"scales": "token", "heads": 96},
-        {"scales": "shared", "page_size": 5}, {"queries": [1, 0, 8, 2, 1, 150, 1, 3]},
-        {"queries": [1, 0, 8, 2, 1, 150, 1, 3], "causal": False, "heads": 128},
-        {"window": 70, "queries": 4, "sinks": True, "softcap": 2.0}
+        {"scales": "shared", "page_size": 5}, {"queries": [1, 0, 8, 2, 1, 150, 1, 3]}, {
+            "queries": [1, 0, 8, 2, 1, 150, 1, 3], "causal": False, "heads": 128
+        }, {"window": 70, "queries": 4, "sinks": True, "softcap": 2.0}
     ], ids=str
 )
 def test_a_batch(target, options):

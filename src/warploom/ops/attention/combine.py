@@ -1,8 +1,8 @@
 """The combine step of split-KV: a row is the mean of its splits' partial results, weighted by their softmax sums.
 
-After a Hopper kernel, a split has two slots: one for a work item that began in an earlier split, one for the item that it
-begins. The program of each slot that was used takes 1/n of its item's result, over all n partials. So every program has
-the same work, however uneven the lengths are. After the Triton kernels, all rows have the same splits.
+After a Hopper kernel, a split has two slots: one for a work item that began in an earlier split, one for the item that
+it begins. The program of each slot that was used takes 1/n of its item's result, over all n partials. So every program
+has the same work, however uneven the lengths are. After the Triton kernels, all rows have the same splits.
 """
 
 import functools
@@ -26,7 +26,6 @@ from warploom.primitives.gpu.softmax import LOWEST, inverse
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 _EACH = gl.constexpr(1024)  # Values that a warp loads at once.
-_WIDE_WARPS = 8
 
 
 class Partials(NamedTuple):
@@ -46,12 +45,14 @@ class ByRow(NamedTuple):
 
 def allocate_slots(out: Tensor, kv_heads: int, splits: int, rows: int, rounds: bool) -> Partials:
     empty, slots = functools.partial(out.new_empty, dtype=torch.float32), (kv_heads, 2, splits)
-    return Partials(empty((*slots, rows, out.shape[3])), empty((rows, *slots)), empty((rows, *slots)) if rounds else None)
+    peaks = empty((rows, *slots)) if rounds else None
+    return Partials(empty((*slots, rows, out.shape[3])), empty((rows, *slots)), peaks)
 
 
 def launch_sm90(partials: Partials, out: View, by_row: ByRow, batch: Batch, longest: int, config: Sm90Decode) -> None:
     kv_heads, _, splits, _, width = partials.results.shape
-    _sm90_combine((kv_heads, splits, 2), partials, out, by_row, batch, longest, config, width, num_warps=2 if width <= 256 else _WIDE_WARPS)
+    warps = 2 if width <= 256 else 8
+    _sm90_combine((kv_heads, splits, 2), partials, out, by_row, batch, longest, config, width, num_warps=warps)
 
 
 @gluon.jit

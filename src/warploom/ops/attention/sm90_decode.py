@@ -125,7 +125,8 @@ def _sm90_decode(
 
 @gluon.jit
 def _attend(
-    smem: SharedStorage, operands: Operands, rope: Rope, item: Item, run: Run, cursor: Cursor, TRAITS: gl.constexpr, CONFIG: gl.constexpr
+    smem: SharedStorage, operands: Operands, rope: Rope, item: Item, run: Run, cursor: Cursor, TRAITS: gl.constexpr,
+    CONFIG: gl.constexpr
 ) -> gl.tuple:
     """A run's results [rows, head dim] and base-2 LSEs; and the cursor."""
     ROWS: gl.constexpr = CONFIG.rows
