@@ -65,6 +65,10 @@ def experts_by_format(load):
     return _together([(f"{label}, ", load(f"moe_quantized_{name}")) for name, label in EXPERT_FORMATS.items()])
 
 
+def latent(load):
+    return _together([("", load(f"mla_{part}")) for part in ("main", "others")]).where(having="warploom")
+
+
 def int4_peers(results):
     """Those that ran."""
     names = [name for name in INT4_PEERS if results.column(name)]
@@ -87,6 +91,9 @@ def against_peers(load):
         _series(
             "Decode attention", "HPC-Ops or FlashInfer, scaled", decode, "warploom", "peer, scaled", same_run=False
         ),
+        _series("Latent attention", "FlashMLA or FA3", latent(load), "warploom", "FlashMLA", "FA3"),
+        _series("Delta rule, decode", "FLA", load("delta_rule_decode"), "mixer", "FLA"),
+        _series("Delta rule, prefill", "FlashInfer or FLA", load("delta_rule_prefill"), "warploom", "FlashInfer", "FLA"),
         _series("Linear", "cuBLAS", load("linear"), "warploom", "torch"),
         _series("Linear, other sizes", "cuBLAS", load("linear_others"), "warploom", "torch"),
         *(_series(work, int4_peers(each), each, "int4-128", *INT4_PEERS) for work, each in int4.items()),
