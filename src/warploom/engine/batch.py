@@ -17,7 +17,7 @@ from warploom.ops.attention.select import SHORT_CONTEXT
 _TOKEN_FIELDS, _INTEGER_FIELDS, _FLOAT_FIELDS, _STATE_FIELDS = 2, 7, 3, 3
 
 # Each bucket is a graph to capture, and the gap below it is wasted on padding.
-_DECODE_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 224, 32), 208, 224, *range(256, 1024, 64))
+_DECODE_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 224, 32), 208, *range(256, 1024, 64))
 _MIXED_TOKENS = (32, 64, *range(128, 1024, 128), *range(1024, 2048, 256), *range(2048, 6144, 512), 6144, 7168)
 # Only the head and the sampler pay for padding rows, which matters less in a long step.
 _MIXED_ROWS, _LONG_ROWS, _LONG_TOKENS = (1, 8, 64, 128, 256), (1, 64, 256), 2048
