@@ -83,7 +83,7 @@ def test_bfloat16_loses_no_more_than_in_transformers(device, tmp_path):
         ("qwen3_moe", {"moe_intermediate_size": 0}, "moe_intermediate_size"),
         ("qwen3_moe", {"mlp_only_layers": "all"}, "mlp_only_layers"),
         ("qwen3_moe", {"shared_expert_intermediate_size": 64}, "shared_expert_intermediate_size"),
-        ("qwen3_moe", {"model_type": "qwen2_moe"}, "model_type = 'qwen2_moe'"),
+        ("qwen3_moe", {"model_type": "dbrx"}, "model_type = 'dbrx'"),
         ("granitemoe", {"shared_intermediate_size": 64}, "shared_intermediate_size"),
         ("granitemoe", {"residual_multiplier": 0.0}, "residual_multiplier"),
         ("granitemoe", {"attention_multiplier": None}, "attention_multiplier"),
