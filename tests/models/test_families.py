@@ -104,7 +104,7 @@ def test_settings_are_read_as_transformers_reads_them(family, settings, device, 
     assert_same_logits(tmp_path, AutoModelForCausalLM.from_pretrained(tmp_path), device)
 
 
-@pytest.mark.parametrize(("context", "length"), [(64, 64), (256, 100)])
+@pytest.mark.parametrize(("context", "length"), [(None, 30), (64, 64), (256, 100)])
 def test_longrope_takes_the_factors_of_the_context(context, length, device, tmp_path):
     factors = {"short_factor": [1 + at / 8 for at in range(8)], "long_factor": [1.0 + at for at in range(8)]}
     model = save_tiny(tmp_path, **rope("longrope", **factors, **ORIGINAL))

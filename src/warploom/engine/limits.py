@@ -126,7 +126,9 @@ class EngineArgs:
             grains = int(_FOR_ACTIVATIONS * free) // (_STEP_GRAIN * _activation_bytes(decoder))
             tokens = min(tokens, max(grains, 1) * _STEP_GRAIN)
 
-        longest = self.max_context or min(config.context, _LONGEST_DEFAULT_CONTEXT, self.cache_tokens or config.context)
+        # Beyond its short context, LongRoPE changes the results of short texts too.
+        default = min(config.context, config.rope.full.short_context or _LONGEST_DEFAULT_CONTEXT)
+        longest = self.max_context or min(default, self.cache_tokens or default)
         layout = CacheLayout.of(decoder.caches, longest)
         page_bytes, most_tokens = layout.page_bytes(kv_dtype), max(tokens, batch)
 
