@@ -93,7 +93,7 @@ def against_peers(load):
         ),
         _series("Latent attention", "FlashMLA or FA3", latent(load), "warploom", "FlashMLA", "FA3"),
         _series("Delta rule, decode", "FLA", load("delta_rule_decode"), "mixer", "FLA"),
-        _series("Delta rule, prefill", "FlashInfer or FLA", load("delta_rule_prefill"), "warploom", "FlashInfer", "FLA"),
+        _series("Delta rule, prefill", "FlashInfer", load("delta_rule_prefill"), "warploom", "FlashInfer"),
         _series("Linear", "cuBLAS", load("linear"), "warploom", "torch"),
         _series("Linear, other sizes", "cuBLAS", load("linear_others"), "warploom", "torch"),
         *(_series(work, int4_peers(each), each, "int4-128", *INT4_PEERS) for work, each in int4.items()),

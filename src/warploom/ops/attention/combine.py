@@ -44,9 +44,8 @@ class ByRow(NamedTuple):
 
 
 def allocate_slots(out: Tensor, kv_heads: int, splits: int, rows: int, rounds: bool) -> Partials:
-    empty, slots = functools.partial(out.new_empty, dtype=torch.float32), (kv_heads, 2, splits)
-    peaks = empty((rows, *slots)) if rounds else None
-    return Partials(empty((*slots, rows, out.shape[3])), empty((rows, *slots)), peaks)
+    empty, count = functools.partial(out.new_empty, dtype=torch.float32), rows * kv_heads * 2 * splits
+    return Partials(empty((kv_heads, 2, splits, rows, out.shape[3])), empty(count), empty(count) if rounds else None)
 
 
 def launch_sm90(partials: Partials, out: View, by_row: ByRow, batch: Batch, longest: int, config: Sm90Decode) -> None:
