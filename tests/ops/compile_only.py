@@ -99,6 +99,13 @@ def compile_hopper_products(target, kernels):
     return counts[-1] - counts[0]
 
 
+def compile_latent_attention(target):
+    """Over FP8, which takes the most shared memory."""
+    cache, scale = target.randn(1, 64, 1, 576).to(torch.float8_e4m3fn), torch.ones(1, 64, 1)
+    request = cache, cache[..., :512], target.tensor([[0]]), target.tensor([1])
+    target(warploom.paged_attention, target.randn(1, 16, 576), *request, k_scale=scale, v_scale=scale)
+
+
 def compile_block_masks(target, kernels):
     """A mask beside the soft cap and sinks, and its picker. Returns what compiled late."""
     options, counts = attention_cases.CAP_SINKS | {"heads": (2, 2), "page_size": 64}, []
@@ -221,6 +228,7 @@ def main(kernels, capability):
         late += compile_hopper(hopper, kernels) + compile_hopper_products(hopper, kernels)
         compile_decode_step(hopper)
         compile_other_scales(hopper)
+        compile_latent_attention(hopper)
 
     report = variants.compile_all(kernels)
     print(json.dumps({"kernels": report, "late": late, "refusals": refusals}))
