@@ -55,6 +55,15 @@ def paged(t, q_lens, kv_lens, heads=(4, 2), head_dim=64, page_size=16, **options
     }
 
 
+def latent(t, q_lens, kv_lens, heads, form=None, **options):
+    """MLA's absorbed form. `form` is that of an FP8 cache's scale."""
+    kwargs = paged(t, q_lens, kv_lens, (heads, 1), 576, **options)
+    if form is not None:
+        kwargs["k_cache"], scale = quantize(t, kwargs["k_cache"], form)
+        kwargs |= {"k_scale": scale, "v_scale": scale}
+    return kwargs | {"v_cache": kwargs["k_cache"][..., :512]}
+
+
 def quantize(t, x, form):
     """x in FP8 with the same strides, and a random scale of that form. NaN rows get NaN scales."""
     if form == "unscaled":
@@ -109,6 +118,7 @@ CASES = [
         decode_split=(1, 1, 700, CAUSAL),
         odd_dims=(1, 40, 50, {"heads": (3, 1), "head_dim": 5, "value_dim": 37, "scale": 0.9}),
         dim_256=(1, 70, 70, CAUSAL | {"heads": (1, 1), "head_dim": 256}),
+        dim_576_512=(1, 3, 20, {"heads": (2, 2), "head_dim": 576, "value_dim": 512}),
         dim_192_128=(1, 9, 80, {"heads": (2, 2), "head_dim": 192, "value_dim": 128})
     ),
     *cases_of(
@@ -124,6 +134,9 @@ CASES = [
         decode_window=(1, [500, 40], {"window": 100}), drafts=(4, [4, 130]), drafts_ragged=DRAFTS,
         chunk=(100, [260], {"heads": (9, 3), "page_size": 64}), chunk_window=(100, [260], {"window": 33}), mixed=MIXED,
         not_causal=(3, [2, 100], {"causal": False})
+    ),
+    *cases_of(
+        warploom.paged_attention, latent, latent_decode=(1, [70, 3], 16), latent_ragged=([5, 0, 1], [20, 9, 1], 20)
     ),
 ]
 
@@ -160,6 +173,7 @@ OPTION_CASES = [
         fp8_shared_chunk=(70, [150], ALL_SHARED), fp8_token_drafts=(*DRAFTS, V_HEAD), fp8_token_mixed=(*MIXED, V_HEAD),
         fp8_odd_sizes=(3, [77, 5], ALL_TOKEN | {"heads": (3, 1), "head_dim": 37, "page_size": 1})
     ),
+    *cases_of(warploom.paged_attention, latent, latent_fp8=(2, [40, 2], 16, "token")),
 ]
 
 BY_NAME = {case.name: case for case in (*CASES, *OPTION_CASES)}

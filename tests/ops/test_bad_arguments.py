@@ -94,7 +94,7 @@ WRONG = [
     ("merge_attention-packed", "out_b", lambda x: x[1:], r"shape \[7, 3, 128\]"),
     ("merge_attention-packed", "lse_b", lambda x: x.T, r"shape \[7, 3\]"),
     ("attention-full", "q", lambda q: q[:, :, :3], "a multiple of k's 2 heads, got 3"),
-    ("attention-full", "v", lambda v: v.repeat(1, 1, 1, 5), "a head dim from 1 to 256, got 320"),
+    ("attention-full", "v", lambda v: v.repeat(1, 1, 1, 9), "a head dim from 1 to 512, got 576"),
     ("attention-window", "causal", lambda _: False, "True, since a window is given"),
     ("attention-window", "window", lambda _: 0, "a whole number from 1"),
     ("attention-ragged", "cu_seqlens_q", lambda c: c.flip(0), "offsets that rise from 0"),

@@ -89,9 +89,9 @@ def _fits(actual: Sequence[int], shape: Shape) -> bool:
     return True
 
 
-def check_head_dim(name: str, tensor: Tensor) -> None:
-    if not 1 <= tensor.shape[-1] <= MAX_HEAD_DIM:
-        raise InputError(f"{name}: expected a head dim from 1 to {MAX_HEAD_DIM}, got {tensor.shape[-1]}")
+def check_head_dim(name: str, tensor: Tensor, largest: int = MAX_HEAD_DIM) -> None:
+    if not 1 <= tensor.shape[-1] <= largest:
+        raise InputError(f"{name}: expected a head dim from 1 to {largest}, got {tensor.shape[-1]}")
 
 
 def check_cos_sin(

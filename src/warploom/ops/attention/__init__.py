@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from warploom.ops.attention import checks, reference, select
-from warploom.ops.attention.call import NO_WINDOW, Call
+from warploom.ops.attention.call import MAX_KEY_DIM, MAX_VALUE_DIM, NO_WINDOW, Call
 from warploom.runtime.autograd import forward_only
 from warploom.runtime.checks import FP8, Scale, check_head_dim, check_output, check_positive, check_tensor
 from warploom.runtime.operator import Operator
@@ -105,7 +105,7 @@ def paged_attention(
             `tokens // batch` rows.
         k_cache: `[pages, page_size, kv_heads, head_dim]`, with any strides on the first three axes. Unused slots, and
             their scales, may hold anything.
-        v_cache: The same, with a head dim of its own.
+        v_cache: The same, with a head dim of its own. For latent attention (MLA), a view of `k_cache`'s first columns.
         page_table: `[batch, max_pages]`. Key j of request b lies in page
             `page_table[b, j // page_size]`. Entries past a request's length are never read.
         kv_lens: `[batch]`, the new tokens included.
@@ -128,8 +128,9 @@ def _attend(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Checks what both calls share, and runs them as a `Call`. `batch_shape` cuts q's tokens."""
     (q_heads, head_dim), value_dim = q.shape[-2:], v.shape[-1]
+    check_head_dim("q", q, MAX_KEY_DIM)
     checks.check_heads(q, k)
-    check_head_dim("v", v)
+    check_head_dim("v", v, MAX_VALUE_DIM)
     if window is not None:
         checks.check_window(window, causal)
     if softcap is not None:

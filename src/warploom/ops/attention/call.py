@@ -13,9 +13,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from warploom.primitives.integers import next_power_of_2
+
 NO_WINDOW = 2**30  # Longer than any request, and safe to subtract in 32 bits.
 MASK_BLOCK = 128  # The queries, and the keys, that one entry of a block mask stands for.
 PREFILL_ROWS = 128  # The queries in a tile of `sm90_prefill`.
+MAX_KEY_DIM, MAX_VALUE_DIM = 576, 512  # Those of latent attention.
+MAX_DRAFT = 8  # Up to so many queries, a request to latent attention counts as a decode, however many rows they make.
 
 
 class Call(NamedTuple):
@@ -54,9 +58,22 @@ class Call(NamedTuple):
         return self.q.shape[2] // self.k.shape[2]
 
     @property
+    def is_latent(self) -> bool:
+        """Whether v is a view of k's first columns (MLA), so that loading a key loads its value."""
+        k, v = self.k, self.v
+        return k.data_ptr() == v.data_ptr() and k.stride() == v.stride() and v.shape[3] <= k.shape[3]
+
+    @property
     def max_keys(self) -> int:
         """The most keys that a request can have, known without reading a length."""
         return self.k.shape[1] * (1 if self.page_table is None else self.page_table.shape[1])
+
+
+def split_head_dim(head_dim: int) -> tuple[int, int]:
+    """The two powers of two in which GPU kernels take q and k: 576 is 512 and 64. The second may be 0."""
+    whole = max(16, next_power_of_2(head_dim))
+    tail = max(16, next_power_of_2(max(head_dim - whole // 2, 1)))
+    return (whole // 2, tail) if whole > 128 and tail < whole // 2 else (whole, 0)
 
 
 def count_blocks(call: Call, block_rows: int) -> int:

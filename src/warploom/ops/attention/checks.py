@@ -13,7 +13,6 @@ from warploom.runtime.checks import (
     INDICES,
     OPERANDS,
     check_dtype_and_device,
-    check_head_dim,
     check_positive,
     check_range,
     check_rising,
@@ -85,7 +84,6 @@ def _check_offsets(cu_seqlens_q: Tensor, length: int | str, device: torch.device
 
 
 def check_heads(q: Tensor, k: Tensor) -> None:
-    check_head_dim("q", q)
     q_heads, kv_heads = q.shape[-2], k.shape[-2]
     if kv_heads == 0 or q_heads == 0 or q_heads % kv_heads:
         raise InputError(f"q: expected a multiple of k's {kv_heads} heads, got {q_heads}")

@@ -10,15 +10,15 @@ from warploom.primitives.reference import widen
 
 
 def attention(call: Call) -> None:
-    q, k, v, group = call.q, call.k, call.v, call.group
+    q, k, v, groups = call.q, call.k, call.v, (call.k.shape[2], call.group)
     for request in range(call.batch):
         rows = tokens_of(request, call.cu_seqlens_q)
         slots = slots_of(request, k, call.cu_seqlens_k, call.page_table, call.kv_lens)
         queries = real_values(q, call.q_scale, rows)
-        keys = real_values(k, call.k_scale, slots).repeat_interleave(group, dim=1)
-        values = real_values(v, call.v_scale, slots).repeat_interleave(group, dim=1)
+        keys = real_values(k, call.k_scale, slots)
+        values = real_values(v, call.v_scale, slots)
 
-        scores = torch.einsum("qhd,khd->qhk", queries, keys) * call.scale
+        scores = torch.einsum("qhgd,khd->qhgk", queries.unflatten(1, groups), keys).flatten(1, 2) * call.scale
         if call.softcap:
             scores = call.softcap * torch.tanh(scores / call.softcap)
         if call.causal:
@@ -31,7 +31,7 @@ def attention(call: Call) -> None:
             scores = torch.cat([scores, call.sinks[:, None].expand(len(queries), -1, 1)], -1)
         log_sum = scores.logsumexp(-1, keepdim=True)
         weights = torch.where(log_sum == -torch.inf, 0.0, scores.softmax(-1))[..., :len(keys)]
-        call.out[rows] = torch.einsum("qhk,khd->qhd", weights, values)
+        call.out[rows] = torch.einsum("qhgk,khd->qhgd", weights.unflatten(1, groups), values).flatten(1, 2)
         if call.lse is not None:
             call.lse[rows] = log_sum[..., 0]
 

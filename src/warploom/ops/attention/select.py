@@ -8,7 +8,15 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from warploom.ops.attention.call import NO_WINDOW, Call, count_blocks, expected_rows, most_blocks
+from warploom.ops.attention.call import (
+    MAX_DRAFT,
+    MAX_VALUE_DIM,
+    NO_WINDOW,
+    Call,
+    count_blocks,
+    expected_rows,
+    most_blocks,
+)
 from warploom.primitives.integers import cdiv, next_power_of_2
 
 HEAD_DIMS = (64, 128, 256)
@@ -27,6 +35,7 @@ _TRITON_TILES = {
     256: ((64, 4, 2), (128, 64, 8, 2)),
     512: ((32, 4, 2), (64, 32, 8, 2)),
     1024: ((16, 4, 2), (32, 16, 8, 2)),
+    2048: ((16, 8, 1), (16, 16, 8, 1)),
 }
 
 
@@ -69,7 +78,7 @@ def select(call: Call, sms: int, sm90: bool) -> Config:
     """`sm90` asks for the Hopper kernels, for a call that they do not decline."""
     if not sm90:
         decode, prefill = _triton(call)
-        if expected_rows(call) > _DECODE_ROWS[-1]:
+        if expected_rows(call) > max(_DECODE_ROWS[-1], MAX_DRAFT * call.group * call.is_latent):
             return prefill
         wanted = 2 * sms // max(1, count_blocks(call, decode.rows) * call.k.shape[2])  # Split-KV fills the GPU.
         return decode._replace(
@@ -137,7 +146,10 @@ def with_decode(call: Call, rows: int, longest: int = NO_WINDOW) -> Sm90:
 
 
 def _triton(call: Call) -> tuple[Triton, Triton]:
-    head_bytes = next_power_of_2(max(call.q.shape[3], call.v.shape[3])) * call.out.itemsize
+    head_bytes = min(next_power_of_2(max(call.q.shape[3], call.v.shape[3])), MAX_VALUE_DIM) * call.out.itemsize
+    if call.is_latent and call.v.shape[
+            3] == MAX_VALUE_DIM and call.out.itemsize == 2:  # Values take no room of their own.
+        return Triton(16 if call.group <= 16 else 32, 32, 8, 2), Triton(32, 32, 8, 2)
     decode, prefill = _TRITON_TILES[max(head_bytes, 128)]
     return Triton(16, *decode), Triton(*prefill)
 

@@ -5,6 +5,8 @@ tall blocks and no split.
 
 FP8 is widened to 16 bits, which is exact. The scales of q and k multiply the scores, and that of v the weights.
 
+A wide head comes in two parts, so that 576 is not padded to 1,024. In latent attention the first part is the value too.
+
 With a block mask, a step of keys is skipped if no row of the block keeps it.
 """
 
@@ -13,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from warploom.ops.attention import combine
-from warploom.ops.attention.call import MASK_BLOCK, Call, allocate_partials, count_blocks
+from warploom.ops.attention.call import MASK_BLOCK, Call, allocate_partials, count_blocks, split_head_dim
 from warploom.ops.attention.select import Triton
 from warploom.primitives.gpu.arithmetic import INTERPRETED, LOG2_E, dot, load_wide, narrow, store_narrow, widen
 from warploom.primitives.gpu.pdl import pdl_sync
@@ -27,7 +29,7 @@ def launch(call: Call, config: Triton) -> None:
     q, k, v, table, out, lse = call.q, call.k, call.v, call.page_table, call.out, call.lse
     (_, q_length, _, head_dim), (_, k_length, kv_heads, value_dim) = q.shape, v.shape
     rows, page_size = out.numel() // value_dim, 0 if table is None else k_length
-    block_d, block_dv = (max(16, triton.next_power_of_2(dim)) for dim in (head_dim, value_dim))
+    (block_d, block_tail), block_dv = split_head_dim(head_dim), max(16, triton.next_power_of_2(value_dim))
     splits = config.splits
     results, lses = (out[None], lse) if splits == 1 else allocate_partials(out, splits)
     _triton_attention(
@@ -37,7 +39,8 @@ def launch(call: Call, config: Triton) -> None:
         call.scale, call.window, call.softcap or None, results, results.stride(), lses, call.batch, q_length, k_length,
         rows, CAUSAL=call.causal, KV_HEADS=kv_heads, GROUP=call.group, HEAD_DIM=head_dim, VALUE_DIM=value_dim,
         PAGE_SIZE=page_size, BLOCK_M=config.rows, BLOCK_N=config.keys, BLOCK_D=block_d, BLOCK_DV=block_dv,
-        num_warps=config.warps, num_stages=config.stages
+        BLOCK_TAIL=block_tail, LATENT=call.is_latent and value_dim == block_d, num_warps=config.warps,
+        num_stages=config.stages
     )
     if splits > 1:
         combine.launch(results, lses, out, lse)
@@ -65,7 +68,8 @@ def _triton_attention(
     softcap: tl.tensor | None, out: tl.tensor, out_strides: tl.tuple, lse: tl.tensor | None, batch: tl.tensor,
     q_length: tl.tensor, k_length: tl.tensor, rows: tl.tensor, CAUSAL: tl.constexpr, KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr,
+    BLOCK_TAIL: tl.constexpr, LATENT: tl.constexpr
 ) -> None:
     # The last blocks of a causal request are the longest, so they go first.
     block = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
@@ -88,11 +92,10 @@ def _triton_attention(
     row = top_row + tl.arange(0, BLOCK_M)
     is_row = row < q_len * GROUP
     token, head = q_start + row // GROUP, kv_head * GROUP + row % GROUP
-    feature, value_feature = tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_DV)
     q += q_item * q_strides[0] + token * q_strides[1] + head * q_strides[2]
-    queries = tl.load(q[:, None] + feature, is_row[:, None] & (feature < HEAD_DIM), other=0.0)
-    if queries.dtype.is_fp8():
-        queries = _widen_fp8(queries, tl.float16)
+    queries = _as_operand(_load_rows(q, is_row, 0, BLOCK_D, HEAD_DIM), tl.float16)
+    if BLOCK_TAIL:
+        query_tails = _as_operand(_load_rows(q, is_row, BLOCK_D, BLOCK_TAIL, HEAD_DIM), tl.float16)
     factor = scale
     if q_scale is not None:
         factor = scale * _load_scales(q_scale, q_item, token, head, is_row)[:, None]
@@ -133,14 +136,13 @@ def _triton_attention(
                 item, slot = k_item, k_start + key.to(tl.int64)
             k_rows = k + kv_head * k_strides[2] + item * k_strides[0] + slot * k_strides[1]
             v_rows = v + kv_head * v_strides[2] + item * v_strides[0] + slot * v_strides[1]
-            at, is_feature = k_rows[:, None] + feature, is_key[:, None] & (feature < HEAD_DIM)
-            keys = tl.load(at, is_feature, other=0.0)
-            is_value = is_key[:, None] & (value_feature < VALUE_DIM)
-            values = tl.load(v_rows[:, None] + value_feature, is_value, other=0.0)
-            if keys.dtype.is_fp8():
-                keys = _widen_fp8(keys, queries.dtype)
+            keys = _load_rows(k_rows, is_key, 0, BLOCK_D, HEAD_DIM)
 
-            scores = dot(queries, tl.trans(keys), tl.zeros([BLOCK_M, BLOCK_N], tl.float32))
+            scores = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+            if BLOCK_TAIL:
+                key_tails = _load_rows(k_rows, is_key, BLOCK_D, BLOCK_TAIL, HEAD_DIM)
+                scores = dot(query_tails, tl.trans(_as_operand(key_tails, queries.dtype)), scores)
+            scores = dot(queries, tl.trans(_as_operand(keys, queries.dtype)), scores)
             if k_scale is not None:
                 scores *= _load_scales(k_scale, item, slot, kv_head, is_key)[None, :]
             if softcap is None:
@@ -157,6 +159,7 @@ def _triton_attention(
             if v_scale is not None:
                 scales = _load_scales(v_scale, item, slot, kv_head, is_key)
                 weights *= tl.where(is_shared, 1.0, scales)[None, :]
+            values = keys if LATENT else _load_rows(v_rows, is_key, 0, BLOCK_DV, VALUE_DIM)
             acc = add_weighted(weights, values, acc * rescale[:, None], q.dtype.element_ty)
     if v_scale is not None:
         acc *= tl.load(v_scale[0] + kv_head * v_scale[3], is_shared & (kv_len > 0), other=1.0)
@@ -166,8 +169,8 @@ def _triton_attention(
     out += split.to(tl.int64) * out_strides[0] + q_item * out_strides[1]
     out += token * out_strides[2] + head * out_strides[3]
     result = acc / tl.where(row_sum == 0, 1.0, row_sum)[:, None]
-    is_result = is_row[:, None] & (value_feature < VALUE_DIM)
-    store_narrow(out[:, None] + value_feature, result, is_result)
+    feature = tl.arange(0, BLOCK_DV)
+    store_narrow(out[:, None] + feature, result, is_row[:, None] & (feature < VALUE_DIM))
     if lse is not None:
         lse += split.to(tl.int64) * rows + (q_item * q_length + token) * (KV_HEADS * GROUP) + head
         tl.store(lse, (row_max + tl.log2(row_sum)) / LOG2_E, is_row)
@@ -179,7 +182,7 @@ def add_weighted(weights: tl.tensor, values: tl.tensor, acc: tl.tensor, q_dtype:
     if values.dtype.is_fp8():
         # Weights that carry scales need bfloat16's range. It has fewer bits than float16, which a second product makes
         # up for.
-        values, rounded = _widen_fp8(values, tl.bfloat16), narrow(weights, tl.bfloat16)
+        values, rounded = _as_operand(values, tl.bfloat16), narrow(weights, tl.bfloat16)
         if q_dtype == tl.float16:
             acc = dot(narrow(weights - widen(rounded), tl.bfloat16), values, acc)
     elif values.dtype == tl.float16:
@@ -190,11 +193,20 @@ def add_weighted(weights: tl.tensor, values: tl.tensor, acc: tl.tensor, q_dtype:
 
 
 @triton.jit
-def _widen_fp8(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """FP8 to a 16-bit float, exactly. A GPU has no need to pass through float32."""
-    if INTERPRETED:
-        x = widen(x)
-    return x.to(dtype)
+def _load_rows(
+    rows: tl.tensor, is_row: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """`COUNT` columns from `FIRST` on, with zeros past `WIDTH`."""
+    feature = FIRST + tl.arange(0, COUNT)
+    return tl.load(rows[:, None] + feature, is_row[:, None] & (feature < WIDTH), other=0.0)
+
+
+@triton.jit
+def _as_operand(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """FP8 becomes this 16-bit float, exactly. A GPU has no need to pass through float32."""
+    if x.dtype.is_fp8():
+        x = (widen(x) if INTERPRETED else x).to(dtype)
+    return x
 
 
 @triton.jit

@@ -2,7 +2,7 @@
 
 import math
 
-from warploom.ops.attention.call import Call, allocate_partials, count_blocks, expected_rows
+from warploom.ops.attention.call import MAX_DRAFT, Call, allocate_partials, count_blocks, expected_rows
 from warploom.ops.attention.cpu import decode, tiled
 from warploom.ops.attention.cpu.common import STEP_KEYS
 from warploom.primitives.cpu.rows import Strides, offset
@@ -21,7 +21,7 @@ def attention(call: Call) -> None:
         return
     units = call.batch if decodes else count_blocks(call, tiled.BLOCK_ROWS) * call.k.shape[2]
     splits = 1
-    if expected_rows(call) <= tiled.BLOCK_ROWS:
+    if expected_rows(call) <= max(tiled.BLOCK_ROWS, MAX_DRAFT * call.group * call.is_latent):
         splits = max(1, min(_ENOUGH_UNITS // max(units, 1), call.max_keys // STEP_KEYS))
     if splits == 1 and not decodes:
         tiled.launch(call, out[None], lse)

@@ -30,7 +30,8 @@ def takes(call: Call) -> bool:
     q, v = call.q, call.v
     if call.page_table is None or call.cu_seqlens_q is not None or q.shape[1] != 1:
         return False
-    fits = v.shape[2] * -(-call.group // _QUAD) * _QUAD <= _MAX_ROWS
+    rows = v.shape[2] * -(-call.group // _QUAD) * _QUAD
+    fits = rows <= _MAX_ROWS and rows * max(q.shape[3], v.shape[3]) <= _ROWS_SIZE  # More are bound by arithmetic.
     whole_vectors = q.shape[3] % LANES == v.shape[3] % LANES == 0
     return fits and whole_vectors and call.block_mask is None and not call.softcap
 

@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from warploom.ops.attention.call import MASK_BLOCK, Call, count_blocks
+from warploom.ops.attention.call import MASK_BLOCK, MAX_KEY_DIM, Call, count_blocks
 from warploom.ops.attention.cpu.common import STEP_KEYS, round_up, scales_and_sinks, softmax_step
 from warploom.primitives.cpu.rows import Strides, clear, offset, read_row, write_row
 from warploom.primitives.cpu.tiles import TILE_ROWS, multiply_tile, pack_panel
@@ -21,7 +21,7 @@ from warploom.runtime.cpu.kernel import CpuKernel
 from warploom.runtime.cpu.pointer import Pointer, stack_floats
 
 BLOCK_ROWS = 96  # Whole tiles.
-_ROWS_SIZE, _KEYS_SIZE = BLOCK_ROWS * MAX_HEAD_DIM, STEP_KEYS * MAX_HEAD_DIM
+_ROWS_SIZE, _KEYS_SIZE = BLOCK_ROWS * MAX_KEY_DIM, STEP_KEYS * MAX_KEY_DIM
 _SCORES_SIZE = TILE_ROWS * STEP_KEYS
 
 # It stands in for a missing mask, so that the option costs no compilation.

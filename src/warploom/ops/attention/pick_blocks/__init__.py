@@ -9,7 +9,7 @@ from warploom.ops.attention import checks
 from warploom.ops.attention.call import MASK_BLOCK, NO_WINDOW
 from warploom.ops.attention.pick_blocks import reference
 from warploom.ops.attention.pick_blocks.reference import WHOLE_BUDGET
-from warploom.runtime.checks import Scale, refuse_any, whole_number
+from warploom.runtime.checks import Scale, check_head_dim, refuse_any, whole_number
 from warploom.runtime.errors import InputError
 from warploom.runtime.operator import Operator
 from warploom.runtime.plans import planned
@@ -69,6 +69,7 @@ def pick_blocks(
         if cu_seqlens_k is not None:
             raise InputError("cu_seqlens_k: expected None, since page_table is given, got offsets")
         batch_shape = checks.check_paged(q, "k", k, page_table, kv_lens, cu_seqlens_q)
+    check_head_dim("q", q)
     checks.check_heads(q, k)
     if isinstance(budget, bool) or not (isinstance(budget, int | float) and 0 <= budget <= 1):
         raise InputError(f"budget: expected a share from 0 to 1, got {budget!r}")
