@@ -45,6 +45,10 @@ FAMILY_SETTINGS = {
     "granitemoe": EXPERTS | GRANITE,
     "granitemoeshared": EXPERTS | GRANITE | {"shared_intermediate_size": 64},
 }
+FAMILY_SETTINGS["deepseek_v3"] = FAMILY_SETTINGS["glm4_moe"] | {
+    "num_key_value_heads": 4, "first_k_dense_replace": 1, "q_lora_rank": 32, "kv_lora_rank": 48, "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 16, "v_head_dim": 32
+}
 HYBRID = {
     "num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"],
     "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 32

@@ -24,6 +24,7 @@ from tests.ops import (
     variants,
 )
 from tests.ops.harness import Target
+from tests.ops.test_latent_operators import storing
 from tests.parallel.stream_ranks import stand_ins
 from warploom.engine.batch import Inputs, Shape, Step
 from warploom.engine.mapped_buffers import MappedInputBuffers
@@ -31,8 +32,10 @@ from warploom.ops.attention.fused_decode import fused_decode
 from warploom.ops.delta_rule import delta_mixer
 from warploom.ops.gather_columns import gather_columns
 from warploom.ops.gemm import accumulating_gemm, fused_gemm, fused_gemv
+from warploom.ops.head_linear import head_linear
 from warploom.ops.moe.norm_router import norm_router
 from warploom.ops.rowwise import post_norm
+from warploom.ops.store_latent import store_latent
 from warploom.runtime import backends, device, gpu_kernel, modes
 
 BY_NAME = cases.BY_NAME | attention_cases.BY_NAME | fp8_cases.BY_NAME | gemm_cases.BY_NAME
@@ -191,6 +194,13 @@ def compile_delta_rule(target, kernels, capability):
     return counts[-1] - counts[0]
 
 
+def compile_latents(target, capability):
+    """A decode step of latent attention."""
+    target(store_latent, **storing(target, 16, 512, 64, capability >= 89))
+    target(head_linear, target.randn(1, 2, 512), target.randn(2, 128, 512))
+    target(warploom.paged_attention, **attention_cases.latent(target, 1, [5], 32))
+
+
 def main(kernels, capability):
     target = Target("portable", "cpu", torch.bfloat16)
     late = lengths.count_late_compilations(target, lambda: len(kernels), fp8=capability >= 89)
@@ -213,6 +223,7 @@ def main(kernels, capability):
     late += compile_sparse(target, kernels, capability)
     compile_decode_step(target)
     compile_other_scales(target)
+    compile_latents(target, capability)
     late += compile_all_reduce(target, kernels)
     late += compile_delta_rule(target, kernels, capability)
 

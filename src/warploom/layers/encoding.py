@@ -88,8 +88,9 @@ def _byte_scales(shape: Shape, parts: Sequence[tuple[Encoding, Part]]) -> Shape:
     if not any(encoding.has_blocks for encoding, _ in parts):
         return (*experts, rows, 1)
     fit = all(
-        encoding.has_blocks and not part.is_reordered and (part.shape[-2] % BLOCK == 0 or part.shape[-2] == rows)
-        for encoding, part in parts
+        encoding.has_blocks and not part.is_reordered and
+        (part.shape[-2] % BLOCK == 0 or part.shape[-2] == rows or at == len(parts) - 1)
+        for at, (encoding, part) in enumerate(parts)
     )
     return (*experts, blocks(rows) if fit else rows, blocks(size_k))
 

@@ -16,14 +16,19 @@ class Glm4Moe(Llama, model_type="glm4_moe"):
         return Attention(at, config.width, config.heads, qkv_bias=config.hf.attention_bias, qk_norms=norms)
 
     def mlp(self, at: Scope, config: Config, layer: int) -> MLP | MoE:
-        if layer < config.hf.first_k_dense_replace:
-            return MLP(at / "mlp", config.width, config.mlp_width)
-        counts, inner = config.routing("n_routed_experts"), config.size("moe_intermediate_size")
-        shared = MLP(at / "mlp.shared_experts", config.width, inner * config.size("n_shared_experts"))
-        return MoE(
-            at, config.width, inner, **counts, spellings=SPELLINGS, renormalize=config.hf.norm_topk_prob, shared=shared,
-            sigmoid=_grouped_routing(config, **counts)
-        )
+        return grouped_mlp(at, config, layer)
+
+
+def grouped_mlp(at: Scope, config: Config, layer: int) -> MLP | MoE:
+    """Dense in the first layers, and then experts that are chosen from the best groups."""
+    if layer < config.hf.first_k_dense_replace:
+        return MLP(at / "mlp", config.width, config.mlp_width)
+    counts, inner = config.routing("n_routed_experts"), config.size("moe_intermediate_size")
+    shared = MLP(at / "mlp.shared_experts", config.width, inner * config.size("n_shared_experts"))
+    return MoE(
+        at, config.width, inner, **counts, spellings=SPELLINGS, renormalize=config.hf.norm_topk_prob, shared=shared,
+        sigmoid=_grouped_routing(config, **counts)
+    )
 
 
 def _grouped_routing(config: Config, experts: int, top_k: int) -> SigmoidRouting:

@@ -7,6 +7,7 @@ from warploom.layers.attention import Attention
 from warploom.layers.cache import Batch
 from warploom.layers.delta_net import DeltaNet
 from warploom.layers.embedding import embedding_and_head
+from warploom.layers.latent_attention import LatentAttention
 from warploom.layers.mlp import MLP, MoE
 from warploom.layers.norm import Residual, RMSNorm
 from warploom.layers.parameter import Scope
@@ -17,7 +18,7 @@ from warploom.models.decoder import Decoder
 @dataclass
 class Block:
     attention_norm: RMSNorm
-    attention: Attention | DeltaNet
+    attention: Attention | LatentAttention | DeltaNet
     mlp_norm: RMSNorm
     mlp: MLP | MoE
 
@@ -55,7 +56,7 @@ class Llama(Decoder, model_type="llama"):
             self.mlp(at, config, layer),
         )
 
-    def attention(self, at: Scope, config: Config, layer: int) -> Attention:
+    def attention(self, at: Scope, config: Config, layer: int) -> Attention | LatentAttention:
         bias = config.hf.attention_bias
         return Attention(at, config.width, config.heads, qkv_bias=bias, o_bias=bias)
 

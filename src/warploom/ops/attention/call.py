@@ -61,7 +61,8 @@ class Call(NamedTuple):
     def is_latent(self) -> bool:
         """Whether v is a view of k's first columns (MLA), so that loading a key loads its value."""
         k, v = self.k, self.v
-        return k.data_ptr() == v.data_ptr() and k.stride() == v.stride() and v.shape[3] <= k.shape[3]
+        axes = 2 if k.shape[2] == 1 else 3  # A single head may have any stride.
+        return k.data_ptr() == v.data_ptr() and k.stride()[:axes] == v.stride()[:axes] and v.shape[3] <= k.shape[3]
 
     @property
     def max_keys(self) -> int:

@@ -103,9 +103,7 @@ def select(call: Call, sms: int, sm90: bool) -> Config:
 
 def is_latent(call: Call) -> bool:
     """Whether each value is the start of its key, in the sizes of DeepSeek's MLA."""
-    k, v = call.k, call.v
-    is_view = v.data_ptr() == k.data_ptr() and v.stride()[:2] == k.stride()[:2]
-    return k.shape[2:] == (1, LATENT_KEY_DIM) and v.shape[3] == LATENT_DIM and is_view
+    return call.k.shape[2:] == (1, LATENT_KEY_DIM) and call.v.shape[3] == LATENT_DIM and call.is_latent
 
 
 def _head_blocks(call: Call) -> int:
@@ -147,8 +145,7 @@ def with_decode(call: Call, rows: int, longest: int = NO_WINDOW) -> Sm90:
 
 def _triton(call: Call) -> tuple[Triton, Triton]:
     head_bytes = min(next_power_of_2(max(call.q.shape[3], call.v.shape[3])), MAX_VALUE_DIM) * call.out.itemsize
-    if call.is_latent and call.v.shape[
-            3] == MAX_VALUE_DIM and call.out.itemsize == 2:  # Values take no room of their own.
+    if is_latent(call) and call.out.itemsize == 2:  # Values take no room of their own.
         return Triton(16 if call.group <= 16 else 32, 32, 8, 2), Triton(32, 32, 8, 2)
     decode, prefill = _TRITON_TILES[max(head_bytes, 128)]
     return Triton(16, *decode), Triton(*prefill)

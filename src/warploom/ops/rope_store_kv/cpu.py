@@ -45,7 +45,7 @@ def _rope_store_kv(
         angles = cos_sin + positions[token] * cos_sin_stride
         for head in range(q_heads):
             query = q + (token * q_strides[0] + head * q_strides[1])
-            _rotate(query, rotated, angles, pairs, interleaved, q_norm, norm_first, eps, head_dim)
+            rotate_head(query, rotated, angles, pairs, interleaved, q_norm, norm_first, eps, head_dim)
             copy(rotated, out + (token * out_strides[0] + head * out_strides[1]), head_dim)
         if slots[token] < 0:
             continue
@@ -53,16 +53,16 @@ def _rope_store_kv(
         for head in range(kv_heads):
             place = (page, slot, head)
             key = k + (token * k_strides[0] + head * k_strides[1])
-            _rotate(key, rotated, angles, pairs, interleaved, k_norm, norm_first, eps, head_dim)
+            rotate_head(key, rotated, angles, pairs, interleaved, k_norm, norm_first, eps, head_dim)
             target, at = k_cache + offset(k_cache_strides, *place), offset(k_scale_strides, *place)
-            _store(rotated, target, head_dim, k_scale, k_slot_scale, at)
+            store_head(rotated, target, head_dim, k_scale, k_slot_scale, at)
             value = v + (token * v_strides[0] + head * v_strides[1])
             target, at = v_cache + offset(v_cache_strides, *place), offset(v_scale_strides, *place)
-            _store(value, target, value_dim, v_scale, v_slot_scale, at)
+            store_head(value, target, value_dim, v_scale, v_slot_scale, at)
 
 
 @cpu_function
-def _store(
+def store_head(
     x: Pointer, target: Pointer, width: int, scale: Pointer | None, slot_scale: Pointer | None, scale_at: int
 ) -> None:
     if slot_scale is not None:
@@ -75,7 +75,7 @@ def _store(
 
 
 @cpu_function
-def _rotate(
+def rotate_head(
     source: Pointer, x: Pointer, angles: Pointer, pairs: int, interleaved: bool, norm: Pointer | None, norm_first: bool,
     eps: float, head_dim: int
 ) -> None:
