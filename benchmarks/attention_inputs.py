@@ -57,7 +57,7 @@ def cudnn(q, k, v):
 
 def check_rows(what, out, batch, q_lens, kv_lens, tolerance=0.02):
     """Checks the first, middle and last query of the first, middle and last request in float32."""
-    out = out.reshape(batch["q"].shape)
+    out = out.reshape(*batch["q"].shape[:2], -1)
     for request in {0, len(q_lens) // 2, len(q_lens) - 1}:
         q_len, kv_len = q_lens[request], kv_lens[request]
         k, v = (unpaged(batch, name, request, kv_len).float() for name in ("k_cache", "v_cache"))

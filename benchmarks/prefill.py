@@ -1,5 +1,6 @@
 """Causal prefill with 32/8 heads, packed and in pages of 64, against cuDNN and FlashAttention-3.
 
+Head dim 192 is MLA's expanded form, with 32/32 heads and values of 128.
 FlashAttention-3 takes part if it is installed: `pip install fa3-fwd`. It needs a GPU.
 """
 
@@ -26,7 +27,10 @@ BATCHES = {
 
 
 def make(lengths, dtype, head_dim):
-    batch = attention_inputs.make("cuda", lengths, lengths, (32, 8), dtype, dtype, head_dim)
+    is_mla = head_dim == 192
+    batch = attention_inputs.make("cuda", lengths, lengths, (32, 32 if is_mla else 8), dtype, dtype, head_dim)
+    if is_mla:
+        batch["v_cache"] = batch["v_cache"][..., :128].contiguous()
     for letter in "kv":
         requests = enumerate(lengths)
         parts = [attention_inputs.unpaged(batch, f"{letter}_cache", *r) for r in requests]
@@ -58,7 +62,7 @@ def cudnn(q, k, v, max_seqlen_q, **_):
 
 def race(report, name, dtype, head_dim=128):
     lengths = BATCHES[name]
-    contenders = {"packed": packed, "paged": paged} if head_dim == 128 else {"paged": paged}
+    contenders = {"packed": packed, "paged": paged} if head_dim in (128, 192) else {"paged": paged}
     is_even = len(set(lengths)) == 1
     if HAS_FA3:
         contenders |= {"FA3 varlen": fa3_varlen} | ({"FA3 dense": fa3_dense} if is_even else {})
@@ -78,7 +82,7 @@ def main():
     for dtype in (BF16, FP8):
         for name in BATCHES:
             race(report, name, dtype)
-    for head_dim in (64, 256):
+    for head_dim in (64, 192, 256):
         race(report, "4 x 4096", BF16, head_dim)
 
 

@@ -64,6 +64,12 @@ def latent(t, q_lens, kv_lens, heads, form=None, **options):
     return kwargs | {"v_cache": kwargs["k_cache"][..., :512]}
 
 
+def expanded(t, make, *args, **options):
+    """MLA's expanded form, in the layout of another maker."""
+    kwargs = make(t, *args, head_dim=192, **options)
+    return kwargs | {name: kwargs[name][..., :128] for name in kwargs.keys() & {"v", "v_cache", "out"}}
+
+
 def quantize(t, x, form):
     """x in FP8 with the same strides, and a random scale of that form. NaN rows get NaN scales."""
     if form == "unscaled":
@@ -173,6 +179,7 @@ OPTION_CASES = [
         fp8_shared_chunk=(70, [150], ALL_SHARED), fp8_token_drafts=(*DRAFTS, V_HEAD), fp8_token_mixed=(*MIXED, V_HEAD),
         fp8_odd_sizes=(3, [77, 5], ALL_TOKEN | {"heads": (3, 1), "head_dim": 37, "page_size": 1})
     ),
+    *cases_of(warploom.attention, expanded, ragged_192_128=(packed, [130, 0, 70], CAUSAL | {"heads": (1, 1)})),
     *cases_of(warploom.paged_attention, latent, latent_fp8=(2, [40, 2], 16, "token")),
 ]
 

@@ -230,6 +230,8 @@ def main(kernels, capability):
     if capability == 90:
         hopper = target._replace(backend="hopper")
         late += compile_hopper(hopper, kernels) + compile_hopper_products(hopper, kernels)
+        with modes.setting(modes.fixed_lengths, True):
+            hopper(warploom.attention, **BY_NAME["attention-ragged_192_128"].make(hopper))
         compile_decode_step(hopper)
         compile_other_scales(hopper)
 

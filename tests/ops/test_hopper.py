@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import warploom
-from tests.ops.attention_cases import dense_with, packed_with, paged_with
+from tests.ops.attention_cases import dense_with, expanded, packed_with, paged_with
 from tests.ops.harness import Target, assert_matches_reference
 from warploom.ops.attention import select
 from warploom.runtime import plans
@@ -90,6 +90,21 @@ def test_dense_batches():
         q_lens, kv_lens, options = draw_request_shapes(seed)
         kwargs = dense_with(HOPPER, 2, max(q_lens), max(kv_lens), **options)
         assert_matches_reference(HOPPER, warploom.attention, kwargs)
+
+
+@pytest.mark.parametrize("forced_route", ["prefill"], indirect=True)
+@pytest.mark.parametrize("form", ["paged", "small pages", "packed", "dense"])
+def test_keys_of_192_with_values_of_128(form):
+    for seed in range(6):
+        q_lens, kv_lens, options = draw_request_shapes(seed)
+        operator, *layout = {
+            "paged": (warploom.paged_attention, paged_with, q_lens, kv_lens),
+            "small pages": (warploom.paged_attention, paged_with, q_lens, kv_lens),
+            "packed": (warploom.attention, packed_with, q_lens, kv_lens),
+            "dense": (warploom.attention, dense_with, 2, max(q_lens), 1500),
+        }[form]
+        options |= {"paged": {"page_size": 128}, "small pages": {"half": True, "sinks": torch.float32}}.get(form, {})
+        assert_matches_reference(HOPPER, operator, expanded(HOPPER, *layout, **options))
 
 
 def test_more_requests_than_one_scan_and_more_tiles_than_programs():

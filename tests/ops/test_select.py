@@ -188,6 +188,13 @@ def test_attention_in_triton_splits_keys_only_to_fill_the_gpu():
     assert [attention.select(attention_of(*each), SMS, sm90=False).splits for each in sizes] == [32, 2, 1, 1]
 
 
+def test_keys_of_192_go_to_prefill_unless_queries_are_few():
+    few, many = (call._replace(v=call.v[..., :128]) for call in (attention_of(1, n, 4096, dim=192) for n in (1, 512)))
+    assert attention.sm90_declines(many) is None
+    assert attention.select(many, SMS, sm90=True) == attention.PREFILL
+    assert attention.select(few, SMS, sm90=True) == attention.select(few, SMS, sm90=False)
+
+
 def test_choosing_imports_no_triton():
     program = "import sys, warploom.ops.attention.select, warploom.ops.gemm.select; sys.exit('triton' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

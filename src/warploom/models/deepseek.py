@@ -8,8 +8,7 @@ from warploom.layers.parameter import Scope
 from warploom.models.config import Config, check_size
 from warploom.models.glm import grouped_mlp
 from warploom.models.llama import Llama
-from warploom.ops.attention.call import MAX_KEY_DIM, MAX_VALUE_DIM
-from warploom.runtime.checks import MAX_HEAD_DIM
+from warploom.runtime.checks import MAX_HEAD_DIM, MAX_KEY_DIM, MAX_VALUE_DIM
 
 
 class DeepseekV3(Llama, model_type="deepseek_v3"):

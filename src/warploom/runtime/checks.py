@@ -20,6 +20,7 @@ FP8_MAX = 448.0
 MIN_SCALE = 2.0**-60  # Of computed FP8 scales. A product of two is still a normal float32.
 INDICES = (torch.int32, torch.int64)
 MAX_HEAD_DIM = 256
+MAX_KEY_DIM, MAX_VALUE_DIM = 576, 512  # Attention's own limits, which are the sizes of latent attention.
 ONE_VALUE = (1,)  # The shape of a scale that a whole tensor shares.
 _SMALLEST, _LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 

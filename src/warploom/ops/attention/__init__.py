@@ -6,9 +6,18 @@ import torch
 from torch import Tensor
 
 from warploom.ops.attention import checks, reference, select
-from warploom.ops.attention.call import MAX_KEY_DIM, MAX_VALUE_DIM, NO_WINDOW, Call
+from warploom.ops.attention.call import NO_WINDOW, Call
 from warploom.runtime.autograd import forward_only
-from warploom.runtime.checks import FP8, Scale, check_head_dim, check_output, check_positive, check_tensor
+from warploom.runtime.checks import (
+    FP8,
+    MAX_KEY_DIM,
+    MAX_VALUE_DIM,
+    Scale,
+    check_head_dim,
+    check_output,
+    check_positive,
+    check_tensor,
+)
 from warploom.runtime.operator import Operator
 from warploom.runtime.plans import planned
 

@@ -18,7 +18,6 @@ from warploom.primitives.integers import next_power_of_2
 NO_WINDOW = 2**30  # Longer than any request, and safe to subtract in 32 bits.
 MASK_BLOCK = 128  # The queries, and the keys, that one entry of a block mask stands for.
 PREFILL_ROWS = 128  # The queries in a tile of `sm90_prefill`.
-MAX_KEY_DIM, MAX_VALUE_DIM = 576, 512  # Those of latent attention.
 MAX_DRAFT = 8  # Up to so many queries, a request to latent attention counts as a decode, however many rows they make.
 
 

@@ -25,12 +25,12 @@ def attention(call: Call, sm90: bool) -> None:
             sm90_prefill.launch(call, config.longest_decode + 1)
 
     if call.out.numel():
-        heads = None if sm90 else (call.q.shape[2], call.v.shape[2:], call.causal, call.is_latent)
-        key = __name__, call.q.device, heads, traits_of(call), dtypes_of(*call[:12], call.lse), bool(call.softcap)
-        run_config(
-            launch, select.select(call,
-                                  gpu(call.q.device).multiprocessors, sm90), select.variants(call, sm90), key
+        heads = None if sm90 and not select.is_expanded(call) else (
+            call.q.shape[2], call.v.shape[2:], call.causal, call.is_latent
         )
+        key = __name__, call.q.device, sm90, heads, traits_of(call), dtypes_of(*call[:12], call.lse), bool(call.softcap)
+        sms = gpu(call.q.device).multiprocessors
+        run_config(launch, select.select(call, sms, sm90), select.variants(call, sm90), key)
         _mark_uncovered(call)
 
 

@@ -8,19 +8,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from warploom.ops.attention.call import (
-    MAX_DRAFT,
-    MAX_VALUE_DIM,
-    NO_WINDOW,
-    Call,
-    count_blocks,
-    expected_rows,
-    most_blocks,
-)
+from warploom.ops.attention.call import MAX_DRAFT, NO_WINDOW, Call, count_blocks, expected_rows, most_blocks
 from warploom.primitives.integers import cdiv, next_power_of_2
+from warploom.runtime.checks import MAX_VALUE_DIM
 
 HEAD_DIMS = (64, 128, 256)
 LATENT_DIM, LATENT_KEY_DIM = 512, 576  # Of `sm90_mla`'s values and keys.
+EXPANDED_DIMS = (192, 128)  # Of keys and values in MLA's expanded form, which only `sm90_prefill` takes.
 MAX_SPLITS = 32  # Of the Triton kernels.
 # Up to so many keys, one request's `fused_decode` is faster in Triton, which leaves L1 to the GEMVs around it.
 SHORT_CONTEXT = 2048
@@ -76,7 +70,7 @@ _MOST_HEAD_BLOCKS = 16
 
 def select(call: Call, sms: int, sm90: bool) -> Config:
     """`sm90` asks for the Hopper kernels, for a call that they do not decline."""
-    if not sm90:
+    if not sm90 or (is_expanded(call) and expected_rows(call) <= _DECODE_ROWS[-1]):
         decode, prefill = _triton(call)
         if expected_rows(call) > max(_DECODE_ROWS[-1], MAX_DRAFT * call.group * call.is_latent):
             return prefill
@@ -86,7 +80,7 @@ def select(call: Call, sms: int, sm90: bool) -> Config:
         )
     if is_latent(call):
         return Sm90Mla(MLA, _head_blocks(call))
-    if call.block_mask is not None:  # Only `sm90_prefill` reads one.
+    if call.block_mask is not None or is_expanded(call):  # Only `sm90_prefill` takes these.
         return PREFILL
     tokens, q_heads = call.q.shape[0] * call.q.shape[1], call.q.shape[2]
     longest = call.max_seqlen_q or tokens
@@ -104,6 +98,10 @@ def select(call: Call, sms: int, sm90: bool) -> Config:
 def is_latent(call: Call) -> bool:
     """Whether each value is the start of its key, in the sizes of DeepSeek's MLA."""
     return call.k.shape[2:] == (1, LATENT_KEY_DIM) and call.v.shape[3] == LATENT_DIM and call.is_latent
+
+
+def is_expanded(call: Call) -> bool:
+    return (call.k.shape[3], call.v.shape[3]) == EXPANDED_DIMS and call.k.itemsize == 2
 
 
 def _head_blocks(call: Call) -> int:
@@ -126,9 +124,9 @@ def fits_triton_fused_decode(requests: int, k_cache: Tensor) -> bool:
 
 def variants(call: Call, sm90: bool) -> list[Config]:
     """A config for each compiled kernel that such calls may need, whatever the lengths."""
-    if not sm90:
+    if not sm90 or is_expanded(call):
         decode, prefill = _triton(call)
-        return [decode, decode._replace(splits=2), prefill]
+        return [decode, decode._replace(splits=2), PREFILL if sm90 else prefill]
     if is_latent(call):
         return [Sm90Mla(MLA, 1)]
     return [*(with_decode(call, rows) for rows in _DECODE_ROWS if call.block_mask is None), PREFILL]
@@ -158,8 +156,8 @@ def sm90_declines(call: Call) -> str | None:
     if is_latent(call):
         if call.q.itemsize == 1 or call.block_mask is not None:
             return "over latents it needs a 16-bit q, and no block mask"
-    elif call.q.shape[3] not in HEAD_DIMS or call.v.shape[3] != call.q.shape[3]:
-        return f"it needs one head dim out of {HEAD_DIMS} for q, k and v, or latents"
+    elif not is_expanded(call) and (call.q.shape[3] not in HEAD_DIMS or call.v.shape[3] != call.q.shape[3]):
+        return f"it needs one head dim out of {HEAD_DIMS} for q, k and v, or {EXPANDED_DIMS} in 16 bits, or latents"
     elif call.page_table is not None and call.k.shape[1] % 16:
         return f"it needs pages of a multiple of 16 tokens, not {call.k.shape[1]}"
     if call.q.shape[3] == 256 and call.q.itemsize == 1 and call.lse is not None:

@@ -50,6 +50,7 @@ class Traits:
     """What is fixed when a kernel is compiled, besides dtypes and which arguments are None."""
 
     head_dim: int
+    value_dim: int
     page_size: int  # 0 without a page table.
     k_per_token: bool  # Whether each key has a scale of its own,
     v_per_token: bool  # and each value.
@@ -71,6 +72,7 @@ def traits_of(call: Call) -> Traits:
     is_fp8 = call.k.itemsize == 1
     return Traits(
         head_dim=call.q.shape[3],
+        value_dim=call.v.shape[3],
         page_size=0 if call.page_table is None else call.k.shape[1],
         k_per_token=_is_per_token(call.k_scale),
         v_per_token=_is_per_token(call.v_scale),

@@ -15,6 +15,9 @@ With FP8 queries, q @ k runs on the FP8 tensor cores, unless the LSE is wanted. 
 would need v transposed, keep three bits of each weight, and sum in about 13.
 
 Shared memory, for head dim 128 in bf16: two stages each of q, k and v, and one of the output, 224 KiB.
+
+In MLA's expanded form, q and k of 192 lie as a part of 128, which is v's width, and a *tail* of 64. A stage's barriers
+cover both parts, and q @ k is a product for each. One stage of q and two of k and v take 208 KiB.
 """
 
 import math
@@ -75,14 +78,17 @@ class SharedStorage(NamedTuple):
     stored_v: Any
     scales: Any  # A step's per-token scales, k's and then v's, if there are any.
     out: Any  # A tile's two halves on their way out, if there is room.
+    q_tails: Any  # These two are tuples: of one buffer, or empty.
+    k_tails: Any
 
 
 @gluon.jit
 def _allocate(
     q_dtype: gl.constexpr, kv_dtype: gl.constexpr, out_dtype: gl.constexpr, TRAITS: gl.constexpr, KEYS: gl.constexpr
 ) -> SharedStorage:
-    WIDTH: gl.constexpr = TRAITS.head_dim
-    Q_STAGES: gl.constexpr = 1 if WIDTH * q_dtype.primitive_bitwidth > 2048 else 2  # What fits.
+    WIDTH: gl.constexpr = TRAITS.value_dim
+    TAIL: gl.constexpr = TRAITS.head_dim - WIDTH
+    Q_STAGES: gl.constexpr = 1 if TRAITS.head_dim * q_dtype.primitive_bitwidth > 2048 else 2  # What fits.
     STORED: gl.constexpr = 1 if TRAITS.widens_k else 2
     k = make_pipeline(allocate_matrices(common.widened(q_dtype) if TRAITS.widens_k else kv_dtype, 2, KEYS, WIDTH), 2, 2)
     v = make_pipeline(allocate_matrices(common.widened(kv_dtype), 2, KEYS, WIDTH), 2, 2)
@@ -93,7 +99,9 @@ def _allocate(
         make_pipeline(allocate_matrices(kv_dtype, STORED, KEYS, WIDTH), STORED, 1) if TRAITS.widens_k else k,
         make_pipeline(allocate_matrices(kv_dtype, STORED, KEYS, WIDTH), STORED, 1) if TRAITS.widens_v else v,
         _scales_pipeline(KEYS) if TRAITS.per_token else (),
-        allocate_matrices(out_dtype, 2, WGMMA_M, WIDTH) if TRAITS.stores_by_tma else ()
+        allocate_matrices(out_dtype, 2, WGMMA_M, WIDTH) if TRAITS.stores_by_tma else (),
+        (allocate_matrices(q_dtype, 2 * Q_STAGES, WGMMA_M, TAIL),) if TAIL else (),
+        (allocate_matrices(kv_dtype, 2, KEYS, TAIL),) if TAIL else ()
     )
 
 
@@ -198,8 +206,8 @@ def _key_producer(
         smem.tiles.index(stage).store(fields)
         barrier()  # The thread that signals the stage may not be the one that stored.
         halves = ((tile.q_item, tile.token), (tile.q_item, tile.token + WGMMA_M))
-        _copy(smem.q, stage, q, halves, tile.head)
-        step = _load_steps(smem.stored_k, k, tile, batch, step, TRAITS)
+        _copy(smem.q, smem.q_tails, stage, q, halves, tile.head)
+        step = _load_steps(smem.stored_k, smem.k_tails, k, tile, batch, step, TRAITS)
         number, rows, claimed = number + 1, tile.rows, tile_scheduler.claim(tiles)
 
 
@@ -208,7 +216,7 @@ def _value_producer(smem: SharedStorage, v: tma.tensor_descriptor, batch: Batch,
     number, step, rows = 0, 0, 1
     while rows > 0:
         tile = _follow(smem, number)
-        step = _load_steps(smem.stored_v, v, tile, batch, step, TRAITS)
+        step = _load_steps(smem.stored_v, (), v, tile, batch, step, TRAITS)
         number, rows = number + 1, tile.rows
 
 
@@ -222,7 +230,8 @@ def _follow(smem: SharedStorage, number: gl.tensor) -> Tile:
 
 @gluon.jit
 def _load_steps(
-    pipeline: Pipeline, x: tma.tensor_descriptor, tile: Tile, batch: Batch, step: gl.tensor, TRAITS: gl.constexpr
+    pipeline: Pipeline, tails: gl.tuple, x: tma.tensor_descriptor, tile: Tile, batch: Batch, step: gl.tensor,
+    TRAITS: gl.constexpr
 ) -> gl.tensor:
     """Copies a tile's keys or values. Returns the step after its last."""
     KEYS: gl.constexpr = pipeline.buffer.shape[1]
@@ -234,25 +243,30 @@ def _load_steps(
             real = key + row < tile.kv_len
             places += (common.locate(batch, tile.request, tile.k_start, key + row, real, TRAITS),)
         key = tile_scheduler.next_key(key, links, batch, KEYS, index + 1 < steps)
-        _copy(pipeline, producer_acquire(pipeline, step), x, places, tile.head // batch.group)
+        _copy(pipeline, tails, producer_acquire(pipeline, step), x, places, tile.head // batch.group)
         step += 1
     return step
 
 
 @gluon.jit
-def _copy(pipeline: Pipeline, stage: gl.tensor, x: tma.tensor_descriptor, places: gl.tuple, head: gl.tensor) -> None:
-    """Fills a stage with a row of boxes from each place."""
+def _copy(
+    pipeline: Pipeline, tails: gl.tuple, stage: gl.tensor, x: tma.tensor_descriptor, places: gl.tuple, head: gl.tensor
+) -> None:
+    """Fills a stage with a row of boxes from each place. A tail is one box wide."""
     ROWS: gl.constexpr = x.block_shape[1]
     WIDTH: gl.constexpr = x.block_shape[3]
     COLUMNS: gl.constexpr = pipeline.buffer.shape[2] // WIDTH
     HEIGHT: gl.constexpr = pipeline.buffer.shape[1] // ROWS  # Of one matrix, in boxes.
     boxes, full = _as_boxes(pipeline.buffer, x), pipeline.full.index(stage)
-    mbarrier.expect(full, len(places) * COLUMNS * ROWS * WIDTH * x.dtype.primitive_bitwidth // 8)
+    mbarrier.expect(full, len(places) * (COLUMNS + len(tails)) * ROWS * WIDTH * x.dtype.primitive_bitwidth // 8)
     for row in gl.static_range(len(places)):
         for column in gl.static_range(COLUMNS):
             box = (row // HEIGHT * COLUMNS + column) * HEIGHT + row % HEIGHT
             corner = [places[row][0], places[row][1], head, column * WIDTH]
             tma_load(x, corner, full, boxes.index(stage * (len(places) * COLUMNS) + box))
+        if len(tails):
+            corner = [places[row][0], places[row][1], head, COLUMNS * WIDTH]
+            tma_load(x, corner, full, _as_boxes(tails[0], x).index(stage * len(places) + row))
 
 
 @gluon.jit
@@ -322,7 +336,7 @@ def _consumer(
     scoring: Scoring, TRAITS: gl.constexpr, CONSUMER: gl.constexpr
 ) -> None:
     KEYS: gl.constexpr = smem.k.buffer.shape[1]
-    WIDTH: gl.constexpr = TRAITS.head_dim
+    WIDTH: gl.constexpr = TRAITS.value_dim
     qk: gl.constexpr = accumulator(KEYS, smem.k.buffer.dtype.primitive_bitwidth)
     pv: gl.constexpr = accumulator(min(WIDTH, 128), 16)
     # An exact step's largest weight is a power of two, and a lazy step's is rounded. In a short row one weight can
@@ -378,9 +392,12 @@ def _open_tile(
         whole.rows - CONSUMER * WGMMA_M, whole.q_item, whole.token + CONSUMER * WGMMA_M, whole.own + CONSUMER * WGMMA_M,
         whole.request, whole.k_start, whole.kv_len, whole.head
     )
-    queries = smem.q.buffer.index(2 * stage_of(smem.q, number) + CONSUMER)
+    place = 2 * stage_of(smem.q, number) + CONSUMER
+    queries = smem.q.buffer.index(place)
     if queries.dtype != smem.k.buffer.dtype:
         queries = queries.load(gl.DotOperandLayout(0, qk, 2)).to(smem.k.buffer.dtype)
+    if len(smem.q_tails):
+        queries = queries, smem.q_tails[0].index(place)
     return half, whole.rows > 0, key, steps, links, queries
 
 
@@ -427,10 +444,15 @@ def _lazy_iteration(
 
 @gluon.jit
 def _issue_qk(smem: SharedStorage, queries: gl.base_value, step: gl.tensor, qk: gl.constexpr) -> gl.base_value:
-    keys = smem.k.buffer.index(consumer_wait(smem.k, step)).permute((1, 0))
+    stage = consumer_wait(smem.k, step)
+    keys = smem.k.buffer.index(stage).permute((1, 0))
     KEYS: gl.constexpr = keys.shape[1]
     unused = gl.zeros([WGMMA_M, KEYS], gl.float32, qk)
-    return warpgroup_mma(queries, keys, unused, use_acc=False, is_async=True)
+    if len(smem.k_tails):  # Products finish in order, so a wait for the second covers the first.
+        products = warpgroup_mma(queries[0], keys, unused, use_acc=False, is_async=True)
+        return warpgroup_mma(queries[1], smem.k_tails[0].index(stage).permute((1, 0)), products, is_async=True)
+    else:
+        return warpgroup_mma(queries, keys, unused, use_acc=False, is_async=True)
 
 
 @gluon.jit
@@ -593,7 +615,7 @@ def _epilogue(
     if not TRAITS.stores_by_tma or tile.rows < WGMMA_M:
         _store_from_registers(out, tile, results)
     else:
-        COLUMNS: gl.constexpr = TRAITS.head_dim // boxes.block_shape[3]
+        COLUMNS: gl.constexpr = TRAITS.value_dim // boxes.block_shape[3]
         tma.store_wait(0)  # The last tile's copy may still be reading this memory,
         barrier()  # and only one thread has waited.
         smem.out.index(CONSUMER).store(results)

@@ -45,7 +45,7 @@ def make_queue(call: Call, batch: Batch, shortest: int) -> Tensor:
     """The queue for the requests that have at least `shortest` queries."""
     _, _, kv_heads, head_dim = call.k.shape
     queue = call.q.new_empty((1 + most_blocks(call) * kv_heads, FIELDS.value), dtype=torch.int32)
-    section_keys = _SECTION_BYTES // (2 * head_dim * call.k.itemsize)
+    section_keys = _SECTION_BYTES // ((head_dim + call.v.shape[3]) * call.k.itemsize)
     _schedule_tiles((call.batch,), queue, batch, shortest, kv_heads, section_keys, num_warps=1)
     return queue
 

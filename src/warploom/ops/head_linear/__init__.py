@@ -2,9 +2,8 @@
 
 from torch import Tensor
 
-from warploom.ops.attention.call import MAX_KEY_DIM
 from warploom.ops.head_linear import reference
-from warploom.runtime.checks import FLOATS, check_head_dim, check_output, check_tensor
+from warploom.runtime.checks import FLOATS, MAX_KEY_DIM, check_head_dim, check_output, check_tensor
 from warploom.runtime.operator import Operator
 
 _operator = Operator(reference.head_linear, writes=("out",), is_listed=False)

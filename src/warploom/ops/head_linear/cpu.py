@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from warploom.ops.attention.call import MAX_KEY_DIM
 from warploom.primitives.cpu.rows import Strides, read_row
 from warploom.primitives.cpu.vector import LANES, fma, load, load_until, splat, store_until, totals
 from warploom.primitives.integers import cdiv
+from warploom.runtime.checks import MAX_KEY_DIM
 from warploom.runtime.cpu.kernel import CpuKernel
 from warploom.runtime.cpu.pointer import Pointer, stack_floats
 

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from warploom.ops.attention.call import MAX_KEY_DIM
 from warploom.ops.store_latent import reference
 from warploom.ops.store_latent.call import Store
 from warploom.runtime.checks import (
     FLOATS,
     FP8,
     INDICES,
+    MAX_KEY_DIM,
     as_eps,
     check_head_dim,
     check_output,

@@ -1,10 +1,10 @@
 """`store_latent` on the CPU. A unit is a token."""
 
-from warploom.ops.attention.call import MAX_KEY_DIM
 from warploom.ops.rope_store_kv.cpu import rotate_head, store_head
 from warploom.ops.store_latent.call import Store, leading_strides
 from warploom.primitives.cpu.rows import Strides, normalize
 from warploom.primitives.cpu.vector import copy
+from warploom.runtime.checks import MAX_KEY_DIM
 from warploom.runtime.cpu.compiler import cpu_function
 from warploom.runtime.cpu.kernel import CpuKernel
 from warploom.runtime.cpu.pointer import Pointer, stack_floats

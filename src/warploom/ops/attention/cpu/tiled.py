@@ -10,12 +10,12 @@ import math
 import torch
 from torch import Tensor
 
-from warploom.ops.attention.call import MASK_BLOCK, MAX_KEY_DIM, Call, count_blocks
+from warploom.ops.attention.call import MASK_BLOCK, Call, count_blocks
 from warploom.ops.attention.cpu.common import STEP_KEYS, round_up, scales_and_sinks, softmax_step
 from warploom.primitives.cpu.rows import Strides, clear, offset, read_row, write_row
 from warploom.primitives.cpu.tiles import TILE_ROWS, multiply_tile, pack_panel
 from warploom.primitives.cpu.vector import LANES, LOG2_E, Vector, fma, load, maximum, store
-from warploom.runtime.checks import MAX_HEAD_DIM
+from warploom.runtime.checks import MAX_HEAD_DIM, MAX_KEY_DIM
 from warploom.runtime.cpu.compiler import cpu_function
 from warploom.runtime.cpu.kernel import CpuKernel
 from warploom.runtime.cpu.pointer import Pointer, stack_floats
