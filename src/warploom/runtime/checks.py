@@ -20,6 +20,7 @@ FP8_MAX = 448.0
 MIN_SCALE = 2.0**-60  # Of computed FP8 scales. A product of two is still a normal float32.
 INDICES = (torch.int32, torch.int64)
 MAX_HEAD_DIM = 256
+MAX_KEY_DIM, MAX_VALUE_DIM = 576, 512  # Attention's own limits, which are the sizes of latent attention.
 ONE_VALUE = (1,)  # The shape of a scale that a whole tensor shares.
 _SMALLEST, _LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
@@ -89,9 +90,9 @@ def _fits(actual: Sequence[int], shape: Shape) -> bool:
     return True
 
 
-def check_head_dim(name: str, tensor: Tensor) -> None:
-    if not 1 <= tensor.shape[-1] <= MAX_HEAD_DIM:
-        raise InputError(f"{name}: expected a head dim from 1 to {MAX_HEAD_DIM}, got {tensor.shape[-1]}")
+def check_head_dim(name: str, tensor: Tensor, largest: int = MAX_HEAD_DIM) -> None:
+    if not 1 <= tensor.shape[-1] <= largest:
+        raise InputError(f"{name}: expected a head dim from 1 to {largest}, got {tensor.shape[-1]}")
 
 
 def check_cos_sin(

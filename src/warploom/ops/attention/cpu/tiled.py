@@ -15,13 +15,13 @@ from warploom.ops.attention.cpu.common import STEP_KEYS, round_up, scales_and_si
 from warploom.primitives.cpu.rows import Strides, clear, offset, read_row, write_row
 from warploom.primitives.cpu.tiles import TILE_ROWS, multiply_tile, pack_panel
 from warploom.primitives.cpu.vector import LANES, LOG2_E, Vector, fma, load, maximum, store
-from warploom.runtime.checks import MAX_HEAD_DIM
+from warploom.runtime.checks import MAX_HEAD_DIM, MAX_KEY_DIM
 from warploom.runtime.cpu.compiler import cpu_function
 from warploom.runtime.cpu.kernel import CpuKernel
 from warploom.runtime.cpu.pointer import Pointer, stack_floats
 
 BLOCK_ROWS = 96  # Whole tiles.
-_ROWS_SIZE, _KEYS_SIZE = BLOCK_ROWS * MAX_HEAD_DIM, STEP_KEYS * MAX_HEAD_DIM
+_ROWS_SIZE, _KEYS_SIZE = BLOCK_ROWS * MAX_KEY_DIM, STEP_KEYS * MAX_KEY_DIM
 _SCORES_SIZE = TILE_ROWS * STEP_KEYS
 
 # It stands in for a missing mask, so that the option costs no compilation.
