@@ -22,7 +22,7 @@ RELEASED_SIZES = {
 @pytest.fixture(autouse=True)
 def expands_short_chunks(monkeypatch):
     for name, policy in STEP_POLICIES.items():
-        monkeypatch.setitem(STEP_POLICIES, name, policy._replace(step_tokens=64))
+        monkeypatch.setitem(STEP_POLICIES, name, policy._replace(step_tokens=64, pads=True))
     monkeypatch.setattr(latent_attention, "MOST_ABSORBED_TOKENS", 16)
 
 

@@ -14,7 +14,7 @@ from warploom.engine.limits import Limits, StepPolicy
 from warploom.engine.params import SamplingParams
 from warploom.ops.attention.select import SHORT_CONTEXT
 
-_TOKEN_FIELDS, _INTEGER_FIELDS, _FLOAT_FIELDS, _STATE_FIELDS = 2, 7, 3, 3
+_TOKEN_FIELDS, _INTEGER_FIELDS, _FLOAT_FIELDS, _STATE_FIELDS = 2, 8, 3, 2
 
 # Each bucket is a graph to capture, and the gap below it is wasted on padding.
 _DECODE_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 224, 32), 208, *range(256, 1024, 64))
@@ -66,6 +66,7 @@ class Inputs(NamedTuple):
     slots: Any  # [groups, tokens]
     offsets: Any  # Where each row's tokens start, and where the last row's end.
     kv_lens: Any
+    counts: Any  # Of each row's real tokens, unless the step decodes.
     last_tokens: Any
     sources: Any  # Of a row that is fed: the row of the step before that drew its token.
     request_slots: Any  # Each row's line of the `seen` table.
@@ -76,7 +77,6 @@ class Inputs(NamedTuple):
     penalty: Any
     # With recurrent layers: those of `Sequences`.
     checkpoints: Any = None
-    counts: Any = None
     state_sources: Any = None
     state_slots: Any = None
 
@@ -162,7 +162,7 @@ class RequestSlots:
             counts = np.array(rows.counts)
             sums = counts.cumsum()
             bounds = sums + (np.arange(count) >= counts.argmax()) * (shape.tokens - total)
-            inputs.offsets[1:count + 1], inputs.last_tokens[:count] = bounds, bounds - 1
+            inputs.offsets[1:count + 1], inputs.counts[:count], inputs.last_tokens[:count] = bounds, counts, bounds - 1
             from_end = np.arange(total) - sums.repeat(counts)
             at, positions = bounds.repeat(counts) + from_end, ends.repeat(counts) + from_end
             owners = request_slots.repeat(counts)
@@ -190,7 +190,7 @@ class RequestSlots:
 
     def _pack_states(self, rows: Rows, request_slots: np.ndarray, inputs: Inputs) -> None:
         count, (sources, targets) = len(request_slots), self.states.take(request_slots, 1)
-        inputs.counts[:count], inputs.state_sources[:count], inputs.state_slots[:count] = rows.counts, sources, targets
+        inputs.state_sources[:count], inputs.state_slots[:count] = sources, targets
         self.states[0, request_slots] = targets
         while self._checkpoints:
             slot, tokens, state = self._checkpoints.pop()

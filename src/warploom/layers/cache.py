@@ -67,7 +67,7 @@ class Batch(NamedTuple):
     caches: list[KVCache]
     cos_sin: Tensor
     states: list[State]
-    sequences: Sequences  # Where the requests lie in the states.
+    sequences: Sequences  # Where the requests lie in the states, and which of their tokens are padding.
     cu_seqlens_q: Tensor | None = None  # Without it, all requests have equally many new tokens.
     max_seqlen_q: int | None = None
 

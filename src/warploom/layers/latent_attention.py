@@ -80,7 +80,7 @@ class LatentAttention:
         """Each head's result. It changes q and kv."""
         heads, _, latent_dim, nope_dim, _, value_dim = self.sizes
         k_up, v_up = self.kv_up.value.unflatten(0, (heads, -1)).split([nope_dim, value_dim], 1)
-        cache, offsets = batch.caches[self.cache], batch.cu_seqlens_q
+        cache, offsets, counts = batch.caches[self.cache], batch.sequences.cu_seqlens, batch.sequences.counts
         absorbed = q.new_empty((len(q), heads, self.cached_dim))
         k = q.new_empty(q.shape) if offsets is not None and len(q) > MOST_ABSORBED_TOKENS else None
         store_latent(
@@ -89,25 +89,35 @@ class LatentAttention:
             k_out=None if k is None else k[..., nope_dim:], interleaved=self.interleaved
         )
         head_linear(q[..., :nope_dim], k_up, transposed=True, out=absorbed[..., :latent_dim])
-        options: dict[str, Any] = {"cu_seqlens_q": offsets, "max_seqlen_q": batch.max_seqlen_q, "scale": self.scale}
 
         def over_cache(kv_lens: Tensor, **more: Any) -> Any:
             return paged_attention(
                 absorbed, cache.keys, cache.values, batch.page_tables[self.cache], kv_lens, k_scale=cache.k_scale,
-                v_scale=cache.v_scale, **options, **more
+                v_scale=cache.v_scale, cu_seqlens_q=batch.cu_seqlens_q, max_seqlen_q=batch.max_seqlen_q,
+                scale=self.scale, **more
             )
 
-        if k is None or offsets is None:
+        if k is None or offsets is None or counts is None:
             return head_linear(over_cache(batch.kv_lens), v_up)
-        earlier, earlier_lse = over_cache(_earlier_lengths(batch.kv_lens, offsets), causal=False, return_lse=True)
+        earlier_lengths, own_offsets = _split_rows(batch.kv_lens, offsets, counts)
+        earlier, earlier_lse = over_cache(earlier_lengths, causal=False, return_lse=True)
         latents = kv[:, None, :latent_dim].expand(-1, heads, -1)
         head_linear(latents, k_up, out=k[..., :nope_dim])
-        own, own_lse = attention(q, k, head_linear(latents, v_up), causal=True, return_lse=True, **options)
+        own, own_lse = attention(
+            q, k, head_linear(latents, v_up), cu_seqlens_q=own_offsets, max_seqlen_q=len(q), causal=True,
+            scale=self.scale, return_lse=True
+        )
         return merge_attention(head_linear(earlier, v_up), earlier_lse, own, own_lse)[0]
 
 
-def _earlier_lengths(kv_lens: Tensor, offsets: Tensor) -> Tensor:
-    """Each request's tokens before this step."""
-    lengths = torch.zeros_like(kv_lens)
-    between_kernels(lambda: torch.sub(kv_lens, offsets.diff(), out=lengths))
-    return lengths
+def _split_rows(kv_lens: Tensor, offsets: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Each request's tokens before this step; and offsets that make each row's padding a sequence of its own."""
+    lengths, finer = torch.empty_like(kv_lens), offsets.new_empty(2 * len(offsets) - 1)
+
+    def fill() -> None:
+        torch.sub(kv_lens, counts, out=lengths)
+        torch.sub(offsets[1:], counts, out=finer[1::2])
+        finer[::2] = offsets
+
+    between_kernels(fill)
+    return lengths, finer
