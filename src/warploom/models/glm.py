@@ -3,7 +3,7 @@
 from warploom.layers.attention import Attention
 from warploom.layers.mlp import MLP, MoE, SigmoidRouting
 from warploom.layers.parameter import Scope
-from warploom.models.config import Config, unsupported
+from warploom.models.config import Config, check_size, unsupported
 from warploom.models.llama import Llama
 from warploom.models.qwen import SPELLINGS
 
@@ -21,7 +21,9 @@ class Glm4Moe(Llama, model_type="glm4_moe"):
 
 def grouped_mlp(at: Scope, config: Config, layer: int) -> MLP | MoE:
     """Dense in the first layers, and then experts that are chosen from the best groups."""
-    if layer < config.hf.first_k_dense_replace:
+    if (dense_layers := config.hf.first_k_dense_replace) != 0:
+        check_size("first_k_dense_replace", dense_layers)
+    if layer < dense_layers:
         return MLP(at / "mlp", config.width, config.mlp_width)
     counts, inner = config.routing("n_routed_experts"), config.size("moe_intermediate_size")
     shared = MLP(at / "mlp.shared_experts", config.width, inner * config.size("n_shared_experts"))

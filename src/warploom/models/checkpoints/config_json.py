@@ -32,7 +32,7 @@ _FOREIGN_SETTINGS = (
 # The most that each size may be. Kernels count in int32, and transformers builds lists of layers.
 _SIZES = {
     "vocab_size": INT32, "hidden_size": INT32, "intermediate_size": INT32, "num_attention_heads": INT32,
-    "num_key_value_heads": INT32, "num_hidden_layers": 1024, "head_dim": MAX_HEAD_DIM,
+    "num_key_value_heads": INT32, "num_hidden_layers": 1024, "head_dim": MAX_HEAD_DIM, "qk_rope_head_dim": MAX_HEAD_DIM,
     "max_position_embeddings": math.inf
 }
 
