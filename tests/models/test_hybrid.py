@@ -123,17 +123,25 @@ def test_16_bits_lose_no_more_than_in_transformers(device, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", [{}, {"kv_dtype": "fp8"}], ids=["plain", "fp8"])
 @pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3"])
-def test_batches_in_16_bits_stay_near_float32(family, options, tmp_path):
+def test_batches_in_16_bits_lose_what_one_pass_on_the_cpu_does(family, options, tmp_path):
     """Only so do a GPU's steps take chunks, checkpoints from them, and Hopper's kernels."""
     if options and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("FP8 needs sm_89")
     save_tiny(tmp_path, family, max_position_embeddings=512, **WIDE, **FAMILIES[family])
-    llm, exact = LLM(tmp_path, "cuda", "bfloat16", **options), LLM(tmp_path, "cpu")
+    llm, lossy = (LLM(tmp_path, device, "bfloat16", **options) for device in ("cuda", "cpu"))
+    exact, errors = LLM(tmp_path, "cpu"), []
     poison(llm)
     for lengths in ([300, 3, 60], [310], range(100, 400, 15)):
         prompts = [prompt_of(length) for length in lengths]
         for prompt, answer in zip(prompts, llm.generate(prompts, greedy(12, logprobs=2)), strict=True):
-            assert_likely(exact, prompt, [answer], 0.3 if options else 0.1)
+            passes = [
+                each.logits(prompt + answer.token_ids)[len(prompt) - 1:].log_softmax(1) for each in (exact, lossy)
+            ]
+            for report, wanted, rounded in zip(answer.logprobs, *passes, strict=False):
+                errors += [(value - wanted[at], rounded[at] - wanted[at]) for at, value in report.items()]
+    ours, theirs = torch.tensor(errors).abs().T
+    assert ours.mean() < 1.2 * theirs.mean()
+    assert ours.max() < 2 * theirs.max()
     assert llm.core.totals.reused_tokens > 0
 
 

@@ -54,14 +54,14 @@ ROWS, KEYS, STAGES = map(gl.constexpr, select.MLA[:3])
 _SLICES = gl.constexpr(select.LATENT_KEY_DIM // ROPE.value)
 _ALL = gl.constexpr(NO_WINDOW)  # The most queries of a request that it serves.
 _COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-_WORDS = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))
-_LINES = gl.constexpr(gl.BlockedLayout([1, 2], [32, 1], [1, 4], [1, 0]))
-_BYTES = gl.constexpr(gl.BlockedLayout([1, 1, 8], [4, 8, 1], [4, 1, 1], [2, 1, 0]))
+_WORDS = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))  # The same, with 8 FP8 values as one word,
+_BYTES = gl.constexpr(gl.BlockedLayout([1, 1, 8], [4, 8, 1], [4, 1, 1], [2, 1, 0]))  # and on an axis of their own.
+_LINES = gl.constexpr(gl.BlockedLayout([1, 2], [32, 1], [1, 4], [1, 0]))  # Of keys, and their cache lines.
 _SCORES = gl.constexpr(accumulator(KEYS.value, 16))
 _EVERY_WARP = gl.constexpr(gl.BlockedLayout([2], [32], [8], [0]))
 _RESULTS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 128, 16]))
 
-_HELD_SLICES = gl.constexpr(4)  # Of the queries, in registers. From shared memory, a product takes half as long again.
+_HELD_SLICES = gl.constexpr(5)  # Of the queries, in registers. From shared memory, a product takes half as long again.
 _POSTING_SLICE = gl.constexpr(7)
 _SLACK = gl.constexpr(2.0)  # A score must pass the largest by so much to rescale its row. Most tiles then rescale none.
 _PREFETCHED_TILES = gl.constexpr(3)  # FP8 passes through registers, which hold one.
@@ -139,10 +139,8 @@ def _load_words(rows: gl.tensor, AT: gl.constexpr, is_key: gl.tensor) -> gl.tens
     """A slice of FP8. As bytes, each would take a register."""
     rows = gl.convert_layout(rows, gl.SliceLayout(1, _WORDS), True).to(gl.pointer_type(gl.int64), bitcast=True)
     word = AT * ROPE // 8 + gl.arange(0, ROPE // 8, gl.SliceLayout(0, _WORDS))
-    return gl.load(
-        rows[:, None] + word[None, :],
-        gl.convert_layout(is_key, gl.SliceLayout(1, _WORDS), True)[:, None], 0
-    )
+    is_key = gl.convert_layout(is_key, gl.SliceLayout(1, _WORDS), True)
+    return gl.load(rows[:, None] + word[None, :], is_key[:, None], 0)
 
 
 @gluon.jit

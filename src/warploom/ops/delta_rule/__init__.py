@@ -144,6 +144,6 @@ def _check_state(q: Tensor, v: Tensor, state: Tensor, sequences: Sequences) -> N
     check_head_dim("q", q)
     check_head_dim("v", v)
     shape = (sequences.batch if sequences.slots is None else "slots", v.shape[-2], q.shape[-1], v.shape[-1])
-    check_output("state", state, shape, torch.promote_types(q.dtype, torch.float32), q.device)
+    check_output("state", state, shape, torch.float64 if q.dtype == torch.float64 else torch.float32, q.device)
     if sequences.slots is not None:
         check_tensor("slots", sequences.slots, (sequences.batch,), INDICES, q.device)
