@@ -242,6 +242,8 @@ def main(kernels, capability):
         compile_decode_step(hopper)
         compile_other_scales(hopper)
         compile_latent_attention(hopper)
+        with modes.setting(modes.fixed_lengths, True):
+            hopper(warploom.gated_delta_rule, **delta_cases.rule(hopper, (40, 5), dims=(128, 128)))
 
     report = variants.compile_all(kernels)
     print(json.dumps({"kernels": report, "late": late, "refusals": refusals}))

@@ -68,7 +68,7 @@ def assert_matches_float64(t, operator, kwargs):
         expected = operator(**exact)
     actual = t(operator, **kwargs)
     assert actual.dtype == t.dtype
-    is_rounded = t.dtype != torch.float32 and (t.backend == "portable" or "sequences" in kwargs)
+    is_rounded = t.dtype != torch.float32 and (t.backend in ("portable", "hopper") or "sequences" in kwargs)
     for result, wanted in ((actual, expected), (kwargs["state"], exact["state"])):
         if is_rounded:
             assert_close_in_rows(result, wanted, torch.finfo(t.dtype).eps)

@@ -21,7 +21,7 @@ KERNELS |= {"_store_latent", "_head_linear"}
 FP8_KERNELS = {"_measure", "_choose_scale", "_quantize"}
 HOPPER_KERNELS = {
     "_sm90_decode", "_sm90_combine", "_schedule_tiles", "_sm90_prefill", "_link_blocks", "_sm90_gemm", "_clear_counter",
-    "_sm90_mixed_gemm", "_sm90_gemv", "_sm90_mla"
+    "_sm90_mixed_gemm", "_sm90_gemv", "_sm90_mla", "_sm90_delta_solve", "_sm90_delta_scan"
 }
 
 

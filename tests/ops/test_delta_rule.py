@@ -54,7 +54,26 @@ def test_the_rule_matches_the_reference(name, target):
     assert_matches_float64(target, warploom.gated_delta_rule, delta_cases.rule(target, lengths, **options))
 
 
-@targets(torch.bfloat16, backends=("portable",))
+@targets(torch.bfloat16, torch.float16, backends=("hopper",))
+@pytest.mark.parametrize(
+    ("lengths", "options"), [
+        ([63, 0, 1, 129, 4, 5, 64, 700], {"heads": (1, 3)}), ((2, 65), {"slots": False}),
+        ([70] * 20, {"heads": (2, 4)}), ([70], {"decay": 40.0}), ([128], {"alike": 1.0})
+    ], ids=["packed", "dense", "many", "forgetful", "alike_keys"]
+)
+def test_hopper_s_chunks(lengths, options, target):
+    assert_matches_float64(
+        target, warploom.gated_delta_rule, delta_cases.rule(target, lengths, dims=(128, 128), **options)
+    )
+
+
+@targets(torch.bfloat16, backends=("hopper",))
+@pytest.mark.parametrize("lengths", [[130, 2, 1, 17], [200, 9] * 10], ids=["few", "many"])
+def test_hopper_s_chunks_with_padding_and_checkpoints(lengths, target):
+    assert_matches_float64(target, delta_mixer, delta_cases.mixer(target, lengths, dims=(128, 128)))
+
+
+@targets(torch.bfloat16, backends=("portable", "hopper"))
 def test_chunks_stay_stable_where_keys_repeat_and_nothing_decays(target):
     """The worst case of a chunk's system. Each output is a small difference of large sums, whose rounding shows."""
     kwargs = delta_cases.rule(target, [128], (1, 1), (128, 128), slots=False, decay=0.0, alike=3.0)

@@ -1,5 +1,7 @@
 """The gated delta rule, Gated DeltaNet's linear attention; and the whole mixer round it, which the engine runs."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -39,10 +41,10 @@ def _check_indices(call: Rule | Mixer) -> None:
         refuse_any("slots", repeats, lambda: f"expected each slot once, got {slots[1:][repeats][0]} again")
 
 
-_rule = Operator(reference.gated_delta_rule, writes=("state", "out"), check_values=_check_indices)
-_mixer = Operator(
-    reference.delta_mixer, writes=("conv_state", "state", "out"), check_values=_check_indices, is_listed=False
-)
+# The Hopper backend takes every call, and leaves to Triton what its own kernels do not fit.
+_on_gpus = functools.partial(Operator, check_values=_check_indices, sm90_declines=lambda _: None)
+_rule = _on_gpus(reference.gated_delta_rule, writes=("state", "out"))
+_mixer = _on_gpus(reference.delta_mixer, writes=("conv_state", "state", "out"), is_listed=False)
 
 
 @forward_only

@@ -1,15 +1,17 @@
-"""The tile sizes of every Triton kernel of the delta rule, from shapes and the device alone.
+"""Which of the delta rule's GPU kernels run, and their tile sizes, from shapes and the device alone.
 
-They follow from counts of registers and programs. None has been tuned by timing.
+The Triton kernels' sizes follow from counts of registers and programs, and have not been tuned by timing.
 """
 
 from typing import NamedTuple
 
+from warploom.ops.delta_rule.call import Rule
 from warploom.primitives.integers import next_power_of_2
 from warploom.runtime.device import Gpu
 
 # Sequences of at most so many tokens run a token at a time, and longer ones in chunks.
 RECURRENT_TOKENS = 4
+SM90_DIM = 128  # Of the heads that Hopper's chunked kernels take.
 
 
 class Tiles(NamedTuple):
@@ -53,3 +55,13 @@ def scan_tiles(key_dim: int, value_dim: int, device: Gpu) -> Tiles:
     if key_dim > 128:
         return Tiles(16, warps=8)
     return Tiles(min(64, padded(value_dim)), warps=4, stages=2 if device.capability in (90, 100) else 1)
+
+
+def sm90_consumers(call: Rule, device: Gpu) -> int:
+    """Of a program of `sm90_scan`, or 0 if the chunks must run in Triton. With one, a head takes two SMs."""
+    is_aligned = all(
+        x.data_ptr() % 16 == 0 and x.stride(0) % 16 == x.stride(1) % 16 == 0 for x in (call.q, call.k, call.v)
+    )
+    if not is_aligned or call.state.shape[2:] != (SM90_DIM, SM90_DIM) or call.state.stride(2) != SM90_DIM:
+        return 0
+    return 2 if has_many_heads(call.batch * call.state.shape[1], device) else 1

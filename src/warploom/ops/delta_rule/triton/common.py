@@ -8,7 +8,7 @@ from warploom.ops.delta_rule import call
 from warploom.primitives.gpu.arithmetic import INTERPRETED, load_wide, widen
 
 CHUNK = tl.constexpr(call.CHUNK)
-_L2_EPS, _SEARCHED = tl.constexpr(call.L2_EPS), tl.constexpr(128)
+_L2_EPS, SEARCHED = tl.constexpr(call.L2_EPS), tl.constexpr(128)
 
 
 def strided(tensor: Tensor) -> tuple:
@@ -44,23 +44,30 @@ def locate(sequences: tl.tuple, row: tl.tensor) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def find_chunk(sequences: tl.tuple, chunk: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def find_chunk(sequences: tl.tuple, chunk: tl.tensor, lanes: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The sequence of a chunk, and how far into its real tokens the chunk starts. That may be past their end.
 
     Packed sequence i has the chunks from `cu_seqlens[i] // CHUNK + i` on. That leaves each enough, with no prefix sum.
+    `lanes` counts to `SEARCHED`, in any layout.
     """
     if sequences.cu_seqlens is None:
         each = tl.cdiv(sequences.length, CHUNK)
         row, first = chunk // each, chunk // each * each
     else:
-        before = tl.zeros([_SEARCHED], tl.int32)
-        for at in range(1, sequences.batch, _SEARCHED):
-            rows = at + tl.arange(0, _SEARCHED)
+        before = lanes * 0
+        for at in range(1, sequences.batch, SEARCHED):
+            rows = at + lanes
             firsts = tl.load(sequences.cu_seqlens + rows, rows < sequences.batch, other=0) // CHUNK + rows
             before += ((rows < sequences.batch) & (firsts <= chunk)).to(tl.int32)
-        row = tl.sum(before)
+        row = tl.sum(before, 0)
         first = tl.load(sequences.cu_seqlens + row) // CHUNK + row
     return row, (chunk - first).to(tl.int64) * CHUNK
+
+
+@triton.jit
+def running_sums(log_decay: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """The floor forgets as fully as -inf would, and leaves the sums their precision."""
+    return tl.cumsum(tl.where(log_decay < -32.0, -32.0, log_decay), AXIS)
 
 
 @triton.jit

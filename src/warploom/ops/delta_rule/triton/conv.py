@@ -11,6 +11,7 @@ from warploom.ops.delta_rule.call import Mixer, Rule
 from warploom.ops.delta_rule.select import CONV, padded
 from warploom.ops.delta_rule.triton.common import (
     CHUNK,
+    SEARCHED,
     both,
     count_chunks,
     find_chunk,
@@ -48,7 +49,7 @@ def _delta_conv(
     BLOCK_V: tl.constexpr
 ) -> None:
     pdl_sync()
-    row, offset = find_chunk(sequences, tl.program_id(0))
+    row, offset = find_chunk(sequences, tl.program_id(0), tl.arange(0, SEARCHED))
     _, start, end, source, slot = locate(sequences, row)
     first, head = start + offset, tl.program_id(1)
     if first >= end:

@@ -17,7 +17,16 @@ from torch import Tensor
 
 from warploom.ops.delta_rule import call as calls
 from warploom.ops.delta_rule.select import RECURRENT_TOKENS, SOLVE_WARPS, padded
-from warploom.ops.delta_rule.triton.common import CHUNK, count_chunks, find_chunk, head_at, locate, strided
+from warploom.ops.delta_rule.triton.common import (
+    CHUNK,
+    SEARCHED,
+    count_chunks,
+    find_chunk,
+    head_at,
+    locate,
+    running_sums,
+    strided,
+)
 from warploom.primitives.gpu.arithmetic import dot, load_wide, narrow, store_narrow
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.gpu_kernel import gpu_kernel
@@ -33,10 +42,13 @@ class Solved(NamedTuple):
     sums: Tensor  # G: float32 [tokens, heads].
 
 
+def allocate(call: calls.Rule) -> Solved:
+    inverse, scores = (call.q.new_empty((*call.g.shape, calls.CHUNK)) for _ in range(2))
+    return Solved(inverse, scores, call.q.new_empty(call.g.shape, dtype=torch.float32))
+
+
 def solve(call: calls.Rule) -> Solved:
-    (tokens, heads), (key_heads, key_dim) = call.g.shape, call.q.shape[1:]
-    inverse, scores = (call.q.new_empty((tokens, heads, calls.CHUNK)) for _ in range(2))
-    solved = Solved(inverse, scores, call.q.new_empty((tokens, heads), dtype=torch.float32))
+    (tokens, heads), (key_heads, key_dim), solved = call.g.shape, call.q.shape[1:], allocate(call)
     _delta_solve(
         (count_chunks(call.sequences, tokens) * heads,), *map(strided, (call.q, call.k, call.g, call.beta)), solved,
         call.sequences, SHORT=RECURRENT_TOKENS, HEADS=heads, GROUP=heads // key_heads, KEY_DIM=key_dim,
@@ -52,7 +64,7 @@ def _delta_solve(
 ) -> None:
     head = tl.program_id(0) % HEADS
     pdl_sync()
-    row, offset = find_chunk(sequences, tl.program_id(0) // HEADS)
+    row, offset = find_chunk(sequences, tl.program_id(0) // HEADS, tl.arange(0, SEARCHED))
     _, start, end, _, _ = locate(sequences, row)
     if (end - start <= SHORT) | (start + offset >= end):
         return
@@ -62,9 +74,7 @@ def _delta_solve(
     is_feature = is_real[:, None] & (feature < KEY_DIM)
     queries = tl.load(head_at(q, token[:, None], head // GROUP) + feature, is_feature, other=0.0)
     keys = tl.load(head_at(k, token[:, None], head // GROUP) + feature, is_feature, other=0.0)
-    # The floor forgets as fully as -inf would, and leaves the sums their precision.
-    log_decay = load_wide(g[0] + token * g[1] + head, is_real)
-    sums = tl.cumsum(tl.where(log_decay < -32.0, -32.0, log_decay))
+    sums = running_sums(load_wide(g[0] + token * g[1] + head, is_real), 0)
     rate = load_wide(beta[0] + token * beta[1] + head, is_real)
 
     at, zeros = token * HEADS + head, tl.zeros([CHUNK, CHUNK], tl.float32)
