@@ -21,7 +21,11 @@ TOLERANCE = 0.03
 
 
 def exactly(function, *arguments):
-    """By the reference, on copies, since states change."""
+    """By the reference, on copies, since states change. The state, which comes last, is first drawn anew.
+
+    Timed calls repeat one token, which leaves a state so near rank one that some results are only rounding errors.
+    """
+    arguments[-1].normal_()
     with warploom.backend("reference"):
         return function(*(each.clone() for each in arguments))
 

@@ -17,7 +17,7 @@ from warploom.engine.limits import STEP_POLICIES, EngineArgs
 from warploom.engine.request import Request
 from warploom.layers.cache import CacheSpec, StateSpec
 from warploom.layers.shard import Shard
-from warploom.models.config import Rope
+from warploom.models.config import Rope, RopeTable
 
 GIB, FULL, STATE = 2**30, CacheSpec(8, 128, None), StateSpec(32, 128, 128, 4, 8192)
 WEIGHTS = np.random.default_rng(0).integers(1, 2**32, 2**16)
@@ -29,7 +29,7 @@ def windowed(window):
 
 def decoder_of(caches, states=()):
     """As much of one as sizes an engine."""
-    rope = SimpleNamespace(table_bytes=lambda _: 0, table=Rope((1.0,)).table)
+    rope = RopeTable(Rope((1.0,)))
     config = SimpleNamespace(context=2**16, vocabulary=300, width=8, heads=SimpleNamespace(queries=8), rope=rope)
     return SimpleNamespace(
         caches=caches, states=states, config=config, device=torch.device("cpu"), dtype=torch.bfloat16, parameters=[],

@@ -42,9 +42,9 @@ def logits_of(model, ids=IDS):
     return model(torch.tensor([ids]), use_cache=False).logits[0].float()
 
 
-def assert_same_logits(source, model, device="cpu", ids=IDS):
+def assert_same_logits(source, model, device="cpu", ids=IDS, **options):
     """In float32, on logits of about 1."""
-    logits = warploom.LLM(source, device, "float32").logits(ids)
+    logits = warploom.LLM(source, device, "float32", **options).logits(ids)
     assert logits.device.type == device
     torch.testing.assert_close(logits.cpu(), logits_of(model, ids), atol=5e-5, rtol=0)
 

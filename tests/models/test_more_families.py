@@ -96,7 +96,7 @@ def test_phi_4_mini_s_config(tmp_path):
     edit_config(tmp_path, rope_parameters=ABSENT, rope_scaling=scaling, partial_rotary_factor=0.75, **ORIGINAL)
     model = AutoModelForCausalLM.from_pretrained(tmp_path)
     edit_config(tmp_path, auto_map={"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"})
-    assert_same_logits(tmp_path, model)
+    assert_same_logits(tmp_path, model, max_context=128)
 
 
 @pytest.mark.parametrize("family", ["glm4_moe", "hy_v3"])

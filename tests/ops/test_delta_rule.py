@@ -68,8 +68,8 @@ def test_hopper_s_chunks(lengths, options, target):
 
 
 @targets(torch.bfloat16, backends=("hopper",))
-@pytest.mark.parametrize("lengths", [[130, 2, 1, 17], [200, 9] * 10], ids=["few", "many"])
-def test_hopper_s_chunks_with_padding_and_checkpoints(lengths, target):
+@pytest.mark.parametrize("lengths", [[130, 2, 1, 17], [200, 9] * 10, 40], ids=["few", "many", "decode"])
+def test_the_mixer_at_full_width_with_padding_and_checkpoints(lengths, target):
     assert_matches_float64(target, delta_mixer, delta_cases.mixer(target, lengths, dims=(128, 128)))
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import warploom
-from tests.ops import attention_cases, cases, gemm_cases
+from tests.ops import attention_cases, cases, delta_cases, gemm_cases
 from tests.ops.harness import Target, assert_same, traced
 
 refused = lambda: pytest.raises(warploom.InputError, match="has no backward pass")  # noqa: E731
@@ -13,6 +13,7 @@ ALL = [*cases.BY_NAME.values(), *attention_cases.BY_NAME.values(), *gemm_cases.B
 CALLS = {case.operator.__name__: (case.operator, case.make)
          for case in reversed(ALL)} | {
              "route": (warploom.route, lambda t: {"logits": t.randn(3, 8), "top_k": 2}),
+             "gated_delta_rule": (warploom.gated_delta_rule, lambda t: delta_cases.rule(t, [3, 1])),
              "quantize_fp8": (warploom.quantize_fp8, lambda t: {"x": t.randn(3, 8)}),
              "quantize_weight": (
                  warploom.quantize_weight,

@@ -66,7 +66,7 @@ class Inputs(NamedTuple):
     slots: Any  # [groups, tokens]
     offsets: Any  # Where each row's tokens start, and where the last row's end.
     kv_lens: Any
-    counts: Any  # Of each row's real tokens, unless the step decodes.
+    counts: Any  # Of each row's real tokens.
     last_tokens: Any
     sources: Any  # Of a row that is fed: the row of the step before that drew its token.
     request_slots: Any  # Each row's line of the `seen` table.
@@ -157,7 +157,7 @@ class RequestSlots:
         words, inputs = self._start(shape, request_slots[:rows.drawing])
 
         at: slice | np.ndarray = slice(count)
-        owners, positions = request_slots, ends - 1
+        owners, positions, inputs.counts[:count] = request_slots, ends - 1, 1
         if not shape.decodes:
             counts = np.array(rows.counts)
             sums = counts.cumsum()
