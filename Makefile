@@ -1,7 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable
-YAPF := $(BIN)/yapf --parallel --recursive src tests benchmarks tutorials examples
 
 .PHONY: demo test lint format
 
@@ -13,13 +12,12 @@ test: .venv/installed-dev
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
-	$(YAPF) --diff
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 format: .venv/installed-dev
 	$(BIN)/ruff check --fix-only .
-	$(YAPF) --in-place
+	$(BIN)/yapf --parallel --recursive --in-place src tests benchmarks tutorials examples
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
