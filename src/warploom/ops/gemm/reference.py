@@ -19,8 +19,9 @@ def gemm(call: Gemm) -> None:
         if size:
             rows = slice(start, start + size)
             result = multiply(real(call.x, call.x_scale, rows), real(call.weight, call.w_scale, group))
-            call.out[rows
-                     ] = result if call.bias is None else result + (call.bias if call.is_dense else call.bias[group])
+            if call.bias is not None:
+                result = result + (call.bias if call.is_dense else call.bias[group])
+            call.out[rows] = result
 
 
 def fused_gemv(call: Gemm) -> None:
