@@ -13,7 +13,7 @@ import torch
 import warploom
 from benchmarks import delta_rule, engines, linear_quantized, moe_quantized, online, race, shapes, stream_client, timer
 from benchmarks.publish.__main__ import ROOT, render
-from benchmarks.side_by_side import agreement, models, schedule, worker
+from benchmarks.side_by_side import agreement, models, schedule, schemes, worker
 from benchmarks.side_by_side.step_trace import covered
 from warploom.models.checkpoints import open_checkpoint
 
@@ -164,7 +164,7 @@ def test_a_server_streams_a_word_for_each_token_of_a_random_checkpoint(monkeypat
 
 
 def test_a_gptq_checkpoint_and_its_first_layers_load_with_weights_of_a_sensible_size(tmp_path):
-    model = models.Model("gptq", shapes.TINY, 0.1, is_gptq=True)
+    model = models.Model("gptq", shapes.TINY, 0.1, scheme=schemes.GPTQ)
     models.write(model, tmp_path, "cpu")
     for each in (model, model.shallow()):
         weight = open_checkpoint(tmp_path / each.checkpoint, None).tensors["model.layers.1.mlp.down_proj.weight"]

@@ -16,11 +16,13 @@ from safetensors.torch import save_file
 from transformers import PretrainedConfig
 
 from benchmarks import shapes
+from benchmarks.side_by_side import schemes
 from warploom.engine.benchmark import random_checkpoint
+from warploom.engine.cache_layout import state_bytes, token_bytes
+from warploom.models.loading import declare
 
 FOLDER = Path(tempfile.gettempdir(), "warploom-checkpoints")
-GROUP_SIZE = 128
-_GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": GROUP_SIZE, "sym": True, "desc_act": False}
+_IN_FLOAT32 = ("A_log", "e_score_correction_bias")  # As released.
 _CONTEXT, _WRITERS = 65_536, 8
 
 
@@ -30,14 +32,15 @@ class Model:
     shape: PretrainedConfig
     tolerance: float  # Of `agreement.compare`'s error.
     quantize: str | None = None  # At load.
-    is_gptq: bool = False
+    scheme: schemes.Scheme | None = None  # Of a quantised checkpoint.
 
     @functools.cached_property
     def settings(self):
         """Its config.json."""
         settings = self.shape.to_diff_dict() | {
-            "architectures": [type(self.shape).__name__.replace("Config", "ForCausalLM")], "dtype": "bfloat16",
-            "max_position_embeddings": _CONTEXT, "eos_token_id": 1
+            "architectures": [re.sub("(Text)?Config", "ForCausalLM",
+                                     type(self.shape).__name__)], "dtype": "bfloat16",
+            "max_position_embeddings": max(self.shape.max_position_embeddings, _CONTEXT), "eos_token_id": 1
         }
         if kinds := settings.get("layer_types"):
             settings["layer_types"] = kinds[:self.shape.num_hidden_layers]
@@ -49,18 +52,31 @@ class Model:
     @functools.cached_property
     def weight_bytes(self):
         """Once loaded."""
-        packed = 0.52 if self.is_gptq else 1 if self.quantize else 2
+        scheme = schemes.FP8 if self.quantize else self.scheme
         sizes = {name: math.prod(tensor.shape) for name, tensor in self.tensors("cpu").items()}
-        return sum(size * (packed if name.endswith("proj.weight") else 2) for name, size in sizes.items())
+        return sum(
+            size * (scheme.weight_bytes if scheme and scheme.covers(name) else 2) for name, size in sizes.items()
+        )
+
+    @functools.cached_property
+    def decoder(self):
+        """It has no tensors, and tells what the layers keep between steps."""
+        return declare(random_checkpoint(self.settings, torch.device("cpu"), self.checkpoint))[0]
 
     @property
     def token_bytes(self):
-        return 4 * self.shape.num_hidden_layers * self.shape.num_key_value_heads * self.shape.head_dim
+        """As if no window gave a page back."""
+        return sum(token_bytes(spec, torch.bfloat16) for spec in self.decoder.caches)
+
+    @property
+    def state_bytes(self):
+        """Of a request's recurrent states."""
+        return sum(state_bytes(spec, torch.bfloat16) for spec in self.decoder.states)
 
     def shallow(self):
-        """Its first two layers. They need the same kernels as the whole, and little memory."""
-        shape = copy.deepcopy(self.shape)
-        shape.num_hidden_layers = 2
+        """Its first layers, of every type. They need the same kernels as the whole, and little memory."""
+        shape, kinds = copy.deepcopy(self.shape), self.settings.get("layer_types") or [None]
+        shape.num_hidden_layers = max(2, 1 + max(map(kinds.index, kinds)))
         return dataclasses.replace(self, checkpoint=f"{self.checkpoint}/shallow", shape=shape)
 
 
@@ -69,8 +85,11 @@ class Model:
 MODELS = {
     "8b": Model("8b", shapes.LLAMA_8B, 0.1),
     "8b-fp8": Model("8b", shapes.LLAMA_8B, 0.3, quantize="fp8"),
-    "8b-gptq": Model("8b-gptq", shapes.LLAMA_8B, 0.1, is_gptq=True),
+    "8b-gptq": Model("8b-gptq", shapes.LLAMA_8B, 0.1, scheme=schemes.GPTQ),
     "moe": Model("moe", shapes.QWEN3_MOE, 0.15),
+    "qwen3.5": Model("qwen3.5", shapes.QWEN3_5_4B, 0.1),
+    "gpt-oss": Model("gpt-oss", shapes.GPT_OSS_20B, 0.15, scheme=schemes.MXFP4),
+    "deepseek": Model("deepseek", shapes.DEEPSEEK_V3, 0.3, scheme=schemes.FP8),
     "0.69b": Model("0.69b", shapes.XINGLING, 0.1),
     "4b": Model("4b", shapes.QWEN3_4B, 0.1),
     "tiny": Model("tiny", shapes.TINY, 0.1),
@@ -90,7 +109,11 @@ def write(model, folder, device):
         shards.setdefault(_shard_of(name), []).append(name)
 
     def write_shard(file):
-        stored = {key: value.cpu() for name in shards[file] for key, value in _stored(model, name, tensors, device)}
+        stored = {
+            key: value.cpu()
+            for name in shards[file]
+            for key, value in _stored(model, name, tensors[name], device)
+        }
         save_file(stored, path / file, {"format": "pt"})
         return [*stored]
 
@@ -110,33 +133,19 @@ def write(model, folder, device):
 
 
 def _config_text(model):
-    return json.dumps(model.settings | ({"quantization_config": _GPTQ} if model.is_gptq else {}), indent=1)
+    return json.dumps(model.settings | ({"quantization_config": model.scheme.config} if model.scheme else {}), indent=1)
 
 
 def _shard_of(name):
     return re.match(r"model\.layers\.\d+|.*(?=\.weight)", name)[0] + ".safetensors"
 
 
-def _stored(model, name, tensors, device):
+def _stored(model, name, tensor, device):
     """The names and tensors that stand for one weight in the files."""
-    if model.is_gptq and name.endswith("proj.weight"):
-        return _gptq(name.removesuffix("weight"), *tensors[name].shape, device).items()
-    tensor = tensors[name].read()
+    if model.scheme and model.scheme.covers(name):
+        return model.scheme.tensors(name, tensor.shape, torch.Generator(device).manual_seed(zlib.crc32(name.encode())))
+    values = tensor.read()
     if "embed_tokens" in name and not model.shape.tie_word_embeddings:
         # As large as what a layer adds. Otherwise a prompt's tokens grow alike, and go to the same experts.
-        tensor *= tensor.shape[1]**0.5
-    return [(name, tensor)]
-
-
-def _gptq(module, rows, columns, device):
-    """Codes are even from 1 to 15, so that weights have a mean of 0, and the scales keep activations near 1."""
-    generator = torch.Generator(device).manual_seed(zlib.crc32(module.encode()))
-    codes = torch.randint(1, 16, (2, columns // 8, rows * 4), generator=generator, dtype=torch.uint8, device=device)
-    groups, code_std = columns // GROUP_SIZE, math.sqrt((15**2 - 1) / 12)
-    scales = (0.75 + torch.rand((groups, rows), generator=generator, device=device) / 2) / code_std / columns**0.5
-    return {
-        f"{module}qweight": (codes[0] | codes[1] << 4).view(torch.int32),
-        f"{module}qzeros": torch.full((groups, rows // 8), 0x77777777, dtype=torch.int32),  # The format stores 8 as 7.
-        f"{module}scales": scales.half(),  # As released checkpoints have them.
-        f"{module}g_idx": torch.arange(columns, dtype=torch.int32) // GROUP_SIZE,
-    }
+        values *= values.shape[1]**0.5
+    return [(name, values.float() if name.endswith(_IN_FLOAT32) else values)]

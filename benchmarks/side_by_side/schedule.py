@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.side_by_side import models
+from benchmarks.side_by_side import models, schemes
 from benchmarks.side_by_side.processes import Process
 
 GIB = 2**30
@@ -117,7 +117,7 @@ class Job:
 
 
 def engines_for(model, options):
-    return [name for name in dict.fromkeys(options.engines) if model.is_gptq or name != "vllm-humming"]
+    return [name for name in dict.fromkeys(options.engines) if model.scheme is schemes.GPTQ or name != "vllm-humming"]
 
 
 def plan(jobs, memory):

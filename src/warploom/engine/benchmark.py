@@ -24,6 +24,8 @@ from warploom.runtime.device import free_memory
 _PROBE_BYTES = {"cpu": 2**29, "cuda": 2**32}  # Far beyond any cache.
 _PROBE_WIDTH = 4096
 _PROBE_SIDES = {"cpu": 1024, "cuda": 8192}
+# Means and standard deviations. Recurrent heads remember for 3 to 300 tokens, and no expert is preferred by much.
+_MOMENTS = {"A_log": (1.0, 0.5), "dt_bias": (-5.0, 1.0), "sinks": (1.0, 1.0), "e_score_correction_bias": (0.0, 0.01)}
 
 
 def median_seconds(run: Callable[[], object], rounds: int) -> float:
@@ -82,16 +84,18 @@ def flop_rate(device: torch.device, dtype: torch.dtype) -> float:
 def random_checkpoint(settings: dict[str, Any], device: torch.device, source: str) -> Checkpoint:
     """A model's shape with no download. `settings` is a config.json. Each bfloat16 tensor is made as it is read."""
     empty = Checkpoint(source, *decoder_config(settings), {}, frozenset(), tokenizer=source)
-    shapes = {name: part.whole for each in declare(empty)[0].parameters for name, part in each.parts.items()}.items()
+    parts = [
+        (name, part.whole, each.offset) for each in declare(empty)[0].parameters for name, part in each.parts.items()
+    ]
     tensors = {
-        name: StoredTensor(shape, torch.bfloat16, functools.partial(_make, name, shape, device, at))
-        for at, (name, shape) in enumerate(shapes)
+        name: StoredTensor(shape, torch.bfloat16, functools.partial(_make, name, shape, offset, device, at))
+        for at, (name, shape, offset) in enumerate(parts)
     }
     return dataclasses.replace(empty, tensors=tensors)
 
 
-def _make(name: str, shape: tuple[int, ...], device: torch.device, seed: int) -> Tensor:
-    """Scaled so that activations stay near 1, however deep the model is."""
+def _make(name: str, shape: tuple[int, ...], offset: float, device: torch.device, seed: int) -> Tensor:
+    """Scaled so that activations stay near 1, however deep the model is. Loading will add `offset`."""
+    mean, deviation = _MOMENTS.get(name.rpartition(".")[2], (float("norm" in name), shape[-1]**-0.5))
     tensor = torch.empty(shape, dtype=torch.bfloat16, device=device)
-    generator = torch.Generator(device).manual_seed(seed)
-    return tensor.normal_(float("norm" in name), shape[-1]**-0.5, generator=generator)
+    return tensor.normal_(mean - offset, deviation, generator=torch.Generator(device).manual_seed(seed))
