@@ -67,12 +67,12 @@ def _row_at(slot: gl.tensor, row: gl.tensor) -> gl.tensor:
 @gluon.jit
 def store(
     out: View, by_row: ByRow, partials: Partials, batch: Batch, item: Item, run: Run, results: gl.tensor,
-    lses: gl.tensor, CONFIG: gl.constexpr
+    lses: gl.tensor, CONFIG: gl.constexpr, STORED: gl.constexpr = None
 ) -> None:
-    """A run's results and base-2 LSEs."""
+    """A run's results and base-2 LSEs. Final results are first moved into the layout `STORED`, if there is one."""
     place = split_kv.place_of(batch, item, CONFIG)
     if run.count == item.tiles:
-        _store_rows(out, by_row, batch, place, results, lses)
+        _store_rows(out, by_row, batch, place, results, lses, STORED)
     else:
         _store_partial(partials, place, run.tile == 0, results, lses)
 
@@ -93,18 +93,24 @@ def _store_partial(partials: Partials, place: Place, begins: gl.tensor, results:
 
 
 @gluon.jit
-def _store_rows(out: View, by_row: ByRow, batch: Batch, place: Place, results: gl.tensor, lses: gl.tensor) -> None:
+def _store_rows(
+    out: View, by_row: ByRow, batch: Batch, place: Place, results: gl.tensor, lses: gl.tensor, STORED: gl.constexpr
+) -> None:
     """Stores a block whose item needs no combining."""
     row = place.top_row + gl.arange(0, results.shape[0], lses.type.layout)
-    feature = gl.arange(0, results.shape[1], gl.SliceLayout(0, results.type.layout))
     token, head = token_and_head(batch, place, row)
     lse, scale = by_row
     if scale is not None:
         own = scale_for(gl.max(magnitude(results), 1), FP8_MAX)
         gl.store(lse_at(scale, batch, place.item, token, head), own, row < place.end_row)
         results *= (1 / own)[:, None]
-    pointers = at(out, place.item, token, head)[:, None] + feature[None, :]
-    gl.store(pointers, results.to(pointers.dtype.element_ty), (row < place.end_row)[:, None])
+    layout: gl.constexpr = results.type.layout if STORED is None else STORED
+    rows, is_row = [
+        gl.convert_layout(x, gl.SliceLayout(1, layout), True)
+        for x in (at(out, place.item, token, head), row < place.end_row)
+    ]
+    pointers = rows[:, None] + gl.arange(0, results.shape[1], gl.SliceLayout(0, layout))[None, :]
+    gl.store(pointers, gl.convert_layout(results.to(pointers.dtype.element_ty), layout), is_row[:, None])
     if lse is not None:
         gl.store(lse_at(lse, batch, place.item, token, head), lses / LOG2_E, row < place.end_row)
 

@@ -38,7 +38,8 @@ class Sm90Decode(NamedTuple):
     keys: int
     stages: int
     programs: int  # That one SM holds.
-    least_tiles: int = 1  # Of a split.
+    least_tiles: int = 1  # Of a split;
+    crowded_tiles: int = 1  # and where more than 64 programs would leave partial results.
 
 
 class Sm90Mla(NamedTuple):
@@ -64,7 +65,7 @@ class Triton(NamedTuple):
 Config = Sm90 | Sm90Mla | Triton
 
 PREFILL = Sm90(None, 0)
-MLA = Sm90Decode(64, 32, 4, 1, 2)
+MLA = Sm90Decode(64, 32, 4, 1, least_tiles=2, crowded_tiles=4)
 _MOST_HEAD_BLOCKS = 16
 
 

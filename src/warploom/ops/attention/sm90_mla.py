@@ -60,6 +60,13 @@ _LINES = gl.constexpr(gl.BlockedLayout([1, 2], [32, 1], [1, 4], [1, 0]))  # Of k
 _SCORES = gl.constexpr(accumulator(KEYS.value, 16))
 _EVERY_WARP = gl.constexpr(gl.BlockedLayout([2], [32], [8], [0]))
 _RESULTS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 128, 16]))
+# Neighbouring threads swap some of those, so that each store fills its sectors.
+_STORED = gl.constexpr(
+    gl.DistributedLinearLayout(
+        [[0, 1], [0, 2], [8, 0], [0, 16], [0, 32], [0, 64], [0, 256]], [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]],
+        [[16, 0], [32, 0], [0, 128]], [], [ROWS.value, LATENT.value]
+    )
+)
 
 _HELD_SLICES = gl.constexpr(5)  # Of the queries, in registers. From shared memory, a product takes half as long again.
 _POSTING_SLICE = gl.constexpr(7)
@@ -277,12 +284,10 @@ def _load_queries(
     dtype: gl.constexpr = q.pointer.dtype.element_ty
     row = place.top_row + gl.arange(0, ROWS, gl.SliceLayout(1, _COPY))
     token, head = combine.token_and_head(batch, place, row)
+    is_row = row < place.end_row
     given = reinterpret(smem.q, dtype, [_SLICES, ROWS, ROPE], smem.q.layout)
     for part in range(_SLICES):
-        async_load(
-            given.index(part), _addresses(at(q, place.item, token, head), part * ROPE, ROPE), (row
-                                                                                               < place.end_row)[:, None]
-        )
+        async_load(given.index(part), _addresses(at(q, place.item, token, head), part * ROPE, ROPE), is_row[:, None])
     async_copy.commit_group()
     async_copy.wait_group(0)
     barrier()
@@ -352,6 +357,6 @@ def _pv_consumer(
         factor, lses = smem.factors.index(2 * posted).load(rows), smem.factors.index(2 * posted + 1).load(rows)
         barrier()
         consumer_release(smem.weights, posted)
-        combine.store(out, by_row, partials, batch, item, run, acc * factor[:, None], lses, CONFIG)
+        combine.store(out, by_row, partials, batch, item, run, acc * factor[:, None], lses, CONFIG, _STORED)
         item, run = split_kv.next_run(batch, _ALL, item, run, CONFIG)
         ends += 1

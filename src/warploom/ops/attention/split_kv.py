@@ -145,6 +145,10 @@ def _search_few(batch: Batch, longest: gl.tensor, split: gl.tensor, CONFIG: gl.c
     items = _items(batch, longest, 0, CONFIG, 1)
     costs, alignment = items.tiles * items.blocks, 1
     least = gl.maximum(_whole(gl.sum(costs, 0) + gl.num_programs(1) - 1, gl.num_programs(1)), CONFIG.least_tiles)
+    if CONFIG.crowded_tiles > CONFIG.least_tiles:
+        least = gl.maximum(
+            least, gl.minimum(_whole(gl.sum(costs, 0) * gl.num_programs(0) + 63, 64), CONFIG.crowded_tiles)
+        )
     quota = least
     if (least > 1) & (batch.requests > 1):
         for spare in gl.static_range(_SPARE_TILES, -1, -1):

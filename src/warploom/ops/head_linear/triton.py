@@ -9,7 +9,7 @@ from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.gpu_kernel import dtypes_of, gpu_kernel, run_config
 
 # Tokens, columns, K and warps. Few tokens take narrow tiles, so that many SMs read the weights.
-_FEW_TOKENS, _MANY_TOKENS = (16, 32, 128, 4), (64, 128, 64, 4)
+_FEW_TOKENS, _MANY_TOKENS = (16, 64, 128, 4), (64, 128, 64, 4)
 
 
 def head_linear(x: Tensor, weight: Tensor, transposed: bool, out: Tensor) -> None:
