@@ -107,6 +107,9 @@ def _cycles(operands: Operands, rows: float, sms: int, tile: MixedTile, runs: Ru
     # Weights come more slowly if several tiles want them at once, or if programs pair up on SMs while others idle.
     from_dram = groups * operands.height * operands.size_k * operands.bits / 8 / 2330 * (1 + 0.22 * min(blocks - 1, 1))
     from_dram *= 1.14 if tile.programs > 1 and programs < 0.9 * sms else 1
+    last = 0 if runs.programs or operands.groups or tile.programs == 1 else tiles % programs
+    if 0 < last < sms / 2:
+        from_dram *= (tiles - last + sms) / tiles  # So few programs cannot keep DRAM busy in the last wave.
 
     if operands.starts_early:  # Fitted to whole layers, where empty slots cost more than among launches of one kind.
         from_dram *= 1 + (0.1 if tile.programs > 1 else 0.8) * max(1 - programs / (sms * tile.programs), 0)

@@ -25,9 +25,8 @@ def gemm(call: Gemm, sm90: bool) -> None:
 
     scales = call.w_scale is not None and call.w_scale.shape, call.x_span, call.computes_scale, call.fast_accum
     dtypes = dtypes_of(*call[:10], call.ids, call.squares, call.next_norm)
-    key = __name__, sm90, call.x.device, call.weight.shape, dtypes, scales, is_aligned(
-        call.out
-    ), call.gated, call.activation
+    epilogue = is_aligned(call.out), call.gated, call.activation
+    key = __name__, sm90, call.x.device, call.weight.shape, dtypes, scales, epilogue
     run_config(launch, chosen, select.variants(call, sms, sm90), key)
 
 

@@ -269,7 +269,9 @@ class TritonGemv(Config):
     def choose(cls, call: Gemm, sms: int) -> Config:
         height, row_bytes = call.weight.shape[1], call.weight.shape[2] * call.weight.itemsize
         is_one_wave = height <= 4096
-        if call.weight.itemsize == 1:
+        if call.format is E4M3 and call.w_span and row_bytes >= 2048:  # Each row and step has a scale to find and load.
+            rows, team, steps, spare = (4, 128, 2, 56) if is_one_wave else (8, 128, 1, 56)
+        elif call.weight.itemsize == 1:
             rows, team, steps, spare = (2, 32, 4, 72) if is_one_wave else (4, 32, 2, 72)
         elif call.weights_ready and is_one_wave:  # All that is loaded early is time saved.
             rows, team, steps, spare = 2, 32, 16 if row_bytes <= 8192 else 8, 64
