@@ -1,17 +1,20 @@
 """Which of the delta rule's GPU kernels run, and their tile sizes, from shapes and the device alone.
 
-The Triton kernels' sizes follow from counts of registers and programs, and have not been tuned by timing.
+Those for heads of 128 were timed on an H200. The others follow from counts of registers and programs.
 """
 
 from typing import NamedTuple
 
-from warploom.ops.delta_rule.call import Rule
+from torch import Tensor
+
+from warploom.ops.delta_rule.call import CHUNK, Rule
 from warploom.primitives.integers import next_power_of_2
 from warploom.runtime.device import Gpu
 
 # Sequences of at most so many tokens run a token at a time, and longer ones in chunks.
 RECURRENT_TOKENS = 4
-SM90_DIM = 128  # Of the heads that Hopper's chunked kernels take.
+_SOLVED_AT_ONCE = 8 * CHUNK  # Tokens of one head, on an SM.
+SM90_DIM = 128  # Of the heads that the Gluon kernels take.
 
 
 class Tiles(NamedTuple):
@@ -22,9 +25,10 @@ class Tiles(NamedTuple):
     stages: int = 1
 
 
-CONV = Tiles(16, warps=4)  # Its block divides a chunk, and holds the most taps.
+CONV = Tiles(8, warps=4)  # Of runs of tokens. There must be as many runs as taps, and a run must be as long.
 GATED_NORM = Tiles(16, warps=4)  # Of heads.
 SOLVE_WARPS = 4
+SM90_DECODE = Tiles(SM90_DIM, warps=8), Tiles(SM90_DIM, warps=8, stages=2)  # For one request, and for several.
 
 
 def padded(dim: int) -> int:
@@ -50,6 +54,11 @@ def has_many_heads(heads: int, device: Gpu) -> bool:
     return 2 * heads > device.multiprocessors
 
 
+def has_sm90_states(state: Tensor) -> bool:
+    is_aligned = state.data_ptr() % 16 == state.stride(0) % 16 == state.stride(1) % 16 == 0
+    return is_aligned and state.shape[2:] == (SM90_DIM, SM90_DIM) and state.stride(2) == SM90_DIM
+
+
 def scan_tiles(key_dim: int, value_dim: int, device: Gpu) -> Tiles:
     """64 columns are the height of a `wgmma`. Two stages take 105 KiB."""
     if key_dim > 128:
@@ -57,11 +66,19 @@ def scan_tiles(key_dim: int, value_dim: int, device: Gpu) -> Tiles:
     return Tiles(min(64, padded(value_dim)), warps=4, stages=2 if device.capability in (90, 100) else 1)
 
 
-def sm90_consumers(call: Rule, device: Gpu) -> int:
-    """Of a program of `sm90_scan`, or 0 if the chunks must run in Triton. With one, a head takes two SMs."""
+class Sm90Chunks(NamedTuple):
+    together: int  # Value heads that a warp of `sm90_solve` takes. With one, few chunks are done sooner.
+    consumers: int  # Of a program of `sm90_scan`. With one, a head takes two SMs.
+
+
+def sm90_chunks(call: Rule, device: Gpu) -> list[Sm90Chunks]:
+    """All that such calls may need, with this one's first. None if the chunks must run in Triton."""
     is_aligned = all(
         x.data_ptr() % 16 == 0 and x.stride(0) % 16 == x.stride(1) % 16 == 0 for x in (call.q, call.k, call.v)
     )
-    if not is_aligned or call.state.shape[2:] != (SM90_DIM, SM90_DIM) or call.state.stride(2) != SM90_DIM:
-        return 0
-    return 2 if has_many_heads(call.batch * call.state.shape[1], device) else 1
+    if not is_aligned or not has_sm90_states(call.state):
+        return []
+    (tokens, heads), most = call.g.shape, 2 - call.g.shape[1] // call.q.shape[1] % 2
+    is_one_wave = tokens * heads <= _SOLVED_AT_ONCE * device.multiprocessors
+    chosen = Sm90Chunks(1 if is_one_wave else most, 2 if has_many_heads(call.batch * heads, device) else 1)
+    return [chosen, Sm90Chunks(1, 1), Sm90Chunks(most, 2)]

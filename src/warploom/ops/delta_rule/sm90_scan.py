@@ -18,8 +18,8 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, warpgro
 
 from warploom.ops.delta_rule.call import Rule
 from warploom.ops.delta_rule.select import RECURRENT_TOKENS, SM90_DIM
-from warploom.ops.delta_rule.sm90_solve import BLOCK
-from warploom.ops.delta_rule.triton.common import CHUNK, head_at, locate, strided
+from warploom.ops.delta_rule.sm90_solve import BLOCK, TRIANGLE, stored_at
+from warploom.ops.delta_rule.triton.common import CHUNK, first_chunk, head_at, locate, strided
 from warploom.ops.delta_rule.triton.solve import Solved
 from warploom.primitives.gpu.layouts import UNSWIZZLED, accumulator, allocate_matrices
 from warploom.primitives.gpu.pdl import pdl_sync
@@ -52,6 +52,7 @@ class SharedStorage(NamedTuple):
 class Work(NamedTuple):
     head: Any
     column: Any  # The program's first.
+    chunk: Any  # The sequence's first.
     padding: Any  # These five are `locate`'s.
     start: Any
     end: Any
@@ -77,7 +78,8 @@ def _sm90_delta_scan(
     smem = _allocate(q[0].dtype.element_ty, CONSUMERS)
     pdl_sync()
     program, kept = gl.program_id(0), sequences.checkpoints
-    work = Work(program // PARTS % HEADS, program % PARTS * _COLUMNS, *locate(sequences, program // (PARTS * HEADS)))
+    row, head = program // (PARTS * HEADS), program // PARTS % HEADS
+    work = Work(head, program % PARTS * _COLUMNS, first_chunk(sequences, row), *locate(sequences, row))
     if work.end - work.start > SHORT:
         if CONSUMERS == 1:
             gl.warp_specialize(
@@ -127,23 +129,20 @@ def _producer(
     CONSUMERS: gl.constexpr = smem.out.shape[0]
     row, column = gl.arange(0, CHUNK, gl.SliceLayout(1, _COPY)), gl.arange(0, CHUNK, gl.SliceLayout(0, _COPY))
     is_written = column[None, :] // BLOCK <= row[:, None] // BLOCK
+    cell = gl.max_contiguous(gl.multiple_of(stored_at(row[:, None], column[None, :]), [1, BLOCK]), [1, BLOCK])
     for step in range(gl.cdiv(work.end - work.start, CHUNK).to(gl.int32)):
         first = work.start + step * CHUNK
-        at, last = first * HEADS + work.head, gl.minimum(work.end - first, CHUNK).to(gl.int32) - 1
-        sums = gl.load(solved.sums + at + gl.minimum(gl.arange(0, CHUNK, _ONE_EACH), last) * HEADS)
-        whole = gl.load(solved.sums + at + last * HEADS)
+        at = (work.chunk + step).to(gl.int64) * HEADS + work.head
+        sums = gl.load(solved.sums + at * CHUNK + gl.arange(0, CHUNK, _ONE_EACH))
+        whole = gl.load(solved.sums + at * CHUNK + CHUNK - 1)
         stage, is_real = producer_acquire(smem.k, step), _is_real(first, work.end)
         async_load(smem.k.buffer.index(stage), _tile(head_at(k, first, work.head // GROUP), k[1], _DIM), is_real)
         async_load(smem.q.index(stage), _tile(head_at(q, first, work.head // GROUP), q[1], _DIM), is_real)
         for consumer in gl.static_range(CONSUMERS):
             values = _tile(head_at(v, first, work.head) + work.column + consumer * _COLUMNS, v[1], _COLUMNS)
             async_load(smem.v.index(stage * CONSUMERS + consumer), values, is_real)
-        async_load(
-            smem.inverse.index(stage), _tile(solved.inverse + at * CHUNK, HEADS * CHUNK, CHUNK), is_real & is_written
-        )
-        async_load(
-            smem.scores.index(stage), _tile(solved.scores + at * CHUNK, HEADS * CHUNK, CHUNK), is_real & is_written
-        )
+        async_load(smem.inverse.index(stage), solved.inverse + at * TRIANGLE + cell, is_written)
+        async_load(smem.scores.index(stage), solved.scores + at * TRIANGLE + cell, is_written)
         async_copy.mbarrier_arrive(smem.k.full.index(stage), increment_count=False)
         smem.decays.index(3 * stage).store(gl.exp(sums))
         smem.decays.index(3 * stage + 1).store(gl.exp(whole - sums))

@@ -55,3 +55,13 @@ def prefetch(pointers: tl.tensor, mask: tl.tensor) -> None:
             "{.reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1];} // $0", "=r,l,r",
             [pointers, mask.to(tl.int32)], tl.int32, is_pure=False, pack=1
         )
+
+
+@triton.jit
+def prefetch_bytes(first: tl.tensor, SIZE: tl.constexpr, condition: tl.tensor) -> None:
+    """On sm_90, a run of memory that starts and ends at multiples of 16 bytes. One thread asks for all of it."""
+    tl.inline_asm_elementwise(
+        "{.reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.lt.u32 p, t, $3;"
+        "@p cp.async.bulk.prefetch.L2.global [$1], $2;} // $0", "=r,l,r,r",
+        [first, SIZE, condition.to(tl.int32)], tl.int32, is_pure=False, pack=1
+    )

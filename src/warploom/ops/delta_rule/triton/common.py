@@ -5,7 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from warploom.ops.delta_rule import call
+from warploom.primitives.gpu.activation import activate
 from warploom.primitives.gpu.arithmetic import INTERPRETED, load_wide, widen
+from warploom.primitives.gpu.pdl import prefetch_bytes
 
 CHUNK = tl.constexpr(call.CHUNK)
 _L2_EPS, SEARCHED = tl.constexpr(call.L2_EPS), tl.constexpr(128)
@@ -44,24 +46,30 @@ def locate(sequences: tl.tuple, row: tl.tensor) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
+def first_chunk(sequences: tl.tuple, row: tl.tensor) -> tl.tensor:
+    """Packed sequence i has the chunks from `cu_seqlens[i] // CHUNK + i` on: enough for each, with no prefix sum."""
+    if sequences.cu_seqlens is None:
+        return row * tl.cdiv(sequences.length, CHUNK)
+    else:
+        return tl.load(sequences.cu_seqlens + row) // CHUNK + row
+
+
+@triton.jit
 def find_chunk(sequences: tl.tuple, chunk: tl.tensor, lanes: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The sequence of a chunk, and how far into its real tokens the chunk starts. That may be past their end.
 
-    Packed sequence i has the chunks from `cu_seqlens[i] // CHUNK + i` on. That leaves each enough, with no prefix sum.
     `lanes` counts to `SEARCHED`, in any layout.
     """
     if sequences.cu_seqlens is None:
-        each = tl.cdiv(sequences.length, CHUNK)
-        row, first = chunk // each, chunk // each * each
+        row = chunk // tl.cdiv(sequences.length, CHUNK)
     else:
         before = lanes * 0
         for at in range(1, sequences.batch, SEARCHED):
             rows = at + lanes
-            firsts = tl.load(sequences.cu_seqlens + rows, rows < sequences.batch, other=0) // CHUNK + rows
+            firsts = first_chunk(sequences, tl.minimum(rows, sequences.batch - 1))
             before += ((rows < sequences.batch) & (firsts <= chunk)).to(tl.int32)
         row = tl.sum(before, 0)
-        first = tl.load(sequences.cu_seqlens + row) // CHUNK + row
-    return row, (chunk - first).to(tl.int64) * CHUNK
+    return row, (chunk - first_chunk(sequences, row)).to(tl.int64) * CHUNK
 
 
 @triton.jit
@@ -83,6 +91,19 @@ def member_at(x: tl.tuple, token: tl.tensor, head: tl.tensor, GROUP: tl.constexp
 
 
 @triton.jit
+def prefetch_state(
+    states: tl.tuple, count: tl.tensor, sequences: tl.tuple, program: tl.tensor, HEADS: tl.constexpr,
+    BLOCKS: tl.constexpr, SIZE: tl.constexpr
+) -> None:
+    """A program's share of a dense state, as one run of memory. A slot that is not yet final only wastes that."""
+    row, slots = program // (HEADS * BLOCKS), sequences.slots if sequences.sources is None else sequences.sources
+    if row < sequences.batch:
+        source = row.to(tl.int64) if slots is None else tl.load(slots + row, volatile=True).to(tl.int64)
+        first = head_at(states, source, program // BLOCKS % HEADS) + program % BLOCKS * (SIZE // BLOCKS)
+        prefetch_bytes(first, 4 * SIZE // BLOCKS, (source >= 0) & (source < count))
+
+
+@triton.jit
 def update(state: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, g: tl.tensor,
            beta: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """One token's step on `[key dim, columns]` of a state. Also gives what q reads from it.
@@ -98,11 +119,6 @@ def update(state: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, g: tl.ten
 def both(mask: tl.tensor, condition: tl.tensor) -> tl.tensor:
     """`mask & condition`, for a scalar condition. The interpreter would broadcast that in the wrong dtype."""
     return mask & (tl.full(mask.shape, 0, tl.int32) < condition.to(tl.int32)) if INTERPRETED else mask & condition
-
-
-@triton.jit
-def silu(x: tl.tensor) -> tl.tensor:
-    return x * tl.sigmoid(x)
 
 
 @triton.jit
@@ -127,4 +143,4 @@ def gates(
 @triton.jit
 def normalize_and_gate(x: tl.tensor, z: tl.tensor, weight: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
     """The gated RMSNorm over the last axis."""
-    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / WIDTH + eps) * weight * silu(z)
+    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=len(x.shape) > 1) / WIDTH + eps) * activate(z, weight, "silu")

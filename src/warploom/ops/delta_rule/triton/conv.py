@@ -1,7 +1,8 @@
 """What comes before the rule in prefill: the causal convolution with SiLU, the L2 norm of q and k, and the gates.
 
-A program takes a chunk of one sequence's tokens, in one head of q, k or v, a tile at a time. Only a sequence's first
-chunk reads its ring of earlier inputs, so that one also writes the new ring, and no program waits for another.
+A program takes a chunk of one sequence's tokens, in one head of q, k or v. Each row of its tile takes a run of tokens, so
+that an input is loaded once for all the taps. Only a sequence's first chunk reads its ring of earlier inputs, so that one
+also writes the new ring, and no program waits for another.
 """
 
 import triton
@@ -20,9 +21,9 @@ from warploom.ops.delta_rule.triton.common import (
     inverse_norm,
     locate,
     member_at,
-    silu,
     strided,
 )
+from warploom.primitives.gpu.activation import activate
 from warploom.primitives.gpu.arithmetic import load_wide, store_narrow
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.gpu_kernel import gpu_kernel
@@ -95,18 +96,23 @@ def _convolve(
     inputs = x + feature, stride, start
     past = ring + source * rings[1], rings[2], position + TAPS - start, source >= 0
 
-    for tile in range(first, tl.minimum(first + CHUNK, end), BLOCK_T):
-        token = tile + step
-        is_real, sums = is_feature & (token < end), tl.zeros([BLOCK_T, BLOCK_D], tl.float32)
-        for tap in tl.static_range(TAPS):
-            sums += _given(inputs, token + (tap + 1 - TAPS), is_real) * weights[tap][None, :]
-        if tile == start:
-            for tap in tl.static_range(TAPS - 1):
-                sums += _earlier(past, token + (tap + 1 - TAPS), start, is_real, TAPS) * weights[tap][None, :]
-        sums = silu(sums)
+    RUN: tl.constexpr = CHUNK // BLOCK_T
+    token, window = first + step * RUN, ()
+    for at in tl.static_range(1 - TAPS, RUN):
+        window += (_given(inputs, token + at, is_feature & (token + at < end)),)
+    if first == start:
+        earlier: tl.tuple = ()
+        for at in tl.static_range(TAPS - 1):
+            earlier += (window[at] + _earlier(past, token + (at + 1 - TAPS), start, is_feature, TAPS),)
+        window = earlier + window[TAPS - 1:]
+    for at in tl.static_range(RUN):
+        sums = window[at] * weights[0][None, :]
+        for tap in tl.static_range(1, TAPS):
+            sums += window[at + tap] * weights[tap][None, :]
+        sums = activate(sums, 1.0, "silu")
         if NORMALIZES:
             sums *= inverse_norm(sums)[:, None]
-        store_narrow(out + token * (HEADS * WIDTH) + feature, sums, is_real)
+        store_narrow(out + (token + at) * (HEADS * WIDTH) + feature, sums, is_feature & (token + at < end))
 
     is_tap = is_feature & (step < TAPS)
     if kept >= 0:

@@ -2,13 +2,20 @@
 
 A program holds some columns of one head's state in registers, and convolves the q, k and v that those need. With few
 requests a head is cut over several programs, and the gated norm, which needs all of it, is a launch of its own.
+
+On Hopper the same code is compiled as Gluon, and a program always has a whole head. Each warp then holds whole columns,
+so that the state's sums need no barrier. With several requests the state arrives through shared memory: loads into
+registers would need room in L1, of which the GEMMs on either side leave too little. One request's GEMVs need that L1.
 """
 
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from warploom.ops.delta_rule.call import Mixer
-from warploom.ops.delta_rule.select import Tiles, decode_tiles, has_many_heads, padded
+from warploom.ops.delta_rule.select import SM90_DECODE, Tiles, decode_tiles, has_many_heads, has_sm90_states, padded
 from warploom.ops.delta_rule.triton.common import (
     both,
     gates,
@@ -17,56 +24,80 @@ from warploom.ops.delta_rule.triton.common import (
     locate,
     member_at,
     normalize_and_gate,
-    silu,
+    prefetch_state,
     strided,
     update,
 )
 from warploom.ops.delta_rule.triton.gated_norm import gated_norm
+from warploom.primitives.gpu.activation import activate
 from warploom.primitives.gpu.arithmetic import load_wide, store_narrow
-from warploom.primitives.gpu.pdl import pdl_sync
+from warploom.primitives.gpu.layouts import UNSWIZZLED
+from warploom.primitives.gpu.pdl import pdl_launch_dependents, pdl_wait
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import dtypes_of, gpu_kernel, run_config
+from warploom.runtime.renames import async_load, barrier
+
+_WARPS = SM90_DECODE[0].warps
+_STATE = gl.constexpr(gl.BlockedLayout([4, 4], [8, 4], [1, _WARPS], [1, 0]))
+_COPY = gl.constexpr(gl.BlockedLayout([1, 4], [1, 32], [_WARPS, 1], [1, 0]))
+_STAGED = gl.constexpr(gl.SwizzledSharedLayout(16, 4, 2, [1, 0]))
+_CHANNELS = gl.constexpr(gl.BlockedLayout([1], [32], [_WARPS], [0]))
 
 
-def decode(call: Mixer) -> None:
-    (heads, key_dim, value_dim), taps = call.state.shape[1:], call.conv_weight.shape[1]
+def decode(call: Mixer, sm90: bool) -> None:
+    (heads, key_dim, value_dim), taps, device = call.state.shape[1:], call.conv_weight.shape[1], gpu(call.q.device)
     tensors = call.q, call.k, call.v, call.z, call.a, call.b, call.conv_weight, call.conv_state, call.state, call.out
+    sm90 = sm90 and has_sm90_states(call.state)
 
     def launch(tiles: Tiles) -> None:
-        _delta_decode(
-            (call.batch * heads * triton.cdiv(value_dim, tiles.block),), *map(strided, tensors), call.a_log,
-            call.dt_bias, call.norm, call.eps, call.positions, call.sequences, HEADS=heads, GROUP=call.v.shape[2],
-            KEY_DIM=key_dim, VALUE_DIM=value_dim, TAPS=taps, BLOCK_K=padded(key_dim), BLOCK_V=tiles.block,
-            num_warps=tiles.warps
+        (_as_gluon if sm90 else _as_triton)(
+            (call.batch * heads * triton.cdiv(value_dim, tiles.block),), *map(strided, tensors), len(call.state),
+            call.a_log, call.dt_bias, call.norm, call.eps, call.positions, call.sequences, HEADS=heads,
+            GROUP=call.v.shape[2], KEY_DIM=key_dim, VALUE_DIM=value_dim, TAPS=taps, BLOCK_K=padded(key_dim),
+            BLOCK_V=tiles.block, SM90=sm90, STAGES=tiles.stages, FIRST_WAVE=2 * device.multiprocessors,
+            num_warps=tiles.warps, maxnreg=128 if sm90 else None
         )
         if tiles.block < value_dim:
             gated_norm(call)
 
-    choices = decode_tiles(key_dim, value_dim)
-    key = decode, call.q.device, call.v.shape[1:], key_dim, taps, dtypes_of(call.q, call.slots, call.sources)
-    run_config(launch, choices[has_many_heads(call.batch * heads, gpu(call.q.device))], choices, key)
+    choices = SM90_DECODE if sm90 else decode_tiles(key_dim, value_dim)
+    key = decode, sm90, call.q.device, call.v.shape[1:], key_dim, taps, dtypes_of(call.q, call.slots, call.sources)
+    run_config(launch, choices[call.batch > 1 if sm90 else has_many_heads(call.batch * heads, device)], choices, key)
 
 
-@gpu_kernel("a", "b", "positions", "sequences")
 def _delta_decode(
     q: tl.tuple, k: tl.tuple, v: tl.tuple, z: tl.tuple, a: tl.tuple, b: tl.tuple, weight: tl.tuple, rings: tl.tuple,
-    states: tl.tuple, out: tl.tuple, a_log: tl.tensor, dt_bias: tl.tensor, norm: tl.tensor, eps: float,
-    positions: tl.tensor, sequences: tl.tuple, HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr, TAPS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr
+    states: tl.tuple, out: tl.tuple, count: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor, norm: tl.tensor,
+    eps: float, positions: tl.tensor, sequences: tl.tuple, HEADS: tl.constexpr, GROUP: tl.constexpr,
+    KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, TAPS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
+    SM90: tl.constexpr, STAGES: tl.constexpr, FIRST_WAVE: tl.constexpr
 ) -> None:
     BLOCKS: tl.constexpr = (VALUE_DIM + BLOCK_V - 1) // BLOCK_V
     KEY_CHANNELS: tl.constexpr = HEADS // GROUP * KEY_DIM
+    MAY_MOVE: tl.constexpr = sequences.sources is not None
     token = (tl.program_id(0) // (HEADS * BLOCKS)).to(tl.int64)
     head, block = tl.program_id(0) // BLOCKS % HEADS, tl.program_id(0) % BLOCKS
-    feature, column = tl.arange(0, BLOCK_K), block * BLOCK_V + tl.arange(0, BLOCK_V)
-    is_feature, is_column = feature < KEY_DIM, column < VALUE_DIM
-    cell, is_cell = feature[:, None] * states[3] + column[None, :], is_feature[:, None] & is_column[None, :]
-    pdl_sync()
+    if SM90:  # The convolution's features and columns, and the state's.
+        feature, column = gl.arange(0, BLOCK_K, _CHANNELS), gl.arange(0, BLOCK_V, _CHANNELS)
+        row, own = gl.arange(0, BLOCK_K, gl.SliceLayout(1, _STATE)), gl.arange(0, BLOCK_V, gl.SliceLayout(0, _STATE))
+    else:
+        feature, column = tl.arange(0, BLOCK_K), block * BLOCK_V + tl.arange(0, BLOCK_V)
+        row, own = feature, column
+    is_feature, is_column, is_own = feature < KEY_DIM, column < VALUE_DIM, own < VALUE_DIM
+    cell = row[:, None] * (VALUE_DIM if SM90 else states[3]) + own[None, :]
+    is_cell = (row < KEY_DIM)[:, None] & is_own[None, :]
+    pdl_launch_dependents()
+    if SM90 and tl.program_id(0) < FIRST_WAVE:
+        prefetch_state(states, count, sequences, tl.program_id(0), HEADS, BLOCKS, KEY_DIM * VALUE_DIM)
+    pdl_wait()
 
     _, start, end, source, slot = locate(sequences, token)
     is_real, newest = start < end, (tl.load(positions + token) % TAPS).to(tl.int32)
     has_past = is_real & (source >= 0)
-    state = tl.load(head_at(states, source, head) + cell, both(is_cell, has_past), other=0.0)
+    if STAGES > 1:
+        staged = _stage(head_at(states, source, head), has_past, BLOCK_K)
+    else:
+        state = tl.load(head_at(states, source, head) + cell, both(is_cell, has_past), other=0.0)
     q_in = load_wide(head_at(q, token, head // GROUP) + feature, is_feature)
     k_in = load_wide(head_at(k, token, head // GROUP) + feature, is_feature)
     v_in = load_wide(member_at(v, token, head, GROUP) + column, is_column)
@@ -76,19 +107,54 @@ def _delta_decode(
     key = _convolve(k_in, weight, ring, q_channel + KEY_CHANNELS, is_feature, TAPS)
     value = _convolve(v_in, weight, ring, v_channel, is_column, TAPS)
     g, beta = gates(a, b, a_log, dt_bias, token, head, is_real, GROUP)
+    if BLOCKS == 1:
+        gate, gains = load_wide(member_at(z, token, head, GROUP) + own, is_own), load_wide(norm + own, is_own)
     if is_real:
-        _remember(v_in, ring, v_channel, is_column, source != slot, TAPS)
+        _remember(v_in, ring, v_channel, is_column, source != slot, MAY_MOVE, TAPS)
         if (head % GROUP == 0) & (block == 0):
-            _remember(q_in, ring, q_channel, is_feature, source != slot, TAPS)
-            _remember(k_in, ring, q_channel + KEY_CHANNELS, is_feature, source != slot, TAPS)
+            _remember(q_in, ring, q_channel, is_feature, source != slot, MAY_MOVE, TAPS)
+            _remember(k_in, ring, q_channel + KEY_CHANNELS, is_feature, source != slot, MAY_MOVE, TAPS)
 
-    state, result = update(state, query, key * inverse_norm(key), value, g, beta)
+    if SM90:
+        query, key, value = _in_state_layout(query, key, value)
+    if STAGES > 1:
+        state = _fetch(staged)
+    factor = inverse_norm(key)  # The key's. It moves to v and beta, of which a thread has fewer.
+    state, result = update(state, query, key, value / factor, g, beta * factor * factor)
     tl.store(head_at(states, slot, head) + cell, state, both(is_cell, is_real))
     result *= inverse_norm(query) * KEY_DIM**-0.5
     if BLOCKS == 1:
-        gate = load_wide(member_at(z, token, head, GROUP) + column, is_column)
-        result = normalize_and_gate(result, gate, load_wide(norm + column, is_column), eps, VALUE_DIM)
-    store_narrow(head_at(out, token, head) + column, tl.where(is_real, result, 0.0), is_column)
+        result = normalize_and_gate(result, gate, gains, eps, VALUE_DIM)
+    store_narrow(head_at(out, token, head) + own, tl.where(is_real, result, 0.0), is_own)
+
+
+_VARYING = "a", "b", "count", "positions", "sequences"
+_as_triton, _as_gluon = (gpu_kernel(*_VARYING, language=each)(_delta_decode) for each in (triton, gluon))
+
+
+@gluon.jit
+def _stage(first: gl.tensor, exists: gl.tensor, DIM: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Starts to copy a dense state into shared memory, or else zeros."""
+    row, column = gl.arange(0, DIM, gl.SliceLayout(1, _COPY)), gl.arange(0, DIM, gl.SliceLayout(0, _COPY))
+    staged = gl.allocate_shared_memory(gl.float32, [DIM, DIM], _STAGED)
+    async_load(staged, first + (row[:, None] * DIM + column[None, :]), exists)
+    async_copy.commit_group()
+    return staged
+
+
+@gluon.jit
+def _fetch(staged: gl.shared_memory_descriptor) -> gl.tensor:
+    async_copy.wait_group(0)
+    barrier()
+    return staged.load(_STATE)
+
+
+@gluon.jit
+def _in_state_layout(q: gl.tensor, k: gl.tensor, v: gl.tensor) -> gl.tuple:
+    """With one barrier for all three."""
+    held = [gl.allocate_shared_memory(gl.float32, x.shape, UNSWIZZLED, x) for x in (q, k, v)]
+    by_row: gl.constexpr = gl.SliceLayout(1, _STATE)
+    return held[0].load(by_row), held[1].load(by_row), held[2].load(gl.SliceLayout(0, _STATE))
 
 
 @triton.jit
@@ -102,17 +168,18 @@ def _convolve(
     for tap in tl.static_range(TAPS - 1):
         earlier = load_wide(old + (newest + 1 + tap) % TAPS * stride + channel, both(is_channel, has_past))
         sums += earlier * load_wide(taps + tap, is_channel)
-    return silu(sums)
+    return activate(sums, 1.0, "silu")
 
 
 @triton.jit
 def _remember(
-    x: tl.tensor, ring: tl.tuple, channel: tl.tensor, is_channel: tl.tensor, moves: tl.tensor, TAPS: tl.constexpr
+    x: tl.tensor, ring: tl.tuple, channel: tl.tensor, is_channel: tl.tensor, moves: tl.tensor, MAY_MOVE: tl.constexpr,
+    TAPS: tl.constexpr
 ) -> None:
     """Puts x into the one row of the ring that no program of this step reads. If the ring moves, the others go too."""
     old, new, stride, newest, has_past = ring
     store_narrow(new + newest * stride + channel, x, is_channel)
-    if moves:
+    if MAY_MOVE and moves:  # Gluon 3.6 fails on a branch that is never taken.
         for tap in tl.static_range(1, TAPS):
             at = (newest + tap) % TAPS * stride + channel
             tl.store(new + at, tl.load(old + at, both(is_channel, has_past), other=0.0), is_channel)
