@@ -116,6 +116,7 @@ CAUSAL = {"causal": True}
 DRAFTS = (list(range(1, 9)), [1, 70, 3, 64, 65, 6, 200, 16])
 MIXED = ([1, 90, 1, 0], [50, 200, 1, 9])
 
+GEMMA_4 = {"heads": (8, 1), "head_dim": 512, "page_size": 64}
 CASES = [
     *cases_of(
         warploom.attention, dense, no_batch=(0, 3, 3), no_keys=(2, 3, 0), full=(2, 70, 130),
@@ -139,7 +140,8 @@ CASES = [
         decode_ratio_40=(1, [77, 5], {"heads": (40, 1), "head_dim": 32, "page_size": 7}),
         decode_window=(1, [500, 40], {"window": 100}), drafts=(4, [4, 130]), drafts_ragged=DRAFTS,
         chunk=(100, [260], {"heads": (9, 3), "page_size": 64}), chunk_window=(100, [260], {"window": 33}), mixed=MIXED,
-        not_causal=(3, [2, 100], {"causal": False})
+        not_causal=(3, [2, 100], {"causal": False}), dim_512_decode=(1, [70, 3], GEMMA_4),
+        dim_512_chunk=(9, [40], GEMMA_4)
     ),
     *cases_of(
         warploom.paged_attention, latent, latent_decode=(1, [70, 3], 16), latent_ragged=([5, 0, 1], [20, 9, 1], 20)

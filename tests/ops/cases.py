@@ -51,7 +51,8 @@ def merge_attention(t, leading, heads, head_dim, spread=3, level=0):
 
 
 def rope_store_kv(
-    t, slots, heads, head_dim, value_dim=None, page_size=4, norm_first=None, rotary_dim=None, interleaved=False
+    t, slots, heads, head_dim, value_dim=None, page_size=4, norm_first=None, rotary_dim=None, interleaved=False,
+    **options
 ):
     (q_heads, kv_heads), tokens = heads, len(slots)
     fused = t.randn(tokens, q_heads + 2 * kv_heads, head_dim)
@@ -63,7 +64,7 @@ def rope_store_kv(
     kwargs = {
         "q": q, "k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": t.tensor(slots),
         "cos_sin": t.tensor(torch.cat([angles.cos(), angles.sin()], 1), torch.float32),
-        "positions": t.tensor(torch.randint(30, (tokens,)), torch.int64), "interleaved": interleaved
+        "positions": t.tensor(torch.randint(30, (tokens,)), torch.int64), "interleaved": interleaved, **options
     }
     if norm_first is None:
         return kwargs
@@ -107,7 +108,9 @@ CASES = [
         partial=([2, 9],
                  (3, 1), 80, {"rotary_dim": 24, "norm_first": True}), no_rope=([2, 9], (2, 1), 64, {"rotary_dim": 0}),
         interleaved=([2, 9], (3, 1), 80, {"rotary_dim": 24, "interleaved": True, "norm_first": False}),
-        odd_sizes=([4, 1], (1, 1), 2, {"value_dim": 33, "page_size": 1})
+        gemma_4=([2, 9], (3, 1), 512, {"rotary_dim": 128, "norm_first": True, "proportional": True, "v_norm": True}),
+        only_q=([2, 9],
+                (3, 0), 64, {"norm_first": True}), odd_sizes=([4, 1], (1, 1), 2, {"value_dim": 33, "page_size": 1})
     ),
     *cases_of(
         warploom.merge_attention, merge_attention, none=((0,), 3, 128), packed=((7,), 3, 128),

@@ -34,7 +34,7 @@ from warploom.ops.gather_columns import gather_columns
 from warploom.ops.gemm import accumulating_gemm, fused_gemm, fused_gemv
 from warploom.ops.head_linear import head_linear
 from warploom.ops.moe.norm_router import norm_router
-from warploom.ops.rowwise import post_norm
+from warploom.ops.rowwise import post_norm, scale_by_expert
 from warploom.ops.store_latent import store_latent
 from warploom.runtime import backends, device, gpu_kernel, modes
 
@@ -44,7 +44,8 @@ BY_NAME = cases.BY_NAME | attention_cases.BY_NAME | fp8_cases.BY_NAME | gemm_cas
 NAMES = [
     "embed-wide", "linear-aligned", "linear-vector_ragged", "rms_norm-residual", "rms_norm-wide", "silu_mul-ragged",
     "rope_store_kv-norm_first", "rope_store_kv-interleaved", "attention-dim_256", "attention-ragged_cross",
-    "paged_attention-decode_split", "merge_attention-dense_odd_dim"
+    "paged_attention-decode_split", "merge_attention-dense_odd_dim", "rope_store_kv-gemma_4",
+    "paged_attention-dim_512_chunk"
 ]
 FP8_NAMES = [
     "quantize_fp8-tensor_wide", "quantize_fp8-token_wide", "quantize_fp8-token_no_columns", "rms_norm-fp8_wide",
@@ -155,7 +156,8 @@ def compile_decode_step(target):
         target(fused_decode, target.randn(2, 6, 128), *requests, k_scale=scales, v_scale=scales, **options)
     else:
         target(norm_router, x, x[0], 0.1, target.randn(6, 4096), residual=x)
-        target(post_norm, x, x[0], 0.1, residual=x, next_norm=x[0])
+        target(post_norm, x, x[0], 0.1, residual=x, next_norm=x[0], scale=torch.ones(1))
+        target(scale_by_expert, torch.ones(1, 2), target.tensor([[0, 1]]), torch.ones(2))
         target(gather_columns, x, target.tensor([[0] * 32]), topk_ids=target.tensor([[0, 1]]), norm=x[0])
         request = target.tensor([[0]]), target.tensor([1])
         caches, cos_sin = target.randn(2, 1, 64, 1, 256), torch.ones(64, 256)

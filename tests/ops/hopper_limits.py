@@ -7,7 +7,7 @@ _WIDE_GROUPS = ("int4_64", "int4_128", "zeros_64", "zeros_128", "mxfp4")
 # From a part of the reason to parts of the tests' ids.
 DECLINED = {
     "not to be empty": ("attention-fp8_unscaled_no_keys", "attention-no_batch", "attention-no_keys"),
-    "one head dim": ("-fp8_odd_sizes", "-odd_dims", "-decode_ratio_7", "-decode_ratio_40", "-dim_576_512"),
+    "one head dim": ("-fp8_odd_sizes", "-odd_dims", "-decode_ratio_7", "-decode_ratio_40", "-dim_576_512", "-dim_512"),
     "on both sides": ("hopper-float32", "linear-router"),
     "aligned to 16 bytes": ("test_rows_at_odd_addresses", "test_sizes_of_zero"),
     "weights in bfloat16, int8, int4 or MXFP4": ("-fp8-hopper", "-blocks-hopper"),

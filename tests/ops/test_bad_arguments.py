@@ -73,6 +73,7 @@ WRONG = [
     ("rope_store_kv-plain", "cos_sin", lambda t: t[:, 1:], "an even width of at most 64"),
     ("embed-narrow", "ids", lambda ids: ids + 50, "values from 0 to 49"),
     ("rope_store_kv-plain", "q", lambda q: q[..., 1:], "an even head_dim"),
+    ("rope_store_kv-interleaved", "proportional", lambda _: True, "False, since interleaved is True"),
     ("rope_store_kv-plain", "slots", lambda s: s + 1, "values from -1 to 19, got 20"),
     ("rope_store_kv-plain", "positions", lambda p: p - 30, "values from 0 to 29"),
     ("rope_store_kv-plain", "cos_sin", lambda t: t.bfloat16(), "torch.float32"),

@@ -55,12 +55,15 @@ class PostNormed(NamedTuple):
     weight: Tensor
     eps: float
     shard: Shard
+    scale: Tensor | None = None  # Multiplies the stream once the norm has been added.
 
     def compute(self) -> Tensor:
         return rms_norm(self._summed(), self.weight, self.eps)
 
     def with_norm(self, residual: Tensor, norm: Tensor | None, eps: float) -> Tensor:
-        return post_norm(self._summed(), self.weight, self.eps, residual=residual, next_norm=norm, next_eps=eps)
+        return post_norm(
+            self._summed(), self.weight, self.eps, residual=residual, next_norm=norm, next_eps=eps, scale=self.scale
+        )
 
     def _summed(self) -> Tensor:
         x = _computed(self.result)
@@ -104,6 +107,8 @@ class Residual:
 
     def take(self) -> tuple[Tensor, Tensor | None]:
         """A norm's x and residual. The norm must then run, since no result waits any more."""
+        if isinstance(self.waiting, PostNormed) and self.waiting.scale is not None:
+            return self.read(), None
         waiting, self.waiting = self.waiting, None
         if waiting is None:
             return self.stream, None
@@ -158,8 +163,10 @@ class Normed(NamedTuple):
 
 class RMSNorm:
     """Whole on every rank. With a `gain` or an `offset`, its weight is `(stored + offset) * gain`, in float32."""
-    def __init__(self, at: Scope, width: int, eps: float, gain: float = 1.0, offset: float = 0.0) -> None:
-        self.weight, self.eps, self.shard = at.parameter({at.name(): Part((width,))}), eps, at.shard
+    def __init__(
+        self, at: Scope, width: int, eps: float, gain: float = 1.0, offset: float = 0.0, tensor: str = "weight"
+    ) -> None:
+        self.weight, self.eps, self.shard = at.parameter({at.name(tensor): Part((width,))}), eps, at.shard
         if gain != 1 or offset:
             self.weight.dtype, self.weight.gain, self.weight.offset = torch.float32, gain, offset
 

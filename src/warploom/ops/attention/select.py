@@ -10,7 +10,7 @@ from torch import Tensor
 
 from warploom.ops.attention.call import MAX_DRAFT, NO_WINDOW, Call, count_blocks, expected_rows, most_blocks
 from warploom.primitives.integers import cdiv, next_power_of_2
-from warploom.runtime.checks import MAX_VALUE_DIM
+from warploom.runtime.checks import MAX_HEAD_DIM, MAX_VALUE_DIM
 
 HEAD_DIMS = (64, 128, 256)
 LATENT_DIM, LATENT_KEY_DIM = 512, 576  # Of `sm90_mla`'s values and keys.
@@ -145,6 +145,9 @@ def _triton(call: Call) -> tuple[Triton, Triton]:
     head_bytes = min(next_power_of_2(max(call.q.shape[3], call.v.shape[3])), MAX_VALUE_DIM) * call.out.itemsize
     if is_latent(call) and call.out.itemsize == 2:  # Values take no room of their own.
         return Triton(16 if call.group <= 16 else 32, 32, 8, 2), Triton(32, 32, 8, 2)
+    if MAX_HEAD_DIM < call.q.shape[3] <= MAX_VALUE_DIM and call.out.itemsize == 2:
+        # The largest tiles that fit. 64 rows would spill, and so would 4 warps that widen FP8.
+        return Triton(16, 32, 8 if call.k.itemsize == 1 else 4, 2), Triton(32, 32, 8, 2)
     decode, prefill = _TRITON_TILES[max(head_bytes, 128)]
     return Triton(16, *decode), Triton(*prefill)
 

@@ -9,6 +9,7 @@ from warploom.runtime.checks import (
     FLOATS,
     FP8,
     INDICES,
+    MAX_VALUE_DIM,
     ONE_VALUE,
     as_eps,
     as_scale,
@@ -50,8 +51,10 @@ def rope_store_kv(
     slots: Tensor,
     *,
     interleaved: bool = False,
+    proportional: bool = False,
     q_norm: Tensor | None = None,
     k_norm: Tensor | None = None,
+    v_norm: bool = False,
     norm_first: bool = True,
     eps: float = 1e-6,
     k_scale: Tensor | float | None = None,
@@ -65,7 +68,7 @@ def rope_store_kv(
 
     Args:
         q: `[tokens, q_heads, head_dim]`, with an even head_dim.
-        k: `[tokens, kv_heads, head_dim]`.
+        k: `[tokens, kv_heads, head_dim]`. With no heads, only q is rotated.
         v: `[tokens, kv_heads, value_dim]`.
         cos_sin: float32 `[positions, rotary_dim]`: the cosines, then the sines. rotary_dim is even, from 0 to head_dim.
         positions: `[tokens]`, each token's row of `cos_sin`.
@@ -74,10 +77,12 @@ def rope_store_kv(
         slots: `[tokens]`, each `page * page_size + position in the page`, or -1 to store nothing. No slot may be given
             twice.
         interleaved: Whether a and b are the even and the odd features instead, as in GPT-J.
+        proportional: Whether a and b start the halves of the whole head instead, as in Gemma 4. Not with `interleaved`.
         q_norm: `[head_dim]`, the weight of an RMSNorm over each head of q.
         k_norm: The same for k.
-        norm_first: Whether those norms come before the rotation or after it.
-        eps: Their epsilon.
+        v_norm: Whether each head of v passes an RMSNorm with no weight.
+        norm_first: Whether the norms of q and k come before the rotation or after it.
+        eps: The norms' epsilon.
         k_scale: For an FP8 cache, which holds k divided by it; 1 by default. One value, or `[kv_heads]`, is read.
             `[pages, page_size, kv_heads]`, with any strides, is **written**: each stored head gets the scale that
             `quantize_fp8` would compute for it.
@@ -86,12 +91,14 @@ def rope_store_kv(
     """
     check_tensor("q", q, ("tokens", "q_heads", "head_dim"), FLOATS)
     (tokens, _, head_dim), dtype, device = q.shape, q.dtype, q.device
-    check_head_dim("q", q)
+    check_head_dim("q", q, MAX_VALUE_DIM)
     if head_dim % 2:
         raise InputError(f"q: expected an even head_dim, got {head_dim}")
     check_tensor("k", k, (tokens, "kv_heads", head_dim), dtype, device)
     check_tensor("v", v, (tokens, k.shape[1], "value_dim"), dtype, device)
-    check_head_dim("v", v)
+    check_head_dim("v", v, MAX_VALUE_DIM)
+    if proportional and interleaved:
+        raise InputError("proportional: expected False, since interleaved is True")
     check_cos_sin(cos_sin, head_dim, torch.float32, device)
     check_tensor("positions", positions, (tokens,), INDICES, device)
     check_tensor("k_cache", k_cache, ("pages", "page_size", *k.shape[1:]), (dtype, FP8), device)
@@ -104,7 +111,7 @@ def rope_store_kv(
     out = make_output(out, q.shape, dtype, q)
     _operator(
         q, k, v, cos_sin, positions, k_cache, v_cache, slots, bool(interleaved), q_norm, k_norm, bool(norm_first),
-        as_eps(eps), *k_scales, *v_scales, out
+        as_eps(eps), *k_scales, *v_scales, bool(proportional), bool(v_norm), out
     )
     return out
 

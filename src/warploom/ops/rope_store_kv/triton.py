@@ -8,26 +8,30 @@ from warploom.ops.rope_store_kv.reference import scale_strides
 from warploom.primitives.gpu.arithmetic import FP8_MAX, divide, load_wide, magnitude, scale_for, store_narrow
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.primitives.gpu.rope import Rotary, first_of, load_angles, to_second
+from warploom.runtime.checks import MAX_HEAD_DIM
 from warploom.runtime.gpu_kernel import gpu_kernel
 
-_BLOCK_HEADS = 8
+_BLOCK_HEADS, _BLOCK_WIDE_HEADS = 8, 2  # Eight heads of 512 would spill.
 
 
 def rope_store_kv(
     q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor, positions: Tensor, k_cache: Tensor, v_cache: Tensor,
     slots: Tensor, interleaved: bool, q_norm: Tensor | None, k_norm: Tensor | None, norm_first: bool, eps: float,
     k_scale: Tensor | None, k_slot_scale: Tensor | None, v_scale: Tensor | None, v_slot_scale: Tensor | None,
-    out: Tensor
+    proportional: bool, v_norm: bool, out: Tensor
 ) -> None:
     tokens, q_heads, head_dim = q.shape
     _, page_size, kv_heads, value_dim = v_cache.shape
+    block_heads = _BLOCK_HEADS if max(head_dim, value_dim) <= MAX_HEAD_DIM else _BLOCK_WIDE_HEADS
+    table = Rotary(head_dim, cos_sin.shape[1], interleaved, norm_first)
+    rotary = Rotary(head_dim, head_dim, interleaved, norm_first) if proportional else table
     _rope_store_kv(
-        (tokens, triton.cdiv(max(q_heads, kv_heads), _BLOCK_HEADS)), q, q.stride(), k,
+        (tokens, triton.cdiv(max(q_heads, kv_heads), block_heads)), q, q.stride(), k,
         k.stride(), v, v.stride(), cos_sin, cos_sin.stride(0), positions, k_cache, k_cache.stride(), v_cache,
         v_cache.stride(), slots, q_norm, k_norm, eps, k_scale, k_slot_scale,
         scale_strides(k_scale, k_slot_scale), v_scale, v_slot_scale, scale_strides(v_scale, v_slot_scale), out,
-        out.stride(), ROTARY=Rotary(head_dim, cos_sin.shape[1], interleaved, norm_first), Q_HEADS=q_heads,
-        KV_HEADS=kv_heads, VALUE_DIM=value_dim, PAGE_SIZE=page_size, BLOCK_HEADS=_BLOCK_HEADS,
+        out.stride(), ROTARY=rotary, TABLE=table, V_NORM=v_norm, Q_HEADS=q_heads, KV_HEADS=kv_heads,
+        VALUE_DIM=value_dim, PAGE_SIZE=page_size, BLOCK_HEADS=block_heads,
         BLOCK_HALF=triton.next_power_of_2(head_dim // 2), BLOCK_VALUE=triton.next_power_of_2(value_dim), num_warps=2
     )
 
@@ -39,9 +43,11 @@ def _rope_store_kv(
     v_cache: tl.tensor, v_cache_strides: tl.tuple, slots: tl.tensor, q_norm: tl.tensor | None, k_norm: tl.tensor | None,
     eps: float, k_scale: tl.tensor | None, k_slot_scale: tl.tensor | None, k_scale_strides: tl.tuple,
     v_scale: tl.tensor | None, v_slot_scale: tl.tensor | None, v_scale_strides: tl.tuple, out: tl.tensor,
-    out_strides: tl.tuple, ROTARY: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, VALUE_DIM: tl.constexpr,
-    PAGE_SIZE: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, BLOCK_VALUE: tl.constexpr
+    out_strides: tl.tuple, ROTARY: tl.constexpr, TABLE: tl.constexpr, V_NORM: tl.constexpr, Q_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr, VALUE_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_HEADS: tl.constexpr,
+    BLOCK_HALF: tl.constexpr, BLOCK_VALUE: tl.constexpr
 ) -> None:
+    """`ROTARY` says which features are a pair, and `TABLE` how many pairs turn."""
     HALF: tl.constexpr = ROTARY.head_dim // 2
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)).to(tl.int64)[:, None]
@@ -61,9 +67,11 @@ def _rope_store_kv(
     q_a, q_b = load_wide(q, is_q), load_wide(q + step, is_q)
     k_a, k_b = load_wide(k, is_k), load_wide(k + step, is_k)
     values = load_wide(v, is_v)
-    cos, sin = load_angles(angles, pair, pair < ROTARY.dim // 2, ROTARY)
+    cos, sin = load_angles(angles, pair, pair < TABLE.dim // 2, TABLE)
     q_a, q_b = _rotate(q_a, q_b, cos, sin, q_norm, eps, ROTARY)
     k_a, k_b = _rotate(k_a, k_b, cos, sin, k_norm, eps, ROTARY)
+    if V_NORM:
+        values *= tl.rsqrt(tl.sum(values * values, 1) / VALUE_DIM + eps)[:, None]
 
     place = slot // PAGE_SIZE, slot % PAGE_SIZE, head
     stored = (head < KV_HEADS) & (slot[None, None] >= 0)

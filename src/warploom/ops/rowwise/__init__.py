@@ -94,15 +94,21 @@ _post_norm = Operator(reference.post_norm, writes=("residual", "out"), is_listed
 
 @planned
 def post_norm(
-    x: Tensor, weight: Tensor, eps: float, *, residual: Tensor, next_norm: Tensor | None = None, next_eps: float = 0.0
+    x: Tensor, weight: Tensor, eps: float, *, residual: Tensor, next_norm: Tensor | None = None, next_eps: float = 0.0,
+    scale: Tensor | None = None
 ) -> Tensor:
-    """Adds the `rms_norm` of x, `[rows, width]`, to `residual`, and gives that: or with `next_norm`, its `rms_norm`."""
+    """Adds the `rms_norm` of x, `[rows, width]`, to `residual`, and gives that: or with `next_norm`, its `rms_norm`.
+
+    `scale`, float32 `[1]`, multiplies the sum.
+    """
     check_tensor("x", x, ("rows", "width"), FLOATS)
     checked_residual(x, weight, residual)
     if next_norm is not None:
         check_tensor("next_norm", next_norm, weight.shape, (x.dtype, torch.float32), x.device)
+    if scale is not None:
+        check_tensor("scale", scale, (1,), torch.float32, x.device)
     out = None if next_norm is None else x.new_empty(x.shape)
-    _post_norm(x, weight, as_eps(eps), residual, next_norm, as_eps(next_eps), out)
+    _post_norm(x, weight, as_eps(eps), residual, next_norm, as_eps(next_eps), scale, out)
     return residual if out is None else out
 
 
@@ -138,12 +144,29 @@ def silu_mul(
 
 
 @planned
-def sigmoid_mul(gate: Tensor, x: Tensor) -> Tensor:
-    """`sigmoid(gate) * x` of two `[rows, width]`, by `silu_mul`'s kernels."""
+def activation_mul(gate: Tensor, x: Tensor, activation: str) -> Tensor:
+    """`silu_mul` of a gate and an x that lie apart, each `[rows, width]`."""
     check_tensor("gate", gate, ("rows", "width"), FLOATS)
     check_tensor("x", x, gate.shape, gate.dtype, gate.device)
-    _silu_mul(gate, x, "sigmoid", None, False, out := x.new_empty(x.shape))
+    _silu_mul(gate, x, checked_activation(activation), None, False, out := x.new_empty(x.shape))
     return out
+
+
+def _check_experts(weights: Tensor, ids: Tensor, scales: Tensor) -> None:
+    check_range("ids", ids, 0, scales.shape[0] - 1)
+
+
+_scale_by_expert = Operator(
+    reference.scale_by_expert, writes=("weights",), check_values=_check_experts, is_listed=False
+)
+
+
+def scale_by_expert(weights: Tensor, ids: Tensor, scales: Tensor) -> None:
+    """`weights *= scales[ids]`, for what `route` gives and float32 `scales [experts]`."""
+    check_tensor("weights", weights, ("tokens", "top_k"), torch.float32)
+    check_tensor("ids", ids, weights.shape, INDICES, weights.device)
+    check_tensor("scales", scales, ("experts",), torch.float32, weights.device)
+    _scale_by_expert(weights.view(-1), ids.view(-1), scales)
 
 
 _silu_mul_fp8 = Operator(reference.silu_mul_fp8, writes=("scale", "out"), is_listed=False)

@@ -54,26 +54,29 @@ def _rms_norm(
 
 def post_norm(
     x: Tensor, weight: Tensor, eps: float, residual: Tensor, next_norm: Tensor | None, next_eps: float,
-    out: Tensor | None
+    scale: Tensor | None, out: Tensor | None
 ) -> None:
     """A unit is a row."""
     rows, width = x.shape
     rms_norm(x, weight, eps, None, None, wide := x.new_empty(x.shape, dtype=torch.float32))
-    _add(rows, width, wide, residual, residual.stride(0), width)
+    _add(rows, width, wide, residual, residual.stride(0), scale, width)
     if next_norm is not None and out is not None:
         rms_norm(residual, next_norm, next_eps, None, None, out)
 
 
 @CpuKernel
-def _add(first: int, last: int, x: Pointer, residual: Pointer, residual_stride: int, width: int) -> None:
+def _add(
+    first: int, last: int, x: Pointer, residual: Pointer, residual_stride: int, scale: Pointer | None, width: int
+) -> None:
+    factor = 1.0 if scale is None else scale[0]
     for row in range(first, last):
-        _add_row(x + row * width, residual + row * residual_stride, width)
+        _add_row(x + row * width, residual + row * residual_stride, width, factor)
 
 
 @cpu_function
-def _add_row(x: Pointer, stream: Pointer, width: int) -> None:
+def _add_row(x: Pointer, stream: Pointer, width: int, factor: float = 1.0) -> None:
     for at in range(0, width, LANES):
-        store_until(stream, at, width, load_until(stream, at, width) + load_until(x, at, width))
+        store_until(stream, at, width, (load_until(stream, at, width) + load_until(x, at, width)) * factor)
 
 
 def silu_mul(
@@ -103,6 +106,17 @@ def _silu_mul(
             if out_scale is not None:
                 product /= out_scale[0]
             store_until(out + row * out_stride, at, width, product)
+
+
+def scale_by_expert(weights: Tensor, ids: Tensor, scales: Tensor) -> None:
+    """A unit is a weight."""
+    _scale_by_expert(len(weights), 1, weights, ids, scales)
+
+
+@CpuKernel
+def _scale_by_expert(first: int, last: int, weights: Pointer, ids: Pointer, scales: Pointer) -> None:
+    for at in range(first, last):
+        weights[at] *= scales[ids[at]]
 
 
 def quantize_fp8(

@@ -22,9 +22,10 @@ def rms_norm(
 
 def post_norm(
     x: Tensor, weight: Tensor, eps: float, residual: Tensor, next_norm: Tensor | None, next_eps: float,
-    out: Tensor | None
+    scale: Tensor | None, out: Tensor | None
 ) -> None:
-    residual.copy_(residual + normalize(widen(x), weight, eps))
+    total = residual + normalize(widen(x), weight, eps)
+    residual.copy_(total if scale is None else total * scale)
     if next_norm is not None and out is not None:
         rms_norm(residual, next_norm, next_eps, None, None, out)
 
@@ -36,6 +37,10 @@ def silu_mul(
     gate, up = gate_up.tensor_split(2, dim=-1) if up is None else (gate_up, up)
     product = activate(gate, up, activation) if round_steps else activate(widen(gate), widen(up), activation)
     out.copy_(narrow(widen(product), out.dtype, out_scale))
+
+
+def scale_by_expert(weights: Tensor, ids: Tensor, scales: Tensor) -> None:
+    weights.mul_(scales[ids])
 
 
 def quantize_fp8(

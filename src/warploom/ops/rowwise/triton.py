@@ -137,21 +137,22 @@ def _add_residual(x: tl.tensor, residual: tl.tensor | None, column: tl.tensor, W
 
 def post_norm(
     x: Tensor, weight: Tensor, eps: float, residual: Tensor, next_norm: Tensor | None, next_eps: float,
-    out: Tensor | None
+    scale: Tensor | None, out: Tensor | None
 ) -> None:
     """A program takes a row, in its registers."""
     rows, width = x.shape
     block = triton.next_power_of_2(max(width, 1))
     _post_norm(
-        (rows,), x, x.stride(0), weight, eps, residual, residual.stride(0), next_norm, next_eps, out, WIDTH=width,
-        BLOCK=block, num_warps=min(max(block // 256, 1), 8)
+        (rows,), x, x.stride(0), weight, eps, residual, residual.stride(0), next_norm, next_eps, scale, out,
+        WIDTH=width, BLOCK=block, num_warps=min(max(block // 256, 1), 8)
     )
 
 
 @gpu_kernel()
 def _post_norm(
     x: tl.tensor, x_stride: tl.tensor, weight: tl.tensor, eps: float, residual: tl.tensor, residual_stride: tl.tensor,
-    next_norm: tl.tensor | None, next_eps: float, out: tl.tensor | None, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    next_norm: tl.tensor | None, next_eps: float, scale: tl.tensor | None, out: tl.tensor | None, WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside, line = column < WIDTH, tl.arange(0, (BLOCK + 31) // 32) * 32
@@ -165,6 +166,9 @@ def _post_norm(
     gain = load_wide(weight + column, inside)
     if next_norm is not None:
         next_gain = load_wide(next_norm + column, inside)
+    if scale is not None:
+        factor = tl.load(scale)
+        before, gain = before * factor, gain * factor
     stored = narrow(before + _normalize(values, gain, eps, WIDTH), x.dtype.element_ty)
     tl.store(residual, stored, inside)
     if next_norm is not None:
@@ -216,6 +220,21 @@ def _silu_mul(
     if out_scale is not None:
         product /= tl.load(out_scale)
     _store_piece(out + row * out_stride, scales, start, product, width)
+
+
+def scale_by_expert(weights: Tensor, ids: Tensor, scales: Tensor) -> None:
+    _scale_by_expert((triton.cdiv(len(weights), _PIECE),), weights, ids, scales, len(weights), BLOCK=_PIECE)
+
+
+@gpu_kernel("count")
+def _scale_by_expert(
+    weights: tl.tensor, ids: tl.tensor, scales: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < count
+    pdl_sync()
+    scale = tl.load(scales + tl.load(ids + at, inside, other=0), inside)
+    tl.store(weights + at, tl.load(weights + at, inside) * scale, inside)
 
 
 _TILE = 2048  # Elements of a program, unless one group has more.

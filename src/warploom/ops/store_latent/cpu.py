@@ -33,10 +33,10 @@ def _store_latent(
         angles, source = cos_sin + positions[token] * cos_sin_strides[0], kv + token * kv_strides[0]
         normalize(source, norm, eps, row, latent_dim)
         copy(row, source, latent_dim)
-        rotate_head(source + latent_dim, key, angles, pairs, interleaved, None, True, eps, rope_dim)
+        rotate_head(source + latent_dim, key, angles, pairs, pairs, interleaved, None, True, eps, rope_dim)
         for head in range(heads):
             own = q + _offset(q_strides, token, head)
-            rotate_head(own, query, angles, pairs, interleaved, None, True, eps, rope_dim)
+            rotate_head(own, query, angles, pairs, pairs, interleaved, None, True, eps, rope_dim)
             copy(query, own, rope_dim)
             copy(query, q_out + _offset(q_out_strides, token, head), rope_dim)
             if k_out is not None:

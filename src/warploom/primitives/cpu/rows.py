@@ -47,13 +47,18 @@ def clear(scratch: Pointer, count: int) -> None:
 
 
 @cpu_function
-def normalize(x: Pointer, weight: Pointer, eps: float, out: Pointer, width: int, out_scale: float = 1.0) -> None:
-    """RMSNorm. Stores the result divided by `out_scale`. `out` may be `x`."""
+def root_mean_square(x: Pointer, eps: float, width: int) -> float:
     squares = splat(0.0)
     for at in range(0, width, LANES):
         values = load_until(x, at, width)
         squares = fma(values, values, squares)
-    scale = 1.0 / math.sqrt(total(squares) / width + eps) / out_scale
+    return math.sqrt(total(squares) / width + eps)
+
+
+@cpu_function
+def normalize(x: Pointer, weight: Pointer, eps: float, out: Pointer, width: int, out_scale: float = 1.0) -> None:
+    """RMSNorm. Stores the result divided by `out_scale`. `out` may be `x`."""
+    scale = 1.0 / root_mean_square(x, eps, width) / out_scale
     for at in range(0, width, LANES):
         scaled = load_until(x, at, width) * scale
         store_until(out, at, width, scaled * load_until(weight, at, width))
