@@ -49,6 +49,11 @@ FAMILY_SETTINGS["deepseek_v3"] = FAMILY_SETTINGS["glm4_moe"] | {
     "num_key_value_heads": 4, "first_k_dense_replace": 1, "q_lora_rank": 32, "kv_lora_rank": 48, "qk_nope_head_dim": 24,
     "qk_rope_head_dim": 16, "v_head_dim": 32
 }
+FAMILY_SETTINGS["gemma4_unified_text"] = {
+    "sliding_window": 9, "tie_word_embeddings": True, "layer_types": ["sliding_attention", "full_attention"],
+    "global_head_dim": 32, "final_logit_softcapping": 2.0, "attention_k_eq_v": True, "num_global_key_value_heads": 1
+}
+FAMILY_SETTINGS["gemma4_text"] = FAMILY_SETTINGS["gemma4_unified_text"] | {"hidden_size_per_layer_input": 0}
 HYBRID = {
     "num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"],
     "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 32
@@ -70,8 +75,10 @@ def save_tiny(folder, model_type="llama", dtype=torch.float32, **config_override
     for name, parameter in model.named_parameters():
         has_offset = "norm" in name and not parameter.any()
         parameter.copy_(_random(name, parameter.shape, generator) - int(has_offset))
+        if model_type.startswith("gemma4") and "k_norm" in name:  # Nothing else scales its scores.
+            parameter /= len(parameter)**0.5
     for name, buffer in model.named_buffers():
-        if name.endswith("e_score_correction_bias"):
+        if name.endswith(("e_score_correction_bias", "layer_scalar")):
             buffer.copy_(_random(name, buffer.shape, generator))
     model.save_pretrained(folder)
     return model
@@ -109,7 +116,9 @@ def _random(name, shape, generator):
     noise = torch.randn(shape, generator=generator)
     if name.endswith("A_log"):  # Some heads remember for pages.
         return noise - 4
-    if "norm" in name:
+    if name.endswith("layer_scalar"):
+        return 0.6 + 0.1 * noise
+    if "norm" in name or name.endswith(("router.scale", "per_expert_scale")):
         return 1 + 0.3 * noise
     if name.endswith(("sinks", "gate_up_proj_bias")):  # Some of the latter reach gpt-oss's limits.
         return 4 * noise

@@ -123,7 +123,9 @@ class MoE:
             self.gate_up_bias.reach = self.down_bias.reach = top_k / experts
 
     def __call__(self, normed: Normed) -> Tensor | Mixture:
-        x, logits = normed.compute_with_logits(self.router, value_of(self.router_bias))
+        return self.mix(*normed.compute_with_logits(self.router, value_of(self.router_bias)))
+
+    def mix(self, x: Tensor, logits: Tensor) -> Tensor | Mixture:
         ids, weights = self._route(logits[:, :self.experts])
         shared = self.shared(x).compute() if self.shared else None
         gate = logits[:, self.experts:] if logits.shape[1] > self.experts else None

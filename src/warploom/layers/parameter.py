@@ -86,6 +86,10 @@ class Scope:
     def __truediv__(self, module: str | int) -> "Scope":
         return dataclasses.replace(self, prefix=f"{self.prefix}{module}.")
 
+    def replicated(self) -> "Scope":
+        """For layers that every rank has whole, so that their results need no sum."""
+        return dataclasses.replace(self, shard=Shard())
+
     def name(self, tensor: str = "weight") -> str:
         return self.prefix + tensor
 
@@ -109,6 +113,12 @@ class Scope:
         shapes = [part.shape for part in parts.values()]
         self.parameters.append(Parameter(parts, shape or (sum(each[0] for each in shapes), *shapes[0][1:])))
         return self.parameters[-1]
+
+    def scales(self, tensor: str, count: int) -> Parameter:
+        """A vector that stays in float32."""
+        scales = self.parameter({self.name(tensor): Part((count,))})
+        scales.dtype = torch.float32
+        return scales
 
     def matrix(self, parts: dict[str, Part], format: Format | None) -> Parameter:
         """The weight of a GEMM."""

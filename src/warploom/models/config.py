@@ -78,6 +78,7 @@ class Config:
     norm_eps: float
     tied_head: bool  # The embedding is also the output head.
     hf: Any = None
+    full_heads: Heads | None = None  # Of the layers with no window, if they have their own.
 
     def size(self, name: str) -> int:
         """A setting of `hf` that counts something. transformers allows it to be 0, negative or None."""
@@ -93,11 +94,12 @@ class Config:
         if (value := getattr(self.hf, name, allowed[0])) not in allowed:
             raise unsupported(name, value, allowed[0])
 
-    def routing(self, experts_name: str = "num_local_experts") -> dict[str, Any]:
+    def routing(self, experts_name: str = "num_local_experts",
+                top_k_name: str = "num_experts_per_tok") -> dict[str, Any]:
         """The counts of an `MoE`."""
-        experts, top_k = self.size(experts_name), self.size("num_experts_per_tok")
+        experts, top_k = self.size(experts_name), self.size(top_k_name)
         if top_k > experts:
-            raise unsupported("num_experts_per_tok", top_k, f"up to the {experts} experts")
+            raise unsupported(top_k_name, top_k, f"up to the {experts} experts")
         return {"experts": experts, "top_k": top_k}
 
 

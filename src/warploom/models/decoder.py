@@ -28,8 +28,10 @@ class Decoder:
     windows = "none"  # How transformers reads `sliding_window`: so, for "all layers", or "by layer".
     other_layer_types: tuple[str, ...] = ()  # Those of `layer_types` that it has besides attention.
     hidden_acts: tuple[str, ...] = ("silu", "swish")
-    # What transformers reads of RoPE's settings only in some families: "partial", "by layer type" and "ntk alpha".
+    # What transformers reads of RoPE's settings only in some families: "partial", "by layer type", "ntk alpha"
+    # and "proportional".
     rope_features: tuple[str, ...] = ()
+    per_layer_settings: tuple[str, ...] = ()  # Those in which `per_layer_config` may tell the types of layer apart.
     released_with_code = False  # Whether its configs name their own copy of transformers' class in `auto_map`.
 
     embedding: Embedding

@@ -38,7 +38,7 @@ class Gemma2(Llama, model_type="gemma2"):
 
     def __init__(self, config: Config, at: Scope) -> None:
         config.expect("use_bidirectional_attention", False, None)
-        cap = _cap(config, "final_logit_softcapping")
+        cap = softcap(config, "final_logit_softcapping")
         config = dataclasses.replace(config, norm_eps=config.norm_eps / config.width)
         super().__init__(config, at, logits_gain=1 / (cap or 1))
         self.head.cap = cap
@@ -59,7 +59,7 @@ class Gemma2(Llama, model_type="gemma2"):
         )
 
     def attention(self, at: Scope, config: Config, layer: int) -> Attention:
-        return _attention(at, config, layer, softcap=_cap(config, "attn_logit_softcapping"))
+        return _attention(at, config, layer, softcap=softcap(config, "attn_logit_softcapping"))
 
 
 class Gemma3(Gemma2, model_type="gemma3_text", wrapped_in="gemma3"):
@@ -79,5 +79,5 @@ def _attention(at: Scope, config: Config, layer: int, **options: Any) -> Attenti
     )
 
 
-def _cap(config: Config, name: str) -> float | None:
+def softcap(config: Config, name: str) -> float | None:
     return None if getattr(config.hf, name) is None else config.number(name)

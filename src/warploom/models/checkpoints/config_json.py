@@ -15,7 +15,7 @@ from warploom.layers.parameter import Scope
 from warploom.models.checkpoints import rope_settings
 from warploom.models.config import INT32, Config, check_positive, check_size, unsupported
 from warploom.models.decoder import Decoder, families
-from warploom.runtime.checks import MAX_HEAD_DIM
+from warploom.runtime.checks import MAX_HEAD_DIM, MAX_VALUE_DIM
 from warploom.runtime.errors import CheckpointError
 from warploom.runtime.memory import needs_host_memory
 
@@ -33,7 +33,7 @@ _FOREIGN_SETTINGS = (
 _SIZES = {
     "vocab_size": INT32, "hidden_size": INT32, "intermediate_size": INT32, "num_attention_heads": INT32,
     "num_key_value_heads": INT32, "num_hidden_layers": 1024, "head_dim": MAX_HEAD_DIM, "qk_rope_head_dim": MAX_HEAD_DIM,
-    "max_position_embeddings": math.inf
+    "max_position_embeddings": math.inf, "global_head_dim": MAX_VALUE_DIM, "num_global_key_value_heads": INT32
 }
 
 # Those of a classifier, for which transformers would make up a name for each label; and one of Mamba layers, whose
@@ -57,15 +57,16 @@ def decoder_config(settings: dict[str, Any]) -> tuple[type[Decoder], Config]:
         read = {name: value for name, value in settings.items() if name not in _UNREAD_SETTINGS}
         config = AutoConfig.for_model(**copy.deepcopy(read))
         rope_settings.check_theta_was_kept(settings, config)
-        head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        _check_shape(config, head_dim, family)
-        heads = Heads(config.num_attention_heads, config.num_key_value_heads, head_dim)
+        _check_activation(config, family)
+        windows, configs = _windows(config, family), rope_settings.by_layer_type(config, family.rope_features)
+        heads = [_heads(each, family) for each in configs.values()]
+        rope = rope_settings.table(configs, [each.dim for each in heads], family.rope_features)
         # A family with experts in every layer may have no other MLP.
         mlp_width = getattr(config, "intermediate_size", None) or config.moe_intermediate_size
         ours = Config(
-            config.vocab_size, config.hidden_size, mlp_width, heads, _windows(config, family),
-            rope=rope_settings.table(config, head_dim, family.rope_features), context=rope_settings.context(config),
-            norm_eps=config.rms_norm_eps, tied_head=config.tie_word_embeddings, hf=config
+            config.vocab_size, config.hidden_size, mlp_width, heads[-1], windows, rope=rope,
+            context=rope_settings.context(config), norm_eps=config.rms_norm_eps, tied_head=config.tie_word_embeddings,
+            hf=config, full_heads=heads[0] if heads[0] != heads[-1] else None
         )
         family(ours, Scope("", {}))  # It checks the settings that only it reads.
         return family, ours
@@ -93,6 +94,9 @@ def _check_features(settings: dict[str, Any], family: type[Decoder]) -> None:
     config_class = CONFIG_MAPPING[settings["model_type"]]
     aliases = config_class.attribute_map
     own = {field.name for field in dataclasses.fields(config_class)} | {*aliases, *aliases.values()}
+    if family.per_layer_settings:
+        own.add("per_layer_config")
+        _check_per_layer(settings.get("per_layer_config") or {}, family.per_layer_settings)
     code = settings.get("auto_map") or {}
     if not isinstance(code, dict) or not _runs_as(family, code.get("AutoModelForCausalLM")):
         raise unsupported("auto_map", code, "models without code of their own")
@@ -106,19 +110,32 @@ def _check_features(settings: dict[str, Any], family: type[Decoder]) -> None:
         raise unsupported("layer_types", kinds, "a list of names")
 
 
+def _check_per_layer(layers: object, allowed: tuple[str, ...]) -> None:
+    if not isinstance(layers, dict) or not all(isinstance(own, dict) and {*own} <= {*allowed}
+                                               for own in layers.values()):
+        raise unsupported("per_layer_config", layers, " and ".join(allowed))
+
+
 def _runs_as(family: type[Decoder], own_class: object) -> bool:
     return own_class is None or (family.released_with_code and str(own_class).endswith(f".{family.architecture}"))
 
 
-def _check_shape(config: Any, head_dim: int, family: type[Decoder]) -> None:
+def _check_activation(config: Any, family: type[Decoder]) -> None:
     name = "hidden_activation" if hasattr(type(config), "hidden_activation") else "hidden_act"
     if getattr(config, name) not in family.hidden_acts:
         raise unsupported(name, getattr(config, name), family.hidden_acts[0])
-    if head_dim % 2 or not 2 <= head_dim <= MAX_HEAD_DIM:
-        raise unsupported("head_dim", head_dim, f"even, up to {MAX_HEAD_DIM}")
+
+
+def _heads(config: Any, family: type[Decoder]) -> Heads:
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    widest = MAX_VALUE_DIM if "head_dim" in family.per_layer_settings else MAX_HEAD_DIM
+    if head_dim % 2 or not 2 <= head_dim <= widest:
+        raise unsupported("head_dim", head_dim, f"even, up to {widest}")
+    check_size("num_key_value_heads", config.num_key_value_heads)
     if config.num_attention_heads % config.num_key_value_heads:
         supported = f"a divisor of {config.num_attention_heads}"
         raise unsupported("num_key_value_heads", config.num_key_value_heads, supported)
+    return Heads(config.num_attention_heads, config.num_key_value_heads, head_dim)
 
 
 def _windows(config: Any, family: type[Decoder]) -> tuple[int | None, ...]:

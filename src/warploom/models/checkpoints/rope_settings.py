@@ -1,7 +1,7 @@
 """RoPE's part of config.json. `features` is a family's `rope_features`, and `config` is transformers' own."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from warploom.models.config import Rope, RopeTable, check_number, check_positive, unsupported
@@ -21,12 +21,13 @@ def check(settings: dict[str, Any], features: Collection[str]) -> None:
     for name in ("rope_scaling", "rope_parameters"):
         if not isinstance(stated := settings.get(name), dict):
             continue
-        by_layer_type = [value for value in stated.values() if isinstance(value, dict)]
-        if by_layer_type and "by layer type" not in features:
+        nested = [value for value in stated.values() if isinstance(value, dict)]
+        if nested and "by layer type" not in features:
             raise unsupported(name, stated, "one RoPE for all layers")
-        for rope in by_layer_type or [stated]:
+        for rope in nested or [stated]:
             kind = rope.get("rope_type", rope.get("type", "default"))
-            if kind not in _TYPES and not (kind == "dynamic" and rope.get("alpha") and "ntk alpha" in features):
+            feature = "ntk alpha" if kind == "dynamic" and rope.get("alpha") else kind
+            if kind not in _TYPES and not (feature in ("ntk alpha", "proportional") and feature in features):
                 raise unsupported(f"{name}.rope_type", kind, ", ".join(_TYPES))
             check_positive(rope, *_NUMBERS, *filter(rope.get, _YARN_NUMBERS))
 
@@ -41,12 +42,20 @@ def check_theta_was_kept(settings: dict[str, Any], config: Any) -> None:
         )
 
 
-def table(config: Any, head_dim: int, features: Collection[str]) -> RopeTable:
+def by_layer_type(config: Any, features: Collection[str]) -> dict[str | None, Any]:
+    """The config as each type of layer sees it, that with no window first. None stands for all types."""
     if "by layer type" not in features:
-        return RopeTable(_rope(config, None, head_dim, features))
+        return {None: config}
     # transformers completes only the settings of types that some layer has.
+    kinds = [kind for kind in (_FULL, _SLIDING) if kind in config.layer_types]
+    differ = getattr(config, "is_heterogeneous", False)
+    return {kind: config.per_layer_config[kind] if differ else config for kind in kinds}
+
+
+def table(configs: Mapping[str | None, Any], head_dims: list[int], features: Collection[str]) -> RopeTable:
+    """`configs` is from `by_layer_type`, and each has a head dim."""
     return RopeTable(
-        *(_rope(config, kind, head_dim, features) for kind in (_FULL, _SLIDING) if kind in config.layer_types)
+        *(_rope(config, kind, dim, features) for (kind, config), dim in zip(configs.items(), head_dims, strict=True))
     )
 
 
@@ -56,7 +65,7 @@ def _rope(config: Any, layer_type: str | None, head_dim: int, features: Collecti
     parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind, theta, share = parameters["rope_type"], parameters["rope_theta"], parameters.get("partial_rotary_factor", 1.0)
     check_number("rope_theta", theta)
-    if share != 1.0 and "partial" not in features:
+    if share != 1.0 and "partial" not in features and kind != "proportional":
         raise unsupported("partial_rotary_factor", share, 1.0)
     check_number("partial_rotary_factor", share)
     dim = int(head_dim * share)
@@ -66,6 +75,9 @@ def _rope(config: Any, layer_type: str | None, head_dim: int, features: Collecti
         if "factor" in parameters and parameters["factor"] != 1:
             raise unsupported("rope_scaling", parameters, "a factor with a rope_type")
         return Rope.plain(theta, dim)
+    if kind == "proportional":  # The first pairs of a RoPE over the whole head.
+        first = Rope.plain(theta, head_dim).frequencies[:dim // 2]
+        return Rope(tuple(frequency / parameters.get("factor", 1.0) for frequency in first))
     if kind == "dynamic":  # With an alpha it is a fixed change of theta.
         return Rope.plain(theta * parameters["alpha"]**(dim / (dim - 2)), dim)
 

@@ -1,4 +1,4 @@
-"""The text model in a checkpoint that also holds a vision model, or layers of multi-token prediction (MTP)."""
+"""The text model in a checkpoint that also holds a vision or audio model, or layers of multi-token prediction (MTP)."""
 
 import re
 from collections.abc import Mapping
@@ -9,7 +9,9 @@ from warploom.models.config import unsupported
 from warploom.models.decoder import families
 
 _WRAPPED = re.compile(r"^(?:model\.language_model\.|language_model\.(?:model\.)?)(?=(lm_head)?)")
-_VISION = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector)\.")
+_OTHER_MODALITIES = re.compile(
+    r"(model\.)?(visual|vision_tower|vision_embedder|embed_vision|multi_modal_projector|audio_tower|embed_audio)\."
+)
 _LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
 _OUTER_SETTINGS = ("auto_map", "eos_token_id", "quantization_config", "tie_word_embeddings")
 
@@ -38,7 +40,7 @@ def text_tensors(tensors: Mapping[str, StoredTensor], config: Any) -> dict[str, 
     def is_read(name: str) -> bool:
         is_mtp = name.startswith("mtp.") or ((layer := _LAYER.match(name)) and int(layer[1]) in mtp_layers)
         # Old checkpoints store RoPE's frequencies, which follow from the config.
-        return not (is_mtp or _VISION.match(name) or name.endswith("rotary_emb.inv_freq"))
+        return not (is_mtp or _OTHER_MODALITIES.match(name) or name.endswith("rotary_emb.inv_freq"))
 
     renamed = {_WRAPPED.sub(lambda found: "" if found[1] else "model.", name): each for name, each in tensors.items()}
     return {name: tensor for name, tensor in renamed.items() if is_read(name)}
