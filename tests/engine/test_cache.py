@@ -98,9 +98,9 @@ class Runner:
 
 @pytest.fixture
 def core_of(monkeypatch):
-    def core(caches, states=(), policy="cuda", step_tokens=512, **arguments):
+    def core(caches, states=(), policy="cuda", step_tokens=512, free=60 * GIB, **arguments):
         monkeypatch.setitem(STEP_POLICIES, "cpu", STEP_POLICIES[policy]._replace(step_tokens=step_tokens))
-        limits = EngineArgs(**arguments).limits(decoder_of(caches, states), 60 * GIB)
+        limits = EngineArgs(**arguments).limits(decoder_of(caches, states), free)
         return EngineCore(Runner(limits), arguments.get("prefix_cache", True))
 
     return core
@@ -167,23 +167,50 @@ def test_a_shared_start_gets_a_checkpoint_once_it_has_come_twice(core_of):
     system = prompt_of(330)
     prompts = [system + prompt_of(200, seed) for seed in range(1, 5)]
     core = core_of([FULL], [STATE], step_tokens=8192)
-    assert [reused(core, prompt) for prompt in prompts] == [0, 0, 320, 320]
+    assert [reused(core, prompt) for prompt in prompts] == [0, 256, 320, 320]
     assert reused(core_of([FULL], [STATE], step_tokens=8192), *prompts) == 2 * 320  # The last two wait a step for it.
     assert reused(core, prompt_of(5000, 7)) + reused(core, prompt_of(5000, 7)[:4500]) == 4096
     assert reused(core_of([FULL], [STATE], prefix_cache=False), *prompts) == 0
 
 
-@pytest.mark.parametrize(
+def test_early_checkpoints_take_only_blank_slots_and_go_first(core_of):
+    core, prompts = core_of([FULL], [STATE], step_tokens=8192, max_batch=2), [prompt_of(700, seed) for seed in range(7)]
+    assert core.runner.limits.states == 8
+    assert sum(reused(core, prompt) for prompt in prompts) == 0
+    assert [reused(core, prompt) for prompt in prompts] == [640] * 7
+
+
+long_requests = pytest.mark.parametrize(
     "caches", [[windowed(1024)] * 52 + [FULL] * 10, [windowed(512)] * 22 + [FULL] * 4, [windowed(128), FULL] * 12],
     ids=["gemma-3-27b", "gemma-3-1b", "gpt-oss-20b"]
 )
+
+
+def need_of(caches, tokens):
+    return sum(min(spec.window or tokens, tokens) * token_bytes(spec, torch.bfloat16) for spec in caches)
+
+
+@long_requests
 def test_a_long_request_holds_little_more_than_its_layers_need(core_of, caches):
     core, tokens = core_of(caches, step_tokens=8192, max_context=32768, max_batch=1), 32768
     request, limits = submit(core, prompt_of(tokens - 70), 70), core.runner.limits
-    need, held = sum(min(spec.window or tokens, tokens) * token_bytes(spec, limits.kv_dtype) for spec in caches), []
+    need, held = need_of(caches, tokens), []
     while core.step():
         held += [core.scheduler.pool.used * limits.layout.page_bytes(limits.kv_dtype)] * (request.drawn > 0)
     assert 0.99 * need < max(held) < 1.1 * need
+    assert core.totals.steps == 4 + 69  # With room, chunks are whole steps.
+
+
+@long_requests
+def test_a_long_request_runs_in_a_cache_a_tenth_larger_than_its_layers_need(core_of, caches):
+    need = need_of(caches, 32768)
+    core = core_of(caches, step_tokens=8192, free=int(1.09 * need / 0.8))  # A context gets that share of the memory.
+    limits = core.runner.limits
+    assert limits.context >= 32768
+    assert (limits.pages + 1) * limits.layout.page_bytes(limits.kv_dtype) < 1.1 * need
+    assert reused(core, prompt_of(32768 - 70), count=70) == core.totals.preemptions == 0
+    alone = [step.shape.tokens for step in core.scheduler.plan_alone(prompt_of(limits.context - 1))]
+    assert len(alone) == -(-(limits.context - 1) // limits.chunk_tokens)
 
 
 def test_states_have_a_quarter_of_the_memory():

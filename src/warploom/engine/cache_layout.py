@@ -16,6 +16,8 @@ from warploom.primitives.integers import cdiv
 from warploom.runtime.checks import FP8
 
 PAGE_SIZE = 64
+# Where pages are short, a prompt runs in chunks of as few tokens as this, since each window also holds a whole chunk.
+LEAST_CHUNK = 256
 
 # A kind's last group may have empty columns: at most this share of its layers. A window keeps few pages anyway.
 _FULL_WASTE, _WINDOW_WASTE = 0.05, 0.25
@@ -97,6 +99,10 @@ class CacheLayout(NamedTuple):
             min(pages - first_page(window, reused),
                 pages_for(window + step_tokens) + 1) if window else pages for window in self.windows
         )
+
+    def least_pages(self, tokens: int, step_tokens: int, reused: int = 0) -> int:
+        """With which it still gets there, in small chunks."""
+        return self.most_pages(tokens, min(step_tokens, LEAST_CHUNK), reused)
 
 
 def first_page(window: int | None, position: int) -> int:

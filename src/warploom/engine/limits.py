@@ -65,6 +65,14 @@ class Limits:
         return max(self.pages // self.layout.groups, pages_for(self.context)) * PAGE_SIZE
 
     @property
+    def chunk_tokens(self) -> int:
+        """The largest chunks, up to a step's, in which a whole context fits the cache."""
+        def pages(tokens: int) -> int:
+            return self.layout.most_pages(self.context, tokens)
+
+        return bisect.bisect_right(range(1, self.policy.step_tokens + 1), self.pages, key=pages)
+
+    @property
     def null_page(self) -> int:
         """A page of zeros, in place of those behind a window. A kernel's tile may reach them, and 0 * NaN is NaN."""
         return self.pages
@@ -134,7 +142,7 @@ class EngineArgs:
 
         def context_bytes(pages: int) -> int:
             context = pages * PAGE_SIZE
-            return layout.most_pages(context, most_tokens) * page_bytes + config.rope.table_bytes(context)
+            return layout.least_pages(context, most_tokens) * page_bytes + config.rope.table_bytes(context)
 
         room = int(_FOR_ONE_CONTEXT * free) - states * one_state
         fitting = max(bisect.bisect_right(range(1, pages_for(longest) + 1), room, key=context_bytes), 1) * PAGE_SIZE
@@ -142,7 +150,8 @@ class EngineArgs:
 
         one_context = layout.most_pages(context, most_tokens)
         pages = layout.groups * pages_for(self.cache_tokens or 0) or min(int(_FOR_THE_CACHE * free), room) // page_bytes
-        pages = min(max(pages, one_context), batch * one_context)
+        least = max(layout.least_pages(context, most_tokens), min(one_context, room // page_bytes))
+        pages = min(max(pages, least), batch * one_context)
 
         tokens = min(tokens, pages // layout.groups * PAGE_SIZE) if policy.pads else tokens
         policy = policy._replace(max_batch=batch, step_tokens=max(tokens, batch))

@@ -65,7 +65,7 @@ class ModelRunner:
         with self._working(f"the logits of {tokens:,} tokens", 4 * shape[0] * shape[1]):
             with torch.inference_mode(False):  # The caller may want to change them in place.
                 logits = torch.empty(shape, dtype=torch.float32, device=device)
-            for step, out in zip(steps, logits.split(self.limits.policy.step_tokens), strict=True):
+            for step, out in zip(steps, logits.split(self.limits.chunk_tokens), strict=True):
                 self.decoder.head(self._hidden(step.shape, self._load(step))[-len(out):], out)
                 self._buffers.close()
             if not all(map(math.isfinite, logits.aminmax())):  # It waits, so any stream may read.

@@ -17,7 +17,10 @@ _PAGES_WORTH_A_STEP = 4  # A prompt waits a step for a checkpoint that saves it 
 
 
 class CacheManager:
-    """A group with no window has pages for a whole prompt from the start. A window takes them a chunk at a time."""
+    """A group with no window has pages for a whole prompt from the start. A window takes them a chunk at a time.
+
+    A chunk is no longer than the pages allow.
+    """
     def __init__(self, limits: Limits, prefix_cache: bool) -> None:
         self._limits, self._prefix_cache, self._windows = limits, prefix_cache, limits.layout.windows
         self.groups, self._full_groups = len(self._windows), self._windows.count(None)
@@ -32,8 +35,10 @@ class CacheManager:
         request.extend_digests(reusable)
         seen, reused, found = self._find(request.digests[:reusable])
         shared = [page for pages in found for page in pages]
-        most = self._limits.layout.most_pages(len(request.tokens), self._limits.policy.step_tokens, reused * PAGE_SIZE)
-        if self.pool.available(beside=shared) < most - len(shared) + spared_pages:
+        least = self._limits.layout.least_pages(
+            len(request.tokens), self._limits.policy.step_tokens, reused * PAGE_SIZE
+        )
+        if self.pool.available(beside=shared) < least - len(shared) + spared_pages:
             return False
         checkpoint = request.digests[reused - 1] if reused else None
         if self.states:
@@ -89,7 +94,7 @@ class CacheManager:
 
     def fits_alone(self, tokens: int) -> bool:
         """Whether `alone` can run so many now."""
-        most = self._limits.layout.most_pages(tokens, self._limits.policy.step_tokens)
+        most = self._limits.layout.most_pages(tokens, self._limits.chunk_tokens)
         return self.pool.available() >= most and (not self.states or self.states.has_room(None))
 
     def alone(self, request: Allocation, slot: int) -> Iterator[Step]:
@@ -99,7 +104,7 @@ class CacheManager:
             request.published = pages_for(self._limits.context)
         while (start := request.computed) < len(tokens := request.tokens):
             self._slide(request)
-            request.computed = end = min(start + self._limits.policy.step_tokens, len(tokens))
+            request.computed = end = min(start + self._limits.chunk_tokens, len(tokens))
             self._extend(request, end, range(self.groups))
             yield self.request_slots.pack(Rows([slot], [end - start], [end], [], tokens[start:end], end // len(tokens)))
 

@@ -25,6 +25,11 @@ class PagePool:
         """How many could be taken, after sharing these."""
         return self._pages - self.used - sum(page in self._idle for page in beside)
 
+    @property
+    def has_blank(self) -> bool:
+        """Whether `take` would drive out nothing."""
+        return bool(self._blank) or (self._touched < self._pages and len(self._idle) <= self._most_idle)
+
     def find(self, digests: list[bytes]) -> list[int]:
         """The pages of the longest prefix that is there."""
         found = []
@@ -43,7 +48,7 @@ class PagePool:
         """A page to write to. One must be available."""
         if self._blank:
             page = self._blank.pop()
-        elif self._touched < self._pages and len(self._idle) <= self._most_idle:
+        elif self.has_blank:
             page, self._touched = self._touched, self._touched + 1
         else:
             page = next(iter(self._idle))
@@ -55,6 +60,10 @@ class PagePool:
         """Lets others find a full page, which nobody may write to again."""
         if digest not in self._page_of:
             self._page_of[digest], self._digest_of[page] = page, digest
+
+    def demote(self, page: int) -> None:
+        """Makes an idle page the first to go."""
+        self._idle.move_to_end(page, last=False)
 
     def release(self, pages: list[int]) -> None:
         for page in reversed(pages):  # A prefix then loses its end before its start.

@@ -13,6 +13,8 @@ from warploom.engine.cache_layout import PAGE_SIZE
 from warploom.engine.limits import Limits
 
 _CHECKPOINT_PAGES = 64  # A long prompt has a checkpoint every so many, for the first other prompt that starts like it.
+# Slots that hold nothing get checkpoints at these pages, so that a shorter start is at least half reused.
+_EARLY_PAGES = (2, 4, 8, 16, 32)
 
 
 class _Checkpoint(NamedTuple):
@@ -29,6 +31,7 @@ class StatePool:
         self._sources: dict[Allocation, _Checkpoint] = {}  # Where requests start, until their first step is planned.
         self._answers: dict[Allocation, _Checkpoint] = {}  # At each answer's last full page. Published when it ends.
         self.unwritten: dict[bytes, int] = {}  # By digest, those that the step being planned will write.
+        self._early: list[int] = []  # Those of them that are at `_EARLY_PAGES`.
 
     def has_room(self, digest: bytes | None) -> bool:
         """For a request that starts from this checkpoint, or from nothing."""
@@ -44,16 +47,26 @@ class StatePool:
     def checkpoint_prompt(self, request: Allocation, start: int) -> None:
         """Has the chunk from `start` leave the checkpoints that are likely to be used, the likeliest first.
 
-        Those are where the prompt parts from an earlier one, as after a system message, and at its last page.
+        Those are where the prompt parts from an earlier one, as after a system message, and at its last page. Early
+        ones are a guess: they drive out no other, and are the first to go.
         """
         first, last = start // PAGE_SIZE + 1, min(request.computed, len(request.tokens) - 1) // PAGE_SIZE
         regular = range(last - last % _CHECKPOINT_PAGES, first - 1, -_CHECKPOINT_PAGES)
         for pages in (request.seen_before, (len(request.tokens) - 1) // PAGE_SIZE, *regular):
-            if first <= pages <= last and len(self._answers) + len(self.unwritten) < self._spare:
-                digest = request.digests[pages - 1]
-                if digest not in self.pool and digest not in self.unwritten and self.pool.available():
-                    self.unwritten[digest] = state = self.pool.take()
-                    self._request_slots.checkpoint(request.slot, pages * PAGE_SIZE, state)
+            if first <= pages <= last and self.pool.available():
+                self._checkpoint(request, pages, self._spare)
+        for pages in reversed(_EARLY_PAGES):
+            if max(first, request.seen_before) <= pages <= last and self.pool.has_blank:
+                self._early += self._checkpoint(request, pages, self._spare // 2)
+
+    def _checkpoint(self, request: Allocation, pages: int, most: int) -> list[int]:
+        """The slot that it takes. It takes none if the checkpoint is there, or if `most` spare slots are in use."""
+        digest = request.digests[pages - 1]
+        if len(self._answers) + len(self.unwritten) >= most or digest in self.pool or digest in self.unwritten:
+            return []
+        self.unwritten[digest] = state = self.pool.take()
+        self._request_slots.checkpoint(request.slot, pages * PAGE_SIZE, state)
+        return [state]
 
     def checkpoint_answer(self, request: Allocation) -> None:
         """At a page's end: leaves the state where it is, and goes on in the slot of its last such checkpoint.
@@ -79,6 +92,8 @@ class StatePool:
             self.pool.publish(state, digest)
         self.pool.release([*self.unwritten.values()])
         self.unwritten.clear()
+        while self._early:
+            self.pool.demote(self._early.pop())
 
     def release(self, request: Allocation) -> None:
         if answer := self._answers.get(request):

@@ -52,7 +52,7 @@ class Leader(RankRunner):
 
     def _score(self, steps: list[Step], tokens: int) -> Tensor:
         """Too little memory for the logits, or a NaN in them, leaves the ranks in step."""
-        size, in_mid_step = self.limits.policy.step_tokens, False
+        size, in_mid_step = self.limits.chunk_tokens, False
 
         def announced() -> Iterator[Step]:
             nonlocal in_mid_step
