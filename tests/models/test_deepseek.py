@@ -9,9 +9,10 @@ from tests.engine.helpers import greedy, prompt_of
 from tests.models.harness import ABSENT, IDS, assert_refused, assert_same_logits, edit_config, edit_tensors, logits_of
 from tests.models.tiny import save_tiny
 from tests.models.tiny_fp8 import KEPT, save_fp8
-from tests.parallel.test_shards import assert_one_ranks_logits
+from tests.parallel.test_shards import assert_one_ranks_logits, logits_of_ranks_and_of_one
 from warploom.engine.limits import STEP_POLICIES
 from warploom.layers import latent_attention
+from warploom.quant.formats import E4M3
 
 FAMILY = "deepseek_v3"
 RELEASED_SIZES = {
@@ -38,6 +39,15 @@ def test_turns_in_chunks_that_share_a_start_in_a_small_cache(settings, device, t
             assert answer == logits_of(model, prompt + answer)[len(prompt) - 1:-1].argmax(1).tolist()
         prompts = [prompt + answer + prompt_of(2, 1) for prompt, answer in zip(prompts, answers, strict=True)]
     assert_one_ranks_logits(tmp_path, 2)
+
+
+def test_preempted_requests_compute_their_latents_again(device, tmp_path, monkeypatch):
+    monkeypatch.setattr("warploom.engine.scheduler._will_grow", lambda _: False)
+    model, prompts = save_tiny(tmp_path, FAMILY), [prompt_of(60 + seed, seed) for seed in range(3)]
+    llm = warploom.LLM(tmp_path, device, max_context=128, cache_tokens=192, max_batch=3)
+    for prompt, answer in zip(prompts, llm.generate(prompts, greedy(10)), strict=True):
+        assert answer.token_ids == logits_of(model, prompt + answer.token_ids)[len(prompt) - 1:-1].argmax(1).tolist()
+    assert llm.core.totals.preemptions
 
 
 @pytest.mark.parametrize("options", [{}, {"kv_dtype": "fp8"}, {"quantize": "int8"}], ids=["bf16", "fp8_cache", "int8"])
@@ -74,6 +84,17 @@ def test_blockwise_fp8(device, tmp_path):
     assert_same_logits(tmp_path, model, device)
     assert warploom.LLM(tmp_path, device).core.runner.decoder.blocks[0].attention.q_kv.weight.scale.shape == (6, 1)
     assert_one_ranks_logits(tmp_path, 2)
+
+
+def test_blockwise_fp8_experts_with_scales_that_are_powers_of_two(device, tmp_path):
+    """As in V3.1. Experts round their inputs, so the median token is judged."""
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "num_hidden_layers": 1, "first_k_dense_replace": 0}
+    exact = logits_of(save_fp8(tmp_path, FAMILY, powers_of_two=True, **RELEASED_SIZES, **sizes))
+    llm = warploom.LLM(tmp_path, device, "float32")
+    moe = llm.core.runner.decoder.blocks[0].mlp
+    assert (moe.gate_up.format, moe.gate_up.scale.shape, moe.down.scale.shape) == (E4M3, (12, 4, 2), (12, 2, 2))
+    assert (llm.logits(IDS).cpu() - exact).std(1).median() / exact.std() < 0.03
+    assert torch.sub(*logits_of_ranks_and_of_one(tmp_path, 2)).abs().amax(1).median() < 5e-5
 
 
 @pytest.mark.parametrize(

@@ -130,7 +130,7 @@ def test_an_fp8_embedding_is_refused(tmp_path):
         (CONFIG | {"weight_block_size": [64, 64]}, r"weight_block_size = \[64, 64\]"),
         (CONFIG | {"activation_scheme": "none"}, "activation_scheme = 'none'"),
         (CONFIG | {"fmt": "e5m2"}, "fmt = 'e5m2'"),
-        (CONFIG | {"scale_fmt": "ue8m0"}, "scale_fmt = 'ue8m0'"),
+        (CONFIG | {"scale_fmt": "e4m3"}, "scale_fmt = 'e4m3'"),
     ]
 )
 def test_another_quantisation_is_refused_by_name(config, message, tmp_path):

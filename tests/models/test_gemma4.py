@@ -47,6 +47,16 @@ def test_turns_in_chunks_that_share_a_start_and_are_preempted(saved, device, mon
     assert llm.core.totals.reused_tokens
 
 
+def test_logits_in_the_smallest_cache_come_in_smaller_chunks(tmp_path, monkeypatch):
+    model = save_tiny(tmp_path, "gemma4_text", max_position_embeddings=1024)
+    monkeypatch.setitem(STEP_POLICIES, "cpu", STEP_POLICIES["cpu"]._replace(step_tokens=512))
+    monkeypatch.setattr("warploom.engine.limits._FOR_ONE_CONTEXT", 0)
+    monkeypatch.setattr("warploom.engine.limits._FOR_THE_CACHE", 0)
+    llm, ids = warploom.LLM(tmp_path, "cpu", max_context=1024), prompt_of(700)
+    assert 256 <= llm.core.runner.limits.chunk_tokens < 512
+    torch.testing.assert_close(llm.logits(ids), logits_of(model, ids), atol=5e-5, rtol=0)
+
+
 def test_two_ranks_give_the_logits_of_one(saved):
     assert_one_ranks_logits(saved[0], 2)
 

@@ -12,6 +12,7 @@ from tests.engine.helpers import greedy, prompt_of
 from tests.models.harness import ABSENT, IDS, assert_refused, assert_same_logits, edit_config, edit_tensors, logits_of
 from tests.models.test_families import ORIGINAL, SLIDING_FIRST, rope
 from tests.models.tiny import save_tiny
+from tests.models.tiny_fp8 import KEPT, save_fp8
 from tests.parallel.test_shards import assert_one_ranks_logits
 from warploom.quant.formats import MXFP4
 
@@ -107,6 +108,16 @@ def test_layers_of_multi_token_prediction_are_skipped(family, tmp_path):
     assert_same_logits(tmp_path, model)
     edit_tensors(tmp_path, {"model.layers.3.eh_proj.weight": torch.ones(2)})
     assert_refused(tmp_path, "model.layers.3.eh_proj.weight")
+
+
+def test_hy3_s_fp8_release_with_scales_for_its_cache(tmp_path):
+    model = save_fp8(tmp_path, "hy_v3", kept=(*KEPT, "mlp."))
+    edit_tensors(
+        tmp_path, {f"model.layers.0.self_attn.{name}.scale": torch.ones(1)
+                   for name in ("q", "k_cache", "v_cache")}
+    )
+    edit_config(tmp_path, expert_hidden_dim=32, moe_intermediate_size=64)
+    assert_same_logits(tmp_path, model)
 
 
 def test_granite_4_without_experts(tmp_path):

@@ -39,7 +39,8 @@ class HYV3(Qwen3, model_type="hy_v3"):
             return MLP(at / "mlp", config.width, config.mlp_width, bias=bias)
         for name in ("route_norm", "moe_router_use_sigmoid", "moe_router_enable_expert_bias"):
             config.expect(name, True)
-        inner = config.size("moe_intermediate_size")
+        # transformers reads only the latter, which is wrong in Hy-Memory-30B-A3B.
+        inner = config.size("expert_hidden_dim" if hasattr(config.hf, "expert_hidden_dim") else "moe_intermediate_size")
         shared = MLP(at / "mlp.shared_experts", config.width, inner * config.size("num_shared_experts"), bias=bias)
         sigmoid = SigmoidRouting("mlp.e_score_correction_bias", config.number("router_scaling_factor"))
         return MoE(

@@ -18,7 +18,7 @@ _SCHEMES: dict[str, Callable[[Settings], Reader]] = {
 }
 
 # Calibrated scales of activations and of the KV cache. We scale both as they come, where we round them at all.
-_IGNORED = re.compile(r"\.((input|output|q|k|v|kv|prob)_(scale|zero_point)|activation_scale)$")
+_IGNORED = re.compile(r"\.((input|output|q|k|v|kv|prob)_(scale|zero_point)|activation_scale|(q|[qkv]_cache)\.scale)$")
 
 
 def reader_for(config: dict[str, Any]) -> Reader | None:

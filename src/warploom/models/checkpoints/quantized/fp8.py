@@ -12,7 +12,7 @@ from warploom.quant.formats import BLOCK, E4M3
 def reader(settings: Settings) -> Reader:
     settings.one_of("fmt", "e4m3", None)
     settings.one_of("activation_scheme", "dynamic", "static", None)
-    settings.one_of("scale_fmt", "float", None)
+    settings.one_of("scale_fmt", "float", "ue8m0", None)  # DeepSeek-V3.1's are powers of two, stored as floats.
     settings.one_of("expert_dtype", "fp8", None)
     return functools.partial(_read, "block" if settings.one_of("weight_block_size", [BLOCK, BLOCK], None) else "tensor")
 
