@@ -86,11 +86,12 @@ def test_blockwise_fp8(device, tmp_path):
     assert_one_ranks_logits(tmp_path, 2)
 
 
-def test_blockwise_fp8_experts_with_scales_that_are_powers_of_two(device, tmp_path):
+def test_blockwise_fp8_experts_with_scales_that_are_powers_of_two(device, tmp_path, monkeypatch):
     """As in V3.1. Experts round their inputs, so the median token is judged."""
+    monkeypatch.setattr("warploom.layers.activation.prefers_fp8", lambda *_: False)  # Dense layers do not.
     sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "num_hidden_layers": 1, "first_k_dense_replace": 0}
     exact = logits_of(save_fp8(tmp_path, FAMILY, powers_of_two=True, **RELEASED_SIZES, **sizes))
-    llm = warploom.LLM(tmp_path, device, "float32")
+    llm = warploom.LLM(tmp_path, device, "bfloat16")
     moe = llm.core.runner.decoder.blocks[0].mlp
     assert (moe.gate_up.format, moe.gate_up.scale.shape, moe.down.scale.shape) == (E4M3, (12, 4, 2), (12, 2, 2))
     assert (llm.logits(IDS).cpu() - exact).std(1).median() / exact.std() < 0.03

@@ -1,4 +1,4 @@
-"""The settings of released checkpoints, from published copies of their config.json, less token ids and those of training.
+"""The settings of released checkpoints, from published copies of their config.json, in part.
 
 Each must be accepted, and declare as many weights as its name or its model card says.
 """
