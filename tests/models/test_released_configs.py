@@ -1,6 +1,6 @@
 """The settings of released checkpoints, from published copies of their config.json, in part.
 
-Each must be accepted, and declare as many weights as its name or its model card says.
+Each must be accepted, and declare the billions of weights that its text model has.
 """
 
 import math
