@@ -132,8 +132,9 @@ class LLM:
         """For the command line and the server: checks a request, and runs nothing."""
         ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else as_python(prompt)
         check_one_prompt(ids)
-        ids = checked_ids(ids, self._vocabulary, self.max_context - 1)
         params, stop_ids = _checked(params).with_defaults(self.sampling_defaults), self._stop_ids
+        ids = checked_ids(ids, self._vocabulary, self.max_context - min(params.max_tokens, 1))
+        params.check_ids(self._vocabulary)
         if self._asks_tokenizer_for_eos and not params.ignore_eos:
             stop_ids |= self.tokenizer.stop_ids
         continued = [] if isinstance(prompt, ChatPrompt) else ids

@@ -23,6 +23,9 @@ class Completion:
         logprobs: If asked for, a dict from id to log-probability for each token, with the drawn id first. They are the
             model's own, before penalty and temperature.
         prompt_tokens: The length of the prompt.
+        prompt_logprobs: If asked for, the same for each token of the prompt, with None for the first. In a stream,
+            only the first piece has them.
+        cached_tokens: How many of the prompt's tokens came from the prefix cache.
     """
 
     token_ids: list[int]
@@ -30,6 +33,8 @@ class Completion:
     logprobs: list[dict[int, float]] | None
     prompt_tokens: int
     _spell: Callable[[], str] = field(repr=False, compare=False)
+    prompt_logprobs: list[dict[int, float] | None] | None = None
+    cached_tokens: int = field(default=0, compare=False)
 
     @functools.cached_property
     def text(self) -> str:
@@ -48,7 +53,8 @@ class OutputProcessor:
     @property
     def has_news(self) -> bool:
         request = self.request
-        return request.prompt_tokens + self.taken < len(request.tokens) or request.error is not None
+        has_tokens = request.prompt_tokens + self.taken < len(request.tokens)
+        return has_tokens or request.error is not None or (request.is_scored and self.finish_reason is None)
 
     def take(self, most: int | None = None) -> Completion:
         """What is new, in up to `most` tokens. Raises the request's error if nothing else is."""
@@ -67,6 +73,8 @@ class OutputProcessor:
         error, end = request.error, request.drawn
         if error is not None and self.taken == end:
             raise error
+        if request.is_scored:
+            self.finish_reason = "length"
         if most is not None and self.taken + most < end:
             end = self.taken + most
         while self.taken < end and self.finish_reason is None:
@@ -85,4 +93,12 @@ class OutputProcessor:
         reports = request.params.logprobs is not None
         logprobs = [dict(request.logprobs(index)) for index in range(start, end)] if reports else None
         text = functools.partial(self.detokenizer.text, start, end)
-        return Completion(request.answer(start, end), self.finish_reason, logprobs, request.prompt_tokens, text)
+        return Completion(
+            request.answer(start, end), self.finish_reason, logprobs, request.prompt_tokens, text,
+            None if start or request.params.prompt_logprobs is None else self._prompt_logprobs(), request.cached_tokens
+            or 0
+        )
+
+    def _prompt_logprobs(self) -> list[dict[int, float] | None]:
+        rows = self.request.prompt_logprobs  # A prompt of one token has none.
+        return [None, *(dict(row.tolist()) for row in (() if rows is None else rows))]

@@ -38,9 +38,13 @@ class Request:
     def __init__(self, prompt: list[int], params: SamplingParams, context: int, stop_ids: frozenset[int]) -> None:
         self.tokens, self.prompt_tokens, self.params = prompt, len(prompt), params
         self.limit = min(len(prompt) + params.max_tokens, context)  # Of `tokens`.
-        self.stop_ids = frozenset[int]() if params.ignore_eos else stop_ids
+        self.stop_ids = frozenset(params.stop_token_ids or ()).union(() if params.ignore_eos else stop_ids)
         self.seed = random_seed() if params.seed is None else params.seed
         self._logprobs: dict[int, bytes] = {}  # By index in the answer.
+        # From the prompt's second token on, a row of `LOGPROB` each. It is whole before the first token is accepted.
+        self.prompt_logprobs: np.ndarray | None = None
+        self.cached_tokens: int | None = None  # Set when it first runs.
+        self.is_scored = False  # The prompt has run, of a request that draws nothing.
         self.error: Exception | None = None
         self.done = False
         self.tells_each_token = True
@@ -58,8 +62,18 @@ class Request:
         """The drawn token's, and then the best tokens', among which it may come again."""
         return _unpack_logprobs(self._logprobs[index])
 
+    def accept_scores(self, position: int, entries: np.ndarray) -> None:
+        """What the model said of the prompt's next tokens, from `position` on. The same may come again."""
+        if self.prompt_logprobs is None:
+            self.prompt_logprobs = np.zeros((self.prompt_tokens - 1, entries.shape[1]), LOGPROB)
+        self.prompt_logprobs[position:position + len(entries)] = entries
+
     def accept(self, token: int, logprobs: bytes | None) -> None:
         tokens = self.tokens
+        if len(tokens) == self.limit:
+            self.is_scored, self.done = True, True
+            self.inbox.put(self)
+            return
         if logprobs is not None:
             self._logprobs[len(tokens) - self.prompt_tokens] = logprobs
         ends = token in self.stop_ids or len(tokens) + 1 == self.limit

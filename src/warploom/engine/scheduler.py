@@ -177,6 +177,8 @@ class Scheduler:
             return False
         self.request_slots.assign(self._free_slots.pop(), job.request.params, job.request.seed, job.tokens)
         self._totals.reused_tokens += job.computed
+        if job.request.cached_tokens is None:
+            job.request.cached_tokens = job.computed
         return True
 
     def _release(self, job: _Job) -> None:

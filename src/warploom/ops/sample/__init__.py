@@ -27,7 +27,12 @@ _RULES = {
     "top_k": ("a whole number from 0", lambda x: x >= 0),
     "top_p": ("a number above 0, up to 1", lambda x: (x > 0) & (x <= 1)),
     "repetition_penalty": ("a finite number above 0", lambda x: (x > 0) & (x < math.inf)),
+    "min_p": ("a number from 0 to 1", lambda x: (x >= 0) & (x <= 1)),
+    "frequency_penalty": ("a number from -2 to 2", lambda x: abs(x) <= 2),
+    "presence_penalty": ("a number from -2 to 2", lambda x: abs(x) <= 2),
+    "logit_bias": ("a number from -100 to 100", lambda x: abs(x) <= 100),
 }
+_SETTINGS = ("temperature", "top_k", "top_p", "repetition_penalty")  # Those of `sample`, in the backends' order.
 
 # The kernels read these as float32. A temperature may underflow: that small, it is greedy anyway.
 _FLOAT32 = torch.finfo(torch.float32)
@@ -35,7 +40,7 @@ _SMALLEST = {"temperature": 0.0, "top_p": _FLOAT32.tiny, "repetition_penalty": _
 
 
 def check_setting(name: str, value: object, called: str = "") -> None:
-    """Checks one value of temperature, top_k, top_p or repetition_penalty.
+    """Checks one value of a sampling setting, such as temperature.
 
     `called` is the argument's name, if the caller has another for it.
     """
@@ -49,7 +54,7 @@ def check_setting(name: str, value: object, called: str = "") -> None:
 
 
 def _check_values(logits: Tensor, by_row: list[Tensor | None], *_: object) -> None:
-    for name, values in zip(_RULES, by_row, strict=True):
+    for name, values in zip(_SETTINGS, by_row, strict=True):
         if values is not None:
             _check_rows(name, values_of(values))
 
@@ -91,7 +96,7 @@ def sample(
     if not 1 <= vocabulary <= MAX_VOCABULARY:
         raise InputError(f"logits: expected 1 to {MAX_VOCABULARY} columns, got {vocabulary}")
     given = (temperature, top_k, top_p, repetition_penalty)
-    settings = [_setting(name, value, logits) for name, value in zip(_RULES, given, strict=True)]
+    settings = [_setting(name, value, logits) for name, value in zip(_SETTINGS, given, strict=True)]
     if seen is not None:
         check_tensor("seen", seen, logits.shape, torch.bool, device)
     elif isinstance(repetition_penalty, Tensor) or repetition_penalty != 1:
