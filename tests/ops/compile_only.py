@@ -25,6 +25,7 @@ from tests.ops import (
 )
 from tests.ops.harness import Target
 from tests.ops.test_latent_operators import storing
+from tests.ops.test_sample import processed
 from tests.parallel.stream_ranks import stand_ins
 from warploom.engine.batch import Inputs, Shape, Step
 from warploom.engine.mapped_buffers import MappedInputBuffers
@@ -35,6 +36,7 @@ from warploom.ops.gemm import accumulating_gemm, fused_gemm, fused_gemv
 from warploom.ops.head_linear import head_linear
 from warploom.ops.moe.norm_router import norm_router
 from warploom.ops.rowwise import post_norm
+from warploom.ops.sample import sample_step
 from warploom.ops.store_latent import store_latent
 from warploom.runtime import backends, device, gpu_kernel, modes
 
@@ -222,6 +224,7 @@ def main(kernels, capability):
             refusals.append(str(error))
     target(warploom.silu_mul, target.randn(1, 64), round_steps=True)
     target(warploom.sample, target.randn(2, 300_000), top_p=0.9, noise=torch.zeros(2, 300_000))
+    target(sample_step, **processed(target, 33))
     steered = {"scoring": "sigmoid", "selection_bias": target.randn(24), "groups": 3}
     target(warploom.route, target.randn(2, 24), 5, **steered)
     wide = target._replace(dtype=torch.float32)

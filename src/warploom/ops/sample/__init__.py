@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from warploom.ops.sample import reference
+from warploom.ops.sample.processors import Processors
 from warploom.ops.sample.reference import NO_TOKEN
 from warploom.runtime.checks import FLOATS, INDICES, check_tensor, refuse_any, values_of
 from warploom.runtime.errors import InputError
@@ -114,16 +115,19 @@ def sample(
         seeds = torch.randint(2**62, (batch,), device=device)
     out = logits.new_empty(batch, dtype=torch.int64)
     by_row, for_all = [rows for rows, _ in settings], [number for _, number in settings]
-    _operator(logits, by_row, for_all, seen, None, seeds, offsets, noise, out)
+    _operator(logits, by_row, for_all, seen, None, seeds, offsets, noise, [], out)
     return out
 
 
 def sample_step(
-    logits: Tensor, settings: list[Tensor], seen: Tensor, seen_rows: Tensor, seeds: Tensor, offsets: Tensor
+    logits: Tensor, settings: list[Tensor], seen: Tensor, seen_rows: Tensor, seeds: Tensor, offsets: Tensor,
+    processors: Processors | None = None
 ) -> Tensor:
     """`sample` of an engine's own tensors. The four settings are by row, and a row has `seen[seen_rows[row]]`."""
     out = logits.new_empty(len(logits), dtype=torch.int64)
-    _operator(logits, settings, [0.0] * len(settings), seen, seen_rows, seeds, offsets, None, out)
+    _operator(
+        logits, settings, [0.0] * len(settings), seen, seen_rows, seeds, offsets, None, list(processors or ()), out
+    )
     return out
 
 

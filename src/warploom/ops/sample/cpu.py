@@ -11,6 +11,7 @@ import torch
 from numba.cpython.unsafe.numbers import leading_zeros
 from torch import Tensor
 
+from warploom.ops.sample.processors import MASK_BITS, Processors
 from warploom.ops.sample.reference import GREEDY_BELOW, MAX_SCORE, MAX_UNIFORM, NO_TOKEN, UNIT_MASS, as_tensors
 from warploom.primitives.cpu.splitmix import mix, shift_right
 from warploom.primitives.cpu.vector import LANES, LOG2_E, exp2, largest, load, maximum, splat, store
@@ -19,10 +20,13 @@ from warploom.runtime.cpu.compiler import cpu_function
 from warploom.runtime.cpu.kernel import CpuKernel
 from warploom.runtime.cpu.pointer import Pointer
 
+_NO_PROCESSORS = (None,) * len(Processors._fields)
+
 
 def sample(
     logits: Tensor, by_row: Sequence[Tensor | None], for_all: Sequence[float], seen: Tensor | None,
-    seen_rows: Tensor | None, seeds: Tensor | None, offsets: Tensor | None, noise: Tensor | None, out: Tensor
+    seen_rows: Tensor | None, seeds: Tensor | None, offsets: Tensor | None, noise: Tensor | None,
+    processors: Sequence[Tensor], out: Tensor
 ) -> None:
     batch, vocabulary = logits.shape
     padded = -(-vocabulary // LANES) * LANES
@@ -30,7 +34,7 @@ def sample(
     _sample(
         batch, vocabulary, logits, logits.stride(0), *as_tensors(logits, by_row, for_all), seen,
         0 if seen is None else seen.stride(0), seen_rows, seeds, offsets, noise,
-        0 if noise is None else noise.stride(0), scratch, out, vocabulary, padded
+        0 if noise is None else noise.stride(0), *(processors or _NO_PROCESSORS), scratch, out, vocabulary, padded
     )
 
 
@@ -38,9 +42,11 @@ def sample(
 def _sample(
     first: int, last: int, logits: Pointer, logits_stride: int, temperature: Pointer, top_k: Pointer, top_p: Pointer,
     penalty: Pointer, seen: Pointer | None, seen_stride: int, seen_rows: Pointer | None, seeds: Pointer | None,
-    offsets: Pointer | None, noise: Pointer | None, noise_stride: int, scratch: Pointer, out: Pointer, vocabulary: int,
-    padded: int
+    offsets: Pointer | None, noise: Pointer | None, noise_stride: int, min_p: Pointer | None,
+    frequency_penalty: Pointer, presence_penalty: Pointer, count_rows: Pointer, bias_rows: Pointer, mask_rows: Pointer,
+    counts: Pointer, bias: Pointer, bitmask: Pointer, scratch: Pointer, out: Pointer, vocabulary: int, padded: int
 ) -> None:
+    """Where `min_p` is None, so are all the fields of `Processors`."""
     for row in range(first, last):
         scores, weights = scratch + 2 * row * padded, scratch + (2 * row + 1) * padded
         greedy, factor = temperature[row] < GREEDY_BELOW, penalty[row]
@@ -48,11 +54,24 @@ def _sample(
         line = row
         if seen_rows is not None:
             line = seen_rows[row]
+        if min_p is not None:
+            frequency, presence = frequency_penalty[row], presence_penalty[row]
+            counts_at, bias_at = count_rows[row] * vocabulary, bias_rows[row] * vocabulary
+            mask_at = mask_rows[row] * -(-vocabulary // MASK_BITS)
         for token in range(vocabulary):
             score = logits[row * logits_stride + token]
+            if min_p is not None and bias_at >= 0:
+                score += bias[bias_at + token]
             if seen is not None:
                 penalised = score / factor if score > 0 else score * factor
                 score = penalised if seen[line * seen_stride + token] else score
+            if min_p is not None:
+                if (frequency != 0) | (presence != 0):
+                    count = np.float32(counts[counts_at + token])
+                    score -= frequency * count + (presence if count > 0 else np.float32(0))
+                if mask_at >= 0:
+                    is_allowed = bitmask[mask_at + token // MASK_BITS] >> token % MASK_BITS & 1
+                    score = score if is_allowed else np.float32(-math.inf)
             score /= divisor
             scores[token] = min(score, np.float32(MAX_SCORE)) if score == score else math.inf
         for token in range(vocabulary, padded):
@@ -81,6 +100,8 @@ def _sample(
         floor = np.float32(-math.inf)
         if 0 < top_k[row] < vocabulary:
             floor = _kth_largest(scores, vocabulary, top_k[row])
+        if min_p is not None and min_p[row] > 0:
+            floor = max(floor, peak + np.log(min_p[row]))
         pick = _best_ahead(scores, vocabulary, floor, vocabulary, stream, noise, noise_at)
         if top_p[row] < 1:
             for at in range(0, padded, LANES):

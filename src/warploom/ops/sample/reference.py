@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from warploom.ops.sample.processors import MASK_BITS, Processors
 from warploom.primitives.reference import widen
 from warploom.primitives.splitmix import GOLDEN, mix, shift_right
 
@@ -35,14 +36,23 @@ def as_tensors(logits: Tensor, by_row: Sequence[Tensor | None], for_all: Sequenc
 
 def sample(
     logits: Tensor, by_row: Sequence[Tensor | None], for_all: Sequence[float], seen: Tensor | None,
-    seen_rows: Tensor | None, seeds: Tensor | None, offsets: Tensor | None, noise: Tensor | None, out: Tensor
+    seen_rows: Tensor | None, seeds: Tensor | None, offsets: Tensor | None, noise: Tensor | None,
+    processors: Sequence[Tensor], out: Tensor
 ) -> None:
+    """`processors` is empty, or the fields of `Processors`."""
     temperature, top_k, top_p, penalty = (x[:, None] for x in as_tensors(logits, by_row, for_all))
     vocabulary, greedy = logits.shape[1], temperature < GREEDY_BELOW
-    scores = widen(logits)
+    scores, more = widen(logits), Processors(*processors) if processors else None
+    if more is not None:
+        scores = torch.where(more.bias_rows[:, None] >= 0, scores + more.bias[more.bias_rows], scores)
     if seen is not None:
         seen = seen if seen_rows is None else seen[seen_rows]
         scores = torch.where(seen, torch.where(scores > 0, scores / penalty, scores * penalty), scores)
+    if more is not None:
+        counts, tokens = more.counts[more.count_rows], torch.arange(vocabulary, device=logits.device)
+        scores = scores - (more.frequency_penalty[:, None] * counts + more.presence_penalty[:, None] * (counts > 0))
+        bits = more.bitmask[more.mask_rows][:, tokens // MASK_BITS] >> tokens % MASK_BITS & 1
+        scores = scores.masked_fill((more.mask_rows[:, None] >= 0) & (bits == 0), -torch.inf)
     scores = scores / torch.where(greedy, 1.0, temperature)
     has_token = scores.amax(1) > -torch.inf  # NaN is the maximum.
     scores = torch.where(scores.isnan(), -torch.inf, scores.clamp(max=MAX_SCORE))
@@ -50,6 +60,8 @@ def sample(
     ranked, order = scores.sort(dim=1, descending=True, stable=True)
     count = torch.where(top_k > 0, top_k.clamp(max=vocabulary), vocabulary).long()
     dropped = ranked < ranked.gather(1, count - 1)
+    if more is not None:
+        dropped |= ranked < ranked[:, :1] + more.min_p[:, None].log()
     probabilities = ranked.double().masked_fill(dropped, -torch.inf).softmax(1)
     dropped |= (probabilities.cumsum(1) - probabilities >= top_p) & (top_p < 1)
     scores = scores.masked_fill(dropped.scatter(1, order, dropped), -torch.inf)

@@ -10,7 +10,8 @@ over a flat distribution's list: the *runner-up* is the best of the groups' favo
    that reach the k-th best group's score; else those ahead of the favourite, with their `_Tallies`.
 3. `_pick`, one program a row: finds the exact k-th score in the list, and tries favourites.
 
-A row without top-k and top-p needs only its favourite, and a greedy one no noise.
+A row without top-k and top-p needs only its favourite, and a greedy one no noise. Min-p is one more floor under
+the scores, and takes top-k's way. A call without `Processors` compiles to kernels that have nothing of them.
 """
 
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ import triton.language as tl
 from torch import Tensor
 
 from warploom.ops.sample import reference
+from warploom.ops.sample.processors import MASK_BITS, Processors
 from warploom.primitives.gpu.arithmetic import INTERPRETED, LOG2_E, divide, order_of
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.primitives.gpu.splitmix import GOLDEN, mix
@@ -29,7 +31,7 @@ from warploom.runtime.gpu_kernel import gpu_kernel
 
 _MAX_UNIFORM, _MAX_SCORE = tl.constexpr(reference.MAX_UNIFORM), tl.constexpr(reference.MAX_SCORE)
 _GREEDY_BELOW, _UNIT_MASS = tl.constexpr(reference.GREEDY_BELOW), tl.constexpr(reference.UNIT_MASS)
-_NO_TOKEN = tl.constexpr(reference.NO_TOKEN)
+_NO_TOKEN, _MASK_BITS = tl.constexpr(reference.NO_TOKEN), tl.constexpr(MASK_BITS)
 _LAST_TOKEN = tl.constexpr(0x7FFFFFFF)
 _NOBODY = tl.constexpr(-(2**63))  # Below every entry of `_race`.
 
@@ -64,10 +66,13 @@ class _Tallies(NamedTuple):
 
 def sample(
     logits: Tensor, by_row: Sequence[Tensor | None], for_all: Sequence[float], seen: Tensor | None,
-    seen_rows: Tensor | None, seeds: Tensor | None, offsets: Tensor | None, noise: Tensor | None, out: Tensor
+    seen_rows: Tensor | None, seeds: Tensor | None, offsets: Tensor | None, noise: Tensor | None,
+    processors: Sequence[Tensor], out: Tensor
 ) -> None:
     numbers = (for_all[0], int(for_all[1]), *for_all[2:])
     temperature, top_k, top_p, penalty = zip(by_row, numbers, strict=True)
+    more = Processors(*processors) if processors else None
+    min_p = None if more is None else more.min_p
     batch, vocabulary = logits.shape
     chunk = triton.cdiv(vocabulary, _MAX_CHUNKS * _BLOCK.value) * _BLOCK.value
     chunks = triton.cdiv(vocabulary, chunk)
@@ -79,13 +84,14 @@ def sample(
     scores, noisy, listed = scratch(vocabulary, torch.float32, torch.float32, torch.int32)
     summary = _Summary(*scratch(groups, torch.float32, torch.float32, torch.int64, torch.float32))
     (tallies,) = scratch(len(_Tallies._fields), torch.int64)
-    may_filter = top_k[0] is not None or top_p[0] is not None or top_k[1] > 0 or top_p[1] < 1
+    may_filter = top_k[0] is not None or top_p[0] is not None or min_p is not None or top_k[1] > 0 or top_p[1] < 1
     _summarize(
         (batch, chunks), logits, logits.stride(0), temperature, top_k, top_p, penalty, seen,
         0 if seen is None else seen.stride(0), seen_rows, seeds, offsets, noise,
-        0 if noise is None else noise.stride(0), scores, noisy, summary, tallies, VOCABULARY=vocabulary, CHUNK=chunk
+        0 if noise is None else noise.stride(0), more, scores, noisy, summary, tallies, VOCABULARY=vocabulary,
+        CHUNK=chunk
     )
-    state = (scores, noisy, temperature, top_k, top_p, summary, listed, tallies)
+    state = (scores, noisy, temperature, top_k, top_p, min_p, summary, listed, tallies)
     sizes = {"VOCABULARY": vocabulary, "COUNT": groups, "PADDED": triton.next_power_of_2(groups)}
     span = triton.cdiv(chunks, triton.cdiv(_SHORTLISTERS, max(batch, 1)))
     if may_filter:
@@ -95,20 +101,20 @@ def sample(
 
 @gpu_kernel(
     "logits", "logits_stride", "temperature", "top_k", "top_p", "penalty", "seen", "seen_stride", "seen_rows", "seeds",
-    "offsets", "noise", "noise_stride"
+    "offsets", "noise", "noise_stride", "more"
 )
 def _summarize(
     logits: tl.tensor, logits_stride: tl.tensor, temperature: tl.tuple, top_k: tl.tuple, top_p: tl.tuple,
     penalty: tl.tuple, seen: tl.tensor | None, seen_stride: tl.tensor, seen_rows: tl.tensor | None,
     seeds: tl.tensor | None, offsets: tl.tensor | None, noise: tl.tensor | None, noise_stride: tl.tensor,
-    scores: tl.tensor, noisy: tl.tensor, summary: _Summary, tallies: tl.tensor, VOCABULARY: tl.constexpr,
-    CHUNK: tl.constexpr
+    more: Processors | None, scores: tl.tensor, noisy: tl.tensor, summary: _Summary, tallies: tl.tensor,
+    VOCABULARY: tl.constexpr, CHUNK: tl.constexpr
 ) -> None:
     row, chunk, thread = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, _THREADS)
     pdl_sync()
     divisor, factor = _of_row(temperature, row), _of_row(penalty, row)
     greedy = divisor < _GREEDY_BELOW
-    k, p = _filters(temperature, top_k, top_p, row, 0.0, VOCABULARY)
+    k, p = _filters(temperature, top_k, top_p, None if more is None else more.min_p, row, 0.0, VOCABULARY)
     is_filtered = (k > 0) | (p < 1)
     if seen is not None:
         seen += (row if seen_rows is None else tl.load(seen_rows + row)) * seen_stride
@@ -126,9 +132,13 @@ def _summarize(
         given = _load_block(logits + row * logits_stride, token, VOCABULARY, -float("inf"))
         if noise is not None:
             gumbels = _load_block(noise + row * noise_stride, token, VOCABULARY)
+        if more is not None:
+            given = _biased(given, more, row, token, VOCABULARY)
         if seen is not None:
             if factor != 1:
                 given = _penalised(given, _load_block(seen, token, VOCABULARY), tl.full([1], factor, tl.float32))
+        if more is not None:
+            given = _masked(_penalised_by_count(given, more, row, token, VOCABULARY), more, row, token, VOCABULARY)
         block, before = _scores(given, tl.full([1], tl.where(greedy, 1.0, divisor), tl.float32)), top
         perturbed = block
         if not greedy:
@@ -185,6 +195,43 @@ def _penalised(logits: tl.tuple, seen: tl.tuple, factor: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _biased(logits: tl.tuple, more: Processors, row: tl.tensor, token: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tuple:
+    line = tl.load(more.bias_rows + row).to(tl.int64)
+    if line >= 0:
+        logits = _sums(logits, _load_block(more.bias + line * VOCABULARY, token, VOCABULARY))
+    return logits
+
+
+@triton.jit
+def _penalised_by_count(
+    logits: tl.tuple, more: Processors, row: tl.tensor, token: tl.tensor, VOCABULARY: tl.constexpr
+) -> tl.tuple:
+    frequency, presence = tl.load(more.frequency_penalty + row), tl.load(more.presence_penalty + row)
+    line = tl.load(more.count_rows + row).to(tl.int64)
+    if (frequency != 0) | (presence != 0):
+        counts = _load_block(more.counts + line * VOCABULARY, token, VOCABULARY)
+        block: tl.tuple = ()
+        for at in tl.static_range(_EACH):
+            block += (logits[at] - (frequency * counts[at] + tl.where(counts[at] > 0, presence, 0.0)),)
+        logits = block
+    return logits
+
+
+@triton.jit
+def _masked(logits: tl.tuple, more: Processors, row: tl.tensor, token: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tuple:
+    line = tl.load(more.mask_rows + row).to(tl.int64)
+    if line >= 0:
+        words = more.bitmask + line * ((VOCABULARY + _MASK_BITS - 1) // _MASK_BITS)
+        block: tl.tuple = ()
+        for at in tl.static_range(_EACH):
+            own = token + at * _THREADS
+            word = tl.load(words + own // _MASK_BITS, own < VOCABULARY, other=0)
+            block += (tl.where((word >> (own % _MASK_BITS)) & 1 != 0, logits[at], -float("inf")),)
+        logits = block
+    return logits
+
+
+@triton.jit
 def _scores(logits: tl.tuple, divisor: tl.tensor) -> tl.tuple:
     block: tl.tuple = ()
     for at in tl.static_range(_EACH):
@@ -213,24 +260,24 @@ def _gumbels(stream: tl.tensor, token: tl.tensor) -> tl.tuple:
     return block
 
 
-@gpu_kernel("temperature", "top_k", "top_p", "span")
+@gpu_kernel("temperature", "top_k", "top_p", "min_p", "span")
 def _shortlist(
-    scores: tl.tensor, noisy: tl.tensor, temperature: tl.tuple, top_k: tl.tuple, top_p: tl.tuple, summary: _Summary,
-    listed: tl.tensor, tallies: tl.tensor, span: tl.tensor, VOCABULARY: tl.constexpr, COUNT: tl.constexpr,
-    PADDED: tl.constexpr, CHUNK: tl.constexpr
+    scores: tl.tensor, noisy: tl.tensor, temperature: tl.tuple, top_k: tl.tuple, top_p: tl.tuple,
+    min_p: tl.tensor | None, summary: _Summary, listed: tl.tensor, tallies: tl.tensor, span: tl.tensor,
+    VOCABULARY: tl.constexpr, COUNT: tl.constexpr, PADDED: tl.constexpr, CHUNK: tl.constexpr
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     tally = _tallies_of(tallies, row)
     pdl_sync()
     groups = _load_summary(summary, row, COUNT, PADDED)
     peak = tl.max(groups.tops, 0)
-    k, p = _filters(temperature, top_k, top_p, row, peak, VOCABULARY)
+    k, p = _filters(temperature, top_k, top_p, min_p, row, peak, VOCABULARY)
     if (k == 0) & (p >= 1):
         return
     bar, bar_token = _favourite(groups, True)
     runner_up = _favourite(groups, _is_ahead(groups.scores, _token_of(groups.favourites), bar, bar_token))
     if k > 0:
-        bar = _kth_largest(summary.tops + row * COUNT, None, COUNT, k)
+        bar = _floor(summary.tops + row * COUNT, None, COUNT, k, min_p, row, peak, VOCABULARY)
         bar_token = tl.full([], VOCABULARY, tl.int32)
 
     first = tl.program_id(1) * span
@@ -251,11 +298,11 @@ def _shortlist(
             tl.store(listed + row * VOCABULARY + at, token, ahead)
 
 
-@gpu_kernel("temperature", "top_k", "top_p")
+@gpu_kernel("temperature", "top_k", "top_p", "min_p")
 def _pick(
-    scores: tl.tensor, noisy: tl.tensor, temperature: tl.tuple, top_k: tl.tuple, top_p: tl.tuple, summary: _Summary,
-    listed: tl.tensor, tallies: tl.tensor, out: tl.tensor, VOCABULARY: tl.constexpr, COUNT: tl.constexpr,
-    PADDED: tl.constexpr
+    scores: tl.tensor, noisy: tl.tensor, temperature: tl.tuple, top_k: tl.tuple, top_p: tl.tuple,
+    min_p: tl.tensor | None, summary: _Summary, listed: tl.tensor, tallies: tl.tensor, out: tl.tensor,
+    VOCABULARY: tl.constexpr, COUNT: tl.constexpr, PADDED: tl.constexpr
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     scores += row * VOCABULARY
@@ -266,10 +313,10 @@ def _pick(
     groups = _load_summary(summary, row, COUNT, PADDED)
     peak, length, ahead = tl.max(groups.tops, 0), tally.length.to(tl.int32), tally.mass
     pick = _token_of(tl.max(groups.favourites, 0))
-    k, p = _filters(temperature, top_k, top_p, row, peak, VOCABULARY)
+    k, p = _filters(temperature, top_k, top_p, min_p, row, peak, VOCABULARY)
     whole = (tl.sum(_rebased(groups.masses, groups.tops, peak), 0) * _UNIT_MASS).to(tl.int64)
     if k > 0:
-        floor = _kth_largest(scores, listed, length, k)
+        floor = _floor(scores, listed, length, k, min_p, row, peak, VOCABULARY)
         whole, pick = _scan(scores, noisy, listed, length, peak, floor, VOCABULARY)
         ahead = whole  # Not known yet, so assume the worst.
     if p < 1:
@@ -318,13 +365,31 @@ def _rebased(masses: tl.tensor, tops: tl.tensor, peak: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _filters(
-    temperature: tl.tuple, top_k: tl.tuple, top_p: tl.tuple, row: tl.tensor, peak: tl.tensor, VOCABULARY: tl.constexpr
+    temperature: tl.tuple, top_k: tl.tuple, top_p: tl.tuple, min_p: tl.tensor | None, row: tl.tensor, peak: tl.tensor,
+    VOCABULARY: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A row's top-k and top-p, as 0 and 1 where they cannot change the result."""
+    """A row's top-k and top-p, as 0 and 1 where they cannot change the result. Min-p alone makes k all tokens."""
     draws = (_of_row(temperature, row) >= _GREEDY_BELOW) & (tl.abs(peak) < float("inf"))
     k, p = _of_row(top_k, row), _of_row(top_p, row)
     k = tl.where(draws & (k > 0) & (k < VOCABULARY), k, 0).to(tl.int32)
+    if min_p is not None:
+        k = tl.where(draws & (k == 0) & (tl.load(min_p + row) > 0), VOCABULARY, k).to(tl.int32)
     return k, tl.where(draws, p, 1.0)
+
+
+@triton.jit
+def _floor(
+    scores: tl.tensor, listed: tl.tensor | None, length: tl.tensor, k: tl.tensor, min_p: tl.tensor | None,
+    row: tl.tensor, peak: tl.tensor, VOCABULARY: tl.constexpr
+) -> tl.tensor:
+    """A score that only those reach that top-k and min-p keep."""
+    if min_p is None:
+        floor = _kth_largest(scores, listed, length, k)
+    else:
+        floor = peak + tl.log(tl.load(min_p + row))
+        if k < VOCABULARY:
+            floor = tl.maximum(floor, _kth_largest(scores, listed, length, k))
+    return floor
 
 
 @triton.jit
