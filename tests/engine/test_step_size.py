@@ -51,7 +51,7 @@ def add(scheduler, length, streams=False, token=None):
 
 def run(scheduler):
     """The tokens of the next step, without and with padding."""
-    step, requests = scheduler.plan()
+    step, requests, _ = scheduler.plan()
     for request in requests:
         request.accept(0, None)
     return int((step.words[2 * step.shape.tokens:3 * step.shape.tokens] >= 0).sum()), step.shape.tokens

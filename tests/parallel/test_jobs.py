@@ -21,6 +21,7 @@ import warploom
 import warploom.cli
 from tests.cli.conftest import cli  # noqa: F401
 from tests.engine.helpers import greedy, prompt_of, save_talker
+from tests.engine.test_scoring import assert_scores
 from tests.models.harness import named_weights
 from tests.models.tiny import save_tiny, save_xingling
 from tests.parallel.helpers import has_ended, listening, wait_until
@@ -35,8 +36,9 @@ from warploom.models.checkpoints import open_checkpoint
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 
 IDS = prompt_of(300)  # Two steps.
-PROMPTS = [prompt_of(length, seed=length) for length in (1, 7, 70)]
+PROMPTS = [prompt_of(length, seed=length) for length in (1, 7, 70, 40)]
 PARAMS = [greedy(9), greedy(5, repetition_penalty=1.5), SamplingParams(max_tokens=7, seed=1)]
+PARAMS += [SamplingParams(max_tokens=6, seed=2, min_p=0.01, presence_penalty=1, min_tokens=3, prompt_logprobs=0)]
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +71,9 @@ def weight_bytes(llm):
 
 
 def results(llm):
-    return llm.logits(IDS), [each.token_ids for each in llm.generate(PROMPTS, PARAMS)]
+    logits, answers = llm.logits(IDS), llm.generate(PROMPTS, PARAMS)
+    assert_scores(llm.logits(PROMPTS[-1]), PROMPTS[-1], answers[-1].prompt_logprobs, 0)
+    return logits, [each.token_ids for each in answers]
 
 
 def assert_results(llm, logits, tokens):

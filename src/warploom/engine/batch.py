@@ -5,6 +5,7 @@ A step is plain data, and all that a runner is told. A row is one request's part
 attention lines up a row's last query with its last key, so they change no result. Recurrent layers skip them.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from warploom.engine.cache_layout import PAGE_SIZE, pages_for
 from warploom.engine.limits import Limits, StepPolicy
 from warploom.engine.params import SamplingParams
+from warploom.engine.processors import Processing, ProcessorSlots
 from warploom.ops.attention.select import SHORT_CONTEXT
 
 _TOKEN_FIELDS, _INTEGER_FIELDS, _FLOAT_FIELDS, _STATE_FIELDS = 2, 8, 3, 2
@@ -91,6 +93,22 @@ class Inputs(NamedTuple):
         return cls(by_token[0], by_token[1], slots, integers[0], *integers[1:, :rows], *floats[:, :rows], *states)
 
 
+class Scoring(NamedTuple):
+    """The tokens of a step at which the prompt's next token gets its log-probability."""
+
+    tokens: np.ndarray  # [2, count]: their places in the step, and those next tokens.
+    best: int  # So many best tokens get theirs too.
+
+
+class ScoredChunk(NamedTuple):
+    """The same for one row, from its first token on."""
+
+    row: int
+    position: int  # Of that token, in its prompt.
+    targets: list[int]
+    best: int
+
+
 class Step(NamedTuple):
     shape: Shape
     words: np.ndarray
@@ -99,6 +117,8 @@ class Step(NamedTuple):
     seen: dict[int, list[int]]  # For slots that start anew: the tokens to penalise.
     penalises: bool
     logprobs: dict[int, int]  # For rows that report them: of how many best tokens.
+    processing: Processing | None = None
+    scoring: Scoring | None = None
 
 
 class Rows(NamedTuple):
@@ -110,6 +130,7 @@ class Rows(NamedTuple):
     sources: list[int]
     ids: list[int]
     drawing: int  # So many first rows draw: all, unless the last ends within its prompt.
+    scored: Sequence[ScoredChunk] = ()
 
 
 class RequestSlots:
@@ -129,6 +150,7 @@ class RequestSlots:
         self._floats = np.zeros((3, self.spare + 1), np.float32)
         self._logprobs: dict[int, int] = {}
         self._seen: dict[int, list[int]] = {}
+        self.processors = ProcessorSlots(self.spare + 1)
         self.assign(self.spare, SamplingParams(temperature=0), 0, [])
 
     def assign(self, slot: int, params: SamplingParams, seed: int, penalised: list[int]) -> None:
@@ -181,7 +203,12 @@ class RequestSlots:
         seen, self._seen = self._seen, {}
         table = self.pages[request_slots, :, :pages_for(max(rows.ends))]
         penalises = bool(inputs.request_slots[inputs.request_slots.argmin()] < self.spare)
-        return Step(shape, words, table, fed, seen, penalises, logprobs)
+        processing, scoring = None, _scoring(rows, shape, inputs) if rows.scored else None
+        if self.processors.apply_to(rows.slots, rows.ends, rows.drawing):
+            more, processing = self.processors.pack(self._padded(shape, request_slots[:rows.drawing]), inputs.kv_lens)
+            inputs.temperature[:] = 0
+            words = np.concatenate([words, more])
+        return Step(shape, words, table, fed, seen, penalises, logprobs, processing, scoring)
 
     def padding(self, shape: Shape) -> Step:
         """A step that changes nothing."""
@@ -200,11 +227,25 @@ class RequestSlots:
     def _start(self, shape: Shape, drawing: np.ndarray) -> tuple[np.ndarray, Inputs]:
         """Words in which all is padding, but for the first rows' settings."""
         words = np.zeros(shape.words(*self._fields), np.int64)
-        inputs, request_slots = Inputs.of(words, shape, np.float32, *self._fields), self._all_spare[:shape.rows].copy()
-        request_slots[:len(drawing)] = drawing
+        inputs, request_slots = Inputs.of(words, shape, np.float32, *self._fields), self._padded(shape, drawing)
         inputs.slots[:], inputs.offsets[1:] = -1, shape.tokens
         if self._limits.states:
             inputs.checkpoints[:] = inputs.state_slots[:] = -1
         inputs.request_slots[:], inputs.seeds[:], inputs.top_k[:] = self._integers.take(request_slots, 1)
         inputs.temperature[:], inputs.top_p[:], inputs.penalty[:] = self._floats.take(request_slots, 1)
         return words, inputs
+
+    def _padded(self, shape: Shape, drawing: np.ndarray) -> np.ndarray:
+        """The slot whose settings each row takes."""
+        request_slots = self._all_spare[:shape.rows].copy()
+        request_slots[:len(drawing)] = drawing
+        return request_slots
+
+
+def _scoring(rows: Rows, shape: Shape, inputs: Inputs) -> Scoring:
+    places, targets = list[int](), list[int]()
+    for chunk in rows.scored:
+        first = chunk.row if shape.decodes else int(inputs.last_tokens[chunk.row]) + 1 - rows.counts[chunk.row]
+        places += range(first, first + len(chunk.targets))
+        targets += chunk.targets
+    return Scoring(np.array([places, targets], np.int64), max(chunk.best for chunk in rows.scored))

@@ -6,13 +6,15 @@ from collections import deque
 from collections.abc import Iterator
 from queue import Empty
 
+import numpy as np
 from torch import Tensor
 
 from warploom.engine.batch import Shape, padded_shapes
+from warploom.engine.bitmask import next_token_bitmask
 from warploom.engine.model_runner import ModelRunner
 from warploom.engine.request import Inbox, Request
 from warploom.engine.sampler import SamplerOutput
-from warploom.engine.scheduler import Scheduler, Totals
+from warploom.engine.scheduler import Plan, Scheduler, Totals
 from warploom.ops.sample import NO_TOKEN
 
 _PATIENCE = 0.05  # Seconds. An interrupt may have kept the last thread from waking the others.
@@ -28,7 +30,7 @@ class EngineCore:
         self.runner, self.totals, self._prefix_cache = runner, Totals(), prefix_cache
         self.scheduler = Scheduler(runner.limits, prefix_cache, self.totals)
         self._arrivals, self._departures = deque[Request](), deque[Request]()
-        self._unread: tuple[SamplerOutput, list[Request]] | None = None
+        self._unread: tuple[SamplerOutput, Plan] | None = None
         self._lock, self._is_sound = threading.Lock(), True
         self._sleepers = set[Inbox]()
 
@@ -52,8 +54,10 @@ class EngineCore:
         with self._lock:
             self._begin()
             plan = self.scheduler.plan()
-            launched = plan and (self.runner.launch(plan[0]), plan[1])
+            launched = plan and (self.runner.launch(plan.step), plan)
             was_busy = self._hand_out()
+            if launched and (processing := launched[1].step.processing):
+                launched = self._draw(*launched, processing.masked)
             self._unread = launched
             if not self.runner.limits.policy.overlaps:
                 self._hand_out()
@@ -114,12 +118,19 @@ class EngineCore:
         while self._departures:
             self.scheduler.dequeue(self._departures.popleft())
 
+    def _draw(self, launched: SamplerOutput, plan: Plan, masked: list[int]) -> tuple[SamplerOutput, Plan]:
+        """Ends a processed step. The tokens before it are known by now, and the device is busy with its model."""
+        bitmask = next_token_bitmask([plan.drawing[row] for row in masked], self.runner.limits.vocabulary)
+        return self.runner.draw(plan.step, launched, bitmask), plan
+
     def _hand_out(self) -> bool:
         if self._unread is None:
             return False
-        (draws, requests), self._unread = self._unread, None
+        (draws, plan), self._unread = self._unread, None
         tokens, logprobs = draws.read()
-        for row, (request, token) in enumerate(zip(requests, tokens, strict=False)):
+        if plan.scored:
+            self._hand_out_scores(plan, draws.read_scores())
+        for row, (request, token) in enumerate(zip(plan.drawing, tokens, strict=False)):
             if request.done:  # It ended while this step was on its way.
                 continue
             if token == NO_TOKEN:
@@ -127,3 +138,13 @@ class EngineCore:
             else:
                 request.accept(token, logprobs.get(row))
         return True
+
+    def _hand_out_scores(self, plan: Plan, scores: np.ndarray) -> None:
+        for request, chunk in plan.scored.items():
+            own, scores = scores[:len(chunk.targets), :1 + chunk.best], scores[len(chunk.targets):]
+            if request.done:
+                continue
+            if np.isnan(own["value"]).any():
+                request.fail(self.runner.nan_error())
+            else:
+                request.accept_scores(chunk.position, own)

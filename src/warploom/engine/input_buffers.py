@@ -15,7 +15,10 @@ def send(array: np.ndarray, target: Tensor) -> Tensor:
 
 
 class InputBuffers:
-    """Each step calls `open`, then `take_tokens` if it draws, and `close`. None of them waits."""
+    """Each step calls `open`, then `take_tokens` if it draws, and `close`. None of them waits.
+
+    A processed step also calls `close` before `take_tokens`, which may never come.
+    """
     def __init__(self, words: Tensor, logits: Tensor, seen: Tensor) -> None:
         self._words, self._logits, self._seen = words, logits, seen
         self._true, self._none = (torch.tensor(x, device=words.device) for x in (True, NO_TOKEN))

@@ -15,9 +15,9 @@ from warploom.runtime.checks import FP8, whole_number
 from warploom.runtime.errors import InputError
 
 # Shares of the memory that is free once the weights are loaded.
-_FOR_ONE_CONTEXT, _FOR_THE_CACHE, _FOR_SAMPLING, _FOR_ACTIVATIONS = 0.8, 0.5, 0.05, 0.1
+_FOR_ONE_CONTEXT, _FOR_THE_CACHE, _FOR_SAMPLING, _FOR_ACTIVATIONS = 0.8, 0.5, 0.075, 0.1
 _FOR_STATES = 0.25  # A third of it for checkpoints, unless a batch needs less.
-_SAMPLING_BYTES = 17  # For each logit: itself, `sample`'s scratch, and `seen`.
+_SAMPLING_BYTES = 25  # For each logit: itself, `sample`'s scratch, `seen`, a count and a bias.
 _ACTIVATION_COPIES = 4  # Of the widest product's: its neighbours take as much, and graphs have a pool of their own.
 _STEP_GRAIN = 512  # Tokens. Short memory shrinks a step by so many at a time, and never below.
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from warploom.engine.core import EngineCore
+from warploom.engine.grammar import Grammar, GrammarCompiler
 from warploom.engine.limits import EngineArgs
 from warploom.engine.model_runner import ModelRunner
 from warploom.engine.outputs import Completion, OutputProcessor
@@ -83,6 +84,7 @@ class LLM:
         self._asks_tokenizer_for_eos = tokenizer is not None or checkpoint.may_have_tokenizer
         source, revision = ((checkpoint.tokenizer, revision) if tokenizer is None else (tokenizer, None))
         self.tokenizer = Tokenizer(source, self.max_context, checkpoint.plain_chatml, revision)
+        self.grammars = GrammarCompiler(self.tokenizer, self._stop_ids, self._vocabulary)
 
     @property
     def can_chat(self) -> bool:
@@ -128,18 +130,23 @@ class LLM:
         if isinstance(self.core.runner, Leader):
             self.core.runner.close()
 
-    def prepare(self, prompt: Prompt, params: SamplingParams | None) -> OutputProcessor:
-        """For the command line and the server: checks a request, and runs nothing."""
+    def prepare(self, prompt: Prompt, params: SamplingParams | None, grammar: Grammar | None = None) -> OutputProcessor:
+        """For the command line and the server: checks a request, compiles its grammar, and runs nothing.
+
+        `grammar` stands in for the `json_schema` or `regex` of `params`.
+        """
         ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else as_python(prompt)
         check_one_prompt(ids)
         params, stop_ids = _checked(params).with_defaults(self.sampling_defaults), self._stop_ids
         ids = checked_ids(ids, self._vocabulary, self.max_context - min(params.max_tokens, 1))
         params.check_ids(self._vocabulary)
-        if self._asks_tokenizer_for_eos and not params.ignore_eos:
+        grammar = grammar or Grammar.of(params)
+        matcher = self.grammars.matcher(grammar, len(ids)) if grammar else None
+        if matcher or (self._asks_tokenizer_for_eos and not params.ignore_eos):
             stop_ids |= self.tokenizer.stop_ids
         continued = [] if isinstance(prompt, ChatPrompt) else ids
         detokenizer = Detokenizer(self.tokenizer.spell, continued, params.stop_strings)
-        return OutputProcessor(Request(ids, params, self.max_context, stop_ids), detokenizer)
+        return OutputProcessor(Request(ids, params, self.max_context, stop_ids, matcher), detokenizer)
 
     def run(self, answers: list[OutputProcessor]) -> Generator[OutputProcessor, None, None]:
         """Gives each prepared answer when it has ended or failed. Closing it cancels the rest."""

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from warploom.engine.cache.tensors import allocate_caches, allocate_states
 from warploom.engine.cache_layout import pages_for
 from warploom.engine.input_buffers import InputBuffers, send
 from warploom.engine.limits import Limits
+from warploom.engine.processors import ProcessorInputs
 from warploom.engine.sampler import Sampler, SamplerOutput
 from warploom.layers.cache import Batch
 from warploom.models.decoder import Decoder
@@ -38,26 +39,44 @@ class ModelRunner:
         device, rows, vocabulary = decoder.device, limits.policy.max_batch, limits.vocabulary
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         what = f"batches of {rows:,} requests (max_batch)"
-        with needs_memory(what, device, 5 * rows * vocabulary):
+        with needs_memory(what, device, 13 * rows * vocabulary):
             zeros = functools.partial(torch.zeros, dtype=torch.int64, device=device)
-            self._words = words = zeros(Shape(limits.policy.step_tokens, rows, False).words(*fields))
+            largest = Shape(limits.policy.step_tokens, rows, False)
+            self._words = words = zeros(largest.words(*fields) + ProcessorInputs.words(rows))
             self._page_table = zeros((limits.layout.groups, rows, pages_for(limits.context)))
             self._sampler = Sampler(rows, vocabulary, device)
         self._buffers = _input_buffers_for(device)(self._words, self._sampler.logits, self._sampler.seen)
         self._drawn = zeros(1)  # By the latest step. Any replay may overwrite it.
         self._sent_table: np.ndarray | None = None
         self._inputs = functools.lru_cache(256)(lambda shape: Inputs.of(words, shape, torch.float32, *fields))
+        self._processor_inputs = functools.lru_cache(256)(
+            lambda shape: ProcessorInputs.of(words[shape.words(*fields):], shape.rows, torch.float32)
+        )
         self._graphs: dict[Shape, Graph[Tensor]] = {}
         if device.type == "cuda" and not backends.declines("portable", device, decoder.dtype):
             self._compile()
 
     def launch(self, step: Step) -> SamplerOutput:
+        """A processed step has no tokens until `draw`."""
         with self._working("the model's activations (max_batch)"):
-            inputs = self._load(step)
-            self._drawn = drawn = self._run(step.shape, inputs)
-            tokens = self._buffers.take_tokens(step, inputs, drawn)
-            logprobs = self._sampler.logprobs(step.logprobs, drawn) if step.logprobs else []
-            return SamplerOutput(tokens, step.logprobs, logprobs, self._buffers.close())
+            inputs, scores = self._load(step), []
+            if step.scoring is None:
+                self._drawn = self._run(step.shape, inputs)
+            else:  # A graph keeps no hidden states.
+                hidden = self._hidden(step.shape, inputs)
+                scores = self._sampler.score(step.scoring, hidden, self.decoder.head)
+                self._drawn = self._sample(step.shape, inputs, hidden)
+            if step.processing is None:
+                return self._output(step, inputs, scores)
+            return SamplerOutput(torch.empty(0), {}, [], self._buffers.close(), scores)
+
+    def draw(self, step: Step, launched: SamplerOutput, bitmask: np.ndarray) -> SamplerOutput:
+        """The tokens of the processed step that was just launched, in place of those that its graph drew."""
+        assert step.processing is not None
+        with self._working("the sampler (max_batch)"):
+            inputs, more = self._inputs(step.shape), self._processor_inputs(step.shape)
+            self._drawn = self._sampler.draw_processed(inputs, more, step.processing, bitmask)
+            return self._output(step, inputs, launched.scores)
 
     def score(self, steps: Iterator[Step], tokens: int) -> Tensor:
         """The logits of every token of one row's steps: float32 `[tokens, vocabulary]`."""
@@ -91,6 +110,7 @@ class ModelRunner:
             with self._working("the model's activations (max_batch)"), gpu_kernel.compile_side_by_side():
                 for shape in padded_shapes(self.limits.policy):
                     self._forward(shape, self._inputs(shape))
+                    self._sampler(self._inputs(shape), self._processor_inputs(shape))
 
     @contextlib.contextmanager
     def _working(self, what: str, size: int = 0) -> Iterator[None]:
@@ -111,6 +131,11 @@ class ModelRunner:
             self._sampler.reset(slot, tokens)
         return inputs
 
+    def _output(self, step: Step, inputs: Inputs, scores: Sequence[Tensor]) -> SamplerOutput:
+        tokens = self._buffers.take_tokens(step, inputs, self._drawn)
+        logprobs = self._sampler.logprobs(step.logprobs, self._drawn) if step.logprobs else []
+        return SamplerOutput(tokens, step.logprobs, logprobs, self._buffers.close(), scores)
+
     def _run(self, shape: Shape, inputs: Inputs) -> Tensor:
         forward, device = functools.partial(self._forward, shape, inputs), self.decoder.device
         pads = self.limits.policy.pads
@@ -125,8 +150,11 @@ class ModelRunner:
         return graph.first_result  # A second run would update recurrent states twice.
 
     def _forward(self, shape: Shape, inputs: Inputs) -> Tensor:
-        """Only operators and views, so that the CPU can record it. `embed` serves to pick rows."""
-        hidden = self._hidden(shape, inputs)
+        """Only operators and views, so that the CPU can record it."""
+        return self._sample(shape, inputs, self._hidden(shape, inputs))
+
+    def _sample(self, shape: Shape, inputs: Inputs, hidden: Tensor) -> Tensor:
+        """`embed` serves to pick rows."""
         last = hidden if shape.decodes else embed(inputs.last_tokens, hidden)
         self.decoder.head(last, self._sampler.logits[:shape.rows])
         return self._sampler(inputs)

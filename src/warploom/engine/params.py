@@ -14,6 +14,8 @@ NEUTRAL = {
     "presence_penalty": 0.0
 }
 
+_MOST_PROMPT_LOGPROBS = 100  # A step keeps so many for each of its tokens.
+
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
@@ -73,9 +75,10 @@ class SamplingParams:
             raise InputError(f"ignore_eos: expected true or false, got {self.ignore_eos!r:.40}")
         if self.seed is not None:
             whole_number("seed", self.seed)
-        for name in ("logprobs", "prompt_logprobs"):
-            if (value := getattr(self, name)) is not None:
-                whole_number(name, value, 0)
+        if self.logprobs is not None:
+            whole_number("logprobs", self.logprobs, 0)
+        if self.prompt_logprobs is not None:
+            whole_number("prompt_logprobs", self.prompt_logprobs, 0, _MOST_PROMPT_LOGPROBS)
         if not all(isinstance(stop, str) and stop for stop in self.stop_strings):
             raise InputError(f"stop: expected a string or a list of strings, none empty, got {self.stop!r}")
         self._check_token_settings()

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from warploom.engine.grammar import Matcher
 from warploom.engine.params import SamplingParams
 from warploom.runtime.errors import ContextLengthError, InputError
 
@@ -35,10 +36,16 @@ class Request:
 
     inbox: Inbox  # Set when it is submitted, as is `on_cancel`.
 
-    def __init__(self, prompt: list[int], params: SamplingParams, context: int, stop_ids: frozenset[int]) -> None:
+    def __init__(
+        self, prompt: list[int], params: SamplingParams, context: int, stop_ids: frozenset[int],
+        matcher: Matcher | None = None
+    ) -> None:
         self.tokens, self.prompt_tokens, self.params = prompt, len(prompt), params
         self.limit = min(len(prompt) + params.max_tokens, context)  # Of `tokens`.
-        self.stop_ids = frozenset(params.stop_token_ids or ()).union(() if params.ignore_eos else stop_ids)
+        self.least = len(prompt) + params.min_tokens  # Of `tokens`, before one of `stop_ids` may come.
+        self.stop_ids, self.matcher = frozenset(params.stop_token_ids or ()), matcher
+        if matcher or not params.ignore_eos:
+            self.stop_ids |= stop_ids
         self.seed = random_seed() if params.seed is None else params.seed
         self._logprobs: dict[int, bytes] = {}  # By index in the answer.
         # From the prompt's second token on, a row of `LOGPROB` each. It is whole before the first token is accepted.
@@ -54,6 +61,10 @@ class Request:
     @property
     def drawn(self) -> int:
         return len(self.tokens) - self.prompt_tokens
+
+    @property
+    def needs_scores(self) -> bool:
+        return self.params.prompt_logprobs is not None and not self.drawn
 
     def answer(self, start: int, end: int) -> list[int]:
         return self.tokens[self.prompt_tokens + start:self.prompt_tokens + end]

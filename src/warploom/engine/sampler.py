@@ -1,16 +1,22 @@
-"""Draws a step's tokens on the device, and reports their log-probabilities."""
+"""Draws a step's tokens on the device, and reports log-probabilities: theirs, and those of prompts."""
 
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from warploom.engine.batch import Inputs
+from warploom.engine.batch import Inputs, Scoring
 from warploom.engine.input_buffers import send
+from warploom.engine.processors import Processing, ProcessorInputs
 from warploom.engine.request import LOGPROB
 from warploom.ops.sample import sample_step
+from warploom.ops.sample.processors import MASK_BITS, Processors
 from warploom.primitives.integers import cdiv
+
+_FEWEST_SCORED_ROWS = 32  # A prompt's logits are made so many at a time, or as many as a batch has.
 
 
 class Arrival(Protocol):
@@ -26,6 +32,7 @@ class SamplerOutput(NamedTuple):
     wanted: dict[int, int]  # `Step.logprobs`.
     logprobs: list[Tensor]  # Ids and values for those rows: the drawn token, and then the best.
     arrival: Arrival | None
+    scores: Sequence[Tensor] = ()  # The same for `Step.scoring`.
 
     def read(self) -> tuple[list[int], dict[int, bytes]]:
         """Each row's token, and the `LOGPROB` entries of the rows that report them."""
@@ -33,16 +40,27 @@ class SamplerOutput(NamedTuple):
             self.arrival.synchronize()
         if not self.wanted:
             return self.tokens.tolist(), {}
-        entries = np.rec.fromarrays([part.numpy() for part in self.logprobs], LOGPROB).view(LOGPROB)
-        rows = zip(self.wanted.items(), np.asarray(entries), strict=True)
+        rows = zip(self.wanted.items(), _entries(self.logprobs), strict=True)
         return self.tokens.tolist(), {row: all[:1 + best].tobytes() for (row, best), all in rows}
+
+    def read_scores(self) -> np.ndarray:
+        """After `read`: a row of `LOGPROB` entries for each scored token."""
+        return _entries(self.scores)
 
 
 class Sampler:
-    """`logits` has a row for each of a step's. `seen` has a line for each request slot: the tokens to penalise."""
+    """`logits` has a row for each of a step's. `seen` has a line for each request slot: the tokens to penalise.
+
+    So have the tables of counts and biases, whose lines are written only for requests that read them.
+    """
     def __init__(self, rows: int, vocabulary: int, device: torch.device) -> None:
         self.logits = torch.empty((rows, vocabulary), dtype=torch.float32, device=device)
         self.seen = torch.zeros((rows + 1, cdiv(vocabulary, 16) * 16), dtype=torch.bool, device=device)
+        self._counts = torch.empty((rows + 1, vocabulary), dtype=torch.int32, device=device)
+        self._bias = torch.empty((rows, vocabulary), dtype=torch.float32, device=device)
+        self._unread_bitmask = self._counts.new_empty((1, cdiv(vocabulary, MASK_BITS)))
+        # torch hands streams out in turn. Those of this priority are never one that a graph is being captured on.
+        self._copy_stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
 
     def reset(self, slot: int, tokens: list[int]) -> None:
         line = np.zeros(self.seen.shape[1], bool)
@@ -50,16 +68,75 @@ class Sampler:
         # As words it is too short for torch to wake its own threads, which would then spin.
         send(line.view(np.int64), self.seen[slot].view(torch.int64))
 
-    def __call__(self, inputs: Inputs) -> Tensor:
-        logits, settings = self.logits[:len(inputs.seeds)], [
-            inputs.temperature, inputs.top_k, inputs.top_p, inputs.penalty
-        ]
-        seen = self.seen[:, :logits.shape[1]]
-        return sample_step(logits, settings, seen, inputs.request_slots, inputs.seeds, inputs.kv_lens)
+    def __call__(self, inputs: Inputs, more: ProcessorInputs | None = None, bitmask: Tensor | None = None) -> Tensor:
+        logits, temperature, processors = self.logits[:len(inputs.seeds)], inputs.temperature, None
+        if more is not None:
+            temperature, processors = more.temperature, Processors(
+                more.min_p, more.frequency_penalty, more.presence_penalty, more.count_rows, more.bias_rows,
+                more.mask_rows, self._counts, self._bias, self._unread_bitmask if bitmask is None else bitmask
+            )
+        settings, seen = [temperature, inputs.top_k, inputs.top_p, inputs.penalty], self.seen[:, :logits.shape[1]]
+        return sample_step(logits, settings, seen, inputs.request_slots, inputs.seeds, inputs.kv_lens, processors)
+
+    def draw_processed(self, inputs: Inputs, more: ProcessorInputs, step: Processing, bitmask: np.ndarray) -> Tensor:
+        """Also keeps the tables of counts and biases."""
+        for slot, bias in step.biases.items():
+            _write(self._bias[slot], bias, np.float32)
+        for slot, answer in step.answers.items():
+            _write(self._counts[slot], Counter(answer), np.int32)
+        drawn = self(inputs, more, self._send_bitmask(bitmask) if len(bitmask) else None)
+        if step.counts_tokens:
+            places = drawn.clamp(min=0).add_(more.count_rows, alpha=self._counts.shape[1])
+            self._counts.view(-1).index_add_(0, places, self._counts.new_ones(len(places)))
+        return drawn
 
     def logprobs(self, wanted: dict[int, int], drawn: Tensor) -> list[Tensor]:
-        """On their way to the host. From a GPU they go to pinned memory, which torch lends until each copy is done."""
         rows = send(np.array(list(wanted), np.int64), drawn.new_empty(len(wanted)))
-        logprobs = self.logits[rows].log_softmax(1)
-        ids = torch.cat([drawn[rows, None].clamp(min=0), logprobs.topk(max(wanted.values())).indices], 1)
-        return [part.to("cpu", non_blocking=True) for part in (ids, logprobs.gather(1, ids))]
+        return _to_host(_logprobs(self.logits[rows], drawn[rows].clamp(min=0), max(wanted.values())))
+
+    def score(self, scoring: Scoring, hidden: Tensor, head: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
+        """`logprobs` for prompts' tokens. However many they are, it takes about the memory of a batch's."""
+        both = send(scoring.tokens, hidden.new_empty(scoring.tokens.shape, dtype=torch.int64))
+        size = min(max(len(self.logits), _FEWEST_SCORED_ROWS), both.shape[1])
+        logits = self.logits.new_empty((size, self.logits.shape[1]))
+        parts = [
+            _logprobs(head(hidden[places], logits[:len(places)]), targets, scoring.best)
+            for places, targets in both.split(size, 1)
+        ]
+        return _to_host([torch.cat(each) for each in zip(*parts, strict=True)])
+
+    def _send_bitmask(self, bitmask: np.ndarray) -> Tensor:
+        """A GPU copies it while the step's graph still runs: 64 lines over 128K tokens are a megabyte."""
+        if self._copy_stream is None:
+            return torch.from_numpy(np.ascontiguousarray(bitmask))
+        pinned, stream = torch.empty(bitmask.shape, dtype=torch.int32, pin_memory=True), torch.cuda.current_stream()
+        pinned.numpy()[:] = bitmask
+        with torch.cuda.stream(self._copy_stream):
+            sent = pinned.to(self.logits.device, non_blocking=True)
+        stream.wait_stream(self._copy_stream)
+        sent.record_stream(stream)  # Or the next step's copy could take its memory before the sampler has read it.
+        return sent
+
+
+def _write(line: Tensor, values: Mapping[int, float], dtype: type) -> None:
+    """Zeros, but for these tokens."""
+    line.zero_()
+    if values:
+        tokens = send(np.fromiter(values, np.int64), line.new_empty(len(values), dtype=torch.int64))
+        line.index_copy_(0, tokens, send(np.fromiter(values.values(), dtype), line.new_empty(len(values))))
+
+
+def _logprobs(logits: Tensor, tokens: Tensor, best: int) -> list[Tensor]:
+    """Ids and values: of each row's own token, and then of its best."""
+    logprobs = logits.log_softmax(1)
+    ids = torch.cat([tokens[:, None], logprobs.topk(best).indices], 1)
+    return [ids, logprobs.gather(1, ids)]
+
+
+def _to_host(parts: list[Tensor]) -> list[Tensor]:
+    """From a GPU they go to pinned memory, which torch lends until each copy is done."""
+    return [part.to("cpu", non_blocking=True) for part in parts]
+
+
+def _entries(parts: Sequence[Tensor]) -> np.ndarray:
+    return np.asarray(np.rec.fromarrays([part.numpy() for part in parts], LOGPROB).view(LOGPROB))

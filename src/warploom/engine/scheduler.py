@@ -6,11 +6,13 @@ its own, and waits to compute them again.
 """
 
 import itertools
+import os
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from warploom.engine.batch import Rows, Step, token_buckets
+from warploom.engine.batch import Rows, ScoredChunk, Step, token_buckets
 from warploom.engine.cache.allocation import Allocation
 from warploom.engine.cache.manager import CacheManager
 from warploom.engine.cache_layout import PAGE_SIZE, pages_for
@@ -35,6 +37,12 @@ class Totals:
 class _Job(Allocation):
     request: Request
     row: int = 0  # In the latest step.
+
+
+class Plan(NamedTuple):
+    step: Step
+    drawing: list[Request]  # Of its first rows.
+    scored: dict[Request, ScoredChunk]  # In the order of `Step.scoring`.
 
 
 class _Room:
@@ -80,7 +88,10 @@ class Scheduler:
     def add(self, request: Request) -> None:
         if not request.done:
             self.requests[request] = None
-            self.waiting[request] = _Job(request.tokens, request=request)
+            # A cached page has no logits. Pages are named after the first, so a prompt that is scored finds only its
+            # own, after pre-emption, and those have been scored.
+            digests = [os.urandom(32)] if request.needs_scores else []
+            self.waiting[request] = _Job(request.tokens, digests, request=request)
 
     def dequeue(self, request: Request) -> None:
         """Forgets a cancelled request that waits, wherever it stands. `sweep` finds the others."""
@@ -96,8 +107,8 @@ class Scheduler:
         while self.waiting and (first := next(iter(self.waiting))).done:
             self.dequeue(first)
 
-    def plan(self) -> tuple[Step, list[Request]] | None:
-        """The next step, and the requests of its first rows, which draw. None if nothing can run."""
+    def plan(self) -> Plan | None:
+        """The next step. None if nothing can run."""
         self.sweep()
         may_admit = self._grow()
         # Not one within its prompt, nor one whose last token is on its way.
@@ -108,8 +119,11 @@ class Scheduler:
         for row, job in enumerate(jobs):
             job.computed += 1
             job.row = row
+        scored = {}
         for job, chunk in self._chunks(jobs, may_admit):
             job.row = len(jobs)
+            if job.request.needs_scores and (part := self._scored_chunk(job, len(chunk))).targets:
+                scored[job.request] = part
             jobs.append(job)
             counts.append(len(chunk))
             ids += chunk
@@ -118,8 +132,11 @@ class Scheduler:
         self._totals.steps += 1
         self._totals.computed_tokens += len(sources) + len(ids)
         drawing = len(jobs) - _is_in_prompt(jobs[-1])
-        rows = Rows([job.slot for job in jobs], counts, [job.computed for job in jobs], sources, ids, drawing)
-        return self.request_slots.pack(rows), [job.request for job in jobs[:drawing]]
+        rows = Rows(
+            [job.slot for job in jobs], counts, [job.computed for job in jobs], sources, ids, drawing,
+            [*scored.values()]
+        )
+        return Plan(self.request_slots.pack(rows), [job.request for job in jobs[:drawing]], scored)
 
     def plan_alone(self, tokens: list[int]) -> Iterator[Step]:
         """Steps that run all of `tokens` and draw nothing. No token may be unread."""
@@ -155,6 +172,10 @@ class Scheduler:
                 break
         return chunks
 
+    def _scored_chunk(self, job: _Job, count: int) -> ScoredChunk:
+        start, best = job.computed - count, min(job.request.params.prompt_logprobs or 0, self._limits.vocabulary)
+        return ScoredChunk(job.row, start, job.tokens[start + 1:job.computed + 1], best)
+
     def _admitted(self) -> Iterator[_Job]:
         """Waiting requests, each admitted only when it is asked for."""
         if not (self.waiting and self._free_slots):
@@ -176,6 +197,7 @@ class Scheduler:
         if not self.cache.admit(job, self._free_slots[-1], growing * self.cache.groups if self.running else 0):
             return False
         self.request_slots.assign(self._free_slots.pop(), job.request.params, job.request.seed, job.tokens)
+        self.request_slots.processors.assign(job.slot, job.request)
         self._totals.reused_tokens += job.computed
         if job.request.cached_tokens is None:
             job.request.cached_tokens = job.computed
@@ -183,6 +205,7 @@ class Scheduler:
 
     def _release(self, job: _Job) -> None:
         self.cache.release(job)
+        self.request_slots.processors.release(job.slot)
         self._free_slots.append(job.slot)
         self.running.remove(job)
 

@@ -1,10 +1,12 @@
 """Rank 0: a runner that has every other rank run each step too."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,8 +34,11 @@ class Leader(RankRunner):
         self.close = weakref.finalize(self, _close, job, self._graphs)
 
     def launch(self, step: Step) -> SamplerOutput:
-        draws = self.job.run(lambda: self._launch(step))
-        return draws._replace(arrival=draws.arrival and _Watched(self.job, draws.arrival))
+        return self._watched(self.job.run(lambda: self._launch(step)))
+
+    def draw(self, step: Step, launched: SamplerOutput, bitmask: np.ndarray) -> SamplerOutput:
+        """The other ranks have no part in it."""
+        return self._watched(self.job.run(functools.partial(super().draw, step, launched, bitmask)))
 
     def score(self, steps: Iterator[Step], tokens: int) -> Tensor:
         listed = list(steps)  # Making them uses the scheduler, which is the caller's.
@@ -44,6 +49,9 @@ class Leader(RankRunner):
             with _fatal(self.job):
                 self._peers.check()
         return super().nan_error()
+
+    def _watched(self, draws: SamplerOutput) -> SamplerOutput:
+        return draws._replace(arrival=draws.arrival and _Watched(self.job, draws.arrival))
 
     def _launch(self, step: Step) -> SamplerOutput:
         with _fatal(self.job):

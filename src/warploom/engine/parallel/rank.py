@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from warploom.engine.batch import Inputs, Shape
+from warploom.engine.batch import Inputs, Shape, Step
 from warploom.engine.limits import EngineArgs, Limits
 from warploom.engine.model_runner import ModelRunner
 from warploom.engine.parallel.link import Link
@@ -59,15 +59,22 @@ def join(
 
 class RankRunner(ModelRunner):
     def __init__(self, link: Link, decoder: Decoder, limits: Limits) -> None:
-        self._link = link
+        self._link, self._was_processed = link, False
         super().__init__(decoder, limits)
+
+    def _load(self, step: Step) -> Inputs:
+        """Only rank 0 draws a processed step's tokens. They are shared here, where an interrupt cannot come between."""
+        if self._was_processed and step.fed:
+            broadcast(self._drawn, self._link.group)
+        self._was_processed = step.processing is not None
+        return super()._load(step)
 
     def _run(self, shape: Shape, inputs: Inputs) -> Tensor:
         run = super()._run if self._link.is_capturable else self._forward
         return run(shape, inputs)
 
-    def _forward(self, shape: Shape, inputs: Inputs) -> Tensor:
-        drawn = super()._forward(shape, inputs)
+    def _sample(self, shape: Shape, inputs: Inputs, hidden: Tensor) -> Tensor:
+        drawn = super()._sample(shape, inputs, hidden)
         # The next step takes these from the device, and unlike devices may draw differently.
         if self.limits.policy.overlaps:
             broadcast(drawn, self._link.group)

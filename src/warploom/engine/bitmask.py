@@ -1,0 +1,40 @@
+"""The tokens that requests may draw next, by their grammars and `min_tokens`."""
+
+import numpy as np
+
+from warploom.engine.grammar import fill_bitmask
+from warploom.engine.request import Request
+from warploom.ops.sample.processors import MASK_BITS
+from warploom.primitives.integers import cdiv
+
+
+def next_token_bitmask(requests: list[Request], vocabulary: int) -> np.ndarray:
+    """A line for each, as in `Processors`. Their tokens must all have been read. One whose grammar fails is ended."""
+    words, matchers = cdiv(vocabulary, MASK_BITS), []
+    for line, request in enumerate(requests):
+        if request.matcher and not request.done:
+            request.matcher.follow(request.tokens)
+            matchers.append((request.matcher, line))
+    # A tokenizer may have more tokens than its model.
+    width = cdiv(matchers[0][0].vocabulary, MASK_BITS) if matchers else words
+    bitmask = np.full((len(requests), width), -1, np.int32)
+    if matchers:
+        fill_bitmask(matchers, bitmask)
+    for matcher, line in matchers:
+        if error := matcher.error:
+            requests[line].fail(error)
+    for line, request in enumerate(requests):
+        if len(request.tokens) < request.least:
+            _forbid(request.stop_ids, bitmask[line].view(np.uint32), vocabulary)
+    return bitmask[:, :words]
+
+
+def _forbid(tokens: frozenset[int], line: np.ndarray, vocabulary: int) -> None:
+    """Unless that leaves nothing, as at the end of a grammar."""
+    rest = line[:cdiv(vocabulary, MASK_BITS)].copy()
+    rest[-1] &= 2**MASK_BITS - 1 >> -vocabulary % MASK_BITS
+    for token in tokens:
+        if 0 <= token < vocabulary:
+            rest[token // MASK_BITS] &= ~np.uint32(1 << token % MASK_BITS)
+    if rest.any():
+        line[:len(rest)] = rest

@@ -1,0 +1,148 @@
+r"""Grammars, by llguidance: compiles them, and says which tokens each allows next.
+
+A grammar is text in llguidance's dialect of Lark. `LLM.prepare` makes one of `json_schema` or `regex`, or takes a whole
+one as `grammar=`, which then stands in for those. `grammar_rules` gives the parts, checked:
+
+    lark = f'''
+    start: /(.|\\n)*/ <[{end_of_reasoning}]> /\\s{{0,4}}/ (call | answer)
+    call: <[{call_start}]> arguments <[{call_end}]>
+    arguments: {json_rule(parameters, "tools[0].parameters")}
+    answer: {answer_rule(params)}
+    '''
+    llm.prepare(ids, params, grammar=Grammar(lark, "tools"))
+
+`<[id]>` is one token, and the only way to a token that `llm.grammars.is_special`: text never matches its name. An
+end-of-text token is allowed wherever the grammar may end, and nothing else where it must.
+
+llguidance is imported on first use. It compiles and fills masks without the GIL, so both may run beside steps. Only
+`llm.grammars.load()` holds it, once, for a second or so: a server calls that before it listens. It also keeps `prepare`
+off its event loop if there is a grammar, since a short one may take a second to compile.
+"""
+
+import functools
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from warploom.engine.grammar_rules import answer_rule
+from warploom.engine.params import SamplingParams
+from warploom.engine.text.tokenizer import Tokenizer
+from warploom.runtime.errors import CheckpointError, InputError
+
+if TYPE_CHECKING:
+    from llguidance import LLExecutor, LLMatcher, LLTokenizer
+
+# Forcing would tokenize all of a fixed text again for each mask, however long it is.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
+_MOST_PARSER_ITEMS = 5000  # Enough for an object with as many optional properties as `grammar_rules` lets pass.
+_KEPT_GRAMMARS = 16
+_LONGEST_CAUSE = 300  # Characters.
+
+
+class Grammar(NamedTuple):
+    lark: str
+    name: str  # Of the argument that it comes from, for errors.
+
+    @classmethod
+    def of(cls, params: SamplingParams) -> "Grammar | None":
+        if (rule := answer_rule(params)) is None:
+            return None
+        return cls(f"start: {rule}", "json_schema" if params.regex is None else "regex")
+
+
+class Matcher:
+    """One answer's place in its grammar. It follows the request's tokens, so pre-emption does not concern it."""
+    def __init__(self, start: "LLMatcher", name: str, prompt_tokens: int, vocabulary: int) -> None:
+        self._start, self._name, self._prompt_tokens, self.vocabulary = start, name, prompt_tokens, vocabulary
+        self.state = start.deep_copy()
+        self._consumed: int | None = prompt_tokens  # None while `state` changes, which an interrupt may cut short.
+
+    def follow(self, tokens: list[int]) -> None:
+        consumed, self._consumed = self._consumed, None
+        if consumed is None:
+            self.state, consumed = self._start.deep_copy(), self._prompt_tokens
+        if consumed < len(tokens):
+            self.state.consume_tokens(tokens[consumed:])
+        self._consumed = len(tokens)
+
+    @property
+    def error(self) -> InputError | None:
+        return _error(self.state, f"{self._name}: the grammar failed") if self.state.is_error() else None
+
+
+class GrammarCompiler:
+    """For one model. Any thread may call it."""
+    def __init__(self, tokenizer: Tokenizer, stop_ids: frozenset[int], vocabulary: int) -> None:
+        """The tokenizer's own end-of-text id joins `stop_ids`."""
+        self._source, self._stop_ids, self._vocabulary = tokenizer, stop_ids, vocabulary
+        self._loading = threading.Lock()
+        self._tokenizer: LLTokenizer | None = None
+        self._compiled = functools.lru_cache(_KEPT_GRAMMARS)(_compile)
+
+    def load(self) -> "LLTokenizer":
+        """Indexes the vocabulary, unless that is done. Raises `CheckpointError` if no grammar can work with it."""
+        with self._loading:
+            if self._tokenizer is None:
+                self._tokenizer = _index(self._source._loaded, self._stop_ids, self._vocabulary)
+            return self._tokenizer
+
+    def is_special(self, token: int) -> bool:
+        """Also true of added tokens in angle brackets, such as `<think>`."""
+        return self.load().is_special_token(token)
+
+    def matcher(self, grammar: Grammar, prompt_tokens: int) -> Matcher:
+        tokenizer = self.load()
+        return Matcher(self._compiled(tokenizer, grammar), grammar.name, prompt_tokens, tokenizer.vocab_size)
+
+
+def fill_bitmask(matchers: Sequence[tuple[Matcher, int]], bitmask: np.ndarray) -> None:
+    """Fills each matcher's line, side by side. Token t is allowed if bit `t % 32` of int32 word `t // 32` is set."""
+    from llguidance.numpy import fill_next_token_bitmask_par
+
+    fill_next_token_bitmask_par(_executor(), [(matcher.state, line) for matcher, line in matchers], bitmask)
+
+
+@functools.cache
+def _executor() -> "LLExecutor":
+    import llguidance
+
+    return llguidance.LLExecutor()
+
+
+def _index(tokenizer: Any, stop_ids: frozenset[int], vocabulary: int) -> "LLTokenizer":
+    import llguidance
+
+    if not (ends := sorted(each for each in (stop_ids | {tokenizer.eos_token_id}) - {None} if 0 <= each < vocabulary)):
+        raise CheckpointError("a grammar needs an end-of-text token, and this model names none")
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise CheckpointError(f"a grammar needs a tokenizer with a tokenizer.json, got a {type(tokenizer).__name__}")
+    try:
+        size = max(vocabulary, len(tokenizer))
+        return llguidance.LLTokenizer(tokenizer.backend_tokenizer.to_str(), n_vocab=size, eos_token=ends)
+    except ValueError as error:
+        raise CheckpointError(f"a grammar cannot use this tokenizer: {error}") from error
+
+
+def _compile(tokenizer: "LLTokenizer", grammar: Grammar) -> "LLMatcher":
+    import llguidance
+
+    limits = llguidance.LLParserLimits(max_items_in_row=_MOST_PARSER_ITEMS, verbose_errors=False)
+    start = llguidance.LLMatcher(tokenizer, _OPTIONS + grammar.lark, log_level=0, limits=limits)
+    if not start.is_error():
+        start.compute_bitmask()  # The first takes longest, and shows a grammar that allows nothing.
+    if start.is_error():
+        raise _error(start, grammar.name)
+    return start
+
+
+def _error(state: "LLMatcher", name: str) -> InputError:
+    """Without the place in the Lark text, which the caller never saw, nor a backtrace."""
+    first, *others = state.get_error().splitlines()
+    cause = first.partition("): ")[2] if first.startswith("at ") else first
+    if reasons := [line.removeprefix("error: ") for line in others if line.startswith("error: ")]:  # Of a regex.
+        cause = f"invalid regex: {reasons[0]}"
+    if cause == "NoExtensionBias":
+        cause = "no token can come next"
+    return InputError(f"{name}: {cause:.{_LONGEST_CAUSE}}")
