@@ -216,7 +216,7 @@ def test_a_gpus_input_kernels_give_the_same_tokens(tiny, monkeypatch):
         pytest.skip("every GPU test of the engine runs them")
     monkeypatch.setitem(STEP_POLICIES, "cpu", STEP_POLICIES["cpu"]._replace(pads=True, overlaps=True))
     prompts = [list(range(n, 4 * n)) for n in (1, 30, 5)]
-    params = [SamplingParams(max_tokens=n, repetition_penalty=5, seed=n) for n in (3, 9, 12)]
+    params = [SamplingParams(max_tokens=n, repetition_penalty=5, seed=n, presence_penalty=n % 2) for n in (3, 9, 12)]
     expected = LLM(tiny, "cpu").generate(prompts, params)
     monkeypatch.setattr("warploom.engine.model_runner._input_buffers_for", lambda _: direct.MappedInputBuffers)
     actual = LLM(tiny, "cpu").generate(prompts, params)

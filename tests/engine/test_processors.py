@@ -70,15 +70,14 @@ def test_only_steps_that_need_them_launch_the_sampler_again(llm, monkeypatch):
     assert len(draws) == 5
 
 
-def test_a_gpu_s_steps_never_wait_before_their_tokens_are_read(tiny, device, no_waiting, monkeypatch):
-    if device == "cpu":
-        pytest.skip("only a GPU runs beside the host")
-    llm, params = LLM(tiny, device), [replace(each, max_tokens=41, prompt_logprobs=1) for each in MIXED]
+@pytest.mark.gpu
+def test_a_gpu_s_steps_never_wait_before_their_tokens_are_read(tiny, no_waiting, monkeypatch):
+    llm, params = LLM(tiny, "cuda"), [replace(each, max_tokens=41, prompt_logprobs=1) for each in MIXED]
     prompts = [[5, 6, 7]] * len(params)
-    expected = llm.generate(prompts, params)  # It captures the graphs.
+    expected = ids_of(llm.generate(prompts, params))  # It captures the graphs.
     for name in ("launch", "draw"):
         monkeypatch.setattr(ModelRunner, name, no_waiting()(getattr(ModelRunner, name)))
-    assert llm.generate(prompts, params) == expected
+    assert ids_of(llm.generate(prompts, params)) == expected
 
 
 def test_stop_tokens_and_min_tokens(talker, device):

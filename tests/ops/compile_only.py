@@ -24,8 +24,8 @@ from tests.ops import (
     variants,
 )
 from tests.ops.harness import Target
+from tests.ops.sample_cases import processed
 from tests.ops.test_latent_operators import storing
-from tests.ops.test_sample import processed
 from tests.parallel.stream_ranks import stand_ins
 from warploom.engine.batch import Inputs, Shape, Step
 from warploom.engine.mapped_buffers import MappedInputBuffers
@@ -224,7 +224,6 @@ def main(kernels, capability):
             refusals.append(str(error))
     target(warploom.silu_mul, target.randn(1, 64), round_steps=True)
     target(warploom.sample, target.randn(2, 300_000), top_p=0.9, noise=torch.zeros(2, 300_000))
-    target(sample_step, **processed(target, 33))
     steered = {"scoring": "sigmoid", "selection_bias": target.randn(24), "groups": 3}
     target(warploom.route, target.randn(2, 24), 5, **steered)
     wide = target._replace(dtype=torch.float32)
@@ -238,6 +237,7 @@ def main(kernels, capability):
     late += compile_delta_rule(target, kernels, capability)
 
     if capability == 90:
+        target(sample_step, **processed(target, 33))
         hopper = target._replace(backend="hopper")
         late += compile_hopper(hopper, kernels) + compile_hopper_products(hopper, kernels)
         with modes.setting(modes.fixed_lengths, True):

@@ -17,7 +17,7 @@ _DEEPEST = 64
 _DEEPEST_THROUGH_REFS = 1500
 
 # With no bound, a weak model may write white space until `max_tokens`.
-_JSON_OPTIONS = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,40}"}
+_JSON_OPTIONS = {"whitespace_pattern": r"\x20|\n(\x20{0,32}|\t{0,8})"}
 
 
 def answer_rule(params: SamplingParams) -> str | None:

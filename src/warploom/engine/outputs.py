@@ -17,11 +17,11 @@ class Completion:
     """A whole answer or, from `LLM.stream`, what one more token added to it.
 
     Attributes:
-        token_ids: Every token drawn, an end-of-text token and a stop string's included.
+        token_ids: Every token drawn, an end-of-text or stop token and a stop string's included.
         finish_reason: "stop" after either of those, "length" at `max_tokens` or the end of the context, and None while
             a stream goes on.
         logprobs: If asked for, a dict from id to log-probability for each token, with the drawn id first. They are the
-            model's own, before penalty and temperature.
+            model's own, before any setting or grammar.
         prompt_tokens: The length of the prompt.
         prompt_logprobs: If asked for, the same for each token of the prompt, with None for the first. In a stream,
             only the first piece has them.
