@@ -24,6 +24,7 @@ from tests.ops import (
     variants,
 )
 from tests.ops.harness import Target
+from tests.ops.sample_cases import processed
 from tests.ops.test_latent_operators import storing
 from tests.parallel.stream_ranks import stand_ins
 from warploom.engine.batch import Inputs, Shape, Step
@@ -35,6 +36,7 @@ from warploom.ops.gemm import accumulating_gemm, fused_gemm, fused_gemv
 from warploom.ops.head_linear import head_linear
 from warploom.ops.moe.norm_router import norm_router
 from warploom.ops.rowwise import post_norm, scale_by_expert
+from warploom.ops.sample import sample_step
 from warploom.ops.store_latent import store_latent
 from warploom.runtime import backends, device, gpu_kernel, modes
 
@@ -237,6 +239,7 @@ def main(kernels, capability):
     late += compile_delta_rule(target, kernels, capability)
 
     if capability == 90:
+        target(sample_step, **processed(target, 33))
         hopper = target._replace(backend="hopper")
         late += compile_hopper(hopper, kernels) + compile_hopper_products(hopper, kernels)
         with modes.setting(modes.fixed_lengths, True):

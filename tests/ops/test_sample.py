@@ -2,11 +2,16 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
+import transformers
 
 import warploom
 from tests.ops.harness import EXACT, targets
+from tests.ops.sample_cases import processed
+from warploom.ops.sample import sample_step
+from warploom.ops.sample.reference import gumbel_noise
 
 KERNELS = ("cpu", "portable")
 
@@ -125,3 +130,33 @@ def test_without_seeds_draws_follow_the_torch_generator(target):
         torch.manual_seed(seed)
         draws.append(target(warploom.sample, logits).tolist())
     assert draws[0] == draws[1] != draws[2]
+
+
+def kept_by_transformers(row, logits, settings, seen, seen_rows, processors, **_):
+    """A row's scores, with OpenAI's formula for its two penalties."""
+    temperature, top_k, top_p, penalty = (each[row].item() for each in settings)
+    min_p, frequency, presence, count_row, bias_row, mask_row = (each[row].item() for each in processors[:6])
+    scores, counts = logits[row, None].cpu().double(), processors.counts[count_row].cpu()
+    if bias_row >= 0:
+        scores += processors.bias[bias_row].cpu()
+    scores = transformers.RepetitionPenaltyLogitsProcessor(penalty)(seen[seen_rows[row]].cpu().nonzero().T, scores)
+    scores -= counts * frequency + (counts > 0) * presence
+    if mask_row >= 0:
+        allowed = np.unpackbits(processors.bitmask[mask_row].cpu().numpy().view(np.uint8), bitorder="little")
+        scores[0, allowed[:len(counts)] == 0] = -torch.inf
+    warpers = [
+        transformers.TemperatureLogitsWarper(temperature or 1.0),
+        transformers.MinPLogitsWarper(min_p),
+        transformers.TopKLogitsWarper((top_k or len(counts)) if temperature else 1),
+        transformers.TopPLogitsWarper(top_p)
+    ]
+    return transformers.LogitsProcessorList(warpers)(None, scores)[0]
+
+
+@targets(torch.float32, backends=("reference", *KERNELS))
+@pytest.mark.parametrize("vocabulary", [33, 2100, pytest.param(270_001, marks=pytest.mark.gpu)])
+def test_processors_keep_what_transformers_keeps(target, vocabulary):
+    call = processed(target, vocabulary)
+    scores = torch.stack([kept_by_transformers(row, **call) for row in range(len(call["seeds"]))])
+    noise = gumbel_noise(call["seeds"].cpu(), call["offsets"].cpu(), vocabulary)
+    assert target(sample_step, **call).tolist() == (scores + noise).argmax(1).tolist()

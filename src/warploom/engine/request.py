@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from warploom.engine.grammar import Matcher
 from warploom.engine.params import SamplingParams
 from warploom.runtime.errors import ContextLengthError, InputError
 
@@ -35,12 +36,22 @@ class Request:
 
     inbox: Inbox  # Set when it is submitted, as is `on_cancel`.
 
-    def __init__(self, prompt: list[int], params: SamplingParams, context: int, stop_ids: frozenset[int]) -> None:
+    def __init__(
+        self, prompt: list[int], params: SamplingParams, context: int, stop_ids: frozenset[int],
+        matcher: Matcher | None = None
+    ) -> None:
         self.tokens, self.prompt_tokens, self.params = prompt, len(prompt), params
         self.limit = min(len(prompt) + params.max_tokens, context)  # Of `tokens`.
-        self.stop_ids = frozenset[int]() if params.ignore_eos else stop_ids
+        self.least = len(prompt) + params.min_tokens  # Of `tokens`, before one of `stop_ids` may come.
+        self.stop_ids, self.matcher = frozenset(params.stop_token_ids or ()), matcher
+        if matcher or not params.ignore_eos:
+            self.stop_ids |= stop_ids
         self.seed = random_seed() if params.seed is None else params.seed
         self._logprobs: dict[int, bytes] = {}  # By index in the answer.
+        # From the prompt's second token on, a row of `LOGPROB` each. It is whole before the first token is accepted.
+        self.prompt_logprobs: np.ndarray | None = None
+        self.cached_tokens: int | None = None  # Set when it first runs.
+        self.is_scored = False  # The prompt has run, of a request that draws nothing.
         self.error: Exception | None = None
         self.done = False
         self.tells_each_token = True
@@ -51,6 +62,10 @@ class Request:
     def drawn(self) -> int:
         return len(self.tokens) - self.prompt_tokens
 
+    @property
+    def needs_scores(self) -> bool:
+        return self.params.prompt_logprobs is not None and not self.drawn
+
     def answer(self, start: int, end: int) -> list[int]:
         return self.tokens[self.prompt_tokens + start:self.prompt_tokens + end]
 
@@ -58,8 +73,18 @@ class Request:
         """The drawn token's, and then the best tokens', among which it may come again."""
         return _unpack_logprobs(self._logprobs[index])
 
+    def accept_scores(self, position: int, entries: np.ndarray) -> None:
+        """What the model said of the prompt's next tokens, from `position` on. The same may come again."""
+        if self.prompt_logprobs is None:
+            self.prompt_logprobs = np.zeros((self.prompt_tokens - 1, entries.shape[1]), LOGPROB)
+        self.prompt_logprobs[position:position + len(entries)] = entries
+
     def accept(self, token: int, logprobs: bytes | None) -> None:
         tokens = self.tokens
+        if len(tokens) == self.limit:
+            self.is_scored, self.done = True, True
+            self.inbox.put(self)
+            return
         if logprobs is not None:
             self._logprobs[len(tokens) - self.prompt_tokens] = logprobs
         ends = token in self.stop_ids or len(tokens) + 1 == self.limit

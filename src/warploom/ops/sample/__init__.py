@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from warploom.ops.sample import reference
+from warploom.ops.sample.processors import Processors
 from warploom.ops.sample.reference import NO_TOKEN
 from warploom.runtime.checks import FLOATS, INDICES, check_tensor, refuse_any, values_of
 from warploom.runtime.errors import InputError
@@ -27,7 +28,12 @@ _RULES = {
     "top_k": ("a whole number from 0", lambda x: x >= 0),
     "top_p": ("a number above 0, up to 1", lambda x: (x > 0) & (x <= 1)),
     "repetition_penalty": ("a finite number above 0", lambda x: (x > 0) & (x < math.inf)),
+    "min_p": ("a number from 0 to 1", lambda x: (x >= 0) & (x <= 1)),
+    "frequency_penalty": ("a number from -2 to 2", lambda x: abs(x) <= 2),
+    "presence_penalty": ("a number from -2 to 2", lambda x: abs(x) <= 2),
+    "logit_bias": ("a number from -100 to 100", lambda x: abs(x) <= 100),
 }
+_SETTINGS = ("temperature", "top_k", "top_p", "repetition_penalty")  # Those of `sample`, in the backends' order.
 
 # The kernels read these as float32. A temperature may underflow: that small, it is greedy anyway.
 _FLOAT32 = torch.finfo(torch.float32)
@@ -35,7 +41,7 @@ _SMALLEST = {"temperature": 0.0, "top_p": _FLOAT32.tiny, "repetition_penalty": _
 
 
 def check_setting(name: str, value: object, called: str = "") -> None:
-    """Checks one value of temperature, top_k, top_p or repetition_penalty.
+    """Checks one value of a sampling setting, such as temperature.
 
     `called` is the argument's name, if the caller has another for it.
     """
@@ -49,7 +55,7 @@ def check_setting(name: str, value: object, called: str = "") -> None:
 
 
 def _check_values(logits: Tensor, by_row: list[Tensor | None], *_: object) -> None:
-    for name, values in zip(_RULES, by_row, strict=True):
+    for name, values in zip(_SETTINGS, by_row, strict=True):
         if values is not None:
             _check_rows(name, values_of(values))
 
@@ -91,7 +97,7 @@ def sample(
     if not 1 <= vocabulary <= MAX_VOCABULARY:
         raise InputError(f"logits: expected 1 to {MAX_VOCABULARY} columns, got {vocabulary}")
     given = (temperature, top_k, top_p, repetition_penalty)
-    settings = [_setting(name, value, logits) for name, value in zip(_RULES, given, strict=True)]
+    settings = [_setting(name, value, logits) for name, value in zip(_SETTINGS, given, strict=True)]
     if seen is not None:
         check_tensor("seen", seen, logits.shape, torch.bool, device)
     elif isinstance(repetition_penalty, Tensor) or repetition_penalty != 1:
@@ -109,16 +115,19 @@ def sample(
         seeds = torch.randint(2**62, (batch,), device=device)
     out = logits.new_empty(batch, dtype=torch.int64)
     by_row, for_all = [rows for rows, _ in settings], [number for _, number in settings]
-    _operator(logits, by_row, for_all, seen, None, seeds, offsets, noise, out)
+    _operator(logits, by_row, for_all, seen, None, seeds, offsets, noise, [], out)
     return out
 
 
 def sample_step(
-    logits: Tensor, settings: list[Tensor], seen: Tensor, seen_rows: Tensor, seeds: Tensor, offsets: Tensor
+    logits: Tensor, settings: list[Tensor], seen: Tensor, seen_rows: Tensor, seeds: Tensor, offsets: Tensor,
+    processors: Processors | None = None
 ) -> Tensor:
     """`sample` of an engine's own tensors. The four settings are by row, and a row has `seen[seen_rows[row]]`."""
     out = logits.new_empty(len(logits), dtype=torch.int64)
-    _operator(logits, settings, [0.0] * len(settings), seen, seen_rows, seeds, offsets, None, out)
+    _operator(
+        logits, settings, [0.0] * len(settings), seen, seen_rows, seeds, offsets, None, list(processors or ()), out
+    )
     return out
 
 
