@@ -16,7 +16,7 @@ from warploom.runtime.errors import CheckpointError, InputError
 Finder = Callable[[str], Path | None]
 
 _GENERATION = "generation_config.json"
-_SAMPLING = ("temperature", "top_p", "top_k", "repetition_penalty")
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 

@@ -1,8 +1,8 @@
 """`triton.solve` on Hopper. One warp takes a chunk, in blocks of 16 x 16 that stay in its registers.
 
-Value heads that share a key head share `q @ k.T` and `k @ k.T` too, so a warp takes two of them where it can. It skips
-the blocks above the diagonal. `mma.sync` takes both operands of `x @ y.T` as a product leaves them, so every product has
-that form, and a block that is needed both ways round is computed both ways.
+Value heads that share a key head share `q @ k.T` and `k @ k.T` too, so a warp may take two of them. It skips the blocks
+above the diagonal. `mma.sync` takes both operands of `x @ y.T` as a product leaves them, so every product has that
+form, and a block that is needed both ways round is computed both ways.
 
 A block's tokens are taken in an order that makes a thread's four columns neighbours. The scratch holds each chunk's
 blocks one after another, with rows in that order, so that a warp's store is one run of memory.

@@ -1,8 +1,8 @@
 """What comes before the rule in prefill: the causal convolution with SiLU, the L2 norm of q and k, and the gates.
 
-A program takes a chunk of one sequence's tokens, in one head of q, k or v. Each row of its tile takes a run of tokens, so
-that an input is loaded once for all the taps. Only a sequence's first chunk reads its ring of earlier inputs, so that one
-also writes the new ring, and no program waits for another.
+A program takes a chunk of one sequence's tokens, in one head of q, k or v. Each row of its tile takes a run of tokens,
+so that an input is loaded once for all the taps. Only a sequence's first chunk reads its ring of earlier inputs, so
+that one also writes the new ring, and no program waits for another.
 """
 
 import triton
