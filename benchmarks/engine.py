@@ -139,7 +139,7 @@ def on_gpu(report):
 def random_llm(config, device, **options):
     gc.collect()  # The model before may still hold its memory.
     checkpoint = random_checkpoint(config.to_dict(), torch.device(device), "random weights")
-    return warploom.LLM(checkpoint, device, prefix_cache=False, **options)
+    return warploom.LLM(checkpoint, device, **{"prefix_cache": False} | options)
 
 
 def check_steps(llm, batch=1):

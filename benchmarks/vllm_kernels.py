@@ -8,7 +8,7 @@ import functools
 
 import torch
 
-NAMES = ("Marlin", "Machete", "Humming", "CUTLASS", "vLLM", "FLA", "FlashInfer", "FlashMLA", "FA3")
+NAMES = ("Marlin", "Machete", "Humming", "CUTLASS", "vLLM", "FLA", "FlashInfer", "FlashMLA", "FA3", "FA3 cascade")
 PACKAGES = ("vllm", "humming-kernels", "flashinfer-python")
 GROUP_SIZE = 128
 
@@ -130,3 +130,32 @@ def fa3_latents(q, table, lengths):
         q[..., 512:], cache[..., 512:], cache[..., :512], queries, offsets, longest, seqused_k=lengths, q_v=q[
             ..., :512], softmax_scale=dim**-0.5, causal=True, block_table=table, scheduler_metadata=plan, fa_version=3
     )
+
+
+def _fa3(q, queries, table, lengths, **options):
+    """Attention of requests with so many queries each, over pages."""
+    from vllm.vllm_flash_attn import flash_attn_varlen_func
+
+    offsets, longest = torch.arange(len(table) + 1, dtype=torch.int32, device=q.device) * queries, int(lengths.max())
+    return lambda k, v: flash_attn_varlen_func(
+        q, k, v, queries, offsets, longest, seqused_k=lengths, block_table=table, fa_version=3, **options
+    )
+
+
+def fa3_decode(q, table, lengths):
+    return _fa3(q, 1, table, lengths, causal=True)
+
+
+def fa3_cascade(common, page_size, q, table, lengths):
+    """All requests' first `common` keys in one call, and their others in a second."""
+    from vllm.v1.attention.ops.merge_attn_states import merge_attn_states
+
+    first, rest = (each.contiguous() for each in table.tensor_split([common // page_size], 1))
+    prefix = _fa3(q, len(q), first[:1], lengths.new_full((1,), common), return_softmax_lse=True)
+    suffix = _fa3(q, 1, rest, lengths - common, causal=True, return_softmax_lse=True)
+
+    def attend(k, v):
+        merge_attn_states(out := torch.empty_like(q), *prefix(k, v), *suffix(k, v))
+        return out
+
+    return attend

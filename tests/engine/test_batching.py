@@ -8,7 +8,7 @@ import random
 import pytest
 import torch
 
-from tests.engine.helpers import greedy, ids_of, pages_held, prompt_of
+from tests.engine.helpers import best_ids, greedy, ids_of, pages_held, prompt_of
 from tests.models.tiny import save_tiny
 from warploom import LLM, SamplingParams
 from warploom.engine.batch import Shape, padded_shapes
@@ -175,10 +175,11 @@ def test_a_step_is_launched_before_the_one_before_is_read(llm, monkeypatch):
 
 
 def test_every_padded_shape_is_listed_and_holds_its_step():
-    policy = STEP_POLICIES["cuda"]._replace(max_batch=100)
+    policy = STEP_POLICIES["cuda"]._replace(max_batch=100, shared_pages=1)
     sizes = itertools.product(range(1, policy.step_tokens + 1, 31), range(1, 101))
     exact = [Shape(tokens, rows, False) for tokens, rows in sizes if tokens > rows]
     exact += [Shape(rows, rows, True) for rows in range(1, 101)] + [Shape(1, 1, True, is_short=True)]
+    exact += [shape._replace(shares=True) for shape in exact]
     padded = [shape.padded(policy) for shape in exact]
     assert set(padded) == set(padded_shapes(policy))
     assert all(a.tokens <= b.tokens and a.rows <= b.rows for a, b in zip(exact, padded, strict=True))
@@ -221,3 +222,20 @@ def test_a_gpus_input_kernels_give_the_same_tokens(tiny, monkeypatch):
     monkeypatch.setattr("warploom.engine.model_runner._input_buffers_for", lambda _: direct.MappedInputBuffers)
     actual = LLM(tiny, "cpu").generate(prompts, params)
     assert [a.token_ids for a in actual] == [e.token_ids for e in expected]
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt_oss"])
+def test_requests_with_one_start_compute_it_once_and_read_it_once(model_type, tmp_path, paced, monkeypatch):
+    save_tiny(tmp_path, model_type, max_position_embeddings=1024)
+    monkeypatch.setattr("warploom.engine.limits.SHARED_BYTES", 1)
+    prompts = [prompt_of(320) + prompt_of(3 + 30 * seed, seed) for seed in range(1, 5)] + [prompt_of(300, 9)]
+    llm, shapes = LLM(tmp_path, paced, max_batch=8), []
+    launch = llm.core.runner.launch
+    monkeypatch.setattr(llm.core.runner, "launch", lambda step: (shapes.append(step.shape), launch(step))[1])
+    for prompt, answer in zip(prompts, llm.generate(prompts, greedy(6)), strict=True):
+        assert answer.token_ids == best_ids(llm, prompt, answer.token_ids)
+    assert llm.core.totals.reused_tokens == 3 * 320
+    assert any(shape.shares and shape.decodes for shape in shapes) == llm.core.runner.limits.policy.pads
+    shapes.clear()
+    llm.generate([prompt_of(300, seed) for seed in (11, 12)], greedy(3))
+    assert not any(shape.shares for shape in shapes)

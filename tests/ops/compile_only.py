@@ -212,6 +212,11 @@ def compile_latents(target, capability):
     target(warploom.paged_attention, **attention_cases.latent(target, 1, [5], 32))
 
 
+def compile_cascade(target):
+    with modes.setting(modes.fixed_lengths, True):
+        target(warploom.paged_attention, **attention_cases.paged(target, 1, [5, 5], (4, 1), 128, share_prefixes=True))
+
+
 def main(kernels, capability):
     target = Target("portable", "cpu", torch.bfloat16)
     late = lengths.count_late_compilations(target, lambda: len(kernels), fp8=capability >= 89)
@@ -235,6 +240,7 @@ def main(kernels, capability):
     compile_decode_step(target)
     compile_other_scales(target)
     compile_latents(target, capability)
+    compile_cascade(target)
     late += compile_all_reduce(target, kernels)
     late += compile_delta_rule(target, kernels, capability)
 
@@ -247,6 +253,7 @@ def main(kernels, capability):
         compile_decode_step(hopper)
         compile_other_scales(hopper)
         compile_latent_attention(hopper)
+        compile_cascade(hopper)
         with modes.setting(modes.fixed_lengths, True):
             hopper(warploom.gated_delta_rule, **delta_cases.rule(hopper, (40, 5), dims=(128, 128)))
 

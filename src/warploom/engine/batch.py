@@ -5,6 +5,7 @@ A step is plain data, and all that a runner is told. A row is one request's part
 attention lines up a row's last query with its last key, so they change no result. Recurrent layers skip them.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ class Shape(NamedTuple):
     rows: int
     decodes: bool  # Every row has one token.
     is_short: bool = False  # One request decodes, within `SHORT_CONTEXT` tokens. That has its own attention kernel.
+    shares: bool = False  # Attention reads the pages that rows share only once.
 
     def words(self, groups: int, has_states: bool) -> int:
         by_row = _INTEGER_FIELDS + _FLOAT_FIELDS + _STATE_FIELDS * has_states
@@ -41,10 +43,11 @@ class Shape(NamedTuple):
 
         if self.decodes:
             rows = bucket(self.rows, _DECODE_ROWS, policy.max_batch)
-            return Shape(rows, rows, True, self.is_short)
+            return Shape(rows, rows, True, self.is_short, self.shares and rows > 1)
         tokens = bucket(self.tokens, _MIXED_TOKENS, policy.step_tokens)
-        rows = bucket(self.rows, _LONG_ROWS if tokens > _LONG_TOKENS else _MIXED_ROWS, policy.max_batch)
-        return Shape(tokens, rows, False)
+        shares = self.shares and self.rows > 1 and tokens <= _LONG_TOKENS  # In a longer step it would save little.
+        rows = bucket(self.rows, _LONG_ROWS if tokens > _LONG_TOKENS or shares else _MIXED_ROWS, policy.max_batch)
+        return Shape(tokens, rows, False, shares=shares)
 
 
 def token_buckets(policy: StepPolicy) -> list[int]:
@@ -57,6 +60,8 @@ def padded_shapes(policy: StepPolicy) -> list[Shape]:
     rows, tokens = range(1, policy.max_batch + 1), token_buckets(policy)
     shapes = [Shape(1, 1, True, is_short=True), *(Shape(count, count, True) for count in rows)]
     shapes += [Shape(size, count, False) for size in tokens for count in rows if count < size]
+    if policy.shared_pages < math.inf:
+        shapes += [shape._replace(shares=True) for shape in shapes]
     return sorted({shape.padded(policy) for shape in shapes}, reverse=True)
 
 
@@ -131,6 +136,7 @@ class Rows(NamedTuple):
     ids: list[int]
     drawing: int  # So many first rows draw: all, unless the last ends within its prompt.
     scored: Sequence[ScoredChunk] = ()
+    shared_pages: int = 0  # That running requests would read again, if each read its own.
 
 
 class RequestSlots:
@@ -174,7 +180,8 @@ class RequestSlots:
         count, fed, policy = len(rows.slots), len(rows.sources), self._limits.policy
         request_slots, ends = np.fromiter(rows.slots, np.int64, count), np.fromiter(rows.ends, np.int64, count)
         total = fed + len(rows.ids)
-        shape = Shape(total, count, total == count, policy.pads and total == 1 and rows.ends[0] <= SHORT_CONTEXT)
+        is_short = policy.pads and total == 1 and rows.ends[0] <= SHORT_CONTEXT
+        shape = Shape(total, count, total == count, is_short, rows.shared_pages >= policy.shared_pages)
         shape = shape.padded(policy) if policy.pads else shape
         words, inputs = self._start(shape, request_slots[:rows.drawing])
 

@@ -19,6 +19,7 @@ _FOR_ONE_CONTEXT, _FOR_THE_CACHE, _FOR_SAMPLING, _FOR_ACTIVATIONS = 0.8, 0.5, 0.
 _FOR_STATES = 0.25  # A third of it for checkpoints, unless a batch needs less.
 _SAMPLING_BYTES = 25  # For each logit: itself, `sample`'s scratch, `seen`, a count and a bias.
 _ACTIVATION_COPIES = 4  # Of the widest product's: its neighbours take as much, and graphs have a pool of their own.
+SHARED_BYTES = 100e6  # That a layer must save by reading shared pages once, to pay for its further launches.
 _STEP_GRAIN = 512  # Tokens. Short memory shrinks a step by so many at a time, and never below.
 
 # Under a ulimit, what has yet to load needs room too: the tokenizer, the compiler, their threads.
@@ -38,6 +39,7 @@ class StepPolicy(NamedTuple):
     idle_states: float  # The same for checkpoints of recurrent states.
     pads: bool  # Steps are padded to a few shapes, each with a graph.
     overlaps: bool  # A step is launched before the tokens of the one before are read.
+    shared_pages: float = math.inf  # From so many pages that requests share, attention reads each only once.
 
 
 STEP_POLICIES = {
@@ -155,6 +157,9 @@ class EngineArgs:
 
         tokens = min(tokens, pages // layout.groups * PAGE_SIZE) if policy.pads else tokens
         policy = policy._replace(max_batch=batch, step_tokens=max(tokens, batch))
+        sharing = [token_bytes(spec, kv_dtype) for spec in decoder.caches if not (spec.window or spec.latent_dim)]
+        if sharing and self.prefix_cache and policy.pads:
+            policy = policy._replace(shared_pages=layout.windows.count(None) * SHARED_BYTES / (PAGE_SIZE * sharing[0]))
         cost = StepCost.of(decoder, [token_bytes(spec, kv_dtype) for spec in decoder.caches], policy.step_tokens)
         return Limits(context, pages, kv_dtype, config.vocabulary, policy, cost, layout, states)
 

@@ -18,6 +18,7 @@ from warploom.engine.processors import ProcessorInputs
 from warploom.engine.sampler import Sampler, SamplerOutput
 from warploom.layers.cache import Batch
 from warploom.models.decoder import Decoder
+from warploom.ops.attention import SharedPrefixes
 from warploom.ops.attention.select import SHORT_CONTEXT
 from warploom.ops.delta_rule.call import Sequences
 from warploom.ops.rowwise import embed
@@ -173,7 +174,7 @@ class ModelRunner:
         )
         if shape.rows > 1 and not shape.decodes:
             batch = batch._replace(cu_seqlens_q=inputs.offsets, max_seqlen_q=shape.tokens)
-        return self.decoder(batch)
+        return self.decoder(batch._replace(prefixes=SharedPrefixes()) if shape.shares else batch)
 
 
 def _input_buffers_for(device: torch.device) -> type[InputBuffers]:

@@ -134,7 +134,7 @@ class Scheduler:
         drawing = len(jobs) - _is_in_prompt(jobs[-1])
         rows = Rows(
             [job.slot for job in jobs], counts, [job.computed for job in jobs], sources, ids, drawing,
-            [*scored.values()]
+            [*scored.values()], self.pool.repeats
         )
         return Plan(self.request_slots.pack(rows), [job.request for job in jobs[:drawing]], scored)
 

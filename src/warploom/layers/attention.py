@@ -94,7 +94,8 @@ class Attention:
         scoring: dict[str, Any] = {
             "scale": self.scale, "window": self.window, "softcap": self.softcap, "sinks": value_of(self.sinks)
         } | scales
-        if batch.decodes and self.may_fuse and has_fused_decode(qkv, keys):
+        shares = (self.window is None and batch.prefixes) or False
+        if batch.decodes and self.may_fuse and not shares and has_fused_decode(qkv, keys):
             rounds = self.heads.dim == BLOCK and not self.gate_width and takes_fp8(self.o.weight, len(qkv), qkv.dtype)
             out_scale = qkv.new_empty((len(qkv), self.heads.queries), dtype=torch.float32) if rounds else None
             out = fused_decode(
@@ -108,7 +109,7 @@ class Attention:
         q = rope_store_kv(q, k, v, cos_sin, batch.positions, *written, slots, **rotation)
         return paged_attention(
             q, keys, values, page_table, batch.kv_lens, cu_seqlens_q=batch.cu_seqlens_q,
-            max_seqlen_q=batch.max_seqlen_q, **scoring
+            max_seqlen_q=batch.max_seqlen_q, share_prefixes=shares, **scoring
         ).flatten(1)
 
 

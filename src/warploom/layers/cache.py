@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from warploom.ops.attention import SharedPrefixes
 from warploom.ops.delta_rule.call import Sequences
 
 
@@ -70,6 +71,7 @@ class Batch(NamedTuple):
     sequences: Sequences  # Where the requests lie in the states, and which of their tokens are padding.
     cu_seqlens_q: Tensor | None = None  # Without it, all requests have equally many new tokens.
     max_seqlen_q: int | None = None
+    prefixes: SharedPrefixes | None = None  # If requests share enough pages for attention to read them once.
 
     @property
     def decodes(self) -> bool:

@@ -8,7 +8,7 @@ class PagePool:
     """A page is untouched, in use, blank, or *idle*: unused, but still found by its digest. So is a state."""
     def __init__(self, pages: int, idle_pages: float) -> None:
         self._pages, self._most_idle, self._touched = pages, idle_pages, 0
-        self._users = Counter[int]()
+        self._users, self.repeats = Counter[int](), 0  # The second counts users after each page's first.
         self._blank: list[int] = []
         self._idle = OrderedDict[int, None]()  # The longest unused comes first.
         self._page_of: dict[bytes, int] = {}
@@ -41,6 +41,7 @@ class PagePool:
 
     def share(self, page: int) -> int:
         self._idle.pop(page, None)
+        self.repeats += page in self._users
         self._users[page] += 1
         return page
 
@@ -68,7 +69,9 @@ class PagePool:
     def release(self, pages: list[int]) -> None:
         for page in reversed(pages):  # A prefix then loses its end before its start.
             self._users[page] -= 1
-            if self._users[page] == 0:
+            if self._users[page]:
+                self.repeats -= 1
+            else:
                 del self._users[page]
                 if page in self._digest_of:
                     self._idle[page] = None

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from warploom.ops.attention import checks, reference, select
-from warploom.ops.attention.call import NO_WINDOW, Call
+from warploom.ops.attention.call import NO_WINDOW, Call, prefix_tables
 from warploom.runtime.autograd import forward_only
 from warploom.runtime.checks import (
     FP8,
@@ -20,6 +20,17 @@ from warploom.runtime.checks import (
 )
 from warploom.runtime.operator import Operator
 from warploom.runtime.plans import planned
+
+
+class SharedPrefixes:
+    """For the engine, in place of `share_prefixes=True`: the layers of one step find their prefixes only once."""
+    def __init__(self) -> None:
+        self._plans: dict[tuple, Tensor] = {}
+
+    def plan(self, key: tuple, empty: Tensor) -> tuple[Tensor, bool]:
+        """The room for the plan of such calls, and whether it has yet to be filled."""
+        plan = self._plans.setdefault(key, empty)
+        return plan, plan is empty
 
 
 @forward_only
@@ -104,6 +115,7 @@ def paged_attention(
     k_scale: Scale = None,
     v_scale: Scale = None,
     block_mask: Tensor | None = None,
+    share_prefixes: bool | SharedPrefixes = False,
     return_lse: bool = False,
     out: Tensor | None = None,
 ) -> Any:
@@ -118,14 +130,19 @@ def paged_attention(
         page_table: `[batch, max_pages]`. Key j of request b lies in page
             `page_table[b, j // page_size]`. Entries past a request's length are never read.
         kv_lens: `[batch]`, the new tokens included.
+        share_prefixes: A hint: where requests' page tables start alike, a GPU reads those pages once for all of them.
 
     The other arguments are those of `attention`.
     """
     batch_shape = checks.check_paged(q, "k_cache", k_cache, page_table, kv_lens, cu_seqlens_q)
     check_tensor("v_cache", v_cache, (*k_cache.shape[:-1], "value_dim"), k_cache.dtype, q.device)
+    prefixes = q.new_empty(sum(prefix_tables(len(kv_lens))), dtype=torch.int64) if share_prefixes else None
+    finds = True
+    if prefixes is not None and isinstance(share_prefixes, SharedPrefixes):
+        prefixes, finds = share_prefixes.plan((page_table.data_ptr(), q.shape, k_cache.shape[2:], window), prefixes)
     return _attend(
         q, k_cache, v_cache, batch_shape, cu_seqlens_q, None, page_table, kv_lens, q_scale, k_scale, v_scale, sinks,
-        block_mask, max_seqlen_q, causal, scale, window, softcap, return_lse, out
+        block_mask, max_seqlen_q, causal, scale, window, softcap, return_lse, out, prefixes, finds
     )
 
 
@@ -133,7 +150,8 @@ def _attend(
     q: Tensor, k: Tensor, v: Tensor, batch_shape: tuple[int, int], cu_seqlens_q: Tensor | None,
     cu_seqlens_k: Tensor | None, page_table: Tensor | None, kv_lens: Tensor | None, q_scale: Scale, k_scale: Scale,
     v_scale: Scale, sinks: Tensor | None, block_mask: Tensor | None, max_seqlen_q: int | None, causal: bool,
-    scale: float | None, window: int | None, softcap: float | None, return_lse: bool, out: Tensor | None
+    scale: float | None, window: int | None, softcap: float | None, return_lse: bool, out: Tensor | None,
+    prefixes: Tensor | None = None, finds_prefixes: bool = False
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Checks what both calls share, and runs them as a `Call`. `batch_shape` cuts q's tokens."""
     (q_heads, head_dim), value_dim = q.shape[-2:], v.shape[-1]
@@ -177,12 +195,13 @@ def _attend(
             k_scale, v_scale, sinks, block_mask, batch_shape[1] if cu_seqlens_q is None else max_seqlen_q or 0,
             bool(causal), head_dim**-0.5 if scale is None else float(scale),
             NO_WINDOW if window is None else min(window, NO_WINDOW), 0.0 if softcap is None else float(softcap),
-            out.view(*rows, value_dim), None if lse is None else lse.view(rows)
+            out.view(*rows, value_dim), None if lse is None else lse.view(rows), prefixes, finds_prefixes
         )
     )
     return out if lse is None else (out, lse)
 
 
 _operator = Operator(
-    reference.attention, writes=("out", "lse"), sm90_declines=select.sm90_declines, check_values=checks.check_indices
+    reference.attention, writes=("out", "lse", "prefixes"), sm90_declines=select.sm90_declines,
+    check_values=checks.check_indices
 )

@@ -19,6 +19,7 @@ NO_WINDOW = 2**30  # Longer than any request, and safe to subtract in 32 bits.
 MASK_BLOCK = 128  # The queries, and the keys, that one entry of a block mask stands for.
 PREFILL_ROWS = 128  # The queries in a tile of `sm90_prefill`.
 MAX_DRAFT = 8  # Up to so many queries, a request to latent attention counts as a decode, however many rows they make.
+RUNS = 4  # Of shared pages, that a request may have: see `cascade_plan`.
 
 
 class Call(NamedTuple):
@@ -46,6 +47,9 @@ class Call(NamedTuple):
     softcap: float  # 0 for none.
     out: Tensor  # Like q, with v's head dim; bfloat16 if q is FP8.
     lse: Tensor | None  # Contiguous float32, like q without its last axis.
+    # With `share_prefixes`: int64 room for `cascade_plan`, and whether this call fills it, or an earlier one has.
+    prefixes: Tensor | None = None
+    finds_prefixes: bool = False
 
     @property
     def batch(self) -> int:
@@ -87,6 +91,11 @@ def count_blocks(call: Call, block_rows: int) -> int:
 def expected_rows(call: Call) -> int:
     """The rows of a request to schedule for: by the caller's hint, or else the mean."""
     return (call.max_seqlen_q or -(-call.q.shape[1] // max(call.batch, 1))) * call.group
+
+
+def prefix_tables(batch: int) -> list[int]:
+    """The sizes of the parts of `Call.prefixes`."""
+    return [3, batch, *[RUNS * batch] * 6]
 
 
 def allocate_partials(out: Tensor, splits: int) -> tuple[Tensor, Tensor]:

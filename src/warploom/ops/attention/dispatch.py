@@ -1,8 +1,10 @@
 """Launches the kernels that `select` chooses for a `Call`."""
 
+import itertools
+
 import triton.language as tl
 
-from warploom.ops.attention import select, sm90_decode, sm90_mla, sm90_prefill, triton
+from warploom.ops.attention import cascade, select, sm90_decode, sm90_mla, sm90_prefill, triton
 from warploom.ops.attention.call import MASK_BLOCK, NO_WINDOW, Call
 from warploom.ops.attention.sm90_common import traits_of
 from warploom.primitives.gpu.pdl import pdl_sync
@@ -12,26 +14,30 @@ from warploom.runtime.gpu_kernel import dtypes_of, gpu_kernel, run_config
 
 
 def attention(call: Call, sm90: bool) -> None:
-    def launch(config: select.Config) -> None:
+    def launch(choice: tuple[select.Config, select.Cascade | None]) -> None:
+        config, tiles = choice
+        shared = cascade.launch(call, tiles) if tiles else None
         if isinstance(config, select.Triton):
-            triton.launch(call, config)
-            return
-        if isinstance(config, select.Sm90Mla):
+            triton.launch(call, config, shared)
+        elif isinstance(config, select.Sm90Mla):
             sm90_mla.launch(call, config)
-            return
-        if config.decode:
-            sm90_decode.launch(call, config.decode, config.longest_decode)
-        if config.longest_decode < NO_WINDOW:
-            sm90_prefill.launch(call, config.longest_decode + 1)
+        else:
+            if config.decode:
+                sm90_decode.launch(call, config.decode, config.longest_decode, shared=shared)
+            if config.longest_decode < NO_WINDOW:
+                sm90_prefill.launch(call, config.longest_decode + 1)
 
-    if call.out.numel():
-        heads = None if sm90 and not select.is_expanded(call) else (
-            call.q.shape[2], call.v.shape[2:], call.causal, call.is_latent
-        )
-        key = __name__, call.q.device, sm90, heads, traits_of(call), dtypes_of(*call[:12], call.lse), bool(call.softcap)
-        sms = gpu(call.q.device).multiprocessors
-        run_config(launch, select.select(call, sms, sm90), select.variants(call, sm90), key)
-        _mark_uncovered(call)
+    if not call.out.numel():
+        return
+    sms = gpu(call.q.device).multiprocessors
+    chosen, may_share = select.select(call, sms, sm90), select.cascade_tiles(call, sms, sm90)
+    has_triton = not sm90 or select.is_expanded(call) or may_share
+    heads = has_triton and (call.q.shape[2], call.v.shape[2:], call.causal, call.is_latent)
+    dtypes = dtypes_of(*call[:12], call.lse, call.prefixes)
+    key = __name__, call.q.device, sm90, heads, traits_of(call), dtypes, bool(call.softcap)
+    others = itertools.product(select.variants(call, sm90), {None, may_share})
+    run_config(launch, (chosen, select.select_cascade(call, chosen, sms, sm90)), others, key)
+    _mark_uncovered(call)
 
 
 def _mark_uncovered(call: Call) -> None:

@@ -16,7 +16,6 @@ from warploom.primitives.gpu.arithmetic import FP8_MAX, LOG2_E, divide, magnitud
 from warploom.primitives.gpu.layouts import View
 from warploom.primitives.gpu.pdl import pdl_wait
 from warploom.primitives.gpu.rope import load_heads, load_rope, rotated
-from warploom.primitives.gpu.softmax import LOWEST, inverse
 
 
 class Rope(NamedTuple):
@@ -90,11 +89,3 @@ def _store(
     stored = head.to(cache.pointer.dtype.element_ty)
     gl.store(at(cache, page, slot, gl.program_id(0)) + feature, stored, counts)
     return stored.to(gl.float32) * scale
-
-
-@gluon.jit
-def merge(results: gl.tensor, lses: gl.tensor, scores: gl.tensor, value: gl.tensor) -> gl.tuple:
-    top = gl.maximum(gl.maximum(lses, scores), LOWEST)
-    earlier, own = gl.exp2(lses - top), gl.exp2(scores - top)
-    share = inverse(earlier + own)
-    return results * (earlier * share)[:, None] + value * (own * share)[:, None], top + gl.log2(earlier + own)

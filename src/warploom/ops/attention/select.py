@@ -19,6 +19,8 @@ MAX_SPLITS = 32  # Of the Triton kernels.
 # Up to so many keys, one request's `fused_decode` is faster in Triton, which leaves L1 to the GEMVs around it.
 SHORT_CONTEXT = 2048
 
+SHARED_PAGE_BITS, MOST_SHARING_REQUESTS = 20, 1024  # What the keys of `cascade_plan` have room for.
+
 _DECODE_ROWS = (8, 16, 64)  # The heights of `sm90_decode`'s blocks.
 # An estimate: a third of the SMs, as `sm90_decode` has about a third of `sm90_prefill`'s arithmetic rate.
 _FEW_TILES, _MANY_KEYS = 48, 2048
@@ -62,6 +64,15 @@ class Triton(NamedTuple):
     splits: int = 1
 
 
+class Cascade(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    programs: int  # For each KV head.
+    queries: int  # The most of a request that shares.
+
+
 Config = Sm90 | Sm90Mla | Triton
 
 PREFILL = Sm90(None, 0)
@@ -94,6 +105,32 @@ def select(call: Call, sms: int, sm90: bool) -> Config:
     is_even = longest * call.batch == tokens
     attends_to_itself = call.page_table is None and call.k.shape[1] == call.q.shape[1]
     return PREFILL if is_even or attends_to_itself else with_decode(call, 16, max(1, 64 // call.group))
+
+
+def select_cascade(call: Call, config: Config, sms: int, sm90: bool) -> Cascade | None:
+    """None if the call does not follow its hint to share prefixes. `config` attends to each request's own keys."""
+    tiles = cascade_tiles(call, sms, sm90)
+    if tiles is None or not 2 <= call.batch <= MOST_SHARING_REQUESTS or call.window < call.max_keys:
+        return None
+    # Beside prompts, only decodes share.
+    queries = call.max_seqlen_q if call.cu_seqlens_q is None or 0 < call.max_seqlen_q <= MAX_DRAFT else 1
+    fits = 2 * queries * call.group <= tiles.rows and call.max_keys // call.k.shape[1] < 2**SHARED_PAGE_BITS
+    has_decode = not isinstance(config, Sm90) or queries <= config.longest_decode
+    return tiles._replace(queries=queries) if fits and has_decode else None
+
+
+def cascade_tiles(call: Call, sms: int, sm90: bool) -> Cascade | None:
+    """None if it never shares, whatever its lengths are."""
+    widest = max(call.q.shape[3], call.v.shape[3])
+    if call.prefixes is None or call.block_mask is not None or widest > MAX_HEAD_DIM:
+        return None
+    rows, keys, warps, stages, _ = _triton(call)[1]
+    programs = 1
+    if sm90 and widest <= 128:  # The look-up of a page takes two of the stages.
+        rows, keys, warps, stages, programs = 64, 64, 4, 5, 2
+    return Cascade(
+        rows, keys, warps, stages, max(programs * sms // call.k.shape[2], 1), 1
+    ) if call.group <= rows else None
 
 
 def is_latent(call: Call) -> bool:

@@ -32,6 +32,7 @@ class Batch(NamedTuple):
     behind: Any  # A query sees from this many keys before its own position
     ahead: Any  # to this many after it,
     links: Any  # but only the steps that these lead through, if there is a block mask.
+    first_keys: Any  # `Shared.first_keys`, or None.
 
 
 class Scoring(NamedTuple):
@@ -91,11 +92,11 @@ def view_of(x: Tensor) -> View:
     return View(x, x.stride()[:3])
 
 
-def batch_of(call: Call) -> Batch:
+def batch_of(call: Call, first_keys: Tensor | None = None) -> Batch:
     return Batch(
         call.cu_seqlens_q, call.cu_seqlens_k, call.kv_lens, call.page_table,
         0 if call.page_table is None else call.page_table.stride(0), call.batch, call.q.shape[1], call.k.shape[1],
-        call.q.shape[2], call.group, call.window - 1, 0 if call.causal else NO_WINDOW, None
+        call.q.shape[2], call.group, call.window - 1, 0 if call.causal else NO_WINDOW, None, first_keys
     )
 
 
@@ -151,6 +152,14 @@ def keys_of(batch: Batch, request: gl.tensor) -> gl.tuple:
     else:
         _, start, length = _span(batch.cu_seqlens_k, batch.k_length, request, real)
         return start, length
+
+
+@gluon.jit
+def from_first_key(batch: Batch, request: gl.tensor, key: gl.tensor) -> gl.tensor:
+    """This key, or the first that `cascade` leaves to the request, if that comes later."""
+    if batch.first_keys is not None:
+        key = gl.maximum(key, gl.load(batch.first_keys + request, request < batch.requests, other=0).to(gl.int32))
+    return key
 
 
 @gluon.jit

@@ -22,6 +22,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mma_v2
 from warploom.ops.attention import combine, new_token, split_kv
 from warploom.ops.attention import sm90_common as common
 from warploom.ops.attention.call import Call
+from warploom.ops.attention.cascade_merge import Shared, load_shared
 from warploom.ops.attention.new_token import NO_ROPE, Rope
 from warploom.ops.attention.select import Sm90Decode
 from warploom.ops.attention.sm90_common import Batch, Scoring, at
@@ -29,7 +30,7 @@ from warploom.ops.attention.split_kv import Item, Place, Run
 from warploom.primitives.gpu.layouts import View
 from warploom.primitives.gpu.pdl import fence_acquire, pdl_launch_dependents, pdl_sync
 from warploom.primitives.gpu.rope import Rotary
-from warploom.primitives.gpu.softmax import LOWEST, inverse, online_softmax_fused, scale_values
+from warploom.primitives.gpu.softmax import LOWEST, inverse, merge, online_softmax_fused, scale_values
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import gpu_kernel
 from warploom.runtime.renames import async_load, keep_alive
@@ -86,24 +87,25 @@ class Keys(NamedTuple):
 
 def launch(
     call: Call, config: Sm90Decode, longest: int, rope: Rope = NO_ROPE, rotary: Rotary | None = None,
-    out_scale: Tensor | None = None
+    out_scale: Tensor | None = None, shared: Shared | None = None
 ) -> None:
     """Serves the requests that have at most `longest` queries. With `rope`, the call is `fused_decode`'s."""
     kv_heads, traits = call.k.shape[2], replace(common.traits_of(call), rotary=rotary)
     count = split_kv.count_splits(call, config, gpu(call.q.device).multiprocessors)
     partials = combine.allocate_slots(call.out, kv_heads, count, config.rows, out_scale is not None)
-    out, by_row, batch = common.view_of(call.out), combine.ByRow(call.lse, out_scale), common.batch_of(call)
+    out, by_row = common.view_of(call.out), combine.ByRow(call.lse, out_scale)
+    batch = common.batch_of(call, shared and shared.first_keys)
     _sm90_decode(
         (kv_heads, count), common.view_of(call.q), common.view_of(call.k), common.view_of(call.v), out, by_row,
-        partials, batch, common.scoring_of(call), longest, rope, traits, config, num_warps=WARPS.value
+        partials, batch, common.scoring_of(call), longest, rope, shared, traits, config, num_warps=WARPS.value
     )
     combine.launch_sm90(partials, out, by_row, batch, longest, config)
 
 
-@gpu_kernel("by_row", "batch", "scoring", "longest", language=gluon)
+@gpu_kernel("by_row", "batch", "scoring", "longest", "shared", language=gluon)
 def _sm90_decode(
     q: View, k: View, v: View, out: View, by_row: combine.ByRow, partials: combine.Partials, batch: Batch,
-    scoring: Scoring, longest: gl.tensor, rope: Rope, TRAITS: gl.constexpr, CONFIG: gl.constexpr
+    scoring: Scoring, longest: gl.tensor, rope: Rope, shared: Shared | None, TRAITS: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
     if rope.cos_sin is None:
         common.prefetch_indices(batch)
@@ -117,7 +119,7 @@ def _sm90_decode(
     item, run = split_kv.first_run(batch, longest, CONFIG)
     cursor = Cursor(item, item.start + run.tile, item.start + run.tile + run.left)
     while run.count > 0:
-        results, lses, cursor = _attend(smem, operands, rope, item, run, cursor, TRAITS, CONFIG)
+        results, lses, cursor = _attend(smem, operands, rope, shared, item, run, cursor, TRAITS, CONFIG)
         combine.store(out, by_row, partials, batch, item, run, results, lses, CONFIG)
         item, run = split_kv.next_run(batch, longest, item, run, CONFIG)
     keep_alive(smem.padding)
@@ -125,8 +127,8 @@ def _sm90_decode(
 
 @gluon.jit
 def _attend(
-    smem: SharedStorage, operands: Operands, rope: Rope, item: Item, run: Run, cursor: Cursor, TRAITS: gl.constexpr,
-    CONFIG: gl.constexpr
+    smem: SharedStorage, operands: Operands, rope: Rope, shared: Shared | None, item: Item, run: Run, cursor: Cursor,
+    TRAITS: gl.constexpr, CONFIG: gl.constexpr
 ) -> gl.tuple:
     """A run's results [rows, head dim] and base-2 LSEs; and the cursor."""
     ROWS: gl.constexpr = CONFIG.rows
@@ -141,6 +143,7 @@ def _attend(
     by_row: gl.constexpr = gl.SliceLayout(1, mma)  # [slices, rows]
     PACKED: gl.constexpr = 32 // stored.primitive_bitwidth
     q_layout: gl.constexpr = gl.DotOperandLayout(1, mma, PACKED)
+    flat: gl.constexpr = gl.SliceLayout(0, _results_layout(SLICES))
     q, k, v, batch, scoring, _ = operands
     first_tile, count, done, _left = run
     place = split_kv.place_of(batch, item, CONFIG)
@@ -149,7 +152,6 @@ def _attend(
     if rope.cos_sin is None:
         queries = _load_queries(q, batch, place, SLICES, ROWS, WIDTH, q_layout)
     else:
-        flat: gl.constexpr = gl.SliceLayout(0, _results_layout(SLICES))
         feature = gl.arange(0, WIDTH, gl.SliceLayout(0, flat))[None, :]
         ahead = new_token.load_ahead(rope, batch, item, feature, TRAITS)
     row = _rows(place, SLICES, ROWS, by_row)
@@ -168,9 +170,13 @@ def _attend(
         queries = gl.convert_layout(rotated.permute((1, 0)), gl.SliceLayout(0, q_layout))[None, :, :]
         queries = queries.broadcast_to([SLICES, WIDTH, ROWS])
 
+    if shared is not None and ROWS <= 16:  # While the first tiles are on their way, if there are registers to spare.
+        earlier = _load_shared(shared, batch, item, place, first_tile == 0, ROWS, WIDTH, flat)
+
     queries = queries.to(common.widened(queries.dtype))
     own = item.kv_len - common.queries_of(batch, item.request)[2] + token - place.first_token
-    lowest, highest = own - batch.behind, gl.minimum(own + batch.ahead, item.kv_len - 1 - NEW)
+    lowest = common.from_first_key(batch, item.request, own - batch.behind)
+    highest = gl.minimum(own + batch.ahead, item.kv_len - 1 - NEW)
     acc = gl.zeros([SLICES, WIDTH, ROWS], gl.float32, mma)
     stage = done % STAGES
     for step in range(first_tile, first_tile + count):
@@ -207,7 +213,11 @@ def _attend(
         acc = acc.reshape([SLICES, WIDTH, ROWS])
     results, lses = _reduce_slices(acc.permute((0, 2, 1)), row_max, row_sum, descale)
     if rope.cos_sin is not None:
-        results, lses = new_token.merge(results, lses, new_scores, new_value)
+        results, lses = merge(results, lses, new_value, new_scores)
+    if shared is not None:
+        if ROWS > 16:
+            earlier = _load_shared(shared, batch, item, place, first_tile == 0, ROWS, WIDTH, flat)
+        results, lses = merge(results, lses, earlier[0], earlier[1])
     return results, lses, cursor
 
 
@@ -229,6 +239,18 @@ def _load_queries(
     feature = gl.arange(0, WIDTH, gl.SliceLayout(0, gl.SliceLayout(2, layout)))[None, :][:, :, None]
     pointers = at(q, place.item, token, head)[:, None, :] + feature
     return gl.load(pointers, (row < place.end_row)[:, None, :], other=0.0)
+
+
+@gluon.jit
+def _load_shared(
+    shared: Shared, batch: Batch, item: Item, place: Place, is_first: gl.tensor, ROWS: gl.constexpr,
+    WIDTH: gl.constexpr, layout: gl.constexpr
+) -> gl.tuple:
+    """They go with the item's first tile."""
+    row = place.top_row + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
+    token, head = combine.token_and_head(batch, place, row)
+    own, feature = (token - place.first_token) * batch.q_heads + head, gl.arange(0, WIDTH, gl.SliceLayout(0, layout))
+    return load_shared(shared, item.request, is_first, own, row < place.end_row, feature, WIDTH)
 
 
 @gluon.jit

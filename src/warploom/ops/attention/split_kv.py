@@ -133,7 +133,7 @@ def _first_item(batch: Batch, longest: gl.tensor, request: gl.tensor, start: gl.
     """Of one or many requests. One with no key still has a tile."""
     q_len = common.queries_of(batch, request)[2]
     k_start, kv_len = common.keys_of(batch, request)
-    first = _whole(gl.maximum(kv_len - q_len - batch.behind, 0), CONFIG.keys)
+    first = _whole(common.from_first_key(batch, request, gl.maximum(kv_len - q_len - batch.behind, 0)), CONFIG.keys)
     tiles = gl.maximum(_whole(kv_len + (CONFIG.keys - 1), CONFIG.keys) - first, 1)
     blocks = gl.where(q_len <= longest, _whole(q_len * batch.group + (CONFIG.rows - 1), CONFIG.rows), 0)
     return Item(request, request * 0, blocks, start, tiles, first * CONFIG.keys, k_start, kv_len)

@@ -10,43 +10,60 @@ A wide head comes in two parts, so that 576 is not padded to 1,024. In latent at
 With a block mask, a step of keys is skipped if no row of the block keeps it.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from warploom.ops.attention import combine
 from warploom.ops.attention.call import MASK_BLOCK, Call, allocate_partials, count_blocks, split_head_dim
+from warploom.ops.attention.cascade_merge import Shared, load_shared
 from warploom.ops.attention.select import Triton
 from warploom.primitives.gpu.arithmetic import INTERPRETED, LOG2_E, dot, load_wide, narrow, store_narrow, widen
 from warploom.primitives.gpu.pdl import pdl_sync
-from warploom.primitives.gpu.softmax import FLOAT16_LIFT, LOWEST, online_softmax
+from warploom.primitives.gpu.softmax import FLOAT16_LIFT, LOWEST, merge, online_softmax
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 _MASK_BLOCK = tl.constexpr(MASK_BLOCK)
 
 
-def launch(call: Call, config: Triton) -> None:
-    q, k, v, table, out, lse = call.q, call.k, call.v, call.page_table, call.out, call.lse
+class Keys(NamedTuple):
+    """Where a tile's keys lie on the first three axes of k and v."""
+
+    item: Any
+    slot: Any
+    head: Any
+    is_key: Any  # This masks the loads too: an unused slot may hold NaN, and 0 * NaN is NaN.
+
+
+def launch(call: Call, config: Triton, shared: Shared | None = None) -> None:
+    q, v, table, out, lse = call.q, call.v, call.page_table, call.out, call.lse
     (_, q_length, _, head_dim), (_, k_length, kv_heads, value_dim) = q.shape, v.shape
     rows, page_size = out.numel() // value_dim, 0 if table is None else k_length
     (block_d, block_tail), block_dv = split_head_dim(head_dim), max(16, triton.next_power_of_2(value_dim))
     splits = config.splits
     results, lses = (out[None], lse) if splits == 1 else allocate_partials(out, splits)
     _triton_attention(
-        (count_blocks(call, config.rows) * kv_heads, splits), q, q.stride(), k, k.stride(), v, v.stride(),
-        call.cu_seqlens_q, call.cu_seqlens_k, table, 0 if table is None else table.stride(0), call.kv_lens,
-        _strided(call.q_scale), _strided(call.k_scale), _strided(call.v_scale), call.sinks, _sized(call.block_mask),
-        call.scale, call.window, call.softcap or None, results, results.stride(), lses, call.batch, q_length, k_length,
-        rows, CAUSAL=call.causal, KV_HEADS=kv_heads, GROUP=call.group, HEAD_DIM=head_dim, VALUE_DIM=value_dim,
-        PAGE_SIZE=page_size, BLOCK_M=config.rows, BLOCK_N=config.keys, BLOCK_D=block_d, BLOCK_DV=block_dv,
-        BLOCK_TAIL=block_tail, LATENT=call.is_latent and value_dim == block_d, num_warps=config.warps,
-        num_stages=config.stages
+        (count_blocks(call, config.rows) * kv_heads, splits), q, q.stride(), *keys_of(call), call.cu_seqlens_q,
+        call.cu_seqlens_k, table, 0 if table is None else table.stride(0), call.kv_lens, shared,
+        strided_scale(call.q_scale), call.sinks, _sized(call.block_mask), call.scale, call.window, call.softcap or None,
+        results, results.stride(), lses, call.batch, q_length, k_length, rows, CAUSAL=call.causal, KV_HEADS=kv_heads,
+        GROUP=call.group, HEAD_DIM=head_dim, VALUE_DIM=value_dim, PAGE_SIZE=page_size, BLOCK_M=config.rows,
+        BLOCK_N=config.keys, BLOCK_D=block_d, BLOCK_DV=block_dv, BLOCK_TAIL=block_tail, LATENT=call.is_latent
+        and value_dim == block_d, num_warps=config.warps, num_stages=config.stages
     )
     if splits > 1:
         combine.launch(results, lses, out, lse)
 
 
-def _strided(scale: Tensor | None) -> tuple[Tensor | int, ...] | None:
+def keys_of(call: Call) -> tuple[Any, ...]:
+    """k, v and their scales, each with its three strides."""
+    k, v = ((x, *x.stride()[:3]) for x in (call.k, call.v))
+    return k, v, strided_scale(call.k_scale), strided_scale(call.v_scale)
+
+
+def strided_scale(scale: Tensor | None) -> tuple[Tensor | int, ...] | None:
     """A scale and its three strides, which change with lengths."""
     return None if scale is None else (scale, *scale.stride())
 
@@ -57,19 +74,18 @@ def _sized(mask: Tensor | None) -> tuple[Tensor | int, ...] | None:
 
 
 @gpu_kernel(
-    "cu_seqlens_q", "cu_seqlens_k", "page_table", "table_stride", "kv_lens", "q_scale", "k_scale", "v_scale", "sinks",
-    "block_mask", "window", "batch", "q_length", "k_length", "rows"
+    "cu_seqlens_q", "cu_seqlens_k", "page_table", "table_stride", "kv_lens", "shared", "q_scale", "k_scale", "v_scale",
+    "sinks", "block_mask", "window", "batch", "q_length", "k_length", "rows"
 )
 def _triton_attention(
-    q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
+    q: tl.tensor, q_strides: tl.tuple, k: tl.tuple, v: tl.tuple, k_scale: tl.tuple | None, v_scale: tl.tuple | None,
     cu_seqlens_q: tl.tensor | None, cu_seqlens_k: tl.tensor | None, page_table: tl.tensor | None,
-    table_stride: tl.tensor, kv_lens: tl.tensor | None, q_scale: tl.tuple | None, k_scale: tl.tuple | None,
-    v_scale: tl.tuple | None, sinks: tl.tensor | None, block_mask: tl.tuple | None, scale: float, window: tl.tensor,
-    softcap: tl.tensor | None, out: tl.tensor, out_strides: tl.tuple, lse: tl.tensor | None, batch: tl.tensor,
-    q_length: tl.tensor, k_length: tl.tensor, rows: tl.tensor, CAUSAL: tl.constexpr, KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr,
-    BLOCK_TAIL: tl.constexpr, LATENT: tl.constexpr
+    table_stride: tl.tensor, kv_lens: tl.tensor | None, shared: tl.tuple | None, q_scale: tl.tuple | None,
+    sinks: tl.tensor | None, block_mask: tl.tuple | None, scale: float, window: tl.tensor, softcap: tl.tensor | None,
+    out: tl.tensor, out_strides: tl.tuple, lse: tl.tensor | None, batch: tl.tensor, q_length: tl.tensor,
+    k_length: tl.tensor, rows: tl.tensor, CAUSAL: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, BLOCK_TAIL: tl.constexpr, LATENT: tl.constexpr
 ) -> None:
     # The last blocks of a causal request are the longest, so they go first.
     block = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
@@ -92,13 +108,9 @@ def _triton_attention(
     row = top_row + tl.arange(0, BLOCK_M)
     is_row = row < q_len * GROUP
     token, head = q_start + row // GROUP, kv_head * GROUP + row % GROUP
-    q += q_item * q_strides[0] + token * q_strides[1] + head * q_strides[2]
-    queries = _as_operand(_load_rows(q, is_row, 0, BLOCK_D, HEAD_DIM), tl.float16)
-    if BLOCK_TAIL:
-        query_tails = _as_operand(_load_rows(q, is_row, BLOCK_D, BLOCK_TAIL, HEAD_DIM), tl.float16)
-    factor = scale
-    if q_scale is not None:
-        factor = scale * _load_scales(q_scale, q_item, token, head, is_row)[:, None]
+    queries, factor = load_queries(
+        q, q_strides, q_scale, scale, q_item, token, head, is_row, HEAD_DIM, BLOCK_D, BLOCK_TAIL
+    )
 
     # A row stands at key position `own`, and sees nothing after it.
     own = kv_len - q_len + row // GROUP
@@ -106,6 +118,8 @@ def _triton_attention(
     if CAUSAL:
         begin = tl.maximum(0, kv_len - q_len + top_row // GROUP - window + 1)
         end = tl.minimum(kv_len, kv_len - q_len + (top_row + BLOCK_M - 1) // GROUP + 1)
+    if shared is not None:
+        begin = tl.maximum(begin, tl.load(shared.first_keys + request).to(tl.int32))
     if block_mask is not None:
         first_key = begin
         begin = begin // BLOCK_N * BLOCK_N  # A step must lie within one of the mask's blocks.
@@ -118,14 +132,11 @@ def _triton_attention(
     if sinks is not None:
         sink = tl.where(split == 0, widen(tl.load(sinks + head)) * LOG2_E, -float("inf"))
         row_max, row_sum = tl.maximum(row_max, sink), tl.where(sink < row_max, 0.0, 1.0)
-    if v_scale is not None:  # A shared one comes last, so that the top weight stays exactly 1.
-        is_shared = (v_scale[1] == 0) & (v_scale[2] == 0)
     for start in range(begin, end, BLOCK_N):
         if block_mask is not None:
             kept = _load_kept(block_mask, request, head, row // GROUP, start, is_row)
         if block_mask is None or tl.max(kept.to(tl.int32)) > 0:
             key = start + tl.arange(0, BLOCK_N)
-            # This masks the loads too: an unused slot may hold NaN, and 0 * NaN is NaN.
             is_key = key < end
             if block_mask is not None:
                 is_key &= key >= first_key
@@ -134,46 +145,86 @@ def _triton_attention(
                 slot = (key % PAGE_SIZE).to(tl.int64)
             else:
                 item, slot = k_item, k_start + key.to(tl.int64)
-            k_rows = k + kv_head * k_strides[2] + item * k_strides[0] + slot * k_strides[1]
-            v_rows = v + kv_head * v_strides[2] + item * v_strides[0] + slot * v_strides[1]
-            keys = _load_rows(k_rows, is_key, 0, BLOCK_D, HEAD_DIM)
-
-            scores = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-            if BLOCK_TAIL:
-                key_tails = _load_rows(k_rows, is_key, BLOCK_D, BLOCK_TAIL, HEAD_DIM)
-                scores = dot(query_tails, tl.trans(_as_operand(key_tails, queries.dtype)), scores)
-            scores = dot(queries, tl.trans(_as_operand(keys, queries.dtype)), scores)
-            if k_scale is not None:
-                scores *= _load_scales(k_scale, item, slot, kv_head, is_key)[None, :]
-            if softcap is None:
-                scores *= factor * LOG2_E
-            else:
-                scores = tanh(scores * (factor / softcap)) * softcap * LOG2_E
             visible = is_key[None, :]
             if CAUSAL:
                 visible = visible & (key <= own[:, None]) & (key > own[:, None] - window)
             if block_mask is not None:
                 visible = visible & kept[:, None]
-            scores = tl.where(visible, scores, -float("inf"))
-            weights, rescale, row_max, row_sum = online_softmax(scores, row_max, row_sum)
-            if v_scale is not None:
-                scales = _load_scales(v_scale, item, slot, kv_head, is_key)
-                weights *= tl.where(is_shared, 1.0, scales)[None, :]
-            values = keys if LATENT else _load_rows(v_rows, is_key, 0, BLOCK_DV, VALUE_DIM)
-            acc = add_weighted(weights, values, acc * rescale[:, None], q.dtype.element_ty)
-    if v_scale is not None:
-        acc *= tl.load(v_scale[0] + kv_head * v_scale[3], is_shared & (kv_len > 0), other=1.0)
-    if v.dtype.element_ty == tl.float16:
-        acc /= FLOAT16_LIFT
+            acc, row_max, row_sum = attend_tile(
+                acc, row_max, row_sum, queries, factor, softcap, k, v, k_scale, v_scale,
+                Keys(item, slot, kv_head, is_key), visible, q.dtype.element_ty, HEAD_DIM, VALUE_DIM, LATENT
+            )
 
+    result, log_sum = finish(acc, row_max, row_sum, v, v_scale, kv_head, kv_len > 0)
+    feature = tl.arange(0, BLOCK_DV)
+    if shared is not None:
+        own = row // GROUP * (KV_HEADS * GROUP) + head
+        result, log_sum = merge(
+            result, log_sum, *load_shared(shared, request, split == 0, own, is_row, feature, VALUE_DIM)
+        )
     out += split.to(tl.int64) * out_strides[0] + q_item * out_strides[1]
     out += token * out_strides[2] + head * out_strides[3]
-    result = acc / tl.where(row_sum == 0, 1.0, row_sum)[:, None]
-    feature = tl.arange(0, BLOCK_DV)
     store_narrow(out[:, None] + feature, result, is_row[:, None] & (feature < VALUE_DIM))
     if lse is not None:
         lse += split.to(tl.int64) * rows + (q_item * q_length + token) * (KV_HEADS * GROUP) + head
-        tl.store(lse, (row_max + tl.log2(row_sum)) / LOG2_E, is_row)
+        tl.store(lse, log_sum / LOG2_E, is_row)
+
+
+@triton.jit
+def load_queries(
+    q: tl.tensor, strides: tl.tuple, q_scale: tl.tuple | None, scale: float, item: tl.tensor, token: tl.tensor,
+    head: tl.tensor, is_row: tl.tensor, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_TAIL: tl.constexpr
+) -> tl.tuple:
+    """Their one or two parts, and what their products are multiplied by."""
+    q += item * strides[0] + token * strides[1] + head * strides[2]
+    queries: tl.tuple = (_as_operand(_load_rows(q, is_row, 0, BLOCK_D, HEAD_DIM), tl.float16),)
+    if BLOCK_TAIL:
+        queries += (_as_operand(_load_rows(q, is_row, BLOCK_D, BLOCK_TAIL, HEAD_DIM), tl.float16),)
+    factor = scale
+    if q_scale is not None:
+        factor = scale * load_wide(_at(q_scale, item, token, head), is_row)[:, None]
+    return queries, factor
+
+
+@triton.jit
+def attend_tile(
+    acc: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, queries: tl.tuple, factor: tl.tensor,
+    softcap: tl.tensor | None, k: tl.tuple, v: tl.tuple, k_scale: tl.tuple | None, v_scale: tl.tuple | None, tile: Keys,
+    visible: tl.tensor, q_dtype: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, LATENT: tl.constexpr
+) -> tl.tuple:
+    """One step of the online softmax. Gives its first three arguments after these keys."""
+    BLOCK_D: tl.constexpr = queries[0].shape[1]
+    item, slot, head, is_key = tile
+    keys = _load_rows(_at(k, item, slot, head), is_key, 0, BLOCK_D, HEAD_DIM)
+    scores = tl.zeros([acc.shape[0], is_key.shape[0]], tl.float32)
+    if len(queries) > 1:
+        key_tails = _load_rows(_at(k, item, slot, head), is_key, BLOCK_D, queries[1].shape[1], HEAD_DIM)
+        scores = dot(queries[1], tl.trans(_as_operand(key_tails, queries[0].dtype)), scores)
+    scores = dot(queries[0], tl.trans(_as_operand(keys, queries[0].dtype)), scores)
+    if k_scale is not None:
+        scores *= load_wide(_at(k_scale, item, slot, head), is_key)[None, :]
+    if softcap is None:
+        scores *= factor * LOG2_E
+    else:
+        scores = tanh(scores * (factor / softcap)) * softcap * LOG2_E
+    weights, rescale, row_max, row_sum = online_softmax(tl.where(visible, scores, -float("inf")), row_max, row_sum)
+    if v_scale is not None:
+        weights *= tl.where(_is_shared(v_scale), 1.0, load_wide(_at(v_scale, item, slot, head), is_key))[None, :]
+    values = keys if LATENT else _load_rows(_at(v, item, slot, head), is_key, 0, acc.shape[1], VALUE_DIM)
+    return add_weighted(weights, values, acc * rescale[:, None], q_dtype), row_max, row_sum
+
+
+@triton.jit
+def finish(
+    acc: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, v: tl.tuple, v_scale: tl.tuple | None, kv_head: tl.tensor,
+    has_keys: tl.tensor
+) -> tl.tuple:
+    """The rows' results and base-2 LSEs."""
+    if v_scale is not None:  # A shared one comes last, so that the top weight stays exactly 1.
+        acc *= tl.load(v_scale[0] + kv_head * v_scale[3], _is_shared(v_scale) & has_keys, other=1.0)
+    if v[0].dtype.element_ty == tl.float16:
+        acc /= FLOAT16_LIFT
+    return acc / tl.where(row_sum == 0, 1.0, row_sum)[:, None], row_max + tl.log2(row_sum)
 
 
 @triton.jit
@@ -210,8 +261,13 @@ def _as_operand(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load_scales(scale: tl.tuple, item: tl.tensor, token: tl.tensor, head: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return load_wide(scale[0] + head * scale[3] + item * scale[1] + token * scale[2], mask)
+def _at(x: tl.tuple, item: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return x[0] + head * x[3] + item * x[1] + token * x[2]
+
+
+@triton.jit
+def _is_shared(scale: tl.tuple) -> tl.tensor:
+    return (scale[1] == 0) & (scale[2] == 0)
 
 
 @triton.jit

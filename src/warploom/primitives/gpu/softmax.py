@@ -28,6 +28,15 @@ def online_softmax(scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor) ->
     return weights, rescale, new_max, row_sum * rescale + tl.sum(weights, 1, keep_dims=KEEP_DIMS)
 
 
+@triton.jit
+def merge(results: tl.tensor, lses: tl.tensor, others: tl.tensor, other_lses: tl.tensor) -> tl.tuple:
+    """Two partial results, as [rows, features], and their base-2 LSEs."""
+    top = tl.maximum(tl.maximum(lses, other_lses), LOWEST)
+    own, other = tl.exp2(lses - top), tl.exp2(other_lses - top)
+    share = inverse(own + other)
+    return results * (own * share)[:, None] + others * (other * share)[:, None], top + tl.log2(own + other)
+
+
 @gluon.jit
 def online_softmax_fused(products: gl.tensor, largest: gl.tensor, factor: gl.tensor, row_max: gl.tensor) -> gl.tuple:
     """The same with `HEADROOM`, and without the sum. A score is a product times its row's factor."""
@@ -46,6 +55,6 @@ def scale_values(weights: gl.tensor, rescale: gl.tensor, descale: gl.tensor, sca
     return weights * (scales * gl.expand_dims(shrink, 1)), rescale, new_descale
 
 
-@gluon.jit
-def inverse(row_sum: gl.tensor) -> gl.tensor:
-    return gl.where(row_sum == 0, 0.0, 1.0 / row_sum)
+@triton.jit
+def inverse(row_sum: tl.tensor) -> tl.tensor:
+    return tl.where(row_sum == 0, 0.0, 1.0 / row_sum)

@@ -97,7 +97,8 @@ def _convolve(
     past = ring + source * rings[1], rings[2], position + TAPS - start, source >= 0
 
     RUN: tl.constexpr = CHUNK // BLOCK_T
-    token, window = first + step * RUN, ()
+    token = first + step * RUN
+    window: tl.tuple = ()
     for at in tl.static_range(1 - TAPS, RUN):
         window += (_given(inputs, token + at, is_feature & (token + at < end)),)
     if first == start:

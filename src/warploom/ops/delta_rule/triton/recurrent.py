@@ -1,6 +1,7 @@
 """The delta rule a token at a time, for decode and other short sequences.
 
-A program holds some columns of one head's state in registers, so it reads and writes them once.
+A program holds some columns of one head's state in registers, so it reads and writes them once. On Hopper, states
+are first brought into L2 in the order of memory, which suits DRAM better than columns do.
 """
 
 import triton
@@ -13,21 +14,20 @@ from warploom.primitives.gpu.arithmetic import load_wide, store_narrow, widen
 from warploom.primitives.gpu.pdl import pdl_launch_dependents, pdl_wait
 from warploom.runtime.gpu_kernel import gpu_kernel
 
-TILES = None
+# Heads whose states are prefetched before the PDL wait, and how far ahead later programs prefetch: 8 and 4 MiB.
+_EARLY, _AHEAD = tl.constexpr(132), tl.constexpr(66)
 
 
 def recur(call: Rule, longest: int, sm90: bool) -> None:
     """Runs the sequences of at most `longest` real tokens."""
     heads, key_dim, value_dim = call.state.shape[1:]
     tiles = recurrent_tiles(key_dim, value_dim)
-    tiles, ahead = TILES or (tiles, 0)
     tensors = call.q, call.k, call.v, call.g, call.beta, call.state, call.out
     _delta_recurrent(
         (call.batch * heads * triton.cdiv(value_dim, tiles.block),), *map(strided, tensors), len(call.state),
         call.scale, call.sequences, longest, HEADS=heads, GROUP=heads // call.q.shape[1], KEY_DIM=key_dim,
-        VALUE_DIM=value_dim, BLOCK_K=padded(key_dim), BLOCK_V=tiles.block, AHEAD=ahead, PREFETCHES=sm90
-        and call.cu_seqlens is None and has_sm90_states(call.state) and ahead >= 0, num_warps=tiles.warps,
-        num_stages=tiles.stages
+        VALUE_DIM=value_dim, BLOCK_K=padded(key_dim), BLOCK_V=tiles.block, PREFETCHES=sm90 and call.cu_seqlens is None
+        and has_sm90_states(call.state), num_warps=tiles.warps, num_stages=tiles.stages
     )
 
 
@@ -36,7 +36,7 @@ def _delta_recurrent(
     q: tl.tuple, k: tl.tuple, v: tl.tuple, g: tl.tuple, beta: tl.tuple, states: tl.tuple, out: tl.tuple,
     count: tl.tensor, scale: float, sequences: tl.tuple, longest: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr,
     KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
-    PREFETCHES: tl.constexpr, AHEAD: tl.constexpr
+    PREFETCHES: tl.constexpr
 ) -> None:
     BLOCKS: tl.constexpr = (VALUE_DIM + BLOCK_V - 1) // BLOCK_V  # Neighbouring programs read neighbouring memory.
     row, head = tl.program_id(0) // (HEADS * BLOCKS), tl.program_id(0) // BLOCKS % HEADS
@@ -44,11 +44,11 @@ def _delta_recurrent(
     is_feature, is_column = feature < KEY_DIM, column < VALUE_DIM
     cell, is_cell = feature[:, None] * states[3] + column[None, :], is_feature[:, None] & is_column[None, :]
     pdl_launch_dependents()
-    if PREFETCHES and ((AHEAD == 0) | (tl.program_id(0) < 132 * BLOCKS)):
+    if PREFETCHES and tl.program_id(0) < _EARLY * BLOCKS:
         prefetch_state(states, count, sequences, tl.program_id(0), HEADS, BLOCKS, KEY_DIM * VALUE_DIM)
     pdl_wait()
-    if AHEAD > 1 and tl.program_id(0) + AHEAD * BLOCKS >= 132 * BLOCKS:
-        prefetch_state(states, count, sequences, tl.program_id(0) + AHEAD * BLOCKS, HEADS, BLOCKS, KEY_DIM * VALUE_DIM)
+    if PREFETCHES and tl.program_id(0) >= (_EARLY - _AHEAD) * BLOCKS:
+        prefetch_state(states, count, sequences, tl.program_id(0) + _AHEAD * BLOCKS, HEADS, BLOCKS, KEY_DIM * VALUE_DIM)
 
     padding, start, end, source, slot = locate(sequences, row)
     if end - start > longest:
