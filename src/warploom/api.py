@@ -4,6 +4,7 @@ from warploom.engine.inference_engine import InferenceEngine
 from warploom.engine.llm import LLM
 from warploom.engine.outputs import Completion
 from warploom.engine.params import SamplingParams
+from warploom.engine.parsing.tools import ToolCall
 from warploom.ops.all_reduce_rms_norm import all_reduce_rms_norm
 from warploom.ops.all_reduce_rms_norm.peers import PeerBuffers
 from warploom.ops.attention import attention, paged_attention
@@ -33,6 +34,7 @@ __all__ = [
     "RankError",
     "SamplingParams",
     "SparseMask",
+    "ToolCall",
     "WarploomError",
     "all_reduce_rms_norm",
     "attention",

@@ -64,10 +64,14 @@ def test_three_turns_agree_with_the_pipeline(tmp_path, make, template):
         messages += user(question)
         assert llm.tokenizer.encode_chat(messages) == their_ids(chat.tokenizer, messages)
         [expected] = chat(messages, max_new_tokens=12, do_sample=False, eos_token_id=EOS)
-        answer = llm.chat(messages, greedy(12)).text
-        assert "".join(piece.text for piece in llm.stream(messages, greedy(12))) == answer
-        messages += assistant(answer)
-        assert messages == expected["generated_text"]
+        answer = llm.chat(messages, greedy(12))
+        assert "".join(piece.text for piece in llm.stream(messages, greedy(12))) == answer.text
+        messages = expected["generated_text"]
+        if template == THINKING:
+            reasoning, _, text = messages[-1]["content"].partition("</think>")
+            assert (answer.reasoning.strip(), answer.text) == (reasoning.removeprefix("<think>").strip(), text.lstrip())
+        else:
+            assert answer.message == messages[-1]
 
 
 def test_an_answer_starts_a_text_and_a_raw_prompt_is_continued(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warploom.engine.chat_grammar import chat_grammar
 from warploom.engine.core import EngineCore
 from warploom.engine.grammar import Grammar, GrammarCompiler
 from warploom.engine.limits import EngineArgs
@@ -18,8 +19,10 @@ from warploom.engine.outputs import Completion, OutputProcessor
 from warploom.engine.parallel.leader import Leader, lead
 from warploom.engine.parallel.rank import RankArgs
 from warploom.engine.params import SamplingParams
+from warploom.engine.reply import ReplyReader
 from warploom.engine.request import Inbox, Request, as_python, check_one_prompt, checked_ids
-from warploom.engine.text.detokenizer import Detokenizer
+from warploom.engine.text.chat_options import ChatOptions, Tools
+from warploom.engine.text.detokenizer import Detokenizer, TokenText, prompt_texts
 from warploom.engine.text.messages import Message
 from warploom.engine.text.tokenizer import ChatPrompt, Tokenizer
 from warploom.models.checkpoints import open_checkpoint
@@ -109,16 +112,31 @@ class LLM:
             raise InputError(f"params: expected one for each of {len(listed)}, got {len(each)}")
         return self._complete([*map(self.prepare, listed, each)])
 
-    def chat(self, messages: list[Message], params: SamplingParams | None = None) -> Completion:
-        """The assistant's next turn, for messages such as `{"role": "user", "content": "Hi"}`."""
-        return self._complete([self.prepare(self.tokenizer.encode_chat(messages), params)])[0]
+    def chat(
+        self, messages: list[Message], params: SamplingParams | None = None, tools: Tools | None = None,
+        template_kwargs: Mapping[str, Any] | None = None, **options: Any
+    ) -> Completion:
+        """The assistant's next turn, for messages such as `{"role": "user", "content": "Hi"}`.
 
-    def stream(self, prompt_or_messages: Prompt | list[Message],
-               params: SamplingParams | None = None) -> Generator[Completion, None, None]:
+        Args:
+            tools: Definitions in the OpenAI protocol's shape, or functions with type hints and a docstring.
+            template_kwargs: Variables for the chat template, such as `enable_thinking`.
+            options: `tool_choice`, `parallel_tool_calls`, `reasoning_effort` and `continue_final_message`.
+        """
+        prompt = self.tokenizer.encode_chat(messages, ChatOptions(tools, template_kwargs, **options))
+        return self._complete([self.prepare(prompt, params)])[0]
+
+    def stream(
+        self, prompt_or_messages: Prompt | list[Message], params: SamplingParams | None = None,
+        tools: Tools | None = None, template_kwargs: Mapping[str, Any] | None = None, **options: Any
+    ) -> Generator[Completion, None, None]:
         """A Completion for each token, holding only what is new. Closing it cancels the request."""
         prompt: Any = prompt_or_messages
+        chat_options = ChatOptions(tools, template_kwargs, **options)
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            prompt = self.tokenizer.encode_chat(prompt)
+            prompt = self.tokenizer.encode_chat(prompt, chat_options)
+        elif chat_options != ChatOptions():
+            raise InputError("tools and the other options of a chat need messages, and not a raw prompt")
         return self._stream(self.prepare(prompt, params))
 
     def logits(self, token_ids: list[int]) -> Tensor:
@@ -140,13 +158,21 @@ class LLM:
         params, stop_ids = _checked(params).with_defaults(self.sampling_defaults), self._stop_ids
         ids = checked_ids(ids, self._vocabulary, self.max_context - min(params.max_tokens, 1))
         params.check_ids(self._vocabulary)
-        grammar = grammar or Grammar.of(params)
+        form = prompt.reply_format if isinstance(prompt, ChatPrompt) else None
+        grammar = grammar or (chat_grammar(form, params, self.grammars) if form else Grammar.of(params))
         matcher = self.grammars.matcher(grammar, len(ids)) if grammar else None
         if matcher or (self._asks_tokenizer_for_eos and not params.ignore_eos):
             stop_ids |= self.tokenizer.stop_ids
-        continued = [] if isinstance(prompt, ChatPrompt) else ids
-        detokenizer = Detokenizer(self.tokenizer.spell, continued, params.stop_strings)
-        return OutputProcessor(Request(ids, params, self.max_context, stop_ids, matcher), detokenizer)
+        detokenizer = Detokenizer(
+            self.tokenizer.spell, ids if form is None or form.continues else [], params.stop_strings
+        )
+        request, parser = Request(ids, params, self.max_context, stop_ids, matcher), form and form.parser()
+        reply = ReplyReader(parser, request, detokenizer, self.tokenizer.spell) if parser else None
+        return OutputProcessor(request, detokenizer, reply)
+
+    def token_texts(self, token_ids: list[int]) -> list[TokenText]:
+        """For the server: each token's part in the text of a prompt."""
+        return prompt_texts(self.tokenizer.spell, checked_ids(token_ids, self._vocabulary, self.max_context))
 
     def run(self, answers: list[OutputProcessor]) -> Generator[OutputProcessor, None, None]:
         """Gives each prepared answer when it has ended or failed. Closing it cancels the rest."""

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+from warploom.engine.parsing.tools import ToolCall
+from warploom.engine.reply import FinishReason, Parts, ReplyReader
 from warploom.engine.request import Request
 from warploom.engine.text.detokenizer import Detokenizer
 
-FinishReason = Literal["stop", "length"]
 LOWEST_LOGPROB = -9999.0  # Where one is written as JSON, which has no infinity.
 
 
@@ -19,13 +20,15 @@ class Completion:
     Attributes:
         token_ids: Every token drawn, an end-of-text or stop token and a stop string's included.
         finish_reason: "stop" after either of those, "length" at `max_tokens` or the end of the context, and None while
-            a stream goes on.
+            a stream goes on. "tool_calls" takes the place of "stop" if there are any.
         logprobs: If asked for, a dict from id to log-probability for each token, with the drawn id first. They are the
             model's own, before any setting or grammar.
         prompt_tokens: The length of the prompt.
         prompt_logprobs: If asked for, the same for each token of the prompt, with None for the first. In a stream,
             only the first piece has them.
         cached_tokens: How many of the prompt's tokens came from the prefix cache.
+        reasoning: In a chat, what the model thought before it answered. It is not in `text`, nor are the calls.
+        tool_calls: In a stream, they all come with the last piece.
     """
 
     token_ids: list[int]
@@ -35,17 +38,24 @@ class Completion:
     _spell: Callable[[], str] = field(repr=False, compare=False)
     prompt_logprobs: list[dict[int, float] | None] | None = None
     cached_tokens: int = field(default=0, compare=False)
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
     @functools.cached_property
     def text(self) -> str:
         """Decoded on first use, so that work on ids alone needs no tokenizer."""
         return self._spell()
 
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to append to the conversation."""
+        return Parts(self.reasoning, self.text, self.tool_calls).message
+
 
 class OutputProcessor:
     """The engine core knows no text. Here a stop string is found, and what was drawn after it left."""
-    def __init__(self, request: Request, detokenizer: Detokenizer) -> None:
-        self.request, self.detokenizer = request, detokenizer
+    def __init__(self, request: Request, detokenizer: Detokenizer, reply: ReplyReader | None = None) -> None:
+        self.request, self.detokenizer, self.reply = request, detokenizer, reply
         self.stops = request.params.stop_strings
         self.finish_reason: FinishReason | None = None
         self.taken = 0  # Tokens of the answer.
@@ -93,10 +103,17 @@ class OutputProcessor:
         reports = request.params.logprobs is not None
         logprobs = [dict(request.logprobs(index)) for index in range(start, end)] if reports else None
         text = functools.partial(self.detokenizer.text, start, end)
-        return Completion(
+        completion = Completion(
             request.answer(start, end), self.finish_reason, logprobs, request.prompt_tokens, text,
             None if start or request.params.prompt_logprobs is None else self._prompt_logprobs(), request.cached_tokens
             or 0
+        )
+        if self.reply is None:
+            return completion
+        reasoning, said, calls = self.reply.take(self.finish_reason)
+        return replace(
+            completion, finish_reason=self.reply.finish_reason, _spell=functools.partial(str, said),
+            reasoning=reasoning, tool_calls=calls
         )
 
     def _prompt_logprobs(self) -> list[dict[int, float] | None]:

@@ -9,9 +9,11 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from warploom.engine.parsing.scanner import start_of
 from warploom.engine.text.tokenizer import REPLACEMENT, Spelling
 
 _LONGEST_CHARACTER = 4  # Bytes.
+_TOKENS_A_TURN = 64  # With the lock, which streams need too.
 
 # Any thread may ask for text. A lock in each detokenizer would keep a Completion from pickling.
 _lock = threading.RLock()
@@ -173,6 +175,15 @@ class Detokenizer:
         return tail[codecs.utf_8_decode(tail, "replace", False)[1]:]
 
 
+def prompt_texts(spell: Callable[[int], Spelling], ids: list[int]) -> list[TokenText]:
+    """Each token's part in the text of a prompt, where special tokens have their names."""
+    detokenizer = Detokenizer(lambda token: Spelling(*spell(token)[:2], is_special=False), [])
+    for start in range(0, len(ids), _TOKENS_A_TURN):
+        detokenizer.push(ids[start:start + _TOKENS_A_TURN], last=start + _TOKENS_A_TURN >= len(ids))
+        detokenizer.decode()
+    return [part for part in detokenizer.token_texts(0) if part]
+
+
 class _StopSearch:
     """Keeps only the end of a text that may begin a stop string, and its characters' offsets."""
     def __init__(self, stops: Sequence[str]) -> None:
@@ -185,18 +196,10 @@ class _StopSearch:
         tail = self._tail + text
         begun = whole = end = len(tail)  # Where the first stop string starts, and the first that is all there.
         for stop in self._stops:
-            if stop[0] in tail and (at := _start_of(stop, tail)) < whole:
+            if stop[0] in tail and (at := start_of(stop, tail)) < whole:
                 begun = min(begun, at)
                 whole = at if at + len(stop) <= end else whole
         if whole < end:
             self.found = [*self.offsets, *offsets][whole]
         elif begun < end or self._tail:
             self._tail, self.offsets = tail[begun:], [*self.offsets, *offsets][begun:]
-
-
-def _start_of(stop: str, text: str) -> int:
-    """Where it first starts, even if the text ends within it. The text's length if nowhere."""
-    at = text.find(stop[0])
-    while at >= 0 and not stop.startswith(text[at:at + len(stop)]):
-        at = text.find(stop[0], at + 1)
-    return at if at >= 0 else len(text)

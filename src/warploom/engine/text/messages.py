@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from warploom.engine.parsing.formats import REASONING_KEYS
 from warploom.runtime.errors import InputError
 
 Message = Mapping[str, Any]
@@ -34,6 +35,8 @@ def read_messages(messages: Any, template: str) -> list[Message]:
             raise InputError(f"{where}: expected a dict whose 'role' is a string, got {message!r:.60}")
         roles[role] = roles.get(role) or _role(role, template, where)
         read.append(without_nulls(message) | {"role": roles[role], "content": _text(message, where)})
+        if role == "assistant" and (reasoning := _reasoning(message, where)):
+            read[-1] = {**read[-1], **dict.fromkeys(REASONING_KEYS, reasoning)}
     if not any(message["content"] for message in read):
         raise InputError("the prompt is empty")
     return read
@@ -46,7 +49,7 @@ def check_turns_are_kept(messages: list[Message], template: str, render: Callabl
     each. They are digits, which survive a change of case.
     """
     mark = str(10**19 + secrets.randbelow(10**19))
-    known = {r for r in {m["role"] for m in messages} if r in _ROLES or _is_named(r, template)}
+    known = {r for r in {m["role"] for m in messages} if r in _ROLES or is_named(r, template)}
     probes: list[Message] = []
     marks: dict[str, int] = {}
     for index, message in enumerate(messages):
@@ -64,7 +67,7 @@ def check_turns_are_kept(messages: list[Message], template: str, render: Callabl
         )
 
 
-def _is_named(role: str, template: str) -> bool:
+def is_named(role: str, template: str) -> bool:
     return f"'{role}'" in template or f'"{role}"' in template
 
 
@@ -72,7 +75,7 @@ def _role(role: str, template: str, where: str) -> str:
     """Many templates copy any role, and the model then sees a speaker that it does not know."""
     if not role.strip():
         raise InputError(f"{where}: the role is empty")
-    if role in _ROLES or _is_named(role, template):
+    if role in _ROLES or is_named(role, template):
         return role
     if role == "developer":
         return "system"
@@ -82,9 +85,18 @@ def _role(role: str, template: str, where: str) -> str:
     return role
 
 
+def _reasoning(message: Message, where: str) -> str | None:
+    key = next((key for key in REASONING_KEYS if message.get(key)), None)
+    if key and not isinstance(message[key], str):
+        raise InputError(f"{where}.{key}: expected a string, got {message[key]!r:.60}")
+    return key and message[key]
+
+
 def _text(message: Message, where: str) -> str:
     if isinstance(content := message.get("content"), str):
         return content
+    if content is None and message["role"] == "assistant" and any(map(message.get, ("tool_calls", *REASONING_KEYS))):
+        return ""
     if not isinstance(content, list | tuple):
         raise InputError(
             f"{where}: expected a dict whose 'content' is a string or a list of text parts, "

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from warploom.engine.parsing.reply_format import ReplyFormat
+from warploom.engine.text.chat_options import ChatOptions
 from warploom.engine.text.chat_template import ChatTemplate
 from warploom.engine.text.loading import load_tokenizer
 from warploom.engine.text.messages import Message
@@ -23,7 +25,9 @@ _loading = threading.Lock()  # transformers' lazy imports are not safe from thre
 
 
 class ChatPrompt(list[int]):
-    """The ids of a conversation. Its answer is a text of its own, and continues none."""
+    """The ids of a conversation. Unless it continues a message, its answer is a text of its own."""
+
+    reply_format: ReplyFormat
 
 
 class Spelling(NamedTuple):
@@ -66,20 +70,23 @@ class Tokenizer:
         except CheckpointError:
             return frozenset()
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, add_special: bool = True) -> list[int]:
         """A raw prompt. The names of special tokens count as those tokens."""
         self._check_text(text)
-        ids = self._encode(text, add_special=True)
+        ids = self._encode(text, add_special)
         written_twice = ids[:2] == [self._loaded.bos_token_id] * 2
         return ids[1:] if written_twice and ids != self._encode(text) else ids
 
-    def encode_chat(self, messages: Sequence[Message]) -> ChatPrompt:
+    def encode_chat(self, messages: Sequence[Message], options: ChatOptions | None = None) -> ChatPrompt:
         """A conversation, up to where the assistant speaks. What messages say stays text."""
         if isinstance(messages, Sequence) and len(messages) > self._max_tokens:
             raise self._too_long(f"{len(messages):,} messages")
         if not self.has_chat_format:
             raise InputError(f"the tokenizer {self._name} has no chat template")
-        return ChatPrompt(self._template.encode(messages, self._check_text))
+        ids, reply_format = self._template.encode(messages, options or ChatOptions(), self._check_text)
+        prompt = ChatPrompt(ids)
+        prompt.reply_format = reply_format
+        return prompt
 
     def spell(self, token: int) -> Spelling:
         return self._spellings.get(token) or self._spellings.setdefault(token, self._spell(token))
