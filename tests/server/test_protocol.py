@@ -5,11 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.engine.helpers import IM_END, user
+from tests.engine.helpers import EOS, IM_END, user
 from tests.server.helpers import HEADERS, KEY, NAME, openai
 from warploom import LLM, SamplingParams
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+REMOTE = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"$ref": "other.json"}}}
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +53,10 @@ def test_text_in_every_form_of_prompt(process, llm):
     extra = {"top_k": 3, "repetition_penalty": 2}
     neutral = {"stop": None, "frequency_penalty": 0, "logit_bias": {}, "user": "me"}
     assert texts("Hi", extra_body=extra, **neutral) == [expected("Hi", **extra)]
+    for extra in ({"min_p": 0.9}, {"regex": "[ab]{5}"}, {"stop_token_ids": [*range(200)], "min_tokens": 3}):
+        assert texts("Hi", extra_body=extra) == [expected("Hi", **extra)] != texts("Hi")
+    penalties = {"logit_bias": {70: 6}, "frequency_penalty": 0.5, "presence_penalty": 1}
+    assert texts("Hi", **penalties) == [expected("Hi", **penalties)] != [expected("Hi", logit_bias={70: 6})]
 
 
 def test_a_stop_string(process, llm):
@@ -86,6 +91,48 @@ def test_logprobs(process, llm):
     assert got.token_logprobs == pytest.approx(drawn, abs=1e-4)
     assert [top[t] for top, t in zip(got.top_logprobs, got.tokens, strict=True)] == got.token_logprobs
     assert got.text_offset == [len("".join(got.tokens[:at])) for at in range(len(drawn))]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("max_tokens", [0, 3])
+def test_echo_has_an_entry_for_every_token(process, llm, max_tokens, stream):
+    """Evaluation harnesses slice the entries by position, so an end-of-text token must have one too."""
+    prompt = "Hi 语<|im_end|>" + "x" * 70
+    ids = llm.tokenizer.encode(prompt) + [EOS] * bool(max_tokens)
+    rows = llm.logits(ids).log_softmax(-1)[:-1]
+    for given in (prompt, prompt, ids[:len(ids) - bool(max_tokens)]):  # The second time, its start is cached.
+        reply = process.client.completions.create(
+            model=NAME, prompt=given, echo=True, logprobs=1, max_tokens=max_tokens, logit_bias={EOS: 100}, stream=stream
+        )
+        choices = [chunk.choices[0] for chunk in (reply if stream else [reply])]
+        got = {key: [x for c in choices for x in getattr(c.logprobs, key)] for key in vars(choices[0].logprobs)}
+        text = "".join(choice.text for choice in choices)
+        assert text == "".join(got["tokens"]) == ("" if given == prompt else "<s>") + prompt
+        assert got["text_offset"] == [len("".join(got["tokens"][:at])) for at in range(len(ids))]
+        assert got["token_logprobs"][0] is got["top_logprobs"][0] is None
+        assert got["token_logprobs"][1:] == pytest.approx(rows[range(len(rows)), ids[1:]].tolist(), abs=1e-3)
+        assert [max(top.values()) for top in got["top_logprobs"][1:]] == pytest.approx(rows.amax(1).tolist(), abs=1e-3)
+        assert choices[-1].finish_reason == ("stop" if max_tokens else "length")
+
+
+def test_prompt_logprobs_tokens_and_cached_tokens(process, llm):
+    messages = user("Tell me of 语. " * 10)
+    counted = process.ask("/tokenize", {"messages": messages})[1]
+    ids = llm.tokenizer.encode_chat(messages)
+    assert counted == {"tokens": ids, "count": len(ids), "max_model_len": 2**17}
+    text = process.ask("/detokenize", {"tokens": ids})[1]["prompt"]
+    assert process.ask("/tokenize", {"prompt": text, "add_special_tokens": False})[1]["tokens"] == ids
+
+    call = {"messages": messages, "max_tokens": 1}
+    cached = [process.ask(CHAT, call)[1]["usage"]["prompt_tokens_details"]["cached_tokens"] for _ in range(2)]
+    assert cached == [0, len(ids) // 64 * 64]
+    first, *scores = process.ask(CHAT, call | {"prompt_logprobs": 2})[1]["prompt_logprobs"]
+    assert first is None
+    for score, token, row in zip(scores, ids[1:], llm.logits(ids).log_softmax(-1), strict=False):
+        assert score[str(token)]["logprob"] == pytest.approx(row[token].item(), abs=1e-3)
+        assert score[str(row.argmax().item())]["rank"] == 1
+    [choice] = process.ask(TEXT, {"prompt": ids, "max_tokens": 0, "prompt_logprobs": 0})[1]["choices"]
+    assert [[*score] for score in choice["prompt_logprobs"][1:]] == [[str(token)] for token in ids[1:]]
 
 
 def test_a_message_cannot_open_a_turn(process):
@@ -136,13 +183,26 @@ BAD_CALLS = [
     (TEXT, {"prompt": "a", "logprobs": 21}, 400, "logprobs: "),
     (TEXT, {"prompt": ["a"] * 65, "n": 2}, 400, "at most 128 choices"),
     (TEXT, {"prompt": user("a")}, 400, "messages go to /v1/chat/completions"),
-    (TEXT, {"prompt": "a", "min_p": 0.1}, 400, "min_p: not supported"),
-    (TEXT, {"prompt": "a", "echo": True}, 400, "echo: not supported"),
+    (TEXT, {"prompt": "a", "min_p": 2}, 400, "min_p: expected"),
+    (TEXT, {"prompt": "a", "logit_bias": {"a": 1}}, 400, "logit_bias: expected a token id"),
+    (TEXT, {"prompt": "a", "logit_bias": {"999": 1}}, 400, "logit_bias: token id 999 is out of range"),
+    (TEXT, {"prompt": "a", "prompt_logprobs": 1, "stream": True}, 400, "not supported in a stream"),
+    (TEXT, {"prompt": "a", "response_format": {"type": "json_schema"}}, 400, "json_schema.schema: Field required"),
+    (TEXT, {"prompt": "a", "suffix": "b"}, 400, "suffix: not supported"),
     (TEXT, {"prompt": "a", "\ud800": 1}, 400, "unicode"),
-    (CHAT, {"messages": user("a"), "tools": [{}], "stream": True}, 400, "tools: not supported"),
+    (CHAT, {"messages": user("a"), "tools": [{}], "stream": True}, 400, "tools[0].name: expected"),
+    (CHAT, {"messages": user("a"), "tools": [{"name": "f"}]}, 400, "template has no place for tools"),
+    (CHAT, {"messages": user("a"), "add_generation_prompt": False}, 400, "the opposite of continue_final_message"),
+    (RESPONSES, {"input": "a", "previous_response_id": "r"}, 400, "previous_response_id: not supported"),
+    (RESPONSES, {"input": [{"type": "item_reference", "id": "r"}]}, 400, "'item_reference'"),
+    (RESPONSES, {"input": user([{"type": "input_image"}])}, 400, "content.0.type: "),
+    (RESPONSES, {"input": "a", "tools": [{"type": "web_search"}]}, 400, "tools[0]: expected"),
+    (RESPONSES, {"input": "a", "metadata": {"a": "\ud800"}, "stream": True}, 400, "cannot be repeated"),
+    ("/tokenize", {}, 400, "either prompt or messages"),
+    ("/detokenize", {"tokens": [999]}, 400, "out of range"),
     (CHAT, {"messages": user("a"), "top_logprobs": 2}, 400, "needs logprobs"),
     (CHAT, {"messages": user([{"type": "image_url"}])}, 400, "content[0]: expected a text part"),
-    (CHAT, {"messages": [{"role": "tool", "content": "a"}]}, 400, "messages.0.role: "),
+    (CHAT, {"messages": [{"role": "function", "content": "a"}]}, 400, "messages.0.role: "),
     (CHAT, None, 405, "GET /v1/chat/completions"),
     ("/v1/embeddings", {}, 404, "POST /v1/embeddings"),
 ]
@@ -155,8 +215,8 @@ def test_bad_calls_get_the_protocols_error(process):
         assert reply["error"].keys() == {"message", "type", "param", "code"}
         assert reply["error"]["code"]
     with pytest.raises(openai.BadRequestError) as caught:
-        process.client.completions.create(model=NAME, prompt="a", presence_penalty=1)
-    assert (caught.value.param, caught.value.type) == ("presence_penalty", "invalid_request_error")
+        process.client.completions.create(model=NAME, prompt="a", best_of=2)
+    assert (caught.value.param, caught.value.type) == ("best_of", "invalid_request_error")
 
 
 @pytest.mark.parametrize(
@@ -164,7 +224,12 @@ def test_bad_calls_get_the_protocols_error(process):
         (TEXT, {"prompt": "x" * 2**17}, "prompt", "context_length_exceeded"),
         (CHAT, {"messages": user("x" * 190_000)}, "messages", "context_length_exceeded"),
         (TEXT, {}, "prompt", "missing_required_parameter"),
-        (TEXT, {"prompt": "a", "echo": True}, "echo", "unsupported_parameter"),
+        (TEXT, {"prompt": "a", "store": True}, "store", "unsupported_parameter"),
+        (CHAT, {"messages": user("a"), "response_format": REMOTE}, "response_format", "invalid_value"),
+        (
+            CHAT, {"messages": user("a"), "chat_template_kwargs": {"chat_template": "a"}
+                   }, "chat_template_kwargs", "invalid_value"
+        ),
         (TEXT, {f"k{at}": 1
                 for at in range(9000)} | {"prompt": "a"}, "k0", "unknown_parameter"),
         (TEXT, {"prompt": "a", "n": "1"}, "n", "invalid_type"),
@@ -197,7 +262,7 @@ def test_a_body_is_json_and_is_refused_before_it_is_read(process):
 
 
 def test_all_but_health_needs_the_key(process):
-    for path, body in [("/metrics", None), ("/v1/models", None), (TEXT, {}), (CHAT, {})]:
+    for path, body in [("/metrics", None), ("/v1/models", None), (TEXT, {}), (CHAT, {}), ("/tokenize", {})]:
         for headers in ({}, {"Authorization": "Bearer é"}, {"Authorization": f"Basic {KEY}"}):
             status, reply = process.ask(path, body, headers)
             assert (status, reply["error"]["code"]) == (401, "invalid_api_key")

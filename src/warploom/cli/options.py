@@ -1,17 +1,19 @@
 """The options that commands share. Each is a keyword of `LLM` or of `SamplingParams`, and is declared once."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any
 
 from typer import Option
 
 from warploom.engine.params import SamplingParams
+from warploom.runtime.errors import InputError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_SAMPLING = {"temperature": 0.7, "top_p": 0.9}  # Where the model states none.
 
 System = Annotated[str | None, Option(help="A system message.")]
+Effort = Annotated[str | None, Option(help="none, low, medium or high, where the chat template takes it.")]
 Command = Callable[..., None]
 
 # Each has its type, its default and its help.
@@ -34,6 +36,14 @@ SAMPLING = {
     "top_p": (float | None, None, "1 keeps all tokens. Default: the model's, or 0.9."),
     "top_k": (int | None, None, "0 keeps all tokens. Default: the model's, or 0."),
     "repetition_penalty": (float | None, None, "1 is none. Default: the model's, or 1."),
+    "min_p": (float | None, None, "0 keeps all tokens. Default: the model's, or 0."),
+    "frequency_penalty": (float | None, None, "Taken off a logit for each time that the answer has the token."),
+    "presence_penalty": (float | None, None, "Taken off a logit if the answer has the token."),
+    "logit_bias": (list[str] | None, None, "ID=BIAS, added to that token's logit. Repeatable."),
+    "min_tokens": (int, 0, "Fewest tokens before an answer may end."),
+    "stop_token_ids": (list[int] | None, None, "A token that ends an answer. Repeatable."),
+    "json_schema": (str | None, None, "A JSON Schema, as text, that the answer must fit. {} is any JSON."),
+    "regex": (str | None, None, "A regular expression that the whole answer must match."),
     "stop": (list[str] | None, None, "Text that ends an answer. Repeatable."),
     "seed": (int | None, None, "Makes answers repeatable."),
     "ignore_eos": (bool, False, "Go on past the end-of-text token."),
@@ -60,4 +70,12 @@ def takes(*names: str, without: tuple[str, ...] = (), **defaults: Any) -> Callab
 
 
 def pop_sampling(given: dict[str, Any]) -> SamplingParams:
-    return SamplingParams(**{name: given.pop(name) for name in SAMPLING if name in given})
+    settings = {name: given.pop(name) for name in SAMPLING if name in given}
+    return SamplingParams(logit_bias=_biases(settings.pop("logit_bias") or ()), **settings)
+
+
+def _biases(pairs: Iterable[str]) -> dict[int, float] | None:
+    try:
+        return {int(id): float(bias) for id, _, bias in (pair.partition("=") for pair in pairs)} or None
+    except ValueError:
+        raise InputError(f"--logit-bias: expected ID=BIAS, such as 42=-100, got {' '.join(pairs):.60}") from None

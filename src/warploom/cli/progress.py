@@ -85,14 +85,20 @@ def warm_up(llm: LLM, prompt_tokens: int = 2) -> None:
 
 
 def show_answer(stream: Generator[Completion, None, None]) -> str:
-    """Prints the text as it comes, then the speed. Returns the text."""
+    """Prints the text as it comes, with the reasoning on stderr, and then the speed. Returns the text."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # Its encoding may lack a character.
-    pieces, times = [], [time.perf_counter()]
+    pieces, times, is_reasoning = [], [time.perf_counter()], False
     with contextlib.closing(stream):
         for piece in stream:
             times.append(time.perf_counter())
             pieces.append(piece)
+            if piece.reasoning:
+                note(piece.reasoning, end="")
+                is_reasoning = True
+            if is_reasoning and piece.text:
+                note("\n")
+                is_reasoning = False
             write(piece.text)
     write("\n")
 

@@ -6,7 +6,7 @@ import itertools
 import json
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from warploom.engine.llm import LLM
 from warploom.engine.outputs import LOWEST_LOGPROB, OutputProcessor
 from warploom.engine.params import SamplingParams
 from warploom.engine.request import check_one_prompt
+from warploom.engine.text.chat_options import ChatOptions
 from warploom.engine.text.messages import without_nulls
 from warploom.runtime.errors import InputError, WarploomError
 
@@ -26,7 +27,8 @@ Line = tuple[int, str]
 Encode = Callable[[str], list[int]]
 
 _SETTINGS = [field.name for field in dataclasses.fields(SamplingParams)]
-_KEYS = ["prompt", "messages", "id", *_SETTINGS]
+_CHAT_OPTIONS = [field.name for field in dataclasses.fields(ChatOptions)]
+_KEYS = ["prompt", "messages", "id", *_SETTINGS, *_CHAT_OPTIONS]
 _FORMAT = "expected JSON Lines in UTF-8, with one string or object on each line"
 _LEFT_OPEN = re.compile(r"^[ \t]*([\[{])(?!.*[\]}][ \t]*$)", re.MULTILINE)
 
@@ -64,7 +66,7 @@ def _spread_value(text: str) -> int | None:
     return array[0].count("\n") if array and text.rstrip().endswith("]") else None
 
 
-def answer_lines(llm: LLM, lines: list[Line], encode: Encode, params: SamplingParams) -> None:
+def answer_lines(llm: LLM, lines: list[Line], encode: Encode, params: SamplingParams, options: ChatOptions) -> None:
     """Writes a record for every line. If any of them failed, it raises at the end."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
@@ -82,7 +84,7 @@ def answer_lines(llm: LLM, lines: list[Line], encode: Encode, params: SamplingPa
         try:
             entry = _parse(line)
             record |= {"id": _checked_id(entry["id"])} if "id" in entry else {}
-            records[_prepare(llm, without_nulls(entry), encode, params)] = record
+            records[_prepare(llm, without_nulls(entry), encode, params, options)] = record
         except InputError as error:
             report(record, error)
 
@@ -124,14 +126,21 @@ def _checked_id(value: Any) -> Any:
     return value
 
 
-def _prepare(llm: LLM, entry: dict[str, Any], encode: Encode, params: SamplingParams) -> OutputProcessor:
+def _prepare(
+    llm: LLM, entry: dict[str, Any], encode: Encode, params: SamplingParams, options: ChatOptions
+) -> OutputProcessor:
     if unknown := [key for key in entry if key not in _KEYS]:
         raise InputError(f"expected keys out of {', '.join(_KEYS)}, got {unknown[0]!r:.40}")
     if ("prompt" in entry) == ("messages" in entry):
         raise InputError('expected either "prompt" or "messages"')
+    if isinstance(biases := entry.get("logit_bias"), dict):  # JSON's keys are strings.
+        entry["logit_bias"] = {int(id) if re.fullmatch(r"[0-9]{1,9}", id) else id: biases[id] for id in biases}
     params = dataclasses.replace(params, **{key: entry[key] for key in _SETTINGS if key in entry})
+    own = {key: entry[key] for key in _CHAT_OPTIONS if key in entry}
     if "messages" in entry:
-        return llm.prepare(llm.tokenizer.encode_chat(entry["messages"]), params)
+        return llm.prepare(llm.tokenizer.encode_chat(entry["messages"], dataclasses.replace(options, **own)), params)
+    if own:
+        raise InputError(f'{next(iter(own))}: needs "messages"')
     prompt = entry["prompt"]
     check_one_prompt(prompt, 'put them under "messages"', "give each prompt its own line")
     return llm.prepare(encode(prompt) if isinstance(prompt, str) and prompt else prompt, params)
@@ -139,14 +148,18 @@ def _prepare(llm: LLM, entry: dict[str, Any], encode: Encode, params: SamplingPa
 
 def _result(answer: OutputProcessor) -> dict[str, Any]:
     whole = answer.whole()
-    logprobs = [
-        {token: max(value, LOWEST_LOGPROB)
-         for token, value in report.items()} for report in whole.logprobs or ()
-    ]
-    return {
+    result: dict[str, Any] = {
         "text": whole.text,
+        **({"reasoning": whole.reasoning} if whole.reasoning else {}),
+        **({"tool_calls": [call.as_dict() for call in whole.tool_calls]} if whole.tool_calls else {}),
         "finish_reason": whole.finish_reason,
         "prompt_tokens": whole.prompt_tokens,
         "completion_tokens": len(whole.token_ids),
-        **({"token_ids": whole.token_ids, "logprobs": logprobs} if logprobs else {}),
     }
+    if whole.logprobs:
+        result |= {"token_ids": whole.token_ids, "logprobs": _finite(whole.logprobs)}
+    return result | ({"prompt_logprobs": _finite(whole.prompt_logprobs)} if whole.prompt_logprobs else {})
+
+
+def _finite(reports: Sequence[dict[int, float] | None]) -> list[dict[int, float] | None]:
+    return [report and {token: max(value, LOWEST_LOGPROB) for token, value in report.items()} for report in reports]

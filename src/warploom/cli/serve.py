@@ -1,5 +1,6 @@
 """`warploom serve`."""
 
+import contextlib
 import functools
 import gc
 import signal
@@ -9,7 +10,7 @@ from typer import Option
 
 from warploom.cli import options
 from warploom.cli.progress import follow_if_told, load, note, warm_up
-from warploom.runtime.errors import WarploomError
+from warploom.runtime.errors import CheckpointError, WarploomError
 from warploom.server.settings import Settings, listen
 
 
@@ -19,6 +20,8 @@ def serve(
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     api_key: Annotated[str | None, Option(envvar="WARPLOOM_API_KEY", help="What clients must send.")] = None,
     allow_anyone: Annotated[bool, Option("--allow-anyone", help="Listen beyond loopback with no API key.")] = False,
+    allow_origin: Annotated[list[str] | None,
+                            Option(help="Lets web pages of this origin call. Repeatable.")] = None,
     name: Annotated[str | None, Option(help="What clients call it. Default: --model.")] = None,
     max_queue: Annotated[int, Option(min=0, help="Most requests beyond a full batch.")] = Settings.max_queue,
     max_body_bytes: Annotated[int, Option(min=1, help="Of a call.")] = Settings.max_body_bytes,
@@ -34,7 +37,8 @@ def serve(
         advice = "install it with `pip install 'warploom[serve]'`"
         raise WarploomError(f"the server needs {error.name}: {advice}") from error
 
-    settings = Settings(name or given["model"], api_key, max_queue, max_body_bytes, drain_seconds)
+    origins = tuple(allow_origin or ())
+    settings = Settings(name or given["model"], api_key, max_queue, max_body_bytes, drain_seconds, origins)
     follow_if_told(given)
     with listen(host, port, may_be_public=allow_anyone or api_key is not None) as listener:
         llm = load(**given, prefix_cache=prefix_cache)
@@ -42,6 +46,8 @@ def serve(
             note("The model has no chat template, so only /v1/completions will answer.")
         warm_up(llm)
         llm.core.capture_graphs()
+        with contextlib.suppress(CheckpointError):  # Then only the calls with a grammar fail.
+            llm.grammars.load()
         gc.freeze()  # A full collection would hold up every stream to walk torch's modules.
 
         server = make_server(llm, settings)

@@ -9,6 +9,7 @@ import typer
 from warploom.cli import options
 from warploom.cli.progress import blaming, follow_if_told, load, note, show_answer, warm_up
 from warploom.cli.prompt_file import answer_lines, read_lines
+from warploom.engine.text.chat_options import ChatOptions
 from warploom.engine.text.messages import Message
 from warploom.runtime.checks import whole_number
 from warploom.runtime.errors import InputError
@@ -20,16 +21,19 @@ def generate(
     file: Annotated[Path | None, typer.Option("--input", help="A JSON Lines file of prompts; - is stdin.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the model's chat template.")] = False,
     system: options.System = None,
+    reasoning_effort: options.Effort = None,
     **given: Any,
 ) -> None:
     """Answers a prompt, or a file of them. A model that has no chat template continues it."""
-    params = options.pop_sampling(given)
+    params, chat_options = options.pop_sampling(given), ChatOptions(reasoning_effort=reasoning_effort)
     if (prompt is None) == (file is None):
         raise typer.BadParameter("expected either PROMPT or --input FILE")
     if prompt == "":
         raise InputError("the prompt is empty")
-    if raw and system is not None:
-        raise InputError("--system needs the chat template, which --raw skips")
+    if raw and (system is not None or reasoning_effort):
+        raise InputError(
+            f"--{'reasoning-effort' if system is None else 'system'} needs the chat template, which --raw skips"
+        )
     if given["max_batch"] is not None:  # With one prompt, the engine does not see it.
         whole_number("max_batch", given["max_batch"], 1)
     follow_if_told(given)
@@ -40,10 +44,10 @@ def generate(
 
     def encode(text: str) -> list[int]:
         messages = [*_opening(system), {"role": "user", "content": text}]
-        return llm.tokenizer.encode_chat(messages) if as_chat else llm.tokenizer.encode(text)
+        return llm.tokenizer.encode_chat(messages, chat_options) if as_chat else llm.tokenizer.encode(text)
 
     if prompt is None:
-        answer_lines(llm, lines, encode, params)
+        answer_lines(llm, lines, encode, params, chat_options)
     else:
         stream = llm.stream(ids := encode(_without_bom(prompt)), params)  # Checks the prompt, runs nothing.
         warm_up(llm, len(ids))
@@ -54,9 +58,9 @@ def generate(
     *options.MODEL, *options.SAMPLING, without=("max_batch", "cache_tokens", "tensor_parallel", "ignore_eos"),
     max_tokens=512
 )
-def chat(system: options.System = None, **given: Any) -> None:
+def chat(system: options.System = None, reasoning_effort: options.Effort = None, **given: Any) -> None:
     """Holds a conversation, a line a turn."""
-    params = options.pop_sampling(given)
+    params, chat_options = options.pop_sampling(given), ChatOptions(reasoning_effort=reasoning_effort)
     with blaming({r"\(max_context, cache_tokens\)": "(--max-context)"}):
         llm = load(**given, max_batch=1)
     params = params.with_defaults(options.DEFAULT_SAMPLING | llm.sampling_defaults)
@@ -71,7 +75,7 @@ def chat(system: options.System = None, **given: Any) -> None:
         elif line:
             asked = [*history, {"role": "user", "content": line}]
             try:
-                answer = show_answer(llm.stream(asked, params))
+                answer = show_answer(llm.stream(llm.tokenizer.encode_chat(asked, chat_options), params))
                 history = [*asked, {"role": "assistant", "content": answer}]
             except KeyboardInterrupt:
                 note("\nCancelled. That turn is forgotten.")

@@ -3,11 +3,13 @@
 import contextlib
 import hmac
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -15,9 +17,16 @@ from starlette.routing import Route
 from warploom.engine.llm import LLM
 from warploom.server import metrics
 from warploom.server.bodies import ChatBody, TextBody
+from warploom.server.chat_reply import ChatReply
 from warploom.server.errors import ApiError, json_response
+from warploom.server.responses_body import ResponsesBody
+from warploom.server.responses_reply import ResponsesReply
 from warploom.server.service import Call, Service
 from warploom.server.settings import Settings
+from warploom.server.text_reply import text_reply
+from warploom.server.tokens import Detokenize, Tokenize
+
+Respond = Callable[[Request], Response | Awaitable[Response]]
 
 
 def make_server(llm: LLM, settings: Settings) -> uvicorn.Server:
@@ -40,11 +49,12 @@ def _make_app(service: Service) -> Starlette:
         with service.worker.running():
             yield
 
-    def route(method: str, path: str, respond: Callable[[Request], Response], is_open: bool = False) -> Route:
+    def route(method: str, path: str, respond: Respond, is_open: bool = False) -> Route:
         async def endpoint(request: Request) -> Response:
             if key is not None and not is_open:
                 _check_key(request, key)
-            return respond(request)
+            response = respond(request)
+            return response if isinstance(response, Response) else await response
 
         return Route(path, endpoint, methods=[method])
 
@@ -68,14 +78,22 @@ def _make_app(service: Service) -> Starlette:
         return json_response(card)
 
     routes = [
-        route("POST", "/v1/chat/completions", lambda _: Call(service, ChatBody)),
-        route("POST", "/v1/completions", lambda _: Call(service, TextBody)),
+        route("POST", "/v1/chat/completions", lambda _: Call(service, ChatBody, ChatReply)),
+        route("POST", "/v1/completions", lambda _: Call(service, TextBody, text_reply)),
+        route("POST", "/v1/responses", lambda _: Call(service, ResponsesBody, ResponsesReply)),
+        route("POST", "/tokenize", lambda request: service.answer(request, Tokenize)),
+        route("POST", "/detokenize", lambda request: service.answer(request, Detokenize)),
         route("GET", "/v1/models", lambda _: json_response({"object": "list", "data": [card]})),
         route("GET", "/v1/models/{model:path}", one_model),
         route("GET", "/metrics", report),
         route("GET", "/health", health, is_open=True),
     ]
-    return Starlette(routes=routes, exception_handlers={HTTPException: refuse}, lifespan=lifespan)
+    origins = service.settings.origins
+    cors = Middleware(CORSMiddleware, allow_origins=origins, allow_methods=("GET", "POST"), allow_headers=("*",))
+    return Starlette(
+        routes=routes, middleware=[cors] if origins else [], exception_handlers={HTTPException: refuse},
+        lifespan=lifespan
+    )
 
 
 def _check_key(request: Request, key: str) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -28,17 +29,18 @@ class ApiError(HTTPException):
         self.param, self.code = param, code or _CODES.get(status)
 
     @classmethod
-    def of(cls, error: BaseException, prompt_key: str) -> "ApiError":
-        """Only an error that was written for users shows its message."""
+    def of(cls, error: BaseException, keys: Mapping[str, str]) -> "ApiError":
+        """Only an error that was written for users shows its message. `keys` are the call's `Body.KEYS`."""
         if isinstance(error, ApiError):
             return error
         if isinstance(error, asyncio.CancelledError):
             return cls(503, "the server is stopping, and the time to drain is over")
         if isinstance(error, ContextLengthError):
-            return cls(400, str(error), prompt_key, "context_length_exceeded")
+            return cls(400, str(error), keys["prompt"], "context_length_exceeded")
         if isinstance(error, InputError):
             named = re.match(r"([a-z_]+)[\w\[\].]*: ", str(error))
-            return cls(400, str(error), named[1] if named else prompt_key)
+            name = named[1] if named else "prompt"
+            return cls(400, str(error), keys.get(name, name))
         if isinstance(error, WarploomError):
             return cls(500, str(error))
         log.error("A request failed", exc_info=error)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import json
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import TypeVar
@@ -14,14 +13,17 @@ from starlette.types import Receive, Scope, Send
 
 from warploom.engine.llm import LLM
 from warploom.engine.outputs import OutputProcessor
-from warploom.server.bodies import MAX_CHOICES, Body, ChatBody
-from warploom.server.errors import ApiError
+from warploom.server.bodies import MAX_CHOICES, Generation
+from warploom.server.errors import ApiError, json_response
 from warploom.server.metrics import Metrics
-from warploom.server.replies import ChatReply, Json, TextReply, dumps, json_parts, namer
+from warploom.server.objects import Body
+from warploom.server.replies import Json, Reply, Served, json_parts
 from warploom.server.settings import Settings
+from warploom.server.tokens import Query
 from warploom.server.worker import News, Worker
 
 Result = TypeVar("Result")
+Kind = TypeVar("Kind", bound=Body)
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
@@ -34,13 +36,29 @@ _BYTES_A_TURN = 4096
 class Service:
     """What all calls share."""
     def __init__(self, llm: LLM, settings: Settings) -> None:
-        self.llm, self.settings, self.token_name = llm, settings, namer(llm.tokenizer.spell)
+        self.llm, self.settings, self.served = llm, settings, Served.of(llm, settings.name)
         self.worker, self.metrics, self._open = Worker(llm.core), Metrics(), 0
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.settings.name):
             message = f"model: expected {self.settings.name!r}, got {name!r:.80}"
             raise ApiError(404, message, "model", "model_not_found")
+
+    async def read(self, request: Request, kind: type[Kind]) -> tuple[Kind, int]:
+        """A body, and its size."""
+        content = await _read(request, self.settings.max_body_bytes)
+        body = await _work(len(content) <= _BYTES_A_TURN, lambda: kind.parse(content))
+        self.check_model(body.model)
+        return body, len(content)
+
+    async def answer(self, request: Request, kind: type[Query]) -> Response:
+        try:
+            body, size = await self.read(request, kind)
+            return await _work(size <= _BYTES_A_TURN, lambda: json_response(body.answer(self.llm)))
+        except ClientDisconnect:
+            return Response(status_code=400)
+        except Exception as error:
+            return ApiError.of(error, kind.KEYS).response
 
     @contextlib.contextmanager
     def room_for(self, choices: int) -> Iterator[None]:
@@ -58,10 +76,11 @@ class Service:
 
 class Call(Response):
     """All of its work happens while it is being sent, so that leaving early frees everything."""
-    def __init__(self, service: Service, kind: type[Body]) -> None:
+    def __init__(self, service: Service, kind: type[Generation], reply: Callable[..., Reply]) -> None:
         super().__init__()
-        self._service, self._kind = service, kind
-        self._is_streaming = self._is_sending = False
+        self._service, self._kind, self._make_reply = service, kind, reply
+        self._streamed: Reply | None = None  # Once its stream has begun.
+        self._is_sending = False
         self._began: float | None = time.monotonic()  # Until the first token.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -72,10 +91,10 @@ class Call(Response):
         except ClientDisconnect:
             pass
         except (Exception, asyncio.CancelledError) as cause:
-            error = ApiError.of(cause, self._kind.PROMPT)
+            error = ApiError.of(cause, self._kind.KEYS)
             outcome = "refused" if error.status_code < 500 else "failed"
-            if self._is_streaming:
-                await _send_events(send, json.dumps(error.body).encode(), more=False)
+            if self._streamed is not None:
+                await _send(send, self._streamed.failure(error), more=False)
             elif not self._is_sending:  # Else the connection closes, short of the body's end.
                 await error.response(scope, receive, send)
         finally:
@@ -83,15 +102,16 @@ class Call(Response):
 
     async def _serve(self, request: Request, send: Send) -> None:
         service = self._service
-        content = await _read(request, service.settings.max_body_bytes)
-        body = await _work(len(content), lambda: self._kind.parse(content))
-        service.check_model(body.model)
+        body, size = await service.read(request, self._kind)
+
+        def prepare() -> tuple[list[OutputProcessor], Reply]:
+            answers = body.prepare(service.llm)
+            return answers, self._make_reply(service.served, body, answers)
+
         with service.room_for(body.choices):
-            answers = await _work(len(content) * body.choices, lambda: body.prepare(service.llm))
+            answers, reply = await _work(size * body.choices <= _BYTES_A_TURN and not body.may_compile, prepare)
             requests = [answer.request for answer in answers]
-            service.metrics.prompt_tokens += sum(r.prompt_tokens for r in requests[::body.n])
-            form = ChatReply if isinstance(body, ChatBody) else TextReply
-            reply = form(service.settings.name, body.stream, answers, service.token_name)
+            service.metrics.prompt_tokens += sum(r.prompt_tokens for r in requests[::body.each])
 
             with contextlib.ExitStack() as stack:
                 news = stack.enter_context(service.worker.serving(requests, body.stream))
@@ -101,11 +121,11 @@ class Call(Response):
                 stack.callback(gone.cancel)
                 advanced = self._advanced(answers, news, gone)
                 if body.stream:
-                    await self._stream(body, advanced, reply, send)
+                    await self._stream(advanced, reply, send)
                 else:
                     async for index in advanced:
-                        answers[index].detokenizer.decode()  # Now it costs no long turn at the end.
-                    await self._send_whole(reply.whole(body.n), send, gone)
+                        reply.digest(index)
+                    await self._send_whole(reply.whole(), send, gone)
 
     async def _advanced(self, answers: list[OutputProcessor], news: News, gone: asyncio.Future) -> AsyncIterator[int]:
         """The index of a choice, whenever it has taken more tokens."""
@@ -134,16 +154,17 @@ class Call(Response):
                     in_turn = 0
                     await asyncio.sleep(0)
 
-    async def _stream(self, body: Body, advanced: AsyncIterator[int], reply: TextReply, send: Send) -> None:
+    async def _stream(self, advanced: AsyncIterator[int], reply: Reply, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        self._is_streaming = True
+        self._streamed = reply
         if opening := reply.opening():
-            await _send_events(send, *map(dumps, opening))
+            await _send(send, opening)
         async for index in advanced:
-            if chunk := reply.chunk(index):
-                await _send_events(send, dumps(chunk))
-        usage = [dumps(reply.usage(body.n))] if body.stream_options.include_usage else []
-        await _send_events(send, *usage, b"[DONE]", more=False)
+            for count, chunk in enumerate(reply.chunks(index)):
+                await _send(send, chunk)
+                if count:  # An echo has many.
+                    await asyncio.sleep(0)
+        await _send(send, reply.closing(), more=False)
 
     async def _send_whole(self, reply: Json, send: Send, gone: asyncio.Future) -> None:
         """A long reply goes out as fast as the client reads, and is never whole in memory."""
@@ -158,16 +179,15 @@ class Call(Response):
                 self._is_sending = True
             elif gone.done():
                 raise ClientDisconnect
-            await send({"type": "http.response.body", "body": content, "more_body": more})
+            await _send(send, content, more)
             await asyncio.sleep(0)
 
 
-async def _work(size: int, work: Callable[[], Result]) -> Result:
-    return work() if size <= _BYTES_A_TURN else await asyncio.to_thread(work)
+async def _work(is_short: bool, work: Callable[[], Result]) -> Result:
+    return work() if is_short else await asyncio.to_thread(work)
 
 
-async def _send_events(send: Send, *events: bytes, more: bool = True) -> None:
-    content = b"data: %s\n\n" % b"\n\ndata: ".join(events)
+async def _send(send: Send, content: bytes, more: bool = True) -> None:
     await send({"type": "http.response.body", "body": content, "more_body": more})
 
 

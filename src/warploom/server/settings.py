@@ -1,6 +1,7 @@
 """What a server is called, who may reach it, and how much it takes."""
 
 import ipaddress
+import re
 import socket
 from dataclasses import dataclass, field
 
@@ -14,11 +15,18 @@ class Settings:
     max_queue: int = 1024
     max_body_bytes: int = 4 * 2**20
     drain_seconds: int = 60
+    origins: tuple[str, ...] = ()  # Of the web pages that may call it.
 
     def __post_init__(self) -> None:
         key = self.api_key
         if key is not None and not (key and all("!" <= letter <= "~" for letter in key)):
             raise InputError("--api-key: expected one or more ASCII characters, with no spaces")
+        for origin in self.origins:  # A browser sends it in just this form, and any other would never match.
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+", origin):
+                raise InputError(
+                    f"--allow-origin: expected * or an origin such as http://localhost:3000, in lower case and with no "
+                    f"path, got {origin!r:.80}"
+                )
 
 
 def listen(host: str, port: int, may_be_public: bool) -> socket.socket:

@@ -24,11 +24,11 @@ class News:
     """
     def __init__(self, requests: list[Request]) -> None:
         self.event = asyncio.Event()
-        self.told = dict.fromkeys(requests, 0)  # Tokens, and one more for an error.
+        self.told = dict.fromkeys(requests, 0)  # Tokens, and one more for an error or for a prompt that is only scored.
 
     def note(self, request: Request) -> bool:
         """False if it has nothing new."""
-        count = (request.error is not None) + request.drawn
+        count = (request.error is not None or request.is_scored) + request.drawn
         if count == self.told[request]:
             return False
         self.told[request] = count
