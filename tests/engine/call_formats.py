@@ -47,7 +47,8 @@ def template(call, before="", between="", after="", tools="{{ tools | tojson }}"
         "{% if m.role == 'tool' %}<tool_response>{{ m.content }}</tool_response>{% else %}{{ m.content }}{% endif %}" +
         (calls if call else "") + "<|im_end|>{% endfor %}"
         "{% if add_generation_prompt %}<|im_start|>assistant{{ '\n' }}"
-        "{% if enable_thinking is true %}<think>{% elif enable_thinking is false %}<think></think>{% endif %}{% endif %}"
+        "{% if enable_thinking is true %}<think>{% elif enable_thinking is false %}<think></think>{% endif %}"
+        "{% endif %}"
     )
 
 
@@ -156,7 +157,8 @@ CASES = {
         "<|start|>system<|message|>{{ tools | tojson }} {{ reasoning_effort }}<|end|>{% for m in messages %}"
         "{% if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
         "<|start|>{{ m.role }}{% if m.tool_calls %}{% set f = m.tool_calls[0].function %} to=functions.{{ f.name }}"
-        "<|channel|>commentary<|message|>{{ f.arguments | tojson }}{% else %}<|message|>{{ m.content }}{% endif %}<|end|>"
+        "<|channel|>commentary<|message|>{{ f.arguments | tojson }}"
+        "{% else %}<|message|>{{ m.content }}{% endif %}<|end|>"
         "{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}",
         f"<|channel|>commentary to=functions.get_weather <|constrain|>json<|message|>{_JSON}", 1
     ),

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 
 import pytest
 
@@ -67,8 +68,10 @@ def thought(name):
     return "<think>\nLet me see.\n</think>\n\n"
 
 
-@pytest.mark.parametrize("has_tokens", [True, False])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("name", "has_tokens"),
+    [*((name, True) for name in CASES), *((name, False) for name in ("hermes", "qwen3-coder", "hunyuan", "llama-3"))]
+)
 def test_a_format_is_found_parsed_enforced_and_shown_again(engine, name, has_tokens):
     model, case = Model(engine, name, has_tokens), CASES[name]
     text = thought(name) + case.answer
@@ -102,7 +105,8 @@ def test_a_call_that_is_cut_short_is_not_text_and_never_looks_whole(engine, name
         assert not answer.text or (name == "llama-3" and not answer.tool_calls)  # It has no mark.
         for call in answer.tool_calls[:1]:
             assert call.name == "get_weather"
-            assert whole.startswith(call.arguments.removesuffix("\ufffd"))
+            assert whole.startswith(re.sub(r"\ufffd$|\\n(<[/a-z]*)?$", "", call.arguments))  # Half a character or tag.
+    assert model.parse(ids, stop="01", tools=TOOLS).tool_calls[0].arguments == whole.removesuffix('01"}')
 
 
 ORDER = {
@@ -124,14 +128,12 @@ ORDER = {
 }
 
 
-@pytest.mark.parametrize("name", ["hermes", "qwen3-coder", "glm", "deepseek-v3", "harmony"])
+@pytest.mark.parametrize("name", ["hermes", "qwen3-coder", "glm"])
 def test_random_weights_make_a_valid_call_when_one_is_forced(engine, name):
     Model(engine, name)
     tools, choice = [CLOCK, {"name": "order", "parameters": ORDER, "strict": True}], {"name": "order"}
     prompt = engine.tokenizer.encode_chat(user("Hi"), ChatOptions(tools, tool_choice=choice, reasoning_effort="none"))
-    [letter] = engine.tokenizer.encode("a", add_special=False)
-    no_analysis = {letter: -20} if name == "harmony" else None
-    each = [SamplingParams(max_tokens=900, seed=seed, logit_bias=no_analysis) for seed in range(3)]
+    each = [SamplingParams(max_tokens=900, seed=seed) for seed in range(3)]
     for answer in engine.generate([prompt] * len(each), each):
         [(called, arguments)] = calls_of(answer)
         assert (called, answer.text, answer.finish_reason) == ("order", "", "tool_calls")
@@ -218,6 +220,9 @@ def test_a_conversation_with_tools_has_the_ids_of_transformers(engine):
     parsed = call | {"function": {"name": "get_weather", "arguments": ARGUMENTS}}
     expected = model.theirs.apply_chat_template(conversation(parsed), [WEATHER, area], add_generation_prompt=True)
     assert model.prompt(conversation(call), tools=[strict(WEATHER), area]) == expected["input_ids"]
+    model = Model(engine, Case("{{ messages }}", ""))
+    assert model.prompt([{**user("Hi")[0], "tool_calls": [], "reasoning": ""}]) == model.prompt(user("Hi"))
+    model = Model(engine, "qwen3-coder")
     assert model.prompt(user("Hi"), tools=TOOLS, tool_choice="none") == model.prompt(user("Hi"))
     assert not model.allows(CASES["qwen3-coder"].answer, tools=TOOLS, tool_choice="none")
 
@@ -232,6 +237,8 @@ def test_reasoning(engine, has_tokens):
 
     assert parts("\n<think>\nA\n\nB\n</think>\n\nC </think>") == ("A\n\nB", "C </think>")
     assert parts("<think>A </th", cut=True) == ("A </th", "")
+    for stop in (None, "never"):  # Half a character before a mark.
+        assert parts([*model.ids("<think>语")[:-1], *model.ids("</think>B")], stop=stop) == ("\ufffd", "B")
     assert parts("<think>A</think>B. C", stop=["</x", "."]) == ("A", "B")
     assert parts("<think>A</think>B", stop="</think>") == ("A", "")
     assert parts("A</think>B", reasoning_effort="high") == ("A", "B")

@@ -15,6 +15,7 @@ from warploom.engine.parsing.reply_format import ReplyFormat
 from warploom.engine.parsing.tools import Schema, Tool, ToolUse
 from warploom.runtime.errors import InputError
 
+_MOST_CHARACTERS = 2**21
 _DEFINITIONS = ("$defs", "definitions")
 _TAGGED_KEYWORDS = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS, *values.ANNOTATIONS}
 
@@ -50,6 +51,7 @@ class _Rules:
     def __init__(self, form: ReplyFormat, enforces_all: bool) -> None:
         self._form, self._marks, self._enforces_all = form, form.syntax.marks, enforces_all
         self._names: dict[str, str] = {}  # Of the rules, by what follows the name.
+        self._room = _MOST_CHARACTERS
 
     def lark(self, answer: str | None) -> str:
         """`answer` is the rule for the text. None leaves that free."""
@@ -76,6 +78,9 @@ class _Rules:
         )
 
     def _rule(self, body: str, options: str = "") -> str:
+        self._room -= len(body)
+        if self._room < 0:  # In tags, each property brings all of its schema's definitions.
+            raise InputError(f"tools: too large: their grammar may have {_MOST_CHARACTERS:,} characters")
         return self._names.setdefault(f"{options}: {body}", f"rule_{len(self._names)}")
 
     def _literal(self, literal: str) -> str:

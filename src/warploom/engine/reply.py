@@ -7,7 +7,7 @@ from warploom.engine.parsing.parser import Delta, Parser
 from warploom.engine.parsing.tools import ToolCall
 from warploom.engine.request import Request
 from warploom.engine.text.detokenizer import Detokenizer
-from warploom.engine.text.tokenizer import Spelling
+from warploom.engine.text.tokenizer import REPLACEMENT, Spelling
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -43,7 +43,7 @@ class ReplyReader:
         self, parser: Parser, request: Request, detokenizer: Detokenizer, spell: Callable[[int], Spelling]
     ) -> None:
         self._parser, self._request, self._detokenizer, self._spell = parser, request, detokenizer, spell
-        self._tokens_read = 0
+        self._tokens_read, self._has_stops = 0, bool(request.params.stop_strings)
         self.finish_reason: FinishReason | None = None
         self.reasoning_tokens = 0  # Exact where the reasoning ends in a mark that is a token.
 
@@ -54,16 +54,14 @@ class ReplyReader:
 
     def read(self, finish_reason: FinishReason | None) -> list[Delta]:
         """Parses the tokens that the detokenizer has settled since the last time, and gives what they add."""
-        parser, deltas, start = self._parser, self.deltas, self._tokens_read
-        known, pieces = len(deltas), list[str]()
-        parts = list(self._detokenizer.token_texts(start))
-        for token, part in zip(self._request.answer(start, start + len(parts)), parts, strict=True):
-            if token in parser.signs and (part or self._spell(token).is_special):  # Or it lies in a stop string.
-                self._feed(pieces)
-                pieces = [parser.signs[token]]
-            else:
-                pieces.append(part.text if part else "")
-        self._feed(pieces)
+        parser, deltas = self._parser, self._parser.deltas
+        known = len(deltas)
+        for count, text in self._settled_runs() if self._has_stops else self._runs():
+            before = len(deltas)
+            parser.feed(text)
+            self._tokens_read += count
+            if len(deltas) > before and deltas[before].kind == "reasoning":
+                self.reasoning_tokens = self._tokens_read
         if finish_reason is not None and self.finish_reason is None:
             parser.end(is_cut=finish_reason == "length")
             has_calls = finish_reason == "stop" and any(delta.kind == "call" for delta in deltas)
@@ -75,10 +73,22 @@ class ReplyReader:
         new = Parts.of(self.read(finish_reason))
         return new._replace(tool_calls=Parts.of(self.deltas).tool_calls if finish_reason else [])
 
-    def _feed(self, pieces: list[str]) -> None:
-        """One for each token."""
-        deltas, known = self.deltas, len(self.deltas)
-        self._tokens_read += len(pieces)
-        self._parser.feed("".join(pieces))
-        if len(deltas) > known and deltas[known].kind == "reasoning":
-            self.reasoning_tokens = self._tokens_read
+    def _runs(self) -> list[tuple[int, str]]:
+        """The new tokens' text, cut at marks, with each run's count of tokens. Without stop strings all is settled."""
+        start, end, signs, text = self._tokens_read, self._detokenizer.pushed, self._parser.signs, self._detokenizer.text
+        runs = []
+        for at, token in enumerate(self._request.answer(start, end), start):
+            if token in signs:
+                broken = REPLACEMENT * text(at, at + 1).startswith(REPLACEMENT)  # It may end part of a character.
+                runs += [(at - start, text(start, at) + broken), (1, signs[token])]
+                start = at + 1
+        return [*runs, (end - start, text(start, end))]
+
+    def _settled_runs(self) -> list[tuple[int, str]]:
+        """A token at a time, and none that a stop string may yet take."""
+        start, signs, runs = self._tokens_read, self._parser.signs, []
+        parts = list(self._detokenizer.token_texts(start))
+        for token, part in zip(self._request.answer(start, start + len(parts)), parts, strict=True):
+            is_mark = token in signs and (part or self._spell(token).is_special)  # Or it lies in a stop string.
+            runs.append((1, signs[token] if is_mark else part.text if part else ""))
+        return runs

@@ -120,7 +120,9 @@ def call_formats(rendered: str) -> list[CallFormat]:
         _DEEPSEEK,
         CallFormat("Phi-4-mini", "<|tool_call|>[", "]<|/tool_call|>", ", ", bare_start="[", hint="<|/tool|>"),
         CallFormat("Granite 3", "<|tool_call|>[", "]", ", ", bare_start="[", hint="<|tool_call|>"),
-        CallFormat("Llama 3", "<|python_tag|>", arguments_key="parameters", bare_start="", is_parallel=False),
+        CallFormat(
+            "Llama 3", "<|python_tag|>", between="; ", arguments_key="parameters", bare_start="", is_parallel=False
+        ),
     ]
 
 

@@ -112,13 +112,9 @@ class FormatParser(ScanningParser):
             return
         while form.between and (yield from scan.accept(form.between)):
             yield from self._read_call(form)
-            scan.taken = None
         if not (yield from scan.accept(form.end)) and is_mark(last := words(form.end)[-1]):
             yield from scan.until([last, words(form.start)[0]], discard)  # Such as a brace too many.
             yield from scan.accept(last)
-        elif not form.end and form.bare_start == "":  # Llama joins calls so, though its template cannot.
-            if (yield from scan.accept(";")):
-                yield from self._read_calls(form, ("",), is_bare=True)
         yield from scan.run(r"\s")
 
     def _begin(self, name: str) -> None:
@@ -195,7 +191,7 @@ class FormatParser(ScanningParser):
                 pieces: list[str] = []
                 yield from scan.until(ends, pieces.append, trims=False)
                 last = values.as_json("".join(pieces), choices)
-            if not (yield from scan.accept(end)) and self._is_cut:
+            if not (yield from scan.accept(end)):  # A stop string may have cut it.
                 return
             self._arguments(last)
         if not self._is_cut:  # Or the arguments would look whole.

@@ -23,7 +23,7 @@ def alternatives(schema: Any, root: Schema) -> list[Any]:
     found, unvisited = list[Any](), [schema]
     for _ in range(_MOST_VISITS):  # References may form a circle.
         if not unvisited:
-            return found
+            return found or [schema]
         each = unvisited.pop()
         keys = each.keys() - ANNOTATIONS if isinstance(each, Mapping) else set()
         if keys == {"$ref"} and (target := _resolved(each["$ref"], root)) is not None:

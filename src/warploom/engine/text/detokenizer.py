@@ -56,6 +56,10 @@ class Detokenizer:
                 self._decode_next()
         return self._is_stopped
 
+    @property
+    def pushed(self) -> int:
+        return len(self._tokens)
+
     def decode(self) -> None:
         """Does now what asking for text would."""
         self._decode(len(self._tokens))

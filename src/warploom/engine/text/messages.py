@@ -11,6 +11,7 @@ from warploom.runtime.errors import InputError
 
 Message = Mapping[str, Any]
 
+_PARTS = ("tool_calls", *REASONING_KEYS)  # Of an answer, beside its content. Templates stumble over empty ones.
 _ROLES = ("system", "user", "assistant")
 # What other libraries and data sets call them.
 _ALIASES = {"human": "user", **dict.fromkeys(("ai", "bot", "gpt", "model"), "assistant")}
@@ -34,7 +35,8 @@ def read_messages(messages: Any, template: str) -> list[Message]:
         if not (isinstance(message, Mapping) and isinstance(role := message.get("role"), str)):
             raise InputError(f"{where}: expected a dict whose 'role' is a string, got {message!r:.60}")
         roles[role] = roles.get(role) or _role(role, template, where)
-        read.append(without_nulls(message) | {"role": roles[role], "content": _text(message, where)})
+        kept = {key: value for key, value in without_nulls(message).items() if value or key not in _PARTS}
+        read.append(kept | {"role": roles[role], "content": _text(message, where)})
         if role == "assistant" and (reasoning := _reasoning(message, where)):
             read[-1] = {**read[-1], **dict.fromkeys(REASONING_KEYS, reasoning)}
     if not any(message["content"] for message in read):
@@ -95,7 +97,7 @@ def _reasoning(message: Message, where: str) -> str | None:
 def _text(message: Message, where: str) -> str:
     if isinstance(content := message.get("content"), str):
         return content
-    if content is None and message["role"] == "assistant" and any(map(message.get, ("tool_calls", *REASONING_KEYS))):
+    if content is None and message["role"] == "assistant" and any(map(message.get, _PARTS)):
         return ""
     if not isinstance(content, list | tuple):
         raise InputError(
