@@ -2,9 +2,10 @@
 
     pip install openai-agents
     warploom serve --model ibm-granite/granite-4.0-350m
-    python examples/agent.py [URL]
+    python examples/agent.py [URL [MODEL]]
 """
 
+import os
 import sys
 
 from agents import Agent, ModelSettings, OpenAIResponsesModel, Runner, function_tool, set_tracing_disabled
@@ -25,10 +26,11 @@ def get_stock_price(ticker: str) -> str:
 
 
 set_tracing_disabled(True)  # Or the SDK sends its traces to OpenAI.
-client = AsyncOpenAI(base_url=sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:8000/v1", api_key="none")
+url = sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:8000/v1"
+client = AsyncOpenAI(base_url=url, api_key=os.environ.get("WARPLOOM_API_KEY", "none"))
 agent = Agent(
     name="Broker",
-    model=OpenAIResponsesModel("ibm-granite/granite-4.0-350m", client),
+    model=OpenAIResponsesModel(sys.argv[2] if len(sys.argv) > 2 else "ibm-granite/granite-4.0-350m", client),
     model_settings=ModelSettings(temperature=0, max_tokens=200),
     tools=[get_stock_price],
 )

@@ -1,5 +1,6 @@
 """The scripts in examples/."""
 
+import os
 import runpy
 from pathlib import Path
 
@@ -17,6 +18,21 @@ def run_example(monkeypatch, name, *arguments):
 def test_stream(smollm2, monkeypatch, capsys):
     run_example(monkeypatch, "stream.py", smollm2)
     assert "Paris" in capsys.readouterr().out
+
+
+@pytest.mark.granite
+def test_agent(monkeypatch, capsys):
+    if not (granite := os.environ.get("WARPLOOM_TEST_GRANITE_4")):
+        pytest.skip("set WARPLOOM_TEST_GRANITE_4 to ibm-granite/granite-4.0-350m, or to its folder")
+    pytest.importorskip("agents")
+    from tests.server.helpers import KEY, NAME, serving
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("WARPLOOM_API_KEY", KEY)
+    with serving(granite) as (_, endpoint):
+        run_example(monkeypatch, "agent.py", f"http://127.0.0.1:{endpoint.port}/v1", NAME)
+    printed = capsys.readouterr().out
+    assert all(part in printed for part in ("get_stock_price('IBM')", "187.25", "get_stock_price('AAPL')", "231.5"))
 
 
 def test_next_token(tmp_path, monkeypatch, capsys):

@@ -75,8 +75,8 @@ class ReplyReader:
 
     def _runs(self) -> list[tuple[int, str]]:
         """The new tokens' text, cut at marks, with each run's count of tokens. Without stop strings all is settled."""
-        start, end, signs, text = self._tokens_read, self._detokenizer.pushed, self._parser.signs, self._detokenizer.text
-        runs = []
+        start, end = self._tokens_read, self._detokenizer.pushed
+        signs, text, runs = self._parser.signs, self._detokenizer.text, []
         for at, token in enumerate(self._request.answer(start, end), start):
             if token in signs:
                 broken = REPLACEMENT * text(at, at + 1).startswith(REPLACEMENT)  # It may end part of a character.

@@ -99,7 +99,8 @@ class ChatTemplate:
             return "answer"
         if reasoning is HARMONY_REASONING:
             return "start" if begun is None else "answer"
-        tail = prompt.rstrip()[-len((begun or "").strip()) - len(reasoning.start) - 2 * bool(begun):]
+        # Only the last turn counts: the mark that the template may have put there, its newlines, and that content.
+        tail = prompt.rstrip()[-(len(reasoning.start) + (len(begun) + 2 if begun else 0)):]
         if tail.rfind(reasoning.start) > tail.rfind(reasoning.end):
             return "reasoning"
         return "answer" if begun or prompt.rstrip().endswith(reasoning.end) else "start"
