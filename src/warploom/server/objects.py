@@ -25,7 +25,7 @@ _NEUTRAL: dict[str, list[Any]] = {
 
 
 class Object(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
+    model_config = ConfigDict(strict=True, extra="forbid", frozen=True)  # Or each call would copy the defaults.
 
     @classmethod
     @functools.cache
