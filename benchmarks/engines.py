@@ -5,6 +5,8 @@ device's time for a step is taken too, and the lead is the smaller of the two. P
 one token. Before it is timed, each engine gives log-probabilities, and Warploom's must agree with vLLM's or, where
 vLLM does not run, with the reference backend's.
 
+`--models qwen3.5 gpt-oss deepseek`, or some of those, writes `engines_families` and leaves `engines` as it is.
+
 With --online, the servers of `benchmarks.online` start at the same time, and take their turns too.
 """
 
@@ -47,6 +49,9 @@ CASES = [
     Case("prefill", 1, 16384)
 ]
 UNTUNED = [*(Case("decode", batch, 256) for batch in (3, 24, 200)), Case("decode", 8, 4096), Case("decode", 1, 32768)]
+
+FAMILIES = ["qwen3.5", "gpt-oss", "deepseek"]  # They fill a GPU, so they run apart from the default models.
+FAMILY_CASES = [*(Case("decode", batch, 256) for batch in (1, 16, 128)), Case("prefill", 16, 1024)]
 
 
 class Scores:
@@ -92,6 +97,14 @@ class Engine(schedule.Job):
         needs = (case.batch * pages_for(case.length + self._tokens(case)) * PAGE_SIZE for case in self.cases)
         return max(4096, *needs) + 256
 
+    @property
+    def requests(self):
+        return self._batches[-1]
+
+    @property
+    def _batches(self):
+        return sorted({len(agreement.PROMPT_LENGTHS), *(case.batch for case in self.cases)})
+
     def prepare(self):
         module = f"benchmarks.side_by_side.{self.family}_engine"
         self.process = WorkerProcess(self.python, module, self.log, self.environment)
@@ -110,7 +123,8 @@ class Engine(schedule.Job):
             except CallError as error:
                 print(f"{self} did not warm up for {case}: {str(error).splitlines()[-1]}", flush=True)
         if self.scores:
-            self.scores.add("start", {self.engine: seconds} | ({"rehearsed": is_warm} if self.is_ours else {}))
+            how = {"rehearsed": is_warm} if self.is_ours else {"short warm-up": True}
+            self.scores.add("start", {self.engine: seconds} | how)
             if "version" in facts:
                 self.scores.report.add_version(self.family, facts["version"])
 
@@ -156,25 +170,26 @@ class Engine(schedule.Job):
         return 1 if case.phase == "prefill" else ANSWER_TOKENS[self.family]
 
     def _settings(self):
-        batches = sorted({len(agreement.PROMPT_LENGTHS), *(case.batch for case in self.cases)})
         if self.is_ours:
             return {
                 "path": self.path, "device": self.device, "quantize": self.model.quantize, "context": self.context,
-                "batches": batches, "cache_tokens": self.cache_tokens
+                "batches": self._batches, "cache_tokens": self.cache_tokens
             }
         # A graph for just each batch: none is padded, and it starts sooner.
-        graphs = {"cudagraph_capture_sizes": sorted({1, *batches})}
+        graphs = {"cudagraph_capture_sizes": sorted({1, *self._batches})}
         return self.vllm_options() | {
-            "path": self.path, "max_model_len": self.context, "max_num_seqs": batches[-1],
+            "path": self.path, "max_model_len": self.context, "max_num_seqs": self.requests,
             "enable_prefix_caching": False, "compilation_config": graphs
         }
 
 
 def jobs(options, report):
     found = []
-    untuned = options.untuned if options.untuned is not None else [] if options.cases else options.models
+    usual = [] if options.cases else {*options.models} - {*FAMILIES}
+    untuned = usual if options.untuned is None else options.untuned
     for name in dict.fromkeys(options.models):
-        cases, scores = [*dict.fromkeys((options.cases or CASES) + UNTUNED * (name in untuned))], Scores(name, report)
+        cases = options.cases or (FAMILY_CASES if name in FAMILIES else CASES)
+        cases, scores = [*dict.fromkeys(cases + UNTUNED * (name in untuned))], Scores(name, report)
         engines = sorted(schedule.engines_for(MODELS[name], options), key="warploom".__eq__)
         found += [Engine(engine, name, MODELS[name], options, report.device, cases, scores) for engine in engines]
     return found
@@ -185,13 +200,15 @@ def main():
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["8b", "8b-fp8", "8b-gptq", "moe"])
     parser.add_argument("--cases", nargs="+", type=Case.parse, help="Such as decode:4x256 and prefill:1x16384")
     parser.add_argument(
-        "--untuned", nargs="*", choices=MODELS,
-        help="The models that also run the cases for which nothing was tuned. Default: all, unless --cases is given"
+        "--untuned", nargs="*", choices=MODELS, help="The models that also run the cases for which nothing was tuned. "
+        f"Default: all but {', '.join(FAMILIES)}, unless --cases is given"
     )
     parser.add_argument("--online", action="store_true", help="Run `benchmarks.online` too")
     schedule.add_options(parser)
     online.add_options(parser)
-    report, options = Report("engines", __doc__, "tokens a second", [parser]), parser.parse_known_args()[0]
+    options = parser.parse_known_args()[0]
+    name = "engines_families" if {*options.models} <= {*FAMILIES} else "engines"
+    report = Report(name, __doc__, "tokens a second", [parser])
     servers = online.jobs(options, online.report_for(parser)) if options.online else []
     schedule.run(jobs(options, report) + servers, options, report.device)
 

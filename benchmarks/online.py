@@ -112,7 +112,7 @@ def sweep(measure, loads, bisections):
 class Server(schedule.Job):
     report: Report | None
     batched_tokens: int | None = None
-    cache_tokens = CACHE_TOKENS
+    cache_tokens, requests = CACHE_TOKENS, MAX_BATCH
 
     def rehearsal(self):
         return dataclasses.replace(super().rehearsal(), report=None)
@@ -180,7 +180,8 @@ class Server(schedule.Job):
                 "max_num_batched_tokens": self.batched_tokens, "compilation_config": json.dumps(graphs)
             }
         for name, value in options.items():
-            command += [] if value is None else [f"--{name.replace('_', '-')}", value]
+            flag = f"--{name.replace('_', '-')}"
+            command += [] if value is None else [flag] if value is True else [flag, value]
         return command if self.is_ours else command + self.options.vllm_serve_args
 
 

@@ -13,9 +13,12 @@ import torch
 import warploom
 from benchmarks import delta_rule, engines, linear_quantized, moe_quantized, online, race, shapes, stream_client, timer
 from benchmarks.publish.__main__ import ROOT, render
-from benchmarks.side_by_side import agreement, models, schedule, schemes, worker
+from benchmarks.side_by_side import agreement, models, schedule, schemes, vllm_settings, worker
 from benchmarks.side_by_side.step_trace import covered
+from warploom.layers.shard import Part
 from warploom.models.checkpoints import open_checkpoint
+from warploom.models.loading import load_decoder
+from warploom.models.repacking import real_rows
 
 
 def codes_product(x, codes, scale):
@@ -176,6 +179,34 @@ def test_a_gptq_checkpoint_and_its_first_layers_load_with_weights_of_a_sensible_
         assert warploom.LLM(tmp_path / each.checkpoint, "cpu").max_context > 32_768
 
 
+@pytest.mark.parametrize(
+    ("name", "sizes", "stored"), [
+        ("gpt-oss", {"num_local_experts": 4, "num_key_value_heads": 1}, "experts.gate_up_proj_blocks"),
+        ("deepseek", {"n_routed_experts": 16, "moe_intermediate_size": 128}, "experts.15.up_proj.weight_scale_inv"),
+    ]
+)
+def test_experts_are_stored_as_released_with_weights_of_a_sensible_size(tmp_path, name, sizes, stored):
+    model = models.MODELS[name].shallow()
+    narrow = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2}
+    model.shape.update(narrow | {"num_key_value_heads": 2} | sizes)
+    models.write(model, tmp_path, "cpu")
+    path = tmp_path / model.checkpoint
+    assert f"model.layers.1.mlp.{stored}" in (path / "model.safetensors.index.json").read_text()
+    checkpoint = open_checkpoint(path, None)
+    load_decoder(checkpoint, torch.device("cpu"), None)
+    weight = next(each for key, each in checkpoint.tensors.items() if "experts" in key and each.encoding)
+    values = torch.cat([*real_rows(weight, Part(weight.shape), torch.device("cpu"))]).float() * 128**0.5
+    assert (float(values.mean()), float(values.std())) == pytest.approx((0, 1), abs=0.25)
+
+
+def test_vllm_gets_the_variants_that_suit_a_model_and_pages_for_its_states():
+    options = argparse.Namespace(models=engines.FAMILIES, cases=None, untuned=None, engines=vllm_settings.VARIANTS)
+    jobs = engines.jobs(options, types.SimpleNamespace(device="cuda"))
+    assert [job.engine for job in jobs[1::2]] == ["vllm-replayssm", "vllm-humming", "vllm-deepgemm"]
+    # As vLLM lays out Qwen3.5 with ReplaySSM: a request has four pages of 640 tokens in 8 layers, and one is spare.
+    assert jobs[1].vllm_options()["kv_cache_memory_bytes"] >= (128 * 4 + 1) * 640 * 8 * 4096
+
+
 def test_answers_are_compared_until_they_part():
     best, others = {token: -token / 10 for token in range(20)}, dict.fromkeys(range(20, 40), -1.0)
     near = {token: value + 0.05 for token, value in best.items()}
@@ -289,6 +320,15 @@ def test_the_smaller_lead_is_published_and_only_for_engines_that_agree(tmp_path)
     assert "| Engine, 8B, GPTQ int4 | H200 | vLLM | decode 4 x 256 (**0.80**) |" in page
     assert "did not run: 16 layers of Qwen3-30B-A3B." in page
     assert "docs/plots/online.svg" not in files
+
+
+def test_families_are_published_from_a_file_of_their_own(tmp_path):
+    check = {"agrees": 1, "error": 0.1, "tolerance": 0.3}
+    rows = {f"deepseek: check against {peer}": check for peer in ("vllm", "vllm-deepgemm")}
+    rows["deepseek: prefill 16 x 1024"] = {"warploom": 3000, "vllm": 1000, "vllm-deepgemm": 2000}
+    files = published(tmp_path, "engines_families", rows)
+    assert "DeepSeek-V3, FP8 | H200 | 1.50 times the speed of vLLM" in files["README.md"]
+    assert "the better of those settings and DeepGEMM" in files["docs/performance.md"]
 
 
 def test_latencies_are_published_even_from_a_run_that_was_cut_off(tmp_path):

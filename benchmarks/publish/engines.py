@@ -6,10 +6,12 @@ from benchmarks.publish.results import number, table
 
 MODELS = {
     "8b": "8B, bf16", "8b-fp8": "8B, FP8", "8b-gptq": "8B, GPTQ int4", "moe": "16 layers of Qwen3-30B-A3B",
-    "0.69b": "0.69B, bf16", "4b": "Qwen3-4B's shape"
+    "0.69b": "0.69B, bf16", "4b": "Qwen3-4B's shape", "qwen3.5": "Qwen3.5-4B's shape",
+    "gpt-oss": "gpt-oss-20b's shape, MXFP4", "deepseek": "4 layers of DeepSeek-V3, FP8"
 }
 GAP_MS = 25  # A server holds a load if 99% of the gaps between a stream's chunks are shorter.
-_VLLM = ("vllm", "vllm-humming")
+_VARIANTS = {"vllm-humming": "Humming", "vllm-deepgemm": "DeepGEMM", "vllm-replayssm": "ReplaySSM"}
+_VLLM = ("vllm", *_VARIANTS)
 
 
 def _parts(results):
@@ -43,6 +45,15 @@ def checked(results):
 
 def unchecked(results):
     return [model for model, rows in _parts(results).items() if not _agreeing(rows)]
+
+
+def variants(results):
+    """The variants of vLLM that count for each model, beside its plain settings."""
+    found = {
+        model: " or ".join(label for name, label in _VARIANTS.items() if name in _agreeing(rows))
+        for model, rows in _parts(results).items()
+    }
+    return {model: labels for model, labels in found.items() if labels}
 
 
 def _order(case):
@@ -95,7 +106,7 @@ def starts_and_checks(results):
         if "warploom" in start:
             cells["Warploom's start, s"] = number(start["warploom"]) + " ‡" * bool(start["rehearsed"])
         if "vllm" in start:
-            cells["vLLM's start, s"] = number(start["vllm"])
+            cells["vLLM's start, s"] = number(start["vllm"]) + " §" * ("short warm-up" in start)
         if checks := [*_agreeing(rows).values()]:
             cells["RMS difference"] = f"{max(row['error'] for row in checks):.3f}"
             cells["Allowed"] = f"{checks[0]['tolerance']:g}"

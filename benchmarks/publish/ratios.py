@@ -65,6 +65,10 @@ def experts_by_format(load):
     return _together([(f"{label}, ", load(f"moe_quantized_{name}")) for name, label in EXPERT_FORMATS.items()])
 
 
+def engine_race(load):
+    return _together([("", load(name)) for name in ("engines", "engines_families")])
+
+
 def latent(load):
     return _together([("", load(f"mla_{part}")) for part in ("main", "others")]).where(having="warploom")
 
@@ -82,7 +86,7 @@ def against_peers(load):
     fp8 = _together([("", load(f"linear_quantized_fp8-{part}")) for part in ("llama", "others")])
     prefill, decode, grouped = load("prefill"), load("decode"), load("grouped_gemm")
     experts, sample, llama = load("fused_moe"), load("sample"), load("llama_cpp", "cpu")
-    race, online = load("engines"), load("online")
+    race, online = engine_race(load), load("online")
     found = [
         _series("Paged prefill, bf16", "FA3 varlen", prefill.where("^bf16"), "paged", "FA3 varlen"),
         _series("Paged prefill, FP8", "FA3 varlen", prefill.where("^fp8"), "paged", "FA3 varlen"),

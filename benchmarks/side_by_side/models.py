@@ -33,6 +33,8 @@ class Model:
     tolerance: float  # Of `agreement.compare`'s error.
     quantize: str | None = None  # At load.
     scheme: schemes.Scheme | None = None  # Of a quantised checkpoint.
+    gains: tuple = ()  # Pairs of the end of a 16-bit tensor's name, and a factor for it.
+    wide_activation_bytes: int = 0  # What a long step takes beyond the usual.
 
     @functools.cached_property
     def settings(self):
@@ -87,12 +89,20 @@ MODELS = {
     "8b-fp8": Model("8b", shapes.LLAMA_8B, 0.3, quantize="fp8"),
     "8b-gptq": Model("8b-gptq", shapes.LLAMA_8B, 0.1, scheme=schemes.GPTQ),
     "moe": Model("moe", shapes.QWEN3_MOE, 0.15),
-    "qwen3.5": Model("qwen3.5", shapes.QWEN3_5_4B, 0.1),
-    "gpt-oss": Model("gpt-oss", shapes.GPT_OSS_20B, 0.15, scheme=schemes.MXFP4),
-    "deepseek": Model("deepseek", shapes.DEEPSEEK_V3, 0.3, scheme=schemes.FP8),
     "0.69b": Model("0.69b", shapes.XINGLING, 0.1),
     "4b": Model("4b", shapes.QWEN3_4B, 0.1),
     "tiny": Model("tiny", shapes.TINY, 0.1),
+    # Likewise narrowed, these are off float32 by 0.08, 0.05 and 0.10, and by 0.22 or more without one layer's MLP or
+    # experts. The gains damp changes of route, without which gpt-oss's rounding alone gives 0.33.
+    "qwen3.5": Model("qwen3.5", shapes.QWEN3_5_4B, 0.18),
+    "gpt-oss": Model(
+        "gpt-oss", shapes.GPT_OSS_20B, 0.15, scheme=schemes.MXFP4,
+        gains=(("embed_tokens.weight", 4), ("q_proj.weight", 0.5), ("router.weight", 4))
+    ),
+    "deepseek": Model(
+        "deepseek", shapes.DEEPSEEK_V3, 0.18, scheme=schemes.FP8,
+        gains=(("embed_tokens.weight", 2), ("q_a_layernorm.weight", 0.5)), wide_activation_bytes=2**32
+    ),
 }
 
 
@@ -145,6 +155,9 @@ def _stored(model, name, tensor, device):
     if model.scheme and model.scheme.covers(name):
         return model.scheme.tensors(name, tensor.shape, torch.Generator(device).manual_seed(zlib.crc32(name.encode())))
     values = tensor.read()
+    for end, gain in model.gains:
+        if name.endswith(end):
+            values *= gain
     if "embed_tokens" in name and not model.shape.tie_word_embeddings:
         # As large as what a layer adds. Otherwise a prompt's tokens grow alike, and go to the same experts.
         values *= values.shape[1]**0.5

@@ -7,6 +7,7 @@ models, which fills the cache of kernels, so that they start quickly when vLLM's
 import argparse
 import contextlib
 import dataclasses
+import re
 import signal
 import sys
 import time
@@ -15,19 +16,20 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.side_by_side import models, schemes
+from benchmarks.side_by_side import models, vllm_settings
 from benchmarks.side_by_side.processes import Process
 
 GIB = 2**30
 LONGEST_START = 900  # Seconds.
 _SPARE = 2 * GIB
-_ENGINES = ("warploom", "vllm", "vllm-humming")
+_ENGINES = ("warploom", *vllm_settings.VARIANTS)
 
 
 def add_options(parser):
     parser.add_argument(
         "--engines", nargs="+", choices=_ENGINES, default=_ENGINES,
-        help="vllm-humming is vLLM with Humming's int4 kernel in place of its default, for a GPTQ model"
+        help="A variant of vLLM runs only the models that it suits: Humming GPTQ and MXFP4, DeepGEMM blockwise FP8, "
+        "and ReplaySSM recurrent layers"
     )
     parser.add_argument("--checkpoints", type=Path, default=models.FOLDER, help="They are kept here for later runs")
     parser.add_argument("--logs", type=Path, help="A folder for the engines' logs. Default: beside the checkpoints")
@@ -48,7 +50,10 @@ def _variable(text):
 
 @dataclasses.dataclass(eq=False)
 class Job:
-    """An engine or a server with its model. A subclass has `start(is_warm)`, `measure()` and `cache_tokens`."""
+    """An engine or a server with its model.
+
+    A subclass has `start(is_warm)`, `measure()`, and the `cache_tokens` and `requests` that it must hold.
+    """
 
     engine: str  # Its name in the results.
     model_name: str
@@ -68,7 +73,7 @@ class Job:
     @property
     def memory(self):
         working = (2 if self.is_ours else 3) * GIB  # A CUDA context, graphs and activations.
-        return self.model.weight_bytes + self.cache_tokens * self.model.token_bytes + working
+        return self.model.weight_bytes + self._cache_bytes + working + self.model.wide_activation_bytes
 
     @property
     def path(self):
@@ -87,19 +92,23 @@ class Job:
         common = {"TEARDOWN_CUPTI": "0"}  # Attaching it again is not safe beside CUDA graphs.
         if self.device == "cpu":
             common["OMP_NUM_THREADS"] = str(torch.get_num_threads())
-        offline = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
-        return common if self.is_ours else common | offline | dict(self.options.vllm_env)
+        if self.is_ours:
+            return common
+        return common | vllm_settings.environment(self._variant, self.model) | dict(self.options.vllm_env)
 
     def vllm_options(self):
-        """Those that an engine and a server share. With a cache of fixed size, it takes no more than it needs."""
-        options = {"kv_cache_memory_bytes": self.cache_tokens * self.model.token_bytes, "gpu_memory_utilization": 0.02}
-        if self.model.quantize:
-            options["quantization"] = self.model.quantize
-        if self.engine.startswith("vllm-humming"):
-            options["linear_backend"] = "humming"
-        if hasattr(self.model.shape, "num_experts"):
-            options["moe_backend"] = "triton"  # The default, FlashInfer's, downloads its kernels.
-        return options
+        return vllm_settings.options(self._variant, self.model, self._cache_bytes)
+
+    @property
+    def _variant(self):
+        """A server's name ends with its tokens a step."""
+        return re.sub(r"-\d+$", "", self.engine)
+
+    @property
+    def _cache_bytes(self):
+        if self.is_ours:
+            return self.cache_tokens * self.model.token_bytes + (self.requests + 1) * self.model.state_bytes
+        return vllm_settings.cache_bytes(self.model, self.cache_tokens, self.requests)
 
     def prepare(self):
         """Whatever needs neither the checkpoint nor the device."""
@@ -117,7 +126,8 @@ class Job:
 
 
 def engines_for(model, options):
-    return [name for name in dict.fromkeys(options.engines) if model.scheme is schemes.GPTQ or name != "vllm-humming"]
+    variants = vllm_settings.VARIANTS
+    return [name for name in dict.fromkeys(options.engines) if name not in variants or variants[name].suits(model)]
 
 
 def plan(jobs, memory):

@@ -6,13 +6,13 @@ import vllm
 from vllm import LLM, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 
-from benchmarks.side_by_side.step_trace import StepTrace
+_EXTENSION = "benchmarks.side_by_side.vllm_worker.Tracing"
 
 
 class Engine:
     def __init__(self, path, **options):
         self._numbers = itertools.count()
-        self._llm = LLM(path, skip_tokenizer_init=True, worker_extension_cls=f"{__name__}.Tracing", **options)
+        self._llm = LLM(path, skip_tokenizer_init=True, worker_extension_cls=_EXTENSION, **options)
 
     def facts(self):
         return {"version": vllm.__version__}
@@ -41,22 +41,6 @@ class Engine:
 
     def trace_result(self):
         return self._llm.collective_rpc("step_trace_result")[0]
-
-
-class Tracing:
-    """vLLM mixes this into its worker."""
-    def start_step_trace(self, steps):
-        trace = self._step_trace = StepTrace(steps)
-
-        def execute_model(scheduler_output, *args, **options):
-            if tokens := scheduler_output.total_num_scheduled_tokens:
-                trace.before_step(tokens)
-            return type(self).execute_model(self, scheduler_output, *args, **options)
-
-        self.execute_model = execute_model
-
-    def step_trace_result(self):
-        return self._step_trace.result()
 
 
 def _prompt(ids):
