@@ -88,7 +88,7 @@ def engine(contest):
         with mock.patch.object(limits, "SHARED_BYTES", least):
             llm = random_llm(shape, contest.device, max_batch=64, cache_tokens=40_000, prefix_cache=True)
         params = warploom.SamplingParams(max_tokens=2, temperature=0, logprobs=1)
-        answers.append([[*answer.logprobs[1].values()][0] for answer in llm.generate(prompts, params)])
+        answers.append([max(answer.logprobs[1].values()) for answer in llm.generate(prompts, params)])
         rates[name] = len(prompts) / min(step_seconds(Batch(llm), prompts, 128, 64) for _ in range(2))
         del llm
     if not (error := (torch.tensor(answers[0]) - torch.tensor(answers[1])).abs().median()) < 0.1:
