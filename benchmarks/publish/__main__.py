@@ -60,10 +60,12 @@ def render(folder):
         text = templates.get_template(f"{name}.md.jinja").render(values)
         return re.sub(r"\n{3,}", "\n\n", text).strip()
 
+    losses = folder / "kv_quantization-cpu.json"
     regions = {
         "README.md": fill("headlines"),
         "docs/tutorial-attention.md": fill("tutorial", topic="attention"),
         "docs/tutorial-fp8-gemm.md": fill("tutorial", topic="fp8_gemm"),
+        "docs/quantization.md": fill("kv_cache", r=Results.read(losses) if losses.exists() else Results()),
     }
     pages = {name: with_region(name, text) for name, text in regions.items()}
     pages["docs/performance.md"] = fill("performance") + "\n"

@@ -46,7 +46,7 @@ def poison(llm):
     paged = [tensor[:runner.limits.pages] for tensor in itertools.chain(*runner.caches) if tensor is not None]
     with torch.inference_mode():
         for tensor in itertools.chain(paged, *runner.states):
-            tensor.fill_(torch.nan)
+            tensor.fill_(torch.nan if tensor.is_floating_point() else 255)
 
 
 def assert_likely(llm, prompt, pieces, tolerance):

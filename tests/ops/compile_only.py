@@ -21,6 +21,7 @@ from tests.ops import (
     gemm_cases,
     lengths,
     sparse_cases,
+    test_int4_cache,
     variants,
 )
 from tests.ops.harness import Target
@@ -217,6 +218,12 @@ def compile_cascade(target):
         target(warploom.paged_attention, **attention_cases.paged(target, 1, [5, 5], (4, 1), 128, share_prefixes=True))
 
 
+def compile_int4_cache(target):
+    with modes.setting(modes.fixed_lengths, True):
+        target(warploom.rope_store_kv, **test_int4_cache.storing(target, rotary_dim=16))
+        target(warploom.paged_attention, **test_int4_cache.reading(target, "decode_window"))
+
+
 def main(kernels, capability):
     target = Target("portable", "cpu", torch.bfloat16)
     late = lengths.count_late_compilations(target, lambda: len(kernels), fp8=capability >= 89)
@@ -246,6 +253,7 @@ def main(kernels, capability):
 
     if capability == 90:
         target(sample_step, **processed(target, 33))
+        compile_int4_cache(target)
         hopper = target._replace(backend="hopper")
         late += compile_hopper(hopper, kernels) + compile_hopper_products(hopper, kernels)
         with modes.setting(modes.fixed_lengths, True):

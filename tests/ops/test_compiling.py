@@ -21,6 +21,7 @@ KERNELS |= {
     "_store_latent", "_head_linear", "_scale_by_expert", "_find_runs", "_sort_runs", "_cut_runs", "_attend_shared"
 }
 FP8_KERNELS = {"_measure", "_choose_scale", "_quantize"}
+INT4_KERNELS = {"_rotate"}  # For sm_90 alone, to save time.
 HOPPER_KERNELS = {
     "_sm90_decode", "_sm90_combine", "_schedule_tiles", "_sm90_prefill", "_link_blocks", "_sm90_gemm", "_clear_counter",
     "_sm90_mixed_gemm", "_sm90_gemv", "_sm90_mla", "_sm90_delta_solve", "_sm90_delta_scan"
@@ -39,7 +40,7 @@ def test_kernels_compile_once_and_fit(capability, shared_kib, pytestconfig):
 
     names = {kernel["name"] for kernel in report["kernels"]}
     if capability >= 89:
-        assert names == KERNELS | FP8_KERNELS | (HOPPER_KERNELS if capability == 90 else set())
+        assert names == KERNELS | FP8_KERNELS | (INT4_KERNELS | HOPPER_KERNELS if capability == 90 else set())
         assert report["refusals"] == []
     else:
         assert names == KERNELS

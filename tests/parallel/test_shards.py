@@ -30,8 +30,8 @@ SIX_HEADS = {"hidden_size": 96, "num_attention_heads": 6}
 BLOCKS = {"hidden_size": 256, "head_dim": 128, "intermediate_size": 256}
 
 
-def logits_of_ranks_and_of_one(folder, ranks, quantize=None):
-    order = RankArgs(folder, None, CPU, torch.float32, quantize, EngineArgs(max_batch=1))
+def logits_of_ranks_and_of_one(folder, ranks, quantize=None, dtype=torch.float32, kv_dtype=None):
+    order = RankArgs(folder, None, CPU, dtype, quantize, EngineArgs(kv_dtype, max_batch=1))
     checkpoint = open_checkpoint(folder)
 
     def score(link):
@@ -40,7 +40,7 @@ def logits_of_ranks_and_of_one(folder, ranks, quantize=None):
 
     first, *others = in_ranks(ranks, score)
     assert all(torch.equal(first, other) for other in others)
-    return first, LLM(folder, "cpu", "float32", quantize=quantize).logits(IDS)
+    return first, LLM(folder, "cpu", dtype, quantize=quantize, kv_dtype=kv_dtype).logits(IDS)
 
 
 def assert_one_ranks_logits(folder, ranks, quantize=None, atol=5e-5):

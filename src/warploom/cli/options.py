@@ -24,7 +24,7 @@ MODEL = {
     "device": (str | None, None, "cpu, cuda or cuda:N. Default: a GPU if any."),
     "dtype": (str | None, None, "bfloat16, float16 or float32. Default: as stored."),
     "quantize": (str | None, None, "int8, int4, int4-g64, int4-g128, mxfp4 or fp8 weights. Default: as stored."),
-    "kv_dtype": (str | None, None, "fp8 halves the KV cache."),
+    "kv_dtype": (str | None, None, "fp8 halves the KV cache, and int4 nearly quarters it."),
     "max_context": (int | None, None, "Most tokens of prompt and answer. Default: the model's."),
     "max_batch": (int | None, None, "Most requests at once. Default: 256, or 64 on the CPU."),
     "cache_tokens": (int | None, None, "Most tokens in the KV cache. Default: half of free memory."),

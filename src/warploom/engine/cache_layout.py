@@ -13,11 +13,15 @@ import torch
 
 from warploom.layers.cache import CacheSpec, StateSpec
 from warploom.primitives.integers import cdiv
+from warploom.quant.kv import INT4, SCALE_DTYPE
 from warploom.runtime.checks import FP8
 
 PAGE_SIZE = 64
 # Where pages are short, a prompt runs in chunks of as few tokens as this, since each window also holds a whole chunk.
 LEAST_CHUNK = 256
+
+# The dtype and the shape of a head's scales, which are 4 bytes.
+SCALES = {FP8: (torch.float32, ()), INT4: (SCALE_DTYPE, (2,))}
 
 # A kind's last group may have empty columns: at most this share of its layers. A window keeps few pages anyway.
 _FULL_WASTE, _WINDOW_WASTE = 0.05, 0.25
@@ -36,8 +40,12 @@ def state_bytes(spec: StateSpec, dtype: torch.dtype) -> int:
     return spec.elements * torch.float32.itemsize + spec.taps * spec.channels * dtype.itemsize
 
 
+def stored_width(features: int, kv_dtype: torch.dtype) -> int:
+    return features // 2 if kv_dtype == INT4 else features
+
+
 def _bytes(planes: int, width: int, heads: int, kv_dtype: torch.dtype) -> int:
-    return planes * (width * kv_dtype.itemsize + heads * torch.float32.itemsize * (kv_dtype == FP8))
+    return planes * (stored_width(width, kv_dtype) * kv_dtype.itemsize + heads * 4 * (kv_dtype in SCALES))
 
 
 class Place(NamedTuple):

@@ -10,6 +10,7 @@ import torch
 from warploom.engine.cache_layout import PAGE_SIZE, CacheLayout, pages_for, state_bytes, token_bytes
 from warploom.engine.step_cost import StepCost, layer_matrices
 from warploom.models.decoder import Decoder
+from warploom.quant import kv
 from warploom.runtime import device
 from warploom.runtime.checks import FP8, whole_number
 from warploom.runtime.errors import InputError
@@ -101,8 +102,8 @@ class EngineArgs:
     prefix_cache: bool = True
 
     def __post_init__(self) -> None:
-        if self.kv_dtype not in (None, "fp8", FP8):
-            raise InputError(f"kv_dtype: expected 'fp8' or None, got {self.kv_dtype!r}")
+        if self.kv_dtype not in (None, "fp8", FP8, "int4"):
+            raise InputError(f"kv_dtype: expected 'fp8', 'int4' or None, got {self.kv_dtype!r}")
         for name, least in (("max_context", 2), ("max_batch", 1), ("cache_tokens", 2)):
             if getattr(self, name) is not None:
                 whole_number(name, getattr(self, name), least)
@@ -120,9 +121,7 @@ class EngineArgs:
                 f"max_context: expected at most the model's {config.context:,} tokens, "
                 f"got {self.max_context:,}"
             )
-        if self.kv_dtype and decoder.dtype == torch.float32:
-            raise InputError("dtype: expected bfloat16 or float16 beside an FP8 cache, got float32")
-        kv_dtype = FP8 if self.kv_dtype else decoder.dtype
+        kv_dtype = self._kv_dtype(decoder)
         free = device.free_memory(decoder.device) if free is None else free
         if decoder.device.type == "cpu":
             kept = _YET_TO_LOAD + _FOR_A_THREAD * torch.get_num_threads()
@@ -162,6 +161,22 @@ class EngineArgs:
             policy = policy._replace(shared_pages=layout.windows.count(None) * SHARED_BYTES / (PAGE_SIZE * sharing[0]))
         cost = StepCost.of(decoder, [token_bytes(spec, kv_dtype) for spec in decoder.caches], policy.step_tokens)
         return Limits(context, pages, kv_dtype, config.vocabulary, policy, cost, layout, states)
+
+    def _kv_dtype(self, decoder: Decoder) -> torch.dtype:
+        if self.kv_dtype is None:
+            return decoder.dtype
+        name, dtype = ("int4", kv.INT4) if self.kv_dtype == "int4" else ("FP8", FP8)
+        if decoder.dtype == torch.float32:
+            raise InputError(f"dtype: expected bfloat16 or float16 beside an {name} cache, got float32")
+        for spec in decoder.caches if dtype == kv.INT4 else ():
+            if spec.latent_dim:
+                raise InputError("kv_dtype: expected 'fp8' or None for a model with latent attention, got 'int4'")
+            if spec.head_dim not in kv.HEAD_DIMS:
+                raise InputError(
+                    f"kv_dtype: expected 'fp8' or None for heads of {spec.head_dim}, "
+                    f"got 'int4', which needs a head dim out of {kv.HEAD_DIMS}"
+                )
+        return dtype
 
     def _batch_and_states(self, policy: StepPolicy, vocabulary: int, one_state: int, free: int) -> tuple[int, int]:
         """Beside a batch's states there are spare ones: for checkpoints, and for `LLM.logits`."""

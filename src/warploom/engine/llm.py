@@ -47,7 +47,7 @@ class LLM:
             XingLing. It loads when it is first needed.
         quantize: "int8", "int4", "mxfp4" or "fp8" stores the weights so. By default they stay as they are. int4 has
             groups of 32, or larger ones as "int4-g64" and "int4-g128".
-        kv_dtype: "fp8" halves the cache. By default it has the model's dtype.
+        kv_dtype: "fp8" halves the cache, and "int4" nearly quarters it. By default it has the model's dtype.
         max_context: The most tokens that a prompt and its answer may have together. By default the model's limit, or as
             much of it as fits in memory.
         max_batch: The most requests in a step. Others wait. By default 256, or 64 on the CPU.

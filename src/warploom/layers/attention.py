@@ -105,7 +105,7 @@ class Attention:
         q, kv = qkv[:, :self.heads.queries], qkv[:, self.heads.queries:]
         k, v = kv[:, :self.heads.kv], kv[:, -self.heads.kv:]  # They may be the same heads, or none.
         rotation.update(v_norm=self.v_norm, proportional=self.proportional, **scales if self.stores else {})
-        written = (keys, values) if self.stores else (keys[:, :, :0], values[:, :, :0])
+        written = (keys, values) if self.stores else (k.new_empty((*keys.shape[:2], *k.shape[1:])),) * 2
         q = rope_store_kv(q, k, v, cos_sin, batch.positions, *written, slots, **rotation)
         return paged_attention(
             q, keys, values, page_table, batch.kv_lens, cu_seqlens_q=batch.cu_seqlens_q,

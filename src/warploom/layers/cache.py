@@ -49,7 +49,7 @@ class State(NamedTuple):
 
 
 class KVCache(NamedTuple):
-    """One layer's `[pages, page_size, kv_heads, head_dim]`. FP8 pages have a scale for each token and head."""
+    """One layer's `[pages, page_size, kv_heads, head_dim]`. FP8 and int4 have scales for each token and head."""
 
     keys: Tensor
     values: Tensor

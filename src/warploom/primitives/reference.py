@@ -48,6 +48,15 @@ def norm_and_rotate(
     return x if norm is None or norm_first else normalize(x, norm, eps)
 
 
+def hadamard(x: Tensor) -> Tensor:
+    """`x @ H / sqrt(d)` over a last axis of d, a power of two. `H[i, j]` is -1 to the count of bits in `i & j`."""
+    width = x.shape[-1]
+    for bit in range(width.bit_length() - 1):
+        a, b = x.unflatten(-1, (width >> bit + 1, 2, 1 << bit)).unbind(-2)
+        x = torch.stack([a + b, a - b], -2).flatten(-3)
+    return x * width**-0.5
+
+
 def activate(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     """One of `ACTIVATIONS`."""
     if activation == "swiglu_oai":

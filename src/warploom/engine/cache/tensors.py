@@ -5,11 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from warploom.engine.cache_layout import PAGE_SIZE, Place, state_bytes
+from warploom.engine.cache_layout import PAGE_SIZE, SCALES, Place, state_bytes, stored_width
 from warploom.engine.limits import Limits
 from warploom.layers.cache import CacheSpec, KVCache, State, StateSpec
 from warploom.models.decoder import Decoder
-from warploom.runtime.checks import FP8
 from warploom.runtime.device import needs_memory
 
 
@@ -17,6 +16,7 @@ def allocate_caches(decoder: Decoder, limits: Limits) -> tuple[list[KVCache], Te
     """And the table of RoPE. Only the null page is written: on the CPU, untouched ones cost no memory."""
     rope, device, layout = decoder.config.rope, decoder.device, limits.layout
     pages = limits.pages + layout.has_windows
+    scale_dtype, scale_shape = SCALES.get(limits.kv_dtype, (None, ()))
 
     def columns(width: int, dtype: torch.dtype) -> list[Tensor]:
         shape = (layout.planes, pages, PAGE_SIZE * width)
@@ -32,14 +32,14 @@ def allocate_caches(decoder: Decoder, limits: Limits) -> tuple[list[KVCache], Te
         return own[0], own[-1]
 
     def cache(spec: CacheSpec, place: Place) -> KVCache:
-        keys, values = planes(stored[place.column], spec, place.part, spec.head_dim)
-        own_scales = planes(scales[place.column], spec, place.part) if scales else (None, None)
+        keys, values = planes(stored[place.column], spec, place.part, stored_width(spec.head_dim, limits.kv_dtype))
+        own_scales = planes(scales[place.column], spec, place.part, *scale_shape) if scales else (None, None)
         return KVCache(keys, values[..., :spec.latent_dim], *own_scales)
 
     size = pages * layout.page_bytes(limits.kv_dtype) + rope.table_bytes(limits.context)
     with needs_memory(f"a KV cache of {limits.cache_tokens:,} tokens (max_context, cache_tokens)", device, size):
-        stored = columns(layout.width, limits.kv_dtype)
-        scales = columns(layout.heads, torch.float32) if limits.kv_dtype == FP8 else []
+        stored = columns(stored_width(layout.width, limits.kv_dtype), limits.kv_dtype)
+        scales = columns(layout.heads * math.prod(scale_shape), scale_dtype) if scale_dtype else []
         return [*map(cache, decoder.caches, layout.places)], rope.table(limits.context).to(device)
 
 

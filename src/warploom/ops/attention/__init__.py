@@ -7,6 +7,7 @@ from torch import Tensor
 
 from warploom.ops.attention import checks, reference, select
 from warploom.ops.attention.call import NO_WINDOW, Call, prefix_tables
+from warploom.quant import kv
 from warploom.runtime.autograd import forward_only
 from warploom.runtime.checks import (
     FP8,
@@ -125,7 +126,8 @@ def paged_attention(
         q: `[tokens, q_heads, head_dim]`. Without `cu_seqlens_q`, each request has
             `tokens // batch` rows.
         k_cache: `[pages, page_size, kv_heads, head_dim]`, with any strides on the first three axes. Unused slots, and
-            their scales, may hold anything.
+            their scales, may hold anything. An int4 cache, as `rope_store_kv` writes it, is uint8 with `head_dim / 2`
+            bytes a head, and needs its `k_scale` and `v_scale`. q is 16-bit, and neither it nor the result is rotated.
         v_cache: The same, with a head dim of its own. For latent attention (MLA), a view of `k_cache`'s first columns.
         page_table: `[batch, max_pages]`. Key j of request b lies in page
             `page_table[b, j // page_size]`. Entries past a request's length are never read.
@@ -134,8 +136,11 @@ def paged_attention(
 
     The other arguments are those of `attention`.
     """
-    batch_shape = checks.check_paged(q, "k_cache", k_cache, page_table, kv_lens, cu_seqlens_q)
-    check_tensor("v_cache", v_cache, (*k_cache.shape[:-1], "value_dim"), k_cache.dtype, q.device)
+    batch_shape = checks.check_paged(q, "k_cache", k_cache, page_table, kv_lens, cu_seqlens_q, kv.is_int4(k_cache))
+    if kv.is_int4(k_cache):
+        kv.check_cache("v_cache", v_cache, k_cache.shape[:-1], q, None)
+    else:
+        check_tensor("v_cache", v_cache, (*k_cache.shape[:-1], "value_dim"), k_cache.dtype, q.device)
     prefixes = q.new_empty(sum(prefix_tables(len(kv_lens))), dtype=torch.int64) if share_prefixes else None
     finds = True
     if prefixes is not None and isinstance(share_prefixes, SharedPrefixes):
@@ -154,7 +159,7 @@ def _attend(
     prefixes: Tensor | None = None, finds_prefixes: bool = False
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Checks what both calls share, and runs them as a `Call`. `batch_shape` cuts q's tokens."""
-    (q_heads, head_dim), value_dim = q.shape[-2:], v.shape[-1]
+    (q_heads, head_dim), value_dim = q.shape[-2:], v.shape[-1] * (2 if kv.is_int4(v) else 1)
     check_head_dim("q", q, MAX_KEY_DIM)
     checks.check_heads(q, k)
     check_head_dim("v", v, MAX_VALUE_DIM)
@@ -177,10 +182,8 @@ def _attend(
     keys, values = (k, v) if cu_seqlens_k is None else (k[None], v[None])
     if q_scale is not None:
         q_scale = checks.scale_of("q_scale", q_scale, q, rows, per_head=False)
-    if k_scale is not None:
-        k_scale = checks.scale_of("k_scale", k_scale, k, keys.shape[:-1], per_head=True)
-    if v_scale is not None:
-        v_scale = checks.scale_of("v_scale", v_scale, v, keys.shape[:-1], per_head=True)
+    k_scale = checks.kv_scale_of("k_scale", k_scale, k, keys.shape[:-1])
+    v_scale = checks.kv_scale_of("v_scale", v_scale, v, keys.shape[:-1])
 
     out_dtype = torch.bfloat16 if q.dtype == FP8 else q.dtype
     if out is None:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from warploom.primitives.integers import next_power_of_2
+from warploom.quant.kv import INT4
 
 NO_WINDOW = 2**30  # Longer than any request, and safe to subtract in 32 bits.
 MASK_BLOCK = 128  # The queries, and the keys, that one entry of a block mask stands for.
@@ -25,7 +26,7 @@ RUNS = 4  # Of shared pages, that a request may have: see `cascade_plan`.
 class Call(NamedTuple):
     # [batch, length, q_heads, head_dim]. With `cu_seqlens_q`, batch is 1 and the offsets cut it.
     q: Tensor
-    # Likewise with `cu_seqlens_k`; or, with a page table, [pages, page_size, kv_heads, dim].
+    # Likewise with `cu_seqlens_k`; or, with a page table, [pages, page_size, kv_heads, dim]. int4 has dim / 2 bytes.
     k: Tensor
     v: Tensor
     cu_seqlens_q: Tensor | None
@@ -33,7 +34,7 @@ class Call(NamedTuple):
     page_table: Tensor | None
     kv_lens: Tensor | None
     # float32, shaped like their tensor without its last axis. A shared scale has strides of 0. Only an FP8 tensor has a
-    # scale; None stands for 1.
+    # scale; None stands for 1. An int4 cache has those of `quant.kv`.
     q_scale: Tensor | None
     k_scale: Tensor | None
     v_scale: Tensor | None
@@ -59,6 +60,10 @@ class Call(NamedTuple):
     def group(self) -> int:
         """The GQA group: query heads that share a KV head."""
         return self.q.shape[2] // self.k.shape[2]
+
+    @property
+    def is_int4(self) -> bool:
+        return self.k.dtype == INT4
 
     @property
     def is_latent(self) -> bool:

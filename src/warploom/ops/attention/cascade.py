@@ -23,7 +23,7 @@ from warploom.runtime.gpu_kernel import gpu_kernel
 
 
 def launch(call: Call, config: Cascade) -> Shared:
-    (q_heads, head_dim), (page_size, kv_heads, value_dim) = call.q.shape[2:], call.v.shape[1:]
+    (q_heads, head_dim), (page_size, kv_heads), value_dim = call.q.shape[2:], call.v.shape[1:3], call.out.shape[3]
     requests, members = cascade_plan.requests_of(call, config), config.rows // (config.queries * call.group)
     plan = cascade_plan.make_plan(call, config, members)
     # No split is shorter than an even share of the blocks' tiles, and each run may have one that is not full.

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from warploom.ops.attention.call import MASK_BLOCK, Call
+from warploom.quant import kv
 from warploom.runtime.checks import (
     FP8,
     HALVES,
     INDICES,
     OPERANDS,
+    Scale,
     check_dtype_and_device,
     check_positive,
     check_range,
@@ -49,12 +51,16 @@ def check_unpaged(q: Tensor, k: Tensor, cu_seqlens_q: Tensor | None,
     return (1, q.shape[0]), cu_seqlens_k
 
 
-def check_paged(q: Tensor, k_name: str, k: Tensor, page_table: Tensor, kv_lens: Tensor,
-                cu_seqlens_q: Tensor | None) -> tuple[int, int]:
+def check_paged(
+    q: Tensor, k_name: str, k: Tensor, page_table: Tensor, kv_lens: Tensor, cu_seqlens_q: Tensor | None,
+    int4: bool = False
+) -> tuple[int, int]:
     """Checks a paged layout. Returns q's first two axes in a `Call`."""
     check_tensor("q", q, ("tokens", "q_heads", "head_dim"), OPERANDS)
-    cache_shape = ("pages", "page_size", "kv_heads", q.shape[-1])
-    check_tensor(k_name, k, cache_shape, _key_dtypes(q), q.device)
+    if int4:
+        kv.check_cache(k_name, k, ("pages", "page_size", "kv_heads"), q, q.shape[-1])
+    else:
+        check_tensor(k_name, k, ("pages", "page_size", "kv_heads", q.shape[-1]), _key_dtypes(q), q.device)
     if k.shape[1] == 0:
         raise InputError(f"{k_name}: expected a page size of at least 1, got 0")
     check_tensor("page_table", page_table, ("batch", "max_pages"), INDICES, q.device)
@@ -136,6 +142,12 @@ def scale_of(name: str, scale: Tensor | float, x: Tensor, shape: tuple[int, ...]
         return scale.expand(batch, 2, heads)[:, :1] if length == 1 else scale.expand(shape)
     forms = f"[], [1], [{heads}]" if per_head else "[], [1]"
     raise InputError(f"{name}: expected shape {forms} or {list(x.shape[:-1])}, got {list(scale.shape)}")
+
+
+def kv_scale_of(name: str, scale: Scale, x: Tensor, shape: tuple[int, ...]) -> Tensor | None:
+    if kv.is_int4(x):
+        return kv.check_scales(name, scale, x)
+    return None if scale is None else scale_of(name, scale, x, shape, per_head=True)
 
 
 def check_indices(call: Call) -> None:

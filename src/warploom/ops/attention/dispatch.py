@@ -4,7 +4,7 @@ import itertools
 
 import triton.language as tl
 
-from warploom.ops.attention import cascade, select, sm90_decode, sm90_mla, sm90_prefill, triton
+from warploom.ops.attention import cascade, rotation, select, sm90_decode, sm90_mla, sm90_prefill, triton
 from warploom.ops.attention.call import MASK_BLOCK, NO_WINDOW, Call
 from warploom.ops.attention.sm90_common import traits_of
 from warploom.primitives.gpu.pdl import pdl_sync
@@ -16,16 +16,19 @@ from warploom.runtime.gpu_kernel import dtypes_of, gpu_kernel, run_config
 def attention(call: Call, sm90: bool) -> None:
     def launch(choice: tuple[select.Config, select.Cascade | None]) -> None:
         config, tiles = choice
-        shared = cascade.launch(call, tiles) if tiles else None
+        own = rotation.rotated_call(call) if call.is_int4 else call
+        shared = cascade.launch(own, tiles) if tiles else None
         if isinstance(config, select.Triton):
-            triton.launch(call, config, shared)
+            triton.launch(own, config, shared)
         elif isinstance(config, select.Sm90Mla):
-            sm90_mla.launch(call, config)
+            sm90_mla.launch(own, config)
         else:
             if config.decode:
-                sm90_decode.launch(call, config.decode, config.longest_decode, shared=shared)
+                sm90_decode.launch(own, config.decode, config.longest_decode, shared=shared)
             if config.longest_decode < NO_WINDOW:
-                sm90_prefill.launch(call, config.longest_decode + 1)
+                sm90_prefill.launch(own, config.longest_decode + 1)
+        if call.is_int4:
+            rotation.rotate(own.out, call.out)
 
     if not call.out.numel():
         return

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from warploom.ops.attention.call import MASK_BLOCK, Call
 from warploom.primitives.reference import widen
+from warploom.quant import kv
 
 
 def attention(call: Call) -> None:
@@ -54,6 +55,8 @@ def slots_of(request: int, k: Tensor, cu_seqlens_k: Tensor | None, page_table: T
 
 def real_values(x: Tensor, scale: Tensor | None, tokens: tuple[Any, Any]) -> Tensor:
     """The values that `x[tokens]` stands for."""
+    if scale is not None and kv.is_int4(x):
+        return kv.dequantize(x[tokens], scale[tokens])
     stored = widen(x[tokens])
     return stored if scale is None else stored * scale[tokens][..., None]
 

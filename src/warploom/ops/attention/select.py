@@ -121,7 +121,7 @@ def select_cascade(call: Call, config: Config, sms: int, sm90: bool) -> Cascade 
 
 def cascade_tiles(call: Call, sms: int, sm90: bool) -> Cascade | None:
     """None if it never shares, whatever its lengths are."""
-    widest = max(call.q.shape[3], call.v.shape[3])
+    widest = max(call.q.shape[3], call.out.shape[3])
     if call.prefixes is None or call.block_mask is not None or widest > MAX_HEAD_DIM:
         return None
     rows, keys, warps, stages, _ = _triton(call)[1]
@@ -180,7 +180,7 @@ def with_decode(call: Call, rows: int, longest: int = NO_WINDOW) -> Sm90:
 
 
 def _triton(call: Call) -> tuple[Triton, Triton]:
-    head_bytes = min(next_power_of_2(max(call.q.shape[3], call.v.shape[3])), MAX_VALUE_DIM) * call.out.itemsize
+    head_bytes = min(next_power_of_2(max(call.q.shape[3], call.out.shape[3])), MAX_VALUE_DIM) * call.out.itemsize
     if is_latent(call) and call.out.itemsize == 2:  # Values take no room of their own.
         return Triton(16 if call.group <= 16 else 32, 32, 8, 2), Triton(32, 32, 8, 2)
     if MAX_HEAD_DIM < call.q.shape[3] <= MAX_VALUE_DIM and call.out.itemsize == 2:
@@ -194,6 +194,8 @@ def sm90_declines(call: Call) -> str | None:
     """Why the Hopper backend does not take a call, or None."""
     if call.q.itemsize > 2:
         return f"it needs bfloat16, float16 or FP8, not {call.q.dtype}"
+    if call.is_int4:
+        return "it has no kernel for an int4 cache"
     if is_latent(call):
         if call.q.itemsize == 1 or call.block_mask is not None:
             return "over latents it needs a 16-bit q, and no block mask"

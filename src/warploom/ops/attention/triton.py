@@ -3,7 +3,9 @@
 Few rows a request (decode) take blocks of 16 rows, and split the keys until the GPU is full. Many rows (prefill) take
 tall blocks and no split.
 
-FP8 is widened to 16 bits, which is exact. The scales of q and k multiply the scores, and that of v the weights.
+FP8 is widened to 16 bits, which is exact. The scales of q and k multiply the scores, and that of v the weights. So it
+is with int4, whose queries come from `rotation`. A key's offset is multiplied by the query's sum. A value's, by its
+weight, is added to every feature.
 
 A wide head comes in two parts, so that 576 is not padded to 1,024. In latent attention the first part is the value too.
 
@@ -19,10 +21,22 @@ from torch import Tensor
 from warploom.ops.attention import combine
 from warploom.ops.attention.call import MASK_BLOCK, Call, allocate_partials, count_blocks, split_head_dim
 from warploom.ops.attention.cascade_merge import Shared, load_shared
+from warploom.ops.attention.rotation import in_pieces
 from warploom.ops.attention.select import Triton
-from warploom.primitives.gpu.arithmetic import INTERPRETED, LOG2_E, dot, load_wide, narrow, store_narrow, widen
+from warploom.primitives.gpu.arithmetic import (
+    INTERPRETED,
+    LOG2_E,
+    MIN_SCALE,
+    dot,
+    load_wide,
+    magnitude,
+    narrow,
+    store_narrow,
+    widen,
+)
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.primitives.gpu.softmax import FLOAT16_LIFT, LOWEST, merge, online_softmax
+from warploom.quant.kv.gpu import load_codes, scale_and_offset
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 _MASK_BLOCK = tl.constexpr(MASK_BLOCK)
@@ -39,7 +53,7 @@ class Keys(NamedTuple):
 
 def launch(call: Call, config: Triton, shared: Shared | None = None) -> None:
     q, v, table, out, lse = call.q, call.v, call.page_table, call.out, call.lse
-    (_, q_length, _, head_dim), (_, k_length, kv_heads, value_dim) = q.shape, v.shape
+    (_, q_length, _, head_dim), (_, k_length, kv_heads, _), value_dim = q.shape, v.shape, out.shape[3]
     rows, page_size = out.numel() // value_dim, 0 if table is None else k_length
     (block_d, block_tail), block_dv = split_head_dim(head_dim), max(16, triton.next_power_of_2(value_dim))
     splits = config.splits
@@ -195,23 +209,53 @@ def attend_tile(
     """One step of the online softmax. Gives its first three arguments after these keys."""
     BLOCK_D: tl.constexpr = queries[0].shape[1]
     item, slot, head, is_key = tile
-    keys = _load_rows(_at(k, item, slot, head), is_key, 0, BLOCK_D, HEAD_DIM)
-    scores = tl.zeros([acc.shape[0], is_key.shape[0]], tl.float32)
-    if len(queries) > 1:
-        key_tails = _load_rows(_at(k, item, slot, head), is_key, BLOCK_D, queries[1].shape[1], HEAD_DIM)
-        scores = dot(queries[1], tl.trans(_as_operand(key_tails, queries[0].dtype)), scores)
-    scores = dot(queries[0], tl.trans(_as_operand(keys, queries[0].dtype)), scores)
-    if k_scale is not None:
-        scores *= load_wide(_at(k_scale, item, slot, head), is_key)[None, :]
+    INT4: tl.constexpr = k[0].dtype.element_ty == tl.uint8
+    if INT4:
+        scores = _score_int4(queries[0], k, k_scale, tile)
+    else:
+        keys = _load_rows(_at(k, item, slot, head), is_key, 0, BLOCK_D, HEAD_DIM)
+        scores = tl.zeros([acc.shape[0], is_key.shape[0]], tl.float32)
+        if len(queries) > 1:
+            key_tails = _load_rows(_at(k, item, slot, head), is_key, BLOCK_D, queries[1].shape[1], HEAD_DIM)
+            scores = dot(queries[1], tl.trans(_as_operand(key_tails, queries[0].dtype)), scores)
+        scores = dot(queries[0], tl.trans(_as_operand(keys, queries[0].dtype)), scores)
+        if k_scale is not None:
+            scores *= load_wide(_at(k_scale, item, slot, head), is_key)[None, :]
     if softcap is None:
         scores *= factor * LOG2_E
     else:
         scores = tanh(scores * (factor / softcap)) * softcap * LOG2_E
     weights, rescale, row_max, row_sum = online_softmax(tl.where(visible, scores, -float("inf")), row_max, row_sum)
-    if v_scale is not None:
-        weights *= tl.where(_is_shared(v_scale), 1.0, load_wide(_at(v_scale, item, slot, head), is_key))[None, :]
-    values = keys if LATENT else _load_rows(_at(v, item, slot, head), is_key, 0, acc.shape[1], VALUE_DIM)
-    return add_weighted(weights, values, acc * rescale[:, None], q_dtype), row_max, row_sum
+    if INT4:
+        acc = _add_int4(weights, v, v_scale, tile, acc * rescale[:, None])
+    else:
+        if v_scale is not None:
+            weights *= tl.where(_is_shared(v_scale), 1.0, load_wide(_at(v_scale, item, slot, head), is_key))[None, :]
+        values = keys if LATENT else _load_rows(_at(v, item, slot, head), is_key, 0, acc.shape[1], VALUE_DIM)
+        acc = add_weighted(weights, values, acc * rescale[:, None], q_dtype)
+    return acc, row_max, row_sum
+
+
+@triton.jit
+def _score_int4(queries: tl.tensor, k: tl.tuple, k_scale: tl.tuple, tile: Keys) -> tl.tensor:
+    item, slot, head, is_key = tile
+    codes, pieces = tl.trans(load_codes(_at(k, item, slot, head), is_key, queries.shape[1])), in_pieces(queries)
+    scale, offset = scale_and_offset(tl.load(_at(k_scale, item, slot, head), is_key, other=0)[None, :])
+    products = tl.zeros([queries.shape[0], is_key.shape[0]], tl.float32)
+    for piece in tl.static_range(len(pieces)):
+        products = dot(pieces[piece], codes, products)
+    return products * scale + tl.sum(widen(queries), 1)[:, None] * offset
+
+
+@triton.jit
+def _add_int4(weights: tl.tensor, v: tl.tuple, v_scale: tl.tuple, tile: Keys, acc: tl.tensor) -> tl.tensor:
+    """The tile's largest scale stays out of the weights, so that they fit float16."""
+    item, slot, head, is_key = tile
+    codes = load_codes(_at(v, item, slot, head), is_key, acc.shape[1])
+    scale, offset = scale_and_offset(tl.load(_at(v_scale, item, slot, head), is_key, other=0))
+    unit = tl.maximum(tl.max(magnitude(scale), 0), MIN_SCALE) / FLOAT16_LIFT
+    acc = (acc + tl.sum(weights * offset[None, :], 1)[:, None]) * (1 / unit)  # A second accumulator would spill.
+    return dot(narrow(weights * (scale * (1 / unit))[None, :], tl.float16), codes, acc) * unit
 
 
 @triton.jit
@@ -220,7 +264,8 @@ def finish(
     has_keys: tl.tensor
 ) -> tl.tuple:
     """The rows' results and base-2 LSEs."""
-    if v_scale is not None:  # A shared one comes last, so that the top weight stays exactly 1.
+    # A shared scale comes last, so that the top weight stays exactly 1.
+    if v_scale is not None and v[0].dtype.element_ty.is_fp8():
         acc *= tl.load(v_scale[0] + kv_head * v_scale[3], _is_shared(v_scale) & has_keys, other=1.0)
     if v[0].dtype.element_ty == tl.float16:
         acc /= FLOAT16_LIFT

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from warploom.ops.rope_store_kv import reference
+from warploom.quant import kv
 from warploom.runtime.autograd import forward_only
 from warploom.runtime.checks import (
     FLOATS,
@@ -72,7 +73,8 @@ def rope_store_kv(
         v: `[tokens, kv_heads, value_dim]`.
         cos_sin: float32 `[positions, rotary_dim]`: the cosines, then the sines. rotary_dim is even, from 0 to head_dim.
         positions: `[tokens]`, each token's row of `cos_sin`.
-        k_cache: `[pages, page_size, kv_heads, head_dim]`, in q's dtype or FP8, written in place.
+        k_cache: `[pages, page_size, kv_heads, head_dim]`, in q's dtype or FP8, written in place. A uint8 cache is int4,
+            with `head_dim / 2` bytes a head. It takes a 16-bit q, heads of 64, 128, 256 or 512, and an int4 `v_cache`.
         v_cache: `[pages, page_size, kv_heads, value_dim]`, likewise.
         slots: `[tokens]`, each `page * page_size + position in the page`, or -1 to store nothing. No slot may be given
             twice.
@@ -85,7 +87,8 @@ def rope_store_kv(
         eps: The norms' epsilon.
         k_scale: For an FP8 cache, which holds k divided by it; 1 by default. One value, or `[kv_heads]`, is read.
             `[pages, page_size, kv_heads]`, with any strides, is **written**: each stored head gets the scale that
-            `quantize_fp8` would compute for it.
+            `quantize_fp8` would compute for it. An int4 cache needs bfloat16 `[pages, page_size, kv_heads, 2]`, into
+            which each head's scale and offset are written.
         v_scale: The same for v.
         out: Like q, or float32; filled and returned. It must not overlap an input.
     """
@@ -101,8 +104,12 @@ def rope_store_kv(
         raise InputError("proportional: expected False, since interleaved is True")
     check_cos_sin(cos_sin, head_dim, torch.float32, device)
     check_tensor("positions", positions, (tokens,), INDICES, device)
-    check_tensor("k_cache", k_cache, ("pages", "page_size", *k.shape[1:]), (dtype, FP8), device)
-    check_tensor("v_cache", v_cache, (*k_cache.shape[:2], *v.shape[1:]), (dtype, FP8), device)
+    if kv.is_int4(k_cache):
+        kv.check_cache("k_cache", k_cache, ("pages", "page_size", k.shape[1]), q, head_dim)
+        kv.check_cache("v_cache", v_cache, k_cache.shape[:3], q, v.shape[2])
+    else:
+        check_tensor("k_cache", k_cache, ("pages", "page_size", *k.shape[1:]), (dtype, FP8), device)
+        check_tensor("v_cache", v_cache, (*k_cache.shape[:2], *v.shape[1:]), (dtype, FP8), device)
     check_tensor("slots", slots, (tokens,), INDICES, device)
     for name, weight in (("q_norm", q_norm), ("k_norm", k_norm)):
         if weight is not None:
@@ -118,6 +125,8 @@ def rope_store_kv(
 
 def _scales(kind: str, scale: Tensor | float | None, cache: Tensor) -> tuple[Tensor | None, Tensor | None]:
     """The scale to read, `[1]` or `[kv_heads]`, and the scale to write. At most one is there."""
+    if kv.is_int4(cache):
+        return None, kv.check_scales(f"{kind}_scale", scale, cache)
     if scale is None:
         return None, None
     if cache.dtype != FP8:

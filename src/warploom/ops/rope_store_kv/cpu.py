@@ -7,6 +7,8 @@ from torch import Tensor
 from warploom.ops.rope_store_kv.reference import scale_strides
 from warploom.primitives.cpu.rows import Strides, normalize, offset, root_mean_square, scale_for, store_scaled
 from warploom.primitives.cpu.vector import LANES, copy, load_until, store_until
+from warploom.quant.kv import is_int4
+from warploom.quant.kv.cpu import store_int4
 from warploom.runtime.checks import FP8_MAX, MAX_VALUE_DIM
 from warploom.runtime.cpu.compiler import cpu_function
 from warploom.runtime.cpu.kernel import CpuKernel
@@ -20,14 +22,15 @@ def rope_store_kv(
     proportional: bool, v_norm: bool, out: Tensor
 ) -> None:
     tokens, q_heads, head_dim = q.shape
-    _, page_size, kv_heads, value_dim = v_cache.shape
+    page_size, (_, kv_heads, value_dim) = v_cache.shape[1], v.shape
     pairs = cos_sin.shape[1] // 2
     _rope_store_kv(
         tokens, (q_heads + 2 * kv_heads) * head_dim, q, q.stride(), k, k.stride(), v, v.stride(), cos_sin,
         cos_sin.stride(0), pairs, head_dim // 2 if proportional else pairs, interleaved, positions, k_cache,
         k_cache.stride(), v_cache, v_cache.stride(), slots, q_norm, k_norm, v_norm, norm_first, eps,
         k_scale, k_slot_scale, scale_strides(k_scale, k_slot_scale), v_scale, v_slot_scale,
-        scale_strides(v_scale, v_slot_scale), out, out.stride(), q_heads, kv_heads, head_dim, value_dim, page_size
+        scale_strides(v_scale, v_slot_scale), out, out.stride(), q_heads, kv_heads, head_dim, value_dim, page_size,
+        is_int4(k_cache) or None
     )
 
 
@@ -39,7 +42,7 @@ def _rope_store_kv(
     slots: Pointer, q_norm: Pointer | None, k_norm: Pointer | None, v_norm: bool, norm_first: bool, eps: float,
     k_scale: Pointer | None, k_slot_scale: Pointer | None, k_scale_strides: Strides, v_scale: Pointer | None,
     v_slot_scale: Pointer | None, v_scale_strides: Strides, out: Pointer, out_strides: Strides, q_heads: int,
-    kv_heads: int, head_dim: int, value_dim: int, page_size: int
+    kv_heads: int, head_dim: int, value_dim: int, page_size: int, int4: bool | None
 ) -> None:
     rotated = stack_floats(MAX_VALUE_DIM)
     for token in range(first, last):
@@ -56,14 +59,24 @@ def _rope_store_kv(
             key = k + (token * k_strides[0] + head * k_strides[1])
             rotate_head(key, rotated, angles, pairs, step, interleaved, k_norm, norm_first, eps, head_dim)
             target, at = k_cache + offset(k_cache_strides, *place), offset(k_scale_strides, *place)
-            store_head(rotated, target, head_dim, k_scale, k_slot_scale, at)
+            _store_scratch(rotated, target, head_dim, k_scale, k_slot_scale, at, int4)
             value = v + (token * v_strides[0] + head * v_strides[1])
             target, at = v_cache + offset(v_cache_strides, *place), offset(v_scale_strides, *place)
             if v_norm:
                 store_scaled(value, root_mean_square(value, eps, value_dim), rotated, value_dim)
-                store_head(rotated, target, value_dim, v_scale, v_slot_scale, at)
             else:
-                store_head(value, target, value_dim, v_scale, v_slot_scale, at)
+                copy(value, rotated, value_dim)
+            _store_scratch(rotated, target, value_dim, v_scale, v_slot_scale, at, int4)
+
+
+@cpu_function
+def _store_scratch(
+    x: Pointer, target: Pointer, width: int, scale: Pointer | None, slot_scale: Any, scale_at: int, int4: bool | None
+) -> None:
+    if int4 is None:
+        store_head(x, target, width, scale, slot_scale, scale_at)
+    else:
+        store_int4(x, width, target, slot_scale + scale_at)
 
 
 @cpu_function

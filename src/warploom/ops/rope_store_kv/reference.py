@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from warploom.primitives.reference import narrow, norm_and_rotate, normalize, scale_for, widen
+from warploom.quant import kv
 
 
 def rope_store_kv(
@@ -25,6 +26,9 @@ def rope_store_kv(
     places = slots[stored] // k_cache.shape[1], slots[stored] % k_cache.shape[1]
 
     def store(x: Tensor, cache: Tensor, scale: Tensor | None, slot_scale: Tensor | None) -> None:
+        if slot_scale is not None and kv.is_int4(cache):
+            cache[places], slot_scale[places] = kv.quantize(x)
+            return
         if scale is not None:
             scale = scale[:, None]
         if slot_scale is not None:
@@ -41,5 +45,5 @@ def rope_store_kv(
 def scale_strides(scale: Tensor | None, slot_scale: Tensor | None) -> tuple[int, ...]:
     """Over pages, slots and heads. Along an axis that shares one scale, the stride is 0."""
     if slot_scale is not None:
-        return slot_scale.stride()
+        return slot_scale.stride()[:3]
     return 0, 0, 0 if scale is None or scale.shape[0] == 1 else scale.stride(0)

@@ -8,10 +8,12 @@ from warploom.ops.rope_store_kv.reference import scale_strides
 from warploom.primitives.gpu.arithmetic import FP8_MAX, divide, load_wide, magnitude, scale_for, store_narrow
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.primitives.gpu.rope import Rotary, first_of, load_angles, to_second
+from warploom.quant.kv import as_words, is_int4
+from warploom.quant.kv.gpu import side_by_side, store_int4
 from warploom.runtime.checks import MAX_HEAD_DIM
 from warploom.runtime.gpu_kernel import gpu_kernel
 
-_BLOCK_HEADS, _BLOCK_WIDE_HEADS = 8, 2  # Eight heads of 512 would spill.
+_BLOCK_HEADS, _BLOCK_FEW_HEADS = 8, 2  # Eight heads of 512 would spill, and eight of int4 are 5,000 instructions.
 
 
 def rope_store_kv(
@@ -21,8 +23,11 @@ def rope_store_kv(
     proportional: bool, v_norm: bool, out: Tensor
 ) -> None:
     tokens, q_heads, head_dim = q.shape
-    _, page_size, kv_heads, value_dim = v_cache.shape
-    block_heads = _BLOCK_HEADS if max(head_dim, value_dim) <= MAX_HEAD_DIM else _BLOCK_WIDE_HEADS
+    page_size, (_, kv_heads, value_dim) = v_cache.shape[1], v.shape
+    if is_int4(k_cache) and k_slot_scale is not None and v_slot_scale is not None:
+        k_slot_scale, v_slot_scale = as_words(k_slot_scale), as_words(v_slot_scale)
+    is_light = max(head_dim, value_dim) <= MAX_HEAD_DIM and not is_int4(k_cache)
+    block_heads = _BLOCK_HEADS if is_light else _BLOCK_FEW_HEADS
     table = Rotary(head_dim, cos_sin.shape[1], interleaved, norm_first)
     rotary = Rotary(head_dim, head_dim, interleaved, norm_first) if proportional else table
     _rope_store_kv(
@@ -75,23 +80,45 @@ def _rope_store_kv(
 
     place = slot // PAGE_SIZE, slot % PAGE_SIZE, head
     stored = (head < KV_HEADS) & (slot[None, None] >= 0)
-    if k_scale is not None or k_slot_scale is not None:
-        sizes = tl.maximum(magnitude(k_a), magnitude(k_b))
-        scale = _scale(sizes, k_scale, k_slot_scale, _index(place, k_scale_strides), stored)
-        k_a, k_b = divide(k_a, scale), divide(k_b, scale)
-    if v_scale is not None or v_slot_scale is not None:
-        sizes = magnitude(values)
-        scale = _scale(sizes, v_scale, v_slot_scale, _index(place, v_scale_strides), stored)
-        values = divide(values, scale)
+    if k_cache.dtype.element_ty == tl.uint8:
+        if tl.program_id(1) * BLOCK_HEADS < KV_HEADS:
+            k_rows, v_rows = k_cache + _index(place, k_cache_strides), v_cache + _index(place, v_cache_strides)
+            store_int4(_in_order(k_a, k_b, ROTARY), k_rows, k_slot_scale + _index(place, k_scale_strides), stored)
+            store_int4(values, v_rows, v_slot_scale + _index(place, v_scale_strides), stored)
+    else:
+        if k_scale is not None or k_slot_scale is not None:
+            sizes = tl.maximum(magnitude(k_a), magnitude(k_b))
+            scale = _scale(sizes, k_scale, k_slot_scale, _index(place, k_scale_strides), stored)
+            k_a, k_b = divide(k_a, scale), divide(k_b, scale)
+        if v_scale is not None or v_slot_scale is not None:
+            sizes = magnitude(values)
+            scale = _scale(sizes, v_scale, v_slot_scale, _index(place, v_scale_strides), stored)
+            values = divide(values, scale)
 
+        k_cache += _index(place, k_cache_strides) + first
+        v_cache += _index(place, v_cache_strides) + feature
+        store_narrow(k_cache, k_a, is_k & stored)
+        store_narrow(k_cache + step, k_b, is_k & stored)
+        store_narrow(v_cache, values, is_v & stored)
     out += token * out_strides[0] + head * out_strides[1] + first
-    k_cache += _index(place, k_cache_strides) + first
-    v_cache += _index(place, v_cache_strides) + feature
     store_narrow(out, q_a, is_q)
     store_narrow(out + step, q_b, is_q)
-    store_narrow(k_cache, k_a, is_k & stored)
-    store_narrow(k_cache + step, k_b, is_k & stored)
-    store_narrow(v_cache, values, is_v & stored)
+
+
+@triton.jit
+def _in_order(a: tl.tensor, b: tl.tensor, ROTARY: tl.constexpr) -> tl.tensor:
+    """Whole heads, from the two features of each pair."""
+    if ROTARY.interleaved:
+        return tl.interleave(a, b)
+    elif ROTARY.dim == ROTARY.head_dim:
+        return side_by_side(a, b)
+    else:  # Stored are: the turning a and b, then the other a and b.
+        HALF: tl.constexpr = ROTARY.head_dim // 2
+        PAIRS: tl.constexpr = ROTARY.dim // 2
+        feature = tl.arange(0, ROTARY.head_dim)[None, :]
+        moved = tl.where(feature < 2 * PAIRS, feature - PAIRS + HALF, feature - PAIRS)
+        source = tl.where((feature < PAIRS) | (feature >= HALF + PAIRS), feature, moved)
+        return tl.gather(side_by_side(a, b), source.broadcast_to([a.shape[0], ROTARY.head_dim]), 1)
 
 
 @triton.jit

@@ -112,5 +112,7 @@ def _constants(function: Any) -> list[object]:
 def _digest(folder: Path) -> str:
     """Covers a kernel's own package, and what it shares in `runtime`, `primitives` and `quant`."""
     root = Path(__file__).parents[2]
-    files = sorted([*folder.glob("*.py"), *root.glob("*/cpu/*.py"), *root.glob("*/cpu.py")])
+    files = sorted(
+        [*folder.glob("*.py"), *root.glob("*/cpu/*.py"), *root.glob("*/cpu.py"), *root.glob("quant/kv/*.py")]
+    )
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

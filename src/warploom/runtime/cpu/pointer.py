@@ -112,7 +112,12 @@ def narrow(builder: ir.IRBuilder, value: ir.Value, dtype: torch.dtype) -> ir.Val
         return builder.bitcast(half, _like(value, I16))
     if dtype == FP8:
         return _round_to(builder, value, _E4M3)
-    return value if dtype == torch.float32 else builder.trunc(value, ir.IntType(8 * dtype.itemsize))
+    if dtype == torch.float32:
+        return value
+    stored = _like(value, ir.IntType(8 * dtype.itemsize))
+    if isinstance(stored, ir.VectorType):  # Vectors hold floats, even of whole numbers.
+        value = builder.fptosi(value, _like(value, I32))
+    return builder.trunc(value, stored)
 
 
 def _widen_half(builder: ir.IRBuilder, stored: ir.Value) -> ir.Value:

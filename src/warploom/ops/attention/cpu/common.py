@@ -24,7 +24,12 @@ def scales_and_sinks(call: Call) -> tuple:
 
 
 def _strided(scale: Tensor | None) -> tuple[Tensor, Strides]:
-    return (_ONE, (0, 0, 0)) if scale is None else (scale, scale.stride())
+    return (_ONE, (0, 0, 0)) if scale is None else (scale, scale.stride()[:3])
+
+
+def int4_of(call: Call) -> bool | None:
+    """None for any other cache, for which Numba then compiles none of int4's branches."""
+    return call.is_int4 or None
 
 
 @cpu_function

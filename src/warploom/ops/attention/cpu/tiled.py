@@ -2,7 +2,7 @@
 
 Each step widens `STEP_KEYS` keys and values to their real values in float32 once, transposes the keys into panels, and
 then serves every row of the block: scores, softmax and the weighted sum, a tile at a time. With a block mask, a step is
-skipped if no row of the block keeps it.
+skipped if no row of the block keeps it. Over int4, queries and results are rotated.
 """
 
 import math
@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from warploom.ops.attention.call import MASK_BLOCK, Call, count_blocks
-from warploom.ops.attention.cpu.common import STEP_KEYS, round_up, scales_and_sinks, softmax_step
+from warploom.ops.attention.cpu.common import STEP_KEYS, int4_of, round_up, scales_and_sinks, softmax_step
+from warploom.primitives.cpu.hadamard import hadamard
 from warploom.primitives.cpu.rows import Strides, clear, offset, read_row, write_row
 from warploom.primitives.cpu.tiles import TILE_ROWS, multiply_tile, pack_panel
 from warploom.primitives.cpu.vector import LANES, LOG2_E, Vector, fma, load, maximum, store
+from warploom.quant.kv.cpu import read_int4
 from warploom.runtime.checks import MAX_HEAD_DIM, MAX_KEY_DIM
 from warploom.runtime.cpu.compiler import cpu_function
 from warploom.runtime.cpu.kernel import CpuKernel
@@ -35,10 +37,10 @@ def launch(call: Call, results: Tensor, lses: Tensor | None) -> None:
     mask = _NO_MASK if call.block_mask is None else call.block_mask
     _attend(
         blocks * k.shape[2] * splits, call.max_keys // splits * MAX_HEAD_DIM, q, q.shape, q.stride(), k, k.stride(), v,
-        v.shape, v.stride(),
+        (*v.shape[:3], results.shape[4]), v.stride(),
         call.cu_seqlens_q, call.cu_seqlens_k, table, 0 if table is None else table.stride(0), call.kv_lens,
         *scales_and_sinks(call), mask is not _NO_MASK, mask, mask.shape, mask.stride(), call.causal, call.scale,
-        call.window, call.softcap, results, results.stride(), lses, call.batch, blocks, splits
+        call.window, call.softcap, results, results.stride(), lses, call.batch, blocks, splits, int4_of(call)
     )
 
 
@@ -50,7 +52,7 @@ def _attend(
     k_scale: Pointer, k_scale_strides: Strides, v_scale: Pointer, v_scale_strides: Strides, sinks: Pointer,
     sink_stride: int, masked: bool, mask: Pointer, mask_shape: Strides, mask_strides: Strides, causal: bool,
     scale: float, window: int, softcap: float, out: Pointer, out_strides: Strides, lse: Pointer | None, batch: int,
-    blocks: int, splits: int
+    blocks: int, splits: int, int4: bool | None
 ) -> None:
     queries, acc = stack_floats(_ROWS_SIZE), stack_floats(_ROWS_SIZE)
     row_maxes, row_sums = stack_floats(BLOCK_ROWS), stack_floats(BLOCK_ROWS)
@@ -91,6 +93,8 @@ def _attend(
             q_row = q + offset(q_strides, q_item, token, head)
             factor = q_scale[offset(q_scale_strides, q_item, token, head)] * scale * LOG2_E
             read_row(q_row, head_dim, factor, queries + row * k_width)
+            if int4 is not None:
+                hadamard(queries + row * k_width, head_dim)
             clear(acc + row * v_width, v_width)
             sink = sinks[head * sink_stride] if split == 0 else -math.inf
             row_maxes[row], row_sums[row] = sink * LOG2_E, 0.0 if sink == -math.inf else 1.0
@@ -111,10 +115,14 @@ def _attend(
                     item = page_table[request * table_stride + page]
                 k_row = k + offset(k_strides, item, token, kv_head)
                 v_row = v + offset(v_strides, item, token, kv_head)
-                k_factor = k_scale[offset(k_scale_strides, item, token, kv_head)]
-                v_factor = v_scale[offset(v_scale_strides, item, token, kv_head)]
-                read_row(k_row, head_dim, k_factor, keys + key * k_width)
-                read_row(v_row, value_dim, v_factor, values + key * v_width)
+                k_factor = k_scale + offset(k_scale_strides, item, token, kv_head)
+                v_factor = v_scale + offset(v_scale_strides, item, token, kv_head)
+                if int4 is None:
+                    read_row(k_row, head_dim, k_factor[0], keys + key * k_width)
+                    read_row(v_row, value_dim, v_factor[0], values + key * v_width)
+                else:
+                    read_int4(k_row, head_dim, k_factor, keys + key * k_width)
+                    read_int4(v_row, value_dim, v_factor, values + key * v_width)
             for key in range(count, round_up(count, LANES)):
                 clear(keys + key * k_width, k_width)
             for key in range(0, count, LANES):
@@ -144,6 +152,8 @@ def _attend(
             token, head = q_start + token, kv_head * group + member
             target = out + (split * out_strides[0] + offset(out_strides[1:], q_item, token, head))
             inverse = 0.0 if row_sums[row] == 0 else 1.0 / row_sums[row]
+            if int4 is not None:
+                hadamard(acc + row * v_width, value_dim)
             write_row(acc + row * v_width, value_dim, inverse, target)
             if lse is not None:
                 at = ((split * q_batch + q_item) * q_length + token) * q_heads + head

@@ -8,6 +8,7 @@ from warploom.ops.attention.call import NO_WINDOW
 from warploom.ops.attention.checks import SINK_DTYPES, check_layout, check_positive
 from warploom.ops.attention.fused_decode import reference
 from warploom.ops.attention.fused_decode.call import Step
+from warploom.quant.kv import is_int4
 from warploom.runtime import backends
 from warploom.runtime.checks import (
     FLOATS,
@@ -37,6 +38,8 @@ _operator = Operator(
 
 def has_fused_decode(heads: Tensor, k_cache: Tensor) -> bool:
     """Whether a GPU kernel takes an engine's step with these."""
+    if is_int4(k_cache):
+        return False
     if heads.is_cuda and select.fits_triton_fused_decode(len(heads), k_cache):
         return True
     fits = heads.dtype in HALVES and heads.shape[2] in select.HEAD_DIMS
