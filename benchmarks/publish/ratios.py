@@ -96,7 +96,9 @@ def against_peers(load):
             "Decode attention", "HPC-Ops or FlashInfer, scaled", decode, "warploom", "peer, scaled", same_run=False
         ),
         _series("Latent attention", "FlashMLA or FA3", latent(load), "warploom", "FlashMLA", "FA3"),
-        _series("Delta rule, decode", "FLA", load("delta_rule_decode"), "mixer", "FLA"),
+        _series("Shared prefixes", "FA3, or a cascade of it", load("cascade_calls"), "warploom", "FA3", "FA3 cascade"),
+        _series("Delta rule, decode", "FLA", load("delta_rule_decode"), "warploom", "FLA"),
+        _series("Delta rule, decode with convolution and norm", "FLA", load("delta_rule_decode"), "mixer", "FLA"),
         _series("Delta rule, prefill", "FlashInfer", load("delta_rule_prefill"), "warploom", "FlashInfer"),
         _series("Linear", "cuBLAS", load("linear"), "warploom", "torch"),
         _series("Linear, other sizes", "cuBLAS", load("linear_others"), "warploom", "torch"),
@@ -123,6 +125,7 @@ def against_peers(load):
             Series(f"Engine, {model}", "vLLM", race.card, engines.leads(cases))
             for model, cases in engines.checked(race).items()
         ),
+        _series("Engine, schemas and penalties", "vLLM", load("structured").where("^(?!plain)"), "warploom", "vllm"),
         Series("Server", "vLLM", online.card, engines.held_ratio(engines.servers(online))),
         _series("Engine", "transformers", load("engine"), "warploom", "transformers"),
         _series("Engine", "transformers", load("engine", "cpu"), "warploom", "transformers"),
