@@ -1,7 +1,7 @@
 """What an FP8 or an int4 KV cache costs two real models.
 
 KL and top-1 are those of `quantization.py`. Recall is the share of 24 five-digit codes, spread evenly through one
-prompt of about 4,000 tokens of Python's language reference, that the model gives back when asked for one.
+prompt of about 3,300 tokens of Python's language reference, that the model gives back when asked for one.
 """
 
 import random
