@@ -1,7 +1,7 @@
 """On a GPU, attention over an int4 cache runs between two launches: one rotates its queries, and one its results.
 
 The kernels between them multiply codes in float16, so rotated queries get a scale for each row that fits them to its
-range. They stay in float32 where one rounding to float16 would show: beside a float16 result, or an LSE.
+range. They stay in float32 where one rounding to float16 would show.
 """
 
 import torch
@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from warploom.ops.attention.call import Call
+from warploom.ops.attention.select import has_float32_queries
 from warploom.primitives.gpu.arithmetic import load_wide, magnitude, scale_for, store_narrow
 from warploom.primitives.gpu.hadamard import hadamard
 from warploom.primitives.gpu.pdl import pdl_sync
@@ -24,8 +25,7 @@ def rotated_call(call: Call) -> Call:
     """With rotated queries, and float32 room for its result. `rotate` takes that to the caller's."""
     assert call.k_scale is not None
     assert call.v_scale is not None
-    is_rounded = call.q.dtype == torch.bfloat16 and call.lse is None
-    q = call.q.new_empty(call.q.shape, dtype=torch.float16 if is_rounded else torch.float32)
+    q = call.q.new_empty(call.q.shape, dtype=torch.float32 if has_float32_queries(call) else torch.float16)
     q_scale, out = (q.new_empty(shape, dtype=torch.float32) for shape in (q.shape[:-1], call.out.shape))
     rotate(call.q, q, q_scale)
     return call._replace(q=q, q_scale=q_scale, k_scale=as_words(call.k_scale), v_scale=as_words(call.v_scale), out=out)

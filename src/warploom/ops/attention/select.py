@@ -6,6 +6,7 @@ right for any request, so the choice is one of speed.
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from warploom.ops.attention.call import MAX_DRAFT, NO_WINDOW, Call, count_blocks, expected_rows, most_blocks
@@ -179,7 +180,18 @@ def with_decode(call: Call, rows: int, longest: int = NO_WINDOW) -> Sm90:
     return Sm90(Sm90Decode(rows, 128 if key_bytes <= 128 else 64, 2, 2 if key_bytes <= 256 else 1), longest)
 
 
+def has_float32_queries(call: Call) -> bool:
+    """Over int4: whether rounding rotated queries to float16 would show, as beside a float16 result or an LSE."""
+    return call.is_int4 and (call.q.dtype != torch.bfloat16 or call.lse is not None)
+
+
 def _triton(call: Call) -> tuple[Triton, Triton]:
+    """For decode and for prefill. Queries in float32 take twice the shared memory."""
+    decode, prefill = _triton_tiles(call)
+    return decode, prefill._replace(rows=prefill.rows // 2) if has_float32_queries(call) else prefill
+
+
+def _triton_tiles(call: Call) -> tuple[Triton, Triton]:
     head_bytes = min(next_power_of_2(max(call.q.shape[3], call.out.shape[3])), MAX_VALUE_DIM) * call.out.itemsize
     if is_latent(call) and call.out.itemsize == 2:  # Values take no room of their own.
         return Triton(16 if call.group <= 16 else 32, 32, 8, 2), Triton(32, 32, 8, 2)

@@ -80,29 +80,28 @@ def _rope_store_kv(
 
     place = slot // PAGE_SIZE, slot % PAGE_SIZE, head
     stored = (head < KV_HEADS) & (slot[None, None] >= 0)
-    if k_cache.dtype.element_ty == tl.uint8:
-        if tl.program_id(1) * BLOCK_HEADS < KV_HEADS:
-            k_rows, v_rows = k_cache + _index(place, k_cache_strides), v_cache + _index(place, v_cache_strides)
-            store_int4(_in_order(k_a, k_b, ROTARY), k_rows, k_slot_scale + _index(place, k_scale_strides), stored)
-            store_int4(values, v_rows, v_slot_scale + _index(place, v_scale_strides), stored)
-    else:
-        if k_scale is not None or k_slot_scale is not None:
-            sizes = tl.maximum(magnitude(k_a), magnitude(k_b))
-            scale = _scale(sizes, k_scale, k_slot_scale, _index(place, k_scale_strides), stored)
-            k_a, k_b = divide(k_a, scale), divide(k_b, scale)
-        if v_scale is not None or v_slot_scale is not None:
-            sizes = magnitude(values)
-            scale = _scale(sizes, v_scale, v_slot_scale, _index(place, v_scale_strides), stored)
-            values = divide(values, scale)
+    INT4: tl.constexpr = k_cache.dtype.element_ty == tl.uint8
+    if not INT4 and (k_scale is not None or k_slot_scale is not None):
+        sizes = tl.maximum(magnitude(k_a), magnitude(k_b))
+        scale = _scale(sizes, k_scale, k_slot_scale, _index(place, k_scale_strides), stored)
+        k_a, k_b = divide(k_a, scale), divide(k_b, scale)
+    if not INT4 and (v_scale is not None or v_slot_scale is not None):
+        sizes = magnitude(values)
+        scale = _scale(sizes, v_scale, v_slot_scale, _index(place, v_scale_strides), stored)
+        values = divide(values, scale)
 
-        k_cache += _index(place, k_cache_strides) + first
-        v_cache += _index(place, v_cache_strides) + feature
-        store_narrow(k_cache, k_a, is_k & stored)
-        store_narrow(k_cache + step, k_b, is_k & stored)
-        store_narrow(v_cache, values, is_v & stored)
     out += token * out_strides[0] + head * out_strides[1] + first
+    k_rows, v_rows = _index(place, k_cache_strides), _index(place, v_cache_strides)
+    k_pairs, v_features = k_cache + (k_rows + first), v_cache + (v_rows + feature)
     store_narrow(out, q_a, is_q)
     store_narrow(out + step, q_b, is_q)
+    if not INT4:
+        store_narrow(k_pairs, k_a, is_k & stored)
+        store_narrow(k_pairs + step, k_b, is_k & stored)
+        store_narrow(v_features, values, is_v & stored)
+    elif tl.program_id(1) * BLOCK_HEADS < KV_HEADS:
+        store_int4(_in_order(k_a, k_b, ROTARY), k_cache + k_rows, k_slot_scale + _index(place, k_scale_strides), stored)
+        store_int4(values, v_cache + v_rows, v_slot_scale + _index(place, v_scale_strides), stored)
 
 
 @triton.jit
