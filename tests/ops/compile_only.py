@@ -263,6 +263,8 @@ def main(kernels, capability):
         compile_latent_attention(hopper)
         compile_cascade(hopper)
         with modes.setting(modes.fixed_lengths, True):
+            hopper(warploom.paged_attention, **test_int4_cache.reading(hopper, "decode_window"))
+        with modes.setting(modes.fixed_lengths, True):
             hopper(warploom.gated_delta_rule, **delta_cases.rule(hopper, (40, 5), dims=(128, 128)))
 
     report = variants.compile_all(kernels)

@@ -9,7 +9,7 @@ from tests.ops.harness import EXACT, Target, assert_close, assert_same, in_float
 from tests.ops.test_cascade import NESTED, first_own_keys, sharing
 from warploom.quant import kv
 
-BF16, GPU = torch.bfloat16, ("portable",)
+BF16, GPU = torch.bfloat16, ("portable", "hopper")
 CPU = Target("reference", "cpu", BF16)
 
 
@@ -89,6 +89,10 @@ GPU_READS = {  # Each would be one more compilation for the CPU.
     "float16": (2, [130, 2], {"half": True, "heads": (4, 1)}),
     "chunk": (40, [90], {"heads": (2, 1), "head_dim": 256}),
     "drafts": (8, [70], {"heads": (4, 1), "page_size": 64, "return_lse": False}),
+    "many_splits": (1, [9000, 1, 257, 4096], {"heads": (32, 8), "page_size": 64, "return_lse": False}),
+    "many_requests": (1, [37 * at % 700 for at in range(70)], {"heads": (32, 8), "page_size": 64, "return_lse": False}),
+    "short_chunk": (40, [3000], {"heads": (4, 1), "return_lse": False}),
+    "wide_decode": (1, [700, 3], {"heads": (8, 1), "head_dim": 256, "page_size": 48, "return_lse": False}),
 }
 
 

@@ -154,6 +154,9 @@ def test_what_hopper_declines_goes_to_triton(options, reason):
     assert type(kernel_for(call)) is gemm.TritonGemm
 
 
+INT4 = dict.fromkeys("kv", empty(9, 64, 8, 64, dtype=torch.uint8))
+
+
 def attention_of(requests, queries, keys, *, packed=False, dim=128, page_size=64, **options):
     q = empty(1, queries, 32, dim) if packed else empty(requests, queries, 32, dim)
     cache, indices = empty(9, page_size, 8, dim), empty(requests + 1, dtype=torch.int32)
@@ -172,6 +175,8 @@ def attention_of(requests, queries, keys, *, packed=False, dim=128, page_size=64
         (attention_of(1, 4096, 4096), None, True),
         (attention_of(8, 2048, 4096, packed=True), 16, True),
         (attention_of(64, 1, 4096, block_mask=empty(64, 32, 1, 32, dtype=torch.bool)), None, True),
+        (attention_of(64, 1, 4096, **INT4), 8, False),
+        (attention_of(8, 2048, 4096, packed=True, **INT4), 16, True),
     ]
 )
 def test_attention(call, decode_rows, has_prefill):
@@ -184,8 +189,14 @@ def test_attention(call, decode_rows, has_prefill):
 def test_attention_in_triton_splits_keys_only_to_fill_the_gpu():
     assert "head dim" in attention.sm90_declines(attention_of(1, 1, 4096, dim=96))
     assert "pages" in attention.sm90_declines(attention_of(1, 1, 4096, page_size=8))
+    assert "block mask" in attention.sm90_declines(attention_of(1, 1, 4096, block_mask=empty(1, 32, 1, 32), **INT4))
     sizes = [(1, 1, 4096), (1, 1, 128), (64, 1, 4096), (1, 512, 4096)]
     assert [attention.select(attention_of(*each), SMS, sm90=False).splits for each in sizes] == [32, 2, 1, 1]
+
+
+def test_float32_queries_over_int4_get_half_the_rows():
+    plain, with_lse = (attention_of(1, 512, 4096, lse=lse, **INT4) for lse in (None, empty(1, 512, 32)))
+    assert [attention.select(call, SMS, sm90=False).rows for call in (plain, with_lse)] == [128, 64]
 
 
 def test_keys_of_192_go_to_prefill_unless_queries_are_few():

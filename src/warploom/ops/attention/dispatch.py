@@ -25,7 +25,9 @@ def attention(call: Call, sm90: bool) -> None:
         else:
             if config.decode:
                 sm90_decode.launch(own, config.decode, config.longest_decode, shared=shared)
-            if config.longest_decode < NO_WINDOW:
+            if config.longest_decode < NO_WINDOW and call.is_int4:
+                triton.launch(own, select.triton_prefill(call), shortest=config.longest_decode + 1)
+            elif config.longest_decode < NO_WINDOW:
                 sm90_prefill.launch(own, config.longest_decode + 1)
         if call.is_int4:
             rotation.rotate(own.out, call.out)
@@ -34,7 +36,7 @@ def attention(call: Call, sm90: bool) -> None:
         return
     sms = gpu(call.q.device).multiprocessors
     chosen, may_share = select.select(call, sms, sm90), select.cascade_tiles(call, sms, sm90)
-    has_triton = not sm90 or select.is_expanded(call) or may_share
+    has_triton = not sm90 or select.is_expanded(call) or call.is_int4 or may_share
     heads = has_triton and (call.q.shape[2], call.v.shape[2:], call.causal, call.is_latent)
     dtypes = dtypes_of(*call[:12], call.lse, call.prefixes)
     key = __name__, call.q.device, sm90, heads, traits_of(call), dtypes, bool(call.softcap)

@@ -54,7 +54,7 @@ class Sm90(NamedTuple):
     """A batch that may hold both kinds of request gets both kernels, and each passes over the other's."""
 
     decode: Sm90Decode | None
-    longest_decode: int  # Requests with more queries than this go to `sm90_prefill`.
+    longest_decode: int  # Requests with more queries than this go to `sm90_prefill`, or over int4 to `triton_prefill`.
 
 
 class Triton(NamedTuple):
@@ -125,7 +125,7 @@ def cascade_tiles(call: Call, sms: int, sm90: bool) -> Cascade | None:
     widest = max(call.q.shape[3], call.out.shape[3])
     if call.prefixes is None or call.block_mask is not None or widest > MAX_HEAD_DIM:
         return None
-    rows, keys, warps, stages, _ = _triton(call)[1]
+    rows, keys, warps, stages, _ = triton_prefill(call)
     programs = 1
     if sm90 and widest <= 128:  # The look-up of a page takes two of the stages.
         rows, keys, warps, stages, programs = 64, 64, 4, 5, 2
@@ -177,7 +177,14 @@ def with_decode(call: Call, rows: int, longest: int = NO_WINDOW) -> Sm90:
     One program is up to 25% slower, and three or four are 5 to 20% slower.
     """
     key_bytes = call.k.shape[3] * call.k.itemsize
-    return Sm90(Sm90Decode(rows, 128 if key_bytes <= 128 else 64, 2, 2 if key_bytes <= 256 else 1), longest)
+    keys = 128 if key_bytes <= 128 else 64
+    if call.is_int4:  # With 64 rows every warp unpacks the whole tile, and a larger one would spill.
+        keys = 64 if rows > 16 else 256 if key_bytes <= 64 else 128
+    return Sm90(Sm90Decode(rows, keys, 2, 2 if key_bytes <= 256 else 1), longest)
+
+
+def triton_prefill(call: Call) -> Triton:
+    return _triton(call)[1]
 
 
 def has_float32_queries(call: Call) -> bool:
@@ -206,12 +213,12 @@ def sm90_declines(call: Call) -> str | None:
     """Why the Hopper backend does not take a call, or None."""
     if call.q.itemsize > 2:
         return f"it needs bfloat16, float16 or FP8, not {call.q.dtype}"
-    if call.is_int4:
-        return "it has no kernel for an int4 cache"
+    if call.is_int4 and call.block_mask is not None:
+        return "over an int4 cache it takes no block mask"
     if is_latent(call):
         if call.q.itemsize == 1 or call.block_mask is not None:
             return "over latents it needs a 16-bit q, and no block mask"
-    elif not is_expanded(call) and (call.q.shape[3] not in HEAD_DIMS or call.v.shape[3] != call.q.shape[3]):
+    elif not is_expanded(call) and (call.q.shape[3] not in HEAD_DIMS or call.out.shape[3] != call.q.shape[3]):
         return f"it needs one head dim out of {HEAD_DIMS} for q, k and v, or {EXPANDED_DIMS} in 16 bits, or latents"
     elif call.page_table is not None and call.k.shape[1] % 16:
         return f"it needs pages of a multiple of 16 tokens, not {call.k.shape[1]}"

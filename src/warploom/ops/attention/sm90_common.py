@@ -57,6 +57,7 @@ class Traits:
     v_per_token: bool  # and each value.
     widens_k: bool  # Whether `sm90_prefill` multiplies FP8 keys in 16 bits.
     widens_v: bool  # Whether the values are FP8.
+    is_int4: bool
     rotary: Rotary | None = None  # Of `fused_decode`.
 
     @property
@@ -70,16 +71,17 @@ class Traits:
 
 
 def traits_of(call: Call) -> Traits:
-    is_fp8 = call.k.itemsize == 1
+    is_fp8 = call.k.itemsize == 1 and not call.is_int4
     return Traits(
         head_dim=call.q.shape[3],
-        value_dim=call.v.shape[3],
+        value_dim=call.out.shape[3],
         page_size=0 if call.page_table is None else call.k.shape[1],
-        k_per_token=_is_per_token(call.k_scale),
-        v_per_token=_is_per_token(call.v_scale),
+        k_per_token=call.is_int4 or _is_per_token(call.k_scale),
+        v_per_token=call.is_int4 or _is_per_token(call.v_scale),
         # FP8 tensor cores sum in about 13 bits: enough for the result, but not for a float32 LSE.
         widens_k=is_fp8 and (call.q.itemsize > 1 or call.lse is not None),
-        widens_v=is_fp8
+        widens_v=is_fp8,
+        is_int4=call.is_int4
     )
 
 
@@ -188,8 +190,8 @@ def locate(
 
 @gluon.constexpr_function
 def widened(dtype: gl.dtype) -> gl.dtype:
-    """FP8 becomes fp16, in one instruction for two values."""
-    return gl.float16 if dtype.is_fp8() else dtype
+    """FP8 becomes fp16, in one instruction for two values. So do the codes of int4."""
+    return gl.float16 if dtype.is_fp8() or dtype.is_int() else dtype
 
 
 _TINY = gl.constexpr(1e-36)

@@ -7,7 +7,10 @@ partial result in each split, for `combine`. Loads run ahead of the mainloop, fr
 
 A program has four warps, on `mma.sync`. With up to 16 rows each warp takes a slice of every tile's keys, and with 64
 rows each takes 16 of them. Both GEMMs are transposed, k @ q and v @ weights, since an instruction takes 16 rows on its
-left and only 8 columns on its right. FP8 is widened in registers.
+left and only 8 columns on its right. FP8 and int4 are widened in registers.
+
+Over int4 both GEMMs multiply bare codes, and queries and results are those of `rotation`. A key's scale and offset are
+applied to its scores. A value's scale goes into its weights, and its weighted offset into a sum beside `row_sum`.
 """
 
 import math
@@ -24,6 +27,7 @@ from warploom.ops.attention import sm90_common as common
 from warploom.ops.attention.call import Call
 from warploom.ops.attention.cascade_merge import Shared, load_shared
 from warploom.ops.attention.new_token import NO_ROPE, Rope
+from warploom.ops.attention.rotation import in_pieces
 from warploom.ops.attention.select import Sm90Decode
 from warploom.ops.attention.sm90_common import Batch, Scoring, at
 from warploom.ops.attention.split_kv import Item, Place, Run
@@ -31,6 +35,8 @@ from warploom.primitives.gpu.layouts import View
 from warploom.primitives.gpu.pdl import fence_acquire, pdl_launch_dependents, pdl_sync
 from warploom.primitives.gpu.rope import Rotary
 from warploom.primitives.gpu.softmax import LOWEST, inverse, merge, online_softmax_fused, scale_values
+from warploom.quant.kv.gpu import scale_and_offset
+from warploom.quant.kv.sm90 import from_unpacked_order, to_unpacked_order, unpack_codes
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import gpu_kernel
 from warploom.runtime.renames import async_load, keep_alive
@@ -45,16 +51,13 @@ _UNZIP = gl.constexpr(
 )
 
 WARPS = gl.constexpr(4)
-
-# A program holds at least this much, so that no SM takes a third and leaves another SM with one. Where that happened, a
-# call took 20% longer (H200).
-_LEAST_KIB = gl.constexpr(78)
+_SM_KIB = gl.constexpr(228)  # Of shared memory.
 
 
 class SharedStorage(NamedTuple):
-    k: Any
-    v: Any  # FP8 as int16 pairs, since shared memory is read transposed only in 16-bit units.
-    k_scales: Any
+    k: Any  # int4 as int16.
+    v: Any  # FP8 too, since shared memory is read transposed only in 16-bit units.
+    k_scales: Any  # Of int4, words that also hold the offset.
     v_scales: Any
     padding: Any
 
@@ -114,7 +117,7 @@ def _sm90_decode(
         pdl_launch_dependents()
         fence_acquire()
     SLICES: gl.constexpr = WARPS * 16 // max(CONFIG.rows, 16)
-    smem = _allocate(k.pointer.dtype.element_ty, CONFIG.stages, SLICES, CONFIG.keys // SLICES, TRAITS.head_dim)
+    smem = _allocate(k.pointer.dtype.element_ty, SLICES, TRAITS, CONFIG)
     operands = Operands(q, k, v, batch, scoring, longest)
     item, run = split_kv.first_run(batch, longest, CONFIG)
     cursor = Cursor(item, item.start + run.tile, item.start + run.tile + run.left)
@@ -142,7 +145,7 @@ def _attend(
     by_key: gl.constexpr = gl.SliceLayout(2, mma)  # [slices, keys]
     by_row: gl.constexpr = gl.SliceLayout(1, mma)  # [slices, rows]
     PACKED: gl.constexpr = 32 // stored.primitive_bitwidth
-    q_layout: gl.constexpr = gl.DotOperandLayout(1, mma, PACKED)
+    q_layout: gl.constexpr = gl.DotOperandLayout(1, mma, 4 if TRAITS.is_int4 else PACKED)
     flat: gl.constexpr = gl.SliceLayout(0, _results_layout(SLICES))
     q, k, v, batch, scoring, _ = operands
     first_tile, count, done, _left = run
@@ -174,6 +177,10 @@ def _attend(
         earlier = _load_shared(shared, batch, item, place, first_tile == 0, ROWS, WIDTH, flat)
 
     queries = queries.to(common.widened(queries.dtype))
+    if TRAITS.is_int4:
+        pieces = in_pieces(gl.convert_layout(to_unpacked_order(queries), gl.DotOperandLayout(1, mma, 2), True))
+        ones = gl.full([SLICES, 16, WIDTH], 1.0, gl.float16, gl.DotOperandLayout(0, mma, 2))
+        query_sums, offset_sum = gl.max(_multiply(ones, pieces, mma), 1), gl.zeros_like(row_sum)
     own = item.kv_len - common.queries_of(batch, item.request)[2] + token - place.first_token
     lowest = common.from_first_key(batch, item.request, own - batch.behind)
     highest = gl.minimum(own + batch.ahead, item.kv_len - 1 - NEW)
@@ -185,10 +192,13 @@ def _attend(
         async_copy.wait_group(STAGES - 1)
 
         tile = smem.k.index(stage).load(gl.DotOperandLayout(0, mma, PACKED))
-        tile = tile.to(common.widened(stored)).to(queries.dtype)
-        products = mma_v2(tile, queries, gl.zeros([SLICES, KEYS, ROWS], gl.float32, mma))
-        if TRAITS.k_per_token:
-            products *= smem.k_scales.index(stage).load(by_key)[:, :, None]
+        if TRAITS.is_int4:
+            scales, offsets = scale_and_offset(smem.k_scales.index(stage).load(by_key)[:, :, None])
+            products = _multiply(unpack_codes(tile, 2), pieces, mma) * scales + offsets * query_sums[:, None, :]
+        else:
+            products = _multiply(tile.to(common.widened(stored)).to(queries.dtype), (queries,), mma)
+            if TRAITS.k_per_token:
+                products *= smem.k_scales.index(stage).load(by_key)[:, :, None]
         products, unit = common.soft_cap(scoring, products, factor)
         index = _count_from(item.first_key + step * CONFIG.keys, SLICES, KEYS, by_key)[:, :, None]
         visible = (index >= lowest[:, None, :]) & (index <= highest[:, None, :])
@@ -197,12 +207,17 @@ def _attend(
         row_sum = row_sum * rescale + gl.sum(weights, 1)
         if TRAITS.v_per_token:
             scales = smem.v_scales.index(stage).load(by_key)[:, :, None]
+            if TRAITS.is_int4:
+                scales, offsets = scale_and_offset(scales)
+                offset_sum = offset_sum * rescale + gl.sum(weights * offsets, 1)
             weights, rescale, descale = scale_values(weights, rescale, descale, scales)
 
         weights = gl.convert_layout(weights.to(common.widened(stored)), gl.DotOperandLayout(1, mma, 2))
         values = smem.v.index(stage).permute((0, 2, 1)).load(gl.DotOperandLayout(0, mma, 2))
         if stored.is_fp8():
             values = _unzip(values)
+        elif TRAITS.is_int4:
+            values = unpack_codes(values, 1)
         acc = mma_v2(values, weights, acc * rescale[:, None, :])
         _fetch_tile(smem, stage, operands, later, later_places, cursor.position < cursor.end, TRAITS)
         cursor = _advance(operands, cursor, CONFIG)
@@ -211,6 +226,9 @@ def _attend(
     if stored.is_fp8():  # Undoes `_unzip`.
         acc = acc.reshape([SLICES, 2, WIDTH // 2, ROWS]).permute((0, 2, 1, 3))
         acc = acc.reshape([SLICES, WIDTH, ROWS])
+    elif TRAITS.is_int4:
+        acc = from_unpacked_order(acc * descale[:, None, :] + offset_sum[:, None, :])
+        descale = gl.full_like(descale, 1.0)
     results, lses = _reduce_slices(acc.permute((0, 2, 1)), row_max, row_sum, descale)
     if rope.cos_sin is not None:
         results, lses = merge(results, lses, new_value, new_scores)
@@ -219,6 +237,15 @@ def _attend(
             earlier = _load_shared(shared, batch, item, place, first_tile == 0, ROWS, WIDTH, flat)
         results, lses = merge(results, lses, earlier[0], earlier[1])
     return results, lses, cursor
+
+
+@gluon.jit
+def _multiply(keys: gl.tensor, pieces: gl.tuple, mma: gl.constexpr) -> gl.tensor:
+    """[slices, keys, rows], for queries that are the sum of these pieces."""
+    products = gl.zeros([keys.shape[0], keys.shape[1], pieces[0].shape[2]], gl.float32, mma)
+    for piece in gl.static_range(len(pieces)):
+        products = mma_v2(keys, pieces[piece], products)
+    return products
 
 
 @gluon.jit
@@ -288,20 +315,27 @@ def _reduce_slices(acc: gl.tensor, row_max: gl.tensor, row_sum: gl.tensor, desca
 
 
 @gluon.jit
-def _allocate(
-    dtype: gl.constexpr, STAGES: gl.constexpr, SLICES: gl.constexpr, KEYS: gl.constexpr, WIDTH: gl.constexpr
-) -> SharedStorage:
-    v_dtype: gl.constexpr = gl.int16 if dtype.is_fp8() else dtype
-    V_WIDTH: gl.constexpr = WIDTH * dtype.primitive_bitwidth // 16
-    k_layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([SLICES, KEYS, WIDTH], dtype)
+def _allocate(dtype: gl.constexpr, SLICES: gl.constexpr, TRAITS: gl.constexpr, CONFIG: gl.constexpr) -> SharedStorage:
+    STAGES: gl.constexpr = CONFIG.stages
+    KEYS: gl.constexpr = CONFIG.keys // SLICES
+    WIDTH: gl.constexpr = TRAITS.head_dim
+    k_dtype: gl.constexpr = gl.int16 if TRAITS.is_int4 else dtype
+    v_dtype: gl.constexpr = gl.int16 if dtype.is_fp8() else k_dtype
+    scale_dtype: gl.constexpr = gl.int32 if TRAITS.is_int4 else gl.float32
+    K_WIDTH: gl.constexpr = WIDTH // 4 if TRAITS.is_int4 else WIDTH
+    V_WIDTH: gl.constexpr = K_WIDTH * k_dtype.primitive_bitwidth // 16
+    k_layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([SLICES, KEYS, K_WIDTH], k_dtype)
     v_layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([SLICES, KEYS, V_WIDTH], v_dtype)
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
-    PADDING: gl.constexpr = max(1, _LEAST_KIB - (STAGES * SLICES * KEYS * V_WIDTH * 4 + 128 * WIDTH) // 1024)
+    # A program holds at least this much, so that no SM takes one more than its share and leaves another SM short. Where
+    # that happened, a call took 20% longer (H200).
+    LEAST_KIB: gl.constexpr = _SM_KIB // (CONFIG.programs + 1) + 2
+    PADDING: gl.constexpr = max(1, LEAST_KIB - (STAGES * SLICES * KEYS * V_WIDTH * 4 + 128 * WIDTH) // 1024)
     return SharedStorage(
-        gl.allocate_shared_memory(dtype, [STAGES, SLICES, KEYS, WIDTH], k_layout),
+        gl.allocate_shared_memory(k_dtype, [STAGES, SLICES, KEYS, K_WIDTH], k_layout),
         gl.allocate_shared_memory(v_dtype, [STAGES, SLICES, KEYS, V_WIDTH], v_layout),
-        gl.allocate_shared_memory(gl.float32, [STAGES, SLICES, KEYS], plain),
-        gl.allocate_shared_memory(gl.float32, [STAGES, SLICES, KEYS], plain),
+        gl.allocate_shared_memory(scale_dtype, [STAGES, SLICES, KEYS], plain),
+        gl.allocate_shared_memory(scale_dtype, [STAGES, SLICES, KEYS], plain),
         gl.allocate_shared_memory(gl.float32, [PADDING, 16, 16], plain)
     )
 

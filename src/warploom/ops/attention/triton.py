@@ -51,7 +51,8 @@ class Keys(NamedTuple):
     is_key: Any  # This masks the loads too: an unused slot may hold NaN, and 0 * NaN is NaN.
 
 
-def launch(call: Call, config: Triton, shared: Shared | None = None) -> None:
+def launch(call: Call, config: Triton, shared: Shared | None = None, shortest: int | None = None) -> None:
+    """With `shortest`, it serves only the requests that have at least so many queries, and does not split keys."""
     q, v, table, out, lse = call.q, call.v, call.page_table, call.out, call.lse
     (_, q_length, _, head_dim), (_, k_length, kv_heads, _), value_dim = q.shape, v.shape, out.shape[3]
     rows, page_size = out.numel() // value_dim, 0 if table is None else k_length
@@ -62,10 +63,10 @@ def launch(call: Call, config: Triton, shared: Shared | None = None) -> None:
         (count_blocks(call, config.rows) * kv_heads, splits), q, q.stride(), *keys_of(call), call.cu_seqlens_q,
         call.cu_seqlens_k, table, 0 if table is None else table.stride(0), call.kv_lens, shared,
         strided_scale(call.q_scale), call.sinks, _sized(call.block_mask), call.scale, call.window, call.softcap or None,
-        results, results.stride(), lses, call.batch, q_length, k_length, rows, CAUSAL=call.causal, KV_HEADS=kv_heads,
-        GROUP=call.group, HEAD_DIM=head_dim, VALUE_DIM=value_dim, PAGE_SIZE=page_size, BLOCK_M=config.rows,
-        BLOCK_N=config.keys, BLOCK_D=block_d, BLOCK_DV=block_dv, BLOCK_TAIL=block_tail, LATENT=call.is_latent
-        and value_dim == block_d, num_warps=config.warps, num_stages=config.stages
+        results, results.stride(), lses, call.batch, q_length, k_length, rows, shortest, CAUSAL=call.causal,
+        KV_HEADS=kv_heads, GROUP=call.group, HEAD_DIM=head_dim, VALUE_DIM=value_dim, PAGE_SIZE=page_size,
+        BLOCK_M=config.rows, BLOCK_N=config.keys, BLOCK_D=block_d, BLOCK_DV=block_dv, BLOCK_TAIL=block_tail,
+        LATENT=call.is_latent and value_dim == block_d, num_warps=config.warps, num_stages=config.stages
     )
     if splits > 1:
         combine.launch(results, lses, out, lse)
@@ -89,7 +90,7 @@ def _sized(mask: Tensor | None) -> tuple[Tensor | int, ...] | None:
 
 @gpu_kernel(
     "cu_seqlens_q", "cu_seqlens_k", "page_table", "table_stride", "kv_lens", "shared", "q_scale", "k_scale", "v_scale",
-    "sinks", "block_mask", "window", "batch", "q_length", "k_length", "rows"
+    "sinks", "block_mask", "window", "batch", "q_length", "k_length", "rows", "shortest"
 )
 def _triton_attention(
     q: tl.tensor, q_strides: tl.tuple, k: tl.tuple, v: tl.tuple, k_scale: tl.tuple | None, v_scale: tl.tuple | None,
@@ -97,9 +98,10 @@ def _triton_attention(
     table_stride: tl.tensor, kv_lens: tl.tensor | None, shared: tl.tuple | None, q_scale: tl.tuple | None,
     sinks: tl.tensor | None, block_mask: tl.tuple | None, scale: float, window: tl.tensor, softcap: tl.tensor | None,
     out: tl.tensor, out_strides: tl.tuple, lse: tl.tensor | None, batch: tl.tensor, q_length: tl.tensor,
-    k_length: tl.tensor, rows: tl.tensor, CAUSAL: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, BLOCK_TAIL: tl.constexpr, LATENT: tl.constexpr
+    k_length: tl.tensor, rows: tl.tensor, shortest: tl.tensor | None, CAUSAL: tl.constexpr, KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr,
+    BLOCK_TAIL: tl.constexpr, LATENT: tl.constexpr
 ) -> None:
     # The last blocks of a causal request are the longest, so they go first.
     block = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
@@ -108,6 +110,8 @@ def _triton_attention(
     pdl_sync()
 
     request, top_row, q_item, q_start, q_len = _locate(block, cu_seqlens_q, batch, q_length, GROUP, BLOCK_M)
+    if shortest is not None:
+        q_len = tl.where(q_len < shortest, 0, q_len)
     if top_row >= q_len * GROUP:
         return
     if page_table is not None:
