@@ -8,6 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.report import check
 from warploom.ops.attention.call import MASK_BLOCK
+from warploom.quant import kv
 
 FP8 = torch.float8_e4m3fn
 
@@ -22,7 +23,8 @@ def make(device, q_lens, kv_lens, heads, q_dtype, kv_dtype, head_dim=128, page_s
     pages = torch.randperm(sum(used), dtype=torch.int32).split(used)
 
     def randn(*shape, dtype):
-        return torch.randn(*shape, head_dim, device=device, dtype=torch.bfloat16).to(dtype)
+        x = torch.randn(*shape, head_dim, device=device, dtype=torch.bfloat16)
+        return x if dtype == kv.INT4 else x.to(dtype)
 
     batch = {
         "q": randn(sum(q_lens), heads[0], dtype=q_dtype),
@@ -35,6 +37,9 @@ def make(device, q_lens, kv_lens, heads, q_dtype, kv_dtype, head_dim=128, page_s
         batch |= {"cu_seqlens_q": offsets(q_lens, device), "max_seqlen_q": max(q_lens)}
     if kv_dtype == FP8:
         batch["k_scale"], batch["v_scale"] = (torch.ones(1, device=device) for _ in "kv")
+    for letter in "kv" if kv_dtype == kv.INT4 else "":
+        parts = [kv.quantize(some.float()) for some in batch[f"{letter}_cache"].split(512)]
+        batch[f"{letter}_cache"], batch[f"{letter}_scale"] = map(torch.cat, zip(*parts, strict=True))
     if q_dtype == FP8:
         batch["q_scale"] = torch.ones(batch["q"].shape[:2], device=device)
     return batch
@@ -44,6 +49,8 @@ def unpaged(batch, name, request, length):
     """One request's keys or values."""
     cache = batch[name]
     pages = batch["page_table"][request, :-(-length // cache.shape[1])]
+    if kv.is_int4(cache):
+        return kv.dequantize(cache[pages], batch[name.replace("cache", "scale")][pages]).flatten(0, 1)[:length]
     return cache.view(torch.uint8)[pages].view(cache.dtype).flatten(0, 1)[:length]
 
 

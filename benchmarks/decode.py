@@ -15,7 +15,8 @@ import torch
 import warploom
 from benchmarks import attention_inputs, ceiling, timer
 from benchmarks.attention_inputs import FP8
-from benchmarks.report import Report
+from benchmarks.report import Report, check
+from warploom.quant.kv import INT4
 
 BF16 = torch.bfloat16
 FORMS = list(itertools.product([BF16, FP8], [(32, 8), (8, 1)]))
@@ -68,6 +69,35 @@ def other_batches(report):
     report.add("bf16 32/8, ragged and that chunk", measure([*ones, 1000], [*RAGGED, 3000]))
 
 
+def int4_cache(report):
+    """The read leaves out the scales and offsets, which are 4 more bytes for each 64."""
+    for name, (lengths, _) in PEERS.items():
+        report.add(f"int4 32/8, {name}", measure([1] * len(lengths), lengths, dtype=INT4, q_dtype=BF16))
+    for drafts in (1, 4):
+        times = measure([drafts] * len(RAGGED), RAGGED, dtype=INT4, q_dtype=BF16)
+        report.add(f"int4 32/8, ragged, {drafts} queries", times)
+
+
+def store_inputs(tokens, dtype):
+    """`rope_store_kv`'s arguments for one request. RoPE turns by no angle, so that the cache should hold k."""
+    batch = attention_inputs.make("cuda", [tokens], [tokens], (32, 8), BF16, dtype)
+    k, v = torch.randn(2, tokens, 8, 128, device="cuda", dtype=BF16)
+    positions = torch.arange(tokens, device="cuda")
+    cos_sin = torch.tensor([1.0, 0.0], device="cuda").repeat_interleave(64).repeat(tokens, 1)
+    own = {name: x for name, x in batch.items() if name == "q" or name.endswith(("cache", "scale"))}
+    return own | {"k": k, "v": v, "cos_sin": cos_sin, "positions": positions, "slots": positions}
+
+
+def store_costs(report):
+    for tokens, (name, dtype) in itertools.product((64, 4096), {"bf16": BF16, "int4": INT4}.items()):
+        inputs = timer.cold_inputs(functools.partial(store_inputs, tokens, dtype))
+        warploom.rope_store_kv(**inputs[0])
+        written = inputs[0] | {"page_table": torch.arange(tokens // 64, device="cuda")[None]}
+        for letter in "kv":  # Four bits lose about a tenth.
+            check(name, attention_inputs.unpaged(written, f"{letter}_cache", 0, tokens), written[letter], 0.2)
+        report.add(f"store of {tokens} tokens", timer.microseconds({name: warploom.rope_store_kv}, inputs, "cuda"))
+
+
 def host_costs(report):
     """The device must keep up, or the queue fills and the host waits: so the work is small."""
     for name, q_lens in {"decode": [1] * 256, "prefill": [256], "mixed": [1, 256]}.items():
@@ -89,6 +119,8 @@ def main():
     report = Report("decode", __doc__)
     against_peers(report)
     other_batches(report)
+    int4_cache(report)
+    store_costs(report)
     host_costs(report)
 
 
