@@ -83,7 +83,7 @@ MIXED = [1, 70, 3, 0], [150, 100, 3, 9]
 READS = {
     "decode": (1, [300, 64, 1, 0], {"heads": (5, 1), "sinks": torch.float32}),
     "decode_window": (1, [200, 40], {"window": 70, "head_dim": 64, "return_lse": False}),
-    "mixed": (*MIXED, {"softcap": 5.0, "window": 90, "return_lse": False}),
+    "mixed": (*MIXED, {"heads": (2, 1), "softcap": 5.0, "window": 90, "return_lse": False}),
 }
 GPU_READS = {  # Each would be one more compilation for the CPU.
     "float16": (2, [130, 2], {"half": True, "heads": (4, 1)}),
