@@ -1,56 +1,46 @@
-"""A Llama-shaped transformers model as llama.cpp's files, rounded by llama.cpp itself, and their logits."""
+"""A model as llama.cpp's files, converted and rounded by llama.cpp itself, and their logits."""
 
 import ctypes
-import json
+import subprocess
+import sys
+from pathlib import Path
 
-import gguf
 import llama_cpp
 import numpy as np
 import torch
 from llama_cpp._internals import LlamaBatch, LlamaContext
+from transformers.utils import cached_file
 
 
-def gguf_file(model, tokenizer, kind, folder):
-    """`folder / "<kind>.gguf"`, for a kind such as "F16" or "Q4_0". It is made if it is missing."""
-    source, path = folder / "F32.gguf", folder / f"{kind}.gguf"
+def gguf_file(model, kind, folder, converter):
+    """For a model of the hub in bfloat16, and a kind such as "BF16" or "Q4_0". It is made if it is missing.
+
+    `converter` is llama.cpp's `convert_hf_to_gguf.py`, or None.
+    """
+    path = folder / f"{model.rpartition('/')[2]}-{kind}.gguf"
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        _write(model, tokenizer, source)
-        params = llama_cpp.llama_model_quantize_default_params()
-        params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
         partial = path.with_suffix(".part")
-        if llama_cpp.llama_model_quantize(bytes(source), bytes(partial), ctypes.byref(params)):
-            raise SystemExit(f"llama.cpp could not make {path}")
+        if kind == "BF16":
+            _convert(model, converter, partial)
+        else:
+            _quantize(gguf_file(model, "BF16", folder, converter), kind, partial)
         partial.rename(path)
-        source.unlink()
     return str(path)
 
 
-def _write(model, tokenizer, path):
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(tokenizer.convert_ids_to_tokens(list(range(config.vocab_size))))
-    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
-    writer.add_token_merges([" ".join(pair) for pair in merges])
+def _convert(model, converter, path):
+    if converter is None:
+        raise SystemExit(f"{model} has no GGUF file in {path.parent}: pass --converter")
+    download = Path(cached_file(model, "config.json")).parent
+    subprocess.run([sys.executable, converter, download, "--outtype", "bf16", "--outfile", path], check=True)
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, weight in model.named_parameters():
-        if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbours, not halves.
-            weight = (weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2))
-        writer.add_tensor(names.get_name(name, [".weight"]), weight.detach().float().numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+
+def _quantize(source, kind, path):
+    params = llama_cpp.llama_model_quantize_default_params()
+    params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if llama_cpp.llama_model_quantize(source.encode(), bytes(path), ctypes.byref(params)):
+        raise SystemExit(f"llama.cpp could not make {path}")
 
 
 def open_llama(path, **options):
@@ -68,9 +58,10 @@ def llama_logits(path, texts):
 
 class Sequences:
     """A context for several sequences, which `Llama` does not offer. It shares that one's model and settings."""
-    def __init__(self, llama, count, length, unified):
+    def __init__(self, llama, count, length, flash, unified):
         params = llama_cpp.llama_context_params.from_buffer_copy(llama.context_params)
         params.n_seq_max, params.n_ctx, params.kv_unified = count, count * length, unified
+        params.flash_attn_type = getattr(llama_cpp, f"LLAMA_FLASH_ATTN_TYPE_{'EN' if flash else 'DIS'}ABLED")
         self._llama, self._context = llama, LlamaContext(model=llama._model, params=params, verbose=False)
         self._batch = LlamaBatch(n_tokens=params.n_batch, embd=0, n_seq_max=1, verbose=False)
 

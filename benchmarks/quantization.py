@@ -59,7 +59,8 @@ def loss(logits, exact):
 def main():
     parser = argparse.ArgumentParser(add_help=False)
     parser.add_argument("--gguf", type=Path, help="a folder for llama.cpp's files")
-    folder = parser.parse_known_args()[0].gguf
+    parser.add_argument("--converter", type=Path, help="llama.cpp's convert_hf_to_gguf.py, to make those")
+    arguments = parser.parse_known_args()[0]
     report = Report("quantization", __doc__, unit="nats, and shares of tokens", parents=[parser])
     model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
@@ -70,11 +71,11 @@ def main():
         with mock.patch("warploom.layers.activation.prefers_fp8", return_value="fp8 activations" in name):
             llm = warploom.LLM(SMOLLM2, report.device, cache_tokens=2 * LENGTH, **options)
             report.add(name, loss(map(llm.logits, texts), exact))
-    if folder is not None:
+    if arguments.gguf is not None:
         from benchmarks.gguf_files import gguf_file, llama_logits
 
         for kind in ("Q8_0", "Q4_0"):
-            logits = llama_logits(gguf_file(model, tokenizer, kind, folder), texts)
+            logits = llama_logits(gguf_file(SMOLLM2, kind, arguments.gguf, arguments.converter), texts)
             report.add(f"llama.cpp {kind}", loss(logits, exact))
 
 
