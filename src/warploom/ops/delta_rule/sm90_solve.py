@@ -46,7 +46,7 @@ TRIANGLE = gl.constexpr(_BLOCKS.value * (_BLOCKS.value + 1) // 2 * BLOCK.value**
 
 
 class Heads(NamedTuple):
-    values: int
+    total: int  # Value heads.
     group: int  # Value heads for each key head.
     together: int  # Of those, in a warp.
 
@@ -77,7 +77,7 @@ def _sm90_delta_solve(
     SHAPE: gl.constexpr
 ) -> None:
     TOGETHER: gl.constexpr = SHAPE.together
-    PROGRAMS: gl.constexpr = (SHAPE.values + _WARPS * TOGETHER - 1) // (_WARPS * TOGETHER)  # Of a chunk.
+    PROGRAMS: gl.constexpr = (SHAPE.total + _WARPS * TOGETHER - 1) // (_WARPS * TOGETHER)  # Of a chunk.
     chunk, head = gl.program_id(0) // PROGRAMS, gl.program_id(0) % PROGRAMS * _WARPS * TOGETHER
     pdl_sync()
     row, offset = find_chunk(sequences, chunk, gl.arange(0, SEARCHED, _EVERY_WARP))
@@ -145,11 +145,11 @@ def _invert_block(below: gl.tensor) -> gl.tuple:
     blocks = gl.where((j < i) & (i ^ j == 1), below, identity)
     inverse, transpose = blocks.to(gl.float32), _times_transposed(identity, blocks, 2)
     for level in gl.static_range(1, 4):
-        corners, blocks = gl.where((j < i) & ((i ^ j) >> level == 1), below,
-                                   gl.zeros_like(below)), inverse.to(gl.float16)
+        corners = gl.where((j < i) & ((i ^ j) >> level == 1), below, gl.zeros_like(below))
+        blocks = inverse.to(gl.float16)
         inner = _times_transposed(transpose.to(gl.float16), corners, 2).to(gl.float16)
-        inverse, transpose = _times_transposed(blocks, inner, 2,
-                                               inverse), _times_transposed(inner, blocks, 2, transpose)
+        inverse = _times_transposed(blocks, inner, 2, inverse)
+        transpose = _times_transposed(inner, blocks, 2, transpose)
     return inverse, transpose.to(gl.float16)
 
 
@@ -164,7 +164,7 @@ def _times_transposed(x: gl.tensor, y: gl.tensor, WIDTH: gl.constexpr, sums: gl.
 @gluon.jit
 def _heads(work: Work, layout: gl.constexpr, SHAPE: gl.constexpr) -> gl.tensor:
     """Each warp's first. Spare warps repeat the last."""
-    return gl.minimum(work.head + gl.arange(0, _WARPS, layout) * SHAPE.together, SHAPE.values - SHAPE.together)
+    return gl.minimum(work.head + gl.arange(0, _WARPS, layout) * SHAPE.together, SHAPE.total - SHAPE.together)
 
 
 @gluon.jit
@@ -219,7 +219,7 @@ def _store(
     rounded = rounded.permute(0, 1, 3, 2, 4).reshape([_WARPS, BLOCK, BLOCK])
     row, column = _axes(_STORED, BLOCK)
     head = _heads(work, gl.SliceLayout(1, gl.SliceLayout(2, _STORED)), SHAPE)[:, None][:, :, None]
-    firsts = matrix + (work.chunk.to(gl.int64) * SHAPE.values + head) * TRIANGLE + row * BLOCK + column
+    firsts = matrix + (work.chunk.to(gl.int64) * SHAPE.total + head) * TRIANGLE + row * BLOCK + column
     pointers = firsts + (OWN * TRIANGLE + (DOWN * (DOWN + 1) // 2 + ACROSS) * BLOCK * BLOCK)
     gl.store(pointers, gl.convert_layout(rounded, _STORED, assert_trivial=True))
 
@@ -244,7 +244,7 @@ def _load_gates(
         values = loaded[at]
         if at % 2 == 0:
             sums = running_sums(values, 1)
-            gl.store(solved.sums + (work.chunk.to(gl.int64) * SHAPE.values + first + at // 2) * CHUNK + step, sums)
+            gl.store(solved.sums + (work.chunk.to(gl.int64) * SHAPE.total + first + at // 2) * CHUNK + step, sums)
             values = sums * LOG2_E
         by_place = values.reshape([_WARPS, _BLOCKS, 4, 2, 2]).permute(0, 1, 3, 2, 4)
         gates.index(at).store(by_place.reshape([_WARPS, CHUNK]))
