@@ -44,6 +44,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("hopper") and not _has_hopper():
         pytest.skip("needs an sm_90 device")
+    if item.get_closest_marker("exhaustive") and not os.environ.get("WARPLOOM_TEST_ALL"):
+        pytest.skip("needs WARPLOOM_TEST_ALL=1")
     torch.manual_seed(0)
 
 

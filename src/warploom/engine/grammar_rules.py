@@ -16,8 +16,9 @@ _MOST_MEMBERS = 1000  # Of an object, or of an array other than an enum. Time gr
 _DEEPEST = 64
 _DEEPEST_THROUGH_REFS = 1500
 
-# With no bound, a weak model may write white space until `max_tokens`.
-_JSON_OPTIONS = {"whitespace_pattern": r"\x20|\n(\x20{0,32}|\t{0,8})"}
+# With no bound, a weak model may write white space until `max_tokens`. llguidance 1.7, which vLLM pins, repeats a
+# `whitespace_pattern` without end.
+_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": r",\x20?", "key_separator": r":\x20?"}
 
 
 def answer_rule(params: SamplingParams) -> str | None:
