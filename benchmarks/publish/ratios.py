@@ -130,6 +130,7 @@ def against_peers(load):
         _series("Engine", "transformers", load("engine"), "warploom", "transformers"),
         _series("Engine", "transformers", load("engine", "cpu"), "warploom", "transformers"),
         _series("Engine", "llama.cpp", llama, "warploom", "llama.cpp"),
+        _series("Decode, larger models", "llama.cpp", load("llama_cpp_models", "cpu"), "warploom", "llama.cpp"),
         _series("Linear", "torch", load("linear", "cpu"), "warploom", "torch"),
         _series("Row-wise operators", "torch", load("rowwise", "cpu"), "warploom", "torch"),
         _series("Sampling", "torch", load("sample", "cpu"), "warploom", "torch"),
