@@ -1,7 +1,8 @@
 """The gated delta rule at Qwen3.5's shape, against FLA and FlashInfer where vLLM is installed.
 
 In decode, FLA's kernel also normalises q and k and computes the gates. "mixer" is the engine's form, which does that,
-the convolution and the gated norm too. The peers keep their states transposed.
+the convolution and the gated norm too, and writes a state after every eighth token. Its requests are spread evenly over
+those eight steps. The peers keep their states transposed.
 """
 
 import functools
@@ -12,12 +13,13 @@ from torch.nn.functional import normalize, softplus
 import warploom
 from benchmarks import race
 from benchmarks.race import Contender
+from warploom.engine.limits import STEP_POLICIES
 from warploom.ops.delta_rule import delta_mixer
-from warploom.ops.delta_rule.call import Sequences
+from warploom.ops.delta_rule.call import Deferred, Sequences
 
 KEY_HEADS, HEADS, DIM, TAPS = 16, 32, 128, 4
 REQUESTS, PROMPTS = (1, 16, 128), ((1, 2048), (1, 16384), (16, 1024))
-TOLERANCE = 0.03
+TOLERANCE, PERIOD = 0.03, STEP_POLICIES["cuda"].state_period
 
 
 def exactly(function, *arguments):
@@ -50,29 +52,38 @@ def decode_step(contest, batch):
     slots = torch.arange(1, batch + 1, dtype=torch.int32, device=contest.device)  # FLA skips slot 0.
     q, k, v = qkv.split(widths, 1)
     inputs = [normalize(q, dim=-1), normalize(k, dim=-1), v, -a_log.exp() * softplus(a + dt_bias), b.float().sigmoid()]
-    rule = functools.partial(warploom.gated_delta_rule, *(each[:, None] for each in inputs), slots=slots)
+
+    def rule(_updates, state):
+        return warploom.gated_delta_rule(*(each[:, None] for each in inputs), state, slots=slots)
 
     grouped = [each.unflatten(1, (KEY_HEADS, -1)) for each in (v, z, a, b)]
     weights = {"conv_weight": randn(sum(widths) * DIM, TAPS), "a_log": a_log, "dt_bias": dt_bias, "norm": randn(DIM)}
     places = {"positions": slots, "conv_state": randn(batch + 1, TAPS, sum(widths) * DIM)}
 
-    def mixer(state):
-        sequences = Sequences(batch, slots=slots)
-        return delta_mixer(q, k, *grouped, **weights, **places, eps=1e-6, state=state, sequences=sequences)
+    pending = (slots + PERIOD // 2 - 1) % PERIOD
+    defers = (pending < PERIOD - 1).int()
+
+    def mixer(updates, state):
+        steps = {"sequences": Sequences(batch, slots=slots), "deferred": Deferred(updates, pending, defers)}
+        return delta_mixer(q, k, *grouped, **weights, **places, eps=1e-6, state=state, **steps)
 
     def fla():
         from vllm.third_party.flash_linear_attention.ops import fused_recurrent
 
         out, kernel = randn(batch, 1, HEADS, DIM), fused_recurrent.fused_recurrent_gated_delta_rule_packed_decode
 
-        def step(state):
+        def step(_updates, state):
             kernel(qkv.flatten(1), a, b, a_log, dt_bias, DIM**-0.5, state, out, slots, True)
             return out
 
-        return step, lambda state: rule(state.mT.contiguous())
+        return step, lambda updates, state: rule(updates, state.mT.contiguous())
 
     size = 4 * batch * HEADS * DIM * DIM
-    copies = [(states(contest, batch + 1),) for _ in range(contest.copies(size))]
+    shape = (batch + 1, HEADS, PERIOD - 1, 2 * DIM + 1)
+    copies = [
+        (-0.1 * torch.rand(shape, device=contest.device), states(contest, batch + 1))
+        for _ in range(contest.copies(size))
+    ]
     makers = {"warploom": lambda: (rule, rule), "mixer": lambda: (mixer, mixer), "FLA": fla}
     run(contest, f"{batch} requests", "decode", makers, copies, 2 * size)
 

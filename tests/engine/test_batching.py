@@ -45,7 +45,7 @@ def poison(llm):
     runner = llm.core.runner
     paged = [tensor[:runner.limits.pages] for tensor in itertools.chain(*runner.caches) if tensor is not None]
     with torch.inference_mode():
-        for tensor in itertools.chain(paged, *runner.states):
+        for tensor in itertools.chain(paged, (each for state in runner.states for each in state if each is not None)):
             tensor.fill_(torch.nan if tensor.is_floating_point() else 255)
 
 

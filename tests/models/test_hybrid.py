@@ -1,5 +1,6 @@
 """Families with recurrent layers against transformers, and they and windows through all of the engine."""
 
+import contextlib
 import functools
 import json
 import random
@@ -18,6 +19,7 @@ from tests.models.tiny import save_tiny
 from tests.models.tiny_fp8 import KEPT, save_fp8
 from warploom import LLM
 from warploom.engine.cache_layout import PAGE_SIZE
+from warploom.engine.limits import STEP_POLICIES
 
 FAMILIES = {
     "qwen3_5_text": {"attention_bias": True, "rms_norm_eps": 0.01},
@@ -64,6 +66,24 @@ def test_batched_turns_that_share_a_start_match_transformers(saved, family, devi
             assert_greedy(model, chat, answer.token_ids)
             chat += [*answer.token_ids, 7, 8]
     assert llm.core.totals.reused_tokens - before == 192 + 128 + 256
+
+
+def test_deferred_updates_survive_a_prompt_that_joins_and_a_page_s_end(saved, device, monkeypatch):
+    """The CPU's kernels defer nothing, so there the reference runs."""
+    monkeypatch.setitem(STEP_POLICIES, "cpu", STEP_POLICIES["cpu"]._replace(state_period=8))
+    folder, model = saved("qwen3_5_text")
+    llm, prompts = LLM(folder, device), [prompt_of(50), prompt_of(9, 1)]
+    poison(llm)
+    with warploom.backend("reference") if device == "cpu" else contextlib.nullcontext():
+        stream = llm.stream(prompts[0], greedy(20))
+        pieces = [next(stream) for _ in range(4)]
+        assert llm.core.scheduler.request_slots.states[2].max() >= 3
+        assert_greedy(model, prompts[1], llm.generate(prompts[1], greedy(10))[0].token_ids)
+        turn = prompts[0] + ids_of([*pieces, *stream])
+        assert_greedy(model, prompts[0], turn[50:])
+        answer = llm.generate(turn, greedy(10))[0]
+    assert answer.cached_tokens == PAGE_SIZE
+    assert_greedy(model, turn, answer.token_ids)
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "qwen3"])

@@ -32,6 +32,7 @@ from warploom.engine.batch import Inputs, Shape, Step
 from warploom.engine.mapped_buffers import MappedInputBuffers
 from warploom.ops.attention.fused_decode import fused_decode
 from warploom.ops.delta_rule import delta_mixer
+from warploom.ops.delta_rule.call import Deferred
 from warploom.ops.gather_columns import gather_columns
 from warploom.ops.gemm import accumulating_gemm, fused_gemm, fused_gemv
 from warploom.ops.head_linear import head_linear
@@ -206,6 +207,12 @@ def compile_delta_rule(target, kernels, capability):
     return counts[-1] - counts[0]
 
 
+def compile_deferred_updates(target):
+    kwargs, none = delta_cases.mixer(target, 1, (1, 2), (128, 128)), target.tensor([0, 0])
+    with modes.setting(modes.fixed_lengths, True):
+        target(delta_mixer, **kwargs, deferred=Deferred(torch.empty(4, 2, 7, 257), none, none))
+
+
 def compile_latents(target, capability):
     """A decode step of latent attention."""
     target(store_latent, **storing(target, 16, 512, 64, capability >= 89))
@@ -262,6 +269,7 @@ def main(kernels, capability):
         compile_other_scales(hopper)
         compile_latent_attention(hopper)
         compile_cascade(hopper)
+        compile_deferred_updates(hopper)
         with modes.setting(modes.fixed_lengths, True):
             hopper(warploom.paged_attention, **test_int4_cache.reading(hopper, "decode_window"))
         with modes.setting(modes.fixed_lengths, True):

@@ -8,6 +8,7 @@ from tests.ops import delta_cases
 from tests.ops.delta_cases import assert_matches_float64
 from tests.ops.harness import Target, assert_close, assert_same, in_float64, targets, traced
 from warploom.ops.delta_rule import delta_mixer
+from warploom.ops.delta_rule.call import Deferred, Sequences
 from warploom.runtime.graph import Graph
 
 KERNELS = ("cpu", "portable")
@@ -71,6 +72,27 @@ def test_hopper_s_chunks(lengths, options, target):
 @pytest.mark.parametrize("lengths", [[130, 2, 1, 17], [200, 9] * 10, 40], ids=["few", "many", "decode"])
 def test_the_mixer_at_full_width_with_padding_and_checkpoints(lengths, target):
     assert_matches_float64(target, delta_mixer, delta_cases.mixer(target, lengths, dims=(128, 128)))
+
+
+@targets(torch.bfloat16, backends=("reference", "portable", "hopper"))
+@pytest.mark.parametrize("requests", [1, 3])
+def test_deferring_the_writes_of_states_changes_no_result(requests, target):
+    """Rows defer for different counts of steps. A packed step then writes all."""
+    dims, rows = (128, 128) if target.backend == "hopper" else (16, 40), torch.arange(requests)
+    steps = [delta_cases.mixer(target, requests - 1, (1, 2), dims) for _ in range(6)]
+    plain, eager = ({name: steps[0][name].clone() for name in ("state", "conv_state")} for _ in range(2))
+    updates, pending = target.nan(len(plain["state"]), 2, 3, sum(dims) + 1, dtype=torch.float32), rows * 0
+    for number, step in enumerate(steps):
+        is_last, defers = number == len(steps) - 1, (number + rows) % 4 != 3
+        sequences = Sequences(requests, slots=target.tensor(rows + 1), sources=target.tensor(rows + 1))
+        step["sequences"] = sequences._replace(cu_seqlens=target.tensor(range(requests + 1))) if is_last else sequences
+        step["a_log"] -= 2  # So that old updates still count.
+        deferred, before = Deferred(updates, target.tensor(pending), target.tensor(defers)), plain["state"].clone()
+        actual = target(delta_mixer, **step | plain, deferred=deferred)
+        assert_close(actual, target(delta_mixer, **step | eager))
+        for slot, waits in enumerate(defers & (not is_last), 1):
+            torch.testing.assert_close(plain["state"][slot], (before if waits else eager["state"])[slot])
+        pending = (pending + 1) * defers
 
 
 @targets(torch.bfloat16, backends=("portable", "hopper"))

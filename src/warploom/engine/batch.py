@@ -17,7 +17,7 @@ from warploom.engine.params import SamplingParams
 from warploom.engine.processors import Processing, ProcessorSlots
 from warploom.ops.attention.select import SHORT_CONTEXT
 
-_TOKEN_FIELDS, _INTEGER_FIELDS, _FLOAT_FIELDS, _STATE_FIELDS = 2, 8, 3, 2
+_TOKEN_FIELDS, _INTEGER_FIELDS, _FLOAT_FIELDS, _STATE_FIELDS = 2, 8, 3, 4
 
 # Each bucket is a graph to capture, and the gap below it is wasted on padding.
 _DECODE_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 224, 32), 208, *range(256, 1024, 64))
@@ -82,10 +82,12 @@ class Inputs(NamedTuple):
     temperature: Any
     top_p: Any
     penalty: Any
-    # With recurrent layers: those of `Sequences`.
+    # With recurrent layers: those of `Sequences` and `Deferred`.
     checkpoints: Any = None
     state_sources: Any = None
     state_slots: Any = None
+    pending: Any = None
+    defers: Any = None
 
     @classmethod
     def of(cls, words: Any, shape: Shape, float32: Any, groups: int = 1, has_states: bool = False) -> "Inputs":
@@ -149,7 +151,8 @@ class RequestSlots:
         self._fields = limits.layout.groups, limits.states > 0
         self.pages = np.zeros((self.spare + 1, limits.layout.groups, pages_for(limits.context)), np.int64)
         self._pages_by_group = [*self.pages.swapaxes(0, 1)]
-        self.states = np.zeros((2, self.spare + 1), np.int64)  # Where the next step reads each, and where it writes.
+        # Where the next step reads each, where it writes, and the count of its deferred updates.
+        self.states = np.zeros((3, self.spare + 1), np.int64)
         self._all_spare = np.full(self.spare, self.spare)
         self._checkpoints: list[tuple[int, int, int]] = []
         self._integers = np.zeros((3, self.spare + 1), np.int64)
@@ -203,7 +206,7 @@ class RequestSlots:
             inputs.slots[group][at] = pages[owners, page] * PAGE_SIZE + within
         inputs.kv_lens[:count], inputs.sources[:fed] = ends, rows.sources
         if self._limits.states:
-            self._pack_states(rows, request_slots, inputs)
+            self._pack_states(rows, request_slots, inputs, shape.decodes)
 
         listed = enumerate(rows.slots[:rows.drawing]) if self._logprobs else ()
         logprobs = {row: self._logprobs[slot] for row, slot in listed if slot in self._logprobs}
@@ -222,10 +225,13 @@ class RequestSlots:
         words, _ = self._start(shape, np.array([], np.int64))
         return Step(shape, words, self.pages[[self.spare], :, :1], 0, {}, False, {})
 
-    def _pack_states(self, rows: Rows, request_slots: np.ndarray, inputs: Inputs) -> None:
-        count, (sources, targets) = len(request_slots), self.states.take(request_slots, 1)
-        inputs.state_sources[:count], inputs.state_slots[:count] = sources, targets
-        self.states[0, request_slots] = targets
+    def _pack_states(self, rows: Rows, request_slots: np.ndarray, inputs: Inputs, decodes: bool) -> None:
+        count, (sources, targets, pending) = len(request_slots), self.states.take(request_slots, 1)
+        inputs.state_sources[:count], inputs.state_slots[:count], inputs.pending[:count] = sources, targets, pending
+        if decodes:  # A row that draws goes on a token at a time.
+            defers = (sources == targets) & (inputs.kv_lens[:count] % self._limits.policy.state_period > 0)
+            inputs.defers[:rows.drawing] = defers[:rows.drawing]
+        self.states[::2, request_slots] = targets, (pending + 1) * inputs.defers[:count]
         while self._checkpoints:
             slot, tokens, state = self._checkpoints.pop()
             row = rows.slots.index(slot)

@@ -54,12 +54,13 @@ def generate_seconds(llm: LLM, batch: int, prompt: int, output: int, rounds: int
 def decode_bytes(llm: LLM, batch: int, length: float) -> float:
     """What a decode step must read: weights, and the keys and values of requests of this length.
 
-    Of experts, those count that tokens routed at random would reach. Recurrent states are written too.
+    Of experts, those count that tokens routed at random would reach. Recurrent states are also written, once a period.
     """
     decoder, limits = llm.core.runner.decoder, llm.core.runner.limits
     weights = sum(t.nbytes * (1 - (1 - each.reach)**batch) for each in decoder.parameters for t in each.tensors)
     keys = sum(min(length, spec.window or length) * token_bytes(spec, limits.kv_dtype) for spec in decoder.caches)
-    return weights + batch * (keys + 2 * sum(state_bytes(spec, decoder.dtype) for spec in decoder.states))
+    states = sum(state_bytes(spec, decoder.dtype) for spec in decoder.states) * (1 + 1 / limits.policy.state_period)
+    return weights + batch * (keys + states)
 
 
 def read_bandwidth(device: torch.device, dtype: torch.dtype) -> float:

@@ -36,8 +36,10 @@ def token_bytes(spec: CacheSpec, kv_dtype: torch.dtype) -> int:
     return _bytes(spec.planes, spec.width, spec.kv_heads, kv_dtype)
 
 
-def state_bytes(spec: StateSpec, dtype: torch.dtype) -> int:
-    return spec.elements * torch.float32.itemsize + spec.taps * spec.channels * dtype.itemsize
+def state_bytes(spec: StateSpec, dtype: torch.dtype, updates: int = 0) -> int:
+    """With room for so many deferred updates."""
+    floats = spec.elements + updates * spec.heads * spec.update_width
+    return floats * torch.float32.itemsize + spec.taps * spec.channels * dtype.itemsize
 
 
 def stored_width(features: int, kv_dtype: torch.dtype) -> int:

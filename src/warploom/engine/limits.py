@@ -41,12 +41,16 @@ class StepPolicy(NamedTuple):
     pads: bool  # Steps are padded to a few shapes, each with a graph.
     overlaps: bool  # A step is launched before the tokens of the one before are read.
     shared_pages: float = math.inf  # From so many pages that requests share, attention reads each only once.
+    # Decode writes a recurrent state after every so many tokens, and keeps their updates until then. It divides a page,
+    # so that a checkpoint has none.
+    state_period: int = 1
 
 
 STEP_POLICIES = {
     "cpu": StepPolicy(288, stream_seconds=None, max_batch=64, idle_pages=32, idle_states=8, pads=False, overlaps=False),
     "cuda": StepPolicy(
-        8192, stream_seconds=0.017, max_batch=256, idle_pages=math.inf, idle_states=math.inf, pads=True, overlaps=True
+        8192, stream_seconds=0.017, max_batch=256, idle_pages=math.inf, idle_states=math.inf, pads=True, overlaps=True,
+        state_period=8
     ),
 }
 
@@ -128,7 +132,7 @@ class EngineArgs:
             room = device.room_under_ulimits()
             free = min(free, max(room - kept, room // 16))
 
-        one_state = sum(state_bytes(spec, decoder.dtype) for spec in decoder.states)
+        one_state = sum(state_bytes(spec, decoder.dtype, policy.state_period - 1) for spec in decoder.states)
         batch, states = self._batch_and_states(policy, config.vocabulary, one_state, free)
         tokens = policy.step_tokens
         if policy.pads:  # Each size up to it has graphs, which keep their memory.

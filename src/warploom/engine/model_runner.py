@@ -170,7 +170,8 @@ class ModelRunner:
             )
         batch = Batch(
             inputs.ids, inputs.positions, [slots[group] for group in groups], [tables[group] for group in groups],
-            inputs.kv_lens, self.caches, self._cos_sin, self.states, sequences
+            inputs.kv_lens, self.caches, self._cos_sin, self.states, sequences,
+            deferred=(inputs.pending, inputs.defers)
         )
         if shape.rows > 1 and not shape.decodes:
             batch = batch._replace(cu_seqlens_q=inputs.offsets, max_seqlen_q=shape.tokens)

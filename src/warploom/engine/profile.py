@@ -188,7 +188,8 @@ def _cost(name: str, args: tuple) -> Cost:
         cache = _bytes((call.k, call.v, call.k_scale, call.v_scale)) / (call.k.shape[0] * call.k.shape[1])
         return Cost(name, keys * cache + _bytes((call.q, call.out)))
     if isinstance(call, Mixer):
-        states = call.batch * (2 * call.state[0].nbytes + call.conv_state[0].nbytes)
+        writes = call.batch - (0 if call.defers is None else int(call.defers.sum()))
+        states = (call.batch + writes) * call.state[0].nbytes + call.batch * call.conv_state[0].nbytes
         return Cost(name, states + _bytes((call.q, call.k, call.v, call.z, call.conv_weight, call.out)))
     if name in ("embed", "rope_store_kv"):  # These touch little of their tables,
         return Cost(name, 2 * args[-1].nbytes)

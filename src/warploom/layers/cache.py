@@ -40,12 +40,18 @@ class StateSpec(NamedTuple):
         """Of its matrices."""
         return self.heads * self.key_dim * self.value_dim
 
+    @property
+    def update_width(self) -> int:
+        """Of a head's deferred update."""
+        return self.key_dim + self.value_dim + 1
+
 
 class State(NamedTuple):
     """One recurrent layer's."""
 
     conv: Tensor  # [slots, taps, channels]
     matrices: Tensor  # float32 [slots, heads, key_dim, value_dim]
+    updates: Tensor | None  # Those of `Deferred`.
 
 
 class KVCache(NamedTuple):
@@ -72,6 +78,7 @@ class Batch(NamedTuple):
     cu_seqlens_q: Tensor | None = None  # Without it, all requests have equally many new tokens.
     max_seqlen_q: int | None = None
     prefixes: SharedPrefixes | None = None  # If requests share enough pages for attention to read them once.
+    deferred: tuple[Tensor, ...] = ()  # `Deferred.pending` and `defers`, if the states have updates.
 
     @property
     def decodes(self) -> bool:

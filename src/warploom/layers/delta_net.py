@@ -12,6 +12,7 @@ from warploom.layers.norm import Normed, Projection
 from warploom.layers.parameter import Parameter, Scope
 from warploom.layers.shard import Cut, Part
 from warploom.ops.delta_rule import delta_mixer
+from warploom.ops.delta_rule.call import Deferred
 
 
 class DeltaHeads(NamedTuple):
@@ -75,11 +76,11 @@ class DeltaNet:
             products = tuple(projection(normed) for projection in self.projections)
         (q, k, v, z), (b, a) = map(self._split, products, self.widths)
         v, z = (each.unflatten(2, (self.group, -1)) for each in (v, z))
-        conv_state, state = batch.states[self.state]
+        conv_state, state, updates = batch.states[self.state]
         out = delta_mixer(
             q, k, v, z, a, b, conv_weight=self.conv.value, a_log=self.a_log.value, dt_bias=self.dt_bias.value,
             norm=self.norm.value, eps=self.eps, positions=batch.positions, conv_state=conv_state, state=state,
-            sequences=batch.sequences
+            sequences=batch.sequences, deferred=None if updates is None else Deferred(updates, *batch.deferred)
         )
         return self.out(out.flatten(1))
 

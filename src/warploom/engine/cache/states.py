@@ -42,7 +42,7 @@ class StatePool:
         for source in self.pool.find([digest] if digest else []):
             self._sources[request] = _Checkpoint(self.pool.share(source), request.computed)
         self._own[request] = self.pool.take()
-        self._request_slots.states[:, request.slot] = source, self._own[request]
+        self._request_slots.states[:, request.slot] = source, self._own[request], 0
 
     def checkpoint_prompt(self, request: Allocation, start: int) -> None:
         """Has the chunk from `start` leave the checkpoints that are likely to be used, the likeliest first.

@@ -47,11 +47,12 @@ def allocate_states(decoder: Decoder, limits: Limits) -> list[State]:
     """Nothing is written to them: a request's first step starts from zeros without reading any."""
     def state(spec: StateSpec) -> State:
         conv = torch.empty((limits.states, spec.taps, spec.channels), dtype=decoder.dtype, device=decoder.device)
-        return State(
-            conv, conv.new_empty((limits.states, spec.heads, spec.key_dim, spec.value_dim), dtype=torch.float32)
-        )
+        matrices = conv.new_empty((limits.states, spec.heads, spec.key_dim, spec.value_dim), dtype=torch.float32)
+        updates = matrices.new_empty((limits.states, spec.heads, most, spec.update_width)) if most else None
+        return State(conv, matrices, updates)
 
-    size = limits.states * sum(state_bytes(spec, decoder.dtype) for spec in decoder.states)
+    most = limits.policy.state_period - 1
+    size = limits.states * sum(state_bytes(spec, decoder.dtype, most) for spec in decoder.states)
     with needs_memory(f"the recurrent states of {limits.policy.max_batch:,} requests (max_batch)", decoder.device,
                       size):
         return [*map(state, decoder.states)]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from warploom.ops.delta_rule import reference
-from warploom.ops.delta_rule.call import MAX_TAPS, Mixer, Rule, Sequences
+from warploom.ops.delta_rule.call import MAX_TAPS, Deferred, Mixer, Rule, Sequences
 from warploom.runtime.autograd import forward_only
 from warploom.runtime.checks import (
     FLOATS,
@@ -44,7 +44,7 @@ def _check_indices(call: Rule | Mixer) -> None:
 # The Hopper backend takes every call, and leaves to Triton what its own kernels do not fit.
 _on_gpus = functools.partial(Operator, check_values=_check_indices, sm90_declines=lambda _: None)
 _rule = _on_gpus(reference.gated_delta_rule, writes=("state", "out"))
-_mixer = _on_gpus(reference.delta_mixer, writes=("conv_state", "state", "out"), is_listed=False)
+_mixer = _on_gpus(reference.delta_mixer, writes=("conv_state", "state", "out", "updates"), is_listed=False)
 
 
 @forward_only
@@ -112,7 +112,7 @@ def gated_delta_rule(
 def delta_mixer(
     q: Tensor, k: Tensor, v: Tensor, z: Tensor, a: Tensor, b: Tensor, *, conv_weight: Tensor, a_log: Tensor,
     dt_bias: Tensor, norm: Tensor, eps: float, positions: Tensor, conv_state: Tensor, state: Tensor,
-    sequences: Sequences
+    sequences: Sequences, deferred: Deferred | None = None
 ) -> Tensor:
     """All of a Gated DeltaNet layer between its projections. `Mixer` has the shapes.
 
@@ -137,8 +137,12 @@ def delta_mixer(
     out = q.new_empty((tokens, heads, value_dim))
     _check_state(q, out, state, sequences)
     check_output("conv_state", conv_state, (state.shape[0], taps, channels), dtype, device)
+    if deferred:
+        sizes = (len(state), heads, "most pending", key_dim + value_dim + 1)
+        check_tensor("updates", deferred.updates, sizes, state.dtype, device)
     tensors = q, k, v, z, a, b, conv_weight, a_log, dt_bias, norm
-    _mixer(Mixer(*tensors, as_eps(eps), positions, conv_state, state, out, *sequences))
+    written = conv_state, state, out, *(deferred or (None, None, None))
+    _mixer(Mixer._make((*tensors, as_eps(eps), positions, *written, *sequences)))
     return out
 
 

@@ -22,6 +22,20 @@ class Sequences(NamedTuple):
     checkpoints: Tensor | None = None
 
 
+class Deferred(NamedTuple):
+    """Lets a decode step leave a state unwritten, which nearly halves its traffic. Only GPUs and the reference take it.
+
+    An *update* is one token's `S = exp(g) * S + outer(key, error)`. A sequence's true state is that of its source after
+    its pending updates. Only a sequence of one real token, with a source, may have any.
+    """
+
+    updates: Tensor  # [slots, value heads, most pending, key dim + value dim + 1]: key, error and g.
+    pending: Tensor  # [sequences]
+    # [sequences]: whether a decode step adds an update in place of writing the state. That needs room for it, and a
+    # source that is the slot. All other steps write the true state.
+    defers: Tensor
+
+
 class Rule(NamedTuple):
     q: Tensor  # [tokens, key heads, key dim], as is k.
     k: Tensor
@@ -64,6 +78,9 @@ class Mixer(NamedTuple):
     conv_state: Tensor
     state: Tensor
     out: Tensor  # [tokens, value heads, value dim]
+    updates: Tensor | None  # These three are a `Deferred`.
+    pending: Tensor | None
+    defers: Tensor | None
     batch: int
     length: int
     cu_seqlens: Tensor | None
@@ -75,6 +92,14 @@ class Mixer(NamedTuple):
     @property
     def sequences(self) -> Sequences:
         return Sequences._make(self[-len(Sequences._fields):])
+
+    @property
+    def decodes(self) -> bool:
+        return self.cu_seqlens is None and self.length == 1
+
+    @property
+    def deferred(self) -> Deferred | None:
+        return None if self.updates is None else Deferred._make((self.updates, self.pending, self.defers))
 
     def rule(self) -> Rule:
         """The call in its middle, with inputs that the convolution has yet to fill."""

@@ -40,6 +40,7 @@ def gated_delta_rule(call: Rule) -> None:
 
 
 def delta_mixer(call: Mixer) -> None:
+    assert call.deferred is None
     rule, (tokens, heads, value_dim), key_heads = call.rule(), call.out.shape, call.q.shape[1]
     weights = call.conv_weight.split([each.shape[1:].numel() for each in (call.q, call.k, call.v)])
     rings = call.conv_state.split([len(each) for each in weights], 2)

@@ -1,7 +1,7 @@
 """The delta rule on a GPU: which kernels a call launches."""
 
 from warploom.ops.delta_rule import sm90_scan, sm90_solve
-from warploom.ops.delta_rule.call import Mixer, Rule
+from warploom.ops.delta_rule.call import Deferred, Mixer, Rule
 from warploom.ops.delta_rule.select import RECURRENT_TOKENS, Sm90Chunks, sm90_chunks
 from warploom.ops.delta_rule.triton.conv import convolve
 from warploom.ops.delta_rule.triton.decode import decode
@@ -14,10 +14,10 @@ from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import dtypes_of, run_config
 
 
-def gated_delta_rule(call: Rule, sm90: bool) -> None:
+def gated_delta_rule(call: Rule, sm90: bool, deferred: Deferred | None = None) -> None:
     """Packed lengths are on the device, so there each kernel picks the sequences that are its own."""
     if call.q.dtype not in HALVES:  # Tensor cores would round it.
-        recur(call, len(call.q), sm90)
+        recur(call, len(call.q), sm90, deferred)
         return
 
     def launch(config: Sm90Chunks | str) -> None:
@@ -26,7 +26,7 @@ def gated_delta_rule(call: Rule, sm90: bool) -> None:
         elif config == "chunks":
             scan(call, solve(call))
         else:
-            recur(call, RECURRENT_TOKENS, sm90)
+            recur(call, RECURRENT_TOKENS, sm90, deferred)
 
     on_hopper = sm90_chunks(call, gpu(call.q.device)) if sm90 else []
     chunked: list[Sm90Chunks | str] = [*on_hopper] or ["chunks"]
@@ -34,16 +34,16 @@ def gated_delta_rule(call: Rule, sm90: bool) -> None:
     if is_packed:
         launch("tokens")
     dtypes = dtypes_of(call.q, call.g, call.beta, *call.sequences[2:])
-    key = __name__, sm90, call.q.device, call.q.shape[1], call.state.shape[1:], dtypes, bool(on_hopper)
+    key = __name__, sm90, call.q.device, call.q.shape[1], call.state.shape[1:], dtypes, bool(on_hopper), bool(deferred)
     run_config(
         launch, chunked[0] if is_packed or call.length > RECURRENT_TOKENS else "tokens", ["tokens", *chunked], key
     )
 
 
 def delta_mixer(call: Mixer, sm90: bool) -> None:
-    if call.cu_seqlens is None and call.length == 1:
+    if call.decodes:
         decode(call, sm90)
     else:
         convolve(call, rule := call.rule())
-        gated_delta_rule(rule, sm90)
+        gated_delta_rule(rule, sm90, call.deferred)
         gated_norm(call)

@@ -28,6 +28,15 @@ from warploom.ops.delta_rule.triton.common import (
     strided,
     update,
 )
+from warploom.ops.delta_rule.triton.deferred import (
+    append,
+    as_argument,
+    find_updates,
+    load_updates,
+    replay,
+    replay_staged,
+    stage_updates,
+)
 from warploom.ops.delta_rule.triton.gated_norm import gated_norm
 from warploom.primitives.gpu.activation import activate
 from warploom.primitives.gpu.arithmetic import load_wide, store_narrow
@@ -47,30 +56,33 @@ _CHANNELS = gl.constexpr(gl.BlockedLayout([1], [32], [_WARPS], [0]))
 def decode(call: Mixer, sm90: bool) -> None:
     (heads, key_dim, value_dim), taps, device = call.state.shape[1:], call.conv_weight.shape[1], gpu(call.q.device)
     tensors = call.q, call.k, call.v, call.z, call.a, call.b, call.conv_weight, call.conv_state, call.state, call.out
-    sm90 = sm90 and has_sm90_states(call.state)
+    sm90, most = sm90 and has_sm90_states(call.state), 0 if call.updates is None else call.updates.shape[2]
 
     def launch(tiles: Tiles) -> None:
         (_as_gluon if sm90 else _as_triton)(
-            (call.batch * heads * triton.cdiv(value_dim, tiles.block),), *map(strided, tensors), len(call.state),
-            call.a_log, call.dt_bias, call.norm, call.eps, call.positions, call.sequences, HEADS=heads,
-            GROUP=call.v.shape[2], KEY_DIM=key_dim, VALUE_DIM=value_dim, TAPS=taps, BLOCK_K=padded(key_dim),
-            BLOCK_V=tiles.block, SM90=sm90, STAGES=tiles.stages, FIRST_WAVE=2 * device.multiprocessors,
-            num_warps=tiles.warps, maxnreg=128 if sm90 else None
+            (call.batch * heads * triton.cdiv(value_dim, tiles.block),), *map(strided, tensors),
+            len(call.state), call.a_log, call.dt_bias, call.norm, call.eps, call.positions, call.sequences,
+            as_argument(call.deferred), MOST_PENDING=most, HEADS=heads, GROUP=call.v.shape[2], KEY_DIM=key_dim,
+            VALUE_DIM=value_dim, TAPS=taps, BLOCK_K=padded(key_dim), BLOCK_V=tiles.block, SM90=sm90,
+            STAGES=tiles.stages, FIRST_WAVE=2 * device.multiprocessors, num_warps=tiles.warps,
+            maxnreg=128 if sm90 else None
         )
         if tiles.block < value_dim:
             gated_norm(call)
 
     choices = SM90_DECODE if sm90 else decode_tiles(key_dim, value_dim)
-    key = decode, sm90, call.q.device, call.v.shape[1:], key_dim, taps, dtypes_of(call.q, call.slots, call.sources)
+    key = decode, sm90, call.q.device, call.v.shape[1:], key_dim, taps, most, dtypes_of(
+        call.q, call.slots, call.sources
+    )
     run_config(launch, choices[call.batch > 1 if sm90 else has_many_heads(call.batch * heads, device)], choices, key)
 
 
 def _delta_decode(
     q: tl.tuple, k: tl.tuple, v: tl.tuple, z: tl.tuple, a: tl.tuple, b: tl.tuple, weight: tl.tuple, rings: tl.tuple,
     states: tl.tuple, out: tl.tuple, count: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor, norm: tl.tensor,
-    eps: float, positions: tl.tensor, sequences: tl.tuple, HEADS: tl.constexpr, GROUP: tl.constexpr,
-    KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, TAPS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
-    SM90: tl.constexpr, STAGES: tl.constexpr, FIRST_WAVE: tl.constexpr
+    eps: float, positions: tl.tensor, sequences: tl.tuple, deferred: tl.tuple | None, MOST_PENDING: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, TAPS: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, SM90: tl.constexpr, STAGES: tl.constexpr, FIRST_WAVE: tl.constexpr
 ) -> None:
     BLOCKS: tl.constexpr = (VALUE_DIM + BLOCK_V - 1) // BLOCK_V
     KEY_CHANNELS: tl.constexpr = HEADS // GROUP * KEY_DIM
@@ -94,6 +106,12 @@ def _delta_decode(
     _, start, end, source, slot = locate(sequences, token)
     is_real, newest = start < end, (tl.load(positions + token) % TAPS).to(tl.int32)
     has_past = is_real & (source >= 0)
+    writes = is_real
+    if deferred is not None:
+        first, pending = find_updates(deferred, token, source, head)
+        writes &= tl.load(deferred.defers + token) == 0
+        if SM90:
+            loaded = load_updates(first, pending, MOST_PENDING, BLOCK_K)
     if STAGES > 1:
         staged = _stage(head_at(states, source, head), has_past, BLOCK_K)
     else:
@@ -115,20 +133,31 @@ def _delta_decode(
             _remember(q_in, ring, q_channel, is_feature, source != slot, MAY_MOVE, TAPS)
             _remember(k_in, ring, q_channel + KEY_CHANNELS, is_feature, source != slot, MAY_MOVE, TAPS)
 
+    stored_key = key
     if SM90:
+        if deferred is not None:
+            updates, decay = stage_updates(loaded, BLOCK_K)
         query, key, value = _in_state_layout(query, key, value)
     if STAGES > 1:
         state = _fetch(staged)
+    if deferred is not None:
+        if SM90:
+            state = replay_staged(state, updates, decay, pending)
+        else:
+            state = replay(state, first, pending, feature, column, KEY_DIM, VALUE_DIM)
     factor = inverse_norm(key)  # The key's. It moves to v and beta, of which a thread has fewer.
-    state, result = update(state, query, key, value / factor, g, beta * factor * factor)
-    tl.store(head_at(states, slot, head) + cell, state, both(is_cell, is_real))
+    state, result, error = update(state, query, key, value / factor, g, beta * factor * factor)
+    tl.store(head_at(states, slot, head) + cell, state, both(is_cell, writes))
+    if deferred is not None:
+        if is_real != writes:
+            append(first, pending, stored_key, error, g, feature, own, block == 0, KEY_DIM, VALUE_DIM)
     result *= inverse_norm(query) * KEY_DIM**-0.5
     if BLOCKS == 1:
         result = normalize_and_gate(result, gate, gains, eps, VALUE_DIM)
     store_narrow(head_at(out, token, head) + own, tl.where(is_real, result, 0.0), is_own)
 
 
-_VARYING = "a", "b", "count", "positions", "sequences"
+_VARYING = "a", "b", "count", "positions", "sequences", "deferred"
 _as_triton, _as_gluon = (gpu_kernel(*_VARYING, language=each)(_delta_decode) for each in (triton, gluon))
 
 

@@ -7,9 +7,10 @@ are first brought into L2 in the order of memory, which suits DRAM better than c
 import triton
 import triton.language as tl
 
-from warploom.ops.delta_rule.call import Rule
+from warploom.ops.delta_rule.call import Deferred, Rule
 from warploom.ops.delta_rule.select import has_sm90_states, padded, recurrent_tiles
 from warploom.ops.delta_rule.triton.common import both, head_at, locate, prefetch_state, strided, update
+from warploom.ops.delta_rule.triton.deferred import as_argument, find_updates, replay
 from warploom.primitives.gpu.arithmetic import load_wide, store_narrow, widen
 from warploom.primitives.gpu.pdl import pdl_launch_dependents, pdl_wait
 from warploom.runtime.gpu_kernel import gpu_kernel
@@ -18,25 +19,25 @@ from warploom.runtime.gpu_kernel import gpu_kernel
 _EARLY, _AHEAD = tl.constexpr(132), tl.constexpr(66)
 
 
-def recur(call: Rule, longest: int, sm90: bool) -> None:
+def recur(call: Rule, longest: int, sm90: bool, deferred: Deferred | None) -> None:
     """Runs the sequences of at most `longest` real tokens."""
     heads, key_dim, value_dim = call.state.shape[1:]
     tiles = recurrent_tiles(key_dim, value_dim)
     tensors = call.q, call.k, call.v, call.g, call.beta, call.state, call.out
     _delta_recurrent(
         (call.batch * heads * triton.cdiv(value_dim, tiles.block),), *map(strided, tensors), len(call.state),
-        call.scale, call.sequences, longest, HEADS=heads, GROUP=heads // call.q.shape[1], KEY_DIM=key_dim,
-        VALUE_DIM=value_dim, BLOCK_K=padded(key_dim), BLOCK_V=tiles.block, PREFETCHES=sm90 and call.cu_seqlens is None
-        and has_sm90_states(call.state), num_warps=tiles.warps, num_stages=tiles.stages
+        call.scale, call.sequences, as_argument(deferred), longest, HEADS=heads, GROUP=heads // call.q.shape[1],
+        KEY_DIM=key_dim, VALUE_DIM=value_dim, BLOCK_K=padded(key_dim), BLOCK_V=tiles.block, PREFETCHES=sm90
+        and call.cu_seqlens is None and has_sm90_states(call.state), num_warps=tiles.warps, num_stages=tiles.stages
     )
 
 
-@gpu_kernel("g", "beta", "count", "sequences", "longest")
+@gpu_kernel("g", "beta", "count", "sequences", "deferred", "longest")
 def _delta_recurrent(
     q: tl.tuple, k: tl.tuple, v: tl.tuple, g: tl.tuple, beta: tl.tuple, states: tl.tuple, out: tl.tuple,
-    count: tl.tensor, scale: float, sequences: tl.tuple, longest: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr,
-    KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
-    PREFETCHES: tl.constexpr
+    count: tl.tensor, scale: float, sequences: tl.tuple, deferred: tl.tuple | None, longest: tl.tensor,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr, PREFETCHES: tl.constexpr
 ) -> None:
     BLOCKS: tl.constexpr = (VALUE_DIM + BLOCK_V - 1) // BLOCK_V  # Neighbouring programs read neighbouring memory.
     row, head = tl.program_id(0) // (HEADS * BLOCKS), tl.program_id(0) // BLOCKS % HEADS
@@ -60,10 +61,13 @@ def _delta_recurrent(
     state = tl.load(head_at(states, source, head) + cell, both(is_cell, source >= 0), other=0.0)
     # Ahead of the loop, these loads are under way together with the state's.
     inputs = _load_token(q, k, v, g, beta, start, head, feature, column, is_feature, is_column, GROUP)
+    if deferred is not None:
+        first, pending = find_updates(deferred, row, source, head)
+        state = replay(state, first, pending, feature, column, KEY_DIM, VALUE_DIM)
     for token in range(start, end):
         if token > start:
             inputs = _load_token(q, k, v, g, beta, token, head, feature, column, is_feature, is_column, GROUP)
-        state, result = update(state, *inputs)
+        state, result, _error = update(state, *inputs)
         store_narrow(head_at(out, token, head) + column, result * scale, is_column)
         if sequences.checkpoints is not None:
             kept = tl.load(sequences.checkpoints + token).to(tl.int64)
