@@ -1,11 +1,13 @@
 """Structured output. The model's weights are random, so only the grammar can make an answer fit."""
 
+import functools
 import json
 import re
 import socket
 import sys
 from typing import Literal
 
+import llguidance
 import pydantic
 import pytest
 
@@ -24,7 +26,7 @@ from tests.engine.helpers import (
     user,
 )
 from warploom import LLM, CheckpointError, InputError, SamplingParams
-from warploom.engine.grammar import Grammar
+from warploom.engine.grammar import Grammar, Matcher
 from warploom.engine.grammar_rules import answer_rule, json_rule
 
 
@@ -88,7 +90,8 @@ def test_greedy_takes_the_best_token_that_is_allowed(talker, device):
 
 
 def test_an_interrupt_as_a_token_is_consumed_consumes_it_once(on_cpu):
-    matcher, tokens = on_cpu.grammars.matcher(Grammar("start: /ab/", "regex"), 0), spell("a")
+    matcher, tokens = Matcher(on_cpu.grammars.load(), Grammar("start: /ab/", "regex"), 0), spell("a")
+    matcher.compile()
     matcher.follow(tokens)
     matcher._consumed = None  # As it is until `follow` returns.
     matcher.follow(spell("ab"))
@@ -145,6 +148,14 @@ def test_a_grammar_that_fails_ends_only_its_request(talker, paced):
         llm.generate("Hi", greedy(30, json_schema=endless))
     assert text_of([first, *good]) == "a" * 20
     assert pages_held(llm) == 0
+
+
+def test_a_request_that_outgrows_its_lexer_spoils_no_other_with_that_grammar(on_cpu, monkeypatch):
+    monkeypatch.setattr(llguidance, "LLParserLimits", functools.partial(llguidance.LLParserLimits, max_lexer_states=60))
+    short, long = (greedy(200, regex="a{9}|b{150}", logit_bias={spell(letter)[0]: 100}) for letter in "ab")
+    with pytest.raises(InputError, match=r"^regex: the grammar failed"):
+        on_cpu.generate("Hi", long)
+    assert on_cpu.generate("Hi", short)[0].text == "a" * 9
 
 
 def nested(depth, inner):

@@ -12,9 +12,9 @@ def next_token_bitmask(requests: list[Request], vocabulary: int) -> np.ndarray:
     """A line for each, as in `Processors`. Their tokens must all have been read. One whose grammar fails is ended."""
     words, matchers = cdiv(vocabulary, MASK_BITS), []
     for line, request in enumerate(requests):
-        if request.matcher and not request.done:
-            request.matcher.follow(request.tokens)
-            matchers.append((request.matcher, line))
+        if (matcher := request.matcher) and not request.done:
+            matcher.follow(request.tokens)
+            matchers.append((matcher, line))
     # A tokenizer may have more tokens than its model.
     width = cdiv(matchers[0][0].vocabulary, MASK_BITS) if matchers else words
     bitmask = np.full((len(requests), width), -1, np.int32)

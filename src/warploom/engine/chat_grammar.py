@@ -30,11 +30,11 @@ def chat_grammar(form: ReplyFormat, params: SamplingParams, compiler: GrammarCom
             raise InputError(f"{plain.name}: not supported together with tools, in this model's format")
         if form.is_plain:
             return plain
-        compiler.matcher(plain, 0)  # Its faults go by its own name.
+        compiler.check(plain)  # Its faults go by its own name.
     name, answer = "tools" if tools or plain is None else plain.name, answer_rule(params)
 
     def compiled(enforces_all: bool) -> str:
-        compiler.matcher(Grammar(lark := _Rules(form, enforces_all).lark(answer), name), 0)
+        compiler.check(Grammar(lark := _Rules(form, enforces_all).lark(answer), name))
         return lark
 
     if answer not in form.larks:

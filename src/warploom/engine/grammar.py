@@ -20,8 +20,10 @@ off its event loop if there is a grammar, since a short one may take a second to
 """
 
 import functools
+import os
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -53,11 +55,19 @@ class Grammar(NamedTuple):
 
 
 class Matcher:
-    """One answer's place in its grammar. It follows the request's tokens, so pre-emption does not concern it."""
-    def __init__(self, start: "LLMatcher", name: str, prompt_tokens: int, vocabulary: int) -> None:
-        self._start, self._name, self._prompt_tokens, self.vocabulary = start, name, prompt_tokens, vocabulary
-        self.state = start.deep_copy()
+    """One answer's place in its grammar. It follows the request's tokens, so pre-emption does not concern it.
+
+    Each compiles for itself. Copies of an `LLMatcher` share a lexer, so they would take turns to fill their masks, and
+    would all fail when one did.
+    """
+    def __init__(self, tokenizer: "LLTokenizer", grammar: Grammar, prompt_tokens: int) -> None:
+        self._tokenizer, self._grammar, self._prompt_tokens = tokenizer, grammar, prompt_tokens
+        self.vocabulary = tokenizer.vocab_size
         self._consumed: int | None = prompt_tokens  # None while `state` changes, which an interrupt may cut short.
+
+    def compile(self) -> None:
+        self._start = _compile(self._tokenizer, self._grammar)
+        self.state = self._start.deep_copy()
 
     def follow(self, tokens: list[int]) -> None:
         consumed, self._consumed = self._consumed, None
@@ -69,7 +79,7 @@ class Matcher:
 
     @property
     def error(self) -> InputError | None:
-        return _error(self.state, f"{self._name}: the grammar failed") if self.state.is_error() else None
+        return _error(self.state, f"{self._grammar.name}: the grammar failed") if self.state.is_error() else None
 
 
 class GrammarCompiler:
@@ -79,7 +89,7 @@ class GrammarCompiler:
         self._source, self._stop_ids, self._vocabulary = tokenizer, stop_ids, vocabulary
         self._loading = threading.Lock()
         self._tokenizer: LLTokenizer | None = None
-        self._compiled = functools.lru_cache(_KEPT_GRAMMARS)(_compile)
+        self._checked = functools.lru_cache(_KEPT_GRAMMARS)(_check)
 
     def load(self) -> "LLTokenizer":
         """Indexes the vocabulary, unless that is done. Raises `CheckpointError` if no grammar can work with it."""
@@ -92,9 +102,18 @@ class GrammarCompiler:
         """Also true of added tokens in angle brackets, such as `<think>`."""
         return self.load().is_special_token(token)
 
-    def matcher(self, grammar: Grammar, prompt_tokens: int) -> Matcher:
-        tokenizer = self.load()
-        return Matcher(self._compiled(tokenizer, grammar), grammar.name, prompt_tokens, tokenizer.vocab_size)
+    def check(self, grammar: Grammar) -> None:
+        """Raises what compiling it would."""
+        self._checked(self.load(), grammar)
+
+
+def compile_matchers(matchers: Sequence[Matcher]) -> None:
+    """Side by side."""
+    if len(matchers) > 1:
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            list(threads.map(Matcher.compile, matchers))
+    elif matchers:
+        matchers[0].compile()
 
 
 def fill_bitmask(matchers: Sequence[tuple[Matcher, int]], bitmask: np.ndarray) -> None:
@@ -123,6 +142,10 @@ def _index(tokenizer: Any, stop_ids: frozenset[int], vocabulary: int) -> "LLToke
         return llguidance.LLTokenizer(tokenizer.backend_tokenizer.to_str(), n_vocab=size, eos_token=ends)
     except ValueError as error:
         raise CheckpointError(f"a grammar cannot use this tokenizer: {error}") from error
+
+
+def _check(tokenizer: "LLTokenizer", grammar: Grammar) -> None:
+    _compile(tokenizer, grammar)
 
 
 def _compile(tokenizer: "LLTokenizer", grammar: Grammar) -> "LLMatcher":

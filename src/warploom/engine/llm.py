@@ -12,7 +12,7 @@ from torch import Tensor
 
 from warploom.engine.chat_grammar import chat_grammar
 from warploom.engine.core import EngineCore
-from warploom.engine.grammar import Grammar, GrammarCompiler
+from warploom.engine.grammar import Grammar, GrammarCompiler, Matcher, compile_matchers
 from warploom.engine.limits import EngineArgs
 from warploom.engine.model_runner import ModelRunner
 from warploom.engine.outputs import Completion, OutputProcessor
@@ -110,7 +110,7 @@ class LLM:
         each = params if isinstance(params, list | tuple) else [_checked(params)] * len(listed)
         if len(each) != len(listed):
             raise InputError(f"params: expected one for each of {len(listed)}, got {len(each)}")
-        return self._complete([*map(self.prepare, listed, each)])
+        return self._complete(_with_grammars([*map(self._prepare, listed, each)]))
 
     def chat(
         self, messages: list[Message], params: SamplingParams | None = None, tools: Tools | None = None,
@@ -153,6 +153,11 @@ class LLM:
 
         `grammar` stands in for the `json_schema` or `regex` of `params`.
         """
+        return _with_grammars([self._prepare(prompt, params, grammar)])[0]
+
+    def _prepare(
+        self, prompt: Prompt, params: SamplingParams | None, grammar: Grammar | None = None
+    ) -> OutputProcessor:
         ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else as_python(prompt)
         check_one_prompt(ids)
         params, stop_ids = _checked(params).with_defaults(self.sampling_defaults), self._stop_ids
@@ -160,7 +165,7 @@ class LLM:
         params.check_ids(self._vocabulary)
         form = prompt.reply_format if isinstance(prompt, ChatPrompt) else None
         grammar = grammar or (chat_grammar(form, params, self.grammars) if form else Grammar.of(params))
-        matcher = self.grammars.matcher(grammar, len(ids)) if grammar else None
+        matcher = Matcher(self.grammars.load(), grammar, len(ids)) if grammar else None
         if matcher or (self._asks_tokenizer_for_eos and not params.ignore_eos):
             stop_ids |= self.tokenizer.stop_ids
         detokenizer = Detokenizer(
@@ -189,6 +194,7 @@ class LLM:
                 if answer.stops and request.error is None:
                     answer.advance()
                 if request.done:
+                    request.matcher = None  # It has grown to about a megabyte.
                     yield unfinished.pop(request)
         finally:
             for request in unfinished:
@@ -210,6 +216,11 @@ class LLM:
                 yield answer.take(1)
         finally:
             answer.request.cancel()
+
+
+def _with_grammars(answers: list[OutputProcessor]) -> list[OutputProcessor]:
+    compile_matchers([answer.request.matcher for answer in answers if answer.request.matcher])
+    return answers
 
 
 def _checked(params: Any) -> SamplingParams:
