@@ -52,22 +52,26 @@ def test_float32_on_the_cpu(format, target):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 processor")
 @pytest.mark.parametrize(
-    ("name", "features", "names"), [("haswell", "+avx2,+fma,+f16c", ["zeros_128", "mxfp4"]), ("x86-64", "", ["mxfp4"])],
-    ids=["avx2", "baseline"]
+    ("name", "features", "cases"), [
+        ("haswell", "+avx2,+fma,+f16c", [("float32", "mxfp4"), ("bfloat16", "mxfp4"), ("float16", "zeros_128")]),
+        ("x86-64", "", [("float32", "mxfp4")]),
+    ], ids=["avx2", "baseline"]
 )
-def test_older_processors(name, features, names, pytestconfig):
+def test_older_processors(name, features, cases, pytestconfig):
     """Numba chooses its processor once, so this needs another process."""
     root = str(pytestconfig.rootpath)
-    program = f"import sys; sys.path.insert(0, {root!r}); import {__name__} as t; t.check_on_the_cpu({names})"
+    program = f"import sys; sys.path.insert(0, {root!r}); import {__name__} as t; t.check_on_the_cpu({cases})"
     assert python("-c", program, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features) == "checked\n"
 
 
-def check_on_the_cpu(names):
+def check_on_the_cpu(cases):
     torch.manual_seed(0)
-    target = Target("cpu", "cpu", torch.float32)
-    for format in names:
+    for dtype, format in cases:
+        target = Target("cpu", "cpu", getattr(torch, dtype))
         check(target, format, grouped_gemm, [2, 7], 35, fitted(format, 416))
-    test_every_e2m1_value_meets_every_scale(target)
+        test_an_x_of_zeros_or_not_finite(format, target)
+        if format == "mxfp4":
+            test_every_e2m1_value_meets_every_scale(target)
     print("checked")
 
 
@@ -109,6 +113,17 @@ def test_a_row_with_nan_or_an_infinity_is_not_finite(format, target):
     for result in by_few_and_many_rows(target, quantized, target.randn(1, 256)):
         assert result[0].isfinite().tolist() == [True, False, False, False, True, True]
         assert result[0, 0] == 0
+
+
+@targets(torch.bfloat16, backends=("cpu",))
+@formats("int4", "mxfp4")
+def test_an_x_of_zeros_or_not_finite(format, target):
+    weight = weight_like(target.randn(6, 256), format)
+    for value in (0, torch.nan, torch.inf, -torch.inf):
+        x = torch.zeros(1, 256, dtype=target.dtype)
+        x[0, 77] = value
+        for result in by_few_and_many_rows(target, weight, x):
+            assert not (result.isfinite() if value else result).any()
 
 
 @targets(torch.float32, torch.bfloat16)

@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, register_model
 from torch import Tensor
 
-from warploom.primitives.cpu.tiles import add_pairs
+from warploom.primitives.cpu.tiles import HAS_PAIRS, add_pairs
 from warploom.primitives.cpu.vector import LANES, REGISTER_LANES, VECTOR, broadcast, join, multiply_add, pick
 from warploom.quant.formats import CHUNK, E2M1, FORMATS, MXFP4, Format
 from warploom.runtime.cpu.compiler import CPU_FEATURES
@@ -216,24 +216,37 @@ def _real_values(builder: ir.IRBuilder, kind: GroupScales, stored: ir.Value, sca
 #
 # A block is the weights whose nibbles fill one register. Nibble i of every word is cut out at once, and meets a copy of
 # x that has been permuted to match. Scales and offsets then apply to a word's sum. A permuted block is a register with
-# the sum of each word's x, and then one for each nibble. If it is bfloat16, a register serves nibbles i and i + 4.
+# the sum of each word's x, and then one for each nibble. If it has 16 bits, a register serves nibbles i and i + 4.
+#
+# AVX2 multiplies pairs of int16, in half the instructions of float32. A word's eight values of x then become integers
+# under one power of two, which a second register holds. That is exact for all within 2**7 of the largest, if x is
+# bfloat16, and moves none by more than 2**-15 of it.
 
 BLOCK_WEIGHTS = 8 * REGISTER_LANES
 
 _LANES = range(REGISTER_LANES)
 _FLOATS, _WORDS = ir.VectorType(F32, REGISTER_LANES), ir.VectorType(I32, REGISTER_LANES)
+_SHORTS = ir.VectorType(I16, 2 * REGISTER_LANES)
+_HAS_INTEGER_PAIRS = "+avx2" in CPU_FEATURES and REGISTER_LANES == 8
+_E2M1_FACTOR = 512  # Doubled, its values are integers, which a look-up leaves in the high byte.
 _BASE, _BASE_BITS = 128, 0x43004300  # In its last bits, a nibble adds itself to this bfloat16.
+
+
+def permuted_dtype(x: torch.dtype) -> torch.dtype:
+    if HAS_PAIRS and x == torch.bfloat16:
+        return x
+    return torch.int16 if _HAS_INTEGER_PAIRS and x != torch.float32 else torch.float32
 
 
 def permuted_size(dtype: torch.dtype) -> int:
     """The elements of a permuted block."""
-    return BLOCK_WEIGHTS + REGISTER_LANES * 4 // dtype.itemsize
+    return BLOCK_WEIGHTS + (1 if dtype.is_floating_point else 2) * REGISTER_LANES * 4 // dtype.itemsize
 
 
-def _place(kind: GroupScales, lane: int, i: int) -> int:
+def _place(kind: GroupScales, dtype: torch.dtype, lane: int, i: int) -> int:
     """Which of a block's weights this lane has as its nibble i."""
     chunk, word = divmod(lane, 4)
-    if kind.is_e2m1 and not _HAS_TABLES:  # `_e2m1_values` moves them within their chunk.
+    if kind.is_e2m1 and dtype == torch.float32 and not _HAS_TABLES:  # `_e2m1_values` moves them within their chunk.
         return chunk * CHUNK + i // 2 * 8 + word * 2 + i % 2
     return chunk * CHUNK + word * 4 + i // 2 + i % 2 * _HALF
 
@@ -245,13 +258,18 @@ def permute(_context: Any, x: Any, out: Any, block: Any, group_scales: Any) -> A
         stored = load_as(builder, args[0], I64(0), ir.VectorType(x.stored, BLOCK_WEIGHTS))
 
         def of(*nibbles: int) -> ir.Value:
-            return pick(builder, stored, stored, [_place(group_scales, at, i) for at in _LANES for i in nibbles])
+            places = [_place(group_scales, out.element, at, i) for at in _LANES for i in nibbles]
+            return pick(builder, stored, stored, places)
 
         if out.element == torch.bfloat16:
             registers = [builder.bitcast(of(i, i + 4), _FLOATS) for i in range(4)]
             sums, ones = _FLOATS(None), builder.bitcast(_WORDS(0x3F803F80), _FLOATS)
             for register in registers:
                 sums = add_pairs(builder, sums, register, ones)
+        elif out.element == torch.int16:
+            sums, *registers = _as_integers(builder, [widen(builder, of(i), x.element) for i in range(8)])
+            if group_scales.is_e2m1:
+                registers[0] = builder.fmul(registers[0], _FLOATS(1 / _E2M1_FACTOR))
         else:
             values = [widen(builder, of(i), x.element) for i in range(8)]
             sums, registers = functools.reduce(builder.fadd, values), values
@@ -263,6 +281,21 @@ def permute(_context: Any, x: Any, out: Any, block: Any, group_scales: Any) -> A
         return context.get_dummy_value()
 
     return types.none(x, out, types.int64, group_scales), emit
+
+
+def _as_integers(builder: ir.IRBuilder, values: list[ir.Value]) -> list[ir.Value]:
+    """A block's registers. With a value that is not finite, a lane's power of two is infinite, and its sum NaN."""
+    exponent = _WORDS(24 << 23)  # At least, so that no power is subnormal.
+    for each in values:
+        own = builder.and_(builder.bitcast(each, _WORDS), _WORDS(255 << 23))
+        exponent = call_llvm(builder, "llvm.smax.v8i32", _WORDS, exponent, own)
+    power = builder.fmul(builder.bitcast(exponent, _FLOATS), _FLOATS(2.0**-14))
+    inverse, convert = builder.fdiv(_FLOATS(1.0), power), "llvm.x86.avx.cvt.ps2dq.256"
+    words = [call_llvm(builder, convert, _WORDS, builder.fmul(each, inverse)) for each in values]
+    sums = builder.fmul(builder.sitofp(functools.reduce(builder.add, words), _FLOATS), power)
+    lows = [builder.and_(each, _WORDS(0xFFFF)) for each in words[:4]]
+    highs = [builder.shl(each, _WORDS(16)) for each in words[4:]]
+    return [sums, power, *map(builder.or_, lows, highs)]
 
 
 def _block(builder: ir.IRBuilder, permuted: ir.Value, block: ir.Value, dtype: torch.dtype) -> ir.Value:
@@ -299,6 +332,18 @@ def _e2m1_values(builder: ir.IRBuilder, words: ir.Value, in_pairs: bool) -> Iter
                 yield from _split_pairs(builder, builder.bitcast(pick(builder, low, high, in_turn), _WORDS))
 
 
+def _integer_values(builder: ir.IRBuilder, words: ir.Value, is_e2m1: bool) -> Iterator[ir.Value]:
+    shorts, bytes_ = builder.bitcast(words, _SHORTS), ir.VectorType(I8, 4 * REGISTER_LANES)
+    for i in range(4):
+        if is_e2m1:
+            moved = builder.shl(shorts, _SHORTS(8 - 4 * i)) if i < 3 else builder.lshr(shorts, _SHORTS(4))
+            nibbles = builder.bitcast(builder.and_(moved, _SHORTS(0x0F00)), bytes_)
+            table = bytes_([int(2 * value) for value in E2M1] * 2)
+            yield builder.bitcast(call_llvm(builder, "llvm.x86.avx2.pshuf.b", bytes_, table, nibbles), _SHORTS)
+        else:
+            yield builder.and_(builder.lshr(shorts, _SHORTS(4 * i)), _SHORTS(15))
+
+
 @intrinsic
 def add_block(_context: Any, sums: Any, permuted: Any, block: Any, stored: Any, group_scales: Any) -> Any:
     """Adds a block's products into the lanes of `sums`. `stored` and `group_scales` point at its first."""
@@ -320,6 +365,14 @@ def add_block(_context: Any, sums: Any, permuted: Any, block: Any, stored: Any, 
             dots = _FLOATS(None) if shift is None else builder.fmul(x(0), shift)
             for i, pairs in enumerate(codes, 1):
                 dots = add_pairs(builder, dots, pairs, x(i))
+        elif permuted.element == torch.int16:
+            products = [
+                call_llvm(builder, "llvm.x86.avx2.pmadd.wd", _WORDS, pairs, builder.bitcast(x(i), _SHORTS))
+                for i, pairs in enumerate(_integer_values(builder, words, is_e2m1), 2)
+            ]
+            dots = builder.fmul(builder.sitofp(functools.reduce(builder.add, products), _FLOATS), x(1))
+            if shift is not None:
+                dots = multiply_add(builder, x(0), shift, dots)
         else:
             dots = builder.fmul(next(codes), x(1))
             for i, values in enumerate(codes, 2):

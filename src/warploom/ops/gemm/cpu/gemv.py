@@ -7,13 +7,20 @@ thread reads four sequential streams, with prefetches running ahead of each.
 from typing import Any
 
 import numpy as np
-import torch
 
 from warploom.ops.gemm.call import Gemm
 from warploom.ops.gemm.cpu.operands import Steps, row_scale, rows_of, source_of, weight_scale
-from warploom.primitives.cpu.tiles import HAS_PAIRS
 from warploom.primitives.cpu.vector import LANES, fma, load, prefetch_to_l1, splat, store, totals
-from warploom.quant.cpu import BLOCK_WEIGHTS, add_block, load_weights, permute, permuted_size, scales_at, size_in_bytes
+from warploom.quant.cpu import (
+    BLOCK_WEIGHTS,
+    add_block,
+    load_weights,
+    permute,
+    permuted_dtype,
+    permuted_size,
+    scales_at,
+    size_in_bytes,
+)
 from warploom.quant.formats import BLOCK, CHUNK
 from warploom.runtime.cpu.compiler import cpu_function, cpu_inline
 from warploom.runtime.cpu.kernel import CpuKernel, Typed
@@ -35,7 +42,7 @@ def launch(call: Gemm, limit: int, group_scales: Typed | None, inputs: tuple, op
     (groups, columns, _), rows, size_k = weight.shape, out.shape[0], x.shape[1]
     permuted, stride = None, 0
     if group_scales is not None and size_k >= BLOCK_WEIGHTS:
-        dtype = x.dtype if HAS_PAIRS and x.dtype == torch.bfloat16 else torch.float32
+        dtype = permuted_dtype(x.dtype)
         stride = -(-size_k // BLOCK_WEIGHTS) * permuted_size(dtype)
         permuted = x.new_empty((rows, stride), dtype=dtype)
         _permute(
