@@ -27,9 +27,9 @@ HOPPER_KERNELS = {
     "_sm90_mixed_gemm", "_sm90_gemv", "_sm90_mla", "_sm90_delta_solve", "_sm90_delta_scan"
 }
 
-# sm_86 runs the code of sm_80, with less shared memory. Each GPU takes one to two minutes.
-GPUS = [(80, 99), (90, 227), (120, 99)]
-GPUS += [pytest.param(*gpu, marks=pytest.mark.exhaustive) for gpu in ((89, 99), (100, 227))]
+# sm_86 runs the code of sm_80, with less shared memory. Each GPU takes one to four minutes.
+GPUS = [(80, 99), (90, 227)]
+GPUS += [pytest.param(*gpu, marks=pytest.mark.exhaustive) for gpu in ((89, 99), (100, 227), (120, 99))]
 
 
 @pytest.mark.parametrize(("capability", "shared_kib"), GPUS)
