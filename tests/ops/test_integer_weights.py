@@ -53,7 +53,11 @@ def test_float32_on_the_cpu(format, target):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 processor")
 @pytest.mark.parametrize(
     ("name", "features", "cases"), [
-        ("haswell", "+avx2,+fma,+f16c", [("float32", "mxfp4"), ("bfloat16", "mxfp4"), ("float16", "zeros_128")]),
+        (
+            "haswell", "+avx2,+fma,+f16c", [
+                ("float32", "zeros_128"), ("float32", "mxfp4"), ("bfloat16", "mxfp4"), ("float16", "zeros_128")
+            ]
+        ),
         ("x86-64", "", [("float32", "mxfp4")]),
     ], ids=["avx2", "baseline"]
 )

@@ -135,6 +135,13 @@ def _look_up(builder: ir.IRBuilder, table: ir.Value, words: ir.Value) -> ir.Valu
     return call_llvm(builder, "llvm.x86.avx512.permvar.sf.512", table.type, table, words)
 
 
+def _look_up_bytes(builder: ir.IRBuilder, table: list[int], nibbles: ir.Value) -> ir.Value:
+    """In a table of 16, by the nibble that each byte holds. It needs AVX2."""
+    kind = nibbles.type
+    name = "llvm.x86.avx2.pshuf.b" if kind.count == 32 else "llvm.x86.ssse3.pshuf.b.128"
+    return call_llvm(builder, name, kind, kind(table * (kind.count // 16)), nibbles)
+
+
 def _nibbles(builder: ir.IRBuilder, stored: ir.Value) -> list[ir.Value]:
     return [builder.and_(stored, stored.type(15)), builder.lshr(stored, stored.type(4))]
 
@@ -143,9 +150,7 @@ def _e2m1_bytes(builder: ir.IRBuilder, nibbles: ir.Value) -> list[ir.Value]:
     """The low bytes of their values in bfloat16, and the high ones. For processors without `_look_up`."""
     kind = nibbles.type
     if "+avx2" in CPU_FEATURES:
-        name = "llvm.x86.avx2.pshuf.b" if kind.count == 32 else "llvm.x86.ssse3.pshuf.b.128"
-        tables = [[bits >> shift & 0xFF for bits in _E2M1_BITS] * (kind.count // 16) for shift in (0, 8)]
-        return [call_llvm(builder, name, kind, kind(table), nibbles) for table in tables]
+        return [_look_up_bytes(builder, [bits >> shift & 0xFF for bits in _E2M1_BITS], nibbles) for shift in (0, 8)]
     size = builder.and_(nibbles, kind(7))
 
     def past(least: int, value: ir.Value) -> ir.Value:
@@ -315,11 +320,10 @@ def _int4_values(builder: ir.IRBuilder, words: ir.Value, in_pairs: bool) -> Iter
 
 def _e2m1_values(builder: ir.IRBuilder, words: ir.Value, in_pairs: bool) -> Iterator[ir.Value]:
     if in_pairs:
-        kind = ir.VectorType(I16, 2 * REGISTER_LANES)
-        table, look_up = kind(_E2M1_BITS * 2), "llvm.x86.avx512.permvar.hi.512"  # It reads a fifth bit.
+        table, look_up = _SHORTS(_E2M1_BITS * 2), "llvm.x86.avx512.permvar.hi.512"  # It reads a fifth bit.
         for i in range(4):
-            pairs = builder.bitcast(builder.lshr(words, _WORDS(4 * i)), kind)
-            yield builder.bitcast(call_llvm(builder, look_up, kind, table, pairs), _WORDS)
+            pairs = builder.bitcast(builder.lshr(words, _WORDS(4 * i)), _SHORTS)
+            yield builder.bitcast(call_llvm(builder, look_up, _SHORTS, table, pairs), _WORDS)
     elif _HAS_TABLES:
         for i in range(8):
             yield _look_up(builder, _FLOATS(list(E2M1)), builder.lshr(words, _WORDS(4 * i)))
@@ -338,8 +342,7 @@ def _integer_values(builder: ir.IRBuilder, words: ir.Value, is_e2m1: bool) -> It
         if is_e2m1:
             moved = builder.shl(shorts, _SHORTS(8 - 4 * i)) if i < 3 else builder.lshr(shorts, _SHORTS(4))
             nibbles = builder.bitcast(builder.and_(moved, _SHORTS(0x0F00)), bytes_)
-            table = bytes_([int(2 * value) for value in E2M1] * 2)
-            yield builder.bitcast(call_llvm(builder, "llvm.x86.avx2.pshuf.b", bytes_, table, nibbles), _SHORTS)
+            yield builder.bitcast(_look_up_bytes(builder, [int(2 * value) for value in E2M1], nibbles), _SHORTS)
         else:
             yield builder.and_(builder.lshr(shorts, _SHORTS(4 * i)), _SHORTS(15))
 
