@@ -12,7 +12,8 @@ stop. Its warps are specialised, and joined by pipelines:
 | `_fp8_converter`, for FP8 only | 4 | 56 | Widens v, and k if need be; gathers per-token scales |
 
 With FP8 queries, q @ k runs on the FP8 tensor cores, unless the LSE is wanted. weights @ v always runs in 16 bits: FP8
-would need v transposed, keep three bits of each weight, and sum in about 13.
+would need v transposed, keep three bits of each weight, and sum in about 13. A consumer's softmax then sets the pace,
+and neither ping-pong barriers nor q in registers help on an H200.
 
 Shared memory, for head dim 128 in bf16: two stages each of q, k and v, and one of the output, 224 KiB.
 
@@ -21,27 +22,30 @@ cover both parts, and q @ k is a product for each. One stage of q and two of k a
 """
 
 import math
+import os
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    mbarrier,
-    tma,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
 from warploom.ops.attention import sm90_common as common
 from warploom.ops.attention import tile_scheduler
 from warploom.ops.attention.call import Call
+from warploom.ops.attention.sm90_boxes import as_boxes, copy_boxes, head_boxes
 from warploom.ops.attention.sm90_common import Batch, Scoring, at
 from warploom.ops.attention.tile_scheduler import Tile
 from warploom.primitives.gpu.arithmetic import LOG2_E
-from warploom.primitives.gpu.layouts import UNSWIZZLED, View, accumulator, allocate_matrices
+from warploom.primitives.gpu.layouts import (
+    UNSWIZZLED,
+    View,
+    accumulator,
+    allocate_matrices,
+    as_column,
+    as_operand,
+    pack_pairs,
+    store_rows,
+)
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.primitives.gpu.pipeline import (
     Pipeline,
@@ -52,11 +56,13 @@ from warploom.primitives.gpu.pipeline import (
     producer_commit,
     stage_of,
 )
-from warploom.primitives.gpu.softmax import inverse, online_softmax_fused, scale_values
+from warploom.primitives.gpu.softmax import inverse, online_softmax_fused, row_maxima, scale_values, thread_sums
+from warploom.primitives.gpu.warpgroups import any_thread
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import gpu_kernel
-from warploom.runtime.renames import barrier, reinterpret, tma_load, tma_store
+from warploom.runtime.renames import barrier, tma_store
 
+PP = gl.constexpr(int(os.environ.get('PP', 0)))
 WGMMA_M = gl.constexpr(tile_scheduler.BLOCK_ROWS.value // 2)
 
 
@@ -65,7 +71,7 @@ class Softmax(NamedTuple):
 
     factor: Any
     row_max: Any
-    row_sum: Any  # [rows, 8]: each thread keeps its own part, so that adding to it needs no shuffle.
+    row_sum: Any  # As `thread_sums` gives them.
     descale: Any
 
 
@@ -118,16 +124,6 @@ def _next_tile(smem: SharedStorage, number: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _as_boxes(buffer: gl.shared_memory_descriptor, boxes: tma.tensor_descriptor) -> gl.shared_memory_descriptor:
-    """A buffer as TMA's boxes. A matrix lies as columns of 128 bytes, each from top to bottom."""
-    ROWS: gl.constexpr = boxes.block_shape[1]
-    WIDTH: gl.constexpr = boxes.block_shape[3]
-    COUNT: gl.constexpr = buffer.numel // (ROWS * WIDTH)
-    layout: gl.constexpr = boxes.layout
-    return reinterpret(buffer, buffer.dtype, [COUNT, 1, ROWS, 1, WIDTH], layout)
-
-
-@gluon.jit
 def _clear_rows(matrix: gl.shared_memory_descriptor, first: gl.tensor) -> None:
     """Zeroes a matrix from row `first` on. Such values have no weight, but 0 times NaN is NaN."""
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
@@ -147,17 +143,11 @@ def launch(call: Call, shortest: int) -> None:
     batch = tile_scheduler.with_links(call, batch, tiles, keys)
     box_keys = math.gcd(keys, traits.page_size)
     _sm90_prefill(
-        (min(gpu(call.q.device).multiprocessors, room * call.group),), tiles, room, _boxes(call.q, WGMMA_M.value),
-        _boxes(call.k, box_keys), _boxes(call.v, box_keys), common.view_of(call.out), _boxes(call.out, WGMMA_M.value),
-        call.lse, batch, common.scoring_of(call), traits, keys, num_warps=4, maxnreg=128 if traits.widens_v else 168
+        (min(gpu(call.q.device).multiprocessors, room * call.group),), tiles, room, head_boxes(call.q, WGMMA_M.value),
+        head_boxes(call.k, box_keys), head_boxes(call.v, box_keys), common.view_of(call.out),
+        head_boxes(call.out, WGMMA_M.value), call.lse, batch, common.scoring_of(call), traits, keys, num_warps=4,
+        maxnreg=128 if traits.widens_v else 168
     )
-
-
-def _boxes(x: Tensor, tokens: int) -> TensorDescriptor:
-    """TMA moves x in boxes of `tokens` rows of one head, at most 128 bytes wide."""
-    shape = [1, tokens, 1, min(x.shape[3], 128 // x.itemsize)]
-    layout = gl.NVMMASharedLayout(shape[3] * x.itemsize, 8 * x.itemsize, rank=4)
-    return TensorDescriptor.from_tensor(x, shape, layout)
 
 
 @gpu_kernel("room", "lse", "batch", "scoring", language=gluon)
@@ -206,7 +196,7 @@ def _key_producer(
         smem.tiles.index(stage).store(fields)
         barrier()  # The thread that signals the stage may not be the one that stored.
         halves = ((tile.q_item, tile.token), (tile.q_item, tile.token + WGMMA_M))
-        _copy(smem.q, smem.q_tails, stage, q, halves, tile.head)
+        copy_boxes(smem.q, smem.q_tails, stage, q, halves, tile.head)
         step = _load_steps(smem.stored_k, smem.k_tails, k, tile, batch, step, TRAITS)
         number, rows, claimed = number + 1, tile.rows, tile_scheduler.claim(tiles)
 
@@ -243,30 +233,9 @@ def _load_steps(
             real = key + row < tile.kv_len
             places += (common.locate(batch, tile.request, tile.k_start, key + row, real, TRAITS),)
         key = tile_scheduler.next_key(key, links, batch, KEYS, index + 1 < steps)
-        _copy(pipeline, tails, producer_acquire(pipeline, step), x, places, tile.head // batch.group)
+        copy_boxes(pipeline, tails, producer_acquire(pipeline, step), x, places, tile.head // batch.group)
         step += 1
     return step
-
-
-@gluon.jit
-def _copy(
-    pipeline: Pipeline, tails: gl.tuple, stage: gl.tensor, x: tma.tensor_descriptor, places: gl.tuple, head: gl.tensor
-) -> None:
-    """Fills a stage with a row of boxes from each place. A tail is one box wide."""
-    ROWS: gl.constexpr = x.block_shape[1]
-    WIDTH: gl.constexpr = x.block_shape[3]
-    COLUMNS: gl.constexpr = pipeline.buffer.shape[2] // WIDTH
-    HEIGHT: gl.constexpr = pipeline.buffer.shape[1] // ROWS  # Of one matrix, in boxes.
-    boxes, full = _as_boxes(pipeline.buffer, x), pipeline.full.index(stage)
-    mbarrier.expect(full, len(places) * (COLUMNS + len(tails)) * ROWS * WIDTH * x.dtype.primitive_bitwidth // 8)
-    for row in gl.static_range(len(places)):
-        for column in gl.static_range(COLUMNS):
-            box = (row // HEIGHT * COLUMNS + column) * HEIGHT + row % HEIGHT
-            corner = [places[row][0], places[row][1], head, column * WIDTH]
-            tma_load(x, corner, full, boxes.index(stage * (len(places) * COLUMNS) + box))
-        if len(tails):
-            corner = [places[row][0], places[row][1], head, COLUMNS * WIDTH]
-            tma_load(x, corner, full, _as_boxes(tails[0], x).index(stage * len(places) + row))
 
 
 @gluon.jit
@@ -359,11 +328,11 @@ def _consumer(
             acc, packed, rescale, softmax = _exact_iteration(
                 smem, batch, scoring, tile, softmax, queries, packed, acc, key, step, qk, TRAITS
             )
-            acc *= _each_row(rescale, acc)
+            acc *= as_column(rescale, pv)
         for _ in range(steps - EXACT_STEPS):
             key, step = tile_scheduler.next_key(key, links, batch, KEYS), step + 1
             acc, packed, softmax = _lazy_iteration(
-                smem, batch, scoring, tile, softmax, queries, packed, acc, key, step, qk, TRAITS
+                smem, batch, scoring, tile, softmax, queries, packed, acc, key, step, qk, TRAITS, CONSUMER
             )
         consumer_release(smem.q, stage_of(smem.q, number))
 
@@ -426,18 +395,20 @@ def _exact_iteration(
 @gluon.jit
 def _lazy_iteration(
     smem: SharedStorage, batch: Batch, scoring: Scoring, tile: Tile, softmax: Softmax, queries: gl.base_value,
-    packed: gl.tensor, acc: gl.tensor, key: gl.tensor, step: gl.tensor, qk: gl.constexpr, TRAITS: gl.constexpr
+    packed: gl.tensor, acc: gl.tensor, key: gl.tensor, step: gl.tensor, qk: gl.constexpr, TRAITS: gl.constexpr,
+    CONSUMER: gl.constexpr
 ) -> gl.tuple:
     """The same, with any rescaling done."""
     products, pending = _issue_wgmmas(smem, queries, packed, acc, step, qk)
-    weights, added, fits = _lazy_softmax(smem, batch, scoring, tile, softmax, products, key, step, TRAITS)
+    weights, added, fits = _lazy_softmax(smem, batch, scoring, tile, softmax, products, key, step, TRAITS, CONSUMER)
     acc = _wait_pv(smem, pending, step)
     if fits:
         softmax = Softmax(softmax.factor, softmax.row_max, softmax.row_sum + added, softmax.descale)
     else:
         products = warpgroup_mma_wait(0, deps=[_issue_qk(smem, queries, step, qk)])
         weights, rescale, softmax = _exact_softmax(smem, batch, scoring, tile, softmax, products, key, step, TRAITS)
-        acc *= _each_row(rescale, acc)
+        pv: gl.constexpr = acc.type.layout
+        acc *= as_column(rescale, pv)
     consumer_release(smem.k, stage_of(smem.k, step))
     return acc, _pack_weights(smem, weights, step, TRAITS), softmax
 
@@ -460,19 +431,12 @@ def _issue_wgmmas(
     smem: SharedStorage, queries: gl.base_value, packed: gl.tensor, acc: gl.tensor, step: gl.tensor, qk: gl.constexpr
 ) -> gl.tuple:
     """This step's products; and the step before's weighted values, which are not ready yet."""
-    even, odd = packed.to(gl.int16), (packed >> 16).to(gl.int16)
-    operand = gl.join(even, odd).reshape([WGMMA_M, 2 * packed.shape[1]])
-    operand = operand.to(smem.v.buffer.dtype, bitcast=True)
-    operand = gl.convert_layout(operand, gl.DotOperandLayout(0, acc.type.layout, 2), True)
+    pv: gl.constexpr = acc.type.layout
+    operand = as_operand(packed, smem.v.buffer.dtype, pv)
     products = _issue_qk(smem, queries, step, qk)
     values = smem.v.buffer.index(consumer_wait(smem.v, step - 1))
     pending = warpgroup_mma(operand, values, acc, is_async=True)
     return warpgroup_mma_wait(1, deps=[products]), (pending, operand)
-
-
-@gluon.constexpr_function
-def _narrowing(dtype: gl.dtype) -> str:
-    return f"cvt.rn.{'f16' if dtype.is_fp16() else 'bf16'}x2.f32 $0, $2, $1;"
 
 
 @gluon.jit
@@ -485,15 +449,10 @@ def _wait_pv(smem: SharedStorage, pending: gl.tuple, step: gl.tensor) -> gl.tens
 
 @gluon.jit
 def _pack_weights(smem: SharedStorage, weights: gl.tensor, step: gl.tensor, TRAITS: gl.constexpr) -> gl.tensor:
-    """A step's weights are final: frees its scales, and packs the weights, two to an int32.
-
-    As 16-bit values, the compiler would unpack and repack them wherever loops meet.
-    """
+    """A step's weights are final, so this also frees its scales."""
     if TRAITS.per_token:
         consumer_release(smem.scales, stage_of(smem.scales, step))
-    narrow: gl.constexpr = _narrowing(smem.v.buffer.dtype)
-    even, odd = weights.reshape([WGMMA_M, weights.shape[1] // 2, 2]).split()
-    return gl.inline_asm_elementwise(narrow, "=r,r,r", [even, odd], gl.int32, is_pure=True, pack=1)
+    return pack_pairs(weights, smem.v.buffer.dtype)
 
 
 # Online softmax, which sets the pace. After a tile's first steps it rescales lazily: it assumes that `row_max` is still
@@ -501,7 +460,6 @@ def _pack_weights(smem: SharedStorage, weights: gl.tensor, step: gl.tensor, TRAI
 # wrong, and the step is then done again, exactly.
 
 _LIMIT = gl.constexpr(65000.0)  # fp16 holds this.
-_EVERY_THREAD = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 
 
 @gluon.jit
@@ -521,10 +479,8 @@ def _exact_softmax(
 ) -> gl.tuple:
     """The weights, the factor for the sums so far, and the new `Softmax`."""
     products, factor = _score(smem, batch, scoring, tile, softmax, products, key, step, TRAITS)
-    largest = gl.max(gl.max(_by_thread(products), 1), 1)
-    largest = gl.convert_layout(largest, factor.type.layout, assert_trivial=True)
-    weights, rescale, row_max = online_softmax_fused(products, largest, factor, softmax.row_max)
-    row_sum, descale = softmax.row_sum * rescale[:, None] + _thread_sums(weights), softmax.descale
+    weights, rescale, row_max = online_softmax_fused(products, row_maxima(products), factor, softmax.row_max)
+    row_sum, descale = softmax.row_sum * rescale[:, None] + thread_sums(weights), softmax.descale
     if TRAITS.v_per_token:
         scales = _scales(smem, step, 1, products)
         weights, rescale, descale = scale_values(weights, rescale, descale, scales)
@@ -534,25 +490,18 @@ def _exact_softmax(
 @gluon.jit
 def _lazy_softmax(
     smem: SharedStorage, batch: Batch, scoring: Scoring, tile: Tile, softmax: Softmax, products: gl.tensor,
-    key: gl.tensor, step: gl.tensor, TRAITS: gl.constexpr
+    key: gl.tensor, step: gl.tensor, TRAITS: gl.constexpr, CONSUMER: gl.constexpr
 ) -> gl.tuple:
     """The weights, what they add to `row_sum`, and whether all of them are small enough."""
     products, factor = _score(smem, batch, scoring, tile, softmax, products, key, step, TRAITS)
     weights = gl.exp2(products * factor[:, None] - softmax.row_max[:, None])
-    added = _thread_sums(weights)
-    fits = added < _LIMIT
+    added = thread_sums(weights)
+    largest = added
     if TRAITS.v_per_token:
         weights *= _scales(smem, step, 1, products) * (1.0 / softmax.descale)[:, None]
-        fits &= _thread_sums(weights) < _LIMIT
-    # By warp first: a reduction across warps in one go takes two barriers.
-    by_warp = gl.min(fits.to(gl.int32).reshape([4, WGMMA_M * 2]), 1)
-    return weights, added, gl.min(gl.convert_layout(by_warp, _EVERY_THREAD), 0) != 0
-
-
-@gluon.jit
-def _each_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
-    """A value a row, as a column for a product of another width."""
-    return gl.convert_layout(x, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
+        largest = gl.maximum(added, thread_sums(weights))
+    by_thread = gl.max(gl.max(largest.reshape([4, 2, 8, 4, 2]), 4), 1)
+    return weights, added, not any_thread(by_thread >= _LIMIT, CONSUMER)
 
 
 @gluon.jit
@@ -586,17 +535,6 @@ def _scales(smem: SharedStorage, step: gl.tensor, OF_V: gl.constexpr, like: gl.t
     return scales.load(gl.SliceLayout(0, like.type.layout))[None, :]
 
 
-@gluon.jit
-def _by_thread(x: gl.tensor) -> gl.tensor:
-    """[rows, keys] with a middle axis that lies within a thread, in four short chains."""
-    return x.reshape([WGMMA_M, x.shape[1] // 8, 8])
-
-
-@gluon.jit
-def _thread_sums(x: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(gl.sum(_by_thread(x), 1), x.type.layout, assert_trivial=True)
-
-
 # The epilogue.
 
 
@@ -610,10 +548,12 @@ def _epilogue(
         row = gl.arange(0, WGMMA_M, row_sum.type.layout)
         pointers = common.lse_at(lse, batch, tile.q_item, tile.token + row, tile.head)
         gl.store(pointers, (softmax.row_max + gl.log2(row_sum)) / LOG2_E, row < tile.rows)
-    results = (acc * _each_row(inverse(row_sum) * softmax.descale, acc)).to(boxes.dtype)
+    pv: gl.constexpr = acc.type.layout
+    results = (acc * as_column(inverse(row_sum) * softmax.descale, pv)).to(boxes.dtype)
     # TMA would write a half that is not full over the next request's rows.
     if not TRAITS.stores_by_tma or tile.rows < WGMMA_M:
-        _store_from_registers(out, tile, results)
+        own = gl.arange(0, WGMMA_M, row_sum.type.layout)
+        store_rows(at(out, tile.q_item, tile.token + own, tile.head), results, own < tile.rows)
     else:
         COLUMNS: gl.constexpr = TRAITS.value_dim // boxes.block_shape[3]
         tma.store_wait(0)  # The last tile's copy may still be reading this memory,
@@ -622,14 +562,5 @@ def _epilogue(
         fence_async_shared()  # TMA must see that store,
         barrier()  # from every warp.
         for column in gl.static_range(COLUMNS):
-            box = _as_boxes(smem.out, boxes).index(CONSUMER * COLUMNS + column)
+            box = as_boxes(smem.out, boxes).index(CONSUMER * COLUMNS + column)
             tma_store(boxes, [tile.q_item, tile.token, tile.head, column * box.shape[3]], box)
-
-
-@gluon.jit
-def _store_from_registers(out: View, tile: Tile, results: gl.tensor) -> None:
-    layout: gl.constexpr = gl.DotOperandLayout(0, results.type.layout, 4)  # Whole 32-byte sectors.
-    row = gl.arange(0, WGMMA_M, gl.SliceLayout(1, layout))[:, None]
-    feature = gl.arange(0, results.shape[1], gl.SliceLayout(0, layout))[None, :]
-    pointers = at(out, tile.q_item, tile.token + row, tile.head) + feature
-    gl.store(pointers, gl.convert_layout(results, layout), row < tile.rows)

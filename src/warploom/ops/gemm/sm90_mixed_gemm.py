@@ -43,6 +43,7 @@ from warploom.primitives.gpu.activation import activate
 from warploom.primitives.gpu.layouts import UNSWIZZLED, View, accumulator, allocate_matrices, boxes_of
 from warploom.primitives.gpu.pdl import fence_acquire, pdl_launch_dependents, pdl_sync, pdl_wait, prefetch
 from warploom.primitives.gpu.pipeline import consumer_release, consumer_wait, make_pipeline, producer_acquire, stage_of
+from warploom.primitives.gpu.warpgroups import pass_turn, wait_turn
 from warploom.quant.formats import BLOCK
 from warploom.quant.sm90 import block_scales, read_scales, read_words, shrinkage, split_tile, unpack
 from warploom.runtime.checks import FP8
@@ -431,8 +432,8 @@ def _consumer(
 ) -> None:
     taken, step = 0, 0
     tile = tile_scheduler.receive(smem.tiles, taken)
-    if TRAITS.consumers == CONSUMER + 1:
-        _turn_barrier("arrive", 0, TRAITS)
+    if TRAITS.ping_pongs and TRAITS.consumers == CONSUMER + 1:
+        pass_turn(CONSUMER, TRAITS.consumers)
     pdl_wait()
     while tile.rows > 0:
         loaded = _load_epilogue(epilogue, groups, sizes, tile, TRAITS, CONSUMER)
@@ -572,7 +573,8 @@ def _multiply(
 ) -> gl.tuple:
     """Adds the product of a stage's slice `AT`."""
     pending: gl.tuple = ()
-    _turn_barrier("sync", CONSUMER, TRAITS)
+    if TRAITS.ping_pongs:
+        wait_turn(CONSUMER)
     for part in gl.static_range(TRAITS.parts):
         x = smem.x[part].index(stage).slice(AT * weights.shape[1], weights.shape[1], 1).permute((1, 0))
         if TRAITS.from_registers:
@@ -580,7 +582,8 @@ def _multiply(
                 weights, _left_operand(acc[part].type.layout, weights.dtype), assert_trivial=True
             )
         pending += (warpgroup_mma(weights, x, acc[part], use_acc=not TRAITS.promotes, is_async=True),)
-    _turn_barrier("arrive", CONSUMER + 1, TRAITS)
+    if TRAITS.ping_pongs:
+        pass_turn(CONSUMER, TRAITS.consumers)
     totals: gl.tuple = ()
     for part in gl.static_range(TRAITS.parts):
         total = warpgroup_mma_wait(TRAITS.under_way * TRAITS.parts, deps=[pending[part]])
@@ -588,18 +591,6 @@ def _multiply(
             total = _promote(smem, stage, acc[part], total, w_scales, AT, part, TRAITS)
         totals += (total,)
     return totals
-
-
-@gluon.constexpr_function
-def _named_barrier(verb: str, consumer: int) -> str:
-    return f"bar.{verb} {8 + consumer}, 256; // $0"  # Triton's own have numbers up to 5.
-
-
-@gluon.jit
-def _turn_barrier(VERB: gl.constexpr, CONSUMER: gl.constexpr, TRAITS: gl.constexpr) -> None:
-    """A consumer syncs on its barrier before its products. The one before it arrives there after issuing its own."""
-    if TRAITS.ping_pongs:
-        gl.inline_asm_elementwise(_named_barrier(VERB, CONSUMER % TRAITS.consumers), "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit

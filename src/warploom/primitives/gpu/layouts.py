@@ -38,6 +38,43 @@ def accumulator(width: int, bits: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 256 // bits])
 
 
+@gluon.jit
+def as_column(by_row: gl.tensor, layout: gl.constexpr) -> gl.tensor:
+    """A value a row, for a tile of another width whose rows lie in the same threads."""
+    return gl.convert_layout(by_row, gl.SliceLayout(1, layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def store_rows(rows: gl.tensor, values: gl.tensor, is_row: gl.tensor) -> None:
+    """A 16-bit accumulator, from registers and in whole 32-byte sectors. `rows` has each one's address."""
+    layout: gl.constexpr = gl.DotOperandLayout(0, values.type.layout, 4)
+    pointers = as_column(rows, layout) + gl.arange(0, values.shape[1], gl.SliceLayout(0, layout))[None, :]
+    gl.store(pointers, gl.convert_layout(values, layout), as_column(is_row, layout))
+
+
+@gluon.constexpr_function
+def _narrowing(dtype: gl.dtype) -> str:
+    return f"cvt.rn.{'f16' if dtype.is_fp16() else 'bf16'}x2.f32 $0, $2, $1;"
+
+
+@gluon.jit
+def pack_pairs(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """Rounds an accumulator to a 16-bit float, two to an int32, for `as_operand`.
+
+    As 16-bit values, the compiler would unpack and repack them wherever loops meet.
+    """
+    narrow: gl.constexpr = _narrowing(dtype)
+    even, odd = x.reshape([x.shape[0], x.shape[1] // 2, 2]).split()
+    return gl.inline_asm_elementwise(narrow, "=r,r,r", [even, odd], gl.int32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def as_operand(packed: gl.tensor, dtype: gl.constexpr, sums: gl.constexpr) -> gl.tensor:
+    """The left one of a product whose accumulator has the layout `sums`."""
+    both = gl.join(packed.to(gl.int16), (packed >> 16).to(gl.int16)).reshape([packed.shape[0], 2 * packed.shape[1]])
+    return gl.convert_layout(both.to(dtype, bitcast=True), gl.DotOperandLayout(0, sums, 2), True)
+
+
 @gluon.constexpr_function
 def fragment_layout(warps: int, values: int) -> gl.BlockedLayout:
     """Of [warps, rows, 4, values], as `mma.sync` deals operands out: a quad of four threads lies along each row."""

@@ -58,10 +58,14 @@ def prefetch(pointers: tl.tensor, mask: tl.tensor) -> None:
 
 
 @triton.jit
-def prefetch_bytes(first: tl.tensor, SIZE: tl.constexpr, condition: tl.tensor) -> None:
-    """On sm_90, a run of memory that starts and ends at multiples of 16 bytes. One thread asks for all of it."""
+def prefetch_bytes(first: tl.tensor, SIZE: tl.constexpr, condition: tl.tensor, BY_WARP: tl.constexpr = False) -> None:
+    """On sm_90, a run of memory that starts and ends at multiples of 16 bytes. One thread asks for all of it.
+
+    With `BY_WARP`, each warp has runs of its own, which all of its threads hold.
+    """
+    THREAD: tl.constexpr = "%laneid" if BY_WARP else "%tid.x"
     tl.inline_asm_elementwise(
-        "{.reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.lt.u32 p, t, $3;"
+        "{.reg .pred p; .reg .b32 t; mov.u32 t, " + THREAD + "; setp.lt.u32 p, t, $3;"
         "@p cp.async.bulk.prefetch.L2.global [$1], $2;} // $0", "=r,l,r,r",
         [first, SIZE, condition.to(tl.int32)], tl.int32, is_pure=False, pack=1
     )

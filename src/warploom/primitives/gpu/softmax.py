@@ -46,6 +46,24 @@ def online_softmax_fused(products: gl.tensor, largest: gl.tensor, factor: gl.ten
 
 
 @gluon.jit
+def _by_thread(x: gl.tensor) -> gl.tensor:
+    """A warpgroup's [rows, keys] with a middle axis that lies within a thread, in four short chains."""
+    return x.reshape([x.shape[0], x.shape[1] // 8, 8])
+
+
+@gluon.jit
+def row_maxima(x: gl.tensor) -> gl.tensor:
+    by_row: gl.constexpr = gl.SliceLayout(1, x.type.layout)
+    return gl.convert_layout(gl.max(gl.max(_by_thread(x), 1), 1), by_row, assert_trivial=True)
+
+
+@gluon.jit
+def thread_sums(x: gl.tensor) -> gl.tensor:
+    """[rows, 8]: each thread keeps its own part of a row's sum, so that adding to it needs no shuffle."""
+    return gl.convert_layout(gl.sum(_by_thread(x), 1), x.type.layout, assert_trivial=True)
+
+
+@gluon.jit
 def scale_values(weights: gl.tensor, rescale: gl.tensor, descale: gl.tensor, scales: gl.tensor) -> gl.tuple:
     """Puts per-token scales into the weights. `descale` follows the largest, so that fp16 copes."""
     scales = gl.broadcast(scales, weights)[0]
