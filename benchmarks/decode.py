@@ -38,11 +38,18 @@ def read(k_cache, v_cache, **_):
     ceiling.read(k_cache, v_cache)
 
 
-def measure(q_lens, kv_lens, heads=(32, 8), dtype=BF16, q_dtype=None):
+def head_major(batch):
+    return batch | {name: x.transpose(1, 2).contiguous().transpose(1, 2) for name, x in batch.items() if x.ndim == 4}
+
+
+def measure(q_lens, kv_lens, heads=(32, 8), dtype=BF16, q_dtype=None, is_head_major=False):
     arguments = ("cuda", q_lens, kv_lens, heads, q_dtype or dtype, dtype)
     inputs = timer.cold_inputs(functools.partial(attention_inputs.make, *arguments), most=100)
+    inputs = [*map(head_major, inputs)] if is_head_major else inputs
     out = warploom.paged_attention(**inputs[0])
     attention_inputs.check_rows("paged_attention", out, inputs[0], q_lens, kv_lens)
+    if is_head_major:
+        return timer.microseconds({"head-major": warploom.paged_attention}, inputs, "cuda")
     return timer.microseconds({"warploom": warploom.paged_attention, "read": read}, inputs, "cuda")
 
 
@@ -61,6 +68,7 @@ def against_peers(report):
 
 def other_batches(report):
     ones = [1] * len(RAGGED)
+    report.add("bf16 32/8, short: 64 x 512", measure([1] * 64, [512] * 64))
     for drafts in (1, 4, 8):
         report.add(f"bf16 32/8, ragged, {drafts} queries", measure([drafts] * len(ones), RAGGED))
     report.add("fp8 32/8, ragged", measure(ones, RAGGED, dtype=FP8))
@@ -72,7 +80,8 @@ def other_batches(report):
 def int4_cache(report):
     """The read leaves out the scales and offsets, which are 4 more bytes for each 64."""
     for name, (lengths, _) in PEERS.items():
-        report.add(f"int4 32/8, {name}", measure([1] * len(lengths), lengths, dtype=INT4, q_dtype=BF16))
+        timed = functools.partial(measure, [1] * len(lengths), lengths, dtype=INT4, q_dtype=BF16)
+        report.add(f"int4 32/8, {name}", timed() | timed(is_head_major=True))
     for drafts in (1, 4):
         times = measure([drafts] * len(RAGGED), RAGGED, dtype=INT4, q_dtype=BF16)
         report.add(f"int4 32/8, ragged, {drafts} queries", times)

@@ -17,14 +17,12 @@ KERNELS = {
     "_write_tokens", "_all_reduce_rms_norm", "_fill_uncovered", "_gather_columns", "_norm_router", "_post_norm"
 }
 KERNELS |= {f"_delta_{name}" for name in ("recurrent", "solve", "scan", "conv", "decode", "gated_norm")}
-KERNELS |= {
-    "_store_latent", "_head_linear", "_scale_by_expert", "_find_runs", "_sort_runs", "_cut_runs", "_attend_shared"
-}
+KERNELS |= {"_store_latent", "_head_linear", "_scale_by_expert", "_find_runs", "_sort_runs", "_attend_shared"}
 FP8_KERNELS = {"_measure", "_choose_scale", "_quantize"}
 INT4_KERNELS = {"_rotate"}  # For sm_90 alone, to save time.
 HOPPER_KERNELS = {
     "_sm90_decode", "_sm90_combine", "_schedule_tiles", "_sm90_prefill", "_link_blocks", "_sm90_gemm", "_clear_counter",
-    "_sm90_mixed_gemm", "_sm90_gemv", "_sm90_mla", "_sm90_delta_solve", "_sm90_delta_scan"
+    "_sm90_mixed_gemm", "_sm90_gemv", "_sm90_mla", "_sm90_cascade", "_sm90_delta_solve", "_sm90_delta_scan"
 }
 
 # sm_86 runs the code of sm_80, with less shared memory. Each GPU takes one to four minutes.

@@ -100,7 +100,7 @@ def expected_rows(call: Call) -> int:
 
 def prefix_tables(batch: int) -> list[int]:
     """The sizes of the parts of `Call.prefixes`."""
-    return [3, batch, *[RUNS * batch] * 6]
+    return [4, batch, *[RUNS * batch] * 6]
 
 
 def allocate_partials(out: Tensor, splits: int) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ with one leader and one start are a *group*. Attention is a sum over pages, so n
 |---|---|---|
 | `_find_runs` | A request | Its runs, each as a key that sorts by group, and within that the longest first |
 | `_sort_runs` | A request | Its runs' places in that order, and where its own keys begin |
-| `_cut_runs` | All | A group is cut into blocks of rows, and their keys into splits, so that programs have equal work |
+| `_cut_runs`, in the last of those to end | All | Blocks of each group's rows, and equal splits of their keys |
 """
 
 from typing import Any, NamedTuple
@@ -29,21 +29,23 @@ STEP = tl.constexpr(256)  # Requests, pages or runs that a kernel looks at in on
 _PAGE_BITS, _RUN_BITS = tl.constexpr(SHARED_PAGE_BITS), tl.constexpr(12)
 _LAST_PAGE, _LAST_RUN, _NO_RUN = (tl.constexpr(2**bits - 1) for bits in (_PAGE_BITS.value, _RUN_BITS.value, 63))
 
+_SORTED = tl.constexpr(3)
 _LEAST_KEYS = 256  # Of a run. Fewer would save less than their partial results cost.
-_LEAST_TILES, _START_TILES = tl.constexpr(4), tl.constexpr(3)  # Of a split; and what starting and ending one costs.
+_LEAST_SPLIT = tl.constexpr(256)  # Keys.
+_START_TILES = tl.constexpr(2)  # What starting and ending a block costs a program.
 
 
 class Plan(NamedTuple):
     """Views of `Call.prefixes`."""
 
-    totals: Any  # The count of runs, the tiles of a split, and the count of splits.
+    totals: Any  # The count of runs, the positions of a split and of all, and how many requests are sorted.
     first_keys: Any  # By request: the first that lies in none of its runs.
     keys: Any  # By run,
     first_slots: Any  # as are its first partial result
     slot_counts: Any  # and their count.
     ordered: Any  # By place in the order: the keys,
     is_first: Any  # whether a block starts here,
-    split_ends: Any  # and the splits of all blocks up to here.
+    block_ends: Any  # and the positions of all blocks up to here.
 
 
 class Requests(NamedTuple):
@@ -62,16 +64,17 @@ def requests_of(call: Call, config: Cascade) -> Requests:
     )
 
 
-def make_plan(call: Call, config: Cascade, members: int) -> Plan:
-    """A block has up to so many runs."""
+def make_plan(call: Call, config: Cascade) -> Plan:
     assert call.prefixes is not None
     plan, page_size = Plan(*call.prefixes.split(prefix_tables(call.batch))), call.k.shape[1]
     if call.finds_prefixes:
         _find_runs(
             (call.batch,), plan, requests_of(call, config), PAGE_SIZE=page_size, LEAST=cdiv(_LEAST_KEYS, page_size)
         )
-        _sort_runs((call.batch,), plan, call.batch, members, PAGE_SIZE=page_size)
-        _cut_runs((1,), plan, config.programs, PAGE_SIZE=page_size, BLOCK_N=config.keys, num_warps=8)
+        _sort_runs(
+            (call.batch,), plan, config.members(call), config.programs, PAGE_SIZE=page_size, BLOCK_N=config.keys,
+            num_warps=8
+        )
     return plan
 
 
@@ -107,7 +110,7 @@ def pages_of(key: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _tiles_of(key: tl.tensor, PAGE_SIZE: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
+def tiles_of(key: tl.tensor, PAGE_SIZE: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
     first, end = pages_of(key)
     return ((end - first) * PAGE_SIZE + BLOCK_N - 1) // BLOCK_N
 
@@ -136,6 +139,10 @@ def _find_runs(plan: tl.tuple, requests: tl.tuple, PAGE_SIZE: tl.constexpr, LEAS
     own = requests.page_table + request.to(tl.int64) * requests.table_stride
     pdl_sync()
 
+    if request == 0:
+        tl.store(plan.totals + tl.arange(0, 4), 0)
+    tl.store(plan.first_keys + request, 0)  # This much is the plan if nothing is shared.
+    tl.store(plan.slot_counts + request * _RUNS + tl.arange(0, _RUNS), 0)
     pages, at, earliest = _sharable_pages(requests, request, request >= 0, PAGE_SIZE), request * 0, request * 0
     for level in range(_RUNS - 1):
         key = tl.full([], _NO_RUN, tl.int64)
@@ -168,20 +175,25 @@ def _first_difference(own: tl.tensor, other: tl.tensor, at: tl.tensor, end: tl.t
     return end
 
 
-@gpu_kernel("plan", "requests", "members")
-def _sort_runs(plan: tl.tuple, requests: tl.tensor, members: tl.tensor, PAGE_SIZE: tl.constexpr) -> None:
-    request, level = tl.program_id(0), tl.arange(0, _RUNS)
+@gpu_kernel("plan", "members", "programs")
+def _sort_runs(
+    plan: tl.tuple, members: tl.tensor, programs: tl.tensor, PAGE_SIZE: tl.constexpr, BLOCK_N: tl.constexpr
+) -> None:
+    request, requests, level = tl.program_id(0), tl.num_programs(0), tl.arange(0, _RUNS)
     pdl_sync()
 
-    own = tl.load(plan.keys + request * _RUNS + level)
-    earlier = tl.zeros([_RUNS, STEP], tl.int32)
-    runs, in_group = tl.zeros([STEP], tl.int32), tl.zeros([_RUNS, STEP], tl.int32)
+    own, runs = tl.load(plan.keys + request * _RUNS + level), tl.zeros([STEP], tl.int32)
+    for start in range(0, requests * _RUNS, STEP):
+        runs += (_load_keys(plan, start) != _NO_RUN).to(tl.int32)
+    count = tl.sum(runs, 0)
+    if count == requests:  # Nobody follows another.
+        return
+
+    earlier, in_group = tl.zeros([_RUNS, STEP], tl.int32), tl.zeros([_RUNS, STEP], tl.int32)
     followed = tl.zeros([_RUNS, STEP], tl.int32) + pages_of(own)[0][:, None]
     for start in range(0, requests * _RUNS, STEP):
-        run = start + tl.arange(0, STEP)
-        others = tl.load(plan.keys + run, run < requests * _RUNS, other=_NO_RUN)
+        others = _load_keys(plan, start)
         is_earlier, is_alike = others[None, :] < own[:, None], group_of(others)[None, :] == group_of(own)[:, None]
-        runs += (others != _NO_RUN).to(tl.int32)
         earlier += is_earlier.to(tl.int32)
         in_group += (is_earlier & is_alike).to(tl.int32)
         follows = is_alike & (others[None, :] != own[:, None])
@@ -189,46 +201,73 @@ def _sort_runs(plan: tl.tuple, requests: tl.tensor, members: tl.tensor, PAGE_SIZ
 
     exists, leads, place, end = own != _NO_RUN, level == _RUNS - 1, tl.sum(earlier, 1), tl.max(followed, 1)
     own = tl.where(leads, _key(leader_of(own), pages_of(own)[0], end, request * _RUNS + level), own)
-    tl.store(plan.slot_counts + request * _RUNS + level, 0)
     tl.store(plan.ordered + place, own, exists)
     tl.store(plan.is_first + place, (tl.sum(in_group, 1) % members == 0).to(tl.int64), exists)
     tl.store(plan.first_keys + request + level * 0, end * PAGE_SIZE, leads)
-    if request == 0:
-        tl.store(plan.totals, tl.sum(runs, 0))
-
-
-@gpu_kernel("plan", "programs")
-def _cut_runs(plan: tl.tuple, programs: tl.tensor, PAGE_SIZE: tl.constexpr, BLOCK_N: tl.constexpr) -> None:
-    """A block is as long as its first run. Of some lengths of a split, it takes the one whose last wave ends first."""
-    pdl_sync()
-    runs, total = tl.load(plan.totals).to(tl.int32), 0
-    for start in range(0, runs, STEP):
-        total += tl.sum(_load_tiles(plan, start, runs, PAGE_SIZE, BLOCK_N)[1], 0)
-    length, splits = total + 1, total * 0
-    if total > 0:
-        choice, least = tl.arange(0, 16), tl.maximum(tl.cdiv(total, programs), _LEAST_TILES)
-        lengths, counts = least + (least * choice + 15) // 16, tl.zeros([16], tl.int32)
-        for start in range(0, runs, STEP):
-            blocks = _load_tiles(plan, start, runs, PAGE_SIZE, BLOCK_N)[1]
-            counts += tl.sum(tl.cdiv(blocks[None, :], lengths[:, None]), 1)
-        costs = tl.cdiv(counts, programs) * (lengths + _START_TILES)
-        length, slots = tl.min(tl.where(costs == tl.min(costs, 0), lengths, 2 * least), 0), total * 0
-        for start in range(0, runs, STEP):
-            place = start + tl.arange(0, STEP)
-            tiles, blocks = _load_tiles(plan, start, runs, PAGE_SIZE, BLOCK_N)
-            tl.store(plan.split_ends + place, splits + tl.cumsum(tl.cdiv(blocks, length), 0), place < runs)
-            run, own = run_of(tl.load(plan.ordered + place, place < runs)), tl.cdiv(tiles, length)
-            tl.store(plan.first_slots + run, slots + tl.cumsum(own, 0) - own, place < runs)
-            tl.store(plan.slot_counts + run, own, place < runs)
-            splits, slots = splits + tl.sum(tl.cdiv(blocks, length), 0), slots + tl.sum(own, 0)
-    tl.store(plan.totals + 1, length)
-    tl.store(plan.totals + 2, splits)
+    tl.debug_barrier()
+    if tl.atomic_add(plan.totals + _SORTED, 1, sem="acq_rel") == requests - 1:
+        _cut_runs(plan, count, programs, PAGE_SIZE, BLOCK_N)
 
 
 @triton.jit
-def _load_tiles(plan: tl.tuple, start: tl.tensor, runs: tl.tensor, PAGE_SIZE: tl.constexpr,
-                BLOCK_N: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Of the runs at these places, and of the blocks that start there."""
+def _load_keys(plan: tl.tuple, start: tl.tensor) -> tl.tensor:
+    run = start + tl.arange(0, STEP)
+    return tl.load(plan.keys + run, run < tl.num_programs(0) * _RUNS, other=_NO_RUN)
+
+
+@triton.jit
+def _cut_runs(
+    plan: tl.tuple, runs: tl.tensor, programs: tl.tensor, PAGE_SIZE: tl.constexpr, BLOCK_N: tl.constexpr
+) -> None:
+    """A block is as long as its first run, and is followed by positions that have no keys.
+
+    They stand for what a second block costs a program; or, where that makes no split longer, they fill its last split.
+    """
+    least = _LEAST_SPLIT // BLOCK_N
+    total, keyed = 0, 0
+    for start in range(0, runs, STEP):
+        blocks = _load_runs(plan, start, runs, PAGE_SIZE, BLOCK_N)[2]
+        total, keyed = total + tl.sum(_positions(blocks, 0), 0), keyed + tl.sum(blocks, 0)
+    unit, filled = tl.maximum(tl.cdiv(keyed, programs), least), 0
+    for start in range(0, runs, STEP):
+        filled += tl.sum(_positions(_load_runs(plan, start, runs, PAGE_SIZE, BLOCK_N)[2], unit), 0)
+    unit = tl.where(filled <= unit * programs, unit, 0)
+    quota = tl.where(unit > 0, unit, tl.maximum(tl.cdiv(total, programs), least + _START_TILES))
+    passed, last_start, slots = total * 0, total * 0, total * 0
+    for start in range(0, runs, STEP):
+        place = start + tl.arange(0, STEP)
+        run, tiles, blocks = _load_runs(plan, start, runs, PAGE_SIZE, BLOCK_N)
+        positions = _positions(blocks, unit)
+        ends = passed + tl.cumsum(positions, 0)
+        starts = tl.associative_scan(tl.where(positions > 0, ends - positions, last_start), 0, _later)
+        own = tl.where(tiles > 0, (starts + tiles - 1) // quota - starts // quota + 1, 0)
+        tl.store(plan.block_ends + place, ends, place < runs)
+        tl.store(plan.first_slots + run, slots + tl.cumsum(own, 0) - own, place < runs)
+        tl.store(plan.slot_counts + run, own, place < runs)
+        passed, last_start, slots = tl.max(ends, 0), tl.max(starts, 0), slots + tl.sum(own, 0)
+    tl.store(plan.totals, runs)
+    tl.store(plan.totals + 1, quota)
+    tl.store(plan.totals + 2, passed)
+
+
+@triton.jit
+def _positions(tiles: tl.tensor, unit: tl.tensor) -> tl.tensor:
+    """Of blocks: a multiple of `unit`, unless that is 0."""
+    return tl.where(unit > 0, tl.cdiv(tiles, tl.maximum(unit, 1)) * unit, tl.where(tiles > 0, tiles + _START_TILES, 0))
+
+
+@triton.jit
+def _later(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b)
+
+
+@triton.jit
+def _load_runs(
+    plan: tl.tuple, start: tl.tensor, runs: tl.tensor, PAGE_SIZE: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tl.tuple:
+    """The numbers and tiles of the runs at these places, and the tiles of the blocks that start there."""
     place = start + tl.arange(0, STEP)
-    tiles = tl.where(place < runs, _tiles_of(tl.load(plan.ordered + place, place < runs), PAGE_SIZE, BLOCK_N), 0)
-    return tiles, tiles * tl.load(plan.is_first + place, place < runs, other=0).to(tl.int32)
+    key, is_first = tl.load(plan.ordered + place, place < runs,
+                            other=0), tl.load(plan.is_first + place, place < runs, other=0)
+    tiles = tl.where(place < runs, tiles_of(key, PAGE_SIZE, BLOCK_N), 0)
+    return run_of(key), tiles, tl.where(is_first != 0, tiles, 0)

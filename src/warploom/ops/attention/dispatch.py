@@ -4,8 +4,19 @@ import itertools
 
 import triton.language as tl
 
-from warploom.ops.attention import cascade, rotation, select, sm90_decode, sm90_mla, sm90_prefill, triton
+from warploom.ops.attention import (
+    cascade,
+    cascade_plan,
+    rotation,
+    select,
+    sm90_cascade,
+    sm90_decode,
+    sm90_mla,
+    sm90_prefill,
+    triton,
+)
 from warploom.ops.attention.call import MASK_BLOCK, NO_WINDOW, Call
+from warploom.ops.attention.cascade_merge import Shared, allocate_shared
 from warploom.ops.attention.sm90_common import traits_of
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.primitives.integers import next_power_of_2
@@ -17,7 +28,7 @@ def attention(call: Call, sm90: bool) -> None:
     def launch(choice: tuple[select.Config, select.Cascade | None]) -> None:
         config, tiles = choice
         own = rotation.rotated_call(call) if call.is_int4 else call
-        shared = cascade.launch(own, tiles) if tiles else None
+        shared = _attend_to_shared_pages(own, tiles) if tiles else None
         if isinstance(config, select.Triton):
             triton.launch(own, config, shared)
         elif isinstance(config, select.Sm90Mla):
@@ -39,10 +50,17 @@ def attention(call: Call, sm90: bool) -> None:
     has_triton = not sm90 or select.is_expanded(call) or call.is_int4 or may_share
     heads = has_triton and (call.q.shape[2], call.v.shape[2:], call.causal, call.is_latent)
     dtypes = dtypes_of(*call[:12], call.lse, call.prefixes)
-    key = __name__, call.q.device, sm90, heads, traits_of(call), dtypes, bool(call.softcap)
+    key = __name__, call.q.device, sm90, heads, traits_of(call), dtypes, bool(call.softcap), call.k.stride()[1:]
     others = itertools.product(select.variants(call, sm90), {None, may_share})
     run_config(launch, (chosen, select.select_cascade(call, chosen, sms, sm90)), others, key)
     _mark_uncovered(call)
+
+
+def _attend_to_shared_pages(call: Call, config: select.Cascade) -> Shared:
+    plan = cascade_plan.make_plan(call, config)
+    shared = allocate_shared(call, config, plan)
+    (sm90_cascade if config.is_sm90 else cascade).launch(call, config, plan, shared)
+    return shared
 
 
 def _mark_uncovered(call: Call) -> None:

@@ -43,6 +43,9 @@ class Sm90Decode(NamedTuple):
     programs: int  # That one SM holds.
     least_tiles: int = 1  # Of a split;
     crowded_tiles: int = 1  # and where more than 64 programs would leave partial results.
+    # Where heads of under 128 bytes lie side by side, their programs drift apart, and each then takes a few bytes from
+    # every DRAM row that it opens. So they prefetch for each other, which saves 15% on an H200. Wider heads lose by it.
+    prefetches: bool = False
 
 
 class Sm90Mla(NamedTuple):
@@ -71,7 +74,12 @@ class Cascade(NamedTuple):
     warps: int
     stages: int
     programs: int  # For each KV head.
-    queries: int  # The most of a request that shares.
+    queries: int = 1  # The most of a request that shares.
+    is_sm90: bool = False  # Whether it is for `sm90_cascade`.
+
+    def members(self, call: Call) -> int:
+        """The most runs of a block."""
+        return self.rows // (self.queries * call.group)
 
 
 Config = Sm90 | Sm90Mla | Triton
@@ -125,13 +133,14 @@ def cascade_tiles(call: Call, sms: int, sm90: bool) -> Cascade | None:
     widest = max(call.q.shape[3], call.out.shape[3])
     if call.prefixes is None or call.block_mask is not None or widest > MAX_HEAD_DIM:
         return None
-    rows, keys, warps, stages, _ = triton_prefill(call)
-    programs = 1
-    if sm90 and widest <= 128:  # The look-up of a page takes two of the stages.
-        rows, keys, warps, stages, programs = 64, 64, 4, 5, 2
-    return Cascade(
-        rows, keys, warps, stages, max(programs * sms // call.k.shape[2], 1), 1
-    ) if call.group <= rows else None
+    if not sm90 or widest > 128:
+        tiles = Cascade(*triton_prefill(call)[:4], programs=1)
+    elif call.k.itemsize == 2:
+        tiles = Cascade(128, 128, 4, 3, programs=1, is_sm90=True)
+    else:  # The look-up of a page takes two of the stages.
+        tiles = Cascade(64, 64, 4, 5, programs=2)
+    programs = max(tiles.programs * sms // call.k.shape[2], 1)
+    return tiles._replace(programs=programs) if call.group <= tiles.rows else None
 
 
 def is_latent(call: Call) -> bool:
@@ -180,7 +189,11 @@ def with_decode(call: Call, rows: int, longest: int = NO_WINDOW) -> Sm90:
     keys = 128 if key_bytes <= 128 else 64
     if call.is_int4:  # With 64 rows every warp unpacks the whole tile, and a larger one would spill.
         keys = 64 if rows > 16 else 256 if key_bytes <= 64 else 128
-    return Sm90(Sm90Decode(rows, keys, 2, 2 if key_bytes <= 256 else 1), longest)
+    heads, length = call.k.shape[2:]
+    are_side_by_side = all(x.stride()[1:3] == (heads * length, length) for x in (call.k, call.v))
+    prefetches = key_bytes < 128 and heads > 1 and are_side_by_side and call.page_table is not None
+    stages = 3 if key_bytes > 256 and rows == 8 else 2  # A lone program needs more to bridge the gap between items.
+    return Sm90(Sm90Decode(rows, keys, stages, 2 if key_bytes <= 256 else 1, prefetches=prefetches), longest)
 
 
 def triton_prefill(call: Call) -> Triton:

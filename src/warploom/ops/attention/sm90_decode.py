@@ -25,18 +25,18 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mma_v2
 from warploom.ops.attention import combine, new_token, split_kv
 from warploom.ops.attention import sm90_common as common
 from warploom.ops.attention.call import Call
-from warploom.ops.attention.cascade_merge import Shared, load_shared
+from warploom.ops.attention.cascade_merge import Shared, find_slots, load_shared
 from warploom.ops.attention.new_token import NO_ROPE, Rope
 from warploom.ops.attention.rotation import in_pieces
 from warploom.ops.attention.select import Sm90Decode
 from warploom.ops.attention.sm90_common import Batch, Scoring, at
 from warploom.ops.attention.split_kv import Item, Place, Run
 from warploom.primitives.gpu.layouts import View
-from warploom.primitives.gpu.pdl import fence_acquire, pdl_launch_dependents, pdl_sync
+from warploom.primitives.gpu.pdl import fence_acquire, pdl_launch_dependents, pdl_sync, pdl_wait, prefetch_bytes
 from warploom.primitives.gpu.rope import Rotary
 from warploom.primitives.gpu.softmax import LOWEST, inverse, merge, online_softmax_fused, scale_values
-from warploom.quant.kv.gpu import scale_and_offset
-from warploom.quant.kv.sm90 import from_unpacked_order, to_unpacked_order, unpack_codes
+from warploom.quant.kv.gpu import CENTER, scale_and_offset
+from warploom.quant.kv.sm90 import SUBNORMAL, for_subnormal_codes, from_unpacked_order, to_unpacked_order, unpack_codes
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import gpu_kernel
 from warploom.runtime.renames import async_load, keep_alive
@@ -110,7 +110,7 @@ def _sm90_decode(
     q: View, k: View, v: View, out: View, by_row: combine.ByRow, partials: combine.Partials, batch: Batch,
     scoring: Scoring, longest: gl.tensor, rope: Rope, shared: Shared | None, TRAITS: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
-    if rope.cos_sin is None:
+    if rope.cos_sin is None and shared is None:
         common.prefetch_indices(batch)
         pdl_sync(LAUNCH_EARLY=False)
     else:
@@ -125,6 +125,8 @@ def _sm90_decode(
         results, lses, cursor = _attend(smem, operands, rope, shared, item, run, cursor, TRAITS, CONFIG)
         combine.store(out, by_row, partials, batch, item, run, results, lses, CONFIG)
         item, run = split_kv.next_run(batch, longest, item, run, CONFIG)
+    if shared is not None:
+        pdl_wait()  # Even with no item: the next kernel counts on this one to end after `cascade`.
     keep_alive(smem.padding)
 
 
@@ -163,6 +165,8 @@ def _attend(
     descale = common.first_descale(scoring, gl.program_id(0), factor, TRAITS)
     is_first_slice = (gl.arange(0, SLICES, gl.SliceLayout(1, by_row)) == 0)[:, None]
     row_max, row_sum = common.softmax_start(scoring, head, is_first_slice & (first_tile == 0))
+    if shared is not None:
+        slots = find_slots(shared, item.request, first_tile == 0)  # They go with the item's first tile.
     if done == 0:
         cursor = _fill_pipeline(smem, operands, cursor, NEW, TRAITS, CONFIG)
     if rope.cos_sin is not None:
@@ -174,35 +178,37 @@ def _attend(
         queries = queries.broadcast_to([SLICES, WIDTH, ROWS])
 
     if shared is not None and ROWS <= 16:  # While the first tiles are on their way, if there are registers to spare.
-        earlier = _load_shared(shared, batch, item, place, first_tile == 0, ROWS, WIDTH, flat)
+        earlier = _load_shared(shared, slots, batch, place, ROWS, WIDTH, flat)
 
     queries = queries.to(common.widened(queries.dtype))
     if TRAITS.is_int4:
         pieces = in_pieces(gl.convert_layout(to_unpacked_order(queries), gl.DotOperandLayout(1, mma, 2), True))
         ones = gl.full([SLICES, 16, WIDTH], 1.0, gl.float16, gl.DotOperandLayout(0, mma, 2))
         query_sums, offset_sum = gl.max(_multiply(ones, pieces, mma), 1), gl.zeros_like(row_sum)
+        if len(pieces) == 1:  # Subnormal codes cost the sums some bits, which only an LSE or float16 would show.
+            pieces = (for_subnormal_codes(pieces[0]),)
+            query_sums, factor = query_sums * SUBNORMAL, factor / SUBNORMAL
     own = item.kv_len - common.queries_of(batch, item.request)[2] + token - place.first_token
     lowest = common.from_first_key(batch, item.request, own - batch.behind)
-    highest = gl.minimum(own + batch.ahead, item.kv_len - 1 - NEW)
+    in_sight = gl.maximum(gl.minimum(own + batch.ahead + 1, item.kv_len - NEW) - lowest, 0).to(gl.uint32)
     acc = gl.zeros([SLICES, WIDTH, ROWS], gl.float32, mma)
     stage = done % STAGES
+    places = _find_tile(smem, batch, _keys_at(cursor, NEW, CONFIG), TRAITS)
     for step in range(first_tile, first_tile + count):
-        later = _keys_at(cursor, NEW, CONFIG)
-        later_places = _find_tile(smem, batch, later, TRAITS)
         async_copy.wait_group(STAGES - 1)
 
         tile = smem.k.index(stage).load(gl.DotOperandLayout(0, mma, PACKED))
         if TRAITS.is_int4:
             scales, offsets = scale_and_offset(smem.k_scales.index(stage).load(by_key)[:, :, None])
-            products = _multiply(unpack_codes(tile, 2), pieces, mma) * scales + offsets * query_sums[:, None, :]
+            products = _multiply(unpack_codes(tile, 2, len(pieces) == 1), pieces, mma) * scales
+            products += (offsets - CENTER * scales if len(pieces) == 1 else offsets) * query_sums[:, None, :]
         else:
             products = _multiply(tile.to(common.widened(stored)).to(queries.dtype), (queries,), mma)
             if TRAITS.k_per_token:
                 products *= smem.k_scales.index(stage).load(by_key)[:, :, None]
         products, unit = common.soft_cap(scoring, products, factor)
         index = _count_from(item.first_key + step * CONFIG.keys, SLICES, KEYS, by_key)[:, :, None]
-        visible = (index >= lowest[:, None, :]) & (index <= highest[:, None, :])
-        products = gl.where(visible, products, -float("inf"))
+        products = gl.where((index - lowest[:, None, :]).to(gl.uint32) < in_sight[:, None, :], products, -float("inf"))
         weights, rescale, row_max = online_softmax_fused(products, gl.max(products, 1), unit, row_max)
         row_sum = row_sum * rescale + gl.sum(weights, 1)
         if TRAITS.v_per_token:
@@ -219,8 +225,14 @@ def _attend(
         elif TRAITS.is_int4:
             values = unpack_codes(values, 1)
         acc = mma_v2(values, weights, acc * rescale[:, None, :])
-        _fetch_tile(smem, stage, operands, later, later_places, cursor.position < cursor.end, TRAITS)
+        later, wanted = _keys_at(cursor, NEW, CONFIG), cursor.position < cursor.end
         cursor = _advance(operands, cursor, CONFIG)
+        # A look-up comes a step early, and ahead of the copies: behind them it would wait as long as they do.
+        next_places = _find_tile(smem, batch, _keys_at(cursor, NEW, CONFIG), TRAITS)
+        _fetch_tile(smem, stage, operands, later.end - later.first, places, wanted, TRAITS)
+        places = next_places
+        if CONFIG.prefetches:
+            _prefetch_tile(smem, operands, _keys_at(cursor, NEW, CONFIG), places)
         stage = gl.where(stage == STAGES - 1, 0, stage + 1)
 
     if stored.is_fp8():  # Undoes `_unzip`.
@@ -234,7 +246,7 @@ def _attend(
         results, lses = merge(results, lses, new_value, new_scores)
     if shared is not None:
         if ROWS > 16:
-            earlier = _load_shared(shared, batch, item, place, first_tile == 0, ROWS, WIDTH, flat)
+            earlier = _load_shared(shared, slots, batch, place, ROWS, WIDTH, flat)
         results, lses = merge(results, lses, earlier[0], earlier[1])
     return results, lses, cursor
 
@@ -270,14 +282,14 @@ def _load_queries(
 
 @gluon.jit
 def _load_shared(
-    shared: Shared, batch: Batch, item: Item, place: Place, is_first: gl.tensor, ROWS: gl.constexpr,
-    WIDTH: gl.constexpr, layout: gl.constexpr
+    shared: Shared, slots: gl.tuple, batch: Batch, place: Place, ROWS: gl.constexpr, WIDTH: gl.constexpr,
+    layout: gl.constexpr
 ) -> gl.tuple:
-    """They go with the item's first tile."""
+    pdl_wait()
     row = place.top_row + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
     token, head = combine.token_and_head(batch, place, row)
     own, feature = (token - place.first_token) * batch.q_heads + head, gl.arange(0, WIDTH, gl.SliceLayout(0, layout))
-    return load_shared(shared, item.request, is_first, own, row < place.end_row, feature, WIDTH)
+    return load_shared(shared, slots, own, row < place.end_row, feature, WIDTH)
 
 
 @gluon.jit
@@ -372,51 +384,69 @@ def _fill_pipeline(
     tiles: gl.tuple = ()
     for _ in gl.static_range(STAGES):  # All pages are looked up together.
         keys = _keys_at(cursor, NEW, CONFIG)
-        tiles += ((keys, _find_tile(smem, operands.batch, keys, TRAITS), cursor.position < cursor.end),)
+        tiles += (
+            (keys.end - keys.first, _find_tile(smem, operands.batch, keys, TRAITS), cursor.position < cursor.end),
+        )
         cursor = _advance(operands, cursor, CONFIG)
     for stage in gl.static_range(STAGES):
-        fields, places, wanted = tiles[stage]  # A tuple within another loses its names.
-        _fetch_tile(smem, stage, operands, Keys(*fields), places, wanted, TRAITS)
+        count, places, wanted = tiles[stage]
+        _fetch_tile(smem, stage, operands, count, places, wanted, TRAITS)
     return cursor
 
 
 @gluon.jit
+def _prefetch_tile(smem: SharedStorage, operands: Operands, keys: Keys, places: gl.tuple) -> None:
+    """The programs of all heads bring the tile into L2, each an unbroken part of every run. See `Sm90Decode`."""
+    SLICES: gl.constexpr = places[0].shape[0]
+    RUNS: gl.constexpr = places[0].shape[1]
+    RUN: gl.constexpr = smem.v.shape[2] // RUNS
+    SIZE: gl.constexpr = RUN * smem.v.shape[3] * 2
+    layout: gl.constexpr = places[0].type.layout
+    is_run, head = keys.first + _count_from(0, SLICES, RUNS, layout) * RUN < keys.end, gl.program_id(0)
+    for x in gl.static_range(1, 3):
+        first = at(operands[x], places[0], places[1], head * 0).to(gl.pointer_type(gl.int8), bitcast=True)
+        prefetch_bytes(first + head * SIZE, SIZE, is_run, BY_WARP=True)
+
+
+@gluon.jit
 def _find_tile(smem: SharedStorage, batch: Batch, keys: Keys, TRAITS: gl.constexpr) -> gl.tuple:
-    """`locate` for a tile's keys, with one look-up for each *run* of keys that share a page."""
+    """`locate` for each *run* of a tile's keys that share a page; and for each key, if it has scales."""
     SLICES: gl.constexpr = smem.v.shape[1]
     KEYS: gl.constexpr = smem.v.shape[2]
     RUN: gl.constexpr = _gcd(KEYS, TRAITS.page_size)
-    runs: gl.constexpr = _run_layout(SLICES, smem.v.shape[3])
-    by_key: gl.constexpr = gl.SliceLayout(2, _copy_layout(SLICES, smem.v.shape[3], 16))
-    key = keys.first + _count_from(0, SLICES, KEYS // RUN, gl.SliceLayout(2, runs)) * RUN
-    item, token = common.locate(batch, keys.request + key * 0, keys.start, key, key < keys.end, TRAITS)
-    within = gl.arange(0, RUN, gl.SliceLayout(0, gl.SliceLayout(1, runs)))[None, :][:, None, :]
-    item, token = gl.broadcast(item[:, :, None], token[:, :, None] + within)
-    item, token = item.reshape([SLICES, KEYS]), token.reshape([SLICES, KEYS])
-    return gl.convert_layout(item, by_key), gl.convert_layout(token, by_key)
+    key = keys.first + _count_from(
+        0, SLICES, KEYS // RUN, gl.SliceLayout(2, _run_layout(SLICES, smem.v.shape[3]))
+    ) * RUN
+    places = common.locate(batch, keys.request + key * 0, keys.start, key, key < keys.end, TRAITS)
+    if TRAITS.per_token:
+        each = _count_from(keys.first, SLICES, KEYS, _scales_layout(SLICES))
+        places += common.locate(batch, keys.request + each * 0, keys.start, each, each < keys.end, TRAITS)
+    return places
 
 
 @gluon.jit
 def _fetch_tile(
-    smem: SharedStorage, stage: gl.tensor, operands: Operands, keys: Keys, places: gl.tuple, wanted: gl.tensor,
+    smem: SharedStorage, stage: gl.tensor, operands: Operands, count: gl.tensor, places: gl.tuple, wanted: gl.tensor,
     TRAITS: gl.constexpr
 ) -> None:
-    """Starts to copy a tile, as one group. The group of a tile that is not wanted is empty."""
-    SLICES: gl.constexpr = smem.k.shape[1]
-    _, k, v, batch, scoring, _ = operands
+    """Starts to copy a tile's first `count` keys, as one group. The group of a tile that is not wanted is empty."""
+    SLICES: gl.constexpr = smem.v.shape[1]
+    KEYS: gl.constexpr = smem.v.shape[2]
+    runs: gl.constexpr = _run_layout(SLICES, smem.v.shape[3])
+    by_key: gl.constexpr = gl.SliceLayout(2, _copy_layout(SLICES, smem.v.shape[3], 16))
+    _, k, v, _, scoring, _ = operands
     if wanted:
-        _copy(smem.k.index(stage), k, places, keys.end - keys.first)
-        _copy(smem.v.index(stage), v, places, keys.end - keys.first)
-        if TRAITS.per_token:
-            layout: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [SLICES, WARPS // SLICES], [1, 0])
-            key = _count_from(keys.first, SLICES, smem.k.shape[2], layout)
-            item, token = common.locate(batch, keys.request, keys.start, key, key < keys.end, TRAITS)
+        within = gl.arange(0, KEYS // places[0].shape[1], gl.SliceLayout(0, gl.SliceLayout(1, runs)))[None, :]
+        item, token = gl.broadcast(places[0][:, :, None], places[1][:, :, None] + within[:, None, :])
+        item, token = item.reshape([SLICES, KEYS]), token.reshape([SLICES, KEYS])
+        rows = gl.convert_layout(item, by_key), gl.convert_layout(token, by_key)
+        _copy(smem.k.index(stage), k, rows, count)
+        _copy(smem.v.index(stage), v, rows, count)
+        is_key = _count_from(0, SLICES, KEYS, _scales_layout(SLICES)) < count
         if TRAITS.k_per_token:
-            pointers = at(scoring.k_scale, item, token, gl.program_id(0))
-            async_load(smem.k_scales.index(stage), pointers, key < keys.end)
+            async_load(smem.k_scales.index(stage), at(scoring.k_scale, places[2], places[3], gl.program_id(0)), is_key)
         if TRAITS.v_per_token:
-            pointers = at(scoring.v_scale, item, token, gl.program_id(0))
-            async_load(smem.v_scales.index(stage), pointers, key < keys.end)
+            async_load(smem.v_scales.index(stage), at(scoring.v_scale, places[2], places[3], gl.program_id(0)), is_key)
     async_copy.commit_group()
 
 
@@ -448,6 +478,11 @@ def _run_layout(slices: int, pairs: int) -> gl.SliceLayout:
     warps = [slices, 1, WARPS.value // slices, 1]
     threads = gl.BlockedLayout([1, 1, 1, 1], [1, 1, 32 // lanes, lanes], warps, [3, 2, 1, 0])
     return gl.SliceLayout(3, threads)
+
+
+@gluon.constexpr_function
+def _scales_layout(slices: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1, 1], [1, 32], [slices, WARPS.value // slices], [1, 0])
 
 
 @gluon.constexpr_function

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from warploom.ops.attention import combine
 from warploom.ops.attention.call import MASK_BLOCK, Call, allocate_partials, count_blocks, split_head_dim
-from warploom.ops.attention.cascade_merge import Shared, load_shared
+from warploom.ops.attention.cascade_merge import Shared, find_slots, load_shared
 from warploom.ops.attention.rotation import in_pieces
 from warploom.ops.attention.select import Triton
 from warploom.primitives.gpu.arithmetic import (
@@ -178,7 +178,8 @@ def _triton_attention(
     if shared is not None:
         own = row // GROUP * (KV_HEADS * GROUP) + head
         result, log_sum = merge(
-            result, log_sum, *load_shared(shared, request, split == 0, own, is_row, feature, VALUE_DIM)
+            result, log_sum,
+            *load_shared(shared, find_slots(shared, request, split == 0), own, is_row, feature, VALUE_DIM)
         )
     out += split.to(tl.int64) * out_strides[0] + q_item * out_strides[1]
     out += token * out_strides[2] + head * out_strides[3]
@@ -303,9 +304,9 @@ def _load_rows(
 
 @triton.jit
 def _as_operand(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """FP8 becomes this 16-bit float, exactly. A GPU has no need to pass through float32."""
+    """FP8 becomes this 16-bit float, exactly. Triton's direct way to bfloat16 takes the slow conversion unit."""
     if x.dtype.is_fp8():
-        x = (widen(x) if INTERPRETED else x).to(dtype)
+        x = (widen(x) if INTERPRETED else x.to(tl.float16)).to(dtype)
     return x
 
 

@@ -21,13 +21,23 @@ _UNPACK = gl.constexpr(
     add.rn.f16x2 $2, c, low; fma.rn.f16x2 $3, d, sixteenth, high;
 }"""
 )
+# In half the instructions: a bare low code is the subnormal `code * SUBNORMAL`, and a high one 16 times that.
+_MASK = gl.constexpr(
+    """{
+    .reg .b32 odd;
+    shr.u32 odd, $4, 8;
+    and.b32 $0, $4, 0x000F000F; and.b32 $1, $4, 0x00F000F0; and.b32 $2, odd, 0x000F000F; and.b32 $3, odd, 0x00F000F0;
+}"""
+)
+SUBNORMAL = gl.constexpr(2.0**-24)
 
 
 @gluon.jit
-def unpack_codes(stored: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
+def unpack_codes(stored: gl.tensor, AXIS: gl.constexpr, AS_SUBNORMALS: gl.constexpr = False) -> gl.tensor:
     """`code - 8` in float16 and in the same layout. The features are on axis 1 or 2 of three, which grows fourfold."""
     even, later_even, odd, later_odd = gl.inline_asm_elementwise(
-        _UNPACK, "=r,=r,=r,=r,r", [stored], dtype=(gl.float16, gl.float16, gl.float16, gl.float16), is_pure=True, pack=2
+        _MASK if AS_SUBNORMALS else _UNPACK, "=r,=r,=r,=r,r", [stored],
+        dtype=(gl.float16, gl.float16, gl.float16, gl.float16), is_pure=True, pack=2
     )
     codes = gl.join(gl.join(even, odd), gl.join(later_even, later_odd))
     if AXIS == 1:
@@ -35,6 +45,15 @@ def unpack_codes(stored: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
     else:
         codes = codes.permute((0, 1, 4, 3, 2)).reshape([stored.shape[0], stored.shape[1], 4 * stored.shape[2]])
     return gl.convert_layout(codes, stored.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def for_subnormal_codes(queries: gl.tensor) -> gl.tensor:
+    """Makes up for the high codes' 16, in `[slices, features, rows]`."""
+    WIDTH: gl.constexpr = queries.shape[1]
+    layout: gl.constexpr = gl.SliceLayout(0, gl.SliceLayout(2, queries.type.layout))
+    is_high = gl.arange(0, WIDTH, layout)[None, :][:, :, None] >= WIDTH // 2
+    return gl.where(is_high, queries * 0.0625, queries)
 
 
 @gluon.jit
