@@ -11,9 +11,11 @@ from warploom.primitives.gpu.rope import Rotary, first_of, load_angles, to_secon
 from warploom.quant.kv import as_words, is_int4
 from warploom.quant.kv.gpu import side_by_side, store_int4
 from warploom.runtime.checks import MAX_HEAD_DIM
-from warploom.runtime.gpu_kernel import gpu_kernel
+from warploom.runtime.gpu_kernel import dtypes_of, gpu_kernel, run_config
 
-_BLOCK_HEADS, _BLOCK_FEW_HEADS = 8, 2  # Eight heads of 512 would spill, and eight of int4 are 5,000 instructions.
+# Heads and warps of a program. Eight heads of 512 would spill. int4 has many sums, which one warp makes alone.
+_TILE, _WIDE_TILE, _INT4_TILES = (8, 2), (2, 2), ((1, 1), (4, 1))
+_FEW_INT4_HEADS = 1536  # Of a call's keys. Up to that, a warp's latency counts and not the total of instructions.
 
 
 def rope_store_kv(
@@ -26,19 +28,31 @@ def rope_store_kv(
     page_size, (_, kv_heads, value_dim) = v_cache.shape[1], v.shape
     if is_int4(k_cache) and k_slot_scale is not None and v_slot_scale is not None:
         k_slot_scale, v_slot_scale = as_words(k_slot_scale), as_words(v_slot_scale)
-    is_light = max(head_dim, value_dim) <= MAX_HEAD_DIM and not is_int4(k_cache)
-    block_heads = _BLOCK_HEADS if is_light else _BLOCK_FEW_HEADS
     table = Rotary(head_dim, cos_sin.shape[1], interleaved, norm_first)
     rotary = Rotary(head_dim, head_dim, interleaved, norm_first) if proportional else table
-    _rope_store_kv(
-        (tokens, triton.cdiv(max(q_heads, kv_heads), block_heads)), q, q.stride(), k,
-        k.stride(), v, v.stride(), cos_sin, cos_sin.stride(0), positions, k_cache, k_cache.stride(), v_cache,
-        v_cache.stride(), slots, q_norm, k_norm, eps, k_scale, k_slot_scale,
-        scale_strides(k_scale, k_slot_scale), v_scale, v_slot_scale, scale_strides(v_scale, v_slot_scale), out,
-        out.stride(), ROTARY=rotary, TABLE=table, V_NORM=v_norm, Q_HEADS=q_heads, KV_HEADS=kv_heads,
-        VALUE_DIM=value_dim, PAGE_SIZE=page_size, BLOCK_HEADS=block_heads,
-        BLOCK_HALF=triton.next_power_of_2(head_dim // 2), BLOCK_VALUE=triton.next_power_of_2(value_dim), num_warps=2
-    )
+
+    def launch(tile: tuple[int, int]) -> None:
+        block_heads, warps = tile
+        _rope_store_kv(
+            (tokens, triton.cdiv(max(q_heads, kv_heads), block_heads)), q, q.stride(), k,
+            k.stride(), v, v.stride(), cos_sin, cos_sin.stride(0), positions, k_cache, k_cache.stride(), v_cache,
+            v_cache.stride(), slots, q_norm, k_norm, eps, k_scale, k_slot_scale,
+            scale_strides(k_scale, k_slot_scale), v_scale, v_slot_scale, scale_strides(v_scale, v_slot_scale), out,
+            out.stride(), ROTARY=rotary, TABLE=table, V_NORM=v_norm, Q_HEADS=q_heads, KV_HEADS=kv_heads,
+            VALUE_DIM=value_dim, PAGE_SIZE=page_size, BLOCK_HEADS=block_heads,
+            BLOCK_HALF=triton.next_power_of_2(head_dim // 2), BLOCK_VALUE=triton.next_power_of_2(value_dim),
+            num_warps=warps
+        )
+
+    if max(head_dim, value_dim) > (128 if is_int4(k_cache) else MAX_HEAD_DIM):
+        launch(_WIDE_TILE)
+    elif is_int4(k_cache):
+        key = __name__, q.device, q.shape[1:], v_cache.shape[1:], rotary, table, v_norm, dtypes_of(
+            q, q_norm, k_norm, slots
+        )
+        run_config(launch, _INT4_TILES[tokens * kv_heads > _FEW_INT4_HEADS], _INT4_TILES, key)
+    else:
+        launch(_TILE)
 
 
 @gpu_kernel("positions", "slots", "k_scale", "k_slot_scale", "v_scale", "v_slot_scale")
