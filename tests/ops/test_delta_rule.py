@@ -69,13 +69,13 @@ def test_hopper_s_chunks(lengths, options, target):
 
 
 @targets(torch.bfloat16, backends=("hopper",))
-@pytest.mark.parametrize("lengths", [[130, 2, 1, 17], [200, 9] * 10, 40], ids=["few", "many", "decode"])
+@pytest.mark.parametrize("lengths", [[130, 2, 1, 17], [200, 9] * 10, 40, 220], ids=["few", "many", "decode", "waves"])
 def test_the_mixer_at_full_width_with_padding_and_checkpoints(lengths, target):
     assert_matches_float64(target, delta_mixer, delta_cases.mixer(target, lengths, dims=(128, 128)))
 
 
 @targets(torch.bfloat16, backends=("reference", "portable", "hopper"))
-@pytest.mark.parametrize("requests", [1, 3])
+@pytest.mark.parametrize("requests", [1, 3, pytest.param(420, marks=pytest.mark.hopper)])
 def test_deferring_the_writes_of_states_changes_no_result(requests, target):
     """Rows defer for different counts of steps. A packed step then writes all."""
     dims, rows = (128, 128) if target.backend == "hopper" else (16, 40), torch.arange(requests)

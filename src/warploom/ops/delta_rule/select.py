@@ -28,7 +28,7 @@ class Tiles(NamedTuple):
 CONV = Tiles(8, warps=4)  # Of runs of tokens. There must be as many runs as taps, and a run must be as long.
 GATED_NORM = Tiles(16, warps=4)  # Of heads.
 SOLVE_WARPS = 4
-SM90_DECODE = Tiles(SM90_DIM, warps=8), Tiles(SM90_DIM, warps=8, stages=2)  # For one request, and for several.
+SM90_DECODE = Tiles(SM90_DIM, warps=8), Tiles(SM90_DIM, warps=8, stages=2), Tiles(SM90_DIM, warps=4, stages=2)
 
 
 def padded(dim: int) -> int:
@@ -47,6 +47,16 @@ def recurrent_tiles(key_dim: int, value_dim: int, columns: int = 32) -> Tiles:
 def decode_tiles(key_dim: int, value_dim: int) -> tuple[Tiles, Tiles]:
     """For few heads and for many. A program with all of a head's columns also applies the gated norm."""
     return recurrent_tiles(key_dim, value_dim), recurrent_tiles(key_dim, value_dim, columns=128)
+
+
+def sm90_decode_tiles(requests: int, heads: int, device: Gpu) -> Tiles:
+    """For one request, for a few waves of programs, and for many. Four warps take longer over a head, but do less."""
+    return SM90_DECODE[0 if requests == 1 else 1 if requests * heads <= 6 * device.multiprocessors else 2]
+
+
+def sm90_decode_programs(tiles: Tiles) -> int:
+    """That an SM holds."""
+    return 3 if tiles.warps == 4 else 2
 
 
 def has_many_heads(heads: int, device: Gpu) -> bool:

@@ -104,12 +104,11 @@ def prefetch_state(
 
 
 @triton.jit
-def update(state: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, g: tl.tensor, beta: tl.tensor) -> tl.tuple:
-    """One token's step on `[key dim, columns]` of a state. Also gives what q reads from it, and the error written.
+def update(state: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, beta: tl.tensor) -> tl.tuple:
+    """One token's step on `[key dim, columns]` of a decayed state. Also gives what q reads, and the error written.
 
     The others must be vectors from their loads on. Triton would move the state into the layout of any other matrix.
     """
-    state *= tl.exp(g)
     error = beta * (v - tl.sum(state * k[:, None], 0))
     state += k[:, None] * error[None, :]
     return state, tl.sum(state * q[:, None], 0), error

@@ -6,8 +6,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from warploom.ops.delta_rule.call import Deferred
-from warploom.ops.delta_rule.triton.common import head_at, strided
+from warploom.ops.delta_rule.triton.common import head_at, locate, strided
 from warploom.primitives.gpu.layouts import UNSWIZZLED
+from warploom.primitives.gpu.pdl import prefetch
 
 
 def as_argument(deferred: Deferred | None) -> Deferred | None:
@@ -50,6 +51,16 @@ def replay(
 
 
 @gluon.jit
+def prefetch_updates(
+    deferred: gl.tuple, sequences: gl.tuple, row: gl.tensor, head: gl.tensor, thread: gl.tensor, DIM: gl.constexpr
+) -> None:
+    """A thread takes 64 bytes."""
+    if row < sequences.batch:
+        first, count = find_updates(deferred, row, locate(sequences, row)[3], head)
+        prefetch(first + 16 * thread, 16 * thread < count * (2 * DIM + 1))
+
+
+@gluon.jit
 def load_updates(first: gl.tensor, count: gl.tensor, MOST: gl.constexpr, DIM: gl.constexpr) -> gl.tuple:
     word = gl.arange(0, 2 * DIM, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     loaded: gl.tuple = ()
@@ -60,10 +71,10 @@ def load_updates(first: gl.tensor, count: gl.tensor, MOST: gl.constexpr, DIM: gl
 
 
 @gluon.jit
-def stage_updates(loaded: gl.tuple, DIM: gl.constexpr) -> gl.tuple:
-    """Puts them into shared memory, each error decayed by the later steps. Also gives the decay of all steps."""
+def stage_updates(loaded: gl.tuple, g: gl.tensor, DIM: gl.constexpr) -> gl.tuple:
+    """Puts them into shared memory, each error decayed by the later steps and this one's g. Also gives all decay."""
     staged = gl.allocate_shared_memory(gl.float32, [len(loaded), 2 * DIM], UNSWIZZLED)
-    is_key, g = gl.arange(0, 2 * DIM, loaded[0][0].type.layout) < DIM, gl.to_tensor(0.0)
+    is_key = gl.arange(0, 2 * DIM, loaded[0][0].type.layout) < DIM
     for index in gl.static_range(len(loaded) - 1, -1, -1):
         staged.index(index).store(loaded[index][0] * gl.where(is_key, 1.0, gl.exp(g)))
         g += loaded[index][1]
@@ -72,12 +83,14 @@ def stage_updates(loaded: gl.tuple, DIM: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def replay_staged(
-    state: gl.tensor, staged: gl.shared_memory_descriptor, decay: gl.tensor, count: gl.tensor
+    state: gl.tensor, staged: gl.shared_memory_descriptor, decay: gl.tensor, count: gl.tensor,
+    FIRST_COLUMN: gl.constexpr
 ) -> gl.tensor:
     DIM: gl.constexpr = state.shape[0]
+    COLUMNS: gl.constexpr = state.shape[1]
     state *= decay
     for index in range(count):
         key = staged.index(index).slice(0, DIM).load(gl.SliceLayout(1, state.type.layout))
-        error = staged.index(index).slice(DIM, DIM).load(gl.SliceLayout(0, state.type.layout))
+        error = staged.index(index).slice(DIM + FIRST_COLUMN, COLUMNS).load(gl.SliceLayout(0, state.type.layout))
         state += key[:, None] * error[None, :]
     return state

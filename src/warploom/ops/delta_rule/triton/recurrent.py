@@ -67,7 +67,8 @@ def _delta_recurrent(
     for token in range(start, end):
         if token > start:
             inputs = _load_token(q, k, v, g, beta, token, head, feature, column, is_feature, is_column, GROUP)
-        state, result, _error = update(state, *inputs)
+        query, key, value, log_decay, rate = inputs
+        state, result, _error = update(state * tl.exp(log_decay), query, key, value, rate)
         store_narrow(head_at(out, token, head) + column, result * scale, is_column)
         if sequences.checkpoints is not None:
             kept = tl.load(sequences.checkpoints + token).to(tl.int64)
