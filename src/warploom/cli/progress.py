@@ -48,7 +48,7 @@ def blaming(options: Mapping[str, str]) -> Iterator[None]:
 
 def follow_if_told(options: Mapping[str, Any]) -> None:
     """Under torchrun, only rank 0 returns. So the others read no input and take no port."""
-    if (place := Place.from_torchrun(options["tensor_parallel"])) and place.rank:
+    if Place.is_follower(options["tensor_parallel"]):
         LLM(**options)
 
 

@@ -3,6 +3,8 @@
 A step is plain data, and all that a runner is told. A row is one request's part of a step. Steps may be padded to a
 `Shape`. A padding row has no keys. Padding tokens store nothing, and stand before the real tokens of the longest row:
 attention lines up a row's last query with its last key, so they change no result. Recurrent layers skip them.
+
+In a step that verifies drafts, every row is padded so to one width, and a token is drawn after each of its tokens.
 """
 
 import math
@@ -17,7 +19,8 @@ from warploom.engine.params import SamplingParams
 from warploom.engine.processors import Processing, ProcessorSlots
 from warploom.ops.attention.select import SHORT_CONTEXT
 
-_TOKEN_FIELDS, _INTEGER_FIELDS, _FLOAT_FIELDS, _STATE_FIELDS = 2, 8, 3, 4
+_TOKEN_FIELDS, _INTEGER_FIELDS, _FLOAT_FIELDS, _STATE_FIELDS = 2, 9, 3, 4
+_INTEGER_SETTINGS = 3  # The last of the integer fields.
 
 # Each bucket is a graph to capture, and the gap below it is wasted on padding.
 _DECODE_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 224, 32), 208, *range(256, 1024, 64))
@@ -29,13 +32,25 @@ _MIXED_ROWS, _LONG_ROWS, _LONG_TOKENS = (1, 8, 64, 128, 256), (1, 64, 256), 2048
 class Shape(NamedTuple):
     tokens: int
     rows: int
-    decodes: bool  # Every row has one token.
+    decodes: bool  # Every row has `width` tokens: one, unless the step verifies drafts.
     is_short: bool = False  # One request decodes, within `SHORT_CONTEXT` tokens. That has its own attention kernel.
     shares: bool = False  # Attention reads the pages that rows share only once.
 
+    @property
+    def draws(self) -> int:
+        return self.tokens if self.decodes else self.rows
+
+    @property
+    def width(self) -> int:
+        """The draws of a row."""
+        return self.draws // self.rows
+
+    def token_words(self, groups: int, has_states: bool) -> int:
+        return (_TOKEN_FIELDS + groups + has_states + (self.draws > self.rows)) * self.tokens
+
     def words(self, groups: int, has_states: bool) -> int:
         by_row = _INTEGER_FIELDS + _FLOAT_FIELDS + _STATE_FIELDS * has_states
-        return (_TOKEN_FIELDS + groups + has_states) * self.tokens + by_row * (self.rows + 1)
+        return self.token_words(groups, has_states) + by_row * (self.draws + 1)
 
     def padded(self, policy: StepPolicy) -> "Shape":
         def bucket(count: int, sizes: tuple[int, ...], most: int) -> int:
@@ -43,7 +58,7 @@ class Shape(NamedTuple):
 
         if self.decodes:
             rows = bucket(self.rows, _DECODE_ROWS, policy.max_batch)
-            return Shape(rows, rows, True, self.is_short, self.shares and rows > 1)
+            return Shape(rows * self.width, rows, True, self.is_short, self.shares and rows > 1)
         tokens = bucket(self.tokens, _MIXED_TOKENS, policy.step_tokens)
         shares = self.shares and self.rows > 1 and tokens <= _LONG_TOKENS  # In a longer step it would save little.
         rows = bucket(self.rows, _LONG_ROWS if tokens > _LONG_TOKENS or shares else _MIXED_ROWS, policy.max_batch)
@@ -55,6 +70,13 @@ def token_buckets(policy: StepPolicy) -> list[int]:
     return [*(size for size in _MIXED_TOKENS if size < policy.step_tokens), policy.step_tokens]
 
 
+def verifying_shapes(policy: StepPolicy, rows: int) -> list[Shape]:
+    """Those in which so many requests can have drafts, the narrowest first."""
+    shapes = (Shape(rows * width, rows, True) for width in policy.widths)
+    padded = (shape.padded(policy) if policy.pads else shape for shape in shapes)
+    return [shape for shape in padded if shape.tokens <= policy.verified_tokens]
+
+
 def padded_shapes(policy: StepPolicy) -> list[Shape]:
     """Every one that can occur, the largest first."""
     rows, tokens = range(1, policy.max_batch + 1), token_buckets(policy)
@@ -62,6 +84,7 @@ def padded_shapes(policy: StepPolicy) -> list[Shape]:
     shapes += [Shape(size, count, False) for size in tokens for count in rows if count < size]
     if policy.shared_pages < math.inf:
         shapes += [shape._replace(shares=True) for shape in shapes]
+    shapes += [shape for count in rows for shape in verifying_shapes(policy, count)]
     return sorted({shape.padded(policy) for shape in shapes}, reverse=True)
 
 
@@ -76,7 +99,9 @@ class Inputs(NamedTuple):
     counts: Any  # Of each row's real tokens.
     last_tokens: Any
     sources: Any  # Of a row that is fed: the row of the step before that drew its token.
-    request_slots: Any  # Each row's line of the `seen` table.
+    histories: Any  # Of a row that `Speculation` tracks: its line of the `History`.
+    noise_offsets: Any  # This and the next six are by draw. With one a row, these are `kv_lens`.
+    request_slots: Any  # Each draw's line of the `seen` table.
     seeds: Any
     top_k: Any
     temperature: Any
@@ -91,13 +116,16 @@ class Inputs(NamedTuple):
 
     @classmethod
     def of(cls, words: Any, shape: Shape, float32: Any, groups: int = 1, has_states: bool = False) -> "Inputs":
-        split, rows = (_TOKEN_FIELDS + groups + has_states) * shape.tokens, shape.rows
+        split, rows, draws = shape.token_words(groups, has_states), shape.rows, shape.draws
         by_token = words[:split].reshape(-1, shape.tokens)
-        by_row = words[split:shape.words(groups, has_states)].reshape(-1, rows + 1)
+        by_row = words[split:shape.words(groups, has_states)].reshape(-1, draws + 1)
         integers, floats = by_row[:_INTEGER_FIELDS], by_row[-_FLOAT_FIELDS:].view(float32)
-        states = [by_token[-1], *by_row[_INTEGER_FIELDS:-_FLOAT_FIELDS, :rows]] if has_states else []
+        states = [by_token[-1], *by_row[_INTEGER_FIELDS:-_FLOAT_FIELDS, :rows]
+                  ] if has_states else [None] * (1 + _STATE_FIELDS)
         slots = by_token[_TOKEN_FIELDS:_TOKEN_FIELDS + groups]
-        return cls(by_token[0], by_token[1], slots, integers[0], *integers[1:, :rows], *floats[:, :rows], *states)
+        of_rows = integers[0, :rows + 1], *integers[1:-_INTEGER_SETTINGS, :rows]
+        of_draws = by_token[-1] if draws > rows else of_rows[1], *integers[-_INTEGER_SETTINGS:, :draws]
+        return cls._make((by_token[0], by_token[1], slots, *of_rows, *of_draws, *floats[:, :draws], *states))
 
 
 class Scoring(NamedTuple):
@@ -116,6 +144,16 @@ class ScoredChunk(NamedTuple):
     best: int
 
 
+class Speculation(NamedTuple):
+    """What a step does with the `History`, the requests' tokens on the device."""
+
+    tracked: int  # So many first rows add what they draw to it,
+    gathered: int = 0  # and so many take their tokens and positions from it.
+    uploads: Sequence[tuple[int, int, np.ndarray]] = ()  # What it lacks: a line, a position, and the tokens from there.
+    draft_steps: Sequence["Step"] = ()  # Of the draft model. They run first.
+    shift: int = 0  # In one of those: as in `Gather`.
+
+
 class Step(NamedTuple):
     shape: Shape
     words: np.ndarray
@@ -123,9 +161,10 @@ class Step(NamedTuple):
     fed: int  # So many first rows take their token from the step before, on the device.
     seen: dict[int, list[int]]  # For slots that start anew: the tokens to penalise.
     penalises: bool
-    logprobs: dict[int, int]  # For rows that report them: of how many best tokens.
+    logprobs: dict[int, int]  # For draws that report them: of how many best tokens.
     processing: Processing | None = None
     scoring: Scoring | None = None
+    speculation: Speculation | None = None
 
 
 class Rows(NamedTuple):
@@ -139,6 +178,9 @@ class Rows(NamedTuple):
     drawing: int  # So many first rows draw: all, unless the last ends within its prompt.
     scored: Sequence[ScoredChunk] = ()
     shared_pages: int = 0  # That running requests would read again, if each read its own.
+    width: int = 1  # With more, the step verifies drafts, and has neither `sources` nor `ids`.
+    unverified: int = 0  # The step before may yet add up to so many tokens to `ends`.
+    histories: Sequence[int] = ()  # Of the first rows.
 
 
 class RequestSlots:
@@ -153,7 +195,7 @@ class RequestSlots:
         self._pages_by_group = [*self.pages.swapaxes(0, 1)]
         # Where the next step reads each, where it writes, and the count of its deferred updates.
         self.states = np.zeros((3, self.spare + 1), np.int64)
-        self._all_spare = np.full(self.spare, self.spare)
+        self._all_spare = np.full(limits.policy.draws, self.spare)
         self._checkpoints: list[tuple[int, int, int]] = []
         self._integers = np.zeros((3, self.spare + 1), np.int64)
         self._floats = np.zeros((3, self.spare + 1), np.float32)
@@ -180,10 +222,12 @@ class RequestSlots:
         self._checkpoints.append((slot, tokens, state))
 
     def pack(self, rows: Rows) -> Step:
+        if rows.width > 1:
+            return self._pack_drafts(rows)
         count, fed, policy = len(rows.slots), len(rows.sources), self._limits.policy
         request_slots, ends = np.fromiter(rows.slots, np.int64, count), np.fromiter(rows.ends, np.int64, count)
         total = fed + len(rows.ids)
-        is_short = policy.pads and total == 1 and rows.ends[0] <= SHORT_CONTEXT
+        is_short = policy.pads and total == 1 and rows.ends[0] + rows.unverified <= SHORT_CONTEXT
         shape = Shape(total, count, total == count, is_short, rows.shared_pages >= policy.shared_pages)
         shape = shape.padded(policy) if policy.pads else shape
         words, inputs = self._start(shape, request_slots[:rows.drawing])
@@ -207,23 +251,45 @@ class RequestSlots:
         inputs.kv_lens[:count], inputs.sources[:fed] = ends, rows.sources
         if self._limits.states:
             self._pack_states(rows, request_slots, inputs, shape.decodes)
-
-        listed = enumerate(rows.slots[:rows.drawing]) if self._logprobs else ()
-        logprobs = {row: self._logprobs[slot] for row, slot in listed if slot in self._logprobs}
-        seen, self._seen = self._seen, {}
-        table = self.pages[request_slots, :, :pages_for(max(rows.ends))]
-        penalises = bool(inputs.request_slots[inputs.request_slots.argmin()] < self.spare)
-        processing, scoring = None, _scoring(rows, shape, inputs) if rows.scored else None
-        if self.processors.apply_to(rows.slots, rows.ends, rows.drawing):
-            more, processing = self.processors.pack(self._padded(shape, request_slots[:rows.drawing]), inputs.kv_lens)
-            inputs.temperature[:] = 0
-            words = np.concatenate([words, more])
-        return Step(shape, words, table, fed, seen, penalises, logprobs, processing, scoring)
+        return self._step(rows, shape, words, inputs, request_slots, request_slots[:rows.drawing])
 
     def padding(self, shape: Shape) -> Step:
         """A step that changes nothing."""
         words, _ = self._start(shape, np.array([], np.int64))
         return Step(shape, words, self.pages[[self.spare], :, :1], 0, {}, False, {})
+
+    def _pack_drafts(self, rows: Rows) -> Step:
+        """The device fills in the real tokens. `rows.ends` is where they start: after the first of each row."""
+        count, policy = len(rows.slots), self._limits.policy
+        shape, request_slots = Shape(count * rows.width, count, True), np.array(rows.slots)
+        shape = shape.padded(policy) if policy.pads else shape
+        index = np.arange(-rows.width, 0) + np.array(rows.counts)[:, None]  # Among its row's real tokens.
+        drawing = np.where(index >= 0, request_slots[:, None], self.spare).ravel()
+        words, inputs = self._start(shape, drawing)
+        inputs.counts[:count] = rows.counts
+        inputs.noise_offsets[:index.size] = (np.array(rows.ends)[:, None] + index).ravel() * (drawing < self.spare)
+        return self._step(rows, shape, words, inputs, request_slots, drawing)
+
+    def _step(
+        self, rows: Rows, shape: Shape, words: np.ndarray, inputs: Inputs, request_slots: np.ndarray,
+        drawing: np.ndarray
+    ) -> Step:
+        """`drawing` has the slot of each of the first draws."""
+        listed = enumerate(drawing.tolist()) if self._logprobs else ()
+        logprobs = {draw: self._logprobs[slot] for draw, slot in listed if slot in self._logprobs}
+        seen, self._seen = self._seen, {}
+        table = self.pages[request_slots, :, :pages_for(max(rows.ends) + rows.unverified + rows.width - 1)]
+        if rows.histories:
+            inputs.histories[:len(rows.histories)] = rows.histories
+        penalises = bool(inputs.request_slots[inputs.request_slots.argmin()] < self.spare)
+        processing, scoring = None, _scoring(rows, shape, inputs) if rows.scored else None
+        # Unlike those that are looked up, a model's drafts may have tokens that `seen` lacks.
+        has_unseen = penalises and rows.width > 1 and self._limits.drafter == "model"
+        if has_unseen or self.processors.apply_to(rows.slots, rows.ends, rows.drawing):
+            more, processing = self.processors.pack(self._padded(shape, drawing), inputs.noise_offsets)
+            inputs.temperature[:] = 0
+            words = np.concatenate([words, more])
+        return Step(shape, words, table, len(rows.sources), seen, penalises, logprobs, processing, scoring)
 
     def _pack_states(self, rows: Rows, request_slots: np.ndarray, inputs: Inputs, decodes: bool) -> None:
         count, (sources, targets, pending) = len(request_slots), self.states.take(request_slots, 1)
@@ -238,7 +304,7 @@ class RequestSlots:
             inputs.checkpoints[inputs.last_tokens[row] - (rows.ends[row] - tokens)] = state
 
     def _start(self, shape: Shape, drawing: np.ndarray) -> tuple[np.ndarray, Inputs]:
-        """Words in which all is padding, but for the first rows' settings."""
+        """Words in which all is padding, but for the first draws' settings."""
         words = np.zeros(shape.words(*self._fields), np.int64)
         inputs, request_slots = Inputs.of(words, shape, np.float32, *self._fields), self._padded(shape, drawing)
         inputs.slots[:], inputs.offsets[1:] = -1, shape.tokens
@@ -249,8 +315,8 @@ class RequestSlots:
         return words, inputs
 
     def _padded(self, shape: Shape, drawing: np.ndarray) -> np.ndarray:
-        """The slot whose settings each row takes."""
-        request_slots = self._all_spare[:shape.rows].copy()
+        """The slot whose settings each draw takes."""
+        request_slots = self._all_spare[:shape.draws].copy()
         request_slots[:len(drawing)] = drawing
         return request_slots
 

@@ -25,11 +25,11 @@ def next_token_bitmask(requests: list[Request], vocabulary: int) -> np.ndarray:
             requests[line].fail(error)
     for line, request in enumerate(requests):
         if len(request.tokens) < request.least:
-            _forbid(request.stop_ids, bitmask[line].view(np.uint32), vocabulary)
+            forbid(request.stop_ids, bitmask[line].view(np.uint32), vocabulary)
     return bitmask[:, :words]
 
 
-def _forbid(tokens: frozenset[int], line: np.ndarray, vocabulary: int) -> None:
+def forbid(tokens: frozenset[int], line: np.ndarray, vocabulary: int) -> None:
     """Unless that leaves nothing, as at the end of a grammar."""
     rest = line[:cdiv(vocabulary, MASK_BITS)].copy()
     rest[-1] &= 2**MASK_BITS - 1 >> -vocabulary % MASK_BITS

@@ -3,18 +3,21 @@
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from queue import Empty
 
 import numpy as np
 from torch import Tensor
 
-from warploom.engine.batch import Shape, padded_shapes
+from warploom.engine.batch import RequestSlots, Shape, padded_shapes
 from warploom.engine.bitmask import next_token_bitmask
 from warploom.engine.model_runner import ModelRunner
 from warploom.engine.request import Inbox, Request
 from warploom.engine.sampler import SamplerOutput
 from warploom.engine.scheduler import Plan, Scheduler, Totals
+from warploom.engine.speculation.bitmask import draft_bitmask
+from warploom.engine.speculation.cost import DecodeCost
+from warploom.engine.speculation.planner import DraftCosts
 from warploom.ops.sample import NO_TOKEN
 
 _PATIENCE = 0.05  # Seconds. An interrupt may have kept the last thread from waking the others.
@@ -28,7 +31,8 @@ class EngineCore:
     """
     def __init__(self, runner: ModelRunner, prefix_cache: bool) -> None:
         self.runner, self.totals, self._prefix_cache = runner, Totals(), prefix_cache
-        self.scheduler = Scheduler(runner.limits, prefix_cache, self.totals)
+        self._costs = _draft_costs(runner)
+        self.scheduler = Scheduler(runner.limits, prefix_cache, self.totals, self._costs)
         self._arrivals, self._departures = deque[Request](), deque[Request]()
         self._unread: tuple[SamplerOutput, Plan] | None = None
         self._lock, self._is_sound = threading.Lock(), True
@@ -74,6 +78,11 @@ class EngineCore:
         """Does now, for every shape of a padded step, what its first use would."""
         policy = self.runner.limits.policy
         self._run_padding(padded_shapes(policy) if policy.pads else [])
+        if (draft := self.runner.draft) and policy.pads:
+            with self._paused():
+                padding = RequestSlots(draft.limits).padding
+                for shape in padded_shapes(draft.limits.policy):
+                    draft.propose(padding(shape))
 
     def fail_step(self, error: Exception) -> None:
         """After `step` raised: ends the requests that were in it, or else all."""
@@ -110,7 +119,7 @@ class EngineCore:
             self.scheduler.add(self._arrivals[0])
             self._arrivals.popleft()
         if not was_sound:
-            fresh = Scheduler(self.runner.limits, self._prefix_cache, self.totals)
+            fresh = Scheduler(self.runner.limits, self._prefix_cache, self.totals, self._costs)
             for request in self.scheduler.requests:
                 request.inbox.put(request)  # It may have news that it did not get to tell.
                 fresh.add(request)
@@ -120,7 +129,11 @@ class EngineCore:
 
     def _draw(self, launched: SamplerOutput, plan: Plan, masked: list[int]) -> tuple[SamplerOutput, Plan]:
         """Ends a processed step. The tokens before it are known by now, and the device is busy with its model."""
-        bitmask = next_token_bitmask([plan.drawing[row] for row in masked], self.runner.limits.vocabulary)
+        vocabulary, width = self.runner.limits.vocabulary, plan.step.shape.width
+        if width > 1 and masked:
+            bitmask = draft_bitmask(plan.drawing, masked, launched.read()[0], width, vocabulary)
+        else:
+            bitmask = next_token_bitmask([plan.drawing[row] for row in masked], vocabulary)
         return self.runner.draw(plan.step, launched, bitmask), plan
 
     def _hand_out(self) -> bool:
@@ -130,13 +143,17 @@ class EngineCore:
         tokens, logprobs = draws.read()
         if plan.scored:
             self._hand_out_scores(plan, draws.read_scores())
-        for row, (request, token) in enumerate(zip(plan.drawing, tokens, strict=False)):
-            if request.done:  # It ended while this step was on its way.
+        kept: Iterable[tuple[int, Request]] = enumerate(plan.drawing)
+        if draws.report is not None:
+            self.scheduler.accept(plan, report := draws.report.tolist())
+            kept = _kept_draws(plan, report) if plan.step.shape.width > 1 else kept
+        for draw, request in kept:
+            if request.done:  # It ended while this step was on its way, or with an earlier token of this step.
                 continue
-            if token == NO_TOKEN:
+            if (token := tokens[draw]) == NO_TOKEN:
                 request.fail(self.runner.nan_error())
             else:
-                request.accept(token, logprobs.get(row))
+                request.accept(token, logprobs.get(draw))
         return True
 
     def _hand_out_scores(self, plan: Plan, scores: np.ndarray) -> None:
@@ -148,3 +165,19 @@ class EngineCore:
                 request.fail(self.runner.nan_error())
             else:
                 request.accept_scores(chunk.position, own)
+
+
+def _draft_costs(runner: ModelRunner) -> DraftCosts | None:
+    if runner.limits.drafter is None:
+        return None
+    draft = DecodeCost(runner.draft.decoder, runner.draft.limits) if runner.draft else None
+    return DraftCosts(DecodeCost(runner.decoder, runner.limits), draft)
+
+
+def _kept_draws(plan: Plan, report: list[list[int]]) -> list[tuple[int, Request]]:
+    """Of a step that verified drafts: the draws that are their requests' next tokens."""
+    width, kept = plan.step.shape.width, []
+    for row, (request, draft, (accepted, _)) in enumerate(zip(plan.drawing, plan.drafts, report, strict=True)):
+        first = (row + 1) * width - 1 - draft.tokens
+        kept += [(draw, request) for draw in range(first, first + accepted + 1)]
+    return kept

@@ -77,6 +77,10 @@ class Matcher:
             self.state.consume_tokens(tokens[consumed:])
         self._consumed = len(tokens)
 
+    def restart(self) -> None:
+        """Has `follow` start from the answer's first token."""
+        self._consumed = None
+
     @property
     def error(self) -> InputError | None:
         return _error(self.state, f"{self._grammar.name}: the grammar failed") if self.state.is_error() else None
@@ -121,6 +125,22 @@ def fill_bitmask(matchers: Sequence[tuple[Matcher, int]], bitmask: np.ndarray) -
     from llguidance.numpy import fill_next_token_bitmask_par
 
     fill_next_token_bitmask_par(_executor(), [(matcher.state, line) for matcher, line in matchers], bitmask)
+
+
+def fill_draft_bitmask(drafts: Sequence[tuple[Matcher, int, list[int]]], bitmask: np.ndarray) -> None:
+    """Fills the lines after each matcher's: one for each token of its draft. Where the grammar fails, they are 0.
+
+    The matchers stay where they are, and no draft makes one fail.
+    """
+    from llguidance.numpy import fill_next_token_bitmask_par_with_draft_tokens as fill
+
+    valid = [(matcher.state, line, draft[:matcher.state.validate_tokens(draft)]) for matcher, line, draft in drafts]
+    if any(draft for *_, draft in valid):
+        fill(_executor(), [each for each in valid if each[2]], bitmask)
+    for (matcher, line, draft), (state, _, tokens) in zip(drafts, valid, strict=True):
+        if state.is_error():
+            matcher.restart()
+        bitmask[line + 1 + (0 if state.is_error() else len(tokens)):line + 1 + len(draft)] = 0
 
 
 @functools.cache

@@ -39,9 +39,16 @@ class InputBuffers:
         """
         ids = drawn.clamp(min=0)
         if step.penalises:
-            self._seen.index_put_((inputs.request_slots, ids), self._true)
+            lines = inputs.request_slots
+            if step.shape.width > 1:  # Rejected tokens go to the spare line.
+                lines = lines.masked_fill(drawn == NO_TOKEN, len(self._seen) - 1)
+            self._seen.index_put_((lines, ids), self._true)
         tokens = torch.where(self._logits.gather(1, ids[:, None])[:, 0].isinf(), self._none, drawn)
         return tokens.to("cpu", non_blocking=True)
+
+    def report(self, rows: int) -> Tensor:
+        """Memory on the host for `Accept.report`."""
+        return torch.empty((rows, 2), dtype=torch.int64, pin_memory=self._words.is_cuda)
 
     def close(self) -> torch.cuda.Event | None:
         """On a GPU, an event after all of the step's work."""

@@ -3,13 +3,14 @@
 import bisect
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
 from warploom.engine.cache_layout import PAGE_SIZE, CacheLayout, pages_for, state_bytes, token_bytes
 from warploom.engine.step_cost import StepCost, layer_matrices
 from warploom.models.decoder import Decoder
+from warploom.ops.attention.call import MAX_DRAFT
 from warploom.quant import kv
 from warploom.runtime import device
 from warploom.runtime.checks import FP8, whole_number
@@ -21,6 +22,7 @@ _FOR_STATES = 0.25  # A third of it for checkpoints, unless a batch needs less.
 _SAMPLING_BYTES = 25  # For each logit: itself, `sample`'s scratch, `seen`, a count and a bias.
 _ACTIVATION_COPIES = 4  # Of the widest product's: its neighbours take as much, and graphs have a pool of their own.
 SHARED_BYTES = 100e6  # That a layer must save by reading shared pages once, to pay for its further launches.
+_DECODE_QUERIES = 64  # A KV head's, in one block of a GPU's decode attention. With more, it may not split the keys.
 _STEP_GRAIN = 512  # Tokens. Short memory shrinks a step by so many at a time, and never below.
 
 # Under a ulimit, what has yet to load needs room too: the tokenizer, the compiler, their threads.
@@ -44,15 +46,27 @@ class StepPolicy(NamedTuple):
     # Decode writes a recurrent state after every so many tokens, and keeps their updates until then. It divides a page,
     # so that a checkpoint has none.
     state_period: int = 1
+    widths: tuple[int, ...] = ()  # The tokens that each row may have in a step that verifies drafts, the fewest first.
+    verified_tokens: int = 0  # The most in such a step.
+
+    @property
+    def draws(self) -> int:
+        """The most that a step makes."""
+        return max(self.max_batch, self.verified_tokens)
 
 
 STEP_POLICIES = {
-    "cpu": StepPolicy(288, stream_seconds=None, max_batch=64, idle_pages=32, idle_states=8, pads=False, overlaps=False),
+    "cpu": StepPolicy(
+        288, stream_seconds=None, max_batch=64, idle_pages=32, idle_states=8, pads=False, overlaps=False,
+        widths=(2, 4, 8, 16), verified_tokens=32
+    ),
     "cuda": StepPolicy(
         8192, stream_seconds=0.017, max_batch=256, idle_pages=math.inf, idle_states=math.inf, pads=True, overlaps=True,
-        state_period=8
+        state_period=8, widths=(4, 8, 16), verified_tokens=128
     ),
 }
+
+Drafter = Literal["lookup", "model"]
 
 
 @dataclass(frozen=True)
@@ -65,6 +79,7 @@ class Limits:
     cost: StepCost
     layout: CacheLayout
     states: int  # Slots. 0 if no layer is recurrent.
+    drafter: Drafter | None = None
 
     @property
     def cache_tokens(self) -> int:
@@ -95,6 +110,21 @@ def _activation_bytes(decoder: Decoder) -> int:
     return int(_ACTIVATION_COPIES * widest * decoder.dtype.itemsize)
 
 
+def _most_draws(vocabulary: int, free: int) -> int:
+    return int(_FOR_SAMPLING * free) // (_SAMPLING_BYTES * vocabulary)
+
+
+def _with_drafts(policy: StepPolicy, decoder: Decoder, free: int) -> StepPolicy:
+    """Leaves the widths that attention decodes well, and that the sampler has memory for."""
+    queries, (least, *others) = decoder.config.heads.queries // decoder.shard.ranks, policy.widths
+    tokens = min(policy.verified_tokens, policy.step_tokens, max(_most_draws(decoder.config.vocabulary, free), least))
+    widest = tokens
+    for spec in decoder.caches if decoder.device.type == "cuda" else ():
+        widest = min(widest, MAX_DRAFT if spec.latent_dim else _DECODE_QUERIES * spec.kv_heads // queries)
+    widths = (least, *(width for width in others if width <= widest))
+    return policy._replace(widths=widths, verified_tokens=min(tokens, policy.max_batch * widths[-1]))
+
+
 @dataclass(frozen=True)
 class EngineArgs:
     """What the user asked for. It is checked before a model is loaded; None leaves it to the engine."""
@@ -104,6 +134,7 @@ class EngineArgs:
     max_batch: int | None = None
     cache_tokens: int | None = None
     prefix_cache: bool = True
+    drafter: Drafter | None = None
 
     def __post_init__(self) -> None:
         if self.kv_dtype not in (None, "fp8", FP8, "int4"):
@@ -164,7 +195,9 @@ class EngineArgs:
         if sharing and self.prefix_cache and policy.pads:
             policy = policy._replace(shared_pages=layout.windows.count(None) * SHARED_BYTES / (PAGE_SIZE * sharing[0]))
         cost = StepCost.of(decoder, [token_bytes(spec, kv_dtype) for spec in decoder.caches], policy.step_tokens)
-        return Limits(context, pages, kv_dtype, config.vocabulary, policy, cost, layout, states)
+        drafter = None if states else self.drafter  # A recurrent state cannot take back a rejected token.
+        policy = _with_drafts(policy, decoder, free) if drafter else policy._replace(widths=(), verified_tokens=0)
+        return Limits(context, pages, kv_dtype, config.vocabulary, policy, cost, layout, states, drafter)
 
     def _kv_dtype(self, decoder: Decoder) -> torch.dtype:
         if self.kv_dtype is None:
@@ -184,7 +217,7 @@ class EngineArgs:
 
     def _batch_and_states(self, policy: StepPolicy, vocabulary: int, one_state: int, free: int) -> tuple[int, int]:
         """Beside a batch's states there are spare ones: for checkpoints, and for `LLM.logits`."""
-        most = min(policy.max_batch, int(_FOR_SAMPLING * free) // (_SAMPLING_BYTES * vocabulary))
+        most = min(policy.max_batch, _most_draws(vocabulary, free))
         if not one_state:
             return self.max_batch or max(most, 1), 0
         fitting = int(_FOR_STATES * free) // one_state

@@ -17,10 +17,12 @@ from warploom.engine.limits import EngineArgs
 from warploom.engine.model_runner import ModelRunner
 from warploom.engine.outputs import Completion, OutputProcessor
 from warploom.engine.parallel.leader import Leader, lead
+from warploom.engine.parallel.place import Place
 from warploom.engine.parallel.rank import RankArgs
 from warploom.engine.params import SamplingParams
 from warploom.engine.reply import ReplyReader
 from warploom.engine.request import Inbox, Request, as_python, check_one_prompt, checked_ids
+from warploom.engine.speculation.draft_model import draft_limits, drafter_of, open_draft
 from warploom.engine.text.chat_options import ChatOptions, Tools
 from warploom.engine.text.detokenizer import Detokenizer, TokenText, prompt_texts
 from warploom.engine.text.messages import Message
@@ -57,6 +59,9 @@ class LLM:
         tensor_parallel: How many processes share the model, each on a GPU of its own from `device` on. They are started
             here, unless torchrun has started them.
         revision: A branch, tag or commit of a hub model, and of its own tokenizer.
+        draft: Where the tokens come from that a step verifies beside the next one. They change no answer.
+            "lookup" copies them from the request's own prompt and answer. A smaller model with the same vocabulary
+            draws them, and takes `dtype` and `quantize` too. None turns drafts off.
     """
     @needs_host_memory("loading the model")
     def __init__(
@@ -64,20 +69,29 @@ class LLM:
         dtype: str | torch.dtype | None = None, tokenizer: Any = None, quantize: str | None = None,
         kv_dtype: str | torch.dtype | None = None, max_context: int | None = None, *, max_batch: int | None = None,
         cache_tokens: int | None = None, prefix_cache: bool = True, tensor_parallel: int = 1,
-        revision: str | None = None
+        revision: str | None = None, draft: str | os.PathLike[str] | Checkpoint | None = "lookup"
     ) -> None:
         self.device, wanted_dtype = resolve_device(device), resolve_dtype(dtype)
         engine_args = EngineArgs(
-            None if kv_dtype == "auto" else kv_dtype, max_context, max_batch, cache_tokens, prefix_cache
+            None if kv_dtype == "auto" else kv_dtype, max_context, max_batch, cache_tokens, prefix_cache,
+            drafter_of(draft)
         )
         whole_number("tensor_parallel", tensor_parallel, 1)
         checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model, revision)
+        smaller = None
+        # Only the first rank has it. It loads first, so that the cache leaves room for it.
+        if engine_args.drafter == "model" and not Place.is_follower(int(tensor_parallel)):
+            smaller = load_decoder(open_draft(draft, checkpoint, revision), self.device, wanted_dtype, quantize)
         if tensor_parallel == 1:
             decoder = load_decoder(checkpoint, self.device, wanted_dtype, quantize)
             runner = ModelRunner(decoder, engine_args.limits(decoder))
         else:
             order = RankArgs(model, revision, self.device, wanted_dtype, quantize, engine_args)
             runner = lead(order, checkpoint, int(tensor_parallel))
+        if runner.limits.drafter:
+            runner.speculate(
+                ModelRunner(smaller, draft_limits(smaller, runner.limits, prefix_cache)) if smaller else None
+            )
         self.job = runner.job if isinstance(runner, Leader) else None
         self.core, limits = EngineCore(runner, prefix_cache), runner.limits
         self.dtype, self.max_context = runner.decoder.dtype, limits.context

@@ -23,8 +23,8 @@ _HOST_BUFFERS = 4  # Tokens are read one step late at most.
 class _HostBuffer:
     """One step's memory on the host. In Triton's interpreter, nothing is under way."""
     def __init__(self, words: Tensor, rows: int) -> None:
-        both = torch.zeros(len(words) + rows, dtype=torch.int64, pin_memory=words.is_cuda)
-        self.words, self.tokens = both.split([len(words), rows])
+        both = torch.zeros(len(words) + 3 * rows, dtype=torch.int64, pin_memory=words.is_cuda)
+        self.words, self.tokens, self.report = both.split([len(words), rows, 2 * rows])
         self.array, self.done = self.words.numpy(), torch.cuda.Event() if words.is_cuda else None
 
     def wait(self) -> None:
@@ -48,12 +48,15 @@ class MappedInputBuffers(input_buffers.InputBuffers):
         _read_words((-(-count // _BLOCK.value),), self._words, buffer.words, count, drawn, sources, step.fed)
 
     def take_tokens(self, step: Step, inputs: Inputs, drawn: Tensor) -> Tensor:
-        rows, logits, seen = step.shape.rows, self._logits, self._seen
+        rows, logits, seen = step.shape.draws, self._logits, self._seen
         _write_tokens(
             (-(-rows // _BLOCK.value),), drawn, rows, logits, logits.stride(0), inputs.request_slots, seen,
             seen.stride(0), self._buffer.tokens
         )
         return self._buffer.tokens[:rows]
+
+    def report(self, rows: int) -> Tensor:
+        return self._buffer.report[:2 * rows].view(rows, 2)
 
     def close(self) -> torch.cuda.Event | None:
         if self._buffer.done is not None:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from warploom.engine.input_buffers import InputBuffers, send
 from warploom.engine.limits import Limits
 from warploom.engine.processors import ProcessorInputs
 from warploom.engine.sampler import Sampler, SamplerOutput
+from warploom.engine.speculation.history import History
 from warploom.layers.cache import Batch
 from warploom.models.decoder import Decoder
 from warploom.ops.attention import SharedPrefixes
@@ -31,7 +32,10 @@ from warploom.runtime.graph import Graph
 
 
 class ModelRunner:
-    """For one thread at a time. On a GPU, all work goes to the stream on which it was made."""
+    """For one thread at a time. On a GPU, all work goes to the stream on which it was made.
+
+    It can verify drafts once `speculate` has been called.
+    """
     @torch.inference_mode()
     def __init__(self, decoder: Decoder, limits: Limits) -> None:
         self.decoder, self.limits = decoder, limits
@@ -39,28 +43,41 @@ class ModelRunner:
         self.states, fields = allocate_states(decoder, limits), (limits.layout.groups, limits.states > 0)
         device, rows, vocabulary = decoder.device, limits.policy.max_batch, limits.vocabulary
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        what = f"batches of {rows:,} requests (max_batch)"
-        with needs_memory(what, device, 13 * rows * vocabulary):
+        what, draws = f"batches of {rows:,} requests (max_batch)", limits.policy.draws
+        with needs_memory(what, device, (9 * rows + 4 * draws) * vocabulary):
             zeros = functools.partial(torch.zeros, dtype=torch.int64, device=device)
-            largest = Shape(limits.policy.step_tokens, rows, False)
-            self._words = words = zeros(largest.words(*fields) + ProcessorInputs.words(rows))
+            largest = Shape(limits.policy.step_tokens, rows, False), Shape(draws, 1, True)
+            size = max(shape.words(*fields) for shape in largest) + ProcessorInputs.words(draws)
+            self._words = words = zeros(size)
             self._page_table = zeros((limits.layout.groups, rows, pages_for(limits.context)))
-            self._sampler = Sampler(rows, vocabulary, device)
+            self._sampler = Sampler(rows, draws, vocabulary, device)
         self._buffers = _input_buffers_for(device)(self._words, self._sampler.logits, self._sampler.seen)
         self._drawn = zeros(1)  # By the latest step. Any replay may overwrite it.
         self._sent_table: np.ndarray | None = None
         self._inputs = functools.lru_cache(256)(lambda shape: Inputs.of(words, shape, torch.float32, *fields))
         self._processor_inputs = functools.lru_cache(256)(
-            lambda shape: ProcessorInputs.of(words[shape.words(*fields):], shape.rows, torch.float32)
+            lambda shape: ProcessorInputs.of(words[shape.words(*fields):], shape.draws, torch.float32)
         )
         self._graphs: dict[Shape, Graph[Tensor]] = {}
-        if device.type == "cuda" and not backends.declines("portable", device, decoder.dtype):
-            self._compile()
+        self._history: History | None = None
+        self.draft: ModelRunner | None = None
+        self._compile(self._run_every_shape)
+
+    def speculate(self, draft: "ModelRunner | None") -> None:
+        """Drafts will come from this runner, or else from n-gram lookup. Of several ranks, only the first needs it."""
+        with self._working("the requests' tokens (max_batch, max_context)"):
+            self._history = history = History(self.limits, self.decoder.device)
+        self.draft, inputs = draft, self._inputs(Shape(1, 1, True))
+        if draft is not None:
+            draft._history = history
+        self._compile(lambda: history.compile(inputs, self._page_table, self._buffers.report(1)))
 
     def launch(self, step: Step) -> SamplerOutput:
-        """A processed step has no tokens until `draw`."""
+        """A processed step has no tokens until `draw`. Till then they are its ids, if it has masks for drafts."""
         with self._working("the model's activations (max_batch)"):
-            inputs, scores = self._load(step), []
+            inputs, scores, ids, arrival = self._load(step), [], torch.empty(0), None
+            if step.shape.width > 1 and step.processing and step.processing.masked:
+                ids, arrival = inputs.ids.to("cpu", non_blocking=True), self._stream and self._stream.record_event()
             if step.scoring is None:
                 self._drawn = self._run(step.shape, inputs)
             else:  # A graph keeps no hidden states.
@@ -69,14 +86,22 @@ class ModelRunner:
                 self._drawn = self._sample(step.shape, inputs, hidden)
             if step.processing is None:
                 return self._output(step, inputs, scores)
-            return SamplerOutput(torch.empty(0), {}, [], self._buffers.close(), scores)
+            done = self._buffers.close()
+            return SamplerOutput(ids, {}, [], arrival or done, scores)
+
+    def propose(self, step: Step) -> None:
+        """As a draft model: adds a token to the drafts of the rows that are tracked."""
+        with self._working("the draft model's activations"):
+            drawn = self._run(step.shape, inputs := self._load(step))
+            if self._history and step.speculation:
+                self._history.propose(step.speculation, step.shape, inputs, drawn)
+            self._buffers.close()
 
     def draw(self, step: Step, launched: SamplerOutput, bitmask: np.ndarray) -> SamplerOutput:
         """The tokens of the processed step that was just launched, in place of those that its graph drew."""
-        assert step.processing is not None
         with self._working("the sampler (max_batch)"):
             inputs, more = self._inputs(step.shape), self._processor_inputs(step.shape)
-            self._drawn = self._sampler.draw_processed(inputs, more, step.processing, bitmask)
+            self._drawn = self._sampler.draw_processed(inputs, more, step, bitmask)
             return self._output(step, inputs, launched.scores)
 
     def score(self, steps: Iterator[Step], tokens: int) -> Tensor:
@@ -103,15 +128,22 @@ class ModelRunner:
             f"{self.decoder.dtype} and needs another dtype"
         )
 
-    def _compile(self) -> None:
-        """Every kernel that a padded step can need, and no other. So no new shape waits for the compiler."""
+    def _compile(self, launch: Callable[[], None]) -> None:
+        """On a GPU, the kernels that this launches. It runs none of them."""
+        device = self.decoder.device
+        if device.type != "cuda" or backends.declines("portable", device, self.decoder.dtype):
+            return
         from warploom.runtime import gpu_kernel  # Imports Triton.
 
         if gpu_kernel.precompiles and self.limits.policy.pads:
             with self._working("the model's activations (max_batch)"), gpu_kernel.compile_side_by_side():
-                for shape in padded_shapes(self.limits.policy):
-                    self._forward(shape, self._inputs(shape))
-                    self._sampler(self._inputs(shape), self._processor_inputs(shape))
+                launch()
+
+    def _run_every_shape(self) -> None:
+        """Every kernel that a padded step can need, and no other. So no new shape waits for the compiler."""
+        for shape in padded_shapes(self.limits.policy):
+            self._forward(shape, self._inputs(shape))
+            self._sampler(self._inputs(shape), self._processor_inputs(shape))
 
     @contextlib.contextmanager
     def _working(self, what: str, size: int = 0) -> Iterator[None]:
@@ -122,6 +154,9 @@ class ModelRunner:
 
     def _load(self, step: Step) -> Inputs:
         inputs, table = self._inputs(step.shape), step.page_table
+        if self.draft and step.speculation:
+            for draft_step in step.speculation.draft_steps:
+                self.draft.propose(draft_step)
         self._buffers.open(step, inputs, self._drawn)
         if self._sent_table is None or not np.array_equal(table, self._sent_table):
             self._sent_table = None
@@ -130,12 +165,21 @@ class ModelRunner:
             self._sent_table = table
         for slot, tokens in step.seen.items():
             self._sampler.reset(slot, tokens)
+        if self._history and step.speculation:
+            self._history.load(step, step.speculation, inputs, self._page_table)
         return inputs
 
     def _output(self, step: Step, inputs: Inputs, scores: Sequence[Tensor]) -> SamplerOutput:
+        report = None
+        if self._history and step.speculation:
+            self._history.accept(
+                step.shape, inputs, self._drawn, report := self._buffers.report(step.speculation.tracked)
+            )
+        if step.processing and step.processing.counts_tokens:
+            self._sampler.count(self._processor_inputs(step.shape), self._drawn, has_rejected=step.shape.width > 1)
         tokens = self._buffers.take_tokens(step, inputs, self._drawn)
         logprobs = self._sampler.logprobs(step.logprobs, self._drawn) if step.logprobs else []
-        return SamplerOutput(tokens, step.logprobs, logprobs, self._buffers.close(), scores)
+        return SamplerOutput(tokens, step.logprobs, logprobs, self._buffers.close(), scores, report)
 
     def _run(self, shape: Shape, inputs: Inputs) -> Tensor:
         forward, device = functools.partial(self._forward, shape, inputs), self.decoder.device
@@ -144,7 +188,8 @@ class ModelRunner:
             return forward()
         if shape in self._graphs:
             return self._graphs[shape].replay()
-        if not pads:  # Shapes are many, and a recording holds on to all of its activations.
+        # Shapes are many, and a recording holds on to all of its activations.
+        if not pads and any(other.rows != shape.rows for other in self._graphs):
             self._graphs.clear()
         graph = Graph(forward, device, beside=next(iter(self._graphs.values()), None))
         self._graphs[shape] = graph
@@ -157,7 +202,7 @@ class ModelRunner:
     def _sample(self, shape: Shape, inputs: Inputs, hidden: Tensor) -> Tensor:
         """`embed` serves to pick rows."""
         last = hidden if shape.decodes else embed(inputs.last_tokens, hidden)
-        self.decoder.head(last, self._sampler.logits[:shape.rows])
+        self.decoder.head(last, self._sampler.logits[:shape.draws])
         return self._sampler(inputs)
 
     def _hidden(self, shape: Shape, inputs: Inputs) -> Tensor:

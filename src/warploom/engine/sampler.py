@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warploom.engine.batch import Inputs, Scoring
+from warploom.engine.batch import Inputs, Scoring, Step
 from warploom.engine.input_buffers import send
-from warploom.engine.processors import Processing, ProcessorInputs
+from warploom.engine.processors import ProcessorInputs
 from warploom.engine.request import LOGPROB
-from warploom.ops.sample import sample_step
+from warploom.ops.sample import NO_TOKEN, sample_step
 from warploom.ops.sample.processors import MASK_BITS, Processors
 from warploom.primitives.integers import cdiv
 
@@ -33,9 +33,10 @@ class SamplerOutput(NamedTuple):
     logprobs: list[Tensor]  # Ids and values for those rows: the drawn token, and then the best.
     arrival: Arrival | None
     scores: Sequence[Tensor] = ()  # The same for `Step.scoring`.
+    report: Tensor | None = None  # After `read`: `Accept.report`, of the rows that are tracked.
 
     def read(self) -> tuple[list[int], dict[int, bytes]]:
-        """Each row's token, and the `LOGPROB` entries of the rows that report them."""
+        """Each draw's token, and the `LOGPROB` entries of the draws that report them."""
         if self.arrival is not None:
             self.arrival.synchronize()
         if not self.wanted:
@@ -49,12 +50,12 @@ class SamplerOutput(NamedTuple):
 
 
 class Sampler:
-    """`logits` has a row for each of a step's. `seen` has a line for each request slot: the tokens to penalise.
+    """`logits` has a row for each draw of a step. `seen` has a line for each request slot: the tokens to penalise.
 
     So have the tables of counts and biases, whose lines are written only for requests that read them.
     """
-    def __init__(self, rows: int, vocabulary: int, device: torch.device) -> None:
-        self.logits = torch.empty((rows, vocabulary), dtype=torch.float32, device=device)
+    def __init__(self, rows: int, draws: int, vocabulary: int, device: torch.device) -> None:
+        self.logits = torch.empty((draws, vocabulary), dtype=torch.float32, device=device)
         self.seen = torch.zeros((rows + 1, cdiv(vocabulary, 16) * 16), dtype=torch.bool, device=device)
         self._counts = torch.empty((rows + 1, vocabulary), dtype=torch.int32, device=device)
         self._bias = torch.empty((rows, vocabulary), dtype=torch.float32, device=device)
@@ -68,27 +69,39 @@ class Sampler:
         # As words it is too short for torch to wake its own threads, which would then spin.
         send(line.view(np.int64), self.seen[slot].view(torch.int64))
 
-    def __call__(self, inputs: Inputs, more: ProcessorInputs | None = None, bitmask: Tensor | None = None) -> Tensor:
+    def __call__(
+        self, inputs: Inputs, more: ProcessorInputs | None = None, bitmask: Tensor | None = None,
+        tables: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        """`tables` stand in for `seen` and the counts."""
         logits, temperature, processors = self.logits[:len(inputs.seeds)], inputs.temperature, None
+        seen, counts = tables or (self.seen, self._counts)
         if more is not None:
             temperature, processors = more.temperature, Processors(
                 more.min_p, more.frequency_penalty, more.presence_penalty, more.count_rows, more.bias_rows,
-                more.mask_rows, self._counts, self._bias, self._unread_bitmask if bitmask is None else bitmask
+                more.mask_rows, counts, self._bias, self._unread_bitmask if bitmask is None else bitmask
             )
-        settings, seen = [temperature, inputs.top_k, inputs.top_p, inputs.penalty], self.seen[:, :logits.shape[1]]
-        return sample_step(logits, settings, seen, inputs.request_slots, inputs.seeds, inputs.kv_lens, processors)
+        settings, seen = [temperature, inputs.top_k, inputs.top_p, inputs.penalty], seen[:, :logits.shape[1]]
+        return sample_step(logits, settings, seen, inputs.request_slots, inputs.seeds, inputs.noise_offsets, processors)
 
-    def draw_processed(self, inputs: Inputs, more: ProcessorInputs, step: Processing, bitmask: np.ndarray) -> Tensor:
-        """Also keeps the tables of counts and biases."""
-        for slot, bias in step.biases.items():
+    def draw_processed(self, inputs: Inputs, more: ProcessorInputs, step: Step, bitmask: np.ndarray) -> Tensor:
+        """Also starts the tables of counts and biases, for slots that start anew."""
+        assert step.processing is not None
+        for slot, bias in step.processing.biases.items():
             _write(self._bias[slot], bias, np.float32)
-        for slot, answer in step.answers.items():
+        for slot, answer in step.processing.answers.items():
             _write(self._counts[slot], Counter(answer), np.int32)
-        drawn = self(inputs, more, self._send_bitmask(bitmask) if len(bitmask) else None)
-        if step.counts_tokens:
-            places = drawn.clamp(min=0).add_(more.count_rows, alpha=self._counts.shape[1])
-            self._counts.view(-1).index_add_(0, places, self._counts.new_ones(len(places)))
-        return drawn
+        tables = None
+        if step.shape.width > 1 and (step.penalises or step.processing.counts_tokens):
+            tables, own = self._with_drafts(inputs, more), torch.arange(step.shape.draws, device=self.logits.device)
+            inputs, more = inputs._replace(request_slots=own), more._replace(count_rows=own)
+        return self(inputs, more, self._send_bitmask(bitmask) if len(bitmask) else None, tables)
+
+    def count(self, more: ProcessorInputs, drawn: Tensor, has_rejected: bool) -> None:
+        """Adds a processed step's tokens to the table of counts."""
+        places = drawn.clamp(min=0).add_(more.count_rows, alpha=self._counts.shape[1])
+        ones = (drawn != NO_TOKEN).int() if has_rejected else self._counts.new_ones(len(places))
+        self._counts.view(-1).index_add_(0, places, ones)
 
     def logprobs(self, wanted: dict[int, int], drawn: Tensor) -> list[Tensor]:
         rows = send(np.array(list(wanted), np.int64), drawn.new_empty(len(wanted)))
@@ -104,6 +117,18 @@ class Sampler:
             for places, targets in both.split(size, 1)
         ]
         return _to_host([torch.cat(each) for each in zip(*parts, strict=True)])
+
+    def _with_drafts(self, inputs: Inputs, more: ProcessorInputs) -> tuple[Tensor, Tensor]:
+        """A line of `seen` and of the counts for each draw. It includes the draft's tokens before that draw."""
+        ids, vocabulary = inputs.ids.view(len(inputs.counts), 1, -1), self._counts.shape[1]
+        width = ids.shape[2]
+        column = torch.arange(width, device=ids.device)
+        is_before = (column > width - inputs.counts[:, None, None]) & (column <= column[:, None])  # [rows, draw, token]
+        drafted = self._counts.new_zeros((len(inputs.ids), vocabulary))
+        drafted.scatter_add_(1, ids.expand(-1, width, -1).flatten(0, 1), is_before.flatten(0, 1).int())
+        seen = self.seen[inputs.request_slots]
+        seen[:, :vocabulary].logical_or_(drafted > 0)
+        return seen, drafted.add_(self._counts[more.count_rows])
 
     def _send_bitmask(self, bitmask: np.ndarray) -> Tensor:
         """A GPU copies it while the step's graph still runs: 64 lines over 128K tokens are a megabyte."""

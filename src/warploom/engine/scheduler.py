@@ -3,12 +3,14 @@
 Requests are served in the order in which they came. Each that runs gets a token a step, and the room that is left goes
 to prompts, a chunk at a time. There is less of it while a stream is decoding. When pages run out, the youngest loses
 its own, and waits to compute them again.
+
+A step with no prompt may also verify drafts. A job's `computed` counts those only once they are known to be accepted.
 """
 
 import itertools
 import os
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +20,7 @@ from warploom.engine.cache.manager import CacheManager
 from warploom.engine.cache_layout import PAGE_SIZE, pages_for
 from warploom.engine.limits import Limits
 from warploom.engine.request import Request
+from warploom.engine.speculation.planner import Draft, DraftCosts, DraftPlanner
 
 # Prompts get at least so many of a step's tokens, rounded up to a bucket. Fewer would be bound by reading the weights.
 _FEWEST_PROMPT_TOKENS = 192
@@ -31,6 +34,8 @@ class Totals:
     computed_tokens: int = 0
     reused_tokens: int = 0
     preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -43,6 +48,7 @@ class Plan(NamedTuple):
     step: Step
     drawing: list[Request]  # Of its first rows.
     scored: dict[Request, ScoredChunk]  # In the order of `Step.scoring`.
+    drafts: Sequence[Draft] = ()  # Of the rows that `Step.speculation` tracks. They may be empty.
 
 
 class _Room:
@@ -77,9 +83,10 @@ class _Room:
 
 class Scheduler:
     """A step may be planned while the tokens of the one before are unread, but no earlier ones."""
-    def __init__(self, limits: Limits, prefix_cache: bool, totals: Totals) -> None:
+    def __init__(self, limits: Limits, prefix_cache: bool, totals: Totals, costs: DraftCosts | None = None) -> None:
         self._limits, self._totals, self.cache = limits, totals, CacheManager(limits, prefix_cache)
         self.pool, self.request_slots = self.cache.pool, self.cache.request_slots
+        self.drafts = costs and DraftPlanner(limits, costs, self.cache, prefix_cache)
         self._free_slots = list(reversed(range(limits.policy.max_batch)))
         self.requests: dict[Request, None] = {}  # Right even after an interrupt, unlike the rest.
         self.waiting = OrderedDict[Request, _Job]()
@@ -136,7 +143,21 @@ class Scheduler:
             [job.slot for job in jobs], counts, [job.computed for job in jobs], sources, ids, drawing,
             [*scored.values()], self.pool.repeats
         )
-        return Plan(self.request_slots.pack(rows), [job.request for job in jobs[:drawing]], scored)
+        requests = [job.request for job in jobs[:drawing]]
+        if self.drafts is None:
+            return Plan(self.request_slots.pack(rows), requests, scored)
+        step, drafts = self.drafts.plan(jobs, requests, rows)
+        return Plan(step, requests, scored, drafts)
+
+    def accept(self, plan: Plan, report: list[list[int]]) -> None:
+        """Takes a step's `Accept.report`, before its tokens are handed out."""
+        assert self.drafts is not None
+        for request, draft, (accepted, matched) in zip(plan.drawing, plan.drafts, report, strict=False):
+            self._totals.computed_tokens += draft.tokens
+            if not request.done:
+                self._totals.drafted_tokens += draft.tokens
+                self._totals.accepted_tokens += accepted
+                self.drafts.accept(draft, accepted, matched)
 
     def plan_alone(self, tokens: list[int]) -> Iterator[Step]:
         """Steps that run all of `tokens` and draw nothing. No token may be unread."""
@@ -205,6 +226,8 @@ class Scheduler:
 
     def _release(self, job: _Job) -> None:
         self.cache.release(job)
+        if self.drafts:
+            self.drafts.release(job)
         self.request_slots.processors.release(job.slot)
         self._free_slots.append(job.slot)
         self.running.remove(job)

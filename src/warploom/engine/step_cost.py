@@ -13,7 +13,7 @@ from warploom.models.decoder import Decoder
 # Weights times tokens, a second. At Llama-3.1-8B's shape, with 7.0e9 weights in its layers, an H200 prefills 43,000
 # tokens a second in 16 bits or int4, and 65,000 in FP8.
 _PRODUCTS, _FP8_PRODUCTS = 43_000 * 7.0e9, 65_000 * 7.0e9
-_ATTENTION_FLOPS, _READ_BYTES = 600e12, 4.2e12  # A second, in its prefill and its decode attention.
+_ATTENTION_FLOPS, READ_BYTES = 600e12, 4.2e12  # A second, in its prefill and its decode attention.
 # Elements of recurrent states times tokens, a second. FLA's kernels, which are chunked as ours are, take 1.08 ms for
 # 16,384 tokens and 32 heads of 128 x 128.
 _STATE_UPDATES = 16_384 * 32 * 128 * 128 / 1.08e-3
@@ -44,17 +44,17 @@ class StepCost(NamedTuple):
         for matrix in layer_matrices(decoder):
             rate = _FP8_PRODUCTS if takes_fp8(matrix, step_tokens, decoder.dtype) else _PRODUCTS
             token += matrix.reach * math.prod(matrix.shape) / rate
-            fixed += (1 - matrix.reach) * sum(tensor.nbytes for tensor in matrix.tensors) / _READ_BYTES
+            fixed += (1 - matrix.reach) * sum(tensor.nbytes for tensor in matrix.tensors) / READ_BYTES
         sent = 2 * (ranks - 1) / ranks * config.width * decoder.dtype.itemsize  # In one all-reduce.
         token += 2 * len(decoder.blocks) * sent / _LINK_BYTES
         token += sum(spec.elements for spec in decoder.states) / _STATE_UPDATES
-        row = _ROW_SECONDS + 2 * sum(state_bytes(spec, decoder.dtype) for spec in decoder.states) / _READ_BYTES
+        row = _ROW_SECONDS + 2 * sum(state_bytes(spec, decoder.dtype) for spec in decoder.states) / READ_BYTES
 
         read, flops = Counter[float](), Counter[float]()
         for spec, size in zip(decoder.caches, cache_bytes, strict=True):
             read[spec.window or math.inf] += size
             flops[spec.window or math.inf] += 4 * config.heads.queries * spec.head_dim // ranks
-        layers = (_Attention(window, read[window] / _READ_BYTES, flops[window] / _ATTENTION_FLOPS) for window in read)
+        layers = (_Attention(window, read[window] / READ_BYTES, flops[window] / _ATTENTION_FLOPS) for window in read)
         return cls(fixed, token, row, tuple(layers))
 
     def decoding(self, lengths: list[int]) -> float:

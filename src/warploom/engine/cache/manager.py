@@ -62,14 +62,14 @@ class CacheManager:
         request.computed = end - end % PAGE_SIZE if self.states and end < len(request.tokens) else end
         if self._full_groups < self.groups:
             self._extend(request, request.computed, range(self._full_groups, self.groups))
-            self._chunked.append(request)
+            self.slide_later(request)
         self._publish(request)
         if self.states and self._prefix_cache:
             self.states.checkpoint_prompt(request, start)
 
     def grow(self, request: Allocation) -> bool:
         """Gives a request one more page in each group whose pages are full, if there are enough."""
-        self._slide(request)
+        self.slide(request)
         if self.pool.available() < sum(len(pages) * PAGE_SIZE == request.computed for pages in request.pages):
             return False
         self._extend(request, request.computed + 1, range(self.groups))
@@ -77,10 +77,24 @@ class CacheManager:
             self.states.checkpoint_answer(request)
         return True
 
+    def reserve(self, request: Allocation, tokens: int, spared_pages: int = 0) -> bool:
+        """Gives a request pages for so many tokens, unless that would leave fewer than `spared_pages`."""
+        if tokens > request.capacity:
+            needed = sum(max(pages_for(tokens) - len(pages), 0) for pages in request.pages)
+            if self.pool.available() < needed + spared_pages:
+                return False
+            self._extend(request, tokens, range(self.groups))
+        return True
+
+    def slide_later(self, request: Allocation) -> None:
+        """`slide`, for a request in the step being planned."""
+        if self._full_groups < self.groups:
+            self._chunked.append(request)
+
     def settle(self) -> None:
         """Between the planning of two steps."""
         while self._chunked:
-            self._slide(self._chunked.pop())
+            self.slide(self._chunked.pop())
         if self.states:
             self.states.settle()
 
@@ -103,7 +117,7 @@ class CacheManager:
             self._start(request, slot, 0, [[] for _ in self._windows], None)
             request.published = pages_for(self._limits.context)
         while (start := request.computed) < len(tokens := request.tokens):
-            self._slide(request)
+            self.slide(request)
             request.computed = end = min(start + self._limits.chunk_tokens, len(tokens))
             self._extend(request, end, range(self.groups))
             yield self.request_slots.pack(Rows([slot], [end - start], [end], [], tokens[start:end], end // len(tokens)))
@@ -153,7 +167,7 @@ class CacheManager:
                 self.request_slots.pages[request.slot, group, first:last] = new
         request.capacity = len(request.pages[-1]) * PAGE_SIZE
 
-    def _slide(self, request: Allocation) -> None:
+    def slide(self, request: Allocation) -> None:
         """Gives back the pages that its next token's windows have left. They stay to be found."""
         for group in range(self._full_groups, self.groups):
             dropped, first = request.dropped[group], first_page(self._windows[group], request.computed)

@@ -44,6 +44,11 @@ class Place(NamedTuple):
             )
         return place
 
+    @classmethod
+    def is_follower(cls, ranks: int) -> bool:
+        """Whether torchrun started this process as a rank other than 0."""
+        return (place := cls.from_torchrun(ranks)) is not None and place.rank > 0
+
     def device(self, first: torch.device, settings: Settings) -> tuple[torch.device, int]:
         """This rank's device, and how many ranks at most share its memory."""
         if first.type == "cpu":

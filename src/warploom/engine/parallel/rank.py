@@ -63,11 +63,17 @@ class RankRunner(ModelRunner):
         super().__init__(decoder, limits)
 
     def _load(self, step: Step) -> Inputs:
-        """Only rank 0 draws a processed step's tokens. They are shared here, where an interrupt cannot come between."""
+        """Only rank 0 draws a processed step's tokens, and only it has the drafts and knows how many were accepted.
+
+        Both are shared here, where an interrupt cannot come between.
+        """
         if self._was_processed and step.fed:
             broadcast(self._drawn, self._link.group)
         self._was_processed = step.processing is not None
-        return super()._load(step)
+        inputs = super()._load(step)
+        if step.speculation and step.speculation.gathered:
+            broadcast(self._words[:len(step.words)], self._link.group)
+        return inputs
 
     def _run(self, shape: Shape, inputs: Inputs) -> Tensor:
         run = super()._run if self._link.is_capturable else self._forward

@@ -1,0 +1,61 @@
+"""How long a step takes with drafts and without, from the model's shape alone. Only ratios are used."""
+
+import functools
+import math
+from collections import Counter
+from typing import NamedTuple
+
+from warploom.engine.cache_layout import PAGE_SIZE
+from warploom.engine.limits import Limits
+from warploom.engine.step_cost import READ_BYTES
+from warploom.models.decoder import Decoder
+
+
+class _Device(NamedTuple):
+    """In the seconds of `StepCost`, in which reading takes as long as on an H200."""
+
+    products: float  # Weights times tokens, a second.
+    attention: float  # How many times as long a decoding query takes as one of an H200's prefill.
+    layer: float  # Between a layer's kernels.
+    # From the second token on, products leave the GEMV. That costs a share of the time to read their weights, and a
+    # share of the time that quantising those has saved.
+    gemm: float
+    unpacking: float
+
+
+# The H200's are fitted to decode steps of 1 to 128 requests at the 8B shape, in bfloat16, FP8 and int4. The CPU's are
+# fitted to steps of 1 to 16 tokens of SmolLM2-360M on two cores of an AMD EPYC.
+_DEVICES = {"cuda": _Device(2.9e14, 3, 10e-6, 0.03, 0.2), "cpu": _Device(2e13, 100, 0.1e-6, 0.1, 0.2)}
+
+
+class DecodeCost:
+    def __init__(self, decoder: Decoder, limits: Limits) -> None:
+        self.limits, self._device = limits, _DEVICES[decoder.device.type]
+        self._fixed = len(decoder.blocks) * self._device.layer
+        # By the share of them that one token reads.
+        self._elements, self._bytes = Counter[float](), Counter[float]()
+        for matrix in (each for each in decoder.parameters if each.is_matrix or each is decoder.head.weight):
+            self._elements[matrix.reach] += math.prod(matrix.shape)
+            self._bytes[matrix.reach] += sum(tensor.nbytes for tensor in matrix.tensors)
+        self.token = sum(reach * count for reach, count in self._elements.items()) / self._device.products
+        self._products = functools.cache(self._uncached_products)
+
+    def seconds(self, tokens: int, width: int, lengths: list[int], shared_pages: int = 0) -> float:
+        """Of a step with so many tokens, padding included. Attention skips `shared_pages`, as in `Rows`."""
+        seconds = self._fixed + self._products(tokens)
+        for window, key_seconds, score_seconds in self.limits.cost.attention:
+            keys = sum(length if length < window else window for length in lengths)
+            if shared_pages and window == math.inf:
+                keys -= min(shared_pages * PAGE_SIZE // self.limits.layout.groups, keys - max(lengths))
+            seconds += keys * math.hypot(key_seconds, width * score_seconds * self._device.attention)
+        return seconds
+
+    def _uncached_products(self, tokens: int) -> float:
+        """Tokens that are routed at random reach more experts. Reading and multiplying overlap, but not wholly."""
+        def reading(amounts: Counter[float]) -> float:
+            return sum(amount * (1 - (1 - reach)**tokens) for reach, amount in amounts.items()) / READ_BYTES
+
+        read = reading(self._bytes)
+        if tokens > 1:
+            read += self._device.gemm * read + self._device.unpacking * max(2 * reading(self._elements) - read, 0)
+        return math.hypot(read, tokens * self.token)
