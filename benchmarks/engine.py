@@ -106,7 +106,7 @@ def resident():
 def on_cpu(report):
     warploom.silu_mul(torch.zeros(1, 2))  # Imports Numba and LLVM.
     before = resident()
-    llm = warploom.LLM(SMOLLM2, "cpu", prefix_cache=False)
+    llm = warploom.LLM(SMOLLM2, "cpu", prefix_cache=False, draft=None)
     ours(llm)(STEPS)
     grown = resident() - before
 
@@ -130,7 +130,7 @@ def on_gpu(report):
         peer = AutoModelForCausalLM.from_config(XINGLING, dtype=torch.bfloat16).eval()
     with tempfile.TemporaryDirectory() as folder:
         peer.save_pretrained(folder)
-        llm = warploom.LLM(folder, "cuda", prefix_cache=False)
+        llm = warploom.LLM(folder, "cuda", prefix_cache=False, draft=None)
     expected = peer(torch.tensor([PROMPT], device="cuda")).logits[0]
     check("LLM.logits", llm.logits(PROMPT), expected, 0.05)
     speeds(report, {"warploom": ours(llm), "transformers": compiled(peer)})
@@ -139,7 +139,7 @@ def on_gpu(report):
 def random_llm(config, device, **options):
     gc.collect()  # The model before may still hold its memory.
     checkpoint = random_checkpoint(config.to_dict(), torch.device(device), "random weights")
-    return warploom.LLM(checkpoint, device, **{"prefix_cache": False} | options)
+    return warploom.LLM(checkpoint, device, **{"prefix_cache": False, "draft": None} | options)
 
 
 def check_steps(llm, batch=1):

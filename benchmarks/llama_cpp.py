@@ -133,7 +133,7 @@ def exact_logits(name, texts, last):
 def contenders(model, bits, ids, exact, options):
     """Our `LLM`, and llama.cpp's models by kind. Their logits for `ids` have been checked."""
     (format, theirs), limit = WIDTHS[bits], model.limits[bits]
-    llm = warploom.LLM(model.name, "cpu", quantize=format, prefix_cache=False)
+    llm = warploom.LLM(model.name, "cpu", quantize=format, prefix_cache=False, draft=None)
     check_divergence(f"warploom at {bits} bits", [llm.logits(ids)], exact, limit)
     llamas = {}
     for kind in ["F16"] * (model.tries_f16 and bits == 16) + [theirs]:

@@ -166,7 +166,7 @@ class Server(schedule.Job):
     def _command(self):
         context = PROMPTS[-1] + ANSWERS[-1] + 64
         if self.is_ours:
-            command = ["warploom", "serve", "--no-prefix-cache"]
+            command = ["warploom", "serve", "--no-prefix-cache", "--draft", "none"]
             options = {
                 "model": self.path, "name": "model", "device": self.device, "quantize": self.model.quantize,
                 "max_context": context, "max_batch": MAX_BATCH, "cache_tokens": self.cache_tokens

@@ -41,7 +41,7 @@ def main():
         os.environ["WARPLOOM_COLLECTIVES"] = kind
         case = f"{ranks} ranks, {kind}" if ranks > 1 else "1 rank"
         options = {"max_batch": max(batches), "prefix_cache": False, "tensor_parallel": ranks}
-        with contextlib.closing(warploom.LLM(model, report.device, **options)) as llm:
+        with contextlib.closing(warploom.LLM(model, report.device, draft=None, **options)) as llm:
             logits = llm.logits(PROMPT[:32])  # Few enough for the fused kernel.
             expected = logits if expected is None else expected
             check(case, logits, expected, 0.1)

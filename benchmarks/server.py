@@ -79,7 +79,7 @@ def main():
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=[*SHAPES], help="On a GPU")
     report = Report("server", __doc__, unit="output tokens a second", parents=[parser])
     if report.device == "cpu":
-        race(report, "SmolLM2-135M", warploom.LLM(engine.SMOLLM2, "cpu", prefix_cache=False), 32, 64)
+        race(report, "SmolLM2-135M", warploom.LLM(engine.SMOLLM2, "cpu", prefix_cache=False, draft=None), 32, 64)
         return
     for name in parser.parse_known_args()[0].shapes:
         tokenizer = made_up_tokenizer(SHAPES[name][0].vocab_size)

@@ -49,7 +49,7 @@ class Engine(Batch):
         compile_log.addFilter(self._compiled.append)
         llm = LLM(
             path, device, quantize=quantize, max_context=context, max_batch=max(batches), cache_tokens=cache_tokens,
-            prefix_cache=False
+            prefix_cache=False, draft=None
         )
         super().__init__(llm)
 

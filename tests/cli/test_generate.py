@@ -7,6 +7,7 @@ import pytest
 
 from tests.engine.helpers import save_talker, script, spell, user
 from warploom import LLM, SamplingParams
+from warploom.engine.model_runner import ModelRunner
 from warploom.runtime.notices import report_compiling, report_no_cache
 
 SPEED = r"prefill: \d+ tokens, [\d,]+ tokens/s \| decode: \d+ tokens, [\d,]+ tokens/s"
@@ -72,3 +73,14 @@ def test_smollm2_knows_einstein(cli, smollm2, device):
     assert status == 0
     assert "physicist" in out
     assert "<|" not in out
+
+
+def test_drafts_come_from_lookup_a_model_or_nowhere(cli, model, monkeypatch):
+    drafters, speculate = [], ModelRunner.speculate
+    monkeypatch.setattr(
+        ModelRunner, "speculate", lambda *args: drafters.append(args[0].limits.drafter) or speculate(*args)
+    )
+    common = ["generate", "Hi", "--model", model, "--seed=0", "--max-tokens=9", "--max-context=64"]
+    results = {cli(*common, *flags)[:2] for flags in ([], ["--draft", model], ["--draft", "none"])}
+    assert [status for status, _ in results] == [0]
+    assert drafters == ["lookup", "model"]

@@ -112,7 +112,7 @@ def test_prompts_share_steps_and_are_cut_into_chunks(llm):
 
 
 def test_a_request_waits_rather_than_take_the_page_that_another_will_need(tiny, paced):
-    llm = LLM(tiny, paced, cache_tokens=5 * PAGE_SIZE)
+    llm = LLM(tiny, paced, cache_tokens=5 * PAGE_SIZE, draft=None)
     llm.generate([prompt_of(60, seed) for seed in range(5)], greedy(9))
     assert (llm.core.totals.preemptions, llm.core.totals.computed_tokens) == (0, 5 * 68)
 
@@ -180,6 +180,7 @@ def test_every_padded_shape_is_listed_and_holds_its_step():
     exact = [Shape(tokens, rows, False) for tokens, rows in sizes if tokens > rows]
     exact += [Shape(rows, rows, True) for rows in range(1, 101)] + [Shape(1, 1, True, is_short=True)]
     exact += [shape._replace(shares=True) for shape in exact]
+    exact += [Shape(rows * width, rows, True) for width in policy.widths for rows in range(1, 128 // width + 1)]
     padded = [shape.padded(policy) for shape in exact]
     assert set(padded) == set(padded_shapes(policy))
     assert all(a.tokens <= b.tokens and a.rows <= b.rows for a, b in zip(exact, padded, strict=True))

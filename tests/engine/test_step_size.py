@@ -51,7 +51,7 @@ def add(scheduler, length, streams=False, token=None):
 
 def run(scheduler):
     """The tokens of the next step, without and with padding."""
-    step, requests, _ = scheduler.plan()
+    step, requests, *_ = scheduler.plan()
     for request in requests:
         request.accept(0, None)
     return int((step.words[2 * step.shape.tokens:3 * step.shape.tokens] >= 0).sum()), step.shape.tokens
@@ -141,7 +141,9 @@ def test_graphs_are_few_and_padding_is_little():
     policy = STEP_POLICIES["cuda"]
     sizes = [size for size in token_buckets(policy) if size >= 512]
     assert max(larger / size for size, larger in itertools.pairwise(sizes)) <= 1.25
-    assert len([shape for shape in padded_shapes(policy) if not shape.is_short]) <= 110
+    shapes = [shape for shape in padded_shapes(policy) if not shape.is_short]
+    assert sum(shape.width == 1 for shape in shapes) <= 110
+    assert sum(shape.width > 1 for shape in shapes) <= 16
 
 
 @pytest.mark.parametrize("cache_tokens", [4096, 18 * PAGE_SIZE], ids=["roomy", "pre-empting"])
@@ -153,7 +155,7 @@ def test_short_steps_give_the_same_tokens(tiny, monkeypatch, cache_tokens):
     sizes, launch = [], ModelRunner.launch
     monkeypatch.setattr(ModelRunner, "launch", lambda *args: sizes.append(args[1].shape.tokens) or launch(*args))
 
-    llm = LLM(tiny, "cpu", cache_tokens=cache_tokens)
+    llm = LLM(tiny, "cpu", cache_tokens=cache_tokens, draft=None)
     stream = llm.stream(prompts[0], greedy(80))
     first = next(stream)
     answers = llm.generate(prompts[1:], greedy(80))

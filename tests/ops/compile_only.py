@@ -26,6 +26,7 @@ from tests.ops import (
 )
 from tests.ops.harness import Target
 from tests.ops.sample_cases import processed
+from tests.ops.test_drafts import accepting, gathering
 from tests.ops.test_latent_operators import storing
 from tests.parallel.stream_ranks import stand_ins
 from warploom.engine.batch import Inputs, Shape, Step
@@ -33,6 +34,7 @@ from warploom.engine.mapped_buffers import MappedInputBuffers
 from warploom.ops.attention.fused_decode import fused_decode
 from warploom.ops.delta_rule import delta_mixer
 from warploom.ops.delta_rule.call import Deferred
+from warploom.ops.drafts import accept_drafts, gather_drafts
 from warploom.ops.gather_columns import gather_columns
 from warploom.ops.gemm import accumulating_gemm, fused_gemm, fused_gemv
 from warploom.ops.head_linear import head_linear
@@ -173,6 +175,13 @@ def compile_decode_step(target):
             half(step, Inputs.of(words, shape, torch.float32), words[:1])
 
 
+def compile_drafts(target):
+    call = accepting(target, [[5, 5]], [[6]], 1)
+    target(accept_drafts, call)
+    target(accept_drafts, call._replace(looks_up=False))
+    target(gather_drafts, gathering(target, call, 0))
+
+
 def compile_other_scales(target):
     """Zero points in groups of 128, MXFP4, and int8 in groups."""
     x, weight = target.randn(9, 512), target.randn(64, 512)
@@ -252,6 +261,7 @@ def main(kernels, capability):
     wide(warploom.attention, **cases.dense(wide, 1, 1, 1, head_dim=256))
     late += compile_sparse(target, kernels, capability)
     compile_decode_step(target)
+    compile_drafts(target)
     compile_other_scales(target)
     compile_latents(target, capability)
     compile_cascade(target)

@@ -18,6 +18,7 @@ KERNELS = {
 }
 KERNELS |= {f"_delta_{name}" for name in ("recurrent", "solve", "scan", "conv", "decode", "gated_norm")}
 KERNELS |= {"_store_latent", "_head_linear", "_scale_by_expert", "_find_runs", "_sort_runs", "_attend_shared"}
+KERNELS |= {"_gather_drafts", "_accept_drafts"}
 FP8_KERNELS = {"_measure", "_choose_scale", "_quantize"}
 INT4_KERNELS = {"_rotate"}  # For sm_90 alone, to save time.
 HOPPER_KERNELS = {

@@ -21,6 +21,7 @@ import warploom
 import warploom.cli
 from tests.cli.conftest import cli  # noqa: F401
 from tests.engine.helpers import greedy, prompt_of, save_talker
+from tests.engine.test_drafts import draft_at_random
 from tests.engine.test_scoring import assert_scores
 from tests.models.harness import named_weights
 from tests.models.tiny import save_tiny, save_xingling
@@ -82,12 +83,12 @@ def assert_results(llm, logits, tokens):
     assert own_tokens == tokens
 
 
-def checked(model, ranks, device="cpu"):
+def checked(model, ranks, device="cpu", **options):
     """A shared model that has given one rank's results."""
     sockets, threads = listening(psutil.Process()), torch.get_num_threads()
     one = LLM(model, device, max_batch=4)
     logits, tokens = results(one)  # First, so that the ranks find their kernels compiled.
-    llm = LLM(model, device, max_batch=4, tensor_parallel=ranks)
+    llm = LLM(model, device, max_batch=4, tensor_parallel=ranks, **options)
     assert_results(llm, logits, tokens)
     assert weight_bytes(llm) / weight_bytes(one) == pytest.approx(1 / ranks, rel=0.08)
 
@@ -99,8 +100,19 @@ def checked(model, ranks, device="cpu"):
     return llm, followers
 
 
+def assert_drafts_change_nothing(llm, model, monkeypatch):
+    """Only rank 0 has them. Its steps are processed until `min_tokens`."""
+    params = [greedy(40), greedy(30, min_tokens=15, repetition_penalty=1.05)]
+    expected = LLM(model, llm.device, max_batch=2, draft=None).generate(PROMPTS[1:3], params)
+    with monkeypatch.context() as patch:
+        draft_at_random(patch)
+        assert llm.generate(PROMPTS[1:3], params) == expected
+    assert 0 < llm.core.totals.accepted_tokens < llm.core.totals.drafted_tokens
+
+
 def test_two_dense_ranks_survive_ctrl_c_and_end_when_dropped(dense, monkeypatch):
     llm, followers = checked(dense, 2)
+    assert_drafts_change_nothing(llm, dense, monkeypatch)
     expected = llm.generate(IDS, greedy(4))
     with monkeypatch.context() as patch:  # Ctrl-C, while the caller waits for a step.
         patch.setattr(job, "wait", Mock(side_effect=KeyboardInterrupt))
@@ -126,7 +138,8 @@ def test_three_dense_ranks_notice_one_that_hangs(dense):
 
 def test_two_ranks_of_experts_paced_as_a_gpu_and_closed(mixture, monkeypatch):
     monkeypatch.setitem(STEP_POLICIES, "cpu", STEP_POLICIES["cpu"]._replace(pads=True, overlaps=True))
-    llm, followers = checked(mixture, 2)
+    llm, followers = checked(mixture, 2, draft=mixture)
+    assert_drafts_change_nothing(llm, mixture, monkeypatch)
     llm.close()
     assert has_ended(followers[0])
     with pytest.raises(RankError, match="has been closed"):

@@ -162,6 +162,13 @@ def test_more_streams_than_a_batch(process, llm):
     assert (grown["first_token_seconds_count"] == grown['first_token_seconds_bucket{le="+Inf"}'] == 24)
 
 
+def test_metrics_count_drafted_and_accepted_tokens(process):
+    before, [token] = process.metrics(), spell("a")
+    process.client.completions.create(model=NAME, prompt="a" * 20, max_tokens=30, logit_bias={str(token): 100})
+    grown = {name: value - before[name] for name, value in process.metrics().items()}
+    assert grown["drafted_tokens_total"] == grown["accepted_tokens_total"] == 30 - grown["steps_total"] > 20
+
+
 BAD_CALLS = [
     (TEXT, b"{", 400, "not valid JSON"),
     (TEXT, b"\xff\xff", 400, "not valid JSON"),

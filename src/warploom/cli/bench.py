@@ -35,7 +35,7 @@ def bench(
     profile: Annotated[bool, Option("--profile", help="Also account for a decode step, kernel by kernel.")] = False,
     **given: Any,
 ) -> None:
-    """Measures prefill and decode, and the share of the memory's bandwidth that decode uses."""
+    """Measures prefill and decode without drafts, and the share of the memory's bandwidth that decode uses."""
     if model is not None and named is not None:
         raise BadParameter("expected either MODEL or --model, not both")
     model = next(name for name in (model, named, options.DEFAULT_MODEL) if name is not None)
@@ -46,7 +46,7 @@ def bench(
     context = prompt_tokens + output_tokens
     llm = load(
         source, **given, max_context=context, max_batch=batch, cache_tokens=batch * pages_for(context) * PAGE_SIZE,
-        prefix_cache=False
+        prefix_cache=False, draft=None
     )
     warm_up(llm)
     note(f"Timing {batch:,} x {prompt_tokens:,} tokens in and {output_tokens:,} out")

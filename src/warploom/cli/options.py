@@ -29,6 +29,7 @@ MODEL = {
     "max_batch": (int | None, None, "Most requests at once. Default: 256, or 64 on the CPU."),
     "cache_tokens": (int | None, None, "Most tokens in the KV cache. Default: half of free memory."),
     "tensor_parallel": (int, 1, "Processes that share the model, each on its own GPU."),
+    "draft": (str, "lookup", "Speculative decoding: lookup, a smaller model with the same vocabulary, or none."),
 }
 SAMPLING = {
     "max_tokens": (int, 256, "Most tokens of an answer."),

@@ -22,8 +22,10 @@ def note(message: str, end: str = "\n") -> None:
 
 
 def load(model: Any, **options: Any) -> LLM:
-    """Takes what `LLM` does."""
+    """Takes what `LLM` does, and "none" for no draft."""
     note(f"Loading {getattr(model, 'source', model)}")
+    if str(options.get("draft")).lower() == "none":
+        options["draft"] = None
     llm = LLM(model, **options)
     dtype = str(llm.dtype).removeprefix("torch.")
     ranks = "" if llm.job is None else f" as the first of {llm.job.link.place.ranks} ranks,"

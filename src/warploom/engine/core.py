@@ -144,7 +144,7 @@ class EngineCore:
         if plan.scored:
             self._hand_out_scores(plan, draws.read_scores())
         kept: Iterable[tuple[int, Request]] = enumerate(plan.drawing)
-        if draws.report is not None:
+        if plan.drafts and draws.report is not None:
             self.scheduler.accept(plan, report := draws.report.tolist())
             kept = _kept_draws(plan, report) if plan.step.shape.width > 1 else kept
         for draw, request in kept:

@@ -38,6 +38,8 @@ class Metrics:
             ("completion_tokens_total", "counter", "In answers.", self.completion_tokens),
             ("computed_tokens_total", "counter", "Run by the model.", totals.computed_tokens),
             ("reused_tokens_total", "counter", "Found in the cache.", totals.reused_tokens),
+            ("drafted_tokens_total", "counter", "Of drafts that were verified.", totals.drafted_tokens),
+            ("accepted_tokens_total", "counter", "Of those, accepted.", totals.accepted_tokens),
             ("steps_total", "counter", "Steps of the model.", totals.steps),
             ("preemptions_total", "counter", "Requests that lost their pages.", totals.preemptions),
             ("requests_running", "gauge", "In the batch.", len(scheduler.running)),
