@@ -128,8 +128,8 @@ def text(report, model, options):
 def drafting(llm, tokens):
     """Every draft has so many tokens. With None the steps are those of `draft=None`."""
     with contextlib.ExitStack() as patches:
-        patches.enter_context(mock.patch.object(DraftPlanner, "_best_length", lambda *_: tokens))
-        patches.enter_context(mock.patch.object(LookupAcceptance, "chances", lambda *_: [1.0] * tokens))
+        patches.enter_context(mock.patch.object(DraftPlanner, "_best_length", return_value=tokens))
+        patches.enter_context(mock.patch.object(LookupAcceptance, "chances", return_value=[1.0] * (tokens or 0)))
         if tokens is None:
             patches.enter_context(mock.patch.object(llm.core.scheduler, "drafts", None))
         yield

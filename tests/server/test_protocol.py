@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.engine.helpers import EOS, IM_END, user
+from tests.engine.helpers import EOS, IM_END, spell, user
 from tests.server.helpers import HEADERS, KEY, NAME, openai
 from warploom import LLM, SamplingParams
 

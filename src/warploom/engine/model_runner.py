@@ -197,7 +197,8 @@ class ModelRunner:
 
     def _forward(self, shape: Shape, inputs: Inputs) -> Tensor:
         """Only operators and views, so that the CPU can record it."""
-        return self._sample(shape, inputs, self._hidden(shape, inputs))
+        with modes.setting(modes.verifying, shape.width > 1):
+            return self._sample(shape, inputs, self._hidden(shape, inputs))
 
     def _sample(self, shape: Shape, inputs: Inputs, hidden: Tensor) -> Tensor:
         """`embed` serves to pick rows."""

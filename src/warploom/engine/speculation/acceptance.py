@@ -1,43 +1,56 @@
-"""How much of a request's next draft is likely to be accepted. It follows from counts, so steps are repeatable."""
+"""How much of a request's next draft is likely to be accepted. It follows from counts, so steps are repeatable.
+
+Both classes `note` each step's results, and give the `chances` that a draft is accepted up to each of its tokens.
+"""
 
 import functools
 import itertools
 import operator
+from collections.abc import Iterable
 
 from warploom.ops.drafts.call import MAX_WIDTH
 
-_LOOKUP_MISSES = 2.5
-_LONGEST_COUNTED = 256
-_MODEL_PRIOR = 2.0, 1.0
-# What is left of a draft model's counts after a step. Without drafts they fade slowly, until it gets another try.
+# The odds that a match of n tokens goes on are about `n ** 1.5 / doubt`, up to a limit. With SmolLM2-360M and
+# SmolLM3-3B, the doubt is near 2 in code and in answers from documents, and near 7 in open chat.
+_POWER, _BEST_ODDS = 1.5, 50
+_FIRST_DOUBT, _FIRST_HITS = 4, 2  # A request starts as if it had that doubt after so many hits.
+_SHORT_MATCH, _LONG_MATCH = 4, 64  # Up to the first, matches count for the doubt. Beyond the second, all are alike.
+_AFTER_A_MATCH = 0.97  # What is left of the counts.
+
+_MODEL_HITS, _MODEL_MISSES = 2, 1  # A request starts as if its draft model had so many.
+# What is left of the counts after a step. Without drafts they fade slowly, until the model gets another try.
 _AFTER_A_DRAFT, _AFTER_NONE = 0.9, 0.998
 
 
-def _chances(hits: float, misses: float) -> list[float]:
-    """That a draft is accepted up to each of its tokens, by the rule of succession: a hit makes the next likelier."""
-    return [*itertools.accumulate(((hits + more) / (hits + more + misses) for more in range(MAX_WIDTH)), operator.mul)]
+def _chances(odds: Iterable[float]) -> list[float]:
+    return [*itertools.accumulate((each / (1 + each) for each in odds), operator.mul)]
 
 
 class LookupAcceptance:
-    """Each token of the match that a draft goes on from counts as a hit. So a rejection starts the count anew."""
+    """Every step shows whether a match went on, so it learns with no draft too."""
     def __init__(self) -> None:
-        self._matched = 0
+        self._matched, self._hits, self._misses = 0, 0.0, 0.0
 
     def note(self, drafted: int, accepted: int, matched: int) -> None:
-        self._matched = min(matched, _LONGEST_COUNTED)
+        if 0 < self._matched <= _SHORT_MATCH:
+            is_hit = accepted > 0 if drafted else matched > self._matched
+            self._hits = self._hits * _AFTER_A_MATCH + is_hit
+            self._misses = self._misses * _AFTER_A_MATCH + (not is_hit) * self._matched**_POWER
+        self._matched = min(matched, _LONG_MATCH)
 
     def chances(self, unread: int) -> list[float]:
         """`unread` is the most tokens that have been drawn since `note`."""
-        return _lookup_chances(self._matched, unread)
+        doubt = (self._misses + _FIRST_DOUBT * _FIRST_HITS) / (self._hits + _FIRST_HITS)
+        return _lookup_chances(self._matched, unread, max(round(doubt), 1))
 
 
-@functools.cache
-def _lookup_chances(matched: int, unread: int) -> list[float]:
+@functools.lru_cache(4096)
+def _lookup_chances(matched: int, unread: int, doubt: int) -> list[float]:
     if not unread:
-        return _chances(matched, _LOOKUP_MISSES)
-    lasts = _lookup_chances(matched, 0)[unread - 1]
-    after = zip(_lookup_chances(matched + unread, 0), _lookup_chances(1, 0), strict=True)
-    return [lasts * same + (1 - lasts) * other / 2 for same, other in after]  # Half of all new tokens match nothing.
+        return _chances(min((matched + more)**_POWER / doubt, _BEST_ODDS) for more in range(MAX_WIDTH))
+    lasts = _lookup_chances(matched, 0, doubt)[unread - 1]
+    after = zip(_lookup_chances(matched + unread, 0, doubt), _lookup_chances(1, 0, doubt), strict=True)
+    return [lasts * same + (1 - lasts) * other * 0.6 for same, other in after]  # Some new tokens match nothing.
 
 
 class ModelAcceptance:
@@ -50,4 +63,4 @@ class ModelAcceptance:
         self._hits, self._misses = self._hits * kept + accepted, self._misses * kept + (accepted < drafted)
 
     def chances(self, unread: int) -> list[float]:
-        return _chances(self._hits + _MODEL_PRIOR[0], self._misses + _MODEL_PRIOR[1])
+        return _chances((self._hits + _MODEL_HITS + more) / (self._misses + _MODEL_MISSES) for more in range(MAX_WIDTH))

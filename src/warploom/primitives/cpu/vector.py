@@ -229,12 +229,15 @@ def copy(source: Any, target: Any, count: int) -> None:
         store_until(target, at, count, load_until(source, at, count))
 
 
+def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value, at: ir.Value, locality: int = 2) -> None:
+    address = builder.gep(builder.bitcast(pointer, I8.as_pointer()), [at])
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(locality), I32(1))
+
+
 def _define_prefetch(locality: int) -> Any:
     """A function that starts to fetch what lies `at` bytes on. Any address is safe."""
     def emit(context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
-        address = builder.gep(builder.bitcast(args[0], I8.as_pointer()), [args[1]])
-        options = I32(0), I32(locality), I32(1)
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, *options)
+        emit_prefetch(builder, args[0], args[1], locality)
         return context.get_dummy_value()
 
     return intrinsic(lambda _context, pointer, at: (types.none(pointer, types.int64), emit))

@@ -1,15 +1,17 @@
-"""GEMMs on the CPU, in two kernels. Each group takes the one that suits its size.
+"""GEMMs on the CPU, in three kernels. Each group takes the one that suits its size.
 
-Few rows are bound by memory, and take `gemv`. Many are bound by arithmetic, and take `tiled`.
+Few rows are bound by memory, and take `gemv`. Many are bound by arithmetic, and take `tiled`. Those of a step that
+verifies drafts lie between, and take `skinny`.
 
 Sizes are read when a kernel runs, so a launch cannot count its work. Its units are equal parts of whatever work there
 then is.
 """
 
 from warploom.ops.gemm.call import Gemm, row_steps, weight_steps
-from warploom.ops.gemm.cpu import gemv, tiled
+from warploom.ops.gemm.cpu import gemv, skinny, tiled
 from warploom.ops.gemm.cpu.operands import GEMV_MAX_ROWS
 from warploom.quant.cpu import group_scales_of
+from warploom.runtime import modes
 
 
 def gemm(call: Gemm, *, small_m: bool = False) -> None:
@@ -33,6 +35,9 @@ def gemm(call: Gemm, *, small_m: bool = False) -> None:
                                                                                          columns), call.bias, out,
         out.stride(0), rows, columns, x.shape[1]
     )
+    if modes.verifying.get() and skinny.takes(call):
+        skinny.launch(call, operands)
+        return
     if small_m or offsets is not None:
         gemv.launch(call, rows if small_m else GEMV_MAX_ROWS, group_scales, inputs, operands)
     if not small_m:

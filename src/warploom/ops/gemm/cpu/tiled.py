@@ -37,26 +37,26 @@ def launch(call: Gemm, inputs: tuple, operands: tuple) -> None:
     """Takes the groups of over `GEMV_MAX_ROWS` rows."""
     x, weight, out = call[:3]
     (groups, columns, _), rows = weight.shape, out.shape[0]
-    dtype = torch.bfloat16 if _takes_pairs(call) else torch.float32
+    dtype = torch.bfloat16 if takes_pairs(call) else torch.float32
     padded, size_k, width = rows + TILE_ROWS - 1, x.shape[1], _BLOCK_STEPS * 4 // dtype.itemsize
     slabs = x.new_empty((-(-size_k // width), padded, width), dtype=dtype)
     _pack_x(padded, size_k, *inputs, rows, size_k, slabs, padded * width)
     units = (min(groups, rows) + (rows - 1) // _BLOCK_ROWS) * -(-columns // LANES)
-    converts = _has_nibbles(call) or weight.dtype != dtype != torch.float32
+    converts = has_nibbles(call) or weight.dtype != dtype != torch.float32
     unit_size = min(rows, _BLOCK_ROWS) * size_k * LANES
     _tiled(units, unit_size, units, converts or None, slabs, padded * width, *operands)
 
 
-def _has_nibbles(call: Gemm) -> bool:
+def has_nibbles(call: Gemm) -> bool:
     return (format := call.format) is not None and format.bits == 4
 
 
-def _takes_pairs(call: Gemm) -> bool:
+def takes_pairs(call: Gemm) -> bool:
     """FP8 and int8 are exact in bfloat16, as long as their scales can wait for the sum."""
     x, weight = call.x, call.weight
     if not HAS_PAIRS or x.dtype != torch.bfloat16 or x.shape[1] % 2 or weight.stride(1) % 2:
         return False
-    return _has_nibbles(call) or (weight.itemsize < 4 and not weight_steps(call.w_scale, 0)[2])
+    return has_nibbles(call) or (weight.itemsize < 4 and not weight_steps(call.w_scale, 0)[2])
 
 
 @cpu_function
@@ -128,7 +128,7 @@ def _tiled(
                         for row in range(width):
                             origin = group * w_steps[0] + (left + row) * w_steps[1]
                             target = pointer_like(converted + row * _BLOCK_STEPS, x)
-                            _convert(matrix + row * stride, group_scales, origin, k, count, target)
+                            convert(matrix + row * stride, group_scales, origin, k, count, target)
                         pack_panel(converted, _BLOCK_STEPS, width, steps, panel)
                     if w_scale is not None and w_steps[2]:
                         _scale_panel(panel, w_scale, w_steps, group, left, width, k, steps)
@@ -165,7 +165,7 @@ def _prefetch(row: Pointer, start: int, end: int) -> None:
 
 
 @cpu_function
-def _convert(row: Pointer, group_scales: Pointer | None, origin: int, start: int, count: int, out: Pointer) -> None:
+def convert(row: Pointer, group_scales: Pointer | None, origin: int, start: int, count: int, out: Pointer) -> None:
     """out = row[start : start + count]: real values if there are `group_scales`, or else what is stored."""
     if group_scales is None:
         for k in range(0, count, LANES):
