@@ -10,11 +10,10 @@ from collections.abc import Iterable
 
 from warploom.ops.drafts.call import MAX_WIDTH
 
-# The odds that a match of n tokens goes on are about `n ** 1.5 / doubt`, up to a limit. With SmolLM2-360M and
-# SmolLM3-3B, the doubt is near 2 in code and in answers from documents, and near 7 in open chat.
-_POWER, _BEST_ODDS = 1.5, 50
-_FIRST_DOUBT, _FIRST_HITS = 4, 2  # A request starts as if it had that doubt after so many hits.
-_SHORT_MATCH, _LONG_MATCH = 4, 64  # Up to the first, matches count for the doubt. Beyond the second, all are alike.
+# The odds that a match of n tokens goes on are about `n / doubt`. The doubt is low in code and in answers from
+# documents, and high in open chat. The constants suit what SmolLM2-360M and SmolLM3-3B answer in `benchmarks.drafts`.
+_FIRST_DOUBT, _FIRST_HITS = 6, 4  # A request starts as if it had that doubt after so many hits.
+_SHORT_MATCH, _LONG_MATCH = 8, 64  # Up to the first, matches count for the doubt. Beyond the second, all are alike.
 _AFTER_A_MATCH = 0.97  # What is left of the counts.
 
 _MODEL_HITS, _MODEL_MISSES = 2, 1  # A request starts as if its draft model had so many.
@@ -35,7 +34,7 @@ class LookupAcceptance:
         if 0 < self._matched <= _SHORT_MATCH:
             is_hit = accepted > 0 if drafted else matched > self._matched
             self._hits = self._hits * _AFTER_A_MATCH + is_hit
-            self._misses = self._misses * _AFTER_A_MATCH + (not is_hit) * self._matched**_POWER
+            self._misses = self._misses * _AFTER_A_MATCH + (not is_hit) * self._matched
         self._matched = min(matched, _LONG_MATCH)
 
     def chances(self, unread: int) -> list[float]:
@@ -47,7 +46,7 @@ class LookupAcceptance:
 @functools.lru_cache(4096)
 def _lookup_chances(matched: int, unread: int, doubt: int) -> list[float]:
     if not unread:
-        return _chances(min((matched + more)**_POWER / doubt, _BEST_ODDS) for more in range(MAX_WIDTH))
+        return _chances((matched + more) / doubt for more in range(MAX_WIDTH))
     lasts = _lookup_chances(matched, 0, doubt)[unread - 1]
     after = zip(_lookup_chances(matched + unread, 0, doubt), _lookup_chances(1, 0, doubt), strict=True)
     return [lasts * same + (1 - lasts) * other * 0.6 for same, other in after]  # Some new tokens match nothing.

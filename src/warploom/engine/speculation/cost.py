@@ -5,6 +5,8 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
+import torch
+
 from warploom.engine.cache_layout import PAGE_SIZE
 from warploom.engine.limits import Limits
 from warploom.engine.step_cost import READ_BYTES
@@ -15,23 +17,35 @@ class _Device(NamedTuple):
     """In the seconds of `StepCost`, in which reading takes as long as on an H200."""
 
     products: float  # Weights times tokens, a second.
-    attention: float  # How many times as long a decoding query takes as one of an H200's prefill.
-    layer: float  # Between a layer's kernels.
     # From the second token on, products leave the GEMV. That costs a share of the time to read their weights, and a
     # share of the time that quantising those has saved.
     gemm: float
     unpacking: float
+    layer: float  # Between a layer's kernels,
+    unfused: float  # and more where a row has several tokens.
+    keys: float  # How many times as long such a row takes to read its keys,
+    scores: float  # and how many times as long its queries take as those of an H200's prefill.
 
 
-# The H200's are fitted to decode steps of 1 to 128 requests at the 8B shape, in bfloat16, FP8 and int4. The CPU's are
-# fitted to steps of 1 to 16 tokens of SmolLM2-360M on two cores of an AMD EPYC.
-_DEVICES = {"cuda": _Device(2.9e14, 3, 10e-6, 0.03, 0.2), "cpu": _Device(2e13, 100, 0.1e-6, 0.1, 0.2)}
+# Fitted to decode steps of 1 to 128 requests at the 8B shape, in bfloat16, FP8 and int4. The last three are estimates.
+_H200 = _Device(2.9e14, gemm=0.03, unpacking=0.2, layer=10e-6, unfused=3e-6, keys=1, scores=3)
+# Fitted to steps of 1 to 16 tokens of SmolLM2-360M, on an AMD EPYC with products of 32 bfloat16 a register.
+_EPYC = _Device(1.7e13, gemm=0.15, unpacking=0.6, layer=0.1e-6, unfused=0, keys=2, scores=9)
+
+
+def _device_of(decoder: Decoder) -> _Device:
+    if decoder.device.type == "cuda":
+        return _H200
+    from warploom.primitives.cpu.tiles import HAS_PAIRS, REGISTER_LANES  # Imports Numba.
+
+    lanes = REGISTER_LANES * (2 if HAS_PAIRS and decoder.dtype == torch.bfloat16 else 1)
+    return _EPYC._replace(products=_EPYC.products * lanes / 32)
 
 
 class DecodeCost:
     def __init__(self, decoder: Decoder, limits: Limits) -> None:
-        self.limits, self._device = limits, _DEVICES[decoder.device.type]
-        self._fixed = len(decoder.blocks) * self._device.layer
+        self.limits, self._device = limits, _device_of(decoder)
+        self._layers = len(decoder.blocks)
         # By the share of them that one token reads.
         self._elements, self._bytes = Counter[float](), Counter[float]()
         for matrix in (each for each in decoder.parameters if each.is_matrix or each is decoder.head.weight):
@@ -42,12 +56,15 @@ class DecodeCost:
 
     def seconds(self, tokens: int, width: int, lengths: list[int], shared_pages: int = 0) -> float:
         """Of a step with so many tokens, padding included. Attention skips `shared_pages`, as in `Rows`."""
-        seconds = self._fixed + self._products(tokens)
+        device, has_drafts = self._device, width > 1
+        seconds = self._layers * (device.layer + has_drafts * device.unfused) + self._products(tokens)
         for window, key_seconds, score_seconds in self.limits.cost.attention:
             keys = sum(length if length < window else window for length in lengths)
             if shared_pages and window == math.inf:
                 keys -= min(shared_pages * PAGE_SIZE // self.limits.layout.groups, keys - max(lengths))
-            seconds += keys * math.hypot(key_seconds, width * score_seconds * self._device.attention)
+            seconds += keys * math.hypot(
+                key_seconds * (device.keys if has_drafts else 1), width * score_seconds * device.scores
+            )
         return seconds
 
     def _uncached_products(self, tokens: int) -> float:

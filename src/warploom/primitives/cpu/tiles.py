@@ -55,6 +55,21 @@ def add_pairs(builder: ir.IRBuilder, sums: ir.Value, a: ir.Value, b: ir.Value) -
     return join(builder, *(add_pairs(builder, *part) for part in parts))
 
 
+@intrinsic
+def store_steps(_context: Any, pointer: Any, at: Any, x: Any) -> Any:
+    """`store` of an operand. In pairs it rounds with one instruction, for which subnormals count as 0 too."""
+    def emit(context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
+        stored = args[2]
+        if pointer.element == torch.bfloat16:
+            high, low = (pick(builder, stored, stored, range(at, at + _REGISTER)) for at in (_REGISTER, 0))
+            pairs = call_llvm(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", _PAIRS, high, low)
+            stored = builder.bitcast(pairs, ir.VectorType(pointer.stored, LANES))
+        store_as(builder, args[0], args[1], stored)
+        return context.get_dummy_value()
+
+    return types.none(pointer, types.int64, VECTOR), emit
+
+
 # Six rows leave AVX2 two registers for the panel, and one for the left operand. On Zen 5, eight reach 390 GFLOP/s a
 # core in pairs, against 345 with six or twelve.
 TILE_ROWS = 8 if REGISTER_LANES == 16 else 6

@@ -15,10 +15,10 @@ from numba.extending import intrinsic
 
 from warploom.ops.gemm.call import Gemm, weight_steps
 from warploom.ops.gemm.cpu.operands import Steps, weight_scale
-from warploom.ops.gemm.cpu.tiled import convert, has_nibbles, takes_pairs
-from warploom.primitives.cpu.tiles import HAS_PAIRS, add_pairs
-from warploom.primitives.cpu.vector import REGISTER_LANES, add_lanes, emit_prefetch, join, multiply_add
-from warploom.quant.cpu import size_in_bytes
+from warploom.ops.gemm.cpu.tiled import has_nibbles, takes_pairs
+from warploom.primitives.cpu.tiles import HAS_PAIRS, add_pairs, store_steps
+from warploom.primitives.cpu.vector import LANES, REGISTER_LANES, add_lanes, emit_prefetch, join, multiply_add
+from warploom.quant.cpu import load_weights, size_in_bytes
 from warploom.quant.formats import CHUNK
 from warploom.runtime.cpu.compiler import cpu_function
 from warploom.runtime.cpu.kernel import CpuKernel
@@ -28,9 +28,10 @@ _LEAST_ROWS, _MOST_ROWS = 3, 32
 _LEAST_WEIGHTS = 2**16  # Fewer take microseconds in any kernel, which is not worth compiling another.
 _COLUMNS = 4
 _ROWS = REGISTER_LANES // _COLUMNS  # A tile's sums take half of the registers, and its totals fill one.
-_SLAB = 2048  # Of each weight row, so that four unpacked ones stay in L1.
+_SLAB = 512  # Of each weight row. On Zen 5, eight rows of x take up to 1.4 times as long with 2,048.
 _SLABS_SIZE, _SUMS_SIZE = _COLUMNS * _SLAB, _COLUMNS * _MOST_ROWS
 _AHEAD = 2048  # The fewest bytes between a load and the prefetches of its stream.
+_TO_L1 = 3  # As LLVM counts a prefetch's locality.
 _FLOATS = ir.VectorType(F32, REGISTER_LANES)
 
 
@@ -75,7 +76,9 @@ def _skinny(
             sums[at] = 0.0
         for k in range(0, size_k, _SLAB):
             count = min(_SLAB, size_k - k)
-            fetched = streams, _AHEAD + size_in_bytes(weight, k + count), size_in_bytes(weight, count)
+            fetched = streams, _AHEAD + size_in_bytes(
+                weight, k + (count if unpacked is not None else count - count // tiles)
+            ), size_in_bytes(weight, count)
             if as_stored is not None:
                 stored = streams[0] + k, streams[1] + k, streams[2] + k, streams[3] + k
                 _add_slab(stored, x + k, x_stride, rows, count, sums, *fetched)
@@ -83,7 +86,7 @@ def _skinny(
                 slab = pointer_like(slabs, unpacked)
                 real = slab, slab + count, slab + 2 * count, slab + 3 * count
                 for index in range(_COLUMNS):
-                    convert(streams[index], group_scales, own[index] * w_steps[1], k, count, real[index])
+                    _unpack(streams[index], group_scales, own[index] * w_steps[1], k, count, real[index])
                 _add_slab(real, x + k, x_stride, rows, count, sums, *fetched)
         for index in range(_COLUMNS):
             scale = weight_scale(w_scale, w_steps, 0, own[index], 0)
@@ -92,6 +95,14 @@ def _skinny(
                 if bias is not None:
                     result += bias[own[index]]
                 out[row * out_stride + own[index]] = result
+
+
+@cpu_function
+def _unpack(row: Pointer, group_scales: Pointer | None, origin: int, start: int, count: int, out: Pointer) -> None:
+    for chunk in range(count // CHUNK):
+        for part in range(CHUNK // LANES):
+            values = load_weights(row, group_scales, origin, start // CHUNK + chunk, part)
+            store_steps(out, chunk * CHUNK + part * LANES, values)
 
 
 @cpu_function
@@ -135,7 +146,9 @@ def _add_tile(
         with cgutils.for_range(builder, steps) as loop:
             at = builder.mul(loop.index, I64(width))
             for stream in streams:
-                emit_prefetch(builder, stream, builder.add(ahead, builder.lshr(builder.mul(loop.index, pace), I64(8))))
+                emit_prefetch(
+                    builder, stream, builder.add(ahead, builder.lshr(builder.mul(loop.index, pace), I64(8))), _TO_L1
+                )
             columns = [load(weights.dtype, each, at) for each in own]
             for row, values in enumerate(load(x, each, at) for each in xs):
                 for total, column in zip(sums[row * _COLUMNS:], columns, strict=False):

@@ -128,7 +128,7 @@ def _tiled(
                         for row in range(width):
                             origin = group * w_steps[0] + (left + row) * w_steps[1]
                             target = pointer_like(converted + row * _BLOCK_STEPS, x)
-                            convert(matrix + row * stride, group_scales, origin, k, count, target)
+                            _convert(matrix + row * stride, group_scales, origin, k, count, target)
                         pack_panel(converted, _BLOCK_STEPS, width, steps, panel)
                     if w_scale is not None and w_steps[2]:
                         _scale_panel(panel, w_scale, w_steps, group, left, width, k, steps)
@@ -165,7 +165,7 @@ def _prefetch(row: Pointer, start: int, end: int) -> None:
 
 
 @cpu_function
-def convert(row: Pointer, group_scales: Pointer | None, origin: int, start: int, count: int, out: Pointer) -> None:
+def _convert(row: Pointer, group_scales: Pointer | None, origin: int, start: int, count: int, out: Pointer) -> None:
     """out = row[start : start + count]: real values if there are `group_scales`, or else what is stored."""
     if group_scales is None:
         for k in range(0, count, LANES):
