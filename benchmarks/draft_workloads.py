@@ -65,10 +65,12 @@ def _tool_loop():
     return [_turns(*transcript[:end], system=system) for end in range(1, len(transcript) + 1, 2)]
 
 
+_QUESTIONS = "What must I do if I redistribute the Work?", "When do my patent licenses end?", "What is a Contributor?"
+
+
 def _questions():
     text = " ".join((Path(__file__).parents[1] / "LICENSE").read_text().partition("END OF TERMS")[0].split())
-    questions = "What must I do if I redistribute the Work?", "When do my patent licenses end?", "What is a Contributor?"
-    return [_turns(f"{text}\n\nAnswer from this document. {question}") for question in questions]
+    return [_turns(f"{text}\n\nAnswer from this document. {question}") for question in _QUESTIONS]
 
 
 _CHATS = (

@@ -255,21 +255,23 @@ def test_a_draft_model_draws_with_the_same_noise_and_rests_when_it_is_wrong(save
     assert 0 < stranger.drafted_tokens < 30
 
 
-def test_interrupts_and_other_work_leave_drafts_right(saved, paced, monkeypatch):
-    (model, draft), params = saved("llama"), greedy(150, repetition_penalty=1.02, ignore_eos=True)
+@pytest.mark.parametrize("drafter", ["lookup", "model"])
+def test_interrupts_and_other_work_leave_drafts_right(saved, paced, drafter, monkeypatch):
+    (model, draft), bias = saved("llama"), FEW if drafter == "lookup" else None  # A draft model knows of no bias.
+    params = greedy(150, repetition_penalty=1.02, ignore_eos=True, logit_bias=bias)
     expected = LLM(model, paced, max_batch=1, draft=None).generate(prompt_of(50), params)[0].token_ids
     draft_at_random(monkeypatch)
-    for llm in (LLM(model, paced, max_batch=2), LLM(model, paced, max_batch=2, draft=draft)):
-        stream, pieces = llm.stream(prompt_of(50), params), []
-        for count in range(40, 500, 61):
-            pieces += [next(stream) for _ in range(6)]
-            with pytest.raises(KeyboardInterrupt), ctrl_c_at(count):
-                llm.generate(prompt_of(9), greedy(200, ignore_eos=True))
-            pieces += [next(stream) for _ in range(6)]
-            llm.logits([1, 2, 3])
-        llm.core.capture_graphs()
-        assert ids_of([*pieces, *stream]) == expected
-        assert llm.core.totals.accepted_tokens > 10
+    llm = LLM(model, paced, max_batch=2, draft=draft if drafter == "model" else drafter)
+    stream, pieces = llm.stream(prompt_of(50), params), []
+    for count in range(40, 500, 61):
+        pieces += [next(stream) for _ in range(6)]
+        with pytest.raises(KeyboardInterrupt), ctrl_c_at(count):
+            llm.generate(prompt_of(9), greedy(200, ignore_eos=True))
+        pieces += [next(stream) for _ in range(6)]
+        llm.logits([1, 2, 3])
+    llm.core.capture_graphs()
+    assert ids_of([*pieces, *stream]) == expected
+    assert llm.core.totals.accepted_tokens > 10
 
 
 def test_a_gpus_input_kernels_give_the_same_tokens_with_drafts(saved, monkeypatch):

@@ -82,7 +82,8 @@ class EngineCore:
             with self._paused():
                 padding = RequestSlots(draft.limits).padding
                 for shape in padded_shapes(draft.limits.policy):
-                    draft.propose(padding(shape))
+                    if shape.decodes or shape.rows == 1:  # It catches up a request at a time.
+                        draft.propose(padding(shape))
 
     def fail_step(self, error: Exception) -> None:
         """After `step` raised: ends the requests that were in it, or else all."""
