@@ -24,9 +24,10 @@ KERNELS = ("cpu", "portable")
 
 @pytest.fixture
 def short_pieces(target, monkeypatch):
-    """Small graphs then have cut windows, which keeps the interpreter's time down."""
+    """Small graphs then have cut windows and hubs, which keeps the interpreter's time down."""
     if target.backend == "portable":
         monkeypatch.setattr("warploom.ops.sparse_attention.triton.tuning.PIECE_COLUMNS", 40)
+    monkeypatch.setattr("warploom.ops.sparse_attention.cpu.UNIT_LENGTH", 20)
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import warploom
 from tests.ops.harness import Target, targets
 from tests.ops.sparse_cases import Edges, inputs, scattered, step, with_hubs
 from warploom import InputError, SparseMask
+from warploom.ops.sparse_attention.call import DOT, MASK, Call
 
 CPU = Target("cpu", "cpu", torch.float32)
 BUILDERS = targets(torch.float32, backends=("cpu", "portable"))
@@ -66,7 +67,7 @@ def test_layouts_are_built_on_first_use_and_go_with_the_mask():
     ((first, _),) = layouts.values()
     step(CPU, mask, kwargs)
     assert [layout is first for layout, _ in layouts.values()] == [True, False]
-    watched = weakref.ref(first.others)
+    watched = weakref.ref(first[0].others)
     del mask, layouts, first
     assert watched() is None
 
@@ -86,8 +87,10 @@ def test_windows_hold_each_edge_once_in_bounded_pieces_longest_first(target, see
     monkeypatch.setattr(tuning, "ALL_AT_ONCE", [2**21, 0, 2**21][seed // 2])
     is_late = transposed and seed > 1  # Then it is built on first use, and its tables are not cut.
     mask = given.mask(target._replace(backend="cpu") if is_late else target)
-    laid, numbering = windows.laid_out(mask._edges, mask.shape, transposed, numbered=True)
-    columns, bits, firsts, numbers = (x.tolist() for x in (*laid.slots, *numbering))
+    nodes = [torch.empty(size, 0) for size in mask.shape]
+    fields = dict(zip("qk", nodes, strict=True), edges=mask._edges, seed=nodes[0], score=DOT, lifetime=MASK)
+    laid = windows.windows_of(Call(**dict.fromkeys(Call._fields) | fields), transposed)
+    columns, bits, firsts, numbers = (x.tolist() for x in (*laid.slots, *laid.numbering))
 
     entries = laid.pieces.view(-1, 4)[:laid.num_pieces].tolist()
     pieces = [(window, first, ~end - first, part) for window, first, end, part in entries if end]

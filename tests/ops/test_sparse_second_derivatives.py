@@ -138,7 +138,7 @@ def test_no_edges_have_second_derivatives_of_zero():
 
 def test_one_backward_pass_stays_on_the_kernels(pair, monkeypatch):
     sparse, dense, tensors = pair
-    monkeypatch.delattr(reference, "_softmax")
+    monkeypatch.delattr(reference, "softmax")
     actual, expected = (torch.autograd.grad(f(*tensors).sum(), tensors) for f in (sparse, dense))
     torch.testing.assert_close(actual, expected)
 

@@ -1,93 +1,280 @@
-"""PyTorch Geometric's `TransformerConv` on `sparse_attention`."""
+"""PyTorch Geometric's attention layers on the kernels of `sparse_attention`.
+
+Each runs on the kernels where it can, and else on PyG's own path. Its `edge_index` may also be a `SparseMask`. The
+kernels' dropout has the same distribution as PyG's, but drops other edges.
+"""
 
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
+from torch.nn.functional import linear
 
-from warploom.ops.sparse_attention import SparseMask, is_transformed, sparse_attention
+from warploom.ops.sparse_attention.autograd import is_transformed
+from warploom.ops.sparse_attention.call import DOT, GAT, GATV2
+from warploom.ops.sparse_attention.graph import check_shape, graph_attention
+from warploom.ops.sparse_attention.mask import SparseMask
 from warploom.runtime import backends, compat
 from warploom.runtime.checks import INDICES, MAX_HEAD_DIM
 from warploom.runtime.errors import InputError
 
 try:
+    from torch_geometric import EdgeIndex, utils
     from torch_geometric import nn as geometric
+    from torch_geometric.utils.loop import compute_loop_attr
+    from torch_geometric.utils.sparse import set_sparse_value
 except ModuleNotFoundError as error:
     advice = "install it with `pip install 'warploom[graphs]'`"
     message = f"{__name__} needs {error.name}: {advice}"
     raise ModuleNotFoundError(message, name=error.name) from error
 
-# For each live edge_index, the mask of what it held when it was last seen.
-_masks = WeakTensorKeyDictionary()
+__all__ = ["GATConv", "GATv2Conv", "TransformerConv"]
+
+Nodes = Tensor | tuple[Tensor, Any]  # Features, or those of the sources and of the targets.
+
+_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
 
-class TransformerConv(geometric.TransformerConv):
-    """PyG's layer, which runs on `sparse_attention` where it can, and else on PyG's own path.
+class _Graph(NamedTuple):
+    """A call's edges, as `graph_attention` takes them."""
 
-    The kernel's dropout has the same distribution as PyG's, but drops other edges.
-    """
+    edges: Tensor | SparseMask
+    attr: Tensor | None  # With rows for the self-loops.
+    loops: int
+    returned: Any  # The `edge_index` that goes with the attention weights.
 
-    # PyG generates each class's `propagate` from this comment. It looks sources up by class name, so it would not find
-    # its own layer's.
-    # propagate_type: (query: Tensor, key: Tensor, value: Tensor, edge_attr: OptTensor)
 
-    # To explain, PyG goes back to the `propagate` that a class started with. That must not be one that it generated for
-    # a base class, which ignores the explainer's edge mask.
-    propagate = _orig_propagate = geometric.MessagePassing.propagate
+class _Fused(geometric.MessagePassing):
+    """What the three layers share. It comes before PyG's class among their bases."""
+
+    # To explain, PyG goes back to the methods that a class started with. Those must not be ones that it generated for a
+    # base class, which ignore the explainer's edge mask.
+    _orig_propagate = geometric.MessagePassing.propagate
+    _orig_edge_updater = geometric.MessagePassing.edge_updater
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         cls.propagate = cls._orig_propagate = vars(cls).get("propagate", cls._orig_propagate)
+        cls.edge_updater = cls._orig_edge_updater = vars(cls).get("edge_updater", cls._orig_edge_updater)
 
-    def forward(
-        self, x: Tensor | tuple[Tensor, Tensor], edge_index: Any, edge_attr: Tensor | None = None,
-        return_attention_weights: bool | None = None
-    ) -> Any:
-        """As PyG's, and `edge_index` may also be a `SparseMask`.
+    def _is_fused(self, base: Any, x: Tensor, edges: object, edge_attr: Tensor | None) -> bool:
+        """Whether the kernels can serve a call. `base` is PyG's class."""
+        if is_transformed() or not _has_kernel(x.device, x.dtype) or not self._is_plain(base):
+            return False
+        if edge_attr is not None and edge_attr.ndim > 2:
+            return False
+        if not isinstance(edges, Tensor):
+            return isinstance(edges, SparseMask)
+        if edges.layout != torch.strided:
+            return edges.layout in _SPARSE and edges.ndim <= 2 + (self.lin_edge is not None)
+        return edges.dtype in INDICES and not torch.compiler.is_exporting()
 
-        Layers share the mask of a tensor. Each call compares the two, which waits for a GPU.
-        """
-        sources, targets = (x, x) if isinstance(x, Tensor) else x
-        is_plain = edge_attr is None and return_attention_weights is None and self._is_plain()
-        if is_plain and _kernel_takes(targets, edge_index):
-            return self._add_root(self._attend(sources, targets, edge_index), targets)
-        if isinstance(edge_index, SparseMask):
-            shape = (targets.shape[0], sources.shape[0])
-            shape = shape if self.flow == "source_to_target" else shape[::-1]
-            if edge_index.shape != shape:
-                raise InputError(f"edge_index: expected shape {shape}, got {edge_index.shape}")
-            edge_index = edge_index.to_edge_index()
-        return super().forward(x, edge_index, edge_attr, return_attention_weights)
-
-    def _is_plain(self) -> bool:
+    def _is_plain(self, base: Any) -> bool:
         """Whether this layer only sums PyG's messages, and nothing needs to see one of them."""
-        base = geometric.TransformerConv
+        kind, root, lin_edge, aggregation = type(self), geometric.MessagePassing, self.lin_edge, self.aggr_module
         methods = (
             (self.message, base.message), (self.aggregate, base.aggregate), (self.update, base.update),
-            (self.propagate, type(self).propagate), (self._orig_propagate, geometric.MessagePassing.propagate)
+            (self.edge_update, base.edge_update), (self.propagate, kind.propagate),
+            (self.edge_updater, kind.edge_updater), (self._orig_propagate, root.propagate),
+            (self._orig_edge_updater, root.edge_updater)
         )
+        for own, plain in methods:
+            if not (isinstance(own, MethodType) and own.__func__ is plain):
+                return False
         hooks = (
             self._propagate_forward_pre_hooks, self._propagate_forward_hooks, self._message_forward_pre_hooks,
-            self._message_forward_hooks, self._aggregate_forward_pre_hooks, self._aggregate_forward_hooks
+            self._message_forward_hooks, self._aggregate_forward_pre_hooks, self._aggregate_forward_hooks,
+            self._edge_update_forward_pre_hooks, self._edge_update_forward_hooks
         )
         return (
-            all(isinstance(own, MethodType) and own.__func__ is plain for own, plain in methods)
-            and not (any(hooks) or self.explain or self.fuse) and type(self.aggr_module) is geometric.SumAggregation
-            and not compat.has_forward_hooks(self.aggr_module) and self.flow == "source_to_target"
-            and self.lin_edge is None and self.out_channels <= MAX_HEAD_DIM
+            not (any(hooks) or self.explain or self.fuse) and type(aggregation) is geometric.SumAggregation
+            and not compat.has_forward_hooks(aggregation) and self.flow == "source_to_target"
+            and self.out_channels <= MAX_HEAD_DIM and (lin_edge is None or _is_plain_linear(lin_edge))
         )
 
-    def _attend(self, sources: Tensor, targets: Tensor, edges: Tensor | SparseMask) -> Tensor:
-        shape = (-1, self.heads, self.out_channels)
-        q = self.lin_query(targets).view(shape)
-        k, v = self.lin_key(sources).view(shape), self.lin_value(sources).view(shape)
-        mask = edges if isinstance(edges, SparseMask) else _mask_of(edges, (len(k), len(q)))
-        out = sparse_attention(q, k, v, mask, dropout=self.dropout if self.training else 0.0)
-        if out.is_cuda and torch.is_autocast_enabled("cuda"):
-            out = out.float()  # As PyG's sums are there.
-        return out.flatten(1) if self.concat else out.mean(1)
+    def _for_pyg(self, edges: Any, sources: Tensor, targets: Tensor | None) -> Any:
+        if not isinstance(edges, SparseMask):
+            return edges
+        if targets is not None:
+            shape = (targets.shape[0], sources.shape[0])
+            check_shape(edges, shape if self.flow == "source_to_target" else (shape[1], shape[0]))
+        return edges.to_edge_index()
+
+    def _graph(self, edges: Any, attr: Tensor | None, loops: int = 0, wants_weights: bool = False) -> _Graph:
+        """With `loops` self-loops in place of those given. The kernels add them, unless the caller gets to see them."""
+        is_matrix = isinstance(edges, Tensor) and edges.layout != torch.strided
+        if isinstance(edges, SparseMask) and wants_weights:
+            edges = edges.to_edge_index()
+        if attr is not None and not is_matrix:
+            attr = self._checked_features(attr, edges.num_edges if isinstance(edges, SparseMask) else edges.shape[-1])
+        if loops and (wants_weights or is_matrix):
+            edges, attr = utils.add_self_loops(*utils.remove_self_loops(edges, attr), self.fill_value, loops)
+            loops = 0
+        returned = edges
+        if is_matrix:
+            index, values = utils.to_edge_index(edges)
+            edges, attr = index.flip(0), values if attr is None and values.ndim > 1 else attr
+            attr = attr if attr is None else self._checked_features(attr, edges.shape[1])
+        elif isinstance(edges, EdgeIndex):
+            edges = edges.as_tensor()
+        if loops and attr is not None:
+            attr = torch.cat([attr, self._loop_features(edges, attr, loops)])
+        return _Graph(edges, attr, loops, returned)
+
+    def _loop_features(self, edges: Tensor | SparseMask, attr: Tensor, loops: int) -> Tensor:
+        if not isinstance(self.fill_value, str):
+            return compute_loop_attr(edges, attr, loops, False, self.fill_value)
+        sources, targets = edges.to_edge_index() if isinstance(edges, SparseMask) else edges.long()
+        # Edges that end at no self-loop, or that one replaces, fill a spare row.
+        ends = targets.clamp(0, loops).masked_fill(sources == targets, loops)
+        return utils.scatter(attr, ends, 0, loops + 1, self.fill_value)[:loops]
+
+    def _checked_features(self, attr: Tensor, count: int) -> Tensor:
+        """As `[edges, edge_dim]`. It also gives a lazy `lin_edge` its size."""
+        lin_edge, rows = self.lin_edge, attr[:, None] if attr.ndim == 1 else attr
+        if lin_edge is None:
+            raise InputError("edge_attr: expected None, since the layer was made without edge_dim")
+        if _is_lazy(lin_edge):
+            lin_edge(rows[:0])
+        if rows.shape != (count, lin_edge.weight.shape[1]):
+            raise InputError(f"edge_attr: expected shape {[count, lin_edge.weight.shape[1]]}, got {list(attr.shape)}")
+        return rows
+
+    def _attend(
+        self, score: int, q: Tensor, k: Tensor, v: Tensor | None, graph: _Graph, dtype: torch.dtype, is_added_to: bool,
+        **options: Any
+    ) -> tuple[Tensor, Any]:
+        """The heads' results, joined and in `dtype`, and what `graph_attention` gives of the weights."""
+        returned = graph.returned
+        if isinstance(returned, Tensor) and returned.layout != torch.strided:
+            if returned.shape[:2] != (q.shape[0], k.shape[0]):
+                raise InputError(f"edge_index: expected shape {[len(q), len(k)]}, got {list(returned.shape[:2])}")
+        if graph.attr is not None and score != GAT:
+            options |= {"edge_attr": graph.attr, "edge_weight": self.lin_edge.weight}
+        out, weights = graph_attention(
+            score, q, k, v, graph.edges, loops=graph.loops, dropout=self.dropout if self.training else 0.0,
+            is_private=is_added_to or not self.concat, **options
+        )
+        out = out if out.dtype == dtype else out.to(dtype)
+        return out.flatten(1) if self.concat else out.mean(1), weights
+
+    def _heads_of(self, x: Tensor) -> Tensor:
+        return x.view(-1, self.heads, self.out_channels)
+
+
+class _Additive(_Fused):
+    """What GAT and GATv2 share."""
+    def _loops(self, q: Tensor, k: Tensor) -> int:
+        return min(q.shape[0], k.shape[0]) if self.add_self_loops else 0
+
+    def _finish(
+        self, score: int, q: Tensor, k: Tensor, targets: Tensor | None, graph: _Graph, wants_weights: bool, att: Tensor,
+        **options: Any
+    ) -> Any:
+        res, bias, dtype = None if targets is None else self.res, self.bias, torch.promote_types(q.dtype, att.dtype)
+        out, weights = self._attend(
+            score, q, k, None, graph, dtype, res is not None or bias is not None, scale=self.negative_slope, att=att,
+            wants_weights=wants_weights, **options
+        )
+        if res is not None:
+            out = out + res(targets)
+        if bias is not None:
+            out = out + bias
+        if not wants_weights:
+            return out
+        alpha, edges = (weights[0] * weights[1]).to(dtype), graph.returned
+        return out, (edges if edges.layout == torch.strided else set_sparse_value(edges, alpha), alpha)
+
+
+# PyG generates each class's `propagate` and `edge_updater` from the comments on their types. It looks sources up by
+# class name, so it would not find those in its own layers.
+
+
+class GATConv(_Additive, geometric.GATConv):
+    """PyG's layer, with its arguments and state dict."""
+
+    # propagate_type: (x: OptPairTensor, alpha: Tensor)
+    # edge_updater_type: (alpha: OptPairTensor, edge_attr: OptTensor)
+
+    def forward(
+        self, x: Nodes, edge_index: Any, edge_attr: Tensor | None = None, size: tuple[int, int] | None = None,
+        return_attention_weights: bool | None = None
+    ) -> Any:
+        sources, targets = (x, x) if isinstance(x, Tensor) else x
+        if targets is None and size is None and isinstance(edge_index, SparseMask):
+            size = (edge_index.shape[1], edge_index.shape[0])
+        sizes = (sources.shape[0], targets.shape[0] if targets is not None else size[1] if size else sources.shape[0])
+        # Without the targets' features, PyG would take their number from an `EdgeIndex` or a matrix.
+        is_sized = targets is not None or not (isinstance(edge_index, EdgeIndex) or utils.is_sparse(edge_index))
+        fits = sources.ndim == 2 and is_sized and (size is None or (tuple(size) == sizes and None not in sizes))
+        if not (fits and self._is_fused(geometric.GATConv, sources, edge_index, edge_attr)):
+            edge_index = self._for_pyg(edge_index, sources, targets)
+            return super().forward(x, edge_index, edge_attr, size, return_attention_weights)
+
+        shared, lin_edge, q_att = self.lin, self.lin_edge, self.att_dst
+        k = self._heads_of((self.lin_src if shared is None else shared)(sources))
+        if targets is None:
+            q, q_att = k.new_zeros(k.shape[1:]).expand(sizes[1], -1, -1), q_att.detach()
+        elif shared is None or not isinstance(x, Tensor):
+            q = self._heads_of((self.lin_dst if shared is None else shared)(targets))
+        else:
+            q = k
+        wants_weights, bias = bool(return_attention_weights), None
+        graph = self._graph(edge_index, None if lin_edge is None else edge_attr, self._loops(q, k), wants_weights)
+        if graph.attr is not None:  # Only a number for each head is left of an edge's projected features.
+            weight = lin_edge.weight.view(self.heads, self.out_channels, -1) * self.att_edge[0, :, :, None]
+            bias = linear(graph.attr, weight.sum(1))
+        return self._finish(GAT, q, k, targets, graph, wants_weights, self.att_src, q_att=q_att, bias=bias)
+
+
+class GATv2Conv(_Additive, geometric.GATv2Conv):
+    """PyG's layer, with its arguments and state dict."""
+
+    # propagate_type: (x: PairTensor, alpha: Tensor)
+    # edge_updater_type: (x: PairTensor, edge_attr: OptTensor)
+
+    def forward(
+        self, x: Nodes, edge_index: Any, edge_attr: Tensor | None = None, return_attention_weights: bool | None = None
+    ) -> Any:
+        sources, targets = (x, x) if isinstance(x, Tensor) else x
+        if targets is None:
+            raise InputError("x: expected features for the targets too, got None")
+        if not (sources.ndim == 2 and self._is_fused(geometric.GATv2Conv, sources, edge_index, edge_attr)):
+            return super().forward(x, self._for_pyg(edge_index, sources, targets), edge_attr, return_attention_weights)
+
+        k = self._heads_of(self.lin_l(sources))
+        q = k if self.share_weights and isinstance(x, Tensor) else self._heads_of(self.lin_r(targets))
+        wants_weights = bool(return_attention_weights)
+        graph = self._graph(edge_index, edge_attr, self._loops(q, k), wants_weights)
+        return self._finish(GATV2, q, k, targets, graph, wants_weights, self.att)
+
+
+class TransformerConv(_Fused, geometric.TransformerConv):
+    """PyG's layer, with its arguments and state dict."""
+
+    # propagate_type: (query: Tensor, key: Tensor, value: Tensor, edge_attr: OptTensor)
+
+    def forward(
+        self, x: Nodes, edge_index: Any, edge_attr: Tensor | None = None, return_attention_weights: bool | None = None
+    ) -> Any:
+        sources, targets = (x, x) if isinstance(x, Tensor) else x
+        is_projected = edge_attr is None or self.lin_edge is not None  # If not, PyG adds them to the values.
+        if not (is_projected and self._is_fused(geometric.TransformerConv, targets, edge_index, edge_attr)):
+            return super().forward(x, self._for_pyg(edge_index, sources, targets), edge_attr, return_attention_weights)
+
+        q = self._heads_of(self.lin_query(targets))
+        k, v = self._heads_of(self.lin_key(sources)), self._heads_of(self.lin_value(sources))
+        wants_weights = isinstance(return_attention_weights, bool)
+        graph = self._graph(edge_index, edge_attr, 0, wants_weights)
+        if graph.attr is None and self.lin_edge is not None:
+            raise InputError("edge_attr: expected a tensor, since the layer was made with edge_dim, got None")
+        dtype = torch.float32 if q.is_cuda and torch.is_autocast_enabled("cuda") else q.dtype  # As PyG's sums are.
+        out, weights = self._attend(
+            DOT, q, k, v, graph, dtype, self.root_weight, scale=self.out_channels**-0.5, wants_weights=wants_weights
+        )
+        out = self._add_root(out, targets)
+        return (out, (graph.returned, weights[0].to(dtype))) if wants_weights else out
 
     def _add_root(self, out: Tensor, targets: Tensor) -> Tensor:
         if not self.root_weight:
@@ -99,34 +286,15 @@ class TransformerConv(geometric.TransformerConv):
         return beta * root + (1 - beta) * out
 
 
-def _kernel_takes(x: Tensor, edges: object) -> bool:
-    if is_transformed() or not _has_kernel(x.device, x.dtype):
-        return False
-    if not isinstance(edges, Tensor):
-        return isinstance(edges, SparseMask)
-    if edges.layout != torch.strided or edges.dtype not in INDICES:
-        return False
-    # The host must read the edges to find their mask, which it cannot do from inside a graph.
-    if torch.compiler.is_compiling():
-        return _may_break_graph()
-    return not (edges.is_cuda and torch.cuda.is_current_stream_capturing())
+def _is_lazy(lin: Any) -> bool:
+    return isinstance(lin.weight, torch.nn.UninitializedParameter)
+
+
+def _is_plain_linear(lin: Any) -> bool:
+    """Whether its weight is all that it does. A lazy one has a hook until its first call."""
+    return type(lin) is geometric.Linear and lin.bias is None and (not compat.has_forward_hooks(lin) or _is_lazy(lin))
 
 
 @torch.compiler.assume_constant_result
 def _has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
     return backends.allows("cpu", device, dtype) or backends.allows("portable", device, dtype)
-
-
-@torch.compiler.assume_constant_result
-def _may_break_graph() -> bool:
-    return not (torch.compiler.is_exporting() or compat.traces_one_graph())
-
-
-@torch.compiler.disable
-def _mask_of(edge_index: Tensor, size: tuple[int, int]) -> SparseMask:
-    """Compares contents, since a write through NumPy or `.data` leaves no other trace."""
-    mask = _masks.get(edge_index)
-    fits = mask is not None and (mask.shape, mask.device) == (size[::-1], edge_index.device)
-    if not (fits and torch.equal(mask._edges, edge_index)):
-        mask = _masks[edge_index] = SparseMask.from_edge_index(edge_index, size)
-    return mask

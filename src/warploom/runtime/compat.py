@@ -145,12 +145,6 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_pre_hooks or module._forward_hooks)
 
 
-@_private()
-def traces_one_graph() -> bool:
-    """Whether the running torch.compile has `fullgraph=True`."""
-    return pkgutil.resolve_name("torch._dynamo.symbolic_convert:InstructionTranslator").current_tx().one_graph
-
-
 # Process groups of our own. `init_process_group` would take the program's default group.
 
 all_gather_into = _find("torch.distributed:ProcessGroup._allgather_base")

@@ -23,6 +23,7 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 precompiles = not INTERPRETED
 
 _COMPILING_THREADS = 8
+_MAX_SIGNATURES = 1024  # A kernel.
 
 Config = TypeVar("Config")
 
@@ -36,6 +37,9 @@ def gpu_kernel(*varying: str, language: Any = triton) -> Callable[[Callable[...,
     names the arguments that change with lengths, and so must not count. An argument may be a tuple of others. The first
     is, or starts with, a tensor.
 
+    Telling those traits costs more than a launch. A caller whose lengths seldom repeat, so that it cannot be planned,
+    may pass `signature=`: any value that is equal only between launches with equal traits. The interpreter checks that.
+
     From sm_90 on, a kernel may start before the one ahead of it has finished (programmatic dependent launch, PDL).
     Every program must call `pdl_sync` before it touches memory.
     """
@@ -46,6 +50,7 @@ def gpu_kernel(*varying: str, language: Any = triton) -> Callable[[Callable[...,
         roles = [_role(parameter, varying) for parameter in parameters.values()]
         # By device, traits and constants: a kernel, and the values of its last parameters.
         known: dict[Hashable, tuple[Any, tuple]] = {}
+        signed: dict[Hashable, Any] = {}  # The same by device, signature and constants. In the interpreter, traits.
 
         def through_triton(grid: tuple[int, ...], args: tuple, constants: dict[str, Any]) -> Any:
             """Runs the interpreter, or else gives the compiled kernel."""
@@ -58,19 +63,27 @@ def gpu_kernel(*varying: str, language: Any = triton) -> Callable[[Callable[...,
             with _announcing() if compile_log.isEnabledFor(logging.INFO) else _SILENT:
                 return jitted.run(*map(as_compiled, args, roles), warmup=True, **options)
 
-        def launch(grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+        def launch(grid: tuple[int, ...], *args: Any, signature: Hashable = None, **constants: Any) -> None:
             if 0 in grid:
                 return
             if INTERPRETED:
+                if signature is not None:
+                    traits = specialize(args, roles)[0]
+                    assert signed.setdefault((signature, *constants.items()), traits) == traits, signature
                 through_triton(grid, args, constants)
                 return
             if (kernels := modes.compiled_only.get()) is not None:
                 kernels.add(through_triton(grid, args, constants))
                 return
             grid, device = (*grid, 1, 1)[:3], compat.current_device()
-            traits, values = specialize(args, roles)
-            key = (device, traits, *constants.items())
-            if found := known.get(key):
+            short_key = None if signature is None else (device, signature, *constants.items())
+            found, values = signed.get(short_key), args
+            if found is None:
+                traits, values = specialize(args, roles)
+                found = known.get(key := (device, traits, *constants.items()))
+                if found and short_key and len(signed) < _MAX_SIGNATURES:
+                    signed[short_key] = found
+            if found:
                 kernel, last = found
                 compat.launch(kernel, grid, compat.current_stream(device), values + last)
             else:  # Triton's own launch loads the kernel, and checks that it can reach the tensors.

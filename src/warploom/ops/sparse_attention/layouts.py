@@ -1,41 +1,67 @@
-"""Remembers what backends work out from a mask's edges, for as long as those live.
+"""Remembers what backends work out from a call's edges, for as long as its `lifetime` says.
 
-An operator gets only the tensor of edges, so what is built on first use stays out of sight of autograd and
-torch.compile. Both may pass on an alias of that tensor, hence its storage is the key.
+An operator gets only tensors, so what is built on first use stays out of sight of autograd and torch.compile. A mask's
+layouts go with its edges, and a call's with its LSEs. Both may arrive as aliases, hence their storage is the key.
 """
 
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from warploom.ops.sparse_attention.call import MASK, PASS, Call
+from warploom.runtime import compat
+
 Layout = TypeVar("Layout")
 
-# With each layout, an event that is recorded after its kernels, until they are seen to be done.
-_known: WeakKeyDictionary[Any, dict[Hashable, tuple[Any, Any]]] = WeakKeyDictionary()
+
+class _Pending(NamedTuple):
+    """A build on a GPU that has not been seen to finish."""
+
+    stream: int
+    event: Any
 
 
-def layout(edges: Tensor, key: Hashable, build: Callable[[], Layout]) -> Layout:
-    """`build()`, or what it gave before for this key. That must hold no view of `edges`."""
-    layouts = _known.setdefault(edges.untyped_storage(), {})
-    found, event = layouts.get(key, (None, None))
-    if found is not None and event is None:
+_known: WeakKeyDictionary[Any, dict[Hashable, tuple[Any, _Pending | None]]] = WeakKeyDictionary()
+
+
+def layout(call: Call, key: Hashable, build: Callable[[], Layout]) -> Layout:
+    """`build()`, or what it gave before for this key. That must hold no view of the call's tensors."""
+    if call.lifetime == PASS:
+        return build()
+    is_shared, edges = call.lifetime == MASK, call.edges
+    layouts = _known.setdefault((edges if is_shared else call.lse).untyped_storage(), {})
+    found, pending = layouts.get(key, (None, None))
+    if found is not None and (pending is None or pending.stream == compat.current_stream(edges.get_device())):
         return found
-    if edges.is_cuda and torch.cuda.is_current_stream_capturing():
+    if is_shared and _is_captured(edges):
         # A capture runs nothing, so what it builds is not kept. It starts on an idle device.
         return build() if found is None else found
-    if found is None:
+    if pending is None:
         found = build()
-        layouts[key] = found, torch.cuda.current_stream().record_event() if edges.is_cuda else None
-    elif event.query():
+        layouts[key] = found, _pending(edges) if is_shared else None  # Autograd keeps a call on its stream.
+    elif pending.event.query():
         layouts[key] = found, None
     else:
-        event.wait()  # Another stream may still be building it. The host does not wait.
-    return found
+        pending.event.wait()  # Another stream may still be building it. The host does not wait.
+    return found  # type: ignore[return-value]
 
 
-def remember(edges: Tensor, finished: dict[Hashable, Any]) -> None:
-    """Keeps the first layouts of new edges, by their keys. The device has finished them."""
-    _known[edges.untyped_storage()] = {key: (found, None) for key, found in finished.items()}
+def remember(edges: Tensor, built: dict[Hashable, Any], is_finished: bool) -> None:
+    """Keeps the first layouts of a new mask, by their keys."""
+    if is_finished or not _is_captured(edges):
+        pending = None if is_finished else _pending(edges)
+        _known[edges.untyped_storage()] = {key: (found, pending) for key, found in built.items()}
+
+
+def _is_captured(edges: Tensor) -> bool:
+    return edges.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _pending(edges: Tensor) -> _Pending | None:
+    if not edges.is_cuda:
+        return None
+    stream = torch.cuda.current_stream(edges.get_device())
+    return _Pending(stream.cuda_stream, stream.record_event())

@@ -35,25 +35,27 @@ class SparseMask:
     """Which columns each row attends to. Make one with a `from_` method, and use it many times.
 
     Edges may come in any order, and a repeated edge counts each time. They are copied, and a mask never changes. Making
-    one on a GPU waits for the device once.
+    one on a GPU waits for the device once, unless `from_edge_index` is told not to.
     """
     def __init__(self, edges: Tensor, shape: tuple[int, int]) -> None:
         self._edges, self._shape = edges, shape
 
     @staticmethod
     @untraced
-    def from_edge_index(edge_index: Tensor, size: int | tuple[int, int]) -> "SparseMask":
+    def from_edge_index(edge_index: Tensor, size: int | tuple[int, int], *, wait: bool = True) -> "SparseMask":
         """As in PyG: each target `edge_index[1, e]` attends to its source `edge_index[0, e]`.
 
         Args:
             edge_index: `[2, edges]`, int32 or int64, with any strides. The mask is on its device.
             size: The number of nodes, or `(sources, targets)`.
+            wait: If False, the host does not wait for a GPU. An index out of range then fails an assertion on the
+                device, as in torch's own indexing, where it would have raised `InputError`.
         """
-        edge_index = _as_indices("edge_index", edge_index, leading=(2,))
+        edge_index = as_indices("edge_index", edge_index, leading=(2,))
         sizes = size if isinstance(size, Sequence) else (size, size)
         sources, targets = _as_counts("size", sizes, size, "a node count or (sources, targets)")
         mask = SparseMask(_new_edges(edge_index), (targets, sources))
-        is_checked, _ = mask._fill(edge_index)
+        is_checked, _ = mask._fill(edge_index, wait=wait)
         if not is_checked and mask.num_edges:
             extremes = torch.cat(edge_index.aminmax(dim=1)).tolist()
             _check_extremes("edge_index", "sources", extremes[0::2], sources)
@@ -71,8 +73,8 @@ class SparseMask:
             shape: `(rows, columns)`.
         """
         rows, columns = _as_counts("shape", shape, shape, "(rows, columns)")
-        indices = _as_indices("indices", indices)
-        indptr = _as_indices("indptr", indptr, device=indices.device)
+        indices = as_indices("indices", indices)
+        indptr = as_indices("indptr", indptr, device=indices.device)
         if len(indptr) != rows + 1:
             raise InputError(f"indptr: expected shape [{rows + 1}], got {list(indptr.shape)}")
         edges, count = _new_edges(indices), len(indices)
@@ -144,23 +146,26 @@ class SparseMask:
     def __repr__(self) -> str:
         return f"SparseMask(shape={self.shape}, num_edges={self.num_edges}, device='{self.device}')"
 
-    def _fill(self, edge_index: Tensor, facts: Sequence[Tensor] = ()) -> tuple[bool, list[int]]:
-        """Copies the edges in, and on a GPU lays them out, with one wait.
+    def _fill(self, edge_index: Tensor, facts: Sequence[Tensor] = (), wait: bool = True) -> tuple[bool, list[int]]:
+        """Copies the edges in, and on a GPU lays them out, with one wait or none.
 
-        Gives whether they are known to be in range, and the values of `facts`, joined.
+        Gives whether they need no other check, and the values of `facts`, joined.
         """
         if backends.allows("portable", self.device, torch.float16):
             from warploom.ops.sparse_attention.triton.windows import prepare  # Imports Triton.
 
             with torch.cuda.device_of(self._edges):
-                return prepare(edge_index, self._edges, self._shape, facts)
+                return prepare(edge_index, self._edges, self._shape, facts, wait)
         self._edges.copy_(edge_index)
         return False, torch.cat([*facts]).tolist() if facts else []
 
 
-def _as_indices(
-    name: str, indices: object, leading: tuple[int, ...] = (), device: torch.device | None = None
-) -> Tensor:
+def check_device(name: str, mask: SparseMask, device: torch.device) -> None:
+    if mask.device != device:
+        raise InputError(f"{name}: expected one on {device}, got one on {mask.device}; move it with .to(device)")
+
+
+def as_indices(name: str, indices: object, leading: tuple[int, ...] = (), device: torch.device | None = None) -> Tensor:
     if isinstance(indices, np.ndarray) and indices.dtype.kind in "iuf":
         indices = torch.from_numpy(np.require(indices, requirements=["C", "W"]))
     if not isinstance(indices, Tensor) or indices.layout != torch.strided:

@@ -222,6 +222,41 @@ def store_until(pointer: Any, at: int, end: int, x: Vector) -> None:
             pointer[at + lane] = _get_lane(x, lane)
 
 
+def _first_lanes(builder: ir.IRBuilder, count: ir.Value) -> ir.Value:
+    return builder.icmp_signed("<", _WORDS(list(range(LANES))), broadcast(builder, builder.trunc(count, I32)))
+
+
+@intrinsic
+def load_first(_context: Any, pointer: Any, count: Any) -> Any:
+    """`load_until` from 0, as one masked load: for rows that are often shorter than a vector. `count` fits int32."""
+    def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
+        kind = ir.VectorType(pointer.stored, LANES)
+        name = f"llvm.masked.load.v{LANES}{pointer.stored.intrinsic_name}.p0"
+        address, mask = builder.bitcast(args[0], kind.as_pointer()), _first_lanes(builder, args[1])
+        return widen(builder, call_llvm(builder, name, kind, address, I32(1), mask, kind(None)), pointer.element)
+
+    return VECTOR(pointer, types.int64), emit
+
+
+@intrinsic
+def store_first(_context: Any, pointer: Any, count: Any, x: Any) -> Any:
+    """The reverse of `load_first`."""
+    def emit(context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
+        stored, mask = narrow(builder, args[2], pointer.element), _first_lanes(builder, args[1])
+        name = f"llvm.masked.store.v{LANES}{pointer.stored.intrinsic_name}.p0"
+        call_llvm(builder, name, ir.VoidType(), stored, builder.bitcast(args[0], stored.type.as_pointer()), I32(1), mask)
+        return context.get_dummy_value()
+
+    return types.none(pointer, types.int64, VECTOR), emit
+
+
+@intrinsic
+def where_positive(_context: Any, x: Any, y: Any, z: Any) -> Any:
+    """y in the lanes where x is above 0, and z in the others."""
+    zeros = _FLOATS([0.0] * LANES)
+    return VECTOR(x, y, z), _lanewise(lambda b, x, y, z: b.select(b.fcmp_ordered(">", x, zeros), y, z))
+
+
 @cpu_function
 def copy(source: Any, target: Any, count: int) -> None:
     """Copies `count` values, converting between the two dtypes."""

@@ -10,44 +10,53 @@ import triton.language as tl
 
 from warploom.ops.sparse_attention.triton import tiles
 from warploom.ops.sparse_attention.triton.preprocess import WINDOW_ROWS
-from warploom.primitives.gpu.arithmetic import LOG2_E, store_narrow, widen
+from warploom.ops.sparse_attention.triton.scores import DOT, GAT, add_gradients, finish_gradient, slopes
+from warploom.ops.sparse_attention.triton.step import VARYING, score_step
+from warploom.primitives.gpu.arithmetic import load_wide, widen
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.gpu_kernel import gpu_kernel
 
-_VARYING = ("slots", "pieces", "bias", "dropout", "nodes", "heads", "lse", "delta")
-_FLOAT16_TOP, _SMALLEST_UNIT = tl.constexpr(2.0**15), tl.constexpr(2.0**-100)
+_VARYING = (*VARYING, "delta", "scores_grad", "shares")
 
 
-@gpu_kernel(*_VARYING, "bias_grad")
+@gpu_kernel(*_VARYING, "bias_grad", "all_weights")
 def _row_gradients(
-    q: tl.tuple, k: tl.tuple, v: tl.tuple, slots: tl.tuple, pieces: tl.tensor, numbering: tl.tuple | None,
-    bias: tl.tuple | None, dropout: tl.tuple | None, scale: float, nodes: tl.tensor, heads: tl.tensor,
-    out_grad: tl.tuple, lse: tl.tensor, delta: tl.tensor, out: tl.tuple, q_grad: tl.tensor, partials: tl.tensor,
-    bias_grad: tl.tensor | None, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
-    BLOCK_DV: tl.constexpr, BLOCK_N: tl.constexpr
+    q: tl.tuple, k: tl.tuple, v: tl.tuple | None, slots: tl.tuple, pieces: tl.tensor, numbering: tl.tuple | None,
+    bias: tl.tuple | None, dropout: tl.tuple | None, att: tl.tuple | None, features: tl.tuple | None, scale: float,
+    nodes: tl.tensor, heads: tl.tensor, lse: tl.tensor, out_grad: tl.tuple, delta: tl.tensor,
+    scores_grad: tl.tensor | None, shares: tl.tuple | None, out: tl.tuple, q_grad: tl.tensor, partials: tl.tensor,
+    bias_grad: tl.tensor | None, all_weights: tl.tensor | None, SCORE: tl.constexpr, HEAD_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> None:
-    """Also fills `delta`. The pieces of a cut window all write the same values there."""
+    """Also fills `delta`, for which the pieces of a cut window all write the same, and the weights after dropout."""
     pdl_sync(LAUNCH_EARLY=False)
 
     if tiles.find_piece(pieces, heads, None)[3] < 0:
         return
-    if not tiles.is_finite(_sum_rows(pieces, None, q, k, v, slots, numbering, bias, dropout, scale, nodes, heads,
-                                     out_grad, lse, delta, out, q_grad, partials, bias_grad, HEAD_DIM, VALUE_DIM,
-                                     BLOCK_D, BLOCK_DV, BLOCK_N)):
-        for alone in tl.range(WINDOW_ROWS, disable_licm=True):
-            _sum_rows(
-                pieces, alone, q, k, v, slots, numbering, bias, dropout, scale, nodes, heads, out_grad, lse, delta, out,
-                q_grad, partials, bias_grad, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, 16
-            )
+    result = _sum_rows(
+        pieces, None, q, k, v, slots, numbering, bias, dropout, att, features, scale, nodes, heads, lse, out_grad, delta,
+        scores_grad, shares, out, q_grad, partials, bias_grad, all_weights, SCORE, HEAD_DIM, VALUE_DIM, BLOCK_D,
+        BLOCK_DV, BLOCK_N
+    )
+    if SCORE == DOT:  # The others' sums multiply no NaN by 0.
+        if not tiles.is_finite(result):
+            for alone in tl.range(WINDOW_ROWS, disable_licm=True):
+                _sum_rows(
+                    pieces, alone, q, k, v, slots, numbering, bias, dropout, att, features, scale, nodes, heads, lse,
+                    out_grad, delta, scores_grad, shares, out, q_grad, partials, bias_grad, all_weights, SCORE,
+                    HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, 16
+                )
 
 
 @triton.jit
 def _sum_rows(
-    pieces: tl.tensor, alone: tl.tensor | None, q: tl.tuple, k: tl.tuple, v: tl.tuple, slots: tl.tuple,
-    numbering: tl.tuple | None, bias: tl.tuple | None, dropout: tl.tuple | None, scale: float, nodes: tl.tensor,
-    heads: tl.tensor, out_grad: tl.tuple, lse: tl.tensor, delta: tl.tensor, out: tl.tuple, q_grad: tl.tensor,
-    partials: tl.tensor, bias_grad: tl.tensor | None, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, BLOCK_N: tl.constexpr
+    pieces: tl.tensor, alone: tl.tensor | None, q: tl.tuple, k: tl.tuple, v: tl.tuple | None, slots: tl.tuple,
+    numbering: tl.tuple | None, bias: tl.tuple | None, dropout: tl.tuple | None, att: tl.tuple | None,
+    features: tl.tuple | None, scale: float, nodes: tl.tensor, heads: tl.tensor, lse: tl.tensor, out_grad: tl.tuple,
+    delta: tl.tensor, scores_grad: tl.tensor | None, shares: tl.tuple | None, out: tl.tuple, q_grad: tl.tensor,
+    partials: tl.tensor, bias_grad: tl.tensor | None, all_weights: tl.tensor | None, SCORE: tl.constexpr,
+    HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr,
+    BLOCK_N: tl.constexpr
 ) -> tl.tensor:
     head, row, first, end, part = tiles.find_piece(pieces, heads, alone)
     is_row, at = tiles.own_rows(row, nodes, alone), row.to(tl.int64) * heads + head
@@ -56,108 +65,112 @@ def _sum_rows(
     mean = tl.sum(widen(upstream) * tiles.load_rows(out, row, head, is_row, VALUE_DIM, BLOCK_DV), 1)
     tl.store(delta + at, mean, is_row)
     log = tl.load(lse + at, is_row, other=0.0)
-    acc, unit = _start_sums(BLOCK_D, queries.dtype)
+    acc, unit = tiles.start_sums(BLOCK_D, queries.dtype)
+    totals = tl.full([WINDOW_ROWS, 1], 0.0, tl.float32)
     for start in range(first, end, BLOCK_N):
-        _, is_slot, is_edge, keys, values = tiles.load_step(
-            slots, start, end, alone, head, k, v, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, BLOCK_N
+        _, _, is_edge, edge, keys, values, scores, arguments, _ = score_step(
+            slots, numbering, start, end, alone, head, row, queries, q, k, v, bias, att, features, scale, False, SCORE,
+            HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, BLOCK_N
         )
-        if numbering is not None:
-            edge = tiles.number_edges(numbering, slots, start, is_slot, is_edge)
-
-        scores = tiles.dots(queries, keys) * (scale * LOG2_E)
-        if bias is not None:
-            scores += tiles.load_bias(bias, edge, head, is_edge)
-        grads = tiles.dots(upstream, values)
-        if dropout is not None:
-            grads *= tl.where(tiles.is_kept(dropout, edge, heads, head), dropout[2], 0.0)
-        grads = tl.where(is_edge, tl.exp2(scores - log[:, None]) * (grads - mean[:, None]), 0.0)
+        kept, grads = _score_gradients(
+            tl.exp2(scores - log[:, None]), tiles.dots(upstream, values), mean[:, None], arguments, is_edge, edge,
+            dropout, scores_grad, scale, heads, head, SCORE
+        )
         if bias_grad is not None:
-            store_narrow(bias_grad + edge * heads + head, grads, is_edge)
-        acc, unit = _accumulate(acc, unit, grads, keys)
-    tiles.store_rows(acc * (unit * scale), q_grad, partials, part, row, is_row, heads, head, HEAD_DIM)
+            tiles.store_edges(bias_grad, edge, heads, head, grads, is_edge)
+        if all_weights is not None:
+            tiles.store_edges(all_weights, edge, heads, head, kept, is_edge)
+        acc, unit, totals = add_gradients((acc, unit, totals), grads, keys, arguments, SCORE)
+    result = finish_gradient((acc, unit, totals), queries, att, shares, row, first, scale, heads, head, alone, SCORE,
+                             HEAD_DIM)
+    tiles.store_rows(result, q_grad, partials, part, row, is_row, heads, head, HEAD_DIM)
     return acc
 
 
 @gpu_kernel(*_VARYING)
 def _column_gradients(
-    q: tl.tuple, k: tl.tuple, v: tl.tuple, slots: tl.tuple, pieces: tl.tensor, numbering: tl.tuple | None,
-    bias: tl.tuple | None, dropout: tl.tuple | None, scale: float, nodes: tl.tensor, heads: tl.tensor,
-    out_grad: tl.tuple, lse: tl.tensor, delta: tl.tensor, k_grad: tl.tensor, k_parts: tl.tensor, v_grad: tl.tensor,
-    v_parts: tl.tensor, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr,
-    BLOCK_N: tl.constexpr
+    q: tl.tuple, k: tl.tuple, v: tl.tuple | None, slots: tl.tuple, pieces: tl.tensor, numbering: tl.tuple | None,
+    bias: tl.tuple | None, dropout: tl.tuple | None, att: tl.tuple | None, features: tl.tuple | None, scale: float,
+    nodes: tl.tensor, heads: tl.tensor, lse: tl.tensor, out_grad: tl.tuple, delta: tl.tensor,
+    scores_grad: tl.tensor | None, shares: tl.tuple | None, k_grad: tl.tensor, k_parts: tl.tensor,
+    v_grad: tl.tensor | None, v_parts: tl.tensor | None, SCORE: tl.constexpr, HEAD_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> None:
     """Its tiles are transposed: 16 keys by a step's queries."""
     pdl_sync(LAUNCH_EARLY=False)
 
     if tiles.find_piece(pieces, heads, None)[3] < 0:
         return
-    if not tiles.is_finite(_sum_columns(pieces, None, q, k, v, slots, numbering, bias, dropout, scale, nodes, heads,
-                                        out_grad, lse, delta, k_grad, k_parts, v_grad, v_parts, HEAD_DIM, VALUE_DIM,
-                                        BLOCK_D, BLOCK_DV, BLOCK_N)):
+    result = _sum_columns(
+        pieces, None, q, k, v, slots, numbering, bias, dropout, att, features, scale, nodes, heads, lse, out_grad, delta,
+        scores_grad, shares, k_grad, k_parts, v_grad, v_parts, SCORE, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, BLOCK_N
+    )
+    if not tiles.is_finite(result):
         for alone in tl.range(WINDOW_ROWS, disable_licm=True):
             _sum_columns(
-                pieces, alone, q, k, v, slots, numbering, bias, dropout, scale, nodes, heads, out_grad, lse, delta,
-                k_grad, k_parts, v_grad, v_parts, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, 16
+                pieces, alone, q, k, v, slots, numbering, bias, dropout, att, features, scale, nodes, heads, lse,
+                out_grad, delta, scores_grad, shares, k_grad, k_parts, v_grad, v_parts, SCORE, HEAD_DIM, VALUE_DIM,
+                BLOCK_D, BLOCK_DV, 16
             )
 
 
 @triton.jit
 def _sum_columns(
-    pieces: tl.tensor, alone: tl.tensor | None, q: tl.tuple, k: tl.tuple, v: tl.tuple, slots: tl.tuple,
-    numbering: tl.tuple | None, bias: tl.tuple | None, dropout: tl.tuple | None, scale: float, nodes: tl.tensor,
-    heads: tl.tensor, out_grad: tl.tuple, lse: tl.tensor, delta: tl.tensor, k_grad: tl.tensor, k_parts: tl.tensor,
-    v_grad: tl.tensor, v_parts: tl.tensor, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
-    BLOCK_DV: tl.constexpr, BLOCK_N: tl.constexpr
+    pieces: tl.tensor, alone: tl.tensor | None, q: tl.tuple, k: tl.tuple, v: tl.tuple | None, slots: tl.tuple,
+    numbering: tl.tuple | None, bias: tl.tuple | None, dropout: tl.tuple | None, att: tl.tuple | None,
+    features: tl.tuple | None, scale: float, nodes: tl.tensor, heads: tl.tensor, lse: tl.tensor, out_grad: tl.tuple,
+    delta: tl.tensor, scores_grad: tl.tensor | None, shares: tl.tuple | None, k_grad: tl.tensor, k_parts: tl.tensor,
+    v_grad: tl.tensor | None, v_parts: tl.tensor | None, SCORE: tl.constexpr, HEAD_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tensor:
     head, column, first, end, part = tiles.find_piece(pieces, heads, alone)
     is_column = tiles.own_rows(column, nodes, alone)
     keys = tiles.load_rows(k, column, head, is_column, HEAD_DIM, BLOCK_D)
-    values = tiles.load_rows(v, column, head, is_column, VALUE_DIM, BLOCK_DV)
-    k_sums, k_unit = _start_sums(BLOCK_D, keys.dtype)
-    v_sums, v_unit = _start_sums(BLOCK_DV, keys.dtype)
+    values = keys if v is None else tiles.load_rows(v, column, head, is_column, VALUE_DIM, BLOCK_DV)
+    k_sums, k_unit = tiles.start_sums(BLOCK_D, keys.dtype)
+    v_sums, v_unit = tiles.start_sums(BLOCK_DV, keys.dtype)
+    totals = tl.full([WINDOW_ROWS, 1], 0.0, tl.float32)
     for start in range(first, end, BLOCK_N):
-        row, is_slot, is_edge, queries, upstream = tiles.load_step(
-            slots, start, end, alone, head, q, out_grad, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, BLOCK_N
+        row, is_slot, is_edge, edge, queries, upstream, scores, arguments, projected = score_step(
+            slots, numbering, start, end, alone, head, column, keys, k, q, out_grad, bias, att, features, scale, True,
+            SCORE, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, BLOCK_N
         )
         at = row.to(tl.int64) * heads + head
         log, mean = tl.load(lse + at, is_slot, other=0.0), tl.load(delta + at, is_slot, other=0.0)
-        if numbering is not None:
-            edge = tiles.number_edges(numbering, slots, start, is_slot, is_edge)
-
-        scores = tiles.dots(keys, queries) * (scale * LOG2_E)
-        if bias is not None:
-            scores += tiles.load_bias(bias, edge, head, is_edge)
-        weights = tl.where(is_edge, tl.exp2(scores - log[None, :]), 0.0)
-        kept, grads = weights, tiles.dots(values, upstream)
-        if dropout is not None:
-            factors = tl.where(tiles.is_kept(dropout, edge, heads, head), dropout[2], 0.0)
-            kept, grads = weights * factors, grads * factors
-        grads = tl.where(is_edge, weights * (grads - mean[None, :]), 0.0)
-        v_sums, v_unit = _accumulate(v_sums, v_unit, kept, upstream)
-        k_sums, k_unit = _accumulate(k_sums, k_unit, grads, queries)
-    k_sums, v_sums = k_sums * (k_unit * scale), v_sums * v_unit
+        dots = tiles.dots(values, upstream)
+        if SCORE == DOT and features is not None:
+            dots += tl.sum(projected * upstream, 1)[None, :]
+        kept, grads = _score_gradients(
+            tl.exp2(scores - log[None, :]), dots, mean[None, :], arguments, is_edge, edge, dropout, scores_grad, scale,
+            heads, head, SCORE
+        )
+        v_sums, v_unit = tiles.accumulate(v_sums, v_unit, kept, upstream)
+        k_sums, k_unit, totals = add_gradients((k_sums, k_unit, totals), grads, queries, arguments, SCORE)
+    k_sums = finish_gradient((k_sums, k_unit, totals), keys, att, shares, column, first, scale, heads, head, alone,
+                             SCORE, HEAD_DIM)
+    v_sums *= v_unit
+    if v is None:
+        k_sums += v_sums
+    else:
+        tiles.store_rows(v_sums, v_grad, v_parts, part, column, is_column, heads, head, VALUE_DIM)
     tiles.store_rows(k_sums, k_grad, k_parts, part, column, is_column, heads, head, HEAD_DIM)
-    tiles.store_rows(v_sums, v_grad, v_parts, part, column, is_column, heads, head, VALUE_DIM)
     return tl.sum(k_sums * 0, 1) + tl.sum(v_sums * 0, 1)
 
 
 @triton.jit
-def _start_sums(BLOCK: tl.constexpr, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Sums of 0, and the unit in which each row of them counts."""
-    UNIT: tl.constexpr = _SMALLEST_UNIT if dtype == tl.float16 else 1.0
-    acc = tl.full([WINDOW_ROWS, BLOCK], 0.0, tl.float32)
-    return acc, tl.full([WINDOW_ROWS, 1], UNIT, tl.float32)
-
-
-@triton.jit
-def _accumulate(acc: tl.tensor, unit: tl.tensor, weights: tl.tensor,
-                gathered: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Adds weights @ gathered. Gradients have any size, so for float16 the unit follows them."""
-    if gathered.dtype == tl.float16:
-        needed = tl.max(tl.abs(weights), 1, keep_dims=True) / _FLOAT16_TOP
-        new_unit = tl.maximum(unit, needed)
-        inverse = 1 / new_unit
-        rescale = tl.where(new_unit == unit, 1.0, unit * inverse)
-        return tiles.add_weighted(acc, rescale, weights * inverse, gathered, True), new_unit
-    else:
-        return tiles.add_weighted(acc, 1.0, weights, gathered, True), unit
+def _score_gradients(
+    weights: tl.tensor, dots: tl.tensor, mean: tl.tensor, arguments: tl.tensor, is_edge: tl.tensor, edge: tl.tensor,
+    dropout: tl.tuple | None, scores_grad: tl.tensor | None, scale: float, heads: tl.tensor, head: tl.tensor,
+    SCORE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The weights after dropout, and the scores' gradients. GAT's are those of LeakyReLU's arguments."""
+    kept = weights
+    if dropout is not None:
+        factors = tl.where(tiles.is_kept(dropout, edge, heads, head), dropout[2], 0.0)
+        kept, dots = weights * factors, dots * factors
+    grads = weights * (dots - mean)
+    if scores_grad is not None:
+        grads += load_wide(scores_grad + tl.broadcast_to(edge * heads + head, is_edge.shape), is_edge)
+    if SCORE == GAT:
+        grads *= slopes(arguments, scale)
+    return tl.where(is_edge, kept, 0.0), tl.where(is_edge, grads, 0.0)

@@ -4,7 +4,6 @@ import functools
 import math
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -14,6 +13,7 @@ from warploom.ops.sparse_attention.triton.windows import Windows
 from warploom.primitives.gpu.arithmetic import store_narrow
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.primitives.gpu.softmax import online_softmax
+from warploom.primitives.integers import next_power_of_2
 from warploom.runtime.gpu_kernel import gpu_kernel, run_config
 
 
@@ -34,17 +34,18 @@ def combine(
 ) -> None:
     """Adds the parts, or with LSEs takes their mean, weighted by their softmax sums."""
     nodes, heads, dim = out.shape
+    form = (heads, dim, out.dtype, lse is None)
 
     def launch(count: int) -> None:
         if count:
             _combine_windows(
                 (count * heads, ROWS // tuning.COMBINE_ROWS), windows.cuts, partials, out, partial_lse, lse, nodes,
-                heads, DIM=dim, BLOCK_D=triton.next_power_of_2(dim), BLOCK_ROWS=tuning.COMBINE_ROWS,
-                BLOCK_PARTS=tuning.COMBINE_PIECES, num_warps=tuning.COMBINE_WARPS
+                heads, DIM=dim, BLOCK_D=next_power_of_2(dim), BLOCK_ROWS=tuning.COMBINE_ROWS,
+                BLOCK_PARTS=tuning.COMBINE_PIECES, num_warps=tuning.COMBINE_WARPS,
+                signature=None if out.data_ptr() % 16 else form
             )
 
-    key = (__name__, out.device, dim, out.dtype, lse is None)
-    run_config(launch, windows.num_cuts, (1,), key)
+    run_config(launch, windows.num_cuts, (1,), (__name__, out.get_device(), form[1:]))
 
 
 @gpu_kernel("cuts", "partial_lse", "lse", "nodes", "heads")

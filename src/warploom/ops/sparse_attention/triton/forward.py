@@ -1,7 +1,7 @@
 """The forward pass. A program takes one head of one piece, with an online softmax over its steps.
 
-A step gathers the keys and values of its slots, and both products run on tensor cores. If `out` is wider than q, it is
-meant for the backward pass, and the weights are not rounded either.
+A step gathers the keys and values of its slots, scores them, and sums the values on tensor cores. If `out` is wider
+than q, it is meant for the backward pass, and the weights are not rounded either.
 """
 
 import triton
@@ -9,43 +9,48 @@ import triton.language as tl
 
 from warploom.ops.sparse_attention.triton import tiles
 from warploom.ops.sparse_attention.triton.preprocess import WINDOW_ROWS
+from warploom.ops.sparse_attention.triton.step import VARYING, score_step
 from warploom.primitives.gpu.arithmetic import LOG2_E
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.primitives.gpu.softmax import FLOAT16_LIFT, LOWEST, online_softmax
 from warploom.runtime.gpu_kernel import gpu_kernel
 
 
-@gpu_kernel("slots", "pieces", "bias", "dropout", "nodes", "heads", "lse", "partial_lse")
+@gpu_kernel(*VARYING, "partial_lse", "all_scores")
 def _attend_windows(
-    q: tl.tuple, k: tl.tuple, v: tl.tuple, slots: tl.tuple, pieces: tl.tensor, numbering: tl.tuple | None,
-    bias: tl.tuple | None, dropout: tl.tuple | None, scale: float, nodes: tl.tensor, heads: tl.tensor, out: tl.tensor,
-    lse: tl.tensor, partials: tl.tensor, partial_lse: tl.tensor, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    q: tl.tuple, k: tl.tuple, v: tl.tuple | None, slots: tl.tuple, pieces: tl.tensor, numbering: tl.tuple | None,
+    bias: tl.tuple | None, dropout: tl.tuple | None, att: tl.tuple | None, features: tl.tuple | None, scale: float,
+    nodes: tl.tensor, heads: tl.tensor, lse: tl.tensor, out: tl.tensor, partials: tl.tensor, partial_lse: tl.tensor,
+    all_scores: tl.tensor | None, SCORE: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> None:
     pdl_sync(LAUNCH_EARLY=False)
 
     if tiles.find_piece(pieces, heads, None)[3] < 0:
         return
-    if not tiles.is_finite(_attend_rows(pieces, None, q, k, v, slots, numbering, bias, dropout, scale, nodes, heads,
-                                        out, lse, partials, partial_lse, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV,
-                                        BLOCK_N)):
+    result = _attend_rows(
+        pieces, None, q, k, v, slots, numbering, bias, dropout, att, features, scale, nodes, heads, lse, out, partials,
+        partial_lse, all_scores, SCORE, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, BLOCK_N
+    )
+    if not tiles.is_finite(result):
         for alone in tl.range(WINDOW_ROWS, disable_licm=True):
             _attend_rows(
-                pieces, alone, q, k, v, slots, numbering, bias, dropout, scale, nodes, heads, out, lse, partials,
-                partial_lse, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, 16
+                pieces, alone, q, k, v, slots, numbering, bias, dropout, att, features, scale, nodes, heads, lse, out,
+                partials, partial_lse, all_scores, SCORE, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, 16
             )
 
 
 @triton.jit
 def _attend_rows(
-    pieces: tl.tensor, alone: tl.tensor | None, q: tl.tuple, k: tl.tuple, v: tl.tuple, slots: tl.tuple,
-    numbering: tl.tuple | None, bias: tl.tuple | None, dropout: tl.tuple | None, scale: float, nodes: tl.tensor,
-    heads: tl.tensor, out: tl.tensor, lse: tl.tensor, partials: tl.tensor, partial_lse: tl.tensor,
+    pieces: tl.tensor, alone: tl.tensor | None, q: tl.tuple, k: tl.tuple, v: tl.tuple | None, slots: tl.tuple,
+    numbering: tl.tuple | None, bias: tl.tuple | None, dropout: tl.tuple | None, att: tl.tuple | None,
+    features: tl.tuple | None, scale: float, nodes: tl.tensor, heads: tl.tensor, lse: tl.tensor, out: tl.tensor,
+    partials: tl.tensor, partial_lse: tl.tensor, all_scores: tl.tensor | None, SCORE: tl.constexpr,
     HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr,
     BLOCK_N: tl.constexpr
 ) -> tl.tensor:
     PRECISE: tl.constexpr = out.dtype.element_ty == tl.float32
-    LIFT: tl.constexpr = FLOAT16_LIFT if v[0].dtype.element_ty == tl.float16 else 1.0
+    LIFT: tl.constexpr = FLOAT16_LIFT if k[0].dtype.element_ty == tl.float16 else 1.0
     head, row, first, end, part = tiles.find_piece(pieces, heads, alone)
     is_row = tiles.own_rows(row, nodes, alone)
     queries = tiles.load_rows(q, row, head, is_row, HEAD_DIM, BLOCK_D)
@@ -53,15 +58,12 @@ def _attend_rows(
     row_sum = tl.full([WINDOW_ROWS], 0.0, tl.float32)
     acc = tl.full([WINDOW_ROWS, BLOCK_DV], 0.0, tl.float32)
     for start in range(first, end, BLOCK_N):
-        _, is_slot, is_edge, keys, values = tiles.load_step(
-            slots, start, end, alone, head, k, v, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, BLOCK_N
+        _, _, is_edge, edge, _, values, scores, _, _ = score_step(
+            slots, numbering, start, end, alone, head, row, queries, q, k, v, bias, att, features, scale, False, SCORE,
+            HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, BLOCK_N
         )
-        if numbering is not None:
-            edge = tiles.number_edges(numbering, slots, start, is_slot, is_edge)
-
-        scores = tiles.dots(queries, keys) * (scale * LOG2_E)
-        if bias is not None:
-            scores += tiles.load_bias(bias, edge, head, is_edge)
+        if all_scores is not None:
+            tiles.store_edges(all_scores, edge, heads, head, scores / LOG2_E, is_edge)
         scores = tl.where(is_edge, scores, -float("inf"))
         weights, rescale, row_max, row_sum = online_softmax(scores, row_max, row_sum)
         if dropout is not None:

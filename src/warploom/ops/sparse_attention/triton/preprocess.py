@@ -16,67 +16,98 @@ WINDOW_ROWS = tl.constexpr(ROWS)
 PIECE_FIELDS, CUT_FIELDS = tl.constexpr(4), tl.constexpr(3)
 # Of a window: its first slot, its length, its place in its class, its cut and its first part.
 RECORD_FIELDS = tl.constexpr(5)
+# The totals: whether an edge is out of range; each side's cuts and parts; and last, the opposite of the first.
+IN_RANGE = tl.constexpr(5)
 CLASSES = tl.constexpr(256)
 _LANE_BITS = tl.constexpr(4)
 _PROBES = tl.constexpr(32)
 
 
-@gpu_kernel("given", "edges", "totals", "shape", "count", "flips", "copies", "leading", "column_bits")
+@gpu_kernel("given", "edges", "totals", "shape", "count", "flips", "leading", "column_bits")
 def _make_keys(
-    given: tl.tuple, edges: tl.tensor, keys: tl.tensor, totals: tl.tensor, shape: tl.tuple, count: tl.tensor,
-    flips: tl.tensor, copies: tl.tensor, leading: tl.tensor, column_bits: tl.tensor, BLOCK: tl.constexpr
+    given: tl.tuple, edges: tl.tensor | None, keys: tl.tensor, totals: tl.tensor, shape: tl.tuple, count: tl.tensor,
+    flips: tl.tensor, leading: tl.tensor, column_bits: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    """A key is an edge's window, column and row in the window. One out of range is in no window."""
+    """An int64 key is an edge's window, column and row in the window. An int32 key is only the window.
+
+    An edge that does not count is in no window. `edges` gets a copy of those given.
+    """
     side, at = tl.program_id(1), tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    is_edge = at < count
     pdl_sync()
 
-    source = tl.load(given[0] + at * given[2], is_edge, other=0)
-    target = tl.load(given[0] + given[1] + at * given[2], is_edge, other=0)
-    if (copies != 0) & (side == 0):
-        tl.store(edges + at, source.to(tl.int32), is_edge)
-        tl.store(edges + count + at, target.to(tl.int32), is_edge)
-    is_stray = (source < 0) | (source >= shape[1]) | (target < 0) | (target >= shape[0])
-    tl.store(totals + 0 * at, 1, is_edge & is_stray)
+    source, target, is_edge, is_stray = load_ends(given, shape, at)
+    if edges is not None:
+        if side == 0:
+            tl.store(edges + at, source.to(tl.int32), at < count)
+            tl.store(edges + count + at, target.to(tl.int32), at < count)
+    tl.store(totals + 0 * at, 1, is_stray)
     row, column = tl.where(side == flips, target, source), tl.where(side == flips, source, target)
-    window = side * leading + (row >> _LANE_BITS)
-    key = ((window << column_bits | column) << _LANE_BITS) | (row & (WINDOW_ROWS - 1))
-    tl.store(keys + side * count + at, tl.where(is_stray, -1, key), is_edge)
+    key = side * leading + (row >> _LANE_BITS)
+    if keys.dtype.element_ty == tl.int64:
+        key = ((key << column_bits | column) << _LANE_BITS) | (row & (WINDOW_ROWS - 1))
+    tl.store(keys + side * count + at, tl.where(is_edge, key, -1).to(keys.dtype.element_ty), at < count)
+
+
+@triton.jit
+def load_ends(given: tl.tuple, shape: tl.tuple, edge: tl.tensor) -> tl.tuple:
+    """These edges' sources and targets, whether each counts, and whether it is out of range.
+
+    `given` is an `edge_index`, its two strides, its length, and the `loops` of a call.
+    """
+    is_given = edge < given[3]
+    source = tl.load(given[0] + edge * given[2], is_given, other=0).to(tl.int64)
+    target = tl.load(given[0] + given[1] + edge * given[2], is_given, other=0).to(tl.int64)
+    is_stray = is_given & ((source < 0) | (source >= shape[1]) | (target < 0) | (target >= shape[0]))
+    loop = edge - given[3]
+    is_edge = tl.where(is_given, ~is_stray & ((source != target) | (0 * edge == given[4])), loop < given[4])
+    return tl.where(is_given, source, loop), tl.where(is_given, target, loop), is_edge, is_stray
 
 
 @gpu_kernel(
-    "slots", "records", "counters", "totals", "cutting", "count", "num_keys", "is_numbered", "leading", "column_bits"
+    "given", "shape", "slots", "records", "counters", "totals", "cutting", "count", "num_keys", "is_numbered", "flips",
+    "leading", "column_bits"
 )
 def _compact(
-    keys: tl.tensor, order: tl.tensor, slots: tl.tuple, numbering: tl.tuple, records: tl.tensor, counters: tl.tensor,
-    totals: tl.tensor, cutting: tl.tuple, count: tl.tensor, num_keys: tl.tensor, is_numbered: tl.tensor,
-    leading: tl.tensor, column_bits: tl.tensor, BLOCK: tl.constexpr
+    keys: tl.tensor, order: tl.tensor, given: tl.tuple, shape: tl.tuple, slots: tl.tuple, numbering: tl.tuple,
+    records: tl.tensor, counters: tl.tensor, totals: tl.tensor, cutting: tl.tuple, count: tl.tensor,
+    num_keys: tl.tensor, is_numbered: tl.tensor, flips: tl.tensor, leading: tl.tensor, column_bits: tl.tensor,
+    BLOCK: tl.constexpr
 ) -> None:
     """A program takes a window: it fills its slots, and claims places for its pieces."""
+    SHARES_SLOTS: tl.constexpr = keys.dtype.element_ty == tl.int64
     window = tl.program_id(0).to(tl.int64)
-    side = (window >= leading).to(tl.int32)
+    side, shift = (window >= leading).to(tl.int32), column_bits + _LANE_BITS if SHARES_SLOTS else 0
     pdl_sync()
 
-    begin = _count_below(keys, num_keys, window << (column_bits + _LANE_BITS))
-    end = _count_below(keys, num_keys, (window + 1) << (column_bits + _LANE_BITS))
+    begin, end = _count_below(keys, num_keys, window << shift), _count_below(keys, num_keys, (window + 1) << shift)
     filled = begin
     for start in range(begin, end, BLOCK):
         at = start + tl.arange(0, BLOCK)
         is_edge = at < end
-        key = tl.load(keys + at, is_edge, other=0)
-        before = tl.load(keys + at - 1, is_edge & (at > begin), other=0)
-        is_new = (at == begin) | (key == before) | (key >> _LANE_BITS != before >> _LANE_BITS)
-        is_new &= is_edge
-        slot = filled + tl.cumsum(is_new.to(tl.int32), 0) - 1
-        column = (key >> _LANE_BITS) - (window << column_bits)
-        tl.store(slots[0] + slot, column.to(tl.int32), is_new)
-        lane = (key & (WINDOW_ROWS - 1)).to(tl.int32)
-        tl.atomic_or(slots[1] + slot, 1 << lane, is_edge, sem="relaxed")
-        if is_numbered != 0:
-            tl.store(numbering[0] + slot, at, is_new)
-            number = tl.load(order + at, is_edge, other=0).to(tl.int32) - side * count
-            tl.store(numbering[1] + at, number, is_edge)
-        filled += tl.sum(is_new.to(tl.int32), 0)
+        if SHARES_SLOTS:
+            key = tl.load(keys + at, is_edge, other=0)
+            before = tl.load(keys + at - 1, is_edge & (at > begin), other=0)
+            is_new = (at == begin) | (key == before) | (key >> _LANE_BITS != before >> _LANE_BITS)
+            is_new &= is_edge
+            slot = filled + tl.cumsum(is_new.to(tl.int32), 0) - 1
+            column = (key >> _LANE_BITS) - (window << column_bits)
+            tl.store(slots[0] + slot, column.to(tl.int32), is_new)
+            lane = (key & (WINDOW_ROWS - 1)).to(tl.int32)
+            tl.atomic_or(slots[1] + slot, 1 << lane, is_edge, sem="relaxed")
+            if is_numbered != 0:
+                tl.store(numbering[0] + slot, at, is_new)
+                number = tl.load(order + at, is_edge, other=0).to(tl.int32) - side * count
+                tl.store(numbering[1] + at, number, is_edge)
+            filled += tl.sum(is_new.to(tl.int32), 0)
+        else:
+            edge = tl.load(order + at, is_edge, other=side * count) - side * count
+            source, target, _, _ = load_ends(given, shape, edge)
+            row, other = tl.where(side == flips, target, source), tl.where(side == flips, source, target)
+            tl.store(slots[0] + at, other.to(tl.int32), is_edge)
+            tl.store(slots[1] + at, 1 << (row & (WINDOW_ROWS - 1)).to(tl.int32), is_edge)
+            tl.store(numbering[0] + at, edge.to(tl.int32), is_edge)
+    if not SHARES_SLOTS:
+        filled = end
 
     record, length = records + window * RECORD_FIELDS, filled - begin
     pieces, _, kind = _cut(length, cutting)
@@ -88,9 +119,9 @@ def _compact(
         tl.store(record + 4, tl.atomic_add(totals + 2 + 2 * side, pieces, sem="relaxed"))
 
 
-@gpu_kernel("records", "counters", "pieces", "cuts", "cutting", "leading", "windows")
+@gpu_kernel("records", "counters", "totals", "pieces", "cuts", "cutting", "leading", "windows")
 def _list_pieces(
-    records: tl.tensor, counters: tl.tensor, pieces: tl.tuple, cuts: tl.tuple, cutting: tl.tuple, leading: tl.tensor,
+    records: tl.tensor, counters: tl.tensor, totals: tl.tensor, pieces: tl.tuple, cuts: tl.tuple, cutting: tl.tuple, leading: tl.tensor,
     windows: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     """A program takes some windows of one side, and fills their entries in its two tables."""
@@ -101,6 +132,7 @@ def _list_pieces(
         piece_table, cut_table = pieces[1], cuts[1]
     pdl_sync()
 
+    tl.store(totals + IN_RANGE, 1 - tl.load(totals))
     record = records + (side * leading + window) * RECORD_FIELDS
     first, length = tl.load(record, is_window, other=0), tl.load(record + 1, is_window, other=0)
     count, size, kind = _cut(length, cutting)
@@ -129,7 +161,7 @@ def _count_below(keys: tl.tensor, count: tl.tensor, limit: tl.tensor) -> tl.tens
     while width > 0:
         stretch = tl.cdiv(width, _PROBES)
         probe = tl.arange(1, _PROBES + 1) * stretch - 1
-        is_below = tl.load(keys + low + probe, probe < width, other=limit) < limit
+        is_below = tl.load(keys + low + probe, probe < width, other=limit.to(keys.dtype.element_ty)) < limit
         passed = tl.sum(is_below.to(tl.int32), 0) * stretch
         low, width = low + passed, tl.minimum(stretch - 1, width - passed)
     return low

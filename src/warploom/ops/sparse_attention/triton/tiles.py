@@ -12,10 +12,11 @@ import triton.language as tl
 
 from warploom.ops.sparse_attention import call
 from warploom.ops.sparse_attention.triton.preprocess import PIECE_FIELDS, WINDOW_ROWS
-from warploom.primitives.gpu.arithmetic import LOG2_E, dot, load_wide, narrow, store_narrow, widen
+from warploom.primitives.gpu.arithmetic import dot, narrow, store_narrow, widen
 from warploom.primitives.gpu.splitmix import GOLDEN, mix
 
 _DROPOUT_BITS = tl.constexpr(call.DROPOUT_BITS)
+_FLOAT16_TOP, _SMALLEST_UNIT = tl.constexpr(2.0**15), tl.constexpr(2.0**-100)
 
 
 @triton.jit
@@ -32,25 +33,6 @@ def find_piece(pieces: tl.tensor, heads: tl.tensor, alone: tl.tensor | None) -> 
     node = tl.load(entry) * WINDOW_ROWS + tl.arange(0, WINDOW_ROWS)
     head = (tl.program_id(0) % heads).to(tl.int64)
     return head, node, tl.load(entry + 1), ~tl.load(entry + 2), tl.load(entry + 3)
-
-
-@triton.jit
-def load_step(
-    slots: tl.tuple, start: tl.tensor, end: tl.tensor, alone: tl.tensor | None, head: tl.tensor, a: tl.tuple,
-    b: tl.tuple, A_DIM: tl.constexpr, B_DIM: tl.constexpr, BLOCK_A: tl.constexpr, BLOCK_B: tl.constexpr,
-    BLOCK_N: tl.constexpr
-) -> tl.tuple:
-    """Each slot's node, whether it is there, the tile's edges, and the nodes' rows of a and b."""
-    slot = start + tl.arange(0, BLOCK_N)
-    is_slot = slot < end
-    node = tl.load(slots[0] + slot, is_slot, other=0)
-    rows = tl.load(slots[1] + slot, is_slot, other=0)
-    if alone is not None:
-        rows &= 1 << alone
-        is_slot = rows != 0
-    is_edge = rows[None, :] & (1 << tl.arange(0, WINDOW_ROWS)[:, None]) != 0
-    a_rows = load_rows(a, node, head, is_slot, A_DIM, BLOCK_A)
-    return node, is_slot, is_edge, a_rows, load_rows(b, node, head, is_slot, B_DIM, BLOCK_B)
 
 
 @triton.jit
@@ -84,9 +66,11 @@ def number_edges(
 
 
 @triton.jit
-def load_bias(bias: tl.tuple, edge: tl.tensor, head: tl.tensor, is_edge: tl.tensor) -> tl.tensor:
-    """As a log to base 2."""
-    return load_wide(bias[0] + head + edge * bias[1], is_edge) * LOG2_E
+def store_edges(
+    out: tl.tensor, edge: tl.tensor, heads: tl.tensor, head: tl.tensor, tile: tl.tensor, is_edge: tl.tensor
+) -> None:
+    """Stores each edge's entry of a tile in an `[edges, heads]`."""
+    store_narrow(out + tl.broadcast_to(edge * heads + head, tile.shape), tile, is_edge)
 
 
 @triton.jit
@@ -154,3 +138,25 @@ def add_weighted(
         if PRECISE:
             acc = dot(narrow(weights - widen(rounded), gathered.dtype), gathered, acc)
         return dot(rounded, gathered, acc)
+
+
+@triton.jit
+def start_sums(BLOCK: tl.constexpr, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Sums of 0, and the unit in which each row of them counts."""
+    UNIT: tl.constexpr = _SMALLEST_UNIT if dtype == tl.float16 else 1.0
+    acc = tl.full([WINDOW_ROWS, BLOCK], 0.0, tl.float32)
+    return acc, tl.full([WINDOW_ROWS, 1], UNIT, tl.float32)
+
+
+@triton.jit
+def accumulate(acc: tl.tensor, unit: tl.tensor, weights: tl.tensor,
+                gathered: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Adds weights @ gathered. Gradients have any size, so for float16 the unit follows them."""
+    if gathered.dtype == tl.float16:
+        needed = tl.max(tl.abs(weights), 1, keep_dims=True) / _FLOAT16_TOP
+        new_unit = tl.maximum(unit, needed)
+        inverse = 1 / new_unit
+        rescale = tl.where(new_unit == unit, 1.0, unit * inverse)
+        return add_weighted(acc, rescale, weights * inverse, gathered, True), new_unit
+    else:
+        return add_weighted(acc, 1.0, weights, gathered, True), unit

@@ -20,6 +20,11 @@ FORWARD = {256: Tile(32, 1, 3), 512: Tile(32, 2, 3)}
 WIDE_FORWARD = {256: Tile(32, 1, 3), 512: Tile(32, 2, 3), 1024: Tile(16, 8, 2)}
 COLUMN_GRADIENTS = {128: Tile(32, 1, 3), 256: Tile(32, 2, 3), 512: Tile(32, 4, 3), 1024: Tile(16, 8, 2)}
 ROW_GRADIENTS = COLUMN_GRADIENTS | {256: Tile(32, 2, 3, 168)}
+# For all three kernels with additive scores or edge features, by the head dim. They are chosen to spill few registers,
+# and have not been timed.
+BY_EDGE = {16: Tile(32, 1, 2), 32: Tile(32, 2, 2), 64: Tile(32, 4, 2), 128: Tile(16, 4, 2), 256: Tile(16, 8, 1)}
+# The most runs of edges whose sums make the gradient of the features' weight.
+FEATURE_RUNS = 1024
 
 # A long window is cut into even pieces. A small graph takes as long as its longest piece and the combine step after it,
 # so their length follows the square root of the edges, within these bounds.

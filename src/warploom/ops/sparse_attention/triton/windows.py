@@ -7,6 +7,9 @@ result goes to scratch memory and is combined afterwards.
 Edges are sorted by window, column and row, so a slot's edges lie together. A window's slots start where its edges do,
 which leaves gaps but needs no sum over all windows.
 
+Additive scores and edge features need a slot for each edge. That layout only sorts by window, which is quicker, so it
+also serves edges that are laid out for one call.
+
 A mask has two *sides*: itself, and its transpose, in which rows and columns swap. One build may lay out both. The
 windows and slots of the second then follow those of the first.
 """
@@ -17,11 +20,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from warploom.ops.sparse_attention.call import CALL, DOT, MASK, Call
 from warploom.ops.sparse_attention.layouts import layout, remember
 from warploom.ops.sparse_attention.triton import tuning
 from warploom.ops.sparse_attention.triton.preprocess import (
     CLASSES,
     CUT_FIELDS,
+    IN_RANGE,
     PIECE_FIELDS,
     RECORD_FIELDS,
     ROWS,
@@ -29,9 +34,15 @@ from warploom.ops.sparse_attention.triton.preprocess import (
     _list_pieces,
     _make_keys,
 )
+from warploom.runtime import compat, modes
+from warploom.runtime.errors import InputError
 
-_TOTALS = 5  # Whether an edge is out of range. Then, for each side, its cuts and its parts.
+_TOTALS = IN_RANGE.value + 1
 _LISTED = 128  # Windows whose pieces one program lists.
+
+# `(firsts, numbers)`: a slot's n-th set bit is the edge `numbers[firsts[slot] + n]`. With a slot for each edge, it is
+# only `(numbers,)`.
+Numbering = tuple[Tensor, ...]
 
 
 class Windows(NamedTuple):
@@ -41,51 +52,71 @@ class Windows(NamedTuple):
     slots: tuple[Tensor, ...]
     pieces: Tensor  # Four fields each: window, first slot, ~(the slots' end), and part or -1.
     cuts: Tensor  # Three for each cut window: window, first part, number of parts.
+    numbering: Numbering | None
+    longest: int  # No piece is longer. All but the last of a window have over half of this.
     # These are upper bounds, unless the host has waited for the build.
     num_pieces: int
     num_cuts: int
     partials: int
 
 
-# `(firsts, numbers)`. A slot's n-th set bit is the edge `numbers[firsts[slot] + n]`.
-Numbering = tuple[Tensor, Tensor]
+def prepare(edge_index: Tensor, edges: Tensor, shape: tuple[int, int], facts: Sequence[Tensor],
+            wait: bool) -> tuple[bool, list[int]]:
+    """Copies `edge_index` to `edges`, and lays a new mask out.
 
-
-def prepare(edge_index: Tensor, edges: Tensor, shape: tuple[int, int],
-            facts: Sequence[Tensor]) -> tuple[bool, list[int]]:
-    """Copies `edge_index` to `edges`, and lays a new mask out, with one wait.
-
-    Gives whether all edges are in range, and the values of `facts`.
+    Gives whether all edges are in range, and the values of `facts`. Without a wait, the device asserts the first.
     """
     at_once = edges.shape[1] + sum(shape) <= tuning.ALL_AT_ONCE
-    sides = (False, True) if at_once else (False,)
-    built, numbering, totals = _build(edge_index, edges, shape, sides, numbered=at_once)
-    values = (torch.cat([totals, *facts]) if facts else totals).tolist()
-    finished: dict[Hashable, Any] = {}
-    for side, windows in enumerate(built):
-        cuts, partials = values[1 + 2 * side:3 + 2 * side]
-        pieces = -(-shape[side] // ROWS) - cuts + partials
-        finished[Windows, side] = Windows(*windows[:3], pieces, cuts, partials)
-        if at_once:
-            finished["numbering", side] = numbering
-    remember(edges, finished)
+    built, totals = _build(edge_index.long(), shape, (0, 1) if at_once else (0,), numbered=at_once, copy=edges)
+    values = [0] * _TOTALS
+    if wait:
+        values = (torch.cat([totals, *facts]) if facts else totals).tolist()
+        for side, windows in enumerate(built):
+            cuts, partials = values[1 + 2 * side:3 + 2 * side]
+            built[side] = Windows._make((*windows[:-3], -(-shape[side] // ROWS) - cuts + partials, cuts, partials))
+    else:
+        _assert_in_range(totals, edges, shape)
+    remember(edges, {(Windows, side): windows for side, windows in enumerate(built)}, is_finished=wait)
     return values[0] == 0, values[_TOTALS:]
 
 
-def laid_out(edges: Tensor, shape: tuple[int, int], transposed: bool,
-             numbered: bool) -> tuple[Windows, Numbering | None]:
-    """A side's windows, and their numbering if it is wanted. Each is built on its first use."""
-    built: list[tuple[list[Windows], Numbering, Tensor]] = []
+def windows_of(call: Call, transposed: bool, by_edge: bool = False) -> Windows:
+    """A side's layout, which is built on its first use. `by_edge` asks for a slot for each edge."""
+    if call.lifetime == MASK and call.score == DOT and call.edge_attr is None and not (call.loops or by_edge):
+        return _with_shared_slots(call, transposed)
+    sides = (0, 1) if call.lifetime == CALL else (int(transposed),)
 
-    def build() -> tuple[list[Windows], Numbering, Tensor]:
-        if not built:
-            built.append(_build(edges, edges, shape, (transposed,), numbered))
-        return built[0]
+    def build() -> list[Windows]:
+        built, totals = _build(call.edges.long(), call.shape, sides, loops=call.loops, shares_slots=False)
+        if call.lifetime != MASK and 0 in sides:
+            _assert_in_range(totals, call.edges, call.shape)
+        return built
 
-    windows = layout(edges, (Windows, transposed), lambda: build()[0][0])
-    if not numbered:
-        return windows, None
-    return windows, layout(edges, ("numbering", transposed), lambda: build()[1])
+    return layout(call, (Windows, sides, call.loops), build)[sides.index(transposed)]
+
+
+def _with_shared_slots(call: Call, transposed: bool) -> Windows:
+    numbered = call.bias is not None or call.seed is not None
+
+    def build() -> Windows:
+        return _build(call.edges.long(), call.shape, (int(transposed),), numbered=numbered)[0][0]
+
+    windows = layout(call, (Windows, transposed), build)
+    if numbered and windows.numbering is None:
+        return windows._replace(numbering=layout(call, ("numbering", transposed), lambda: build().numbering))
+    return windows
+
+
+def given_edges(edge_index: Tensor, loops: int) -> tuple[Any, ...]:
+    """As `load_ends` takes them."""
+    return edge_index, *edge_index.stride(), edge_index.shape[1], loops
+
+
+def _assert_in_range(totals: Tensor, edges: Tensor, shape: tuple[int, int]) -> None:
+    if edges.shape[1] and not all(shape):
+        raise InputError(f"edge_index: expected no edges, with {shape[1]} sources and {shape[0]} targets")
+    if edges.shape[1] and modes.compiled_only.get() is None:
+        compat.assert_async(totals[-1], "edge_index: an index is out of range")
 
 
 def _longest_piece(edges: int) -> int:
@@ -97,39 +128,48 @@ def _longest_piece(edges: int) -> int:
     return min(wanted, max(edges, 1))
 
 
-def _build(edge_index: Tensor, edges: Tensor, shape: tuple[int, int], sides: tuple[bool, ...],
-           numbered: bool) -> tuple[list[Windows], Numbering, Tensor]:
-    """Each side's windows, their numbering, and the totals. It does not wait for the device."""
-    count, longest = edges.shape[1], _longest_piece(edges.shape[1])
+def _build(
+    edge_index: Tensor, shape: tuple[int, int], sides: tuple[int, ...], *, loops: int = 0, shares_slots: bool = True,
+    numbered: bool = True, copy: Tensor | None = None
+) -> tuple[list[Windows], Tensor]:
+    """Each side's windows, and the totals. It does not wait for the device."""
+    count = edge_index.shape[1] + loops
+    if len(sides) * count >= 2**31:  # The slots of one build count in 32 bits.
+        (rows, totals), (columns, _) = (_build(edge_index, shape, (n,), loops=loops, shares_slots=False) for n in sides)
+        return rows + columns, totals
+    longest = _longest_piece(count)
     most = max(count - 1, 0) // longest  # Cut windows of a side, and pieces that its cuts add.
     counts = [-(-shape[side] // ROWS) for side in sides]
     slots, windows, leading = count * len(sides), sum(counts), counts[0]
     sizes = [(n + most) * PIECE_FIELDS.value for n in (leading, windows - leading)]
     sizes += [most * CUT_FIELDS.value] * 2
     sizes += [slots, slots, windows * RECORD_FIELDS.value, 2 * CLASSES.value, _TOTALS]
-    views = edges.new_zeros(sum(sizes)).split_with_sizes(sizes)
+    views = edge_index.new_zeros(sum(sizes), dtype=torch.int32).split_with_sizes(sizes)
     pieces, cuts, columns_and_bits = views[0:2], views[2:4], views[4:6]
     records, counters, totals = views[6:]
-    numbering = edges.new_empty(slots * numbered), edges.new_empty(slots * numbered)
+    numbering = tuple(totals.new_empty(slots * numbered) for _ in range(1 + shares_slots))
 
-    column_bits = max(shape[not side] for side in sides).bit_length()
-    keys, block = edges.new_empty(slots, dtype=torch.int64), tuning.COMPACT_EDGES
-    wide = edge_index.long()  # So that one compiled kernel serves all.
+    column_bits, given = max(shape[not side] for side in sides).bit_length(), given_edges(edge_index, loops)
+    keys, block = totals.new_empty(slots, dtype=torch.int64 if shares_slots else torch.int32), tuning.COMPACT_EDGES
+    signature: Hashable = (shares_slots, copy is None) if max(given[1:3]) < 2**31 else None
     _make_keys(
-        (-(-count // block), len(sides)), (wide, *wide.stride()), edges, keys, totals, shape, count, int(sides[0]),
-        int(edge_index is not edges), leading, column_bits, BLOCK=block
+        (-(-count // block), len(sides)), given, copy, keys, totals, shape, count, sides[0], leading, column_bits,
+        BLOCK=block, signature=signature
     )
-    del wide
     keys, order = keys.sort(stable=True)
     unit = tuning.LENGTH_UNIT
     cutting = (longest, unit, unit if tuning.LONGEST_FIRST else 2**31 - 1)
     _compact(
-        (windows,), keys, order, columns_and_bits, numbering, records, counters, totals, cutting, count, slots,
-        int(numbered), leading, column_bits, BLOCK=block, num_warps=tuning.COMPACT_WARPS
+        (windows,), keys, order, given, shape, columns_and_bits, numbering, records, counters, totals, cutting, count,
+        slots, int(numbered), sides[0], leading, column_bits, BLOCK=block, num_warps=tuning.COMPACT_WARPS,
+        signature=signature
     )
     _list_pieces(
-        (-(-max(counts) // _LISTED), len(sides)), records, counters, pieces, cuts, cutting, leading, windows,
-        BLOCK=_LISTED
+        (-(-max(counts) // _LISTED), len(sides)), records, counters, totals, pieces, cuts, cutting, leading, windows,
+        BLOCK=_LISTED, signature=()
     )
-    laid = [Windows(columns_and_bits, pieces[at], cuts[at], n + most, most, 2 * most) for at, n in enumerate(counts)]
-    return laid, numbering, totals
+    kept = numbering if numbered else None
+    return [
+        Windows(columns_and_bits, pieces[at], cuts[at], kept, longest, n + most, most, 2 * most)
+        for at, n in enumerate(counts)
+    ], totals
