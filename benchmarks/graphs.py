@@ -1,5 +1,8 @@
-"""Square graphs for `benchmarks.sparse`: read from `.npz` files, or generated."""
+"""Square graphs for `benchmarks.sparse` and `benchmarks.graph_layers`: read from `.npz` files, or generated."""
 
+import argparse
+import statistics
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +13,26 @@ class Graph(NamedTuple):
     name: str
     nodes: int
     edge_index: torch.Tensor  # int64, sorted by target.
+
+
+def add_folder_option(parser):
+    """`--graphs`, whose value is a list of files."""
+    def files(folder):
+        if not (found := sorted(Path(folder).glob("*.npz"))):
+            raise argparse.ArgumentTypeError(f"no .npz file in {folder}")
+        return found
+
+    parser.add_argument("--graphs", type=files, default=[], help="a folder of SciPy's .npz files")
+
+
+def add_rows(report, graphs, measure):
+    """A row of `measure(graph)` for each, and one of geometric means."""
+    rows = []
+    for graph in graphs:
+        rows.append(measure(graph))
+        report.add(f"{graph.name}, {graph.edge_index.shape[1]:,} edges", rows[-1])
+    shared = [name for name in rows[0] if all(name in row for row in rows)]
+    report.add("geometric mean", {name: statistics.geometric_mean(row[name] for row in rows) for name in shared})
 
 
 def read(path, device):

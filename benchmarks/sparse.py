@@ -8,8 +8,6 @@ host. Each part writes a file of its own, whose last row holds geometric means.
 import argparse
 import copy
 import functools
-import statistics
-from pathlib import Path
 from unittest import mock
 
 import torch
@@ -125,17 +123,18 @@ def new_mask(p):
     """Each step gets an edge list of a new length, as with real batches. PyG gets the same ones."""
     checked, count = p.contenders(train, warploom=p.mask), WARM_UPS + timer.ROUNDS + 1
     lists = [p.graph.edge_index[:, step:] for step in range(count)]
-    ours, theirs = iter(lists), iter(lists)
+    ours, theirs = {wait: iter(lists) for wait in (True, False)}, iter(lists)
 
-    def our_step(**inputs):
-        mask = SparseMask.from_edge_index(next(ours), p.graph.nodes)
+    def our_step(wait=True, **inputs):
+        mask = SparseMask.from_edge_index(next(ours[wait]), p.graph.nodes, wait=wait)
         return train(sparse_attention, mask, **inputs)
 
     def their_step(**inputs):
         return train(pyg_attention, next(theirs), **inputs)
 
     steps = {"warploom": our_step, "PyG": their_step}
-    return p.eager_times({name: steps[name] for name in checked}, p.inputs)
+    steps = {name: steps[name] for name in checked} | {"no wait": functools.partial(our_step, wait=False)}
+    return p.eager_times(steps, p.inputs)
 
 
 @torch.no_grad()
@@ -164,23 +163,19 @@ def main():
     parser = argparse.ArgumentParser(add_help=False)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=[*PARTS])
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("--graphs", type=Path, help="a folder of SciPy's .npz files")
+    graphs.add_folder_option(source)
     source.add_argument("--large", action="store_true", help="one graph of 115 million edges")
     options = parser.parse_known_args()[0]
-    files = sorted(options.graphs.glob("*.npz")) if options.graphs else []
-    if options.graphs and not files:
-        parser.error(f"--graphs: no .npz file in {options.graphs}")
 
     for part in options.parts:
         report = Report(f"sparse_{part}{'_large' * options.large}", __doc__, parents=[parser])
-        device, rows = report.device, []
-        chosen = ([graphs.large(device)] if options.large else [graphs.read(f, device) for f in files])
-        for graph in chosen or graphs.generated(device):
-            rows.append(PARTS[part](Problem(graph, device)))
-            report.add(f"{graph.name}, {graph.edge_index.shape[1]:,} edges", rows[-1])
-        shared = [name for name in rows[0] if all(name in row for row in rows)]
-        means = {name: statistics.geometric_mean(row[name] for row in rows) for name in shared}
-        report.add("geometric mean", means)
+        device = report.device
+        chosen = [graphs.large(device)] if options.large else [graphs.read(f, device) for f in options.graphs]
+        graphs.add_rows(report, chosen or graphs.generated(device), functools.partial(_measure, part, device))
+
+
+def _measure(part, device, graph):
+    return PARTS[part](Problem(graph, device))
 
 
 if __name__ == "__main__":

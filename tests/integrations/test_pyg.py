@@ -1,4 +1,4 @@
-"""`TransformerConv` against PyG's own layer in float64."""
+"""The layers against PyG's own."""
 
 import copy
 import pickle
@@ -14,24 +14,45 @@ from warploom import InputError, SparseMask
 
 geometric = pytest.importorskip("torch_geometric")
 pyg = pytest.importorskip("warploom.integrations.pyg")
-TransformerConv, Theirs = pyg.TransformerConv, geometric.nn.TransformerConv
-Theirs(1, 1)  # PyG now generates its layer's `propagate`, which a subclass must not inherit.
+TransformerConv, GATConv, GATv2Conv = LAYERS = pyg.TransformerConv, pyg.GATConv, pyg.GATv2Conv
+each_layer = pytest.mark.parametrize("kind", LAYERS)
 
-OPTIONS = {
-    "plain": {},
-    "heads": {"heads": 3, "aggr": "sum"},
-    "averaged": {"heads": 2, "concat": False, "bias": False},
-    "gated": {"heads": 2, "beta": True},
-    "averaged_gated": {"heads": 2, "concat": False, "beta": True},
-    "no_root": {"root_weight": False, "beta": True},
-    "dropout_at_rest": {"dropout": 0.5},
+
+def theirs_of(kind):
+    return getattr(geometric.nn, kind.__name__)
+
+
+for _kind in LAYERS:
+    theirs_of(_kind)(1, 1)  # PyG now generates its layer's methods, which a subclass must not inherit.
+
+_ADDITIVE = {
+    "plain": {"dropout": 0.5},
+    "averaged": {"concat": False, "bias": False, "negative_slope": 0.05},
+    "residual": {"residual": True, "add_self_loops": False},
+    "edge_means": {"edge_dim": 3},
+    "edge_maxima": {"edge_dim": 3, "fill_value": "max"},
+    "edge_constant": {"edge_dim": 1, "fill_value": 0.5},
+    "edge_tensor": {"edge_dim": 3, "fill_value": torch.tensor([1.0, 0.0, -2.0])},
 }
+OPTIONS = {
+    TransformerConv: {
+        "plain": {"aggr": "sum", "dropout": 0.5},
+        "averaged": {"concat": False, "bias": False},
+        "gated": {"beta": True},
+        "averaged_gated": {"concat": False, "beta": True},
+        "no_root": {"root_weight": False, "beta": True},
+        "edges": {"edge_dim": 3},
+    },
+    GATConv: _ADDITIVE,
+    GATv2Conv: _ADDITIVE | {"shared": {"share_weights": True}},
+}
+CASES = [pytest.param(kind, x, id=f"{kind.__name__}-{name}") for kind in LAYERS for name, x in OPTIONS[kind].items()]
 
 
 @pytest.fixture
 def kernel_calls(monkeypatch):
-    calls, call = [], pyg.sparse_attention
-    monkeypatch.setattr(pyg, "sparse_attention", lambda *a, **k: calls.append(a) or call(*a, **k))
+    calls, call = [], pyg.graph_attention
+    monkeypatch.setattr(pyg, "graph_attention", lambda *a, **k: calls.append((a, k)) or call(*a, **k))
     return calls
 
 
@@ -41,7 +62,7 @@ def graph(device):
     return torch.randn(9, 7, device=device), torch.randint(9, (2, 20), device=device)
 
 
-def assert_agree(use, device):
+def assert_agree(use, device, kind=TransformerConv):
     """`use(make)` gives the same if `make` makes our layers as if it makes PyG's."""
     def result(kind):
         def make(*args, base=lambda kind: kind, **options):
@@ -50,53 +71,97 @@ def assert_agree(use, device):
         torch.manual_seed(1)
         return use(make)
 
-    torch.testing.assert_close(result(TransformerConv), result(Theirs))
+    torch.testing.assert_close(result(kind), result(theirs_of(kind)))
 
 
-def outcome(layer, features, edge_index, upstream):
+def outcome(layer, features, edge_index, edge_attr, upstream):
     """The result, and the gradients of the features and of each parameter that has one."""
     like = next(layer.parameters())
-    features = [x.to(like).detach().requires_grad_() for x in features]
-    out = layer(features[0] if len(features) == 1 else tuple(features), edge_index.to(like.device))
+    *features, edge_attr = [x if x is None else x.to(like).detach().requires_grad_() for x in (*features, edge_attr)]
+    out = layer(features[0] if len(features) == 1 else tuple(features), edge_index.to(like.device), edge_attr)
     out.backward(upstream[:, :out.shape[1]].to(like))
-    leaves = dict(layer.named_parameters()) | dict(enumerate(features))
-    gradients = {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
+    leaves = dict(layer.named_parameters()) | dict(enumerate([*features, edge_attr]))
+    gradients = {name: leaf.grad for name, leaf in leaves.items() if leaf is not None and leaf.grad is not None}
     return {name: x.detach().cpu().float() for name, x in (gradients | {"out": out}).items()}
 
 
-@pytest.mark.parametrize("in_channels", [7, (7, 5)])
-@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
-def test_has_the_state_results_and_gradients_of_pyg(options, in_channels, device, kernel_calls):
-    theirs = Theirs(in_channels, 32, **options).eval()
-    ours = TransformerConv(in_channels, 32, **options).eval()
+@pytest.mark.parametrize("is_bipartite", [False, True])
+@pytest.mark.parametrize(("kind", "options"), CASES)
+def test_has_the_state_results_and_gradients_of_pyg(kind, options, is_bipartite, device, kernel_calls):
+    """The graph has self-loops, repeated edges, isolated nodes and hubs. PyG computes in float64."""
+    sizes = (7, 7 if "share_weights" in options else 5) if is_bipartite else 7
+    theirs, ours = (each(sizes, 8, heads=2, **options).eval() for each in (theirs_of(kind), kind))
     ours.load_state_dict(theirs.state_dict())
     assert list(ours.state_dict()) == list(theirs.state_dict())
     assert repr(ours) == repr(theirs)
-    features = [torch.randn(40, 7)] + [torch.randn(23, 5)] * (in_channels != 7)
-    edge_index = with_hubs(len(features[-1]), 40, 50, 35).index
-    arguments = (features, edge_index, torch.randn(len(features[-1]), 96) / 4)
+    features = [torch.randn(40, 7), *([torch.randn(23, sizes[1])] if is_bipartite else [])]
+    edge_index = torch.cat([with_hubs(len(features[-1]), 40, 50, 35).index, torch.tensor([[3, 3, 9]] * 2)], 1)
+    edge_attr = torch.randn(123, options["edge_dim"]).squeeze(1) if "edge_dim" in options else None
+    arguments = (features, edge_index, edge_attr, torch.randn(len(features[-1]), 16) / 4)
     actual, expected = outcome(ours.to(device), *arguments), outcome(theirs.double(), *arguments)
     torch.testing.assert_close(actual, expected)
     assert len(kernel_calls) == 1
 
 
-def test_sizes_may_come_from_a_call_or_from_a_state_dict():
-    x, edge_index = torch.randn(9, 7), torch.randint(9, (2, 20))
-    theirs, ours = Theirs(-1, 8), TransformerConv(-1, 8)
-    expected = theirs(x, edge_index)
+@each_layer
+def test_sizes_may_come_from_a_call_or_from_a_state_dict(kind, kernel_calls):
+    arguments = torch.randn(9, 7), torch.randint(9, (2, 20)), torch.randn(20, 3)
+    theirs, ours = theirs_of(kind)(-1, 8, edge_dim=-1), kind(-1, 8, edge_dim=-1)
+    expected = theirs(*arguments)
     ours.load_state_dict(theirs.state_dict())
-    torch.testing.assert_close(ours(x, edge_index), expected)
-    assert TransformerConv((-1, -1), 8)(x, edge_index).shape == (9, 8)
+    torch.testing.assert_close(ours(*arguments), expected)
+    kernel_calls.clear()
+    assert kind((-1, -1), 8, edge_dim=-1)(*arguments).shape == (9, 8)
+    assert len(kernel_calls) == 1
 
 
-def test_every_form_of_the_edges_gives_the_same():
-    layer, x, edge_index = TransformerConv(7, 8), torch.randn(9, 7), torch.randint(9, (2, 20))
-    expected = layer(x, edge_index)
-    for edges in (SparseMask.from_edge_index(edge_index, 9), geometric.EdgeIndex(edge_index)):
-        assert torch.equal(layer(x, edges), expected)
+@pytest.mark.parametrize("size", [None, (9, 12)])
+def test_gat_without_features_for_the_targets(size, graph, device, kernel_calls):
+    def use(make):
+        layer = make(heads=2, residual=True)
+        out = layer((graph[0], None), graph[1], size=size)
+        out.square().sum().backward()
+        return out, [each.grad for each in layer.parameters()]
+
+    assert_agree(use, device, GATConv)
+    assert len(kernel_calls) == 1
+
+
+@each_layer
+@pytest.mark.parametrize("is_mask", [False, True])
+def test_attention_weights_and_a_loss_on_them(kind, is_mask, graph, device, kernel_calls):
+    (x, edge_index), edge_attr = graph, torch.randn(20, 3, device=device)
+
+    def use(make):
+        layer = make(heads=2, edge_dim=3)
+        edges = as_edges(edge_index, layer) if is_mask else edge_index
+        out, (returned, weights) = layer(x, edges, edge_attr, return_attention_weights=True)
+        (out.sum() + weights.square().sum()).backward()
+        unasked = layer(x, edges, edge_attr, return_attention_weights=False)
+        return out, returned, weights, unasked, [each.grad for each in layer.parameters()]
+
+    assert_agree(use, device, kind)
+    assert len(kernel_calls) == 2
+
+
+def test_gat_s_weights_are_those_after_dropout(graph, device):
+    layer = GATConv(7, 8, heads=2, dropout=0.5).to(device)
+    out, ((sources, targets), weights) = layer(*graph, return_attention_weights=True)
+    messages = layer.lin(graph[0]).view(9, 2, 8)[sources] * weights[..., None]
+    torch.testing.assert_close(out, geometric.utils.scatter(messages, targets, 0, 9).flatten(1))
+    assert 0 < weights.count_nonzero() < weights.numel()
+
+
+@each_layer
+def test_every_form_of_the_edges_gives_the_same(kind):
+    layer, x, edge_index = kind(7, 8, edge_dim=3), torch.randn(9, 7), torch.randint(9, (2, 20))
+    edge_attr = torch.randn(20, 3)
+    expected = layer(x, edge_index, edge_attr)
+    for edges in (SparseMask.from_edge_index(edge_index, 9), geometric.EdgeIndex(edge_index), edge_index.int(),
+                  edge_index.T.contiguous().T):
+        assert torch.equal(layer(x, edges, edge_attr), expected)
     with torch.inference_mode():
-        assert torch.equal(layer(x, edge_index.clone()), expected)
-    assert torch.equal(torch.compile(layer, backend="aot_eager")(x, edge_index.clone()), expected)
+        assert torch.equal(layer(x, edge_index.clone(), edge_attr), expected)
 
 
 def test_dropout_acts_while_training_and_reset_draws_new_weights():
@@ -108,13 +173,43 @@ def test_dropout_acts_while_training_and_reset_draws_new_weights():
     assert not torch.equal(layer(x, edge_index), before)
 
 
-def test_a_mask_is_shared_until_its_edges_change_or_go(graph):
-    edge_index, known = graph[1].clone(), len(pyg._masks)
-    mask = pyg._mask_of(edge_index, (9, 9))
-    assert pyg._mask_of(edge_index, (9, 9)) is mask
-    assert pyg._mask_of(edge_index, (9, 12)).shape == (12, 9)
-    del edge_index
-    assert len(pyg._masks) <= known
+@each_layer
+def test_a_result_may_change_in_place(kind, graph, device):
+    def use(make):
+        layer = make(heads=2, bias=False, **{"root_weight": False} if kind is TransformerConv else {})
+        layer(*graph).relu_().sum().backward()
+        return [each.grad for each in layer.parameters()]
+
+    assert_agree(use, device, kind)
+
+
+@each_layer
+def test_nothing_of_edges_times_width_is_kept(kind):
+    layer, saved = kind(7, 16, heads=2, edge_dim=3, dropout=0.1), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
+        layer(torch.randn(9, 7), torch.randint(9, (2, 500)), torch.randn(500, 3))
+    assert max(saved) == (500 + 9 * (kind is not TransformerConv)) * 3
+
+
+@each_layer
+def test_batches_from_a_loader(kind, device, kernel_calls):
+    graphs = [
+        geometric.data.Data(torch.randn(n, 7), torch.randint(n, (2, 3 * n - 3)), torch.randn(3 * n - 3, 3))
+        for n in (5, 1, 20, 7, 2)
+    ]
+
+    def use(make):
+        layer, losses = make(heads=2, edge_dim=3), []
+        optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+        for batch in geometric.loader.DataLoader(graphs, batch_size=2):
+            batch = batch.to(device)
+            losses.append(layer(batch.x, batch.edge_index, batch.edge_attr).square().mean())
+            losses[-1].backward()
+            optimizer.step()
+        return losses, layer.state_dict()
+
+    assert_agree(use, device, kind)
+    assert len(kernel_calls) == 3
 
 
 WRITES = {
@@ -141,98 +236,122 @@ def test_follows_edges_that_are_written(write, graph, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"])
-def test_a_cuda_graph_follows_its_edges_and_a_mask_never_waits(graph, kernel_calls, no_waiting):
-    layer, (x, edge_index) = TransformerConv(7, 8).cuda().requires_grad_(False), graph
-    mask, captured = SparseMask.from_edge_index(edge_index, 9), torch.cuda.CUDAGraph()
-    before = layer(x, edge_index)
+@each_layer
+def test_a_step_never_waits_and_a_cuda_graph_follows_its_edges(kind, graph, kernel_calls, no_waiting):
+    layer, (x, edge_index), edge_attr = kind(7, 8, heads=2, edge_dim=3).cuda(), graph, torch.randn(20, 3, device="cuda")
+    layer(x, edge_index, edge_attr).sum().backward()  # Compiles.
     with no_waiting():
-        layer(x, mask)
+        mask, captured = SparseMask.from_edge_index(edge_index, 9, wait=False), torch.cuda.CUDAGraph()
+        for edges in (edge_index, mask):
+            layer(x, edges, edge_attr).sum().backward()
+    before = layer.requires_grad_(False)(x, edge_index, edge_attr)
     with torch.cuda.graph(captured):
-        outs = layer(x, mask), layer(x, edge_index)
-    assert len(kernel_calls) == 3
+        outs = layer(x, mask, edge_attr), layer(x, edge_index, edge_attr)
+    assert len(kernel_calls) == 6
     edge_index[0] = 3
     captured.replay()
-    torch.testing.assert_close(outs, (before, layer(x, edge_index)))
+    torch.testing.assert_close(outs, (before, layer(x, edge_index, edge_attr)))
 
 
-def test_a_loss_on_a_gradient(device, kernel_calls):
+@each_layer
+def test_a_loss_on_a_gradient(kind, device, kernel_calls):
     edge_index = torch.tensor([[0, 1, 2, 0, 1], [2, 2, 1, 1, 0]], device=device)
 
     def use(make):
-        layer, x = make(heads=2), torch.randn(3, 7, device=device, requires_grad=True)
-        (force,) = torch.autograd.grad(layer(x, edge_index).sum(), x, create_graph=True)
+        layer, x = make(heads=2, edge_dim=3), torch.randn(3, 7, device=device, requires_grad=True)
+        out = layer(x, edge_index, torch.randn(5, 3, device=device))
+        (force,) = torch.autograd.grad(out.sum(), x, create_graph=True)
         force.square().mean().backward()
-        return [x.grad, *(each.weight.grad for each in layer.children() if hasattr(each, "weight"))]
+        return [x.grad, *(each.grad for name, each in layer.named_parameters() if "bias" not in name)]
 
-    assert_agree(use, device)
+    assert_agree(use, device, kind)
     assert kernel_calls
 
 
-def test_torch_func(graph, device):
+@each_layer
+def test_torch_func(kind, graph, device):
     def use(make):
         layer, (x, edge_index) = make(), graph
+        edges = as_edges(edge_index, layer)
         slopes = torch.func.jvp(lambda x: layer(x, edge_index), (x,), (x.cos(),))
-        return slopes, torch.func.grad(lambda x: layer(x, edge_index).sum())(x)
+        loss = torch.func.grad(lambda weights: torch.func.functional_call(layer, weights, (x, edges)).square().sum())
+        return slopes, torch.func.grad(lambda x: layer(x, edge_index).sum())(x), loss(dict(layer.named_parameters()))
 
-    assert_agree(use, device)
+    assert_agree(use, device, kind)
 
 
 def as_edges(edge_index, layer):
     """For our layer, a mask."""
-    is_ours = isinstance(layer, TransformerConv)
+    is_ours = isinstance(layer, LAYERS)
     return SparseMask.from_edge_index(edge_index, 9) if is_ours else edge_index
 
 
 BEYOND_THE_KERNEL = {
-    "edge_features": ({"edge_dim": 8}, {"edge_attr": torch.arange(160.0).view(20, 8).sin()}),
-    "edge_values": ({}, {"edge_attr": torch.arange(160.0).view(20, 1, 8).sin()}),
-    "weights": ({}, {"return_attention_weights": False}),
-    "max": ({"aggr": "max"}, {}),
-    "mean": ({"aggr": "mean"}, {}),
-    "reversed": ({"flow": "target_to_source"}, {}),
-    "wide": ({"out_channels": 257}, {}),
+    "max": {"aggr": "max"},
+    "reversed": {"flow": "target_to_source"},
+    "wide": {"out_channels": 257},
 }
 
 
-@pytest.mark.parametrize("case", BEYOND_THE_KERNEL.values(), ids=BEYOND_THE_KERNEL)
-def test_what_the_kernel_lacks_runs_on_pyg_s_path(case, graph, device):
-    options, (x, edge_index) = dict(case[0]), graph
+@each_layer
+@pytest.mark.parametrize("options", BEYOND_THE_KERNEL.values(), ids=BEYOND_THE_KERNEL)
+def test_what_the_kernel_lacks_runs_on_pyg_s_path(kind, options, graph, device):
+    options, (x, edge_index) = dict(options), graph
     width = options.pop("out_channels", 8)
-    arguments = {k: v.to(device) if torch.is_tensor(v) else v for k, v in case[1].items()}
 
     def use(make):
         layer = make(7, width, **options)
-        return [layer(x, edges, **arguments) for edges in (edge_index, as_edges(edge_index, layer))]
+        return [layer(x, edges) for edges in (edge_index, as_edges(edge_index, layer))]
 
-    assert_agree(use, device)
+    assert_agree(use, device, kind)
+
+
+def test_edge_values_without_a_projection(graph, device):
+    assert_agree(lambda make: make()(*graph, torch.randn(20, 1, 8, device=device)), device)
+
+
+@each_layer
+def test_a_hook_on_the_edges_projection_runs(kind, graph, device):
+    def use(make):
+        layer = make(edge_dim=3)
+        layer.lin_edge.register_forward_hook(lambda _module, _inputs, out: out.sin())
+        return layer(*graph, torch.randn(20, 3, device=device))
+
+    assert_agree(use, device, kind)
 
 
 def test_float64(graph, device):
     assert_agree(lambda make: make().double()(graph[0].double(), graph[1]), device)
 
 
+@each_layer
 @pytest.mark.filterwarnings("ignore:Sparse")
-@pytest.mark.parametrize("form", ["coo", "csr", "sorted", "int32"])
-def test_pyg_s_forms_of_edges(form, graph, device):
+@pytest.mark.parametrize("form", ["coo", "csr", "features", "sorted"])
+def test_pyg_s_forms_of_edges(kind, form, graph, device, kernel_calls):
     x, edge_index = graph
     edges = {
         "coo": lambda: geometric.utils.to_torch_coo_tensor(edge_index, size=9),
         "csr": lambda: geometric.utils.to_torch_csr_tensor(edge_index, size=9),
+        "features": lambda: geometric.utils.to_torch_coo_tensor(edge_index, torch.randn(20, 3, device=device), 9),
         "sorted": lambda: geometric.EdgeIndex(edge_index, sparse_size=(9, 9)).sort_by("col")[0],
-        "int32": edge_index.int,
     }[form]()
 
     def use(make):
-        layer = make()
-        given = edge_index if (form, type(layer)) == ("int32", Theirs) else edges
-        return layer(x, given), layer(x, given)
+        layer = make(heads=2, edge_dim=3 if form == "features" else None)
+        if form == "features":  # PyG cannot put weights in such a matrix.
+            return layer(x, edges), layer(x.cos(), edges)
+        _, (returned, weights) = layer(x, edges, return_attention_weights=True)
+        returned = geometric.utils.to_edge_index(returned) if form != "sorted" else returned.as_tensor()
+        return layer(x, edges), returned, weights
 
-    assert_agree(use, device)
+    assert_agree(use, device, kind)
+    assert len(kernel_calls) == 2
 
 
 @pytest.mark.parametrize("when", ["forward_pre", "forward"])
-@pytest.mark.parametrize("step", ["propagate", "message", "aggregate"])
-def test_hooks_run_until_they_are_removed(step, when, graph, device, kernel_calls):
+@pytest.mark.parametrize(("kind", "step"), [(TransformerConv, "propagate"), (TransformerConv, "message"),
+                                            (GATConv, "aggregate"), (GATv2Conv, "edge_update")])
+def test_hooks_run_until_they_are_removed(kind, step, when, graph, device, kernel_calls):
     def use(make):
         layer, seen = make(), []
 
@@ -245,7 +364,7 @@ def test_hooks_run_until_they_are_removed(step, when, graph, device, kernel_call
         assert seen == [layer]
         return hooked, layer(*graph)
 
-    assert_agree(use, device)
+    assert_agree(use, device, kind)
     assert len(kernel_calls) == 1
 
 
@@ -289,14 +408,28 @@ def own_propagate(base):
     return OwnPropagate
 
 
-@pytest.mark.parametrize("base", [unchanged, own_message, own_aggregate, own_update, own_propagate])
-def test_subclasses(base, graph, device, kernel_calls):
-    assert_agree(lambda make: make(base=base)(*graph), device)
+def own_edge_update(base):
+    class OwnEdgeUpdate(base):
+        def edge_update(self, alpha_j):
+            return alpha_j.sin()
+
+    return OwnEdgeUpdate
+
+
+@pytest.mark.parametrize(
+    ("kind", "base"), [(TransformerConv, unchanged), (TransformerConv, own_message), (TransformerConv, own_aggregate),
+                       (TransformerConv, own_update), (TransformerConv, own_propagate), (GATConv, own_edge_update)]
+)
+def test_subclasses(kind, base, graph, device, kernel_calls):
+    assert_agree(lambda make: make(base=base)(*graph), device, kind)
     assert len(kernel_calls) == (base is unchanged)
 
 
-def test_pyg_generates_its_propagate():
-    assert TransformerConv(7, 8).propagate.__module__.endswith("pyg_TransformerConv_propagate")
+@each_layer
+def test_pyg_generates_its_methods(kind):
+    layer = kind(7, 8)
+    assert layer.propagate.__module__.endswith(f"pyg_{kind.__name__}_propagate")
+    assert kind is TransformerConv or layer.edge_updater.__module__.endswith(f"pyg_{kind.__name__}_edge_updater")
 
 
 def stack(make):
@@ -304,8 +437,9 @@ def stack(make):
     return geometric.nn.Sequential("x, edge_index", [layers[0], torch.nn.Tanh(), layers[1]])
 
 
+@each_layer
 @pytest.mark.parametrize("algorithm", ["GNNExplainer", "AttentionExplainer"])
-def test_explainers(algorithm, graph, device, kernel_calls):
+def test_explainers(kind, algorithm, graph, device, kernel_calls):
     options = {"epochs": 5} if algorithm == "GNNExplainer" else {}
 
     def use(make):
@@ -320,10 +454,10 @@ def test_explainers(algorithm, graph, device, kernel_calls):
         assert edge_mask[0] > 0
         kernel_calls.clear()
         after = model(*graph)
-        assert len(kernel_calls) == 2 * isinstance(model[0], TransformerConv)
+        assert len(kernel_calls) == 2 * isinstance(model[0], kind)
         return edge_mask, after
 
-    assert_agree(use, device)
+    assert_agree(use, device, kind)
 
 
 def test_a_subclass_takes_an_explainer_s_edge_mask(graph):
@@ -364,40 +498,45 @@ def test_heterogeneous_graphs(way, device, kernel_calls):
     assert len(kernel_calls) == (0 if way == "to_hetero_with_bases" else 2)
 
 
+@each_layer
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_a_copy_runs_on_the_kernel(clone, graph, device, kernel_calls):
-    layer = TransformerConv(7, 8).to(device)
+def test_a_copy_runs_on_the_kernel(kind, clone, graph, device, kernel_calls):
+    layer = kind(7, 8).to(device)
     layer.explain = True
     layer.explain = None  # This leaves a bound method on the layer.
     assert torch.equal(clone(layer)(*graph), layer(*graph))
     assert len(kernel_calls) == 2
 
 
-def test_autocast(graph, device, kernel_calls):
-    theirs = Theirs(7, 8, root_weight=False).to(device)
-    ours = TransformerConv(7, 8, root_weight=False).to(device)
+@each_layer
+def test_autocast(kind, graph, device, kernel_calls):
+    """The dtypes are PyG's, and the error is at most twice PyG's own."""
+    theirs, ours = (each(7, 8, heads=2, edge_dim=3).to(device) for each in (theirs_of(kind), kind))
     ours.load_state_dict(theirs.state_dict())
+    arguments = ([graph[0]], graph[1], torch.randn(20, 3, device=device), torch.randn(9, 16))
+    exact = outcome(copy.deepcopy(theirs).double(), *arguments)
     with torch.autocast(device, torch.bfloat16):
-        actual, dtype = ours(*graph), theirs(*graph).dtype
-        q, k, v, mask = kernel_calls[0]
-        assert torch.equal(actual, pyg.sparse_attention(q, k, v, mask).flatten(1).to(dtype))
-    assert (q.dtype, actual.dtype) == (torch.bfloat16, dtype)
+        assert ours(*graph, arguments[2]).dtype == theirs(*graph, arguments[2]).dtype
+        results = outcome(ours, *arguments), outcome(theirs, *arguments)
+    errors = [torch.cat([(result[name] - exact[name]).flatten() for name in exact]).norm() for result in results]
+    assert errors[0] <= 2 * errors[1]
+    assert kernel_calls[0][0][1].dtype == torch.bfloat16
 
 
-@pytest.mark.parametrize(
-    ("is_mask", "fullgraph", "on_kernel"), [(True, True, True), (False, False, True), (False, True, False)]
-)
-def test_compiles(is_mask, fullgraph, on_kernel, graph, device):
-    layer, (x, edge_index), code = TransformerConv(7, 8).to(device), graph, []
-    edges = as_edges(edge_index, layer) if is_mask else edge_index
-    torch.compiler.reset()
-    watch = torch.compile(layer, fullgraph=fullgraph, backend=lambda g, _: code.append(g.code) or g)
-    with torch.no_grad():
-        torch.testing.assert_close(watch(x, edges), layer(x, edges))
-    assert ("warploom.sparse_attention" in "".join(code)) == on_kernel
-    if fullgraph:
-        outs = (f(x.requires_grad_(), edges) for f in (traced(layer, device), layer))
-        torch.testing.assert_close(*(torch.autograd.grad(out.sum(), x) for out in outs))
+@pytest.mark.parametrize(("kind", "is_mask"), [(TransformerConv, True), (GATConv, False), (GATv2Conv, False)])
+def test_one_trace_trains_on_the_kernels_on_any_graph(kind, is_mask, device):
+    layer = kind(7, 8, heads=2, edge_dim=3).to(device)
+    compiled = traced(layer, device)
+    for nodes, stance in ((9, "default"), (30, "fail_on_recompile")):
+        x, edge_index = torch.randn(nodes, 7, device=device), torch.randint(nodes, (2, 2 * nodes + 1), device=device)
+        edges = SparseMask.from_edge_index(edge_index, nodes) if is_mask else edge_index
+        edge_attr = torch.randn(2 * nodes + 1, 3, device=device)
+        with torch.compiler.set_stance(stance):
+            outs = [each(x, edges, edge_attr) for each in (compiled, layer)]
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            results = [(out, torch.autograd.grad(out.square().sum(), [*layer.parameters()])) for out in outs]
+        torch.testing.assert_close(*results)
+        assert "warploom::sparse_attention_backward" in {event.name for event in profile.events()}
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit")
@@ -415,9 +554,21 @@ def test_a_mask_of_another_size_is_refused(options):
         TransformerConv(7, 8, **options)(torch.zeros(2, 7), mask)
 
 
-def test_an_edge_out_of_range_is_refused():
-    with pytest.raises(InputError, match=r"^edge_index: expected"):
-        TransformerConv(7, 8)(torch.zeros(2, 7), torch.tensor([[0], [2]]))
+@pytest.mark.parametrize(
+    ("kind", "options", "edge_index", "edge_attr", "message"), [
+        (TransformerConv, {}, [[0], [2]], None, "edge_index: expected values from 0 to 1, got 2"),
+        (GATConv, {"edge_dim": 3}, [[-1], [-1]], (1, 3), "edge_index: expected values from 0 to 1, got -1"),
+        (GATConv, {}, [0, 1], None, r"edge_index: expected shape \[2, length\], got \[2\]"),
+        (GATConv, {"edge_dim": 3}, [[0], [1]], (2, 3), r"edge_attr: expected shape \[1, 3\], got \[2, 3\]"),
+        (GATv2Conv, {"edge_dim": 3}, [[0], [1]], (1, 4), r"edge_attr: expected shape \[1, 3\], got \[1, 4\]"),
+        (GATv2Conv, {}, [[0], [1]], (1, 3), "edge_attr: expected None, since the layer was made without edge_dim"),
+        (TransformerConv, {"edge_dim": 3}, [[0], [1]], None, "edge_attr: expected a tensor, since"),
+        (GATv2Conv, {"dropout": 1.5}, [[0], [1]], None, "dropout: expected a number from 0 to 1"),
+    ]
+)
+def test_bad_input_is_named(kind, options, edge_index, edge_attr, message):
+    with pytest.raises(InputError, match=f"^{message}"):
+        kind(7, 8, **options)(torch.zeros(2, 7), torch.tensor(edge_index), edge_attr and torch.zeros(edge_attr))
 
 
 def test_without_pyg_the_import_names_the_extra(monkeypatch):
