@@ -9,7 +9,7 @@ import torch
 from numba.extending import intrinsic
 from torch import Tensor
 
-from warploom.primitives.cpu.vector import Vector, load_first, store_first
+from warploom.primitives.cpu.vector import Vector, load_first, prefetch_bytes, store_first
 from warploom.runtime.cpu.compiler import cpu_inline
 from warploom.runtime.cpu.kernel import Typed
 from warploom.runtime.cpu.pointer import Pointer
@@ -18,6 +18,7 @@ Form = tuple[int, int, int]
 
 FLOAT32, _BFLOAT16, _FLOAT16 = range(3)
 _CODES = {torch.float32: FLOAT32, torch.bfloat16: _BFLOAT16, torch.float16: _FLOAT16}
+_LINE_BYTES = 64
 _ADDRESS = Pointer(torch.float32)
 
 
@@ -50,3 +51,10 @@ def store_any(x: Pointer, form: Form, at: int, count: int, values: Vector) -> No
         store_first(_as_bfloat16(x) + at, count, values)
     else:
         store_first(_as_float16(x) + at, count, values)
+
+
+@cpu_inline
+def prefetch(x: Pointer, form: Form, at: int, count: int) -> None:
+    size = 4 if form[2] == FLOAT32 else 2
+    for byte in range(at * size, (at + count) * size, _LINE_BYTES):
+        prefetch_bytes(x, byte)

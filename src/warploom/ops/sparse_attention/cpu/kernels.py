@@ -13,7 +13,7 @@ from warploom.ops.sparse_attention.call import DOT, GAT, GATV2
 from warploom.ops.sparse_attention.cpu import steps
 from warploom.ops.sparse_attention.cpu.floats import Form, store_any
 from warploom.ops.sparse_attention.cpu.lists import count_parts, node_at, piece_of
-from warploom.ops.sparse_attention.cpu.steps import EDGE_FLOATS, ROW_FLOATS, STEP, STEP_FLOATS, Features, Group, Score
+from warploom.ops.sparse_attention.cpu.steps import EDGE_FLOATS, ROW_FLOATS, STEP, STEP_FLOATS, Features, Group, Rows, Score
 from warploom.primitives.cpu.rows import Strides, clear
 from warploom.primitives.cpu.vector import (
     LANES,
@@ -30,7 +30,7 @@ from warploom.primitives.cpu.vector import (
 )
 from warploom.runtime.cpu.compiler import cpu_function
 from warploom.runtime.cpu.kernel import CpuKernel
-from warploom.runtime.cpu.pointer import Pointer, stack_floats
+from warploom.runtime.cpu.pointer import Pointer, stack_floats, stack_integers
 
 _LOWEST = -1e38  # The first `row_max`. It is finite, so that an empty row makes no NaN.
 
@@ -46,7 +46,8 @@ def attend(
     nodes, length, heads, dim, value_dim = sizes
     score, features = Score(kind, scale, att, q_att, bias, bias_form), Features(attr, weight, edge_dim)
     query, acc, lanes = stack_floats(ROW_FLOATS), stack_floats(ROW_FLOATS), stack_floats(LANES)
-    keys, values = stack_floats(STEP_FLOATS), stack_floats(STEP_FLOATS)
+    k_room = Rows(stack_floats(STEP_FLOATS), stack_integers(STEP))
+    v_room = Rows(stack_floats(STEP_FLOATS), stack_integers(STEP))
     weights, factors = stack_floats(EDGE_FLOATS), stack_floats(EDGE_FLOATS)
     most = steps.group_size(max(dim, value_dim))
     for unit in range(first, last):
@@ -62,9 +63,9 @@ def attend(
                 row_max, row_sum = splat(_LOWEST), splat(0.0)
                 for start in range(begin, end, STEP):
                     count, edges = min(STEP, end - start), numbers + start
-                    step_values = _gather_step(
+                    keys, values = _gather_step(
                         k, k_form, v, v_form, kind, features, others + start, edges, count, group, dim, value_dim,
-                        keys, values
+                        k_room, v_room
                     )
                     steps.compute_scores(score, query, terms, keys, edges, count, group, dim, weights, factors)
                     steps.draw(seed[0], threshold, gain, edges, count, group, factors)
@@ -84,7 +85,7 @@ def attend(
                         added += exponentials
                         store(weights, at, exponentials * load(factors, at))
                     row_sum += added
-                    steps.add_weighted(acc, weights, step_values, count, group.size, value_dim)
+                    steps.add_weighted(acc, weights, values, count, group.size, value_dim)
                 row_sum += where_positive(row_sum, 0.0, 1.0)
                 store(lanes, 0, 1.0 / row_sum)
                 steps.scale_heads(acc, lanes, group.size, value_dim)
@@ -109,7 +110,8 @@ def row_gradients(
     score, features = Score(kind, scale, att, q_att, bias, bias_form), Features(attr, weight, edge_dim)
     query, upstream, lanes = stack_floats(ROW_FLOATS), stack_floats(ROW_FLOATS), stack_floats(LANES)
     acc, att_share = stack_floats(ROW_FLOATS), stack_floats(ROW_FLOATS)
-    keys, values = stack_floats(STEP_FLOATS), stack_floats(STEP_FLOATS)
+    k_room = Rows(stack_floats(STEP_FLOATS), stack_integers(STEP))
+    v_room = Rows(stack_floats(STEP_FLOATS), stack_integers(STEP))
     scores, slopes = stack_floats(EDGE_FLOATS), stack_floats(EDGE_FLOATS)
     grads, factors = stack_floats(EDGE_FLOATS), stack_floats(EDGE_FLOATS)
     most = steps.group_size(max(dim, value_dim))
@@ -124,18 +126,18 @@ def row_gradients(
                 steps.read(q, q_form, row, group, dim, query)
                 steps.read(out_grad, grad_form, row, group, value_dim, upstream)
                 terms = steps.row_terms(score, query, group, dim, lanes)
-                steps.dots(upstream, out + (row * heads + head) * value_dim, np.int64(1), group.size, value_dim, lanes)
-                delta = load_first(lanes, group.size)  # The mean of the row's weight gradients, under its weights.
+                # The mean of the row's weight gradients, under its weights.
+                delta = steps.dot(upstream, out + (row * heads + head) * value_dim, group.size, value_dim, lanes)
                 log = load_first(lse + (row * heads + head), group.size)
                 clear(acc, group.size * steps.padded(dim))
                 for start in range(begin, end, STEP):
                     count, edges = min(STEP, end - start), numbers + start
-                    step_values = _gather_step(
+                    keys, values = _gather_step(
                         k, k_form, v, v_form, kind, features, others + start, edges, count, group, dim, value_dim,
-                        keys, values
+                        k_room, v_room
                     )
                     steps.compute_scores(score, query, terms, keys, edges, count, group, dim, scores, slopes)
-                    steps.dots(upstream, step_values, count, group.size, value_dim, grads)
+                    steps.dots(upstream, values, count, group.size, value_dim, grads)
                     steps.draw(seed[0], threshold, gain, edges, count, group, factors)
                     for edge in range(count):
                         at, place = edge * LANES, edges[edge] * heads
@@ -167,7 +169,8 @@ def column_gradients(
     score, features = Score(kind, scale, att, q_att, bias, bias_form), Features(attr, weight, edge_dim)
     key, att_share = stack_floats(ROW_FLOATS), stack_floats(ROW_FLOATS)
     k_sums, v_sums = stack_floats(ROW_FLOATS), stack_floats(ROW_FLOATS)
-    queries, upstreams = stack_floats(STEP_FLOATS), stack_floats(STEP_FLOATS)
+    q_room = Rows(stack_floats(STEP_FLOATS), stack_integers(STEP))
+    grad_room = Rows(stack_floats(STEP_FLOATS), stack_integers(STEP))
     grads, weights = stack_floats(EDGE_FLOATS), stack_floats(EDGE_FLOATS)
     most = steps.group_size(max(dim, value_dim))
     for unit in range(first, last):
@@ -189,11 +192,13 @@ def column_gradients(
                         place = by_edge + (2 * edges[edge] * heads + head)
                         store(grads, edge * LANES, load_first(place, group.size))
                         store(weights, edge * LANES, load_first(place + heads, group.size))
-                    steps.gather(out_grad, grad_form, others + start, count, group, value_dim, upstreams)
+                    rows, is_added_to = others + start, kind == GATV2 and edge_dim > 0
+                    upstreams = steps.gather(out_grad, grad_form, rows, count, group, value_dim, grad_room, np.bool_(0))
+                    queries = q_room
                     if kind != GAT:
-                        steps.gather(q, q_form, others + start, count, group, dim, queries)
-                    if kind == GATV2 and edge_dim:
-                        steps.add_features(features, edges, count, group, dim, queries, queries, kind == DOT)
+                        queries = steps.gather(q, q_form, rows, count, group, dim, q_room, is_added_to)
+                    if is_added_to:
+                        steps.add_features(features, edges, count, group, dim, q_room.base, q_room.base, kind == DOT)
                     steps.add_score_gradients(score, k_sums, grads, key, queries, count, group.size, dim)
                     steps.add_weighted(v_sums, weights, upstreams, count, group.size, value_dim)
                 steps.finish_gradient(score, att, key, k_sums, group, dim, att_share)
@@ -242,13 +247,13 @@ def _nodes_of(starts: Pointer, nodes: int, unit: int, length: int) -> range:
 @cpu_function
 def _gather_step(
     k: Pointer, k_form: Form, v: Pointer, v_form: Form, kind: int, features: Features, columns: Pointer,
-    edges: Pointer, count: int, group: Group, dim: int, value_dim: int, keys: Pointer, values: Pointer
-) -> Pointer:
-    """Fills `keys`, and gives the values, which may be the same."""
-    steps.gather(k, k_form, columns, count, group, dim, keys)
+    edges: Pointer, count: int, group: Group, dim: int, value_dim: int, k_room: Rows, v_room: Rows
+) -> tuple[Rows, Rows]:
+    """The keys and the values, with their features."""
+    keys = steps.gather(k, k_form, columns, count, group, dim, k_room, features.dim > 0)
     if kind != DOT and not features.dim:
-        return keys
-    steps.gather(v, v_form, columns, count, group, value_dim, values)
+        return keys, keys
+    values = steps.gather(v, v_form, columns, count, group, value_dim, v_room, kind == DOT and features.dim > 0)
     if features.dim:
-        steps.add_features(features, edges, count, group, dim, keys, values, kind == DOT)
-    return values
+        steps.add_features(features, edges, count, group, dim, keys.base, values.base, kind == DOT)
+    return keys, values

@@ -17,6 +17,8 @@ from warploom.runtime.cpu.compiler import cpu_function
 from warploom.runtime.cpu.kernel import CpuKernel
 from warploom.runtime.cpu.pointer import Pointer
 
+AHEAD = 8  # A gather prefetches the row of the edge this far on, so lists have that much room after them.
+
 
 class Lists(NamedTuple):
     """The edges, sorted by row or by column, and else in the caller's order."""
@@ -35,7 +37,7 @@ def lists_of(call: Call, transposed: bool) -> Lists:
 def _build(call: Call, sides: tuple[int, ...]) -> list[Lists]:
     edges, count, room = call.edges.long(), call.num_edges, max(call.shape[side] for side in sides) + 2
     starts = edges.new_empty((len(sides), room))
-    others, numbers = edges.new_empty((2, len(sides), count), dtype=torch.int32)
+    others, numbers = edges.new_empty((2, len(sides), count + AHEAD), dtype=torch.int32)
     _sort_edges(
         len(sides), count, sides[0], edges, edges.stride(), edges.shape[1], call.loops, call.shape, starts, room, others,
         numbers
@@ -52,7 +54,7 @@ def _sort_edges(
     count = given + loops
     for unit in range(first, last):
         side, starts = first_side + unit, all_starts + unit * room
-        others, numbers = all_others + unit * count, all_numbers + unit * count
+        others, numbers = all_others + unit * (count + AHEAD), all_numbers + unit * (count + AHEAD)
         owners, ends = edges + (1 - side) * strides[0], edges + side * strides[0]
         nodes, other_nodes = shape[side], shape[1 - side]
         for node in range(nodes + 2):
