@@ -32,7 +32,8 @@ def layout(call: Call, key: Hashable, build: Callable[[], Layout]) -> Layout:
     if call.lifetime == PASS:
         return build()
     is_shared, edges = call.lifetime == MASK, call.edges
-    layouts = _known.setdefault((edges if is_shared else call.lse).untyped_storage(), {})
+    owner = (edges if is_shared else call.lse).untyped_storage()
+    layouts = _known.get(owner) or _known.setdefault(owner, {})
     found, pending = layouts.get(key, (None, None))
     if found is not None and (pending is None or pending.stream == compat.current_stream(edges.get_device())):
         return found
