@@ -18,12 +18,13 @@ from benchmarks import graphs, timer
 from benchmarks.report import Report, check
 from warploom import SparseMask, sparse_attention
 from warploom.models.graph_transformer import GraphTransformer
+from warploom.ops.sparse_attention.passes import CALLS_BEFORE_PLANS
 from warploom.ops.sparse_attention.triton import tuning
 
 HEAD_DIM = 128
 PYG_MAX_EDGES = 20_000_000  # It holds several tensors of edges x head dim.
 TOLERANCE = 0.004
-WARM_UPS = 2  # Of an eager call. The second call with a signature makes its plan.
+WARM_UPS = CALLS_BEFORE_PLANS + 3  # Of an eager call, so that it has its plan, as in a training loop.
 
 
 def pyg_attention(q, k, v, edge_index, dropout=0.0):

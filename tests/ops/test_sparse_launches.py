@@ -89,6 +89,21 @@ def test_known_kernels_run_on_new_masks_and_tensors():
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("early_and_late_layouts")
+def test_a_mask_in_steady_use_gets_plans_of_its_own(replays, monkeypatch):
+    """The two masks have the same sizes."""
+    monkeypatch.setattr("warploom.ops.sparse_attention.passes.CALLS_BEFORE_PLANS", 0)
+    graphs = [with_hubs(70, 79, 280, 1100) for _ in range(2)]
+    masks = [edges.mask(GPU) for edges in graphs]
+    for _ in range(5):
+        for edges, mask in zip(graphs, masks, strict=True):
+            kwargs = inputs(GPU, edges, 2, 24, 40, bias=GPU.dtype, dropout=0.2)
+            upstream = upstream_for(GPU, kwargs)
+            assert_same(step(GPU, mask, kwargs, upstream), step(GPU, edges.mask(GPU), kwargs, upstream))
+    assert (len(replays), len(set(replays))) == (8, 4)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("early_and_late_layouts")
 def test_a_mask_s_first_training_step_can_be_captured():
     step(GPU, *problem(GPU))  # Compiles.
     (mask, kwargs, upstream), graph = problem(GPU), torch.cuda.CUDAGraph()

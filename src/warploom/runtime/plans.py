@@ -32,8 +32,11 @@ _ALLOCATIONS = (torch.ops.aten.empty.memory_format, torch.ops.aten.new_empty.def
 _watcher: ContextVar["_Watcher | None"] = ContextVar("watcher", default=None)
 
 
-def planned(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Decorates an operator's public call."""
+def planned(function: Callable[Arguments, Result], holds: bool = False) -> Callable[Arguments, Result]:
+    """Decorates an operator's public call.
+
+    With `holds`, its launches may also use tensors that it neither gets nor makes. They must be the same in every call.
+    """
     if not hasattr(compat.DispatchMode, "__torch_dispatch__"):
         return function
     plans: dict[Hashable, _Plan | bool] = {}  # True: seen once. False: it cannot be planned.
@@ -49,7 +52,7 @@ def planned(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
         if plan is True:
             with _Watcher(tensors) as watcher:
                 result = function(*args, **kwargs)
-            plans[signature] = watcher.plan(result) or False
+            plans[signature] = watcher.plan(result, holds) or False
             return result
         result = function(*args, **kwargs)
         if plan is None:
@@ -114,18 +117,18 @@ class _Watcher(compat.DispatchMode):
             self._did_more = True
         return result
 
-    def plan(self, result: Any) -> "_Plan | None":
+    def plan(self, result: Any, holds: bool) -> "_Plan | None":
         if self._did_more or not self.launches:
             return None
         try:
-            return _Plan(self._given, self._made, self.launches, result)
+            return _Plan(self._given, self._made, self.launches, result, holds)
         except ValueError:  # It used a tensor that starts at none of the known addresses.
             return None
 
 
 class _Plan:
-    """Holds no tensor. One is known by its place: arguments, then new results, then scratch."""
-    def __init__(self, given: list[Tensor], made: list[Tensor], launches: list, result: Any) -> None:
+    """A tensor is known by its place: arguments, then new results, then scratch. It holds none of those."""
+    def __init__(self, given: list[Tensor], made: list[Tensor], launches: list, result: Any, holds: bool) -> None:
         self._is_single = isinstance(result, Tensor)
         results = [_layout(tensor) for tensor in ([result] if self._is_single else result)]
         returned = [tensor for tensor in made if _layout(tensor) in results]
@@ -139,7 +142,8 @@ class _Plan:
         *self._offsets, self._scratch_bytes = itertools.accumulate(sizes, initial=0)
 
         known = [tensor.data_ptr() for tensor in given + returned + scratch]
-        fillers = [(prepare, _filler(args, known)) for prepare, args in launches]
+        storages = {tensor.untyped_storage().data_ptr() for tensor in given + made} if holds else None
+        fillers = [(prepare, _filler(args, known, storages)) for prepare, args in launches]
         # A model comes back to the same few addresses, layer by layer and step by step.
         self._launches = functools.lru_cache(_MAX_ADDRESS_SETS)(
             lambda stream, *now: [prepare(stream, fill(now)) for prepare, fill in fillers]
@@ -163,9 +167,14 @@ def _layout(tensor: Tensor) -> tuple:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _filler(argument: Any, known: list[int]) -> Any:
-    """If the argument holds a tensor, a function that makes it anew from a call's addresses."""
+def _filler(argument: Any, known: list[int], storages: set[int] | None) -> Any:
+    """If the argument holds a tensor, a function that makes it anew from a call's addresses.
+
+    Given the call's `storages`, it keeps a tensor that lies in none of them.
+    """
     if isinstance(argument, Tensor):
+        if storages is not None and argument.untyped_storage().data_ptr() not in storages:
+            return lambda _now: argument.data_ptr()
         return itemgetter(known.index(argument.data_ptr()))
     if hasattr(argument, "block_shape"):  # A TMA descriptor, of which a launch reads the fields.
         index, fields = known.index(argument.base.data_ptr()), dict(vars(argument))
@@ -173,7 +182,7 @@ def _filler(argument: Any, known: list[int]) -> Any:
         return lambda now: SimpleNamespace(base=SimpleNamespace(data_ptr=now[index].__int__), **fields)
     if not isinstance(argument, tuple):
         return None
-    fillers = [(at, fill) for at, part in enumerate(argument) if (fill := _filler(part, known))]
+    fillers = [(at, fill) for at, part in enumerate(argument) if (fill := _filler(part, known, storages))]
     fixed = [None if at in dict(fillers) else part for at, part in enumerate(argument)]
 
     def fill_tuple(now: Sequence[int]) -> tuple:

@@ -1,33 +1,19 @@
-"""Runs a checked call, and gives it gradients: by the kernels where they can, and else by PyTorch's operations.
+"""Gives a checked call its gradients: by the kernels where they can, and else by PyTorch's operations.
 
-`inputs` are the fields of a `Call` that come before its outputs. For one head, q, k and v may lack that axis.
+`inputs` are as in `passes`.
 """
 
-import contextlib
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from warploom.ops.sparse_attention import reference
-from warploom.ops.sparse_attention.call import MASK, PASS, TRAINED, Backward, Call, Gradients
+from warploom.ops.sparse_attention import passes, reference
+from warploom.ops.sparse_attention.call import MASK, PASS, Call
+from warploom.ops.sparse_attention.passes import EDGES, LIFETIME, with_heads
 from warploom.primitives.reference import widen
 from warploom.runtime import compat
 from warploom.runtime.backends import backend, forced_backend
-from warploom.runtime.checks import check_range
-from warploom.runtime.operator import Operator
-
-_LIFETIME = Call._fields.index("lifetime")
-
-
-def _check_edges(call: Call) -> None:
-    if call.lifetime != MASK:
-        check_range("edge_index", call.edges[0], 0, call.shape[1] - 1)
-        check_range("edge_index", call.edges[1], 0, call.shape[0] - 1)
-
-
-_forward = Operator(reference.sparse_attention, writes=("out", "lse", "scores"), check_values=_check_edges)
-_backward = Operator(reference.sparse_attention_backward, writes=Gradients._fields[2:])
 
 
 def is_transformed() -> bool:
@@ -44,45 +30,24 @@ def attend(inputs: tuple, wants_scores: bool = False, is_private: bool = False) 
         out, scores = _attend_in_torch(inputs)
         return out, scores if wants_scores else None
     if torch.is_grad_enabled():
-        for x in inputs[:TRAINED]:
+        for x in inputs[:EDGES]:
             if x is not None and x.requires_grad:
                 if torch.compiler.is_compiling():  # It cannot trace a Function that gets one tensor twice.
-                    inputs = (*(x if x is None else x.view_as(x) for x in inputs[:TRAINED]), *inputs[TRAINED:])
+                    inputs = (*(x if x is None else x.view_as(x) for x in inputs[:EDGES]), *inputs[EDGES:])
                 return _Differentiable.apply(*inputs, wants_scores, is_private)
-    if inputs[_LIFETIME] != MASK:
-        inputs = (*inputs[:_LIFETIME], PASS)
-    out, _, scores = _run(inputs, inputs[0].dtype, wants_scores)
-    return out, scores
-
-
-def _run(inputs: tuple, dtype: torch.dtype, wants_scores: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The result in `dtype`, the logs of its softmax sums, and the scores."""
-    q, k, v = inputs[:3]
-    shape = q.shape
-    out = result = q.new_empty(shape if v is None else (*shape[:-1], v.shape[-1]), dtype=dtype)
-    if len(shape) == 2:
-        q, k, v, result = _with_heads(q, k, v, out)
-    lse = q.new_empty(q.shape[:2], dtype=_wide(dtype))
-    scores = lse.new_empty((inputs[TRAINED].shape[1], q.shape[1])) if wants_scores else None
-    _forward(Call(q, k, v, *inputs[3:], result, lse, scores))  # type: ignore[call-arg]
-    return out, lse, scores
+    if inputs[LIFETIME] != MASK:
+        inputs = (*inputs[:LIFETIME], PASS)
+    results = passes.forward(inputs, False, wants_scores)
+    return results[0], results[2] if wants_scores else None
 
 
 def _attend_in_torch(inputs: tuple) -> tuple[Tensor, Tensor]:
     """The result and the scores, by operations that torch can differentiate any number of times."""
     nodes = [x if x is None else widen(x) for x in inputs[:3]]  # So that gradients are summed unrounded.
     has_heads = inputs[0].ndim == 3
-    call = Call._make((*(nodes if has_heads else _with_heads(*nodes)), *inputs[3:], None, None, None))
+    call = Call._make((*(nodes if has_heads else with_heads(*nodes)), *inputs[3:], None, None, None))
     out, _, scores = reference.attend(call)
     return (out if has_heads else out.squeeze(1)).to(inputs[0].dtype), scores
-
-
-def _with_heads(*tensors: Any) -> list[Any]:
-    return [x if x is None else x.unsqueeze(1) for x in tensors]
-
-
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return dtype if dtype == torch.float64 else torch.float32
 
 
 class _Differentiable(torch.autograd.Function):
@@ -90,41 +55,30 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor | None]:
         inputs, (wants_scores, is_private) = args[:-2], args[-2:]
-        dtype, edges, seed, ctx.settings = args[0].dtype, args[TRAINED], args[TRAINED + 1], inputs[TRAINED + 2:]
-        out, lse, scores = _run(inputs, _wide(dtype), wants_scores)
+        dtype, edges, seed, ctx.settings = args[0].dtype, args[EDGES], args[EDGES + 1], inputs[EDGES + 2:]
+        out, lse, *scores = passes.forward(inputs, True, wants_scores)
         # Autograd must see if the caller's own edges change. It would refuse a mask made in inference mode.
-        is_mask = inputs[_LIFETIME] == MASK
-        ctx.save_for_backward(*inputs[:TRAINED], None if is_mask else edges, seed, out, lse)
+        is_mask = inputs[LIFETIME] == MASK
+        ctx.save_for_backward(*inputs[:EDGES], None if is_mask else edges, seed, out, lse)
         ctx.edges = edges if is_mask else None
         # A GPU's backward pass runs on another thread, which a forced backend does not reach.
         ctx.backend = None if torch.compiler.is_compiling() else forced_backend()
-        return out if is_private and out.dtype == dtype else out.to(dtype, copy=True), scores
+        result = out if is_private and out.dtype == dtype else out.to(dtype, copy=True)
+        return result, scores[0] if wants_scores else None
 
     @staticmethod
     def backward(ctx: Any, out_grad: Tensor, scores_grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        q, k, v, bias, att, q_att, edge_attr, edge_weight, edges, seed, out, lse = ctx.saved_tensors
-        rest = (bias, att, q_att, edge_attr, edge_weight, ctx.edges if edges is None else edges, seed, *ctx.settings)
-        wanted = ctx.needs_input_grad
+        *trained, edges, seed, out, lse = ctx.saved_tensors
+        inputs, wanted = (*trained, ctx.edges if edges is None else edges, seed, *ctx.settings), ctx.needs_input_grad
         if torch.is_grad_enabled() or is_transformed() or _is_batched(out_grad) or _is_batched(scores_grad):
-            return _gradients_in_torch((q, k, v, *rest), wanted, out_grad, scores_grad)
-        of_nodes = [q.new_empty(q.shape), k.new_empty(k.shape), _empty(v)]
-        others = [None, _empty(att), _empty(q_att), None, _empty(edge_weight)]
-        if bias is not None and wanted[3]:
-            has_loops = ctx.settings[-2]
-            others[0] = bias.new_zeros(bias.shape) if has_loops else bias.new_empty(bias.shape)
-        if edge_attr is not None and wanted[6]:
-            others[3] = torch.zeros_like(edge_attr)
-        out_grad, filled = out_grad.contiguous(), of_nodes
-        if q.ndim == 2:
-            q, k, v, out, out_grad, *filled = _with_heads(q, k, v, out, out_grad, *of_nodes)
-        scores_grad = None if scores_grad is None else scores_grad.contiguous()
-        with backend(ctx.backend) if ctx.backend else contextlib.nullcontext():
-            _backward(Backward(q, k, v, *rest, out, lse, None, out_grad, scores_grad, *filled, *others))
-        return *of_nodes, *others, *[None] * (len(wanted) - TRAINED)
-
-
-def _empty(x: Tensor | None) -> Tensor | None:
-    return None if x is None else x.new_empty(x.shape)
+            return _gradients_in_torch(inputs, wanted, out_grad, scores_grad)
+        upstream = out_grad.contiguous(), None if scores_grad is None else scores_grad.contiguous()
+        if ctx.backend is None:
+            grads = passes.backward(inputs, wanted, out, lse, *upstream)
+        else:
+            with backend(ctx.backend):
+                grads = passes.backward(inputs, wanted, out, lse, *upstream)
+        return *grads, *[None] * (len(wanted) - EDGES)
 
 
 def _is_batched(grad: Tensor | None) -> bool:

@@ -86,8 +86,6 @@ class Gradients(NamedTuple):
     edge_weight_grad: Tensor | None
 
 
-TRAINED = 8  # The first fields of a `Call`, which have gradients.
-
 # Both in one flat tuple, as torch.compile needs them.
 Backward = NamedTuple("Backward", [*Call.__annotations__.items(), *Gradients.__annotations__.items()])  # type: ignore
 

@@ -1,7 +1,7 @@
 """`sparse_attention` in Triton. Read `windows` first, then `step`, `forward` and `backward`.
 
-A *pass* is one kernel over a mask's pieces. Passes are not planned: each batch of
-graphs has sizes of its own, so a plan would cost time and seldom run. Their launches have signatures instead.
+A *pass* is one kernel over a mask's pieces. Each batch of graphs has sizes of its own, so few calls are planned, and
+launches have signatures.
 """
 
 import functools

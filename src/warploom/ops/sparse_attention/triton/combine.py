@@ -15,7 +15,6 @@ from warploom.primitives.gpu.arithmetic import store_narrow
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.primitives.gpu.softmax import online_softmax
 from warploom.primitives.integers import next_power_of_2
-from warploom.runtime import compat
 from warploom.runtime.gpu_kernel import gpu_kernel, run_config
 
 
@@ -23,10 +22,7 @@ def scratch_for(windows: Windows, width: int, like: Tensor) -> Tensor:
     """Room for the parts of a result whose rows are this wide."""
     if not windows.partials:
         return _no_scratch(like.device)
-    size = windows.partials * ROWS * width
-    if like.is_cuda:
-        return compat.empty_on_gpu((size,), (1,), torch.float32)
-    return like.new_empty(size, dtype=torch.float32)
+    return like.new_empty(windows.partials * ROWS * width, dtype=torch.float32)
 
 
 @functools.cache

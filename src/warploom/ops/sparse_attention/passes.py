@@ -1,0 +1,96 @@
+"""The two passes: each allocates its results and runs on a backend. Those on a mask in steady use are planned.
+
+`inputs` are the fields of a `Call` that come before its outputs. For one head, q, k and v may lack that axis.
+"""
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from warploom.ops.sparse_attention import reference
+from warploom.ops.sparse_attention.call import DOT, MASK, Backward, Call, Gradients
+from warploom.runtime import compat
+from warploom.runtime.checks import check_range
+from warploom.runtime.operator import Operator
+from warploom.runtime.plans import planned
+
+# Making a plan costs several calls' time, which a mask for one batch would not win back.
+CALLS_BEFORE_PLANS = 16
+
+EDGES, SCORE, LOOPS, LIFETIME = map(Call._fields.index, ("edges", "score", "loops", "lifetime"))
+
+# By a mask's storage, as its layouts are: for each pass, its count of calls, and then its planned form.
+_plans: WeakKeyDictionary[Any, dict[Callable, Any]] = WeakKeyDictionary()
+
+
+def _check_edges(call: Call) -> None:
+    if call.lifetime != MASK:
+        check_range("edge_index", call.edges[0], 0, call.shape[1] - 1)
+        check_range("edge_index", call.edges[1], 0, call.shape[0] - 1)
+
+
+_attend = Operator(reference.sparse_attention, writes=("out", "lse", "scores"), check_values=_check_edges)
+_differentiate = Operator(reference.sparse_attention_backward, writes=Gradients._fields[2:])
+
+
+def forward(inputs: tuple, is_wide: bool, wants_scores: bool) -> tuple[Tensor, ...]:
+    """The result, the logs of its softmax sums, and if they are wanted, the scores."""
+    return _run(_forward, inputs, is_wide, wants_scores)
+
+
+def backward(inputs: tuple, wanted: tuple[bool, ...], out: Tensor, lse: Tensor, out_grad: Tensor,
+             scores_grad: Tensor | None) -> list[Tensor | None]:
+    """A gradient or None for each input that may have one."""
+    q, k, v, bias, att, q_att, edge_attr, edge_weight = inputs[:EDGES]
+    trained = (q, k, v, bias if wanted[3] else None, att, q_att, edge_attr if wanted[6] else None, edge_weight)
+    found = iter(_run(_backward, inputs, wanted[3], wanted[6], out, lse, out_grad, scores_grad))
+    return [None if x is None else next(found) for x in trained]
+
+
+def with_heads(*tensors: Any) -> list[Any]:
+    return [x if x is None else x.unsqueeze(1) for x in tensors]
+
+
+def _run(function: Callable[..., tuple[Tensor, ...]], inputs: tuple, *rest: Any) -> tuple[Tensor, ...]:
+    edges = inputs[EDGES]
+    if torch.compiler.is_compiling() or not (inputs[LIFETIME] == MASK and inputs[SCORE] == DOT and edges.is_cuda):
+        return function(0, *rest, *inputs)
+    plans = _plans.get(edges.untyped_storage()) or _plans.setdefault(edges.untyped_storage(), {})
+    found = plans.get(function, 0)
+    if isinstance(found, int):
+        plans[function] = found + 1 if found < CALLS_BEFORE_PLANS else planned(function, holds=True)
+        return function(0, *rest, *inputs)
+    # Each stream gets plans of its own, after a call that made it wait for the layouts.
+    return found(compat.current_stream(edges.get_device()), *rest, *inputs)
+
+
+def _forward(_stream: int, is_wide: bool, wants_scores: bool, *inputs: Any) -> tuple[Tensor, ...]:
+    q, k, v = inputs[:3]
+    shape, wide = q.shape, torch.float64 if q.dtype == torch.float64 else torch.float32
+    out = result = q.new_empty(shape if v is None else (*shape[:-1], v.shape[-1]), dtype=wide if is_wide else q.dtype)
+    if len(shape) == 2:
+        q, k, v, result = with_heads(q, k, v, out)
+    lse = q.new_empty(q.shape[:2], dtype=wide)
+    scores = lse.new_empty((inputs[EDGES].shape[1], q.shape[1])) if wants_scores else None
+    _attend(Call(q, k, v, *inputs[3:], result, lse, scores))  # type: ignore[call-arg]
+    return (out, lse) if scores is None else (out, lse, scores)
+
+
+def _backward(
+    _stream: int, wants_bias: bool, wants_attr: bool, out: Tensor, lse: Tensor, out_grad: Tensor,
+    scores_grad: Tensor | None, *inputs: Any
+) -> tuple[Tensor, ...]:
+    q, k, v, bias, att, q_att, edge_attr, edge_weight = inputs[:EDGES]
+    grads = [None if x is None else x.new_empty(x.shape) for x in (q, k, v, None, att, q_att, None, edge_weight)]
+    if wants_bias:
+        grads[3] = bias.new_zeros(bias.shape) if inputs[LOOPS] else bias.new_empty(bias.shape)
+    if wants_attr:
+        grads[6] = edge_attr.new_zeros(edge_attr.shape)
+    filled = grads[:3]
+    if q.ndim == 2:
+        q, k, v, out, out_grad, *filled = with_heads(q, k, v, out, out_grad, *filled)
+    _differentiate(Backward(q, k, v, *inputs[3:], out, lse, None, out_grad, scores_grad, *filled, *grads[3:]))
+    return tuple(x for x in grads if x is not None)
