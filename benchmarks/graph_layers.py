@@ -71,7 +71,9 @@ def main():
     options = parser.parse_known_args()[0]
 
     for name in options.layers:
-        report = Report(f"{name}{'_edges' * bool(options.edge_dim)}", __doc__, parents=[parser], peers=["torch-geometric"])
+        report = Report(
+            f"{name}{'_edges' * bool(options.edge_dim)}", __doc__, parents=[parser], peers=["torch-geometric"]
+        )
         sizes = (options.heads * options.channels, options.channels, options.heads)
         ours, theirs = (getattr(each, name)(*sizes, edge_dim=options.edge_dim) for each in (pyg, geometric))
         ours.load_state_dict(theirs.state_dict())

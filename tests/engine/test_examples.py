@@ -46,3 +46,13 @@ def test_train_graph(device, monkeypatch, capsys):
     alone, trained = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[-2:])
     assert alone < 0.7
     assert trained > 0.95
+
+
+def test_train_gat(device, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("torch_geometric")
+    sparse = pytest.importorskip("scipy.sparse")
+    sparse.save_npz(tmp_path / "cliques.npz", sparse.block_diag([[[1] * 8] * 8] * 40, "csr"))
+    run_example(monkeypatch, "train_gat.py", tmp_path / "cliques.npz", "--steps", 20, "--device", device)
+    ours, theirs = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())
+    assert ours > 0.95
+    assert abs(ours - theirs) < 0.01

@@ -349,8 +349,10 @@ def test_pyg_s_forms_of_edges(kind, form, graph, device, kernel_calls):
 
 
 @pytest.mark.parametrize("when", ["forward_pre", "forward"])
-@pytest.mark.parametrize(("kind", "step"), [(TransformerConv, "propagate"), (TransformerConv, "message"),
-                                            (GATConv, "aggregate"), (GATv2Conv, "edge_update")])
+@pytest.mark.parametrize(
+    ("kind", "step"),
+    [(TransformerConv, "propagate"), (TransformerConv, "message"), (GATConv, "aggregate"), (GATv2Conv, "edge_update")]
+)
 def test_hooks_run_until_they_are_removed(kind, step, when, graph, device, kernel_calls):
     def use(make):
         layer, seen = make(), []
@@ -417,8 +419,10 @@ def own_edge_update(base):
 
 
 @pytest.mark.parametrize(
-    ("kind", "base"), [(TransformerConv, unchanged), (TransformerConv, own_message), (TransformerConv, own_aggregate),
-                       (TransformerConv, own_update), (TransformerConv, own_propagate), (GATConv, own_edge_update)]
+    ("kind", "base"), [
+        (TransformerConv, unchanged), (TransformerConv, own_message), (TransformerConv, own_aggregate),
+        (TransformerConv, own_update), (TransformerConv, own_propagate), (GATConv, own_edge_update)
+    ]
 )
 def test_subclasses(kind, base, graph, device, kernel_calls):
     assert_agree(lambda make: make(base=base)(*graph), device, kind)

@@ -19,6 +19,7 @@ from tests.ops import (
     delta_cases,
     fp8_cases,
     gemm_cases,
+    graph_cases,
     lengths,
     sparse_cases,
     test_int4_cache,
@@ -144,6 +145,18 @@ def compile_sparse(target, kernels, capability):
     return counts[-1] - counts[0]
 
 
+def compile_graph_layers(target, kernels, capability):
+    """Between the two GPUs, each score. Below sm_90, the form that takes the most shared memory."""
+    t, counts = target._replace(dtype=torch.float32), []
+    forms = [("gat", 16, {"loops": True}), ("gatv2", 16, {"wants_weights": True, "dropout": 0.1})]
+    for edges, heads in sparse_cases.graphs_of_all_kinds()[::2]:
+        for name, dim, options in forms if capability >= 90 else [("dot", 256, {})]:
+            kwargs = graph_cases.inputs(t, graph_cases.SCORES[name], edges, heads, dim, edge_dim=3, **options)
+            graph_cases.step(t, edges.index, kwargs)
+        counts.append(len(kernels))
+    return counts[-1] - counts[0]
+
+
 def compile_decode_step(target):
     """What the engine runs for few requests, over int4 weights."""
     x, weight = target.randn(1, 4096), warploom.quantize_weight(target.randn(64, 4096), "int4")
@@ -260,6 +273,7 @@ def main(kernels, capability):
     wide(warploom.linear, **cases.linear(wide, 1, 64, 64))
     wide(warploom.attention, **cases.dense(wide, 1, 1, 1, head_dim=256))
     late += compile_sparse(target, kernels, capability)
+    late += compile_graph_layers(target, kernels, capability)
     compile_decode_step(target)
     compile_drafts(target)
     compile_other_scales(target)

@@ -43,7 +43,8 @@ def assert_matches_float64(t, graph, kwargs, upstream=None):
     """The reference runs on the same device after the same seed, so it drops the same edges."""
     wide = {name: x.double() if torch.is_tensor(x) else x for name, x in kwargs.items()}
     with torch.random.fork_rng([]):
-        expected, actual = step(t._replace(backend="reference"), graph, wide, upstream), step(t, graph, kwargs, upstream)
+        expected, actual = step(t._replace(backend="reference"), graph, wide,
+                                upstream), step(t, graph, kwargs, upstream)
     for name, result in actual.items():
         assert result.dtype == kwargs.get(name, result).dtype, name
         assert_close(result if name == "weights" else result.to(t.dtype), expected[name])

@@ -70,6 +70,15 @@ def test_hubs_repeats_and_empty_rows(target):
     assert_matches_float64(target, edges, inputs(target, edges, heads=None))
 
 
+@targets(BF16, backends=KERNELS)
+@pytest.mark.usefixtures("short_pieces")
+def test_a_mask_made_without_waiting_gives_the_same(target):
+    edges = with_hubs(20, 30, 30, 50)
+    kwargs = inputs(target, edges, None)
+    mask = target(warploom.SparseMask.from_edge_index, edges.index.to(target.device), (30, 20), wait=False)
+    assert_same(*(target(warploom.sparse_attention, mask=each, **kwargs) for each in (mask, edges.mask(target))))
+
+
 @targets(BF16, FP32)
 @pytest.mark.usefixtures("short_pieces")
 def test_bias_and_dropout(target):

@@ -154,9 +154,12 @@ def test_making_a_mask_waits_once_and_no_call_waits():
             mask = edges.mask(GPU)
         torch.cuda.set_sync_debug_mode("error")
         for _ in range(3):
-            step(GPU, mask, kwargs, upstream)
+            expected = step(GPU, mask, kwargs, upstream)
+        unawaited = warploom.SparseMask.from_edge_index(edges.index, edges.shape[::-1], wait=False)
+        actual = step(GPU, unawaited, kwargs, upstream)
     finally:
         torch.cuda.set_sync_debug_mode("default")
+    assert_same(actual, expected)
     assert sum("synchronizing" in str(warning.message) for warning in caught) == 1
 
 

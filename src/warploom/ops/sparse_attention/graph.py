@@ -11,7 +11,7 @@ from warploom.ops.sparse_attention.autograd import attend
 from warploom.ops.sparse_attention.call import CALL, DOT, MASK, PASS, Call
 from warploom.ops.sparse_attention.mask import MAX_COUNT, SparseMask, as_indices, check_device
 from warploom.primitives.reference import widen
-from warploom.runtime.checks import FLOATS, check_dtype_and_device, check_head_dim, check_tensor
+from warploom.runtime.checks import FLOATS, check_dtype_and_device, check_tensor
 from warploom.runtime.errors import InputError
 
 
@@ -24,19 +24,20 @@ def graph_attention(
     """The result. If `wants_weights`, also the softmax's weights `[edges, heads]`, and dropout's factors for them.
 
     The arguments are those of a `Call`, in any float dtype. What the layer made is trusted, and what its caller gave
-    is checked. Weights cannot go with `loops`. If `is_private`, the result must not be changed in place.
+    is checked. Heads are at most `MAX_HEAD_DIM` wide. Weights cannot go with `loops`.
+    If `is_private`, the result must not be changed in place.
     """
     assert not (loops and wants_weights)
     dtype, device = q.dtype, q.device
     check_dtype_and_device("x", k, dtype, device)
-    check_head_dim("x", q)
     if isinstance(edges, SparseMask):
         check_shape(edges, (q.shape[0], k.shape[0]))
         check_device("edge_index", edges, device)
         index, lifetime = edges._edges, MASK
     else:
         # A compiled graph reuses its buffers, so nothing may be remembered under them.
-        index, lifetime = as_indices("edge_index", edges, (2,), device).long(), PASS if torch.compiler.is_compiling() else CALL
+        index, lifetime = as_indices("edge_index", edges, (2,),
+                                     device).long(), PASS if torch.compiler.is_compiling() else CALL
     count = index.shape[1] + loops
     if loops and count > MAX_COUNT:
         raise InputError(f"edge_index: expected up to {MAX_COUNT} edges with the self-loops, got {count}")

@@ -47,7 +47,7 @@ def layout(call: Call, key: Hashable, build: Callable[[], Layout]) -> Layout:
         layouts[key] = found, None
     else:
         pending.event.wait()  # Another stream may still be building it. The host does not wait.
-    return found  # type: ignore[return-value]
+    return found
 
 
 def remember(edges: Tensor, built: dict[Hashable, Any], is_finished: bool) -> None:

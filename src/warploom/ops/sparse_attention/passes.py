@@ -41,8 +41,9 @@ def forward(inputs: tuple, is_wide: bool, wants_scores: bool) -> tuple[Tensor, .
     return _run(_forward, inputs, is_wide, wants_scores)
 
 
-def backward(inputs: tuple, wanted: tuple[bool, ...], out: Tensor, lse: Tensor, out_grad: Tensor,
-             scores_grad: Tensor | None) -> list[Tensor | None]:
+def backward(
+    inputs: tuple, wanted: tuple[bool, ...], out: Tensor, lse: Tensor, out_grad: Tensor, scores_grad: Tensor | None
+) -> list[Tensor | None]:
     """A gradient or None for each input that may have one."""
     q, k, v, bias, att, q_att, edge_attr, edge_weight = inputs[:EDGES]
     trained = (q, k, v, bias if wanted[3] else None, att, q_att, edge_attr if wanted[6] else None, edge_weight)
@@ -75,7 +76,7 @@ def _forward(_stream: int, is_wide: bool, wants_scores: bool, *inputs: Any) -> t
         q, k, v, result = with_heads(q, k, v, out)
     lse = q.new_empty(q.shape[:2], dtype=wide)
     scores = lse.new_empty((inputs[EDGES].shape[1], q.shape[1])) if wants_scores else None
-    _attend(Call(q, k, v, *inputs[3:], result, lse, scores))  # type: ignore[call-arg]
+    _attend(Call._make((q, k, v, *inputs[3:], result, lse, scores)))
     return (out, lse) if scores is None else (out, lse, scores)
 
 
@@ -92,5 +93,5 @@ def _backward(
     filled = grads[:3]
     if q.ndim == 2:
         q, k, v, out, out_grad, *filled = with_heads(q, k, v, out, out_grad, *filled)
-    _differentiate(Backward(q, k, v, *inputs[3:], out, lse, None, out_grad, scores_grad, *filled, *grads[3:]))
+    _differentiate(Backward._make((q, k, v, *inputs[3:], out, lse, None, out_grad, scores_grad, *filled, *grads[3:])))
     return tuple(x for x in grads if x is not None)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import leaky_relu
 
-from warploom.ops.sparse_attention.call import DOT, DROPOUT_BITS, GAT, GATV2, Backward, Call, Gradients, split
+from warploom.ops.sparse_attention.call import DOT, DROPOUT_BITS, GAT, Backward, Call, Gradients, split
 from warploom.primitives.reference import widen
 from warploom.primitives.splitmix import GOLDEN, mix, shift_right
 
@@ -162,7 +162,7 @@ def dropout_factors(call: Call, numbers: Tensor, dtype: torch.dtype) -> Tensor |
 def _scores(call: Call, edges: Edges) -> Tensor:
     if call.score == GAT:
         return leaky_relu(_gat_sums(call, edges), call.scale)
-    if call.score == GATV2:
+    if call.att is not None:
         terms = (leaky_relu(_gatv2_sums(call, some), call.scale) * call.att for (some,) in edges.chunks())
         return torch.cat([term.sum(-1) for term in terms])
     dots = torch.cat([(_gather(call.q, some.rows) * _keys(call, some)).sum(-1) for (some,) in edges.chunks()])

@@ -244,7 +244,9 @@ def store_first(_context: Any, pointer: Any, count: Any, x: Any) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
         stored, mask = narrow(builder, args[2], pointer.element), _first_lanes(builder, args[1])
         name = f"llvm.masked.store.v{LANES}{pointer.stored.intrinsic_name}.p0"
-        call_llvm(builder, name, ir.VoidType(), stored, builder.bitcast(args[0], stored.type.as_pointer()), I32(1), mask)
+        call_llvm(
+            builder, name, ir.VoidType(), stored, builder.bitcast(args[0], stored.type.as_pointer()), I32(1), mask
+        )
         return context.get_dummy_value()
 
     return types.none(pointer, types.int64, VECTOR), emit

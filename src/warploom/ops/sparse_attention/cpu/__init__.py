@@ -44,7 +44,9 @@ def sparse_attention_backward(args: Backward) -> None:
 
     results = [(x, columns.scratch_for(x)) for x in (grads.k_grad, grads.v_grad) if x is not None]
     (k_grad, k_parts), (v_grad, v_parts) = results[0], results[-1]
-    columns.launch(kernels.column_gradients, *shared, shares[1], *any_float(k_grad), k_parts, *any_float(v_grad), v_parts)
+    columns.launch(
+        kernels.column_gradients, *shared, shares[1], *any_float(k_grad), k_parts, *any_float(v_grad), v_parts
+    )
     for result, parts in results:
         columns.combine(parts, result)
 
@@ -74,13 +76,14 @@ class _Pass:
         weight = call.edge_weight
         features = (_floats(None), 0) if weight is None else (weight.T.contiguous(), weight.shape[1])
         kernel(
-            self.units, UNIT_LENGTH * heads * dim, *self.lists, (self.nodes, UNIT_LENGTH, heads, dim, v.shape[2]), *any_float(q),
-            *any_float(k), *any_float(v), call.score, call.scale, *atts, *bias, _floats(call.edge_attr),
+            self.units, UNIT_LENGTH * heads * dim, *self.lists, (self.nodes, UNIT_LENGTH, heads, dim, v.shape[2]),
+            *any_float(q), *any_float(k), *any_float(v), call.score, call.scale, *atts, *bias, _floats(call.edge_attr),
             *features, *own
         )
 
-    def combine(self, partials: Tensor, out: Tensor, partial_lse: Tensor | None = None,
-                lse: Tensor | None = None) -> None:
+    def combine(
+        self, partials: Tensor, out: Tensor, partial_lse: Tensor | None = None, lse: Tensor | None = None
+    ) -> None:
         sizes = (self.nodes, UNIT_LENGTH, *out.shape[1:])
         logs = (_floats(partial_lse), _floats(lse), lse is not None)
         kernels.combine(self.units, sizes[2] * sizes[3], self.lists.starts, sizes, partials, *any_float(out), *logs)

@@ -13,7 +13,16 @@ from warploom.ops.sparse_attention.call import DOT, GAT, GATV2
 from warploom.ops.sparse_attention.cpu import steps
 from warploom.ops.sparse_attention.cpu.floats import Form, store_any
 from warploom.ops.sparse_attention.cpu.lists import count_parts, node_at, piece_of
-from warploom.ops.sparse_attention.cpu.steps import EDGE_FLOATS, ROW_FLOATS, STEP, STEP_FLOATS, Features, Group, Rows, Score
+from warploom.ops.sparse_attention.cpu.steps import (
+    EDGE_FLOATS,
+    ROW_FLOATS,
+    STEP,
+    STEP_FLOATS,
+    Features,
+    Group,
+    Rows,
+    Score,
+)
 from warploom.primitives.cpu.rows import Strides, clear
 from warploom.primitives.cpu.vector import (
     LANES,
@@ -37,10 +46,10 @@ _LOWEST = -1e38  # The first `row_max`. It is finite, so that an empty row makes
 
 @CpuKernel
 def attend(
-    first: int, last: int, starts: Pointer, others: Pointer, numbers: Pointer, sizes: Strides, q: Pointer,
-    q_form: Form, k: Pointer, k_form: Form, v: Pointer, v_form: Form, kind: int, scale: float,
-    att: Pointer, q_att: Pointer, bias: Pointer, bias_form: Form, attr: Pointer, weight: Pointer, edge_dim: int,
-    seed: Pointer, threshold: int, gain: float, out: Pointer, out_form: Form, lse: Pointer, partials: Pointer, partial_lse: Pointer,
+    first: int, last: int, starts: Pointer, others: Pointer, numbers: Pointer, sizes: Strides, q: Pointer, q_form: Form,
+    k: Pointer, k_form: Form, v: Pointer, v_form: Form, kind: int, scale: float, att: Pointer, q_att: Pointer,
+    bias: Pointer, bias_form: Form, attr: Pointer, weight: Pointer, edge_dim: int, seed: Pointer, threshold: int,
+    gain: float, out: Pointer, out_form: Form, lse: Pointer, partials: Pointer, partial_lse: Pointer,
     all_scores: Pointer, wants_scores: bool
 ) -> None:
     nodes, length, heads, dim, value_dim = sizes
@@ -99,11 +108,11 @@ def attend(
 
 @CpuKernel
 def row_gradients(
-    first: int, last: int, starts: Pointer, others: Pointer, numbers: Pointer, sizes: Strides, q: Pointer,
-    q_form: Form, k: Pointer, k_form: Form, v: Pointer, v_form: Form, kind: int, scale: float,
-    att: Pointer, q_att: Pointer, bias: Pointer, bias_form: Form, attr: Pointer, weight: Pointer, edge_dim: int,
-    out_grad: Pointer, grad_form: Form, by_edge: Pointer, att_shares: Pointer, q_grad: Pointer, q_grad_form: Form, partials: Pointer,
-    seed: Pointer, threshold: int, gain: float, out: Pointer, lse: Pointer, scores_grad: Pointer, has_scores_grad: bool
+    first: int, last: int, starts: Pointer, others: Pointer, numbers: Pointer, sizes: Strides, q: Pointer, q_form: Form,
+    k: Pointer, k_form: Form, v: Pointer, v_form: Form, kind: int, scale: float, att: Pointer, q_att: Pointer,
+    bias: Pointer, bias_form: Form, attr: Pointer, weight: Pointer, edge_dim: int, out_grad: Pointer, grad_form: Form,
+    by_edge: Pointer, att_shares: Pointer, q_grad: Pointer, q_grad_form: Form, partials: Pointer, seed: Pointer,
+    threshold: int, gain: float, out: Pointer, lse: Pointer, scores_grad: Pointer, has_scores_grad: bool
 ) -> None:
     """Fills `by_edge`, `[edges, 2, heads]`: the scores' gradients, and the weights after dropout."""
     nodes, length, heads, dim, value_dim = sizes
@@ -159,11 +168,11 @@ def row_gradients(
 
 @CpuKernel
 def column_gradients(
-    first: int, last: int, starts: Pointer, others: Pointer, numbers: Pointer, sizes: Strides, q: Pointer,
-    q_form: Form, k: Pointer, k_form: Form, _v: Pointer, _v_form: Form, kind: int, scale: float,
-    att: Pointer, q_att: Pointer, bias: Pointer, bias_form: Form, attr: Pointer, weight: Pointer, edge_dim: int,
-    out_grad: Pointer, grad_form: Form, by_edge: Pointer, att_shares: Pointer, k_grad: Pointer, k_grad_form: Form, k_parts: Pointer,
-    v_grad: Pointer, v_grad_form: Form, v_parts: Pointer
+    first: int, last: int, starts: Pointer, others: Pointer, numbers: Pointer, sizes: Strides, q: Pointer, q_form: Form,
+    k: Pointer, k_form: Form, _v: Pointer, _v_form: Form, kind: int, scale: float, att: Pointer, q_att: Pointer,
+    bias: Pointer, bias_form: Form, attr: Pointer, weight: Pointer, edge_dim: int, out_grad: Pointer, grad_form: Form,
+    by_edge: Pointer, att_shares: Pointer, k_grad: Pointer, k_grad_form: Form, k_parts: Pointer, v_grad: Pointer,
+    v_grad_form: Form, v_parts: Pointer
 ) -> None:
     nodes, length, heads, dim, value_dim = sizes
     score, features = Score(kind, scale, att, q_att, bias, bias_form), Features(attr, weight, edge_dim)
@@ -214,8 +223,8 @@ def column_gradients(
 
 @CpuKernel
 def combine(
-    first: int, last: int, starts: Pointer, sizes: Strides, partials: Pointer, out: Pointer, out_form: Form, partial_lse: Pointer,
-    lse: Pointer, has_lse: bool
+    first: int, last: int, starts: Pointer, sizes: Strides, partials: Pointer, out: Pointer, out_form: Form,
+    partial_lse: Pointer, lse: Pointer, has_lse: bool
 ) -> None:
     """Adds the parts of each hub, or with LSEs takes their mean, weighted by their softmax sums."""
     nodes, length, heads, dim = sizes
@@ -246,8 +255,8 @@ def _nodes_of(starts: Pointer, nodes: int, unit: int, length: int) -> range:
 
 @cpu_function
 def _gather_step(
-    k: Pointer, k_form: Form, v: Pointer, v_form: Form, kind: int, features: Features, columns: Pointer,
-    edges: Pointer, count: int, group: Group, dim: int, value_dim: int, k_room: Rows, v_room: Rows
+    k: Pointer, k_form: Form, v: Pointer, v_form: Form, kind: int, features: Features, columns: Pointer, edges: Pointer,
+    count: int, group: Group, dim: int, value_dim: int, k_room: Rows, v_room: Rows
 ) -> tuple[Rows, Rows]:
     """The keys and the values, with their features."""
     keys = steps.gather(k, k_form, columns, count, group, dim, k_room, features.dim > 0)

@@ -39,8 +39,8 @@ def _build(call: Call, sides: tuple[int, ...]) -> list[Lists]:
     starts = edges.new_empty((len(sides), room))
     others, numbers = edges.new_empty((2, len(sides), count + AHEAD), dtype=torch.int32)
     _sort_edges(
-        len(sides), count, sides[0], edges, edges.stride(), edges.shape[1], call.loops, call.shape, starts, room, others,
-        numbers
+        len(sides), count, sides[0], edges, edges.stride(), edges.shape[1], call.loops, call.shape, starts, room,
+        others, numbers
     )
     return [Lists(*each) for each in zip(starts, others, numbers, strict=True)]
 

@@ -10,7 +10,18 @@ from warploom.ops.sparse_attention.call import DOT, DROPOUT_BITS, GAT, GATV2
 from warploom.ops.sparse_attention.cpu.floats import FLOAT32, Form, load_any, prefetch, store_any
 from warploom.ops.sparse_attention.cpu.lists import AHEAD
 from warploom.primitives.cpu.splitmix import mix, shift_right
-from warploom.primitives.cpu.vector import LANES, Vector, fma, load, load_first, splat, store, total, totals, where_positive
+from warploom.primitives.cpu.vector import (
+    LANES,
+    Vector,
+    fma,
+    load,
+    load_first,
+    splat,
+    store,
+    total,
+    totals,
+    where_positive,
+)
 from warploom.primitives.splitmix import GOLDEN
 from warploom.runtime.cpu.compiler import cpu_function, cpu_inline
 from warploom.runtime.cpu.pointer import Pointer, stack_floats, stack_integers
@@ -68,8 +79,9 @@ def read(x: Pointer, form: Form, node: int, group: Group, dim: int, row: Pointer
 
 
 @cpu_function
-def gather(x: Pointer, form: Form, nodes: Pointer, count: int, group: Group, dim: int, room: Rows,
-           must_copy: bool) -> Rows:
+def gather(
+    x: Pointer, form: Form, nodes: Pointer, count: int, group: Group, dim: int, room: Rows, must_copy: bool
+) -> Rows:
     """The nodes' rows: where they are if they have the right form, and else in `room`."""
     width, places = group.size * dim, room.places
     is_copied = must_copy or form[2] != FLOAT32 or (form[1] != dim and group.size > 1)
@@ -170,8 +182,9 @@ def compute_scores(
 
 
 @cpu_function
-def _add_slopes(acc: Pointer, weights: Pointer, own: Pointer, rows: Rows, count: int, size: int, dim: int,
-               slope: float) -> None:
+def _add_slopes(
+    acc: Pointer, weights: Pointer, own: Pointer, rows: Rows, count: int, size: int, dim: int, slope: float
+) -> None:
     """`add_weighted` of LeakyReLU's slopes at `own` plus each row."""
     for head in range(size):
         for at in range(0, dim, LANES):
@@ -254,8 +267,9 @@ def finish_gradient(
 
 
 @cpu_function
-def write(acc: Pointer, group: Group, dim: int, out: Pointer, form: Form, node: int, partials: Pointer,
-          part: int) -> None:
+def write(
+    acc: Pointer, group: Group, dim: int, out: Pointer, form: Form, node: int, partials: Pointer, part: int
+) -> None:
     """To the node's row of `out`, or with a part, to that row of `partials`. Both are contiguous."""
     if part >= 0:
         out, form, node = partials, (form[0], form[1], FLOAT32), part

@@ -104,8 +104,8 @@ class _Passes:
             self.dropout, att[::-1] if att and transposed else att, self.features, call.scale, self.shape[transposed],
             self.heads, call.lse, *own, SCORE=call.score, HEAD_DIM=head_dim, VALUE_DIM=value_dim,
             BLOCK_D=_block(head_dim), BLOCK_DV=_block(value_dim), BLOCK_N=tile.columns, num_warps=tile.warps,
-            num_stages=tile.stages, maxnreg=tile.registers,
-            signature=self.signature and (self.signature, numbering and len(numbering))
+            num_stages=tile.stages, maxnreg=tile.registers, signature=self.signature
+            and (self.signature, numbering and len(numbering))
         )
 
 

@@ -34,8 +34,8 @@ def _row_gradients(
     if tiles.find_piece(pieces, heads, None)[3] < 0:
         return
     result = _sum_rows(
-        pieces, None, q, k, v, slots, numbering, bias, dropout, att, features, scale, nodes, heads, lse, out_grad, delta,
-        scores_grad, shares, out, q_grad, partials, bias_grad, all_weights, SCORE, HEAD_DIM, VALUE_DIM, BLOCK_D,
+        pieces, None, q, k, v, slots, numbering, bias, dropout, att, features, scale, nodes, heads, lse, out_grad,
+        delta, scores_grad, shares, out, q_grad, partials, bias_grad, all_weights, SCORE, HEAD_DIM, VALUE_DIM, BLOCK_D,
         BLOCK_DV, BLOCK_N
     )
     if SCORE == DOT:  # The others' sums multiply no NaN by 0.
@@ -81,8 +81,9 @@ def _sum_rows(
         if all_weights is not None:
             tiles.store_edges(all_weights, edge, heads, head, kept, is_edge)
         acc, unit, totals = add_gradients((acc, unit, totals), grads, keys, arguments, SCORE)
-    result = finish_gradient((acc, unit, totals), queries, att, shares, row, first, scale, heads, head, alone, SCORE,
-                             HEAD_DIM)
+    result = finish_gradient(
+        (acc, unit, totals), queries, att, shares, row, first, scale, heads, head, alone, SCORE, HEAD_DIM
+    )
     tiles.store_rows(result, q_grad, partials, part, row, is_row, heads, head, HEAD_DIM)
     return acc
 
@@ -102,8 +103,9 @@ def _column_gradients(
     if tiles.find_piece(pieces, heads, None)[3] < 0:
         return
     result = _sum_columns(
-        pieces, None, q, k, v, slots, numbering, bias, dropout, att, features, scale, nodes, heads, lse, out_grad, delta,
-        scores_grad, shares, k_grad, k_parts, v_grad, v_parts, SCORE, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, BLOCK_N
+        pieces, None, q, k, v, slots, numbering, bias, dropout, att, features, scale, nodes, heads, lse, out_grad,
+        delta, scores_grad, shares, k_grad, k_parts, v_grad, v_parts, SCORE, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV,
+        BLOCK_N
     )
     if not tiles.is_finite(result):
         for alone in tl.range(WINDOW_ROWS, disable_licm=True):
@@ -146,8 +148,9 @@ def _sum_columns(
         )
         v_sums, v_unit = tiles.accumulate(v_sums, v_unit, kept, upstream)
         k_sums, k_unit, totals = add_gradients((k_sums, k_unit, totals), grads, queries, arguments, SCORE)
-    k_sums = finish_gradient((k_sums, k_unit, totals), keys, att, shares, column, first, scale, heads, head, alone,
-                             SCORE, HEAD_DIM)
+    k_sums = finish_gradient(
+        (k_sums, k_unit, totals), keys, att, shares, column, first, scale, heads, head, alone, SCORE, HEAD_DIM
+    )
     v_sums *= v_unit
     if v is None:
         k_sums += v_sums

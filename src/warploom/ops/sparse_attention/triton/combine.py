@@ -36,8 +36,8 @@ def combine(
 ) -> None:
     """Adds the parts, or with LSEs takes their mean, weighted by their softmax sums.
 
-    `results` and `lses` hold each result's scratch and then its output. The first result is of the first side, and any others of the second.
-    The third may have a head dim of its own.
+    `results` and `lses` hold each result's scratch and then its output. The first result is of the first side, and any
+    others of the second. The third may have a head dim of its own.
     """
     (rows, columns), first, last = sides, results[1], results[-1]
     (_, heads, dim), last_dim = first.shape, last.shape[2]

@@ -49,4 +49,6 @@ def _feature_gradients(
                 added = tl.dot(terms, weight, input_precision="tf32x3")
                 places = attr_grad + edge[:, None] * features[2] + column
                 tl.atomic_add(places, added, is_edge[:, None] & is_column, sem="relaxed")
-        tl.store(sums + ((program * heads + head) * DIM + feature) * features[2] + column, acc, (feature < DIM) & is_column)
+        tl.store(
+            sums + ((program * heads + head) * DIM + feature) * features[2] + column, acc, (feature < DIM) & is_column
+        )

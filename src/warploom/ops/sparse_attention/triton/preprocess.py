@@ -1,4 +1,6 @@
-"""The three kernels that build `windows`' layout. The keys are sorted after the first.
+"""The kernels that build `windows`' layout: `_make_keys`, a sort, `_compact` and `_list_pieces`.
+
+For a small graph with a slot for each edge, `_scan_edges` stands for the first three, which saves launches.
 
 All that they count or set bits in starts as zeros. `leading` is the first side's number of windows. Pieces are ordered
 by counting: a window claims places in the *class* of its pieces' length, and once all have, the classes' sizes tell
@@ -102,14 +104,56 @@ def _compact(
         else:
             edge = tl.load(order + at, is_edge, other=side * count) - side * count
             source, target, _, _ = load_ends(given, shape, edge)
-            row, other = tl.where(side == flips, target, source), tl.where(side == flips, source, target)
-            tl.store(slots[0] + at, other.to(tl.int32), is_edge)
-            tl.store(slots[1] + at, 1 << (row & (WINDOW_ROWS - 1)).to(tl.int32), is_edge)
-            tl.store(numbering[0] + at, edge.to(tl.int32), is_edge)
-    if not SHARES_SLOTS:
-        filled = end
+            _fill_slots(slots, numbering, at, edge, source, target, side == flips, is_edge)
+    _claim(records, counters, totals, cutting, window, side, begin, (filled if SHARES_SLOTS else end) - begin)
 
-    record, length = records + window * RECORD_FIELDS, filled - begin
+
+@gpu_kernel("given", "shape", "slots", "records", "counters", "totals", "cutting", "count", "flips", "leading")
+def _scan_edges(
+    given: tl.tuple, shape: tl.tuple, slots: tl.tuple, numbering: tl.tuple, records: tl.tensor, counters: tl.tensor,
+    totals: tl.tensor, cutting: tl.tuple, count: tl.tensor, flips: tl.tensor, leading: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    """A program takes a window and reads all edges twice: to count those of earlier windows, and to take its own."""
+    window = tl.program_id(0)
+    side = (window >= leading).to(tl.int32)
+    own, lanes = window - side * leading, tl.arange(0, BLOCK).to(tl.int64)
+    pdl_sync()
+
+    earlier = tl.full([BLOCK], 0, tl.int32)
+    for start in range(0, count, BLOCK):
+        source, target, is_edge, is_stray = load_ends(given, shape, start + lanes)
+        tl.store(totals + 0 * lanes, 1, is_stray)
+        earlier += (is_edge & (tl.where(side == flips, target, source) >> _LANE_BITS < own)).to(tl.int32)
+    begin = side * count + tl.sum(earlier, 0)
+    filled = begin
+    for start in range(0, count, BLOCK):
+        source, target, is_edge, is_stray = load_ends(given, shape, start + lanes)
+        is_own = is_edge & (tl.where(side == flips, target, source) >> _LANE_BITS == own)
+        slot = filled + tl.cumsum(is_own.to(tl.int32), 0) - 1
+        _fill_slots(slots, numbering, slot, start + lanes, source, target, side == flips, is_own)
+        filled += tl.sum(is_own.to(tl.int32), 0)
+    _claim(records, counters, totals, cutting, window, side, begin, filled - begin)
+
+
+@triton.jit
+def _fill_slots(
+    slots: tl.tuple, numbering: tl.tuple, slot: tl.tensor, edge: tl.tensor, source: tl.tensor, target: tl.tensor,
+    is_by_target: tl.tensor, is_slot: tl.tensor
+) -> None:
+    """Gives each edge a slot of its own."""
+    row, column = tl.where(is_by_target, target, source), tl.where(is_by_target, source, target)
+    tl.store(slots[0] + slot, column.to(tl.int32), is_slot)
+    tl.store(slots[1] + slot, 1 << (row & (WINDOW_ROWS - 1)).to(tl.int32), is_slot)
+    tl.store(numbering[0] + slot, edge.to(tl.int32), is_slot)
+
+
+@triton.jit
+def _claim(
+    records: tl.tensor, counters: tl.tensor, totals: tl.tensor, cutting: tl.tuple, window: tl.tensor, side: tl.tensor,
+    begin: tl.tensor, length: tl.tensor
+) -> None:
+    """Records a window, with places for its pieces."""
+    record = records + window * RECORD_FIELDS
     pieces, _, kind = _cut(length, cutting)
     tl.store(record, begin)
     tl.store(record + 1, length)
@@ -121,8 +165,8 @@ def _compact(
 
 @gpu_kernel("records", "counters", "totals", "pieces", "cuts", "cutting", "leading", "windows")
 def _list_pieces(
-    records: tl.tensor, counters: tl.tensor, totals: tl.tensor, pieces: tl.tuple, cuts: tl.tuple, cutting: tl.tuple, leading: tl.tensor,
-    windows: tl.tensor, BLOCK: tl.constexpr
+    records: tl.tensor, counters: tl.tensor, totals: tl.tensor, pieces: tl.tuple, cuts: tl.tuple, cutting: tl.tuple,
+    leading: tl.tensor, windows: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     """A program takes some windows of one side, and fills their entries in its two tables."""
     side, window = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)

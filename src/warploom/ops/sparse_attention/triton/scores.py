@@ -1,7 +1,8 @@
 """A tile's scores, and what their gradients multiply. This is all that differs between the kinds in `call`.
 
 `own` are the window's rows of q or k, and `gathered` the slots' rows of the other. `att` is a pair of pointers in the
-same order. `features` is `(edge_attr, edge_weight, F)`. All but plain DOT needs a slot for each edge.
+same order, or None for DOT.
+`features` is `(edge_attr, edge_weight, F)`. All but plain DOT needs a slot for each edge.
 """
 
 import triton
@@ -18,8 +19,8 @@ BLOCK_F = tl.constexpr(16)
 
 @triton.jit
 def score_tile(
-    own: tl.tensor, gathered: tl.tensor, extra: tl.tensor | None, bias: tl.tensor | None, att: tl.tuple | None,
-    scale: float, head: tl.tensor, SCORE: tl.constexpr, DIM: tl.constexpr
+    own: tl.tensor, gathered: tl.tensor, extra: tl.tensor | None, bias: tl.tensor | None, att: tl.tuple, scale: float,
+    head: tl.tensor, SCORE: tl.constexpr, DIM: tl.constexpr
 ) -> tl.tuple:
     """The scores as logs to base 2, and LeakyReLU's arguments: a tile for GAT, and a row for each slot for GATV2.
 
@@ -81,8 +82,9 @@ def load_features(
 
 
 @triton.jit
-def add_gradients(sums: tl.tuple, grads: tl.tensor, gathered: tl.tensor, arguments: tl.tensor,
-                  SCORE: tl.constexpr) -> tl.tuple:
+def add_gradients(
+    sums: tl.tuple, grads: tl.tensor, gathered: tl.tensor, arguments: tl.tensor, SCORE: tl.constexpr
+) -> tl.tuple:
     """Adds a tile of score gradients to `(acc, unit, totals)`, which `finish_gradient` reads.
 
     GATV2's product is with 1 where LeakyReLU's argument is positive, and else 0. That is exact in any dtype.
@@ -99,7 +101,7 @@ def add_gradients(sums: tl.tuple, grads: tl.tensor, gathered: tl.tensor, argumen
 
 @triton.jit
 def finish_gradient(
-    sums: tl.tuple, own: tl.tensor, att: tl.tuple | None, shares: tl.tuple | None, node: tl.tensor, first: tl.tensor, scale: float,
+    sums: tl.tuple, own: tl.tensor, att: tl.tuple, shares: tl.tuple, node: tl.tensor, first: tl.tensor, scale: float,
     heads: tl.tensor, head: tl.tensor, alone: tl.tensor | None, SCORE: tl.constexpr, DIM: tl.constexpr
 ) -> tl.tensor:
     """The gradient of `own`. It stores the piece's share of that of `att`.

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from warploom.ops.sparse_attention.triton import tiles
 from warploom.ops.sparse_attention.triton.preprocess import WINDOW_ROWS
-from warploom.ops.sparse_attention.triton.scores import DOT, GATV2, project, score_tile
+from warploom.ops.sparse_attention.triton.scores import GATV2, project, score_tile
 from warploom.primitives.gpu.arithmetic import load_wide, widen
 
 # The kernels' shared arguments that must compile nothing new.
@@ -14,13 +14,15 @@ VARYING = ("slots", "pieces", "bias", "dropout", "att", "features", "nodes", "he
 
 @triton.jit
 def score_step(
-    slots: tl.tuple, numbering: tl.tuple | None, start: tl.tensor, end: tl.tensor, alone: tl.tensor | None,
-    head: tl.tensor, own_node: tl.tensor, own: tl.tensor, own_x: tl.tuple, a: tl.tuple, b: tl.tuple | None,
-    bias: tl.tuple | None, att: tl.tuple | None, features: tl.tuple | None, scale: float, TRANSPOSED: tl.constexpr,
-    SCORE: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr,
+    slots: tl.tuple, numbering: tl.tuple, start: tl.tensor, end: tl.tensor, alone: tl.tensor | None, head: tl.tensor,
+    own_node: tl.tensor, own: tl.tensor, own_x: tl.tuple, a: tl.tuple, b: tl.tuple | None, bias: tl.tuple | None,
+    att: tl.tuple | None, features: tl.tuple | None, scale: float, TRANSPOSED: tl.constexpr, SCORE: tl.constexpr,
+    HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr,
     BLOCK_N: tl.constexpr
 ) -> tl.tuple:
     """`own` holds the window's rows of `own_x`. The slots' rows of `a` score against them. A missing `b` is `a`.
+
+    `numbering` is None if nothing needs the edges' numbers.
 
     It gives each slot's node and whether it is there; the tile's edges and their numbers; the rows of a and b; the
     results of `score_tile`; and the projected features. DOT adds those to the keys and values, if it gathers them.
@@ -59,7 +61,7 @@ def score_step(
         extra = projected
     else:
         extra = None
-        if SCORE == DOT and features is not None:
+        if features is not None:
             a_rows, b_rows = a_rows + projected, b_rows + projected
     scores, arguments = score_tile(own, a_rows, extra, biases, att, scale, head, SCORE, HEAD_DIM)
     return node, is_slot, is_edge, edge, a_rows, b_rows, scores, arguments, projected

@@ -149,8 +149,7 @@ def start_sums(BLOCK: tl.constexpr, dtype: tl.constexpr) -> tuple[tl.tensor, tl.
 
 
 @triton.jit
-def accumulate(acc: tl.tensor, unit: tl.tensor, weights: tl.tensor,
-                gathered: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def accumulate(acc: tl.tensor, unit: tl.tensor, weights: tl.tensor, gathered: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Adds weights @ gathered. Gradients have any size, so for float16 the unit follows them."""
     if gathered.dtype == tl.float16:
         needed = tl.max(tl.abs(weights), 1, keep_dims=True) / _FLOAT16_TOP

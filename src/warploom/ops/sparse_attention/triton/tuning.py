@@ -48,3 +48,7 @@ ALL_AT_ONCE = 2**21
 # A program that lays out a window takes this many edges a step.
 COMPACT_EDGES = 512
 COMPACT_WARPS = 4
+# A graph is scanned and not sorted up to this many edges, and this many edges times windows. Neither has been timed.
+MOST_SCANNED_EDGES = 2**16
+MOST_SCANNED = 2**24
+SCAN_EDGES = 1024  # In one step.

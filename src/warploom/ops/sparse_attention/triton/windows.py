@@ -33,9 +33,11 @@ from warploom.ops.sparse_attention.triton.preprocess import (
     _compact,
     _list_pieces,
     _make_keys,
+    _scan_edges,
 )
 from warploom.runtime import compat, modes
 from warploom.runtime.errors import InputError
+from warploom.runtime.gpu_kernel import run_config
 
 _TOTALS = IN_RANGE.value + 1
 _LISTED = 128  # Windows whose pieces one program lists.
@@ -135,7 +137,8 @@ def _build(
     """Each side's windows, and the totals. It does not wait for the device."""
     count = edge_index.shape[1] + loops
     if len(sides) * count >= 2**31:  # The slots of one build count in 32 bits.
-        (rows, totals), (columns, _) = (_build(edge_index, shape, (n,), loops=loops, shares_slots=False) for n in sides)
+        (rows, totals), (columns,
+                         _) = (_build(edge_index, shape, (n,), loops=loops, shares_slots=False) for n in sides)
         return rows + columns, totals
     longest = _longest_piece(count)
     most = max(count - 1, 0) // longest  # Cut windows of a side, and pieces that its cuts add.
@@ -149,21 +152,31 @@ def _build(
     records, counters, totals = views[6:]
     numbering = tuple(totals.new_empty(slots * numbered) for _ in range(1 + shares_slots))
 
-    column_bits, given = max(shape[not side] for side in sides).bit_length(), given_edges(edge_index, loops)
-    keys, block = totals.new_empty(slots, dtype=torch.int64 if shares_slots else torch.int32), tuning.COMPACT_EDGES
-    signature: Hashable = (shares_slots, copy is None) if max(given[1:3]) < 2**31 else None
-    _make_keys(
-        (-(-count // block), len(sides)), given, copy, keys, totals, shape, count, sides[0], leading, column_bits,
-        BLOCK=block, signature=signature
-    )
-    keys, order = keys.sort(stable=True)
-    unit = tuning.LENGTH_UNIT
+    given, unit = given_edges(edge_index, loops), tuning.LENGTH_UNIT
     cutting = (longest, unit, unit if tuning.LONGEST_FIRST else 2**31 - 1)
-    _compact(
-        (windows,), keys, order, given, shape, columns_and_bits, numbering, records, counters, totals, cutting, count,
-        slots, int(numbered), sides[0], leading, column_bits, BLOCK=block, num_warps=tuning.COMPACT_WARPS,
-        signature=signature
-    )
+    shared = (given, shape, columns_and_bits, numbering, records, counters, totals, cutting, count)
+    signature: Hashable = (shares_slots, copy is None) if max(given[1:3]) < 2**31 else None
+
+    def fill(scans: bool) -> None:
+        if scans:
+            _scan_edges((windows,), *shared, sides[0], leading, BLOCK=tuning.SCAN_EDGES, signature=signature)
+            return
+        keys, block = totals.new_empty(slots, dtype=torch.int64 if shares_slots else torch.int32), tuning.COMPACT_EDGES
+        key_fields = (sides[0], leading, max(shape[not side] for side in sides).bit_length())
+        _make_keys(
+            (-(-count // block), len(sides)), given, copy, keys, totals, shape, count, *key_fields, BLOCK=block,
+            signature=signature
+        )
+        _compact(
+            (windows,), *keys.sort(stable=True), *shared, slots, int(numbered), *key_fields, BLOCK=block,
+            num_warps=tuning.COMPACT_WARPS, signature=signature
+        )
+
+    if shares_slots:
+        fill(False)
+    else:
+        is_small = count <= tuning.MOST_SCANNED_EDGES and count * windows <= tuning.MOST_SCANNED
+        run_config(fill, is_small, (False, True), (__name__, totals.device))
     _list_pieces(
         (-(-max(counts) // _LISTED), len(sides)), records, counters, totals, pieces, cuts, cutting, leading, windows,
         BLOCK=_LISTED, signature=()
