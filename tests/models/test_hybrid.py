@@ -95,8 +95,8 @@ def test_requests_mix_in_a_cache_that_is_too_small(saved, family, paced, monkeyp
     alone = LLM(folder, paced, quantize="int8", max_batch=1, prefix_cache=False)
     poison(llm)
     texts, streams, ended = [prompt_of(130)], {}, []
-    while len(ended) < 24 or streams:
-        if len(streams) < 6 and len(ended) < 24:
+    while len(ended) < 36 or streams:
+        if len(streams) < 6 and len(ended) < 36:
             start = rng.choice(texts[-3:])[:rng.choice([0, 70, 310])]
             prompt = start + rng.choices(range(300), k=-len(start) % PAGE_SIZE + rng.choice([54, 60, 62]))
             streams[llm.stream(prompt, greedy(rng.randint(5, 20), logprobs=1))] = prompt, []
