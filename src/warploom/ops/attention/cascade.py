@@ -14,7 +14,7 @@ from warploom.ops.attention.cascade_plan import STEP, Plan, requests_of
 from warploom.ops.attention.cascade_scheduler import find_piece, find_rows, own_split
 from warploom.ops.attention.select import Cascade
 from warploom.ops.attention.triton import Keys, attend_tile, finish, keys_of, load_queries, strided_scale
-from warploom.primitives.gpu.arithmetic import INTERPRETED, store_narrow
+from warploom.primitives.gpu.arithmetic import INTERPRETED
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.primitives.gpu.softmax import LOWEST
 from warploom.runtime.gpu_kernel import gpu_kernel
@@ -69,6 +69,6 @@ def _attend_shared(
 
         result, lse = finish(acc, row_max, row_sum, v, v_scale, kv_head, begin < end)
         at, feature = rows.partial.to(tl.int64), tl.arange(0, BLOCK_DV)[None, :]
-        store_narrow(results + at[:, None] * VALUE_DIM + feature, result, is_row[:, None] & (feature < VALUE_DIM))
+        tl.store(results + at[:, None] * VALUE_DIM + feature, result, is_row[:, None] & (feature < VALUE_DIM))
         tl.store(lses + at, lse, is_row)
         position = piece.following

@@ -12,7 +12,6 @@ import triton.language as tl
 from warploom.ops.attention.call import RUNS, Call
 from warploom.ops.attention.cascade_plan import Plan
 from warploom.ops.attention.select import Cascade
-from warploom.primitives.gpu.arithmetic import widen
 from warploom.primitives.gpu.softmax import LOWEST, inverse
 
 _RUNS = tl.constexpr(RUNS)
@@ -25,7 +24,7 @@ class Shared(NamedTuple):
     first_keys: Any  # By request: the first that it has not attended to.
     first_slots: Any  # By request and run: its first partial result,
     slot_counts: Any  # and how many it has.
-    results: Any  # [slots, queries, q_heads, value dim], in the result's dtype: there are many of them.
+    results: Any  # float32 [slots, queries, q_heads, value dim]. 16 bits would round twice, and are no faster.
     lses: Any  # In base 2.
     slot_rows: Any  # Queries times heads.
 
@@ -33,7 +32,7 @@ class Shared(NamedTuple):
 def allocate_shared(call: Call, config: Cascade, plan: Plan) -> Shared:
     """Each run has a slot, and each border between splits adds one for every member of its block."""
     shape = (config.programs * config.members(call) + RUNS * call.batch, config.queries * call.q.shape[2])
-    results, lses = call.out.new_empty((*shape, call.out.shape[3])), call.out.new_empty(shape, dtype=torch.float32)
+    results, lses = (call.q.new_empty(each, dtype=torch.float32) for each in ((*shape, call.out.shape[3]), shape))
     return Shared(plan.first_keys, plan.first_slots, plan.slot_counts, results, lses, shape[1])
 
 
@@ -74,5 +73,5 @@ def load_shared(
         row_max, row_sum, acc = new_max, row_sum * rescale, acc * rescale[:, None]
         for step in tl.static_range(UNROLL):
             weights = tl.exp2(loaded[step][0] - row_max)
-            row_sum, acc = row_sum + weights, acc + widen(loaded[step][1]) * weights[:, None]
+            row_sum, acc = row_sum + weights, acc + loaded[step][1] * weights[:, None]
     return acc * inverse(row_sum)[:, None], row_max + tl.log2(row_sum)

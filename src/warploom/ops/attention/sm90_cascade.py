@@ -25,15 +25,7 @@ from warploom.ops.attention.select import Cascade
 from warploom.ops.attention.sm90_boxes import copy_boxes, head_boxes
 from warploom.ops.attention.sm90_common import Scoring, at
 from warploom.primitives.gpu.arithmetic import LOG2_E
-from warploom.primitives.gpu.layouts import (
-    View,
-    accumulator,
-    allocate_matrices,
-    as_column,
-    as_operand,
-    pack_pairs,
-    store_rows,
-)
+from warploom.primitives.gpu.layouts import View, accumulator, allocate_matrices, as_column, as_operand, pack_pairs
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.primitives.gpu.pipeline import consumer_release, consumer_wait, make_pipeline, producer_acquire, stage_of
 from warploom.primitives.gpu.softmax import LOWEST, inverse, online_softmax_fused, row_maxima, thread_sums
@@ -135,8 +127,8 @@ def _consumer(
             acc, softmax = _mainloop(smem, scoring, queries, counts, step, steps, pv)
             row_sum = gl.sum(softmax.row_sum, 1)
             gl.store(lses + rows.partial, softmax.row_max + gl.log2(row_sum), is_row)
-            targets = results + rows.partial.to(gl.int64) * WIDTH
-            store_rows(targets, (acc * as_column(inverse(row_sum), pv)).to(queries.dtype), is_row)
+            targets = as_column(results + rows.partial.to(gl.int64) * WIDTH, pv) + _columns(WIDTH, pv)
+            gl.store(targets, acc * as_column(inverse(row_sum), pv), as_column(is_row, pv))
         step += steps
         for _ in range(piece.begin + steps * KEYS, piece.end, KEYS):
             consumer_release(smem.k, consumer_wait(smem.k, step))
