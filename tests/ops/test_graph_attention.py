@@ -92,6 +92,8 @@ def test_a_large_graph_never_waits_and_gives_the_same_bits(score, no_waiting, mo
     monkeypatch.undo()
     t, edges = Target("portable", "cuda", FP32), with_hubs(3001, 2500, 60_000, 5000)
     graph, kwargs = given(t, edges), inputs(t, score, edges, edge_dim=19, loops=True, dropout=0.3)
+    if score == GAT:  # Only the difference of LeakyReLU's slopes reaches q. A small one drowns in float32's rounding.
+        kwargs["scale"] = -1.0
     first = assert_matches_float64(t, graph, kwargs)
     assert_same(step(t, graph, kwargs), first)
     kwargs["q"].requires_grad_()

@@ -68,7 +68,7 @@ class _Fused(geometric.MessagePassing):
             return isinstance(edges, SparseMask)
         if edges.layout != torch.strided:
             return edges.layout in _SPARSE and edges.ndim <= 2 + (self.lin_edge is not None)
-        return edges.dtype in INDICES and not torch.compiler.is_exporting()
+        return edges.dtype in INDICES and not compat.is_exporting()
 
     def _is_plain(self, base: Any) -> bool:
         """Whether this layer only sums PyG's messages, and nothing needs to see one of them."""

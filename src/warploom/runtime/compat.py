@@ -128,6 +128,11 @@ def in_forward_mode() -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0
 
 
+def is_exporting() -> bool:
+    """In torch 2.11, `torch.compiler.is_exporting()` is also true under `torch.compile`."""
+    return getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting())
+
+
 @_private()
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that a view shows, or the tensor itself."""
