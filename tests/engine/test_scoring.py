@@ -60,7 +60,7 @@ def test_a_stream_s_first_piece_has_them(llm):
 
 
 def test_a_long_prompt_s_logits_are_never_all_there(tiny, device, monkeypatch):
-    llm, rows, head = LLM(tiny, device, max_context=1000, max_batch=40), [], Head.__call__
+    llm, rows, head = LLM(tiny, device, max_context=1000, max_batch=40, draft=None), [], Head.__call__
     monkeypatch.setattr(Head, "__call__", lambda own, x, out: rows.append(len(out)) or head(own, x, out))
     assert len(llm.generate(prompt_of(1000), greedy(0, prompt_logprobs=0))[0].prompt_logprobs) == 1000
     assert max(rows) == 40

@@ -16,7 +16,7 @@ from warploom.ops.sample import NO_TOKEN, sample_step
 from warploom.ops.sample.processors import MASK_BITS, Processors
 from warploom.primitives.integers import cdiv
 
-_FEWEST_SCORED_ROWS = 32  # A prompt's logits are made so many at a time, or as many as a batch has.
+_FEWEST_SCORED_ROWS = 32  # A prompt's logits are made so many at a time, or as many as a step may draw.
 
 
 class Arrival(Protocol):

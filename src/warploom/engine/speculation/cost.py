@@ -22,15 +22,17 @@ class _Device(NamedTuple):
     gemm: float
     unpacking: float
     layer: float  # Between a layer's kernels,
-    unfused: float  # and more where a row has several tokens.
+    unfused: float  # and more where a row has several tokens:
+    query: float  # again so much for each of those.
     keys: float  # How many times as long such a row takes to read its keys,
     scores: float  # and how many times as long its queries take as those of an H200's prefill.
 
 
-# Fitted to decode steps of 1 to 128 requests at the 8B shape, in bfloat16, FP8 and int4. The last three are estimates.
-_H200 = _Device(2.9e14, gemm=0.03, unpacking=0.2, layer=10e-6, unfused=3e-6, keys=1, scores=3)
+# Fitted to decode steps of 1 to 128 requests at the 8B shape, and to `benchmarks.drafts --parts cost`. int4 in
+# groups of 32 sets `unpacking`, which is too high for other formats. The last two are estimates.
+_H200 = _Device(2.9e14, gemm=0.03, unpacking=0.37, layer=10e-6, unfused=3e-6, query=0.9e-6, keys=1, scores=3)
 # Fitted to steps of 1 to 16 tokens of SmolLM2-360M, on an AMD EPYC with products of 32 bfloat16 a register.
-_EPYC = _Device(1.7e13, gemm=0.15, unpacking=0.6, layer=0.1e-6, unfused=0, keys=2, scores=9)
+_EPYC = _Device(1.7e13, gemm=0.15, unpacking=0.6, layer=0.1e-6, unfused=0, query=0, keys=2, scores=9)
 
 
 def _device_of(decoder: Decoder) -> _Device:
@@ -57,7 +59,8 @@ class DecodeCost:
     def seconds(self, tokens: int, width: int, lengths: list[int], shared_pages: int = 0) -> float:
         """Of a step with so many tokens, padding included. Attention skips `shared_pages`, as in `Rows`."""
         device, has_drafts = self._device, width > 1
-        seconds = self._layers * (device.layer + has_drafts * device.unfused) + self._products(tokens)
+        between = device.layer + has_drafts * (device.unfused + width * device.query)
+        seconds = self._layers * between + self._products(tokens)
         for window, key_seconds, score_seconds in self.limits.cost.attention:
             keys = sum(length if length < window else window for length in lengths)
             if shared_pages and window == math.inf:
