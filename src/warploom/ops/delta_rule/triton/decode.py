@@ -43,7 +43,6 @@ from warploom.ops.delta_rule.triton.deferred import (
     as_argument,
     find_updates,
     load_updates,
-    prefetch_updates,
     replay,
     replay_staged,
     stage_updates,
@@ -121,11 +120,6 @@ def _delta_decode(
     is_real, newest = start < end, (tl.load(positions + token) % TAPS).to(tl.int32)
     has_past = is_real & (source >= 0)
     writes = is_real
-    if STAGES > 1:  # For the program that will take this one's place.
-        later = tl.program_id(0) + WAVE
-        prefetch_state(states, count, sequences, later, HEADS, BLOCKS, KEY_DIM * VALUE_DIM)
-        if deferred is not None:
-            prefetch_updates(deferred, sequences, later // HEADS, later % HEADS, feature, BLOCK_K)
     if deferred is not None:
         first, pending = find_updates(deferred, token, source, head)
         writes &= tl.load(deferred.defers + token) == 0
@@ -153,6 +147,8 @@ def _delta_decode(
             _remember(q_in, ring, q_channel, is_feature, source != slot, MAY_MOVE, TAPS)
             _remember(k_in, ring, q_channel + KEY_CHANNELS, is_feature, source != slot, MAY_MOVE, TAPS)
 
+    if STAGES > 1:  # For the program that will take this one's place. Any earlier, it delays this one's own loads.
+        prefetch_state(states, count, sequences, tl.program_id(0) + WAVE, HEADS, BLOCKS, KEY_DIM * VALUE_DIM)
     stored_key, values = key, (value,)
     if SM90:
         if deferred is not None:

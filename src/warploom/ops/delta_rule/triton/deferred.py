@@ -6,9 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from warploom.ops.delta_rule.call import Deferred
-from warploom.ops.delta_rule.triton.common import head_at, locate, strided
+from warploom.ops.delta_rule.triton.common import head_at, strided
 from warploom.primitives.gpu.layouts import UNSWIZZLED
-from warploom.primitives.gpu.pdl import prefetch
 
 
 def as_argument(deferred: Deferred | None) -> Deferred | None:
@@ -48,16 +47,6 @@ def replay(
 
 
 # On Hopper, `replay` comes in three parts, so that no load waits for another. A thread loads one word of each update.
-
-
-@gluon.jit
-def prefetch_updates(
-    deferred: gl.tuple, sequences: gl.tuple, row: gl.tensor, head: gl.tensor, thread: gl.tensor, DIM: gl.constexpr
-) -> None:
-    """A thread takes 64 bytes."""
-    if row < sequences.batch:
-        first, count = find_updates(deferred, row, locate(sequences, row)[3], head)
-        prefetch(first + 16 * thread, 16 * thread < count * (2 * DIM + 1))
 
 
 @gluon.jit
