@@ -68,11 +68,12 @@ def test_scaled_fp8_quant(t, no_waiting):
     assert_rounds_to(output, x.double() / scale)
 
 
-def test_fused_rmsnorm_with_scale(t, no_waiting):
+@pytest.mark.parametrize("shape", [(320,), (1, 320)], ids=str)
+def test_fused_rmsnorm_with_scale(t, no_waiting, shape):
     a, weight, scale = t.randn(5, 320), t.randn(320), t.tensor([0.01, 2.5], torch.float32)
     with no_waiting():
-        plain = hpc.fused_rmsnorm_with_scale(a, weight, 1e-2, scale[:1])
-        wide, first, second = hpc.fused_rmsnorm_with_scale(a, weight, 1e-2, scale, is_moe=True)
+        plain = hpc.fused_rmsnorm_with_scale(a, weight.view(shape), 1e-2, scale[0])
+        wide, first, second = hpc.fused_rmsnorm_with_scale(a, weight.view(shape), 1e-2, scale, is_moe=True)
     norm = functional.rms_norm(a.cpu().double(), [320], weight.cpu().double(), 1e-2)
     assert wide.dtype == torch.float32
     assert_close(wide, norm)

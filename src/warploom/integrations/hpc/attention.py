@@ -5,7 +5,7 @@ import enum
 import torch
 from torch import Tensor
 
-from warploom.integrations.hpc.layouts import key_scales, unpad_query_scales
+from warploom.integrations.hpc.layouts import as_vector, key_scales, unpad_query_scales
 from warploom.ops.attention import attention, paged_attention
 from warploom.runtime.errors import InputError
 
@@ -59,7 +59,7 @@ def attention_with_kvcache_blocksparse_prefill_fp8(
     return paged_attention(
         q, kcache, vcache, block_ids, seqlens_kvcache, cu_seqlens_q=cu_seqlens_q, max_seqlen_q=max_seqlens_q,
         q_scale=unpad_query_scales(qscale, cu_seqlens_q, q), k_scale=key_scales(kscale, kcache, quant_type),
-        v_scale=vscale, block_mask=block_mask, out=output
+        v_scale=as_vector(vscale), block_mask=block_mask, out=output
     )
 
 
@@ -85,7 +85,7 @@ def attention_decode_fp8(
     kv_lens = _decode_lengths(q, num_seq_kvcache, mtp, new_kv_included)
     return paged_attention(
         q, kcache, vcache, block_ids, kv_lens, q_scale=qscale, k_scale=key_scales(kscale, kcache, quant_type),
-        v_scale=vscale, out=output
+        v_scale=as_vector(vscale), out=output
     )
 
 

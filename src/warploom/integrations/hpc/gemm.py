@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from warploom.integrations.hpc import block_scales
+from warploom.integrations.hpc.layouts import as_vector
 from warploom.ops.gemm import grouped_gemm, linear
 from warploom.quant.formats import blocks
 from warploom.runtime.checks import FP8, check_tensor
@@ -20,7 +21,8 @@ def group_gemm_pertensor_fp8(
 ) -> Tensor:
     """`x @ weight[e].T * y_scale[e]` for the rows of each group e."""
     return grouped_gemm(
-        x, weight, cu_seqlens, counts=seqlens, w_scale=y_scale, expected_rows=num_seq_per_group_avg, out=output
+        x, weight, cu_seqlens, counts=seqlens, w_scale=as_vector(y_scale), expected_rows=num_seq_per_group_avg,
+        out=output
     )
 
 

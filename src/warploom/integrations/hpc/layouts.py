@@ -1,5 +1,7 @@
 """Converts between HPC-Ops' layouts and Warploom's, on the device."""
 
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,14 @@ from warploom.runtime.errors import InputError
 
 _QUERY_PADDING = 128
 _SCALES_PER_ROW = 32
+
+Argument = TypeVar("Argument", Tensor, Tensor | None)
+
+
+def as_vector(values: Argument) -> Argument:
+    """HPC-Ops reads scales and norm weights by their address, so they may have further axes of 1, or no axis."""
+    is_vector = isinstance(values, Tensor) and sum(size != 1 for size in values.shape) <= 1
+    return values.reshape(-1) if values is not None and is_vector else values
 
 
 def locate_rows(offsets: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
@@ -39,7 +49,7 @@ def key_scales(kscale: Tensor, kcache: Tensor, quant_type: int) -> Tensor:
     """One value, or `[pages, page_size, heads]`."""
     if quant_type not in (0, 1):
         raise InputError(f"quant_type: expected 0 or 1, got {quant_type!r}")
-    return kscale if quant_type == 1 else _key_scales_by_slot(kscale, kcache)
+    return as_vector(kscale) if quant_type == 1 else _key_scales_by_slot(kscale, kcache)
 
 
 def _key_scales_by_slot(kscale: Tensor, kcache: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from warploom.integrations.hpc.layouts import locate_rows, pad_query_scales
+from warploom.integrations.hpc.layouts import as_vector, locate_rows, pad_query_scales
 from warploom.ops.rope_store_kv import rope_store_kv
 from warploom.ops.rowwise import quantize_fp8
 from warploom.runtime.checks import FLOATS, FP8, FP8_MAX, INDICES, ONE_VALUE, as_scale, check_tensor
@@ -63,7 +63,7 @@ def rope_norm_store_kv_fp8(
     if quant_policy == _STATIC:
         if q_scale_inv is None:
             raise InputError("q_scale_inv: expected a tensor, since quant_policy is 2, got None")
-        divisor = as_scale("q_scale_inv", q_scale_inv, qkv.device, ONE_VALUE).reciprocal()
+        divisor = as_scale("q_scale_inv", as_vector(q_scale_inv), qkv.device, ONE_VALUE).reciprocal()
     limit = FP8_MAX if upper_max is None else upper_max
     if not 0 < limit <= FP8_MAX:
         raise InputError(f"upper_max: expected a number above 0, up to 448, got {upper_max}")
@@ -104,8 +104,8 @@ def _rotate_and_store(
 
     positions, slots = _place_rows(lengths, offsets, table, q.shape[0], key_cache.shape[1])
     store = functools.partial(
-        rope_store_kv, q, k, v, cos_sin, positions, q_norm=q_norm, k_norm=k_norm, norm_first=norm_policy == _NORM_FIRST,
-        k_scale=k_scale, v_scale=v_scale, out=out_q
+        rope_store_kv, q, k, v, cos_sin, positions, q_norm=as_vector(q_norm), k_norm=as_vector(k_norm),
+        norm_first=norm_policy == _NORM_FIRST, k_scale=as_vector(k_scale), v_scale=as_vector(v_scale), out=out_q
     )
     if out_k is not None or out_v is not None:  # Each is a cache with a page for every row.
         keys = k.new_empty(k.shape, dtype=key_cache.dtype) if out_k is None else out_k

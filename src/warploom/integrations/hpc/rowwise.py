@@ -7,6 +7,7 @@ compute them all.
 import torch
 from torch import Tensor
 
+from warploom.integrations.hpc.layouts import as_vector
 from warploom.ops.rowwise import quantize_fp8, rms_norm, silu_mul
 from warploom.runtime.checks import ONE_VALUE, as_scale, check_tensor
 
@@ -15,7 +16,7 @@ def act_mul_and_quant(
     gate_up: Tensor, scale: Tensor, use_bf16_mul: bool = True, output: Tensor | None = None
 ) -> Tensor:
     """`fp8(silu(gate) * up * scale)`: this scale multiplies."""
-    divisor = as_scale("scale", scale, gate_up.device, ONE_VALUE).reciprocal()
+    divisor = as_scale("scale", as_vector(scale), gate_up.device, ONE_VALUE).reciprocal()
     return silu_mul(gate_up, out_scale=divisor, round_steps=use_bf16_mul, out=output)
 
 
@@ -29,6 +30,12 @@ def masked_act_mul_and_quant(
 def masked_act_mul_and_blockwise_quant(
     gate_up: Tensor, num_per_expert: Tensor, output: Tensor | None = None, output_scale: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
+    """`act_mul_and_blockwise_quant` of every row."""
+    return act_mul_and_blockwise_quant(gate_up, output, output_scale)
+
+
+def act_mul_and_blockwise_quant(gate_up: Tensor, output: Tensor | None = None,
+                                output_scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """`(fp8(a / (s + 1e-8)), s)`: a is `silu(gate) * up`, and s is `amax / 448` of 128 columns."""
     shape = (*gate_up.shape[:-1], gate_up.shape[-1] // 2)
     activation = silu_mul(gate_up, out=gate_up.new_empty(shape, dtype=torch.float32))
@@ -41,12 +48,14 @@ def masked_act_mul_and_blockwise_quant(
 
 def scaled_fp8_quant(input: Tensor, scale: Tensor | None = None, output: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """`(fp8(input / scale), scale)`. Without a scale, it is `amax / 448`."""
-    return quantize_fp8(input, scale=scale, out=output)
+    stored, computed = quantize_fp8(input, scale=as_vector(scale), out=output)
+    return stored, computed if scale is None else scale
 
 
 def fused_rmsnorm_with_scale(a: Tensor, weight: Tensor, eps: float, scale: Tensor,
                              is_moe: bool = False) -> Tensor | tuple[Tensor, Tensor, Tensor]:
     """`fp8(norm / scale[0])`. With `is_moe`: the float32 norm, that, and `fp8(norm / scale[1])`."""
+    weight, scale = as_vector(weight), as_vector(scale)
     check_tensor("scale", scale, (2 if is_moe else "scales",), torch.float32, a.device)
     if not is_moe:
         return rms_norm(a, weight, eps, out_scale=scale[:1])
