@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from warploom.layers.encoding import Encoding, Layout
+from warploom.layers.encoding import Encoding, Layout, exact_layouts
 from warploom.layers.parameter import Parameter, StoredTensor
-from warploom.layers.shard import Part
+from warploom.layers.shard import Part, Shape
 from warploom.primitives.integers import cdiv
 from warploom.quant import QuantizedWeight
 from warploom.quant.formats import BLOCK, MXFP4, Format, format_named, pack_nibbles, with_zero_points
@@ -45,6 +45,18 @@ def repack(matrix: Parameter, tensors: list[StoredTensor]) -> None:
             values[row:row + len(stored)] = stored
             scales[scale_row:scale_row + len(scale), :scale.shape[1]] = scale
             row, scale_row = row + len(stored), scale_row + len(scale)
+
+
+def repacked(words: Tensor, shape: Shape, encoding: Encoding) -> QuantizedWeight:
+    """One whole matrix that is already on its device. Its groups are in order, and need no padding."""
+    part = Part(shape)
+    [layout] = exact_layouts([(shape, [(encoding, part)])]) or []
+    assert layout.orders is None
+    matrix = Parameter({"": part}, shape, layout=layout)
+    matrix.value = words.new_empty((shape[0], shape[1] // layout.format.packing), dtype=layout.format.dtype)
+    matrix.scale = words.new_empty(layout.scale_shape, dtype=layout.format.scale_dtype)
+    repack(matrix, [StoredTensor(shape, words.dtype, lambda: words, encoding=encoding)])
+    return QuantizedWeight(matrix.value, matrix.scale)
 
 
 def _repacked_rows(tensor: StoredTensor, part: Part, layout: Layout, order: Tensor | None,
