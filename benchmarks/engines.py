@@ -7,6 +7,9 @@ vLLM does not run, with the reference backend's.
 
 `--models qwen3.5 gpt-oss deepseek`, or some of those, writes `engines_families` and leaves `engines` as it is.
 
+`--engines vllm vllm-plugin` races Warploom's plugin against stock vLLM, with which it must agree, and writes
+`plugin_engines`.
+
 With --online, the servers of `benchmarks.online` start at the same time, and take their turns too.
 """
 
@@ -20,6 +23,7 @@ from benchmarks.report import Report
 from benchmarks.side_by_side import agreement, schedule
 from benchmarks.side_by_side.models import MODELS
 from benchmarks.side_by_side.processes import CallError, WorkerProcess
+from benchmarks.side_by_side.vllm_settings import PLUGINS
 from warploom.engine.cache_layout import PAGE_SIZE, pages_for  # vLLM's pages are as large.
 
 # Tokens that a request may draw. The first ones decode while the last prompts run, and Warploom, whose steps are
@@ -61,20 +65,28 @@ class Scores:
 
     @property
     def has_peer(self):
-        return bool(self._answers.keys() - {"warploom"})
+        return bool(self._answers.keys() - {"warploom", *PLUGINS})
 
     def add(self, case, figures):
         self.report.add(f"{self._name}: {case}", figures)
 
     def add_answers(self, source, answers):
-        """Gives the names of those that this shows to disagree with Warploom."""
+        """Gives the names of those that this shows to disagree with Warploom, or its plugin with stock vLLM."""
         self._answers[source], wrong = answers, []
         ours = self._answers.get("warploom")
-        peers = [name for name in self._answers if ours and name != "warploom" and source in (name, "warploom")]
+        peers = [
+            name for name in self._answers
+            if ours and name not in ("warploom", *PLUGINS) and source in (name, "warploom")
+        ]
         for peer in peers:
             figures = agreement.compare(ours, self._answers[peer], MODELS[self._name].tolerance)
             self.add(f"check against {peer}", figures)
             wrong += [] if figures["agrees"] else [peer]
+        for plugin in PLUGINS:
+            if source in (plugin, "vllm") and {plugin, "vllm"} <= self._answers.keys():
+                figures = agreement.compare(self._answers[plugin], self._answers["vllm"], MODELS[self._name].tolerance)
+                self.add(f"check of {plugin} against vllm", figures)
+                wrong += [] if figures["agrees"] else [plugin]
         return wrong
 
 
@@ -82,6 +94,7 @@ class Scores:
 class Engine(schedule.Job):
     cases: list
     scores: Scores | None
+    shared_prefix: int = 0
 
     @property
     def family(self):
@@ -89,13 +102,13 @@ class Engine(schedule.Job):
 
     @property
     def context(self):
-        return max(512, *(case.length + self._tokens(case) + 1 for case in self.cases))
+        return self.shared_prefix + max(512, *(case.length + self._tokens(case) + 1 for case in self.cases))
 
     @property
     def cache_tokens(self):
         """No request is ever pre-empted."""
         needs = (case.batch * pages_for(case.length + self._tokens(case)) * PAGE_SIZE for case in self.cases)
-        return max(4096, *needs) + 256
+        return self.shared_prefix + max(4096, *needs) + 256
 
     @property
     def requests(self):
@@ -115,7 +128,7 @@ class Engine(schedule.Job):
     def start(self, is_warm):
         if self.process is None:
             self.prepare()
-        seconds, facts = self._starting("start", self.model.shape.vocab_size, self._settings())
+        seconds, facts = self._starting("start", self.model.shape.vocab_size, self._settings(), self.shared_prefix)
         self._answers = self._starting("answers")
         for case in [] if is_warm else self.cases:
             try:
@@ -179,11 +192,11 @@ class Engine(schedule.Job):
         graphs = {"cudagraph_capture_sizes": sorted({1, *self._batches})}
         return self.vllm_options() | {
             "path": self.path, "max_model_len": self.context, "max_num_seqs": self.requests,
-            "enable_prefix_caching": False, "compilation_config": graphs
+            "enable_prefix_caching": self.shared_prefix > 0, "compilation_config": graphs
         }
 
 
-def jobs(options, report):
+def jobs(options, report, shared_prefix=0):
     found = []
     usual = [] if options.cases else {*options.models} - {*FAMILIES}
     untuned = usual if options.untuned is None else options.untuned
@@ -191,7 +204,10 @@ def jobs(options, report):
         cases = options.cases or (FAMILY_CASES if name in FAMILIES else CASES)
         cases, scores = [*dict.fromkeys(cases + UNTUNED * (name in untuned))], Scores(name, report)
         engines = sorted(schedule.engines_for(MODELS[name], options), key="warploom".__eq__)
-        found += [Engine(engine, name, MODELS[name], options, report.device, cases, scores) for engine in engines]
+        found += [
+            Engine(engine, name, MODELS[name], options, report.device, cases, scores, shared_prefix)
+            for engine in engines
+        ]
     return found
 
 
@@ -204,13 +220,21 @@ def main():
         f"Default: all but {', '.join(FAMILIES)}, unless --cases is given"
     )
     parser.add_argument("--online", action="store_true", help="Run `benchmarks.online` too")
+    parser.add_argument(
+        "--shared-prefix", type=int, default=0, metavar="TOKENS",
+        help="For the plugin's race, in decode: all prompts start with so many more tokens, from vLLM's prefix cache"
+    )
     schedule.add_options(parser)
     online.add_options(parser)
     options = parser.parse_known_args()[0]
+    decodes = all(case.phase == "decode" for case in options.cases or CASES)
+    if options.shared_prefix and not (decodes and PLUGINS.keys() & options.engines
+                                      and "warploom" not in options.engines):
+        parser.error("--shared-prefix needs --cases that decode, and --engines with a plugin and without warploom")
     name = "engines_families" if {*options.models} <= {*FAMILIES} else "engines"
-    report = Report(name, __doc__, "tokens a second", [parser])
+    report = Report(schedule.report_name(name, options), __doc__, "tokens a second", [parser])
     servers = online.jobs(options, online.report_for(parser)) if options.online else []
-    schedule.run(jobs(options, report) + servers, options, report.device)
+    schedule.run(jobs(options, report, options.shared_prefix) + servers, options, report.device)
 
 
 if __name__ == "__main__":

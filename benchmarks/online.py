@@ -195,7 +195,7 @@ def jobs(options, report):
 
 
 def report_for(parser):
-    return Report("online", __doc__, "ms", [parser])
+    return Report(schedule.report_name("online", parser.parse_known_args()[0]), __doc__, "ms", [parser])
 
 
 def main():

@@ -200,11 +200,30 @@ def test_experts_are_stored_as_released_with_weights_of_a_sensible_size(tmp_path
 
 
 def test_vllm_gets_the_variants_that_suit_a_model_and_pages_for_its_states():
-    options = argparse.Namespace(models=engines.FAMILIES, cases=None, untuned=None, engines=vllm_settings.VARIANTS)
+    options = argparse.Namespace(models=engines.FAMILIES, cases=None, untuned=None, engines=vllm_settings.PEERS)
     jobs = engines.jobs(options, types.SimpleNamespace(device="cuda"))
     assert [job.engine for job in jobs[1::2]] == ["vllm-replayssm", "vllm-humming", "vllm-deepgemm"]
     # As vLLM lays out Qwen3.5 with ReplaySSM: a request has four pages of 640 tokens in 8 layers, and one is spare.
     assert jobs[1].vllm_options()["kv_cache_memory_bytes"] >= (128 * 4 + 1) * 640 * 8 * 4096
+
+
+def test_the_plugin_races_only_if_named_and_is_never_published_as_a_peer(tmp_path):
+    schedule.add_options(parser := argparse.ArgumentParser())
+    usual, named = parser.parse_args([]), parser.parse_args(["--engines", "warploom", "vllm-plugin"])
+    assert not vllm_settings.PLUGINS.keys() & usual.engines
+    assert schedule.report_name("engines", usual) == "engines"
+    rows = {"8b: decode 4 x 256": {"warploom": 2, "vllm": 1}, "8b: check against vllm": {"agrees": 1}}
+    nothing = render(tmp_path)
+    assert published(tmp_path, schedule.report_name("engines", named), rows) == nothing
+
+
+def test_the_plugin_is_checked_against_stock_vllm():
+    rows, right, wrong = {}, [([0], [dict.fromkeys(range(20), -3.0)])], [([0], [dict.fromkeys(range(20), -4.0)])]
+    scores = engines.Scores("tiny", types.SimpleNamespace(add=rows.__setitem__))
+    assert scores.add_answers("vllm-plugin", wrong) == scores.add_answers("warploom", right) == []
+    assert not scores.has_peer
+    assert scores.add_answers("vllm", right) == ["vllm-plugin"]
+    assert [*rows] == ["tiny: check against vllm", "tiny: check of vllm-plugin against vllm"]
 
 
 def test_answers_are_compared_until_they_part():

@@ -22,12 +22,12 @@ from benchmarks.side_by_side.processes import Process
 GIB = 2**30
 LONGEST_START = 900  # Seconds.
 _SPARE = 2 * GIB
-_ENGINES = ("warploom", *vllm_settings.VARIANTS)
 
 
 def add_options(parser):
     parser.add_argument(
-        "--engines", nargs="+", choices=_ENGINES, default=_ENGINES,
+        "--engines", nargs="+", choices=("warploom", *vllm_settings.VARIANTS),
+        default=("warploom", *vllm_settings.PEERS),
         help="A variant of vLLM runs only the models that it suits: Humming GPTQ and MXFP4, DeepGEMM blockwise FP8, "
         "and ReplaySSM recurrent layers"
     )
@@ -123,6 +123,11 @@ class Job:
     def stop(self):
         if self.process:
             self.process.stop()
+
+
+def report_name(name, options):
+    """`benchmarks.publish` reads no file of a race with the plugin."""
+    return f"plugin_{name}" if vllm_settings.PLUGINS.keys() & options.engines else name
 
 
 def engines_for(model, options):

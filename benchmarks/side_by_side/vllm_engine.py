@@ -1,9 +1,10 @@
 """vLLM 0.36, as `worker` drives it. Its core stays in a process of its own, which is its default and is faster."""
 
 import itertools
+import os
 
 import vllm
-from vllm import LLM, SamplingParams
+from vllm import LLM, SamplingParams, envs
 from vllm.sampling_params import RequestOutputKind
 
 _EXTENSION = "benchmarks.side_by_side.vllm_worker.Tracing"
@@ -13,6 +14,8 @@ class Engine:
     def __init__(self, path, **options):
         self._numbers = itertools.count()
         self._llm = LLM(path, skip_tokenizer_init=True, worker_extension_cls=_EXTENSION, **options)
+        if os.environ["WARPLOOM_VLLM"] != "0" and "WARPLOOM_VLLM" not in envs.environment_variables:
+            raise RuntimeError("vLLM has not loaded the plugin: install Warploom for this interpreter")
 
     def facts(self):
         return {"version": vllm.__version__}

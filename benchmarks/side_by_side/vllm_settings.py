@@ -33,6 +33,13 @@ VARIANTS = {
     ),
     "vllm-replayssm": Variant(lambda model: model.state_bytes, {"use_replayssm": True}, {}),
 }
+PEERS = tuple(VARIANTS)
+# vLLM on Warploom's kernels is no peer. It runs only if it is named, and its results have files of their own.
+PLUGINS = {"vllm-plugin": "1", "vllm-plugin-cascade": "attention,linear,moe,cascade"}
+VARIANTS |= {
+    name: Variant(lambda model: model.scheme is not schemes.MXFP4, {"moe_backend": "auto"}, {"WARPLOOM_VLLM": parts})
+    for name, parts in PLUGINS.items()
+}
 
 
 def cache_bytes(model, tokens, requests):
@@ -49,4 +56,5 @@ def options(variant, model, cache):
 
 
 def environment(variant, model):
-    return _OFFLINE | (_CUTLASS if model.scheme is schemes.FP8 else {}) | VARIANTS[variant].environment
+    stock = _OFFLINE | {"WARPLOOM_VLLM": "0"} | (_CUTLASS if model.scheme is schemes.FP8 else {})
+    return stock | VARIANTS[variant].environment

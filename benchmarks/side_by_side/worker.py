@@ -54,9 +54,10 @@ class Worker:
         self._kind = importlib.import_module(module).Engine
         self._import_seconds = time.time() - launched
 
-    def start(self, vocabulary, options):
+    def start(self, vocabulary, options, shared_prefix=0):
         """Gives the seconds from launch to a first answer, less any wait for this call, and the engine's facts."""
         began, self._vocabulary = time.time(), vocabulary
+        self._prefix = random.Random(1).choices(range(vocabulary), k=shared_prefix)
         self._engine = self._kind(**options)
         self._engine.generate(self._prompts([256]), 2)
         seconds = self._import_seconds + time.time() - began
@@ -107,7 +108,7 @@ class Worker:
 
     def _prompts(self, lengths):
         draw, ids = random.Random(0), range(self._vocabulary)
-        return [draw.choices(ids, k=length) for length in lengths]
+        return [self._prefix + draw.choices(ids, k=length) for length in lengths]
 
 
 def serve(connection, worker):
