@@ -96,13 +96,16 @@ def theirs(shape, tokenizer):
 
 
 def check_answers(name, generate, prompts, tokenizer):
-    """vLLM allows any amount of white space, in which random weights may use up an answer."""
+    """vLLM allows any amount of white space, in which random weights may use up an answer.
+
+    It also lets some bytes through that are not UTF-8, and those decode to more characters than it counted.
+    """
     answers = generate(prompts, max_tokens=512, json_schema=PERSON)
     whole = [ids[:-1] for ids in answers if ids[-1] == tokenizer.eos_token_id]
     if len(whole) < (len(answers) if name == "warploom" else 1):
         raise SystemExit(f"{name}: only {len(whole)} answers reached the end of their schema")
     for text in tokenizer.batch_decode(whole):
-        if not is_person(json.loads(text)):
+        if not is_person(json.loads(text if name == "warploom" else text.replace("\N{REPLACEMENT CHARACTER}", ""))):
             raise SystemExit(f"{name}: an answer does not fit its schema: {text!r}")
 
 
