@@ -122,9 +122,8 @@ def test_a_shell_line_names_real_targets_and_options(line):
         result = CliRunner().invoke(app, [*shlex.split(line)[1:], "--help"])
         assert result.exit_code == 0, result.output
     else:
-        sources = (
-            importlib.util.find_spec(module[1]).origin, ROOT / "benchmarks/report.py", ROOT / "benchmarks/graphs.py"
-        )
+        shared = (ROOT / f"benchmarks/{name}.py" for name in ("report", "graphs", "side_by_side/schedule"))
+        sources = (importlib.util.find_spec(module[1]).origin, *shared)
         text = "".join(Path(source).read_text("utf-8") for source in sources)
         assert all(f'"{option}"' in text for option in re.findall(r"--[\w-]+", line))
 
