@@ -22,13 +22,13 @@ def operands(t):
 
 
 def mixture(x, gate_up, down, stored, topk_scale, shared):
-    """`stored` takes gate and up, which are bfloat16, and gives the activation as the second product sees it."""
+    """`stored` gives the activation as the second product sees it."""
     total = torch.zeros(x.shape, dtype=torch.float64) + (0 if shared is None else shared.cpu())
     for token, ids in enumerate(IDS):
         for slot, expert in enumerate(number - 4 * RANK for number in ids):
             if 0 <= expert < 4:
-                gate, up = (gate_up[expert] @ x[token]).bfloat16().chunk(2)
-                result = down[expert] @ stored(gate, up)
+                gate, up = (gate_up[expert] @ x[token]).chunk(2)
+                result = down[expert] @ stored(silu(gate) * up)
                 total[token] += topk_scale[token, slot].item() * result
     return total
 
@@ -44,12 +44,9 @@ def test_pertensor(t, no_waiting, operands, multiplier):
 
     x, *weights = (operand.cpu().double() for operand in operands)
     real = [w * scale.cpu()[:, None, None] for w, scale in zip(weights, scales, strict=True)]
-    for result, added, dtype in ((output, shared, torch.float64), (alone, None, torch.bfloat16)):
-
-        def stored(gate, up, dtype=dtype):
-            return to_fp8((silu(gate.to(dtype)) * up.to(dtype)).double() * multiplier).double()
-
-        assert_close(result, mixture(x, *real, stored, routing[1], added))
+    for result, added in ((output, shared), (alone, None)):
+        expected = mixture(x, *real, lambda a: to_fp8(a * multiplier).double(), routing[1], added)
+        assert_close(result, expected)
 
 
 def test_blockwise(t, no_waiting, operands):
@@ -61,42 +58,13 @@ def test_blockwise(t, no_waiting, operands):
         assert hpc.fuse_moe_blockwise(*arguments, shared, output) is output
         alone = hpc.fuse_moe_blockwise_fp8(*arguments)
 
-    def stored(gate, up):
-        activation = silu(gate.double()) * up.double()
+    def stored(activation):
         scale = activation.abs().max() / 448
         return to_fp8(activation / scale).double() * scale
 
     real = by_block(x, x_scale, rows=1), by_block(gate_up, first), by_block(down, second)
     for result, added in ((output, shared), (alone, None)):
         assert_close(result, mixture(*real, stored, routing[1], added))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("rank", [0, 1])
-def test_blockwise_with_many_tokens_and_an_eighth_of_the_experts(rank):
-    """Most sorted rows are in no group, and many tiles leave one of their two consumers idle."""
-    t = Target("", "cuda", torch.bfloat16)
-    x, gate_up = (to_fp8(torch.randn(s).round()).cuda() for s in ((4096, 512), (16, 1024, 512)))
-    down, ids = fp8(t, 16, 512, 512), torch.rand(4096, 128).topk(8).indices.int().cuda()
-    x_scale, first, second = (2.0**-torch.randint(3, 5, s).cuda() for s in ((4096, 4), (16, 8, 4), (16, 4, 4)))
-    weights = uniform(t, 4096, 8)
-    operands = x, x_scale, gate_up, first, down, second, ids, weights
-    options = {"x_scale": x_scale, "gate_up_scale": first, "down_scale": second, "first_expert": 16 * rank}
-
-    def both():
-        fused = warploom.fused_moe(x, gate_up, down, ids, weights, num_experts=128, **options)
-        return hpc.fuse_moe_blockwise(*operands, rank, 128).float(), fused.float()
-
-    with warploom.backend("reference"):
-        references = both()
-    for actual, expected in zip(both(), references, strict=True):  # Some of 2 million activations lie on FP8's ties.
-        assert (actual - expected).norm() <= torch.finfo(torch.bfloat16).eps * expected.norm()
-
-
-def test_scales_may_have_axes_of_one(t, operands):
-    scales, routing = (uniform(t, 4) / 16, uniform(t, 4), uniform(t, 1)), (t.tensor(IDS), uniform(t, 5, 3), RANK, TOTAL)
-    expected = hpc.fuse_moe(*operands, *scales, *routing)
-    assert torch.equal(hpc.fuse_moe(*operands, *(scale[:, None] for scale in scales), *routing), expected)
 
 
 def test_reduce(t, no_waiting):
@@ -131,3 +99,25 @@ def test_count_and_gather_feeds_a_product_and_reduce(t, no_waiting, operands):
     products = torch.einsum("th,tknh->tkn", x.double(), real)
     assert_close(y[positions[positions >= 0]], products[positions >= 0])
     assert total[2].count_nonzero() == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rank", [0, 1])
+def test_blockwise_with_many_tokens_and_an_eighth_of_the_experts(rank):
+    """Most sorted rows are in no group, and many tiles leave one of their two consumers idle."""
+    t = Target("", "cuda", torch.bfloat16)
+    x, gate_up = (to_fp8(torch.randn(s).round()).cuda() for s in ((4096, 512), (16, 1024, 512)))
+    down, ids = fp8(t, 16, 512, 512), torch.rand(4096, 128).topk(8).indices.int().cuda()
+    x_scale, first, second = (2.0**-torch.randint(3, 5, s).cuda() for s in ((4096, 4), (16, 8, 4), (16, 4, 4)))
+    weights = uniform(t, 4096, 8)
+    operands = x, x_scale, gate_up, first, down, second, ids, weights
+    with warploom.backend("reference"):
+        expected = hpc.fuse_moe_blockwise(*operands, rank, 128).float()
+    error = hpc.fuse_moe_blockwise(*operands, rank, 128) - expected  # Some of 2 million activations lie on FP8's ties.
+    assert error.norm() <= torch.finfo(torch.bfloat16).eps * expected.norm()
+
+
+def test_scales_may_have_axes_of_one(t, operands):
+    scales, routing = (uniform(t, 4) / 16, uniform(t, 4), uniform(t, 1)), (t.tensor(IDS), uniform(t, 5, 3), RANK, TOTAL)
+    expected = hpc.fuse_moe(*operands, *scales, *routing)
+    assert torch.equal(hpc.fuse_moe(*operands, *(scale[:, None] for scale in scales), *routing), expected)

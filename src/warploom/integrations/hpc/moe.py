@@ -2,13 +2,9 @@
 
 Ids are global. With E experts in the weights, this rank owns `rank_ep * E` and the E - 1 after it. Other ids add
 nothing, and nothing is communicated.
-
-HPC-Ops rounds gate and up to bfloat16, which moves some activations to another FP8 value. `fused_moe` keeps them in
-float32, so these calls run the stages one by one instead.
 """
 
-import functools
-from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,10 +12,8 @@ from torch.nn.functional import pad
 
 from warploom.integrations.hpc.block_scales import tile_for, unpad_weight_scales
 from warploom.integrations.hpc.layouts import as_vector
-from warploom.integrations.hpc.rowwise import act_mul_and_blockwise_quant, act_mul_and_quant
-from warploom.ops.gemm import grouped_gemm
-from warploom.quant.formats import blocks
-from warploom.runtime.checks import FP8, INDICES, check_range, check_tensor, whole_number
+from warploom.ops.moe import fused_moe
+from warploom.runtime.checks import FP8, INDICES, ONE_VALUE, check_range, check_tensor, whole_number
 
 
 def fuse_moe(
@@ -29,17 +23,19 @@ def fuse_moe(
 ) -> Tensor:
     """With one scale an expert, which includes that of the product's input.
 
-    The activation is stored as `fp8(a * act_and_mul_scale[0])`. `use_bf16_mul` rounds `silu(gate)` and a to bfloat16.
+    The activation is stored as `fp8(a * act_and_mul_scale[0])`. `use_bf16_mul` is ignored.
     """
-    tokens, positions, product = _route(x, gate_up_weight, down_weight, topk_ids, rank_ep, num_expert_total)
-    gate_up_scale, down_scale, multiplier = as_vector(gate_up_scale), as_vector(down_scale
-                                                                                ), as_vector(act_and_mul_scale)
-    for name, scale in (("gate_up_scale", gate_up_scale), ("down_scale", down_scale)):
-        check_tensor(name, scale, gate_up_weight.shape[:1], torch.float32, x.device)
-    check_tensor("act_and_mul_scale", multiplier, ("scales",), torch.float32, x.device)
-    gate_up = product(x[tokens], gate_up_weight, w_scale=gate_up_scale)
-    rows = product(act_mul_and_quant(gate_up, multiplier[:1], use_bf16_mul), down_weight, w_scale=down_scale)
-    return _into(output, reduce(rows, positions, topk_scale, shared_output))
+    shard = _shard(x, gate_up_weight, rank_ep, num_expert_total)
+    gate_up_scale, down_scale = as_vector(gate_up_scale), as_vector(down_scale)
+    check_tensor("down_scale", down_scale, gate_up_weight.shape[:1], torch.float32, x.device)
+    multiplier = as_vector(act_and_mul_scale)[:1]
+    check_tensor("act_and_mul_scale", multiplier, ONE_VALUE, torch.float32, x.device)
+    # `fused_moe` undoes the activation's scale itself, so that comes out of `down_scale`.
+    return fused_moe(
+        x, gate_up_weight, down_weight, topk_ids, topk_scale, gate_up_scale=gate_up_scale,
+        down_scale=down_scale * multiplier, act_scale=multiplier.reciprocal(), shared_output=shared_output, out=output,
+        **shard
+    )
 
 
 def fuse_moe_blockwise(
@@ -48,14 +44,13 @@ def fuse_moe_blockwise(
     shared_output: Tensor | None = None, output: Tensor | None = None
 ) -> Tensor:
     """With `x_scale [T, H / 128]`, and a scale for each 128 x 128 block of a weight."""
-    tokens, positions, product = _route(x, gate_up_weight, down_weight, topk_ids, rank_ep, num_expert_total)
-    check_tensor("x_scale", x_scale, (x.shape[0], blocks(x.shape[1])), torch.float32, x.device)
+    shard = _shard(x, gate_up_weight, rank_ep, num_expert_total)
     first = unpad_weight_scales("gate_up_weight_scale", gate_up_weight_scale, "gate_up_weight", gate_up_weight)
     second = unpad_weight_scales("down_weight_scale", down_weight_scale, "down_weight", down_weight)
-    gate_up = product(x[tokens], gate_up_weight, x_scale=x_scale[tokens], w_scale=first)
-    activation, scale = act_mul_and_blockwise_quant(gate_up)
-    rows = product(activation, down_weight, x_scale=scale, w_scale=second)
-    return _into(output, reduce(rows, positions, topk_scale, shared_output))
+    return fused_moe(
+        x, gate_up_weight, down_weight, topk_ids, topk_scale, x_scale=x_scale, gate_up_scale=first, down_scale=second,
+        shared_output=shared_output, out=output, **shard
+    )
 
 
 fuse_moe_pertensor_fp8, fuse_moe_blockwise_fp8 = fuse_moe, fuse_moe_blockwise
@@ -95,42 +90,23 @@ def count_and_gather(
     for name, count in (("num_expert", num_expert), ("rank_ep", rank_ep), ("intermediate_size", intermediate_size)):
         whole_number(name, count, 0)
     tile = tile_for(num_seq_per_group_avg)
-    tokens, positions, cu_seqlens = _sort(topk_ids, num_expert, rank_ep)
+    local = topk_ids - rank_ep * num_expert
+    is_local = (local >= 0) & (local < num_expert)
+    experts, order = local.where(is_local, num_expert).flatten().sort(stable=True)
+    bounds = torch.arange(num_expert + 1, dtype=experts.dtype, device=x.device)
+    cu_seqlens = torch.searchsorted(experts, bounds, out_int32=True)
     seqlens = cu_seqlens.diff()
     tiles = (seqlens + (tile - 1)) // tile
     return (
-        x[tokens], x.new_empty((len(tokens), intermediate_size),
-                               dtype=torch.bfloat16), positions, seqlens, cu_seqlens, tiles,
+        x[order // topk_ids.shape[1]], x.new_empty((order.shape[0], intermediate_size), dtype=torch.bfloat16),
+        order.argsort().int().view(topk_ids.shape).where(is_local, -1), seqlens, cu_seqlens, tiles,
         pad(tiles.cumsum(0, dtype=torch.int32), (1, 0)), *x.new_zeros((2, 2 * num_expert, 128), dtype=torch.int8)
     )
 
 
-def _sort(topk_ids: Tensor, num_expert: int, rank_ep: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each sorted row's token, `topk_pos` and `cu_seqlens`."""
-    local = topk_ids - rank_ep * num_expert
-    is_local = (local >= 0) & (local < num_expert)
-    experts, order = local.where(is_local, num_expert).flatten().sort(stable=True)
-    bounds = torch.arange(num_expert + 1, dtype=experts.dtype, device=topk_ids.device)
-    cu_seqlens = torch.searchsorted(experts, bounds, out_int32=True)
-    return order // topk_ids.shape[1], order.argsort().int().view(topk_ids.shape).where(is_local, -1), cu_seqlens
-
-
-def _route(x: Tensor, gate_up_weight: Tensor, down_weight: Tensor, topk_ids: Tensor, rank_ep: int,
-           total: int) -> tuple[Tensor, Tensor, Callable[..., Tensor]]:
-    """Each sorted row's token, `topk_pos`, and the grouped product over those rows."""
+def _shard(x: Tensor, gate_up_weight: Tensor, rank_ep: int, total: int) -> dict[str, Any]:
     check_tensor("x", x, ("T", "H"), FP8)
     check_tensor("gate_up_weight", gate_up_weight, ("E", "2 * I", x.shape[1]), FP8, x.device)
-    experts, height, width = gate_up_weight.shape
-    check_tensor("down_weight", down_weight, (experts, width, height // 2), FP8, x.device)
-    check_tensor("topk_ids", topk_ids, (x.shape[0], "k"), INDICES, x.device)
     rank_ep, total = whole_number("rank_ep", rank_ep, 0), whole_number("num_expert_total", total, 0)
-    tokens, positions, offsets = _sort(topk_ids, experts, rank_ep)
-    expected_rows = topk_ids.numel() / max(total, (rank_ep + 1) * experts, 1)
-    return tokens, positions, functools.partial(grouped_gemm, offsets=offsets, expected_rows=expected_rows)
-
-
-def _into(output: Tensor | None, result: Tensor) -> Tensor:
-    if output is None:
-        return result
-    check_tensor("output", output, result.shape, result.dtype, result.device)
-    return output.copy_(result)
+    experts = gate_up_weight.shape[0]
+    return {"first_expert": rank_ep * experts, "num_experts": max(total, (rank_ep + 1) * experts)}
