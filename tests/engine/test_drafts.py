@@ -228,9 +228,9 @@ def test_drafts_follow_acceptance_and_the_size_of_the_batch(saved, device):
         assert dataclasses.astuple(totals) == tuple(2 * count for count in dataclasses.astuple(first[1]))
         return first[1].drafted_tokens, first[1].accepted_tokens
 
-    repeats = greedy(60, logit_bias={5: 99}, logprobs=1)
+    repeats = greedy(120, logit_bias={5: 99}, logprobs=1)
     drafted, accepted = counts([5] * 20, repeats, max_batch=1)
-    assert drafted == accepted > 50
+    assert drafted == accepted > 100
     assert counts([[5] * 3] * 40, dataclasses.replace(repeats, max_tokens=10), max_batch=40) == (0, 0)
     assert counts([5] * 20, repeats, max_batch=1, draft=None) == (0, 0)
     assert counts([5], repeats, max_batch=1, draft=draft) == (0, 0)  # It is no quicker than the model.
