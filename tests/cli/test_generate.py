@@ -84,3 +84,10 @@ def test_drafts_come_from_lookup_a_model_or_nowhere(cli, model, monkeypatch):
     results = {cli(*common, *flags)[:2] for flags in ([], ["--draft", model], ["--draft", "none"])}
     assert [status for status, _ in results] == [0]
     assert drafters == ["lookup", "model"]
+
+
+def test_a_follower_reads_draft_none_as_the_first_rank_does(cli, model, monkeypatch):
+    drafts = []
+    monkeypatch.setattr("warploom.cli.text.follow_if_told", lambda given: drafts.append(given["draft"]))
+    assert cli("generate", "Hi", "--model", model, "--max-tokens=1", "--max-context=64", "--draft=none")[0] == 0
+    assert drafts == [None]

@@ -56,7 +56,8 @@ def takes(*names: str, without: tuple[str, ...] = (), **defaults: Any) -> Callab
     def option(name: str) -> inspect.Parameter:
         kind, default, text = (MODEL | SAMPLING)[name]
         panel, least = "Model" if name in MODEL else "Sampling", 1 if name == "tensor_parallel" else None
-        flag = Option(f"--{name.replace('_', '-')}", help=text, min=least, rich_help_panel=panel)
+        convert = _unless_none if name == "draft" else None
+        flag = Option(f"--{name.replace('_', '-')}", help=text, min=least, rich_help_panel=panel, callback=convert)
         annotation = Annotated[kind, flag]  # type: ignore[valid-type]
         return inspect.Parameter(
             name, inspect.Parameter.KEYWORD_ONLY, default=defaults.get(name, default), annotation=annotation
@@ -68,6 +69,10 @@ def takes(*names: str, without: tuple[str, ...] = (), **defaults: Any) -> Callab
         return command
 
     return decorate
+
+
+def _unless_none(value: str) -> str | None:
+    return None if value.lower() == "none" else value
 
 
 def pop_sampling(given: dict[str, Any]) -> SamplingParams:

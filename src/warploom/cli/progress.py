@@ -22,10 +22,8 @@ def note(message: str, end: str = "\n") -> None:
 
 
 def load(model: Any, **options: Any) -> LLM:
-    """Takes what `LLM` does, and "none" for no draft."""
+    """Takes what `LLM` does."""
     note(f"Loading {getattr(model, 'source', model)}")
-    if str(options.get("draft")).lower() == "none":
-        options["draft"] = None
     llm = LLM(model, **options)
     dtype = str(llm.dtype).removeprefix("torch.")
     ranks = "" if llm.job is None else f" as the first of {llm.job.link.place.ranks} ranks,"
