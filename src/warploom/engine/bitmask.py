@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from warploom.engine.grammar import fill_bitmask
+from warploom.engine.grammar import Matcher, fill_bitmask
 from warploom.engine.request import Request
 from warploom.ops.sample.processors import MASK_BITS
 from warploom.primitives.integers import cdiv
@@ -10,14 +10,12 @@ from warploom.primitives.integers import cdiv
 
 def next_token_bitmask(requests: list[Request], vocabulary: int) -> np.ndarray:
     """A line for each, as in `Processors`. Their tokens must all have been read. One whose grammar fails is ended."""
-    words, matchers = cdiv(vocabulary, MASK_BITS), []
+    matchers = []
     for line, request in enumerate(requests):
         if (matcher := request.matcher) and not request.done:
             matcher.follow(request.tokens)
             matchers.append((matcher, line))
-    # A tokenizer may have more tokens than its model.
-    width = cdiv(matchers[0][0].vocabulary, MASK_BITS) if matchers else words
-    bitmask = np.full((len(requests), width), -1, np.int32)
+    bitmask = allow_all(len(requests), matchers[0][0] if matchers else None, vocabulary)
     if matchers:
         fill_bitmask(matchers, bitmask)
     for matcher, line in matchers:
@@ -26,7 +24,12 @@ def next_token_bitmask(requests: list[Request], vocabulary: int) -> np.ndarray:
     for line, request in enumerate(requests):
         if len(request.tokens) < request.least:
             forbid(request.stop_ids, bitmask[line].view(np.uint32), vocabulary)
-    return bitmask[:, :words]
+    return bitmask[:, :cdiv(vocabulary, MASK_BITS)]
+
+
+def allow_all(lines: int, matcher: Matcher | None, vocabulary: int) -> np.ndarray:
+    """Wide enough for matchers like this one to fill: a tokenizer may have more tokens than its model."""
+    return np.full((lines, cdiv(matcher.vocabulary if matcher else vocabulary, MASK_BITS)), -1, np.int32)
 
 
 def forbid(tokens: frozenset[int], line: np.ndarray, vocabulary: int) -> None:

@@ -4,11 +4,9 @@ import itertools
 
 import numpy as np
 
-from warploom.engine.bitmask import forbid, next_token_bitmask
+from warploom.engine.bitmask import allow_all, forbid, next_token_bitmask
 from warploom.engine.grammar import fill_draft_bitmask
 from warploom.engine.request import Request
-from warploom.ops.sample.processors import MASK_BITS
-from warploom.primitives.integers import cdiv
 
 
 def draft_bitmask(
@@ -26,7 +24,7 @@ def draft_bitmask(
         for (request, draws), first in zip(rows, firsts, strict=True) if request.matcher and not request.done
     ]
     words = next_lines.shape[1]
-    bitmask = np.full((len(masked), cdiv(drafts[0][0].vocabulary, MASK_BITS) if drafts else words), -1, np.int32)
+    bitmask = allow_all(len(masked), drafts[0][0] if drafts else None, vocabulary)
     if drafts:
         fill_draft_bitmask(drafts, bitmask)
     bitmask[firsts, :words] = next_lines
