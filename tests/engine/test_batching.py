@@ -179,8 +179,9 @@ def test_every_padded_shape_is_listed_and_holds_its_step():
     sizes = itertools.product(range(1, policy.step_tokens + 1, 31), range(1, 101))
     exact = [Shape(tokens, rows, False) for tokens, rows in sizes if tokens > rows]
     exact += [Shape(rows, rows, True) for rows in range(1, 101)] + [Shape(1, 1, True, is_short=True)]
-    exact += [shape._replace(shares=True) for shape in exact]
     exact += [Shape(rows * width, rows, True) for width in policy.widths for rows in range(1, 128 // width + 1)]
+    exact += [Shape(width, 1, True, is_short=True) for width in policy.widths]
+    exact += [shape._replace(shares=True) for shape in exact]
     padded = [shape.padded(policy) for shape in exact]
     assert set(padded) == set(padded_shapes(policy))
     assert all(a.tokens <= b.tokens and a.rows <= b.rows for a, b in zip(exact, padded, strict=True))

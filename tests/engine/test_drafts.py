@@ -162,6 +162,23 @@ def test_drafts_in_16_bits_and_over_quantised_caches_differ_only_by_rounding(sav
     assert llm.core.totals.accepted_tokens > 10
 
 
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.gpu)])
+def test_a_step_with_drafts_reads_a_shared_start_once(tmp_path, paced, dtype, monkeypatch):
+    save_tiny(tmp_path, head_dim=64, max_position_embeddings=1024)
+    monkeypatch.setattr("warploom.engine.limits.SHARED_BYTES", 1)
+    draft_at_random(monkeypatch)
+    llm, shapes = LLM(tmp_path, paced, dtype, max_batch=8), []
+    launch = llm.core.runner.launch
+    monkeypatch.setattr(llm.core.runner, "launch", lambda step: (shapes.append(step.shape), launch(step))[1])
+    poison(llm)
+    prompts = [prompt_of(5 * PAGE_SIZE) + prompt_of(own, own) for own in (1, 2, 50, 120)] + [prompt_of(300, 9)]
+    answers = llm.generate(prompts, greedy(40, logprobs=2, logit_bias=FEW, ignore_eos=True))
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert_likely(llm, prompt, [answer], 1e-4 if dtype == "float32" else 0.1)
+    assert any(shape.shares and shape.width > 1 for shape in shapes) == llm.core.runner.limits.policy.pads
+    assert llm.core.totals.accepted_tokens > 10
+
+
 @pytest.mark.parametrize("ends_with", ["max_tokens", "stop_token_ids"])
 def test_a_rejected_token_never_reaches_the_prefix_cache(saved, paced, ends_with, monkeypatch):
     """An answer ends on either side of a page's end, while drafts that are nearly all wrong run past it."""

@@ -41,6 +41,36 @@ def test_it_equals_storing_and_attending(target, length, group, head_dim, window
     assert_close(caches, wanted)
 
 
+@targets(torch.bfloat16, torch.float16, backends=("reference", "portable"))
+@pytest.mark.parametrize(
+    ("length", "width", "count", "group", "head_dim", "options"), [
+        (0, 4, 0, 1, 64, {}), (2, 4, 2, 3, 64, {}), (67, 8, 5, 4, 128, {"window": 3, "softcap": 1.5}),
+        (170, 16, 16, 3, 64, {"window": 70, "sinks": True, "q_norm": True, "k_norm": True}), (130, 2, 1, 20, 10, {})
+    ]
+)
+def test_a_draft_behind_padding(target, length, width, count, group, head_dim, options, monkeypatch):
+    if target.backend == "portable":
+        monkeypatch.setattr("warploom.ops.attention.fused_decode.triton._SPLITS", 2)
+    heads, table = target.randn(width, 2 * group + 4, head_dim), target.tensor(torch.randperm(PAGES))
+    cos_sin = target.randn(PAGES * PAGE_SIZE, head_dim, dtype=torch.float32).cos()
+    norms = {name: target.randn(head_dim) for name in options if name.endswith("norm")}
+    scoring = {name: target.randn(2 * group) if name == "sinks" else options[name] for name in options.keys() - norms}
+    key = torch.arange(length, device=target.device)
+    slots, real = table[key // PAGE_SIZE] * PAGE_SIZE + key % PAGE_SIZE, slice(width - count, width)
+    (earlier, new), caches = slots.split([length - count, count]), target.nan(2, PAGES * PAGE_SIZE, 2, head_dim)
+    caches[:, earlier] = target.randn(2, len(earlier), 2, head_dim)
+    caches, padded = caches.unflatten(1, (PAGES, PAGE_SIZE)), torch.nn.functional.pad(new, (width - count, 0), value=-1)
+    wanted, request = caches.clone(), (table[None], target.tensor([length]))
+
+    actual = target(fused_decode, heads, cos_sin, *caches, *request, **scoring, **norms, slots=padded)
+    with warploom.backend("reference"):
+        parts = heads[real].split([2 * group, 2, 2], dim=1)
+        q = warploom.rope_store_kv(*parts, cos_sin, key[length - count:], *wanted, new, **norms)
+        assert_close(actual[real], warploom.paged_attention(q.double(), *wanted.double(), *request, **scoring))
+    assert actual.isfinite().all()
+    assert_close(caches, wanted)
+
+
 def check_batch(
     target, lengths, group=4, head_dim=128, window=None, is_normed=False, fp8=False, page_size=64, rotary_dim=None,
     softcap=None, sinks=False, rounds=False, **rotation

@@ -80,11 +80,12 @@ def verifying_shapes(policy: StepPolicy, rows: int) -> list[Shape]:
 def padded_shapes(policy: StepPolicy) -> list[Shape]:
     """Every one that can occur, the largest first."""
     rows, tokens = range(1, policy.max_batch + 1), token_buckets(policy)
-    shapes = [Shape(1, 1, True, is_short=True), *(Shape(count, count, True) for count in rows)]
+    shapes = [Shape(count, count, True) for count in rows]
     shapes += [Shape(size, count, False) for size in tokens for count in rows if count < size]
+    shapes += [shape for count in rows for shape in verifying_shapes(policy, count)]
+    shapes += [shape._replace(is_short=True) for shape in shapes if shape.decodes and shape.rows == 1]
     if policy.shared_pages < math.inf:
         shapes += [shape._replace(shares=True) for shape in shapes]
-    shapes += [shape for count in rows for shape in verifying_shapes(policy, count)]
     return sorted({shape.padded(policy) for shape in shapes}, reverse=True)
 
 
@@ -182,6 +183,11 @@ class Rows(NamedTuple):
     unverified: int = 0  # The step before may yet add up to so many tokens to `ends`.
     histories: Sequence[int] = ()  # Of the first rows.
 
+    @property
+    def reach(self) -> int:
+        """The most tokens that a request can have in this step."""
+        return max(self.ends) + self.unverified + self.width - 1
+
 
 class RequestSlots:
     """The pages, states and settings of the running requests, as tables.
@@ -224,12 +230,10 @@ class RequestSlots:
     def pack(self, rows: Rows) -> Step:
         if rows.width > 1:
             return self._pack_drafts(rows)
-        count, fed, policy = len(rows.slots), len(rows.sources), self._limits.policy
+        count, fed = len(rows.slots), len(rows.sources)
         request_slots, ends = np.fromiter(rows.slots, np.int64, count), np.fromiter(rows.ends, np.int64, count)
         total = fed + len(rows.ids)
-        is_short = policy.pads and total == 1 and rows.ends[0] + rows.unverified <= SHORT_CONTEXT
-        shape = Shape(total, count, total == count, is_short, rows.shared_pages >= policy.shared_pages)
-        shape = shape.padded(policy) if policy.pads else shape
+        shape = self._shape(rows, total, decodes=total == count)
         words, inputs = self._start(shape, request_slots[:rows.drawing])
 
         at: slice | np.ndarray = slice(count)
@@ -258,11 +262,17 @@ class RequestSlots:
         words, _ = self._start(shape, np.array([], np.int64))
         return Step(shape, words, self.pages[[self.spare], :, :1], 0, {}, False, {})
 
+    def _shape(self, rows: Rows, tokens: int, decodes: bool) -> Shape:
+        policy, count = self._limits.policy, len(rows.slots)
+        if not policy.pads:
+            return Shape(tokens, count, decodes)
+        is_short = decodes and count == 1 and rows.reach <= SHORT_CONTEXT
+        return Shape(tokens, count, decodes, is_short, rows.shared_pages >= policy.shared_pages).padded(policy)
+
     def _pack_drafts(self, rows: Rows) -> Step:
         """The device fills in the real tokens. `rows.ends` is where they start: after the first of each row."""
-        count, policy = len(rows.slots), self._limits.policy
-        shape, request_slots = Shape(count * rows.width, count, True), np.array(rows.slots)
-        shape = shape.padded(policy) if policy.pads else shape
+        count, request_slots = len(rows.slots), np.array(rows.slots)
+        shape = self._shape(rows, count * rows.width, decodes=True)
         index = np.arange(-rows.width, 0) + np.array(rows.counts)[:, None]  # Among its row's real tokens.
         drawing = np.where(index >= 0, request_slots[:, None], self.spare).ravel()
         words, inputs = self._start(shape, drawing)
@@ -278,7 +288,7 @@ class RequestSlots:
         listed = enumerate(drawing.tolist()) if self._logprobs else ()
         logprobs = {draw: self._logprobs[slot] for draw, slot in listed if slot in self._logprobs}
         seen, self._seen = self._seen, {}
-        table = self.pages[request_slots, :, :pages_for(max(rows.ends) + rows.unverified + rows.width - 1)]
+        table = self.pages[request_slots, :, :pages_for(rows.reach)]
         if rows.histories:
             inputs.histories[:len(rows.histories)] = rows.histories
         penalises = bool(inputs.request_slots[inputs.request_slots.argmin()] < self.spare)

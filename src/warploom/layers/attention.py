@@ -14,10 +14,11 @@ from warploom.layers.parameter import Scope, value_of
 from warploom.layers.products import takes_fp8
 from warploom.layers.shard import Cut, Part, Shard
 from warploom.ops.attention import paged_attention
-from warploom.ops.attention.fused_decode import fused_decode, has_fused_decode
+from warploom.ops.attention.fused_decode import fused_decode, has_fused_decode, has_fused_drafts
 from warploom.ops.rope_store_kv import rope_store_kv
 from warploom.ops.rowwise import activation_mul
 from warploom.quant.formats import BLOCK
+from warploom.runtime import modes
 
 ALL_OF_THE_TABLE, NO_ROPE = slice(None), slice(0)
 
@@ -102,6 +103,10 @@ class Attention:
                 qkv, cos_sin, keys, values, page_table, batch.kv_lens, **rotation, **scoring, out_scale=out_scale
             )
             return out.flatten(1) if out_scale is None else QuantizedActivation(out.flatten(1), out_scale, qkv.dtype)
+        if modes.verifying.get() and self.may_fuse and has_fused_drafts(qkv, keys, page_table):
+            return fused_decode(
+                qkv, cos_sin, keys, values, page_table, batch.kv_lens, **rotation, **scoring, slots=slots
+            ).flatten(1)
         q, kv = qkv[:, :self.heads.queries], qkv[:, self.heads.queries:]
         k, v = kv[:, :self.heads.kv], kv[:, -self.heads.kv:]  # They may be the same heads, or none.
         rotation.update(v_norm=self.v_norm, proportional=self.proportional, **scales if self.stores else {})

@@ -33,6 +33,7 @@ class _Device(NamedTuple):
 _H200 = _Device(2.9e14, gemm=0.03, unpacking=0.37, layer=10e-6, unfused=3e-6, query=0.9e-6, keys=1, scores=3)
 # Fitted to steps of 1 to 16 tokens of SmolLM2-360M, on an AMD EPYC with products of 32 bfloat16 a register.
 _EPYC = _Device(1.7e13, gemm=0.15, unpacking=0.6, layer=0.1e-6, unfused=0, query=0, keys=2, scores=9)
+_CASCADE_SCORES = 1.5  # As `_Device.scores`, for pages that are read once for all who share them.
 
 
 def _device_of(decoder: Decoder) -> _Device:
@@ -57,15 +58,15 @@ class DecodeCost:
         self._products = functools.cache(self._uncached_products)
 
     def seconds(self, tokens: int, width: int, lengths: list[int], shared_pages: int = 0) -> float:
-        """Of a step with so many tokens, padding included. Attention skips `shared_pages`, as in `Rows`."""
+        """Of a step with so many tokens, padding included. Attention does not read `shared_pages` again."""
         device, has_drafts = self._device, width > 1
         between = device.layer + has_drafts * (device.unfused + width * device.query)
         seconds = self._layers * between + self._products(tokens)
         for window, key_seconds, score_seconds in self.limits.cost.attention:
-            keys = sum(length if length < window else window for length in lengths)
+            keys, skipped = sum(length if length < window else window for length in lengths), 0
             if shared_pages and window == math.inf:
-                keys -= min(shared_pages * PAGE_SIZE // self.limits.layout.groups, keys - max(lengths))
-            seconds += keys * math.hypot(
+                skipped = min(shared_pages * PAGE_SIZE // self.limits.layout.groups, keys - max(lengths))
+            seconds += skipped * width * score_seconds * _CASCADE_SCORES + (keys - skipped) * math.hypot(
                 key_seconds * (device.keys if has_drafts else 1), width * score_seconds * device.scores
             )
         return seconds

@@ -140,7 +140,7 @@ class DraftPlanner:
         """
         count, (model, draft_model), policy = len(lengths), self._costs, self._policy
         plain = Shape(count, count, True).padded(policy).tokens if policy.pads else count
-        shared_pages = shared_pages if shared_pages >= policy.shared_pages else 0  # Only a plain step skips them.
+        shared_pages = shared_pages if shared_pages >= policy.shared_pages else 0
         best, best_rate, narrower = 0, _LEAST_GAIN * count / model.seconds(plain, 1, lengths, shared_pages), 1
         drafting, catching_up = (draft_model.seconds(plain, 1, lengths),
                                  lag * draft_model.token) if draft_model else (0, 0)
@@ -148,7 +148,8 @@ class DraftPlanner:
         for shape in self._shapes(count):
             if narrower > longest:
                 break
-            verifying, most = model.seconds(shape.tokens, shape.width, lengths), min(shape.width - 1, longest)
+            verifying = model.seconds(shape.tokens, shape.width, lengths, shared_pages)
+            most = min(shape.width - 1, longest)
             for length in range(narrower if draft_model else most, most + 1):
                 tokens = count + sum(sums[min(length, len(sums) - 1)] for sums in expected)
                 if (rate := tokens / (verifying + length * drafting + catching_up * tokens / count)) > best_rate:

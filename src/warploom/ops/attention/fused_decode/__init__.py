@@ -1,4 +1,4 @@
-"""`rope_store_kv` and `paged_attention` as one, for a step in which each request has one new token."""
+"""`rope_store_kv` and `paged_attention` as one, for a step with a new token of each request, or one request's draft."""
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ from warploom.runtime.operator import Operator
 
 def _check_values(step: Step) -> None:
     check_range("kv_lens", step.kv_lens, 0, step.cos_sin.shape[0])
-    check_layout(step.heads, step.k_cache, None, None, step.page_table, step.kv_lens)
+    check_layout(step.heads[:len(step.kv_lens)], step.k_cache, None, None, step.page_table, step.kv_lens)
 
 
 _operator = Operator(
@@ -46,12 +46,21 @@ def has_fused_decode(heads: Tensor, k_cache: Tensor) -> bool:
     return fits and backends.allows("hopper", heads.device, heads.dtype)
 
 
+def has_fused_drafts(heads: Tensor, k_cache: Tensor, page_table: Tensor) -> bool:
+    """Whether that pays for a request with several tokens too."""
+    is_short = page_table.shape[1] * k_cache.shape[1] <= select.SHORT_CONTEXT
+    return FUSE and heads.is_cuda and is_short and select.fits_triton_fused_decode(len(page_table), k_cache)
+
+
+FUSE = True
+
+
 def fused_decode(
     heads: Tensor, cos_sin: Tensor, k_cache: Tensor, v_cache: Tensor, page_table: Tensor, kv_lens: Tensor, *,
     k_scale: Tensor | None = None, v_scale: Tensor | None = None, q_norm: Tensor | None = None,
     k_norm: Tensor | None = None, norm_first: bool = True, eps: float = 1e-6, interleaved: bool = False,
     scale: float | None = None, window: int | None = None, softcap: float | None = None, sinks: Tensor | None = None,
-    out_scale: Tensor | None = None
+    out_scale: Tensor | None = None, slots: Tensor | None = None
 ) -> Tensor:
     """Rotates and stores each request's last token, and gives `[requests, q_heads, head_dim]`.
 
@@ -63,6 +72,8 @@ def fused_decode(
         kv_lens: `[requests]`. A token's position is one less.
         k_scale: Of an FP8 cache: `[pages, page_size, kv_heads]`, like `v_scale`. The new tokens' are written.
         out_scale: `[requests, q_heads]`, which is written. It asks for a result in FP8, with a scale for each head.
+        slots: `[tokens]`, as in `rope_store_kv`. With it, all of `heads` are the last tokens of one request. Those with
+            a slot of -1 come first, and are padding: they store nothing, and their results mean nothing.
 
     The other arguments are those of the two operators.
     """
@@ -76,8 +87,10 @@ def fused_decode(
     if q_heads <= 0 or q_heads % k_cache.shape[2] or head_dim % 2:
         raise InputError(f"heads: expected q, k and v of the cache, got shape {list(heads.shape)}")
     check_cos_sin(cos_sin, head_dim, FLOATS, device)
-    check_tensor("page_table", page_table, (requests, "max_pages"), INDICES, device)
-    check_tensor("kv_lens", kv_lens, (requests,), INDICES, device)
+    if slots is not None:
+        check_tensor("slots", slots, (requests,), INDICES, device)
+    check_tensor("page_table", page_table, (requests if slots is None else 1, "max_pages"), INDICES, device)
+    check_tensor("kv_lens", kv_lens, page_table.shape[:1], INDICES, device)
     for name, norm in (("q_norm", q_norm), ("k_norm", k_norm)):
         if norm is not None:
             check_tensor(name, norm, (head_dim,), FLOATS, device)
@@ -96,7 +109,8 @@ def fused_decode(
         Step(
             heads, cos_sin, k_cache, v_cache, k_scale, v_scale,
             page_table, kv_lens, q_norm, k_norm, eps, head_dim**-0.5 if scale is None else scale,
-            min(window or NO_WINDOW, NO_WINDOW), out, out_scale, norm_first, interleaved, float(softcap or 0), sinks
+            min(window or NO_WINDOW, NO_WINDOW), out, out_scale, norm_first, interleaved, float(softcap or 0), sinks,
+            slots
         )
     )
     return out

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from warploom.ops.attention.fused_decode.call import Step
@@ -12,7 +13,12 @@ from warploom.primitives.reference import narrow, norm_and_rotate, scale_for, wi
 def fused_decode(step: Step) -> None:
     _, page_size, kv_heads, _ = step.k_cache.shape
     positions, real = (step.kv_lens.long() - 1).clamp(min=0), step.kv_lens > 0
-    places = step.page_table[real, positions[real] // page_size], positions[real] % page_size
+    if step.slots is None:
+        places = step.page_table[real, positions[real] // page_size], positions[real] % page_size
+    else:
+        positions, real = (positions +
+                           torch.arange(1 - step.width, 1, device=real.device)).clamp(min=0), step.slots >= 0
+        places = step.slots[real] // page_size, step.slots[real] % page_size
 
     def rotated(x: Tensor, norm: Tensor | None) -> Tensor:
         return norm_and_rotate(x, step.cos_sin[positions], step.interleaved, norm, step.norm_first, step.eps)
@@ -25,6 +31,8 @@ def fused_decode(step: Step) -> None:
     q, k, v = widen(step.heads).split([step.out.shape[1], kv_heads, kv_heads], dim=1)
     store(rotated(k, step.k_norm)[real], step.k_cache, step.k_scale)
     store(v[real], step.v_cache, step.v_scale)
-    out = q.new_empty(q.shape)
-    attention(step.attention()._replace(q=rotated(q, step.q_norm).to(step.heads.dtype)[:, None], out=out[:, None]))
+    call, out = step.attention(), q.new_empty(q.shape)
+    attention(
+        call._replace(q=rotated(q, step.q_norm).to(step.heads.dtype).view(call.q.shape), out=out.view(call.q.shape))
+    )
     store(out, step.out, step.out_scale, ...)

@@ -3,6 +3,8 @@
 A program takes one KV head and one split of the earlier keys, and has its first tile of them in registers before the
 GEMV that makes the new token has finished. Split 0 is that token alone, and also stores it. The kernel needs little
 shared memory, which leaves the SM's L1 to the GEMVs around it.
+
+With a draft there are several new tokens. A row is then a token and a head, and a program takes a block of rows.
 """
 
 import triton
@@ -33,23 +35,27 @@ def launch(step: Step, rotary: Rotary) -> None:
     capacity = page_table.shape[1] * page_size
     splits = min(_SPLITS, 1 + triton.cdiv(min(capacity, window), keys))
     results, lses = allocate_partials(out[None], splits)
+    rows = max(16, triton.next_power_of_2(group))
     _fused_decode(
-        (kv_heads, splits), heads, heads.stride(1), cos_sin, cos_sin.stride(0), (k_cache, *k_cache.stride()[:3]),
+        (kv_heads, splits, triton.cdiv(step.width * group, rows)), heads,
+        heads.stride()[:2], step.slots, cos_sin, cos_sin.stride(0), (k_cache, *k_cache.stride()[:3]),
         (v_cache, *v_cache.stride()[:3]), page_table, kv_lens, q_norm, k_norm, eps, scale,
         None if window == NO_WINDOW else window, step.softcap or None, step.sinks, capacity, results, lses, GROUP=group,
-        ROTARY=rotary, PAGE_SIZE=page_size, BLOCK_M=max(16, triton.next_power_of_2(group)), BLOCK_N=keys,
-        BLOCK_D=block_d, num_stages=2, num_warps=4 if block_d <= 64 else 8
+        WIDTH=step.width, ROTARY=rotary, PAGE_SIZE=page_size, BLOCK_M=rows,
+        BLOCK_NEW=max(16, triton.next_power_of_2(step.width)), BLOCK_N=keys, BLOCK_D=block_d, num_stages=2,
+        num_warps=4 if block_d <= 64 else 8
     )
     combine.launch(results, lses, out[None], None)
 
 
-@gpu_kernel("page_table", "kv_lens", "window", "sinks", "capacity", "lses")
+@gpu_kernel("slots", "page_table", "kv_lens", "window", "sinks", "capacity", "lses")
 def _fused_decode(
-    heads: tl.tensor, head_stride: tl.tensor, cos_sin: tl.tensor, cos_sin_stride: tl.tensor, k: tl.tuple, v: tl.tuple,
-    page_table: tl.tensor, kv_lens: tl.tensor, q_norm: tl.tensor | None, k_norm: tl.tensor | None, eps: float,
-    scale: float, window: tl.tensor | None, softcap: float | None, sinks: tl.tensor | None, capacity: tl.tensor,
-    results: tl.tensor, lses: tl.tensor, GROUP: tl.constexpr, ROTARY: tl.constexpr, PAGE_SIZE: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr
+    heads: tl.tensor, strides: tl.tuple, slots: tl.tensor | None, cos_sin: tl.tensor, cos_sin_stride: tl.tensor,
+    k: tl.tuple, v: tl.tuple, page_table: tl.tensor, kv_lens: tl.tensor, q_norm: tl.tensor | None,
+    k_norm: tl.tensor | None, eps: float, scale: float, window: tl.tensor | None, softcap: float | None,
+    sinks: tl.tensor | None, capacity: tl.tensor, results: tl.tensor, lses: tl.tensor, GROUP: tl.constexpr,
+    WIDTH: tl.constexpr, ROTARY: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_NEW: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr
 ) -> None:
     DTYPE: tl.constexpr = heads.dtype.element_ty
     HEAD_DIM: tl.constexpr = ROTARY.head_dim
@@ -60,56 +66,91 @@ def _fused_decode(
     # and this step's inputs are complete. After it, only split 0 writes this cache, at a position that no other split
     # reads. The fence drops older lines from this SM's L1.
     fence_acquire()
-    head = kv_head * GROUP + tl.minimum(row, GROUP - 1)
-    q, partial = heads + head * head_stride, split * kv_heads * GROUP + head
-    results += partial * HEAD_DIM + feature
-    is_result = (row < GROUP) & (feature < HEAD_DIM)
     length = tl.load(kv_lens).to(tl.int32)
-    position = tl.maximum(length - 1, 0)
-    angles = cos_sin + position.to(tl.int64) * cos_sin_stride
-    q_rope = load_rope(angles, q_norm, feature, ROTARY)
+    if slots is None:
+        is_row, token, head = row < GROUP, 0, kv_head * GROUP + tl.minimum(row, GROUP - 1)
+        new_token, earlier = 0, tl.maximum(length - 1, 0)
+    else:
+        row += tl.program_id(2) * BLOCK_M
+        is_row, token, head = row < WIDTH * GROUP, tl.minimum(row // GROUP, WIDTH - 1), kv_head * GROUP + row % GROUP
+        new_token = tl.minimum(tl.arange(0, BLOCK_NEW), WIDTH - 1)[:, None]
+        place = tl.load(slots + new_token, tl.arange(0, BLOCK_NEW)[:, None] < WIDTH, other=-1)
+        earlier = length - tl.sum((place >= 0).to(tl.int32))
+    q, partial = heads + token * strides[0] + head * strides[1], (split * WIDTH + token) * kv_heads * GROUP + head
+    results += partial * HEAD_DIM + feature
+    is_result = is_row & (feature < HEAD_DIM)
+    position = tl.maximum(length - WIDTH + token, 0)
+    q_rope = load_rope(cos_sin + position.to(tl.int64) * cos_sin_stride, q_norm, feature, ROTARY)
+    zeros = tl.zeros([BLOCK_M, 1], tl.float32)
+    state = (zeros + LOWEST, zeros, tl.zeros([BLOCK_M, BLOCK_D], tl.float32))
 
     if split == 0:
-        k_rope = load_rope(angles, k_norm, feature, ROTARY)
-        page, slot = tl.load(page_table + position // PAGE_SIZE, length > 0), position % PAGE_SIZE
-        new = heads + (kv_heads * GROUP + kv_head) * head_stride
-        is_stored = feature < tl.where(length > 0, HEAD_DIM, 0)
+        new_position = tl.maximum(length - WIDTH + new_token, 0)
+        k_rope = load_rope(cos_sin + new_position.to(tl.int64) * cos_sin_stride, k_norm, feature, ROTARY)
+        if slots is None:
+            is_new, page, slot = length > 0, tl.load(
+                page_table + position // PAGE_SIZE, length > 0
+            ), position % PAGE_SIZE
+        else:
+            is_new, page, slot = place >= 0, place // PAGE_SIZE, place % PAGE_SIZE
+        new = heads + new_token * strides[0] + (kv_heads * GROUP + kv_head) * strides[1]
+        features = tl.where(is_new, HEAD_DIM, 0)
+        is_stored = feature < tl.where(tl.program_id(2) == 0, features, 0)
         if sinks is not None:
             sink = widen(tl.load(sinks + head))
         pdl_wait()
-        value = tl.load(new + kv_heads * head_stride + feature, is_stored, other=0.0)
+        value = tl.load(new + kv_heads * strides[1] + feature, feature < features, other=0.0)
         queries = narrow(rotated(load_heads(q, feature, ROTARY), q_rope, q_norm, eps, ROTARY), DTYPE)
         new_key = narrow(rotated(load_heads(new, feature, ROTARY), k_rope, k_norm, eps, ROTARY), DTYPE)
         tl.store(_rows_at(k, page, slot) + feature, new_key, is_stored)
         tl.store(_rows_at(v, page, slot) + feature, value, is_stored)
-        score = _scores(tl.sum(widen(queries) * widen(new_key), 1, keep_dims=True), scale, softcap, 1.0)
-        lse, result = tl.where(length > 0, score, -float("inf")), widen(value)
+        if slots is None:
+            score = _scores(tl.sum(widen(queries) * widen(new_key), 1, keep_dims=True), scale, softcap, 1.0)
+            lse, result = tl.where(length > 0, score, -float("inf")), widen(value)
+        else:
+            index = length - WIDTH + tl.arange(0, BLOCK_NEW)
+            sees = _sees(index, position + 1, position, window) & (index >= earlier)[None, :]
+            result, lse = _finish(_add_tile(state, queries, (new_key, value), sees, scale, softcap), DTYPE)
         if sinks is not None:  # A second key, whose value is zero.
             top = tl.maximum(tl.maximum(lse, sink), LOWEST)
             own = tl.exp(lse - top)
             total = own + tl.exp(sink - top)
             lse, result = top + tl.log(total), result * (own / tl.where(total == 0, 1.0, total))
         tl.store(results, result, is_result)
-        tl.store(lses + partial, lse, row < GROUP)
+        tl.store(lses + partial, lse, is_row)
     else:
         # Splits take turns with the tiles. Without a window, a split's first page is looked up beside the length.
-        begin = (split - 1) * BLOCK_N + (0 if window is None else tl.maximum(length - window, 0))
+        begin = (split - 1) * BLOCK_N + (0 if window is None else tl.maximum(earlier + 1 - window, 0))
         key, step = begin + tl.arange(0, BLOCK_N), (tl.num_programs(1) - 1) * BLOCK_N
-        tile = _load_tile(k, v, page_table, key, position, capacity, feature, HEAD_DIM, PAGE_SIZE)
+        tile = _load_tile(k, v, page_table, key, earlier, capacity, feature, HEAD_DIM, PAGE_SIZE)
         pdl_wait()
         queries = narrow(rotated(load_heads(q, feature, ROTARY), q_rope, q_norm, eps, ROTARY), DTYPE)
-        zeros = tl.zeros([BLOCK_M, 1], tl.float32)
-        state = (zeros + LOWEST, zeros, tl.zeros([BLOCK_M, BLOCK_D], tl.float32))
-        state = _add_tile(state, queries, tile, key < position, scale, softcap)
-        if begin + step < position:  # Or the loop's first loads would be prepared in any case.
-            for start in range(begin + step, position, step):
+        state = _add_tile(state, queries, tile, _sees(key, earlier, position, window), scale, softcap)
+        if begin + step < earlier:  # Or the loop's first loads would be prepared in any case.
+            for start in range(begin + step, earlier, step):
                 key = start + tl.arange(0, BLOCK_N)
-                later = _load_tile(k, v, page_table, key, position, capacity, feature, HEAD_DIM, PAGE_SIZE)
-                state = _add_tile(state, queries, later, key < position, scale, softcap)
-        row_max, row_sum, acc = state
-        lift: tl.constexpr = FLOAT16_LIFT if queries.dtype == tl.float16 else 1.0
-        tl.store(results, acc * (1 / (tl.where(row_sum == 0, 1.0, row_sum) * lift)), is_result)
-        tl.store(lses + partial, (row_max + tl.log2(row_sum)) * (1 / LOG2_E), row < GROUP)
+                later = _load_tile(k, v, page_table, key, earlier, capacity, feature, HEAD_DIM, PAGE_SIZE)
+                state = _add_tile(state, queries, later, _sees(key, earlier, position, window), scale, softcap)
+        finished = _finish(state, DTYPE)
+        tl.store(results, finished[0], is_result)
+        tl.store(lses + partial, finished[1], is_row)
+
+
+@triton.jit
+def _sees(key: tl.tensor, end: tl.tensor, position: tl.tensor, window: tl.tensor | None) -> tl.tensor:
+    """Whether queries at these positions attend to these keys."""
+    if window is None:
+        return key[None, :] < end
+    else:
+        return (key[None, :] < end) & (key[None, :] > position - window)
+
+
+@triton.jit
+def _finish(state: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
+    """A partial result and its LSE."""
+    row_max, row_sum, acc = state
+    lift: tl.constexpr = FLOAT16_LIFT if tl.float16 == DTYPE else 1.0
+    return acc * (1 / (tl.where(row_sum == 0, 1.0, row_sum) * lift)), (row_max + tl.log2(row_sum)) * (1 / LOG2_E)
 
 
 @triton.jit
@@ -144,6 +185,6 @@ def _add_tile(
     row_max, row_sum, acc = state
     keys, values = tile
     scores = dot(queries, tl.trans(keys), tl.zeros([queries.shape[0], keys.shape[0]], tl.float32))
-    scores = tl.where(is_key[None, :], _scores(scores, scale, softcap, LOG2_E), -float("inf"))
+    scores = tl.where(is_key, _scores(scores, scale, softcap, LOG2_E), -float("inf"))
     weights, rescale, row_max, row_sum = online_softmax(scores, row_max, row_sum)
     return row_max, row_sum, add_weighted(weights, values, acc * rescale, queries.dtype)
