@@ -115,7 +115,7 @@ def interleave(rng, llm, requests):
 @pytest.mark.parametrize(
     ("family", "drafter"), [
         ("llama", "lookup"), ("llama", "model"), ("gemma3_text", "lookup"), ("gemma3_text", "model"),
-        ("deepseek_v3", "lookup")
+        ("deepseek_v3", "lookup"), ("qwen3_next", "lookup"), ("qwen3_next", "model")
     ]
 )
 def test_no_mix_of_features_changes_an_answer(saved, family, drafter, paced, monkeypatch):
@@ -124,6 +124,7 @@ def test_no_mix_of_features_changes_an_answer(saved, family, drafter, paced, mon
     policy = STEP_POLICIES[paced]  # With five requests, a step then has too many to be tracked.
     monkeypatch.setitem(STEP_POLICIES, paced, policy._replace(verified_tokens=4 * 4, widths=(4, 8, 16)))
     rng, (model, draft) = random.Random(f"{family} {drafter} {policy.pads}"), saved(family)
+    draft = saved("llama")[1] if family == "qwen3_next" else draft
     requests = random_requests(rng, LLM(model, paced, max_batch=1, prefix_cache=False, draft=None), 40)
     draft_at_random(monkeypatch)
     llm = LLM(model, paced, cache_tokens=7 * PAGE_SIZE, max_batch=6, draft=draft if drafter == "model" else drafter)
@@ -138,7 +139,8 @@ def test_no_mix_of_features_changes_an_answer(saved, family, drafter, paced, mon
         for piece, wanted in zip(pieces, expected.logprobs or (), strict=False):
             assert piece.logprobs[0] == pytest.approx(wanted, abs=1e-4)
     totals = llm.core.totals
-    assert min(totals.accepted_tokens, totals.drafted_tokens - totals.accepted_tokens) > 30
+    assert totals.drafted_tokens - totals.accepted_tokens > 30
+    assert totals.accepted_tokens > 30 or (family, drafter) == ("qwen3_next", "model")  # That one is a stranger.
     assert totals.preemptions > 0
     assert totals.reused_tokens > 5 * PAGE_SIZE
     assert pages_held(llm) == 0
@@ -306,12 +308,30 @@ def test_a_gpus_input_kernels_give_the_same_tokens_with_drafts(saved, monkeypatc
     assert 0 < llm.core.totals.accepted_tokens < llm.core.totals.drafted_tokens
 
 
-def test_a_model_with_recurrent_layers_takes_no_drafts(saved):
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.gpu)])
+def test_recurrent_states_and_their_checkpoints_hold_only_accepted_tokens(saved, paced, dtype, monkeypatch):
+    model = saved(
+        "qwen3_next", **{"linear_key_head_dim": 128, "linear_value_head_dim": 128} if dtype != "float32" else {}
+    )[0]
+    draft_at_random(monkeypatch)
+    llm, params = LLM(model, paced, dtype,
+                      max_batch=4), greedy(80, logprobs=2, logit_bias=FEW, frequency_penalty=0.2, ignore_eos=True)
+    poison(llm)
+    prompts = [prompt_of(length, length) for length in (1, 40, 62)]
+    for batch in (slice(3), slice(1, 2), slice(2, 3)):
+        answers = llm.generate(prompts[batch], params)
+        for prompt, answer in zip(prompts[batch], answers, strict=True):
+            assert_likely(llm, prompt, [answer], 1e-4 if dtype == "float32" else 0.1)
+        prompts[batch] = [prompt + answer.token_ids for prompt, answer in zip(prompts[batch], answers, strict=True)]
+    totals = llm.core.totals
+    assert min(totals.accepted_tokens, totals.drafted_tokens - totals.accepted_tokens) > 30
+
+
+def test_recurrent_layers_are_refused_in_a_draft_model_and_beside_one_on_several_ranks(saved):
     hybrid, dense = saved("qwen3_next")[0], saved("llama")[0]
-    assert LLM(hybrid, "cpu").core.scheduler.drafts is None
-    for model, draft in ((hybrid, dense), (dense, hybrid)):
+    for model, draft, ranks in ((hybrid, dense, 2), (dense, hybrid, 1)):
         with pytest.raises(InputError, match=f"draft: {hybrid} has recurrent layers"):
-            LLM(model, "cpu", draft=draft)
+            LLM(model, "cpu", draft=draft, tensor_parallel=ranks)
 
 
 def test_what_cannot_draft_is_refused_by_name(saved, tiny, tmp_path):

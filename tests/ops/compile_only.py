@@ -235,6 +235,7 @@ def compile_deferred_updates(target):
     kwargs, none = delta_cases.mixer(target, 1, (1, 2), (128, 128)), target.tensor([0, 0])
     with modes.setting(modes.fixed_lengths, True):
         target(delta_mixer, **kwargs, deferred=Deferred(torch.empty(4, 2, 7, 257), none, none))
+        target(delta_mixer, **delta_cases.drafts(target))
 
 
 def compile_latents(target, capability):

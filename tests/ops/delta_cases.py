@@ -59,6 +59,12 @@ def mixer(t, lengths, heads=(2, 4), dims=(16, 32), taps=4):
     }
 
 
+def drafts(t):
+    """A step that verifies three rows of 8 tokens, of which the last is all padding."""
+    sequences = Sequences(3, 8, counts=t.tensor([8, 3, 0], torch.int64), sources=t.tensor([5, 1, 0], torch.int64))
+    return mixer(t, 23) | {"sequences": sequences, "positions": t.tensor(range(60, 84), torch.int64)}
+
+
 def assert_matches_float64(t, operator, kwargs):
     """The result and every slot of the states."""
     exact = in_float64(kwargs)

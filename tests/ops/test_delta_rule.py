@@ -120,6 +120,15 @@ def test_the_mixer_matches_the_reference(name, target):
     assert_matches_float64(target, delta_mixer, delta_cases.mixer(target, lengths, **options))
 
 
+@targets(torch.bfloat16, backends=KERNELS)
+def test_sequences_with_sources_and_no_slots_leave_the_states_alone(target):
+    target = target._replace(dtype=torch.float32) if target.backend == "cpu" else target
+    kwargs = delta_cases.drafts(target)
+    before = [kwargs[name].clone() for name in ("state", "conv_state")]
+    assert_matches_float64(target, delta_mixer, kwargs)
+    assert_same((kwargs["state"], kwargs["conv_state"]), tuple(before))
+
+
 @targets(torch.bfloat16)
 def test_a_skipped_sequence_gives_zeros_and_spoils_nothing(target):
     kwargs = delta_cases.rule(target, [70, 9, 1], (1, 1))

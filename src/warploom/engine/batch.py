@@ -121,7 +121,7 @@ class Inputs(NamedTuple):
         by_token = words[:split].reshape(-1, shape.tokens)
         by_row = words[split:shape.words(groups, has_states)].reshape(-1, draws + 1)
         integers, floats = by_row[:_INTEGER_FIELDS], by_row[-_FLOAT_FIELDS:].view(float32)
-        states = [by_token[-1], *by_row[_INTEGER_FIELDS:-_FLOAT_FIELDS, :rows]
+        states = [by_token[_TOKEN_FIELDS + groups], *by_row[_INTEGER_FIELDS:-_FLOAT_FIELDS, :rows]
                   ] if has_states else [None] * (1 + _STATE_FIELDS)
         slots = by_token[_TOKEN_FIELDS:_TOKEN_FIELDS + groups]
         of_rows = integers[0, :rows + 1], *integers[1:-_INTEGER_SETTINGS, :rows]
@@ -254,7 +254,7 @@ class RequestSlots:
             inputs.slots[group][at] = pages[owners, page] * PAGE_SIZE + within
         inputs.kv_lens[:count], inputs.sources[:fed] = ends, rows.sources
         if self._limits.states:
-            self._pack_states(rows, request_slots, inputs, shape.decodes)
+            self._pack_states(rows, request_slots, inputs, may_defer=shape.decodes and not rows.unverified)
         return self._step(rows, shape, words, inputs, request_slots, request_slots[:rows.drawing])
 
     def padding(self, shape: Shape) -> Step:
@@ -278,6 +278,8 @@ class RequestSlots:
         words, inputs = self._start(shape, drawing)
         inputs.counts[:count] = rows.counts
         inputs.noise_offsets[:index.size] = (np.array(rows.ends)[:, None] + index).ravel() * (drawing < self.spare)
+        if self._limits.states:
+            self._pack_states(rows, request_slots, inputs, may_defer=False)
         return self._step(rows, shape, words, inputs, request_slots, drawing)
 
     def _step(
@@ -301,10 +303,10 @@ class RequestSlots:
             words = np.concatenate([words, more])
         return Step(shape, words, table, len(rows.sources), seen, penalises, logprobs, processing, scoring)
 
-    def _pack_states(self, rows: Rows, request_slots: np.ndarray, inputs: Inputs, decodes: bool) -> None:
+    def _pack_states(self, rows: Rows, request_slots: np.ndarray, inputs: Inputs, may_defer: bool) -> None:
         count, (sources, targets, pending) = len(request_slots), self.states.take(request_slots, 1)
         inputs.state_sources[:count], inputs.state_slots[:count], inputs.pending[:count] = sources, targets, pending
-        if decodes:  # A row that draws goes on a token at a time.
+        if may_defer:  # A row that draws goes on a token at a time, from a length that is known.
             defers = (sources == targets) & (inputs.kv_lens[:count] % self._limits.policy.state_period > 0)
             inputs.defers[:rows.drawing] = defers[:rows.drawing]
         self.states[::2, request_slots] = targets, (pending + 1) * inputs.defers[:count]

@@ -195,7 +195,8 @@ class EngineArgs:
         if sharing and self.prefix_cache and policy.pads:
             policy = policy._replace(shared_pages=layout.windows.count(None) * SHARED_BYTES / (PAGE_SIZE * sharing[0]))
         cost = StepCost.of(decoder, [token_bytes(spec, kv_dtype) for spec in decoder.caches], policy.step_tokens)
-        drafter = None if states else self.drafter  # A recurrent state cannot take back a rejected token.
+        # Only the first rank learns which tokens were accepted, and each would have to commit its states.
+        drafter = None if states and decoder.shard.ranks > 1 else self.drafter
         policy = _with_drafts(policy, decoder, free) if drafter else policy._replace(widths=(), verified_tokens=0)
         return Limits(context, pages, kv_dtype, config.vocabulary, policy, cost, layout, states, drafter)
 

@@ -81,7 +81,9 @@ class LLM:
         smaller = None
         # Only the first rank has it. It loads first, so that the cache leaves room for it.
         if engine_args.drafter == "model" and not Place.is_follower(int(tensor_parallel)):
-            smaller = load_decoder(open_draft(draft, checkpoint, revision), self.device, wanted_dtype, quantize)
+            smaller = load_decoder(
+                open_draft(draft, checkpoint, revision, int(tensor_parallel)), self.device, wanted_dtype, quantize
+            )
         if tensor_parallel == 1:
             decoder = load_decoder(checkpoint, self.device, wanted_dtype, quantize)
             runner = ModelRunner(decoder, engine_args.limits(decoder))

@@ -17,6 +17,7 @@ from warploom.engine.limits import Limits
 from warploom.engine.processors import ProcessorInputs
 from warploom.engine.sampler import Sampler, SamplerOutput
 from warploom.engine.speculation.history import History
+from warploom.engine.speculation.states import StateCommits
 from warploom.layers.cache import Batch
 from warploom.models.decoder import Decoder
 from warploom.ops.attention import SharedPrefixes
@@ -60,6 +61,7 @@ class ModelRunner:
         )
         self._graphs: dict[Shape, Graph[Tensor]] = {}
         self._history: History | None = None
+        self._commits = StateCommits(limits, device) if limits.states and limits.drafter else None
         self.draft: ModelRunner | None = None
         self._compile(self._run_every_shape)
 
@@ -120,7 +122,7 @@ class ModelRunner:
     def forget_graphs(self) -> None:
         if self._stream is not None:
             self._stream.synchronize()
-        self._graphs.clear()
+        self._clear_graphs()
 
     def nan_error(self) -> CheckpointError:
         return CheckpointError(
@@ -144,6 +146,8 @@ class ModelRunner:
         for shape in padded_shapes(self.limits.policy):
             self._forward(shape, self._inputs(shape))
             self._sampler(self._inputs(shape), self._processor_inputs(shape))
+            if commits := self._commits_of(shape):
+                commits.commit(self._drawn)
 
     @contextlib.contextmanager
     def _working(self, what: str, size: int = 0) -> Iterator[None]:
@@ -175,6 +179,8 @@ class ModelRunner:
             self._history.accept(
                 step.shape, inputs, self._drawn, report := self._buffers.report(step.speculation.tracked)
             )
+            if commits := self._commits_of(step.shape):
+                commits.commit(self._drawn)
         if step.processing and step.processing.counts_tokens:
             self._sampler.count(self._processor_inputs(step.shape), self._drawn, has_rejected=step.shape.width > 1)
         tokens = self._buffers.take_tokens(step, inputs, self._drawn)
@@ -183,17 +189,31 @@ class ModelRunner:
 
     def _run(self, shape: Shape, inputs: Inputs) -> Tensor:
         forward, device = functools.partial(self._forward, shape, inputs), self.decoder.device
-        pads = self.limits.policy.pads
+        pads, commits = self.limits.policy.pads, self._commits_of(shape)
         if forced_backend() is not None or checks_values() or not (pads or shape.decodes):
             return forward()
         if shape in self._graphs:
+            if commits:
+                commits.replayed(shape)
             return self._graphs[shape].replay()
         # Shapes are many, and a recording holds on to all of its activations.
         if not pads and any(other.rows != shape.rows for other in self._graphs):
-            self._graphs.clear()
+            self._clear_graphs()
         graph = Graph(forward, device, beside=next(iter(self._graphs.values()), None))
         self._graphs[shape] = graph
+        if commits:
+            commits.capture(shape, graph)
+            if graph.result is not graph.first_result:  # The commit reads what only a replay writes.
+                return graph.replay()
         return graph.first_result  # A second run would update recurrent states twice.
+
+    def _commits_of(self, shape: Shape) -> StateCommits | None:
+        return self._commits if shape.width > 1 else None
+
+    def _clear_graphs(self) -> None:
+        self._graphs.clear()
+        if self._commits:
+            self._commits.forget_graphs()
 
     def _forward(self, shape: Shape, inputs: Inputs) -> Tensor:
         """Only operators and views, so that the CPU can record it."""
@@ -209,15 +229,17 @@ class ModelRunner:
     def _hidden(self, shape: Shape, inputs: Inputs) -> Tensor:
         tables = self._page_table[:, :shape.rows, :pages_for(SHORT_CONTEXT) if shape.is_short else None].unbind()
         slots, groups = inputs.slots.unbind(), [place.group for place in self.limits.layout.places]
-        sequences = Sequences(shape.rows, slots=inputs.state_slots, sources=inputs.state_sources)
-        if not shape.decodes:
+        sequences, mixers = Sequences(shape.rows, slots=inputs.state_slots, sources=inputs.state_sources), None
+        if commits := self._commits_of(shape):
+            sequences, mixers = commits.verifying(shape, inputs)
+        elif not shape.decodes:
             sequences = sequences._replace(
                 cu_seqlens=inputs.offsets, counts=inputs.counts, checkpoints=inputs.checkpoints
             )
         batch = Batch(
             inputs.ids, inputs.positions, [slots[group] for group in groups], [tables[group] for group in groups],
             inputs.kv_lens, self.caches, self._cos_sin, self.states, sequences,
-            deferred=(inputs.pending, inputs.defers)
+            deferred=(inputs.pending, inputs.defers), mixers=mixers
         )
         if shape.rows > 1 and not shape.decodes:
             batch = batch._replace(cu_seqlens_q=inputs.offsets, max_seqlen_q=shape.tokens)

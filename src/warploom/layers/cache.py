@@ -1,11 +1,14 @@
 """What a layer keeps between steps, and how a step finds it."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
 
 from warploom.ops.attention import SharedPrefixes
 from warploom.ops.delta_rule.call import Sequences
+
+Mixing = Callable[..., Tensor]  # `delta_mixer`, with all arguments but `sequences`.
 
 
 class CacheSpec(NamedTuple):
@@ -79,6 +82,7 @@ class Batch(NamedTuple):
     max_seqlen_q: int | None = None
     prefixes: SharedPrefixes | None = None  # If requests share enough pages for attention to read them once.
     deferred: tuple[Tensor, ...] = ()  # `Deferred.pending` and `defers`, if the states have updates.
+    mixers: list[Mixing] | None = None  # In a step with drafts, recurrent layers add theirs, to be run again.
 
     @property
     def decodes(self) -> bool:

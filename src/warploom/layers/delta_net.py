@@ -1,5 +1,6 @@
 """Gated DeltaNet: linear attention over a recurrent state. Ranks split the key heads, each with its value heads."""
 
+import functools
 import itertools
 from typing import NamedTuple
 
@@ -77,12 +78,15 @@ class DeltaNet:
         (q, k, v, z), (b, a) = map(self._split, products, self.widths)
         v, z = (each.unflatten(2, (self.group, -1)) for each in (v, z))
         conv_state, state, updates = batch.states[self.state]
-        out = delta_mixer(
-            q, k, v, z, a, b, conv_weight=self.conv.value, a_log=self.a_log.value, dt_bias=self.dt_bias.value,
-            norm=self.norm.value, eps=self.eps, positions=batch.positions, conv_state=conv_state, state=state,
-            sequences=batch.sequences, deferred=None if updates is None else Deferred(updates, *batch.deferred)
+        mixer = functools.partial(
+            delta_mixer, q, k, v, z, a, b, conv_weight=self.conv.value, a_log=self.a_log.value,
+            dt_bias=self.dt_bias.value, norm=self.norm.value, eps=self.eps, positions=batch.positions,
+            conv_state=conv_state, state=state,
+            deferred=None if updates is None else Deferred(updates, *batch.deferred)
         )
-        return self.out(out.flatten(1))
+        if batch.mixers is not None:
+            batch.mixers.append(mixer)
+        return self.out(mixer(sequences=batch.sequences).flatten(1))
 
     def _split(self, product: Tensor, widths: list[int]) -> list[Tensor]:
         """Views of `[tokens, key heads, width]`."""

@@ -26,13 +26,19 @@ class _Device(NamedTuple):
     query: float  # again so much for each of those.
     keys: float  # How many times as long such a row takes to read its keys,
     scores: float  # and how many times as long its queries take as those of an H200's prefill.
+    updates: float  # Elements of recurrent states times tokens, a second.
+    mixer: float = 0  # What a recurrent layer's mixer waits for in a step with drafts, each time that it runs,
+    mixer_token: float = 0  # and again for each token of a row.
 
 
 # Fitted to decode steps of 1 to 128 requests at the 8B shape, and to `benchmarks.drafts --parts cost`. int4 in
-# groups of 32 sets `unpacking`, which is too high for other formats. The last two are estimates.
-_H200 = _Device(2.9e14, gemm=0.03, unpacking=0.37, layer=10e-6, unfused=3e-6, query=0.9e-6, keys=1, scores=3)
+# groups of 32 sets `unpacking`, which is too high for other formats. Those from `keys` on are estimates.
+_H200 = _Device(
+    2.9e14, gemm=0.03, unpacking=0.37, layer=10e-6, unfused=3e-6, query=0.9e-6, keys=1, scores=3, updates=2.5e12,
+    mixer=7e-6, mixer_token=0.8e-6
+)
 # Fitted to steps of 1 to 16 tokens of SmolLM2-360M, on an AMD EPYC with products of 32 bfloat16 a register.
-_EPYC = _Device(1.7e13, gemm=0.15, unpacking=0.6, layer=0.1e-6, unfused=0, query=0, keys=2, scores=9)
+_EPYC = _Device(1.7e13, gemm=0.15, unpacking=0.6, layer=0.1e-6, unfused=0, query=0, keys=2, scores=9, updates=1.3e12)
 _CASCADE_SCORES = 1.5  # As `_Device.scores`, for pages that are read once for all who share them.
 
 
@@ -48,7 +54,8 @@ def _device_of(decoder: Decoder) -> _Device:
 class DecodeCost:
     def __init__(self, decoder: Decoder, limits: Limits) -> None:
         self.limits, self._device = limits, _device_of(decoder)
-        self._layers = len(decoder.blocks)
+        self._layers, self._mixers = len(decoder.blocks), len(decoder.states)
+        self._state_elements = sum(spec.elements for spec in decoder.states)
         # By the share of them that one token reads.
         self._elements, self._bytes = Counter[float](), Counter[float]()
         for matrix in (each for each in decoder.parameters if each.is_matrix or each is decoder.head.weight):
@@ -62,8 +69,12 @@ class DecodeCost:
         device, has_drafts = self._device, width > 1
         between = device.layer + has_drafts * (device.unfused + width * device.query)
         seconds = self._layers * between + self._products(tokens)
+        if self._mixers:  # With drafts they run twice.
+            traffic = 2 * len(lengths) * self._state_elements * torch.float32.itemsize / READ_BYTES
+            once = math.hypot(traffic, len(lengths) * width * self._state_elements / device.updates)
+            seconds += 2 * (once + self._mixers * (device.mixer + width * device.mixer_token)) if has_drafts else once
         for window, key_seconds, score_seconds in self.limits.cost.attention:
-            keys, skipped = sum(length if length < window else window for length in lengths), 0
+            keys, skipped = sum(length if length < window else window for length in lengths), 0.0
             if shared_pages and window == math.inf:
                 skipped = min(shared_pages * PAGE_SIZE // self.limits.layout.groups, keys - max(lengths))
             seconds += skipped * width * score_seconds * _CASCADE_SCORES + (keys - skipped) * math.hypot(

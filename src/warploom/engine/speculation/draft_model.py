@@ -28,15 +28,16 @@ def drafter_of(draft: Any) -> Drafter | None:
     return "lookup" if draft == "lookup" else "model"
 
 
-def open_draft(draft: Any, model: Checkpoint, revision: str | None) -> Checkpoint:
+def open_draft(draft: Any, model: Checkpoint, revision: str | None, ranks: int) -> Checkpoint:
     """Refuses one that cannot draft for this model, at this revision."""
     try:
         own = draft if isinstance(draft, Checkpoint) else open_checkpoint(draft)
     except CheckpointError as error:
         raise CheckpointError(f"draft: expected 'lookup', a model or None: {error}") from error
-    for each in (model, own):
-        if declare(each)[0].states:
-            raise InputError(f"draft: {each.source} has recurrent layers, which cannot take back a rejected token")
+    if declare(own)[0].states:
+        raise InputError(f"draft: {own.source} has recurrent layers, which a draft model may not have")
+    if ranks > 1 and declare(model)[0].states:
+        raise InputError(f"draft: {model.source} has recurrent layers, and so takes no drafts with tensor_parallel")
     refusal = f"draft: expected a model with the vocabulary of {model.source}, but {own.source} has"
     if own.config.vocabulary != model.config.vocabulary:
         raise InputError(f"{refusal} {own.config.vocabulary:,} tokens, and not {model.config.vocabulary:,}")

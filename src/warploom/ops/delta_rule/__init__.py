@@ -30,8 +30,9 @@ def _check_indices(call: Rule | Mixer) -> None:
     if call.cu_seqlens is not None:
         tokens = len(call.q)
         check_rising("cu_seqlens", call.cu_seqlens, tokens)
-        last = values_of(call.cu_seqlens)[-1:]
-        refuse_any("cu_seqlens", last != tokens, lambda: f"expected offsets that end at {tokens}, got {last[0]}")
+        if call.counts is None:  # Or padding may follow too.
+            last = values_of(call.cu_seqlens)[-1:]
+            refuse_any("cu_seqlens", last != tokens, lambda: f"expected offsets that end at {tokens}, got {last[0]}")
     for name in ("slots", "sources", "checkpoints"):
         if (indices := getattr(call, name)) is not None:
             check_range(name, indices, -1, len(call.state) - 1)
@@ -149,7 +150,10 @@ def delta_mixer(
 def _check_state(q: Tensor, v: Tensor, state: Tensor, sequences: Sequences) -> None:
     check_head_dim("q", q)
     check_head_dim("v", v)
-    shape = (sequences.batch if sequences.slots is None else "slots", v.shape[-2], q.shape[-1], v.shape[-1])
+    shape = (
+        sequences.batch if sequences.slots is None and sequences.writes else "slots", v.shape[-2], q.shape[-1],
+        v.shape[-1]
+    )
     check_output("state", state, shape, torch.float64 if q.dtype == torch.float64 else torch.float32, q.device)
     if sequences.slots is not None:
         check_tensor("slots", sequences.slots, (sequences.batch,), INDICES, q.device)

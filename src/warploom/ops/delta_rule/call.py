@@ -17,16 +17,22 @@ class Sequences(NamedTuple):
     cu_seqlens: Tensor | None = None
     counts: Tensor | None = None  # Only so many last tokens of each are real. Padding stands before them, and gives 0.
     slots: Tensor | None = None  # Of the state that it leaves; by default its own index. With -1, all of it is padding.
-    sources: Tensor | None = None  # Of the state that it starts from; by default its slot. -1 is a state of zeros.
+    # Of the state that it starts from; by default its slot. -1 is a state of zeros. With sources and no slots,
+    # sequences leave no state, as when drafts are verified.
+    sources: Tensor | None = None
     # For each token, a slot that gets the state after it too, or -1. Only a sequence's every `CHUNK`th may have one.
     checkpoints: Tensor | None = None
+
+    @property
+    def writes(self) -> bool:
+        return self.sources is None or self.slots is not None
 
 
 class Deferred(NamedTuple):
     """Lets a decode step leave a state unwritten, which nearly halves its traffic. Only GPUs and the reference take it.
 
     An *update* is one token's `S = exp(g) * S + outer(key, error)`. A sequence's true state is that of its source after
-    its pending updates. Only a sequence of one real token, with a source, may have any.
+    its pending updates. Only a sequence with a source may have any, and then it has one real token, or a draft.
     """
 
     updates: Tensor  # [slots, value heads, most pending, key dim + value dim + 1]: key, error and g.
@@ -95,7 +101,7 @@ class Mixer(NamedTuple):
 
     @property
     def decodes(self) -> bool:
-        return self.cu_seqlens is None and self.length == 1
+        return self.cu_seqlens is None and self.length == 1 and self.sequences.writes
 
     @property
     def deferred(self) -> Deferred | None:

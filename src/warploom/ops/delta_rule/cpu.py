@@ -122,7 +122,10 @@ def _gated_delta_rule(
                 if checkpoints is not None and checkpoints[token] >= 0:
                     kept = state + offset(state_strides, checkpoints[token], head, 0)
                     _store_block(block, kept, state_strides[2], at, key_dim, value_dim)
-            _store_block(block, state + offset(state_strides, slot, head, 0), state_strides[2], at, key_dim, value_dim)
+            if sources is None or slots is not None:
+                _store_block(
+                    block, state + offset(state_strides, slot, head, 0), state_strides[2], at, key_dim, value_dim
+                )
 
 
 @cpu_function
@@ -192,7 +195,8 @@ def _convolve(
             write_row(mixed, width, factor, out + (token * out_strides[0] + head * out_strides[1]))
             if checkpoints is not None and checkpoints[token] >= 0:
                 _store_ring(ring, own + checkpoints[token] * ring_strides[0], ring_strides[1], taps, width)
-        _store_ring(ring, own + slot * ring_strides[0], ring_strides[1], taps, width)
+        if sources is None or slots is not None:
+            _store_ring(ring, own + slot * ring_strides[0], ring_strides[1], taps, width)
 
 
 @cpu_function

@@ -9,6 +9,7 @@ from warploom.ops.delta_rule.triton.gated_norm import gated_norm
 from warploom.ops.delta_rule.triton.recurrent import recur
 from warploom.ops.delta_rule.triton.scan import scan
 from warploom.ops.delta_rule.triton.solve import solve
+from warploom.runtime import modes
 from warploom.runtime.checks import HALVES
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import dtypes_of, run_config
@@ -16,7 +17,8 @@ from warploom.runtime.gpu_kernel import dtypes_of, run_config
 
 def gated_delta_rule(call: Rule, sm90: bool, deferred: Deferred | None = None) -> None:
     """Packed lengths are on the device, so there each kernel picks the sequences that are its own."""
-    if call.q.dtype not in HALVES:  # Tensor cores would round it.
+    has_drafts = modes.verifying.get() or not call.sequences.writes  # They are short, and may have pending updates.
+    if has_drafts or call.q.dtype not in HALVES:  # Tensor cores would round float32.
         recur(call, len(call.q), sm90, deferred)
         return
 

@@ -57,10 +57,10 @@ def _steps(sequences: Sequences, states: Tensor) -> Iterator[tuple[int, int, int
         if slot < 0:
             continue
         source = slot if sources is None else int(sources[row])
-        state = states[source].clone() if source >= 0 else torch.zeros_like(states[slot])
+        state = states[source].clone() if source >= 0 else torch.zeros_like(states[0])
         for token in range(start if counts is None else end - int(counts[row]), end):
             yield row, source, token, state
             if checkpoints is not None and checkpoints[token] >= 0:
                 states[checkpoints[token]] = state
-            if token == end - 1:
+            if token == end - 1 and sequences.writes:
                 states[slot] = state

@@ -58,6 +58,8 @@ def _delta_conv(
     kept = tl.full([], -1, tl.int64)
     if sequences.checkpoints is not None:
         kept = tl.load(sequences.checkpoints + first + CHUNK - 1, first + CHUNK <= end, other=-1).to(tl.int64)
+    if sequences.sources is not None and sequences.slots is None:
+        slot = slot * 0 - 1
     chunk = first, start, end, tl.load(positions + start), source, slot, kept
 
     if head < 2 * KEY_HEADS:
@@ -118,7 +120,7 @@ def _convolve(
     is_tap = is_feature & (step < TAPS)
     if kept >= 0:
         _store_ring(inputs, past, ring + kept * rings[1], first + CHUNK - TAPS + step, is_tap, TAPS)
-    if first == start:
+    if (first == start) & (slot >= 0):
         _store_ring(inputs, past, ring + slot * rings[1], end - TAPS + step, is_tap, TAPS)
 
 

@@ -74,7 +74,8 @@ def _delta_recurrent(
             kept = tl.load(sequences.checkpoints + token).to(tl.int64)
             if kept >= 0:
                 tl.store(head_at(states, kept, head) + cell, state, is_cell)
-    tl.store(head_at(states, slot, head) + cell, state, is_cell)
+    if sequences.sources is None or sequences.slots is not None:
+        tl.store(head_at(states, slot, head) + cell, state, is_cell)
 
 
 @triton.jit
