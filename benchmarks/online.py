@@ -10,15 +10,10 @@ CUDA graphs. Several values may race. It has its front end in Rust, where that i
 """
 
 import argparse
-import contextlib
 import dataclasses
-import http.client
 import itertools
-import json
 import math
 import random
-import shlex
-import socket
 import statistics
 import time
 
@@ -27,9 +22,8 @@ import numpy as np
 from benchmarks.publish.engines import GAP_MS
 from benchmarks.report import Report
 from benchmarks.shapes import WORDS
-from benchmarks.side_by_side import schedule
+from benchmarks.side_by_side import schedule, servers
 from benchmarks.side_by_side.models import MODELS
-from benchmarks.side_by_side.processes import Process
 from benchmarks.stream_client import stream_all
 
 PROMPTS, ANSWERS = (512, 0.7, 16, 2048), (128, 0.5, 8, 384)  # Mean, sigma, least, most.
@@ -45,7 +39,6 @@ def add_options(parser):
     parser.add_argument("--load-seconds", type=_positive, default=4, help="For how long each load's requests arrive")
     parser.add_argument("--bisections", type=int, default=2)
     parser.add_argument("--vllm-batched-tokens", nargs="+", type=int, default=[1024], help="A server for each")
-    parser.add_argument("--vllm-serve-args", type=shlex.split, default=[], help="More options, as one string")
 
 
 def _positive(text):
@@ -70,7 +63,7 @@ def workload(load, seconds):
 
 def _body(draw, words, tokens):
     prompt = " ".join(f"w{index}" for index in draw.choices(range(len(WORDS), 4096), k=words))
-    return {"model": "model", "prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+    return {"model": servers.NAME, "prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
 
 
 def figures(streams, seconds):
@@ -109,38 +102,36 @@ def sweep(measure, loads, bisections):
 
 
 @dataclasses.dataclass(eq=False)
-class Server(schedule.Job):
-    report: Report | None
+class Server(servers.Server):
     batched_tokens: int | None = None
     cache_tokens, requests = CACHE_TOKENS, MAX_BATCH
 
-    def rehearsal(self):
-        return dataclasses.replace(super().rehearsal(), report=None)
+    @property
+    def context(self):
+        return PROMPTS[-1] + ANSWERS[-1] + 64
 
-    def start(self, is_warm):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
-        address = "--host", "127.0.0.1", "--port", self.port
-        environment = {"VLLM_USE_RUST_FRONTEND": "auto"} | self.environment
-        self.process = Process([self.python, "-m", *self._command(), *address], self.log, environment)
-        self.process.wait_for(lambda: self._get("/health") is not None, schedule.LONGEST_START)
+    def own_options(self):
+        if self.is_ours:
+            return {"no_prefix_cache": True, "draft": "none", "max_batch": MAX_BATCH}
+        return {
+            "no_enable_prefix_caching": True, "max_num_seqs": MAX_BATCH, "max_num_batched_tokens": self.batched_tokens,
+            "compilation_config": {"max_prefill_cudagraph_capture_tokens": self.batched_tokens}
+        }
+
+    def warm_up(self):
         stream_all(self.port, [_body(random.Random(0), 256, 2)], timeout=schedule.LONGEST_START)
-        seconds = time.time() - self.process.launched
+        answered = time.time()
         self._stream(*workload(32, 0.5), schedule.LONGEST_START)
-        if self.report:
-            if not self.is_ours and (version := self._get("/version")):
-                self.report.add_version("vllm", json.loads(version)["version"])
-            how = {"rehearsed": is_warm} if self.is_ours else {"Rust": b"frontend=rust" in self.log.read_bytes()}
-            self._add("start", {"seconds": seconds, **how})
+        return answered
 
     def measure(self):
         held, failed = sweep(self._measure_load, self.options.loads, self.options.bisections)
-        self._add("load held", {"load": held} | ({"next tried": failed} if failed else {}))
+        self.add("load held", {"load": held} | ({"next tried": failed} if failed else {}))
 
     def _measure_load(self, load):
         seconds = self.options.load_seconds
         found = figures(self._stream(*workload(load, seconds), seconds + DRAIN_SECONDS[self.device]), seconds)
-        self._add(f"{load:g} requests a second", {"load": load, **found})
+        self.add(f"{load:g} requests a second", {"load": load, **found})
         return found
 
     def _stream(self, bodies, arrivals, timeout):
@@ -149,40 +140,6 @@ class Server(schedule.Job):
             if (words := len("".join(stream.texts).split())) != body["max_tokens"]:
                 raise RuntimeError(f"a stream of {body['max_tokens']} tokens has the text of {words}")
         return streams
-
-    def _add(self, case, found):
-        self.report.add(f"{self.model_name}, {self.engine}: {case}", found)
-
-    def _get(self, path):
-        """The body of a good reply, or else None after a moment."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=1)
-        with contextlib.closing(connection), contextlib.suppress(OSError, http.client.HTTPException):
-            connection.request("GET", path)
-            if (reply := connection.getresponse()).status == 200:
-                return reply.read()
-        time.sleep(0.2)
-        return None
-
-    def _command(self):
-        context = PROMPTS[-1] + ANSWERS[-1] + 64
-        if self.is_ours:
-            command = ["warploom", "serve", "--no-prefix-cache", "--draft", "none"]
-            options = {
-                "model": self.path, "name": "model", "device": self.device, "quantize": self.model.quantize,
-                "max_context": context, "max_batch": MAX_BATCH, "cache_tokens": self.cache_tokens
-            }
-        else:
-            command = ["vllm.entrypoints.cli.main", "serve", self.path, "--no-enable-prefix-caching"]
-            command += ["--disable-log-stats", "--disable-uvicorn-access-log"]
-            graphs = {"max_prefill_cudagraph_capture_tokens": self.batched_tokens}
-            options = self.vllm_options() | {
-                "served_model_name": "model", "max_model_len": context, "max_num_seqs": MAX_BATCH,
-                "max_num_batched_tokens": self.batched_tokens, "compilation_config": json.dumps(graphs)
-            }
-        for name, value in options.items():
-            flag = f"--{name.replace('_', '-')}"
-            command += [] if value is None else [flag] if value is True else [flag, value]
-        return command if self.is_ours else command + self.options.vllm_serve_args
 
 
 def jobs(options, report):

@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import dataclasses
 import re
+import shlex
 import signal
 import sys
 import time
@@ -35,6 +36,7 @@ def add_options(parser):
     parser.add_argument("--logs", type=Path, help="A folder for the engines' logs. Default: beside the checkpoints")
     parser.add_argument("--vllm-python", default=sys.executable, help="An interpreter that has vLLM")
     parser.add_argument("--vllm-env", nargs="+", type=_variable, default=[], metavar="NAME=VALUE")
+    parser.add_argument("--vllm-serve-args", type=shlex.split, default=[], help="More for `vllm serve`, as one string")
     parser.add_argument(
         "--start-seconds", type=float, default=600,
         help="After this time, if half of those that started together are ready, the others are left out"
@@ -101,8 +103,8 @@ class Job:
 
     @property
     def _variant(self):
-        """A server's name ends with its tokens a step."""
-        return re.sub(r"-\d+$", "", self.engine)
+        """A server's name ends with its tokens a step, or its settings."""
+        return re.sub(r"(-\d+|\+\w+)$", "", self.engine)
 
     @property
     def _cache_bytes(self):
@@ -112,6 +114,9 @@ class Job:
 
     def prepare(self):
         """Whatever needs neither the checkpoint nor the device."""
+
+    def write_checkpoint(self):
+        models.write(self.model, self.options.checkpoints, self.device)
 
     def rehearsal(self):
         return dataclasses.replace(self, model_name=f"{self.model_name} rehearsal", model=self.model.shallow())
@@ -171,7 +176,7 @@ class _Run:
         first, *later = groups = plan(jobs, memory)
         for group in groups:
             self._say(f"{sum(job.memory for job in group) / GIB:.0f} GiB together: {', '.join(map(str, group))}")
-        rehearsals = {job: job.rehearsal() for group in later for job in group if job.is_ours}
+        rehearsals = {job: each for group in later for job in group if job.is_ours and (each := job.rehearsal())}
         room = memory - sum(job.memory for job in first)
         at_once = int(room // max(each.memory for each in rehearsals.values())) if rehearsals else 0
         rehearsals = rehearsals if at_once > 0 else {}
@@ -182,8 +187,8 @@ class _Run:
         for job in first:
             job.prepare()
         # Servers come last, and their checkpoint first: they cannot import while it is written.
-        for name, model in {job.model.checkpoint: job.model for job in reversed(jobs)}.items():
-            self._written[name] = writer.submit(self._write, model)
+        for name, job in {job.model.checkpoint: job for job in reversed(jobs)}.items():
+            self._written[name] = writer.submit(self._write, job)
         prepared = [writer.submit(job.prepare) for group in later for job in group]
         starts = {job: stage.submit(self._rehearse, job) for job in rehearsals.values()}
         for group in groups:
@@ -202,10 +207,10 @@ class _Run:
                     self._say(f"{job} is late")
                     job.stop()
 
-    def _write(self, model):
-        models.write(model, self._options.checkpoints, self._device)
+    def _write(self, job):
+        job.write_checkpoint()
         torch.cuda.empty_cache()
-        self._say(f"checkpoint {model.checkpoint} is written")
+        self._say(f"checkpoint {job.model.checkpoint} is written")
 
     def _start(self, job, is_warm=False):
         try:

@@ -1,6 +1,6 @@
-"""Random quantised matrices, under the names and in the layouts of released checkpoints.
+"""Quantised matrices, under the names and in the layouts of released checkpoints.
 
-Weights have a mean of 0, and scales that differ from group to group and keep activations near 1.
+Random weights have a mean of 0, and scales that differ from group to group and keep activations near 1.
 """
 
 import math
@@ -42,12 +42,27 @@ def _scales(shape, code_rms, columns, generator):
 
 def _gptq(name, shape, generator):
     """Codes are even from 1 to 15."""
-    module, (rows, columns) = name.removesuffix("weight"), shape
-    codes, groups = _bytes(1, 16, (2, columns // 8, rows * 4), generator), columns // _GPTQ_GROUP
-    yield f"{module}qweight", (codes[0] | codes[1] << 4).view(torch.int32)
+    rows, columns = shape
+    codes = _bytes(1, 16, (2, columns // 8, rows * 4), generator)
+    scales = _scales((columns // _GPTQ_GROUP, rows), _GPTQ_RMS, columns, generator)
+    return _gptq_tensors(name, (codes[0] | codes[1] << 4).view(torch.int32), scales.half())
+
+
+def round_to_gptq(name, weight):
+    """A real matrix, with each value rounded to the nearest code of GPTQ's symmetric grid."""
+    groups = weight.float().unflatten(1, (-1, _GPTQ_GROUP))
+    scales = (groups.abs().amax(-1, keepdim=True) / 7.5).half().clamp_(min=2**-24)
+    codes = ((groups / scales).round_() + 8).clamp_(0, 15).byte().flatten(1)
+    words = (codes[:, ::2] | codes[:, 1::2] << 4).view(torch.int32)
+    return _gptq_tensors(name, words.T.contiguous(), scales[..., 0].T.contiguous())
+
+
+def _gptq_tensors(name, words, scales):
+    module, (groups, rows) = name.removesuffix("weight"), scales.shape
+    yield f"{module}qweight", words
     yield f"{module}qzeros", torch.full((groups, rows // 8), 0x77777777, dtype=torch.int32)  # It stores 8 as 7.
-    yield f"{module}scales", _scales((groups, rows), _GPTQ_RMS, columns, generator).half()
-    yield f"{module}g_idx", torch.arange(columns, dtype=torch.int32) // _GPTQ_GROUP
+    yield f"{module}scales", scales
+    yield f"{module}g_idx", torch.arange(groups * _GPTQ_GROUP, dtype=torch.int32) // _GPTQ_GROUP
 
 
 def _fp8(name, shape, generator):
