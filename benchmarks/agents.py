@@ -37,11 +37,8 @@ from benchmarks import agent_traffic, stream_client
 from benchmarks.report import Report
 from benchmarks.side_by_side import chat_models, device_busy, schedule, servers
 from benchmarks.side_by_side.models import MODELS
+from benchmarks.side_by_side.vllm_settings import DRAFTS, as_granite
 
-DRAFTS = {
-    "ngram": {"method": "ngram_gpu", "num_speculative_tokens": 7, "prompt_lookup_min": 2, "prompt_lookup_max": 8},
-    "suffix": {"method": "suffix", "num_speculative_tokens": 15, "enable_adaptive_verification": True},
-}
 SETTINGS = ("defaults", "tuned", *DRAFTS)
 GRAPH_TOKENS = 2048
 LONGEST_RUN = {"cuda": 90, "cpu": 3600}  # Seconds.
@@ -159,17 +156,6 @@ def compare(ours, theirs):
         "prompt tokens": prompts, "tokens": tokens,
         "same answers": statistics.mean(said(a) == said(b) for a, b in zip(ours, theirs, strict=True)),
         "agrees": abs(np.log(prompts)) <= PROMPT_TOLERANCE and abs(np.log(tokens)) <= ANSWER_TOLERANCE
-    }
-
-
-def as_granite(shape):
-    """What makes vLLM's Granite compute SmolLM3, which it has no class for. Nothing for another model."""
-    if shape.model_type != "smollm3":
-        return None
-    return {
-        "architectures": ["GraniteForCausalLM"], "attention_sinks": False, "embedding_multiplier": 1.0,
-        "residual_multiplier": 1.0, "attention_multiplier": (shape.hidden_size // shape.num_attention_heads)**-0.5,
-        "layer_rope_theta": [shape.rope_parameters["rope_theta"] * has_rope for has_rope in shape.no_rope_layers]
     }
 
 

@@ -1,4 +1,4 @@
-"""Speculative decoding against `draft=None`, and against vLLM's n-gram drafts where vLLM is installed.
+"""Speculative decoding against `draft=None`, and against vLLM's n-gram and suffix drafts where vLLM is installed.
 
 text: real weights answer real text, one request at a time: a code edit, a tool loop under a grammar, questions on a
 document, and open chat. Prompts come from the prefix cache, and decode is the time of whole answers less that of first
@@ -20,10 +20,13 @@ import itertools
 import statistics
 from unittest import mock
 
+from transformers import AutoConfig
+
 from benchmarks import engine, timer
 from benchmarks.draft_workloads import workloads
 from benchmarks.report import Report
 from benchmarks.shapes import LLAMA_8B
+from benchmarks.side_by_side import vllm_settings
 from warploom import LLM, SamplingParams
 from warploom.engine import benchmark
 from warploom.engine.params import NEUTRAL
@@ -36,7 +39,8 @@ DRAFT_MODELS = {SMALL: engine.SMOLLM2}
 CONTEXT, MANY = 4096, 128
 DRAFTED = (0, 3, 4, 7, 15)
 _TOLERANCE = 0.15  # Of the RMS difference in the best tokens' log-probabilities, in 16 bits.
-_VLLM_DRAFTS = {"method": "ngram", "num_speculative_tokens": 8, "prompt_lookup_min": 2, "prompt_lookup_max": 8}
+# For one request, the longest drafts are best. Its n-gram lookup runs on the GPU, so its steps overlap too.
+VLLM_DRAFTS = {name: settings | {"num_speculative_tokens": 15} for name, settings in vllm_settings.DRAFTS.items()}
 
 
 def check(what, answers, expected):
@@ -61,8 +65,9 @@ def theirs(model, speculative_config):
     from vllm.sampling_params import StructuredOutputsParams
 
     llm = vllm.LLM(
-        model, max_model_len=CONTEXT, max_num_seqs=MANY, gpu_memory_utilization=0.02, kv_cache_memory_bytes=12 * 2**30,
-        speculative_config=speculative_config
+        model, max_model_len=CONTEXT, max_num_seqs=MANY, gpu_memory_utilization=0.02, kv_cache_memory_bytes=8 * 2**30,
+        speculative_config=dict(speculative_config),
+        hf_overrides=vllm_settings.as_granite(AutoConfig.from_pretrained(model))
     )
 
     def converted(params):
@@ -96,7 +101,7 @@ def text(report, model, options):
     llms = {name: LLM(model, report.device, draft=draft, **sizes) for name, draft in drafts.items()}
     engines = {name: functools.partial(ours, llm) for name, llm in llms.items()}
     if report.device == "cuda" and importlib.util.find_spec("vllm") and not options.quantize:
-        engines |= {"vllm": theirs(model, None), "vllm ngram": theirs(model, _VLLM_DRAFTS)}
+        engines |= {f"vllm {name}": theirs(model, VLLM_DRAFTS[name]) for name in options.vllm_drafts}
 
     cases, chat = {}, ChatOptions(template_kwargs={"enable_thinking": False})
     for name, (conversations, settings) in workloads().items():
@@ -164,6 +169,7 @@ def main():
     parser.add_argument("--models", nargs="+", default=[SMALL, LARGE], help="Hub names or folders")
     parser.add_argument("--cases", nargs="+", help="The last words of those to run, such as edit or requests")
     parser.add_argument("--quantize", help="Of the models that answer text")
+    parser.add_argument("--vllm-drafts", nargs="*", choices=VLLM_DRAFTS, default=["ngram"], help="An engine for each")
     parser.add_argument("--rounds", type=int, default=3)
     report = Report("drafts", __doc__, "tokens a second", parents=[parser], peers=["vllm"])
     options = parser.parse_known_args()[0]

@@ -11,6 +11,10 @@ from benchmarks.side_by_side import schemes
 _STATE_PADDING = 1.2  # At most: a state is padded to a page of whole blocks of tokens, and ReplaySSM adds its rings.
 _OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
 _CUTLASS = {"VLLM_USE_DEEP_GEMM": "0", "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": "0"}  # For blockwise FP8.
+DRAFTS = {
+    "ngram": {"method": "ngram_gpu", "num_speculative_tokens": 7, "prompt_lookup_min": 2, "prompt_lookup_max": 8},
+    "suffix": {"method": "suffix", "num_speculative_tokens": 15, "enable_adaptive_verification": True},
+}
 
 
 class Variant(NamedTuple):
@@ -40,6 +44,17 @@ VARIANTS |= {
     name: Variant(lambda model: model.scheme is not schemes.MXFP4, {"moe_backend": "auto"}, {"WARPLOOM_VLLM": parts})
     for name, parts in PLUGINS.items()
 }
+
+
+def as_granite(shape):
+    """What makes vLLM's Granite compute SmolLM3, which it has no class for. Nothing for another model."""
+    if shape.model_type != "smollm3":
+        return None
+    return {
+        "architectures": ["GraniteForCausalLM"], "attention_sinks": False, "embedding_multiplier": 1.0,
+        "residual_multiplier": 1.0, "attention_multiplier": (shape.hidden_size // shape.num_attention_heads)**-0.5,
+        "layer_rope_theta": [shape.rope_parameters["rope_theta"] * has_rope for has_rope in shape.no_rope_layers]
+    }
 
 
 def cache_bytes(model, tokens, requests):
