@@ -99,7 +99,8 @@ def run(model, folder, parts, options=None):
     done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-8000:]
     report = json.loads(out.read_text())
-    assert report["cached"][1:4] == [runner.SHARED_TOKENS] * 3
+    page = (options or {}).get("block_size", 16)
+    assert report["cached"][1:4] == [runner.SHARED_TOKENS // page * page] * 3
     report["answers"] = [(tokens, [*map(dict, best)]) for tokens, best in report["answers"]]
     report["ours"] = {name for name in report["kernels"] if name.startswith("Warploom")}
     return report
@@ -110,6 +111,14 @@ def assert_agree(ours, theirs, tolerance):
     print(figures)
     assert figures["agrees"], figures
     assert figures["positions"] > len(ours)  # Decode steps count too.
+
+
+def assert_agrees_with_transformers(model, answers, tolerance):
+    expected = []
+    for prompt, (tokens, _) in zip(runner.prompts(), answers, strict=True):
+        logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1:-1].detach()
+        expected.append((tokens, [dict(enumerate(row)) for row in logits.log_softmax(1).tolist()]))
+    assert_agree(answers, expected, tolerance)
 
 
 def assert_agrees_with_stock(model, folder, case):
@@ -140,9 +149,6 @@ def test_real_weights_agree_with_stock_vllm(tmp_path, smollm2):
 def test_agrees_with_transformers_on_the_cpu(tmp_path, name):
     case = CASES[name]
     model = case.save(tmp_path)
-    report, expected = run(tmp_path, tmp_path, case.parts, case.options), []
+    report = run(tmp_path, tmp_path, case.parts, case.options)
     assert report["ours"] == case.kernels
-    for prompt, (tokens, _) in zip(runner.prompts(), report["answers"], strict=True):
-        logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1:-1].detach()
-        expected.append((tokens, [dict(enumerate(row)) for row in logits.log_softmax(1).tolist()]))
-    assert_agree(report["answers"], expected, case.tolerance)
+    assert_agrees_with_transformers(model, report["answers"], case.tolerance)
