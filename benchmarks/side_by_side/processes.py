@@ -26,6 +26,10 @@ class Process:
                 pass_fds=pass_fds, process_group=0
             )
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     def wait_for(self, is_ready, seconds):
         """`is_ready` should itself wait a moment."""
         deadline = time.monotonic() + seconds

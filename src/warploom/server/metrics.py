@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+import torch
+
 from warploom.engine.llm import LLM
 
 CONTENT_TYPE = "text/plain; version=0.0.4"
@@ -32,6 +34,7 @@ class Metrics:
         }
         waits |= {"_sum": self._waited, "_count": self._waits[_WAITS[-1]]}
         pages = llm.core.runner.limits.pages
+        gpu_bytes = torch.cuda.memory_allocated(llm.device) if llm.device.type == "cuda" else 0
         families = [
             ("calls_total", "counter", "Calls for completions that have ended.", outcomes),
             ("prompt_tokens_total", "counter", "In accepted prompts.", self.prompt_tokens),
@@ -46,6 +49,7 @@ class Metrics:
             ("requests_waiting", "gauge", "For a place or for pages.", len(scheduler.waiting)),
             ("cache_pages", "gauge", "In the KV cache.", pages),
             ("cache_pages_used", "gauge", "By running requests.", scheduler.pool.used),
+            ("gpu_memory_bytes", "gauge", "In this process's tensors on the GPU.", gpu_bytes),
             ("first_token_seconds", "histogram", "From a call to its first token.", waits),
         ]
         lines = []
