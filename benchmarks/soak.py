@@ -1,7 +1,7 @@
 """Sends `warploom serve` many mixed requests, and fails unless it loses none, leaks no page and keeps memory flat.
 
 They have tools, schemas, regular expressions, drafts, several choices and shared prefixes; some are refused, and 15% of
-the clients disconnect. The model is tiny and random, and its cache holds a tenth of what the largest batch would need.
+the clients disconnect. The model is tiny and random, and its cache of 48 pages is far too small for its batch of 64.
 They come in rounds, from few clients or from many. After each, the server must be idle and hold no page. Memory is flat
 if neither the process nor its tensors on the GPU grow by more than 8 MiB over the second half of the rounds.
 """
@@ -25,7 +25,7 @@ from benchmarks.stream_client import post_all
 CLIENTS = 96, 8, 32, 16  # Of the rounds in turn. Only small batches take drafts.
 MOST_GROWTH = 8  # MiB.
 _MIB = 2**20
-_EXERCISED = "preemptions", "reused_tokens", "drafted_tokens", "accepted_tokens"
+_EXERCISED = "steps", "preemptions", "reused_tokens", "drafted_tokens", "accepted_tokens"
 
 
 def add_options(parser):
