@@ -101,8 +101,9 @@ class Soak(servers.Server):
         return metrics
 
     def _memory(self, metrics):
-        resident = psutil.Process(self.process.pid).memory_info().rss
-        return {"process MiB": resident / _MIB, "GPU MiB": metrics["gpu_memory_bytes"] / _MIB}
+        used = psutil.Process(self.process.pid).memory_info()
+        own = used.rss - getattr(used, "shared", 0)  # Pages of libraries come and go, and could hide a leak.
+        return {"process MiB": own / _MIB, "GPU MiB": metrics["gpu_memory_bytes"] / _MIB}
 
     @staticmethod
     def _miscounted(metrics, kinds):
