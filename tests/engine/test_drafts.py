@@ -34,7 +34,7 @@ from warploom.engine.speculation.planner import DraftPlanner
 from warploom.ops.drafts.call import MAX_WIDTH
 
 CONTEXT = 4 * PAGE_SIZE
-FAMILIES = {"llama": {}, "gemma3_text": {"sliding_window": 40}, "deepseek_v3": {}, "qwen3_next": {}}
+FAMILIES = {"llama": {}, "gemma3_text": {"sliding_window": 40}, "deepseek_v3": {}, "qwen3_next": {}, "qwen3_5_text": {}}
 ITEM = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"], "additionalProperties": False}
 GRAMMARS = [{"json_schema": {"type": "array", "items": ITEM, "minItems": 3}}, {"regex": "(ab{1,3}c){2,9}"}]
 FEW = dict.fromkeys(spell("abc"), 9)  # With this bias, a text soon repeats parts of itself.
@@ -310,8 +310,9 @@ def test_a_gpus_input_kernels_give_the_same_tokens_with_drafts(saved, monkeypatc
 
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.gpu)])
 def test_recurrent_states_and_their_checkpoints_hold_only_accepted_tokens(saved, paced, dtype, monkeypatch):
+    """The model is dense: in 16 bits, rounding would change some routes."""
     model = saved(
-        "qwen3_next", **{"linear_key_head_dim": 128, "linear_value_head_dim": 128} if dtype != "float32" else {}
+        "qwen3_5_text", **{"linear_key_head_dim": 128, "linear_value_head_dim": 128} if dtype != "float32" else {}
     )[0]
     draft_at_random(monkeypatch)
     llm, params = LLM(model, paced, dtype,

@@ -1,35 +1,37 @@
 """The tokens that requests may draw next, by their grammars and `min_tokens`."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from warploom.engine.grammar import Matcher, fill_bitmask
+from warploom.engine.grammar import fill_bitmask, follow
 from warploom.engine.request import Request
 from warploom.ops.sample.processors import MASK_BITS
 from warploom.primitives.integers import cdiv
 
 
-def next_token_bitmask(requests: list[Request], vocabulary: int) -> np.ndarray:
-    """A line for each, as in `Processors`. Their tokens must all have been read. One whose grammar fails is ended."""
-    matchers = []
-    for line, request in enumerate(requests):
+def bitmask_words(requests: list[Request], vocabulary: int) -> int:
+    """Of a line that their matchers can fill: a tokenizer may have more tokens than its model."""
+    return cdiv(next((each.matcher.vocabulary for each in requests if each.matcher), vocabulary), MASK_BITS)
+
+
+def fill_next_tokens(requests: list[Request], lines: Sequence[int], bitmask: np.ndarray, vocabulary: int) -> None:
+    """Each one's line, as in `Processors`. Their tokens must all have been read. One whose grammar fails is ended."""
+    matchers, followed = [], []
+    for request, line in zip(requests, lines, strict=True):
         if (matcher := request.matcher) and not request.done:
-            matcher.follow(request.tokens)
             matchers.append((matcher, line))
-    bitmask = allow_all(len(requests), matchers[0][0] if matchers else None, vocabulary)
+            followed.append((matcher, request.tokens))
+        else:
+            bitmask[line] = -1
     if matchers:
+        follow(followed)
         fill_bitmask(matchers, bitmask)
-    for matcher, line in matchers:
-        if error := matcher.error:
-            requests[line].fail(error)
-    for line, request in enumerate(requests):
+    for request, line in zip(requests, lines, strict=True):
+        if request.matcher and not request.done and (error := request.matcher.error):
+            request.fail(error)
         if len(request.tokens) < request.least:
             forbid(request.stop_ids, bitmask[line].view(np.uint32), vocabulary)
-    return bitmask[:, :cdiv(vocabulary, MASK_BITS)]
-
-
-def allow_all(lines: int, matcher: Matcher | None, vocabulary: int) -> np.ndarray:
-    """Wide enough for matchers like this one to fill: a tokenizer may have more tokens than its model."""
-    return np.full((lines, cdiv(matcher.vocabulary if matcher else vocabulary, MASK_BITS)), -1, np.int32)
 
 
 def forbid(tokens: frozenset[int], line: np.ndarray, vocabulary: int) -> None:

@@ -10,12 +10,12 @@ import numpy as np
 from torch import Tensor
 
 from warploom.engine.batch import RequestSlots, Shape, padded_shapes
-from warploom.engine.bitmask import next_token_bitmask
+from warploom.engine.bitmask import bitmask_words, fill_next_tokens
 from warploom.engine.model_runner import ModelRunner
 from warploom.engine.request import Inbox, Request
 from warploom.engine.sampler import SamplerOutput
 from warploom.engine.scheduler import Plan, Scheduler, Totals
-from warploom.engine.speculation.bitmask import draft_bitmask
+from warploom.engine.speculation.bitmask import fill_drafts
 from warploom.engine.speculation.cost import DecodeCost
 from warploom.engine.speculation.planner import DraftCosts
 from warploom.ops.sample import NO_TOKEN
@@ -131,10 +131,11 @@ class EngineCore:
     def _draw(self, launched: SamplerOutput, plan: Plan, masked: list[int]) -> tuple[SamplerOutput, Plan]:
         """Ends a processed step. The tokens before it are known by now, and the device is busy with its model."""
         vocabulary, width = self.runner.limits.vocabulary, plan.step.shape.width
+        bitmask = self.runner.empty_bitmask(len(masked), bitmask_words(plan.drawing, vocabulary))
         if width > 1 and masked:
-            bitmask = draft_bitmask(plan.drawing, masked, launched.read()[0], width, vocabulary)
+            fill_drafts(plan.drawing, masked, launched.read()[0], width, bitmask, vocabulary)
         else:
-            bitmask = next_token_bitmask([plan.drawing[row] for row in masked], vocabulary)
+            fill_next_tokens([plan.drawing[row] for row in masked], range(len(masked)), bitmask, vocabulary)
         return self.runner.draw(plan.step, launched, bitmask), plan
 
     def _hand_out(self) -> bool:

@@ -40,6 +40,10 @@ if TYPE_CHECKING:
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 _MOST_PARSER_ITEMS = 5000  # Enough for an object with as many optional properties as `grammar_rules` lets pass.
 _KEPT_GRAMMARS = 16
+_MANY_MATCHERS, _MOST_THREADS = 16, 32
+# A mask skips the tokens of a *slice* if all of them are allowed. llguidance's own have up to 10 and 30 characters of a
+# JSON string. These shorten the slowest masks, near a `maxLength`.
+_SLICES = [rf'[^"\\\x00-\x1F\x7F]{{1,{length}}}' for length in (*range(3, 10), 11, 12, 16)]
 _LONGEST_CAUSE = 300  # Characters.
 
 
@@ -69,12 +73,14 @@ class Matcher:
         self._start = _compile(self._tokenizer, self._grammar)
         self.state = self._start.deep_copy()
 
-    def follow(self, tokens: list[int]) -> None:
+    def unread(self, tokens: list[int]) -> list[int]:
+        """Those that `state` has yet to consume. Until `has_read`, it counts as lost."""
         consumed, self._consumed = self._consumed, None
         if consumed is None:
             self.state, consumed = self._start.deep_copy(), self._prompt_tokens
-        if consumed < len(tokens):
-            self.state.consume_tokens(tokens[consumed:])
+        return tokens[consumed:]
+
+    def has_read(self, tokens: list[int]) -> None:
         self._consumed = len(tokens)
 
     def restart(self) -> None:
@@ -120,6 +126,19 @@ def compile_matchers(matchers: Sequence[Matcher]) -> None:
         matchers[0].compile()
 
 
+def follow(matchers: Sequence[tuple[Matcher, list[int]]]) -> None:
+    """Brings each to the end of its request's tokens. Where many have one new token, that goes side by side."""
+    unread = [(matcher.unread(tokens), matcher.state) for matcher, tokens in matchers]
+    singles = [(state, new[0]) for new, state in unread if len(new) == 1]
+    if is_parallel := len(singles) >= _MANY_MATCHERS:
+        _executor().consume_token_par(singles)
+    for new, state in unread:
+        if len(new) > is_parallel:
+            state.consume_tokens(new)
+    for matcher, tokens in matchers:
+        matcher.has_read(tokens)
+
+
 def fill_bitmask(matchers: Sequence[tuple[Matcher, int]], bitmask: np.ndarray) -> None:
     """Fills each matcher's line, side by side. Token t is allowed if bit `t % 32` of int32 word `t // 32` is set."""
     from llguidance.numpy import fill_next_token_bitmask_par
@@ -147,7 +166,7 @@ def fill_draft_bitmask(drafts: Sequence[tuple[Matcher, int, list[int]]], bitmask
 def _executor() -> "LLExecutor":
     import llguidance
 
-    return llguidance.LLExecutor()
+    return llguidance.LLExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
 
 
 def _index(tokenizer: Any, stop_ids: frozenset[int], vocabulary: int) -> "LLTokenizer":
@@ -158,8 +177,8 @@ def _index(tokenizer: Any, stop_ids: frozenset[int], vocabulary: int) -> "LLToke
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise CheckpointError(f"a grammar needs a tokenizer with a tokenizer.json, got a {type(tokenizer).__name__}")
     try:
-        size = max(vocabulary, len(tokenizer))
-        return llguidance.LLTokenizer(tokenizer.backend_tokenizer.to_str(), n_vocab=size, eos_token=ends)
+        size, slices = max(vocabulary, len(tokenizer)), llguidance.LLTokenizer.general_slices() + _SLICES
+        return llguidance.LLTokenizer(tokenizer.backend_tokenizer.to_str(), n_vocab=size, eos_token=ends, slices=slices)
     except ValueError as error:
         raise CheckpointError(f"a grammar cannot use this tokenizer: {error}") from error
 

@@ -94,6 +94,10 @@ class Limits:
 
         return bisect.bisect_right(range(1, self.policy.step_tokens + 1), self.pages, key=pages)
 
+    def shared_tokens(self, repeats: int) -> int:
+        """Those that attention need not read again, if pages have so many users after their first."""
+        return repeats * PAGE_SIZE // self.layout.windows.count(None) if repeats >= self.policy.shared_pages else 0
+
     @property
     def null_page(self) -> int:
         """A page of zeros, in place of those behind a window. A kernel's tile may reach them, and 0 * NaN is NaN."""

@@ -99,6 +99,10 @@ class ModelRunner:
                 self._history.propose(step.speculation, step.shape, inputs, drawn)
             self._buffers.close()
 
+    def empty_bitmask(self, lines: int, words: int) -> np.ndarray:
+        """For `draw`. Every call gives the same memory, so the step before must have been read."""
+        return self._sampler.empty_bitmask(lines, words)
+
     def draw(self, step: Step, launched: SamplerOutput, bitmask: np.ndarray) -> SamplerOutput:
         """The tokens of the processed step that was just launched, in place of those that its graph drew."""
         with self._working("the sampler (max_batch)"):

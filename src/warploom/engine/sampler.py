@@ -60,6 +60,7 @@ class Sampler:
         self._counts = torch.empty((rows + 1, vocabulary), dtype=torch.int32, device=device)
         self._bias = torch.empty((rows, vocabulary), dtype=torch.float32, device=device)
         self._unread_bitmask = self._counts.new_empty((1, cdiv(vocabulary, MASK_BITS)))
+        self._host_bitmask = np.empty(0, np.int32)
         # torch hands streams out in turn. Those of this priority are never one that a graph is being captured on.
         self._copy_stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
 
@@ -83,6 +84,13 @@ class Sampler:
             )
         settings, seen = [temperature, inputs.top_k, inputs.top_p, inputs.penalty], seen[:, :logits.shape[1]]
         return sample_step(logits, settings, seen, inputs.request_slots, inputs.seeds, inputs.noise_offsets, processors)
+
+    def empty_bitmask(self, lines: int, words: int) -> np.ndarray:
+        """On the host, and for a GPU pinned. Its lines may be longer than the vocabulary needs."""
+        if len(self._host_bitmask) < lines * words:
+            size, is_pinned = len(self.logits) * words, self._copy_stream is not None
+            self._host_bitmask = torch.empty(size, dtype=torch.int32, pin_memory=is_pinned).numpy()
+        return self._host_bitmask[:lines * words].reshape(lines, words)
 
     def draw_processed(self, inputs: Inputs, more: ProcessorInputs, step: Step, bitmask: np.ndarray) -> Tensor:
         """Also starts the tables of counts and biases, for slots that start anew."""
@@ -132,15 +140,14 @@ class Sampler:
 
     def _send_bitmask(self, bitmask: np.ndarray) -> Tensor:
         """A GPU copies it while the step's graph still runs: 64 lines over 128K tokens are a megabyte."""
-        if self._copy_stream is None:
-            return torch.from_numpy(np.ascontiguousarray(bitmask))
-        pinned, stream = torch.empty(bitmask.shape, dtype=torch.int32, pin_memory=True), torch.cuda.current_stream()
-        pinned.numpy()[:] = bitmask
-        with torch.cuda.stream(self._copy_stream):
-            sent = pinned.to(self.logits.device, non_blocking=True)
-        stream.wait_stream(self._copy_stream)
-        sent.record_stream(stream)  # Or the next step's copy could take its memory before the sampler has read it.
-        return sent
+        sent = torch.from_numpy(bitmask)
+        if self._copy_stream is not None:
+            stream = torch.cuda.current_stream()
+            with torch.cuda.stream(self._copy_stream):
+                sent = sent.to(self.logits.device, non_blocking=True)
+            stream.wait_stream(self._copy_stream)
+            sent.record_stream(stream)  # Or the next step's copy could take its memory before the sampler has read it.
+        return sent[:, :self._unread_bitmask.shape[1]].contiguous()
 
 
 def _write(line: Tensor, values: Mapping[int, float], dtype: type) -> None:

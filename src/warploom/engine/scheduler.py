@@ -53,14 +53,16 @@ class Plan(NamedTuple):
 
 class _Room:
     """What a step has left for prompts, after its rows of one token. Streams among those limit its time."""
-    def __init__(self, limits: Limits, lengths: list[int], has_streams: bool) -> None:
+    def __init__(self, limits: Limits, lengths: list[int], repeats: int, has_streams: bool) -> None:
         policy, self._cost, self._used = limits.policy, limits.cost, len(lengths)
         self._size = self._least = policy.step_tokens
         self._larger, self._seconds = list[int](), 0.0  # Buckets that it may fill, if there is time.
         if has_streams and policy.stream_seconds is not None:
             *smaller, largest = token_buckets(policy)
             self._least, *self._larger = [*(s for s in smaller if s >= self._used + _FEWEST_PROMPT_TOKENS), largest]
-            self._seconds = policy.stream_seconds - self._cost.fixed - self._cost.decoding(lengths)
+            self._seconds = policy.stream_seconds - self._cost.fixed - self._cost.decoding(
+                lengths, limits.shared_tokens(repeats)
+            )
 
     @property
     def is_full(self) -> bool:
@@ -182,7 +184,8 @@ class Scheduler:
         begun = [job for job in self.running[-1:] if _is_in_prompt(job)]
         if not (begun or (may_admit and self.waiting and self._free_slots)):
             return []
-        room = _Room(self._limits, [job.computed for job in decoding], any(job.request.streams for job in decoding))
+        lengths, has_streams = [job.computed for job in decoding], any(job.request.streams for job in decoding)
+        room = _Room(self._limits, lengths, self.pool.repeats, has_streams)
         chunks, prompts = [], itertools.chain(begun, self._admitted() if may_admit else ())
         while not room.is_full and (job := next(prompts, None)):
             start = job.computed

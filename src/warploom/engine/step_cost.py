@@ -17,6 +17,7 @@ _ATTENTION_FLOPS, READ_BYTES = 600e12, 4.2e12  # A second, in its prefill and it
 # Elements of recurrent states times tokens, a second. FLA's kernels, which are chunked as ours are, take 1.08 ms for
 # 16,384 tokens and 32 heads of 128 x 128.
 _STATE_UPDATES = 16_384 * 32 * 128 * 128 / 1.08e-3
+_CASCADE_SCORES = 1.5  # How many times as long a score takes over shared pages as in prefill.
 _ROW_SECONDS = 2.5e-6  # In its head and sampler.
 _LINK_BYTES = 450e9  # A second, each way: NVLink's nominal rate.
 
@@ -27,6 +28,15 @@ class _Attention(NamedTuple):
     window: float
     key_seconds: float  # To read a token's keys and values.
     score_seconds: float  # For a query to attend to them.
+
+    def keys(self, lengths: list[int], shared: int) -> tuple[int, float]:
+        """The keys that these requests read, and the time for a query of each to attend to the others.
+
+        `shared` counts the tokens that they would read again, if each read its own.
+        """
+        keys = sum(length if length < self.window else int(self.window) for length in lengths)
+        skipped = min(shared, keys - max(lengths)) if shared and lengths and self.window == math.inf else 0
+        return keys - skipped, skipped * self.score_seconds * _CASCADE_SCORES
 
 
 class StepCost(NamedTuple):
@@ -57,11 +67,12 @@ class StepCost(NamedTuple):
         layers = (_Attention(window, read[window] / READ_BYTES, flops[window] / _ATTENTION_FLOPS) for window in read)
         return cls(fixed, token, row, tuple(layers))
 
-    def decoding(self, lengths: list[int]) -> float:
-        """What rows of one token add to their tokens' cost."""
+    def decoding(self, lengths: list[int], shared: int = 0) -> float:
+        """What rows of one token add to their tokens' cost. `shared` is as in `_Attention.keys`."""
         seconds = len(lengths) * self.row
-        for window, key_seconds, _ in self.attention:
-            seconds += key_seconds * sum(length if length < window else window for length in lengths)
+        for layers in self.attention:
+            read, cascade = layers.keys(lengths, shared)
+            seconds += read * layers.key_seconds + cascade
         return seconds
 
     def chunk(self, start: int, end: int) -> float:

@@ -18,9 +18,7 @@ class Tracer(Protocol):
 
 compiled_only: ContextVar[set[Any] | None] = ContextVar("compiled_only", default=None)  # Gathers the GPU kernels.
 fixed_lengths = ContextVar("fixed_lengths", default=False)  # Whether kernels for other lengths would go unused.
-# Whether the rows of a call are those of drafts. As in any step, lengths, positions and pages are then final ahead of
-# the PDL wait.
-verifying = ContextVar("verifying", default=False)
+verifying = ContextVar("verifying", default=False)  # Whether the rows of a call are those of drafts.
 tracer: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 
 

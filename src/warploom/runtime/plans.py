@@ -84,7 +84,7 @@ def _sign(args: tuple, kwargs: dict[str, Any]) -> tuple[Hashable, list[Tensor], 
     if checks_values() or modes.tracer.get() is not None or modes.compiled_only.get() is not None:
         return None, [], []
     aliases = map(addresses.index, addresses)
-    return (*traits, *aliases, forced_backend(), modes.verifying.get()), tensors, addresses
+    return (*traits, *aliases, forced_backend()), tensors, addresses
 
 
 def note_launch(prepare: Callable[[int, tuple], Callable[[], None]], args: tuple) -> None:

@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.side_by_side.agreement import BEST
 
-STEP_TOKENS, SHARED_TOKENS, TOKENS = 128, 288, 6
+STEP_TOKENS, SHARED_TOKENS, TOKENS = 128, 256, 6  # vLLM's pages may have 64 tokens.
 
 
 def prompts():

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import torch
 
-from warploom.engine.cache_layout import PAGE_SIZE
 from warploom.engine.limits import Limits
 from warploom.engine.step_cost import READ_BYTES
 from warploom.models.decoder import Decoder
+from warploom.ops.attention.select import SHORT_CONTEXT
 
 
 class _Device(NamedTuple):
@@ -31,15 +31,14 @@ class _Device(NamedTuple):
     mixer_token: float = 0  # and again for each token of a row.
 
 
-# Fitted to decode steps of 1 to 128 requests at the 8B shape, and to `benchmarks.drafts --parts cost`. int4 in
-# groups of 32 sets `unpacking`, which is too high for other formats. Those from `keys` on are estimates.
+# Fitted to decode steps of 1 to 128 requests at the 8B shape, and to `benchmarks.drafts --parts cost`. Those from
+# `keys` on are estimates.
 _H200 = _Device(
-    2.9e14, gemm=0.03, unpacking=0.37, layer=10e-6, unfused=3e-6, query=0.9e-6, keys=1, scores=3, updates=2.5e12,
+    2.9e14, gemm=0.03, unpacking=0.24, layer=10e-6, unfused=3e-6, query=0.9e-6, keys=1, scores=3, updates=2.5e12,
     mixer=7e-6, mixer_token=0.8e-6
 )
 # Fitted to steps of 1 to 16 tokens of SmolLM2-360M, on an AMD EPYC with products of 32 bfloat16 a register.
 _EPYC = _Device(1.7e13, gemm=0.15, unpacking=0.6, layer=0.1e-6, unfused=0, query=0, keys=2, scores=9, updates=1.3e12)
-_CASCADE_SCORES = 1.5  # As `_Device.scores`, for pages that are read once for all who share them.
 
 
 def _device_of(decoder: Decoder) -> _Device:
@@ -65,21 +64,21 @@ class DecodeCost:
         self._products = functools.cache(self._uncached_products)
 
     def seconds(self, tokens: int, width: int, lengths: list[int], shared_pages: int = 0) -> float:
-        """Of a step with so many tokens, padding included. Attention does not read `shared_pages` again."""
+        """Of a step with so many tokens, padding included. `shared_pages` is as in `Rows`."""
         device, has_drafts = self._device, width > 1
-        between = device.layer + has_drafts * (device.unfused + width * device.query)
+        is_fused = len(lengths) == 1 and lengths[0] <= SHORT_CONTEXT  # Its queries then cost half as much.
+        between = device.layer + has_drafts * (
+            width * device.query / 2 if is_fused else device.unfused + width * device.query
+        )
         seconds = self._layers * between + self._products(tokens)
         if self._mixers:  # With drafts they run twice.
             traffic = 2 * len(lengths) * self._state_elements * torch.float32.itemsize / READ_BYTES
             once = math.hypot(traffic, len(lengths) * width * self._state_elements / device.updates)
             seconds += 2 * (once + self._mixers * (device.mixer + width * device.mixer_token)) if has_drafts else once
-        for window, key_seconds, score_seconds in self.limits.cost.attention:
-            keys, skipped = sum(length if length < window else window for length in lengths), 0.0
-            if shared_pages and window == math.inf:
-                skipped = min(shared_pages * PAGE_SIZE // self.limits.layout.groups, keys - max(lengths))
-            seconds += skipped * width * score_seconds * _CASCADE_SCORES + (keys - skipped) * math.hypot(
-                key_seconds * (device.keys if has_drafts else 1), width * score_seconds * device.scores
-            )
+        for layers in self.limits.cost.attention:
+            keys, cascade = layers.keys(lengths, self.limits.shared_tokens(shared_pages))
+            reading = layers.key_seconds * (device.keys if has_drafts else 1)
+            seconds += keys * math.hypot(reading, width * layers.score_seconds * device.scores) + width * cascade
         return seconds
 
     def _uncached_products(self, tokens: int) -> float:

@@ -140,7 +140,6 @@ class DraftPlanner:
         """
         count, (model, draft_model), policy = len(lengths), self._costs, self._policy
         plain = Shape(count, count, True).padded(policy).tokens if policy.pads else count
-        shared_pages = shared_pages if shared_pages >= policy.shared_pages else 0
         best, best_rate, narrower = 0, _LEAST_GAIN * count / model.seconds(plain, 1, lengths, shared_pages), 1
         drafting, catching_up = (draft_model.seconds(plain, 1, lengths),
                                  lag * draft_model.token) if draft_model else (0, 0)

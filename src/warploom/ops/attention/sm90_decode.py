@@ -32,12 +32,11 @@ from warploom.ops.attention.select import Sm90Decode
 from warploom.ops.attention.sm90_common import Batch, Scoring, at
 from warploom.ops.attention.split_kv import Item, Place, Run
 from warploom.primitives.gpu.layouts import View
-from warploom.primitives.gpu.pdl import fence_acquire, pdl_launch_dependents, pdl_wait, prefetch_bytes
+from warploom.primitives.gpu.pdl import fence_acquire, pdl_launch_dependents, pdl_sync, pdl_wait, prefetch_bytes
 from warploom.primitives.gpu.rope import Rotary
 from warploom.primitives.gpu.softmax import LOWEST, inverse, merge, online_softmax_fused, scale_values
 from warploom.quant.kv.gpu import CENTER, scale_and_offset
 from warploom.quant.kv.sm90 import SUBNORMAL, for_subnormal_codes, from_unpacked_order, to_unpacked_order, unpack_codes
-from warploom.runtime import modes
 from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import gpu_kernel
 from warploom.runtime.renames import async_load, keep_alive
@@ -51,7 +50,6 @@ _UNZIP = gl.constexpr(
 }"""
 )
 
-EARLY = 2
 WARPS = gl.constexpr(4)
 _SM_KIB = gl.constexpr(228)  # Of shared memory.
 
@@ -102,36 +100,27 @@ def launch(
     batch = common.batch_of(call, shared and shared.first_keys)
     _sm90_decode(
         (kv_heads, count), common.view_of(call.q), common.view_of(call.k), common.view_of(call.v), out, by_row,
-        partials, batch, common.scoring_of(call), longest,
-        modes.verifying.get() * EARLY, rope, shared, traits, config, num_warps=WARPS.value
+        partials, batch, common.scoring_of(call), longest, rope, shared, traits, config, num_warps=WARPS.value
     )
     combine.launch_sm90(partials, out, by_row, batch, longest, config)
 
 
-@gpu_kernel("by_row", "batch", "scoring", "longest", "lengths_ready", "shared", language=gluon)
+@gpu_kernel("by_row", "batch", "scoring", "longest", "shared", language=gluon)
 def _sm90_decode(
     q: View, k: View, v: View, out: View, by_row: combine.ByRow, partials: combine.Partials, batch: Batch,
-    scoring: Scoring, longest: gl.tensor, lengths_ready: gl.tensor, rope: Rope, shared: Shared | None,
-    TRAITS: gl.constexpr, CONFIG: gl.constexpr
+    scoring: Scoring, longest: gl.tensor, rope: Rope, shared: Shared | None, TRAITS: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
-    PLAIN: gl.constexpr = rope.cos_sin is None and shared is None
-    if PLAIN and lengths_ready == 0:
+    if rope.cos_sin is None and shared is None:
         common.prefetch_indices(batch)
-        pdl_wait()
-    pdl_launch_dependents()
-    if not PLAIN or lengths_ready > 0:
+        pdl_sync(LAUNCH_EARLY=False)
+    else:
+        pdl_launch_dependents()
         fence_acquire()
     SLICES: gl.constexpr = WARPS * 16 // max(CONFIG.rows, 16)
     smem = _allocate(k.pointer.dtype.element_ty, SLICES, TRAITS, CONFIG)
     operands = Operands(q, k, v, batch, scoring, longest)
     item, run = split_kv.first_run(batch, longest, CONFIG)
     cursor = Cursor(item, item.start + run.tile, item.start + run.tile + run.left)
-    if PLAIN and (lengths_ready > 0) & (run.count > 0):
-        if lengths_ready > 1:
-            _fill_pipeline(smem, operands, cursor, 0, TRAITS, CONFIG)
-            async_copy.wait_group(0)
-        pdl_wait()
-        fence_acquire()
     while run.count > 0:
         results, lses, cursor = _attend(smem, operands, rope, shared, item, run, cursor, TRAITS, CONFIG)
         combine.store(out, by_row, partials, batch, item, run, results, lses, CONFIG)

@@ -121,6 +121,8 @@ def _fit(operands: Operands, rows: int, consumers: int, height: int, programs: i
     for block_k, staging in ((512, 8192), (256, 8192), (128, 8192), (128, 4096), (64, 8192)):
         room = _SM_BYTES // programs - _RESERVED_BYTES - consumers * min(4 * rows * height, staging) * (rows > 8)
         room -= consumers * 4 * rows * (x_bits == 8 and not x_span)  # For the epilogue to hand out the rows' scales.
+        if rows == 8 and operands.starts_early:  # It has no staging buffer to reuse, in which to start a norm.
+            room -= consumers * 2 * rows * height
         words = sum(count * cdiv(block_k, span) for count, span in ((rows, x_span), (columns, w_span)) if span)
         stages = min(room // ((rows * x_bits + columns * bits) * block_k // 8 + 4 * words), _MAX_STAGES)
         is_too_long = block_k * bits > (4096 if rows == 8 and programs == 1 else 2048)

@@ -6,17 +6,15 @@ from torch import Tensor
 
 from warploom.ops.rope_store_kv.reference import scale_strides
 from warploom.primitives.gpu.arithmetic import FP8_MAX, divide, load_wide, magnitude, scale_for, store_narrow
-from warploom.primitives.gpu.pdl import fence_acquire, pdl_launch_dependents, pdl_wait, prefetch
+from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.primitives.gpu.rope import Rotary, first_of, load_angles, to_second
 from warploom.quant.kv import as_words, is_int4
 from warploom.quant.kv.gpu import side_by_side, store_int4
-from warploom.runtime import modes
 from warploom.runtime.checks import MAX_HEAD_DIM
 from warploom.runtime.gpu_kernel import dtypes_of, gpu_kernel, run_config
 
 # Heads and warps of a program. Eight heads of 512 would spill. int4 has many sums, which one warp makes alone.
 _TILE, _WIDE_TILE, _INT4_TILES = (8, 2), (2, 2), ((1, 1), (4, 1))
-EARLY = 1
 _FEW_INT4_HEADS = 1536  # Of a call's keys. Up to that, a warp's latency counts and not the total of instructions.
 
 
@@ -38,10 +36,10 @@ def rope_store_kv(
         _rope_store_kv(
             (tokens, triton.cdiv(max(q_heads, kv_heads), block_heads)), q, q.stride(), k,
             k.stride(), v, v.stride(), cos_sin, cos_sin.stride(0), positions, k_cache, k_cache.stride(), v_cache,
-            v_cache.stride(), slots, q_norm, k_norm, eps, k_scale, k_slot_scale, scale_strides(k_scale, k_slot_scale),
-            v_scale, v_slot_scale, scale_strides(v_scale, v_slot_scale), out, out.stride(),
-            int(modes.verifying.get() and EARLY), ROTARY=rotary, TABLE=table, V_NORM=v_norm, Q_HEADS=q_heads,
-            KV_HEADS=kv_heads, VALUE_DIM=value_dim, PAGE_SIZE=page_size, BLOCK_HEADS=block_heads,
+            v_cache.stride(), slots, q_norm, k_norm, eps, k_scale, k_slot_scale,
+            scale_strides(k_scale, k_slot_scale), v_scale, v_slot_scale, scale_strides(v_scale, v_slot_scale), out,
+            out.stride(), ROTARY=rotary, TABLE=table, V_NORM=v_norm, Q_HEADS=q_heads, KV_HEADS=kv_heads,
+            VALUE_DIM=value_dim, PAGE_SIZE=page_size, BLOCK_HEADS=block_heads,
             BLOCK_HALF=triton.next_power_of_2(head_dim // 2), BLOCK_VALUE=triton.next_power_of_2(value_dim),
             num_warps=warps
         )
@@ -57,16 +55,16 @@ def rope_store_kv(
         launch(_TILE)
 
 
-@gpu_kernel("positions", "slots", "k_scale", "k_slot_scale", "v_scale", "v_slot_scale", "positions_ready")
+@gpu_kernel("positions", "slots", "k_scale", "k_slot_scale", "v_scale", "v_slot_scale")
 def _rope_store_kv(
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
     cos_sin: tl.tensor, cos_sin_stride: tl.tensor, positions: tl.tensor, k_cache: tl.tensor, k_cache_strides: tl.tuple,
     v_cache: tl.tensor, v_cache_strides: tl.tuple, slots: tl.tensor, q_norm: tl.tensor | None, k_norm: tl.tensor | None,
     eps: float, k_scale: tl.tensor | None, k_slot_scale: tl.tensor | None, k_scale_strides: tl.tuple,
     v_scale: tl.tensor | None, v_slot_scale: tl.tensor | None, v_scale_strides: tl.tuple, out: tl.tensor,
-    out_strides: tl.tuple, positions_ready: tl.tensor, ROTARY: tl.constexpr, TABLE: tl.constexpr, V_NORM: tl.constexpr,
-    Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, VALUE_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, BLOCK_VALUE: tl.constexpr
+    out_strides: tl.tuple, ROTARY: tl.constexpr, TABLE: tl.constexpr, V_NORM: tl.constexpr, Q_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr, VALUE_DIM: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_HEADS: tl.constexpr,
+    BLOCK_HALF: tl.constexpr, BLOCK_VALUE: tl.constexpr
 ) -> None:
     """`ROTARY` says which features are a pair, and `TABLE` how many pairs turn."""
     HALF: tl.constexpr = ROTARY.head_dim // 2
@@ -80,18 +78,11 @@ def _rope_store_kv(
     q += token * q_strides[0] + head * q_strides[1] + first
     k += token * k_strides[0] + head * k_strides[1] + first
     v += token * v_strides[0] + head * v_strides[1] + feature
-    pdl_launch_dependents()
-    if positions_ready:
-        fence_acquire()
-    else:
-        pdl_wait()
+    pdl_sync()
 
     # Every load comes before the first store, so that they are all in flight together.
     angles = cos_sin + tl.load(positions + token).to(tl.int64) * cos_sin_stride
     slot = tl.load(slots + token).to(tl.int64)
-    if positions_ready:
-        prefetch(angles + pair * 2, pair < TABLE.dim // 2)
-        pdl_wait()
     q_a, q_b = load_wide(q, is_q), load_wide(q + step, is_q)
     k_a, k_b = load_wide(k, is_k), load_wide(k + step, is_k)
     values = load_wide(v, is_v)

@@ -49,10 +49,7 @@ def has_fused_decode(heads: Tensor, k_cache: Tensor) -> bool:
 def has_fused_drafts(heads: Tensor, k_cache: Tensor, page_table: Tensor) -> bool:
     """Whether that pays for a request with several tokens too."""
     is_short = page_table.shape[1] * k_cache.shape[1] <= select.SHORT_CONTEXT
-    return FUSE and heads.is_cuda and is_short and select.fits_triton_fused_decode(len(page_table), k_cache)
-
-
-FUSE = True
+    return heads.is_cuda and is_short and select.fits_triton_fused_decode(len(page_table), k_cache)
 
 
 def fused_decode(
