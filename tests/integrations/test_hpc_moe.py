@@ -1,5 +1,7 @@
 """HPC-Ops' fused MoE calls, against float64 formulas of their contract."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn.functional import silu
@@ -7,7 +9,7 @@ from torch.nn.functional import silu
 import warploom
 from tests.integrations.products import by_block, fp8, padded_block_scales, uniform
 from tests.ops.fp8_cases import to_fp8
-from tests.ops.harness import Target, assert_close
+from tests.ops.harness import Target, assert_close, targets
 from warploom.integrations import hpc
 
 # Rank 1 of 3, with four experts each: its own ids, a repeat, other ranks' ids, and -1.
@@ -21,16 +23,26 @@ def operands(t):
     return x, gate_up, fp8(t, 4, 256, 128)
 
 
-def mixture(x, gate_up, down, stored, topk_scale, shared):
-    """`stored` gives the activation as the second product sees it."""
+def mixture(x, gate_up, down, stored, topk_scale, shared, ids=IDS):
+    """`stored` takes gate and up, which are bfloat16, and gives the activation as the second product sees it."""
     total = torch.zeros(x.shape, dtype=torch.float64) + (0 if shared is None else shared.cpu())
-    for token, ids in enumerate(IDS):
-        for slot, expert in enumerate(number - 4 * RANK for number in ids):
-            if 0 <= expert < 4:
-                gate, up = (gate_up[expert] @ x[token]).chunk(2)
-                result = down[expert] @ stored(silu(gate) * up)
-                total[token] += topk_scale[token, slot].item() * result
+    for expert in range(4):
+        tokens, slots = torch.where(torch.as_tensor(ids).cpu() == expert + 4 * RANK)
+        gate, up = (x[tokens] @ gate_up[expert].T).bfloat16().double().chunk(2, 1)
+        result = (stored(gate, up) @ down[expert].T).bfloat16().double()
+        total.index_add_(0, tokens, result * topk_scale.cpu()[tokens, slots, None])
     return total
+
+
+def by_multiplier(multiplier, use_bf16_mul, gate, up):
+    product = silu(gate).bfloat16() * up.bfloat16() if use_bf16_mul else silu(gate) * up
+    return to_fp8(product.double() * multiplier).double()
+
+
+def by_blocks(gate, up):
+    blocks = (silu(gate) * up).unflatten(1, (-1, 128))
+    scale = blocks.abs().amax(2, keepdim=True) / 448
+    return (to_fp8(blocks / (scale + 1e-8)).double() * scale).flatten(1)
 
 
 @pytest.mark.parametrize("multiplier", [90.0, -3.0], ids=["saturating", "negative"])
@@ -44,9 +56,8 @@ def test_pertensor(t, no_waiting, operands, multiplier):
 
     x, *weights = (operand.cpu().double() for operand in operands)
     real = [w * scale.cpu()[:, None, None] for w, scale in zip(weights, scales, strict=True)]
-    for result, added in ((output, shared), (alone, None)):
-        expected = mixture(x, *real, lambda a: to_fp8(a * multiplier).double(), routing[1], added)
-        assert_close(result, expected)
+    for result, added, use_bf16_mul in ((output, shared, False), (alone, None, True)):
+        assert_close(result, mixture(x, *real, partial(by_multiplier, multiplier, use_bf16_mul), routing[1], added))
 
 
 def test_blockwise(t, no_waiting, operands):
@@ -58,13 +69,50 @@ def test_blockwise(t, no_waiting, operands):
         assert hpc.fuse_moe_blockwise(*arguments, shared, output) is output
         alone = hpc.fuse_moe_blockwise_fp8(*arguments)
 
-    def stored(activation):
-        scale = activation.abs().max() / 448
-        return to_fp8(activation / scale).double() * scale
-
     real = by_block(x, x_scale, rows=1), by_block(gate_up, first), by_block(down, second)
     for result, added in ((output, shared), (alone, None)):
-        assert_close(result, mixture(*real, stored, routing[1], added))
+        assert_close(result, mixture(*real, by_blocks, routing[1], added))
+
+
+def powers_of_two(t, *shape):
+    return t.tensor(2.0**-torch.randint(0, 3, shape), torch.float32)
+
+
+def routed(t, tokens):
+    """x, both weights and a routing. With scales that are powers of two, gate and up are exact on any device."""
+    x, gate_up = (to_fp8(torch.randn(s).round()).to(t.device) for s in ((tokens, 512), (4, 512, 512)))
+    ids = torch.rand(tokens, 4).topk(2).indices + 4 * RANK
+    return x, gate_up, fp8(t, 4, 512, 256), t.tensor(ids), uniform(t, tokens, 2) / 2
+
+
+everywhere = targets(torch.bfloat16, backends=("reference", "cpu", "portable", "hopper"))
+each_kernel = pytest.mark.parametrize("tokens", [1, 9, 40, pytest.param(700, marks=pytest.mark.gpu)])
+
+
+@everywhere
+@each_kernel
+@pytest.mark.parametrize("use_bf16_mul", [False, True])
+def test_pertensor_within_hpc_ops_tolerance(target, tokens, use_bf16_mul):
+    x, gate_up, down, ids, weights = routed(target, tokens)
+    first, second, multiplier = uniform(target, 4) / 16, uniform(target, 4) / 4, uniform(target, 1)
+    actual = target(hpc.fuse_moe, x, gate_up, down, first, second, multiplier, ids, weights, RANK, TOTAL, use_bf16_mul)
+    real = [w.cpu().double() * scale.cpu()[:, None, None] for w, scale in ((gate_up, first), (down, second))]
+    stored = partial(by_multiplier, multiplier.item(), use_bf16_mul)
+    expected = mixture(x.cpu().double(), *real, stored, weights, None, ids)
+    torch.testing.assert_close(actual.cpu().double(), expected, rtol=0.08, atol=0.1)
+
+
+@everywhere
+@each_kernel
+@pytest.mark.parametrize("size", [1, 2**-10], ids=["plain", "scales_near_epsilon"])
+def test_blockwise_within_hpc_ops_tolerance(target, tokens, size):
+    x, gate_up, down, ids, weights = routed(target, tokens)
+    x_scale, first = powers_of_two(target, tokens, 4) * size / 4, powers_of_two(target, 4, 4, 4)
+    second = padded_block_scales(target, down) / (16 * size**2)
+    actual = target(hpc.fuse_moe_blockwise, x, x_scale, gate_up, first, down, second, ids, weights, RANK, TOTAL)
+    real = by_block(x, x_scale, rows=1), by_block(gate_up, first), by_block(down, second)
+    expected = mixture(*real, by_blocks, weights, None, ids)
+    torch.testing.assert_close(actual.cpu().double(), expected, rtol=0.01, atol=0.01)
 
 
 def test_reduce(t, no_waiting):

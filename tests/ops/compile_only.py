@@ -245,6 +245,12 @@ def compile_latents(target, capability):
     target(warploom.paged_attention, **attention_cases.latent(target, 1, [5], 32))
 
 
+def compile_hpc_rounding(target):
+    with modes.setting(modes.fixed_lengths, True):
+        moe = gemm_cases.fused_moe(target, 100, 4, 2, 1024, 256, True, **gemm_cases.BLOCKWISE)
+        target(warploom.fused_moe, **moe | {"activation": "silu_bf16_mul"})
+
+
 def compile_cascade(target):
     with modes.setting(modes.fixed_lengths, True):
         target(warploom.paged_attention, **attention_cases.paged(target, 1, [5, 5], (4, 1), 128, share_prefixes=True))
@@ -296,6 +302,7 @@ def main(kernels, capability):
         compile_other_scales(hopper)
         compile_latent_attention(hopper)
         compile_cascade(hopper)
+        compile_hpc_rounding(hopper)
         compile_deferred_updates(hopper)
         with modes.setting(modes.fixed_lengths, True):
             hopper(warploom.paged_attention, **test_int4_cache.reading(hopper, "decode_window"))

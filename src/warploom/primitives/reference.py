@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
-from warploom.primitives.activations import OAI_ALPHA, OAI_LIMIT
+from warploom.primitives.activations import BF16_ACTIVATIONS, OAI_ALPHA, OAI_LIMIT
 from warploom.runtime.checks import FP8, FP8_MAX, MIN_SCALE
 
 
@@ -58,7 +58,10 @@ def hadamard(x: Tensor) -> Tensor:
 
 
 def activate(gate: Tensor, up: Tensor, activation: str) -> Tensor:
-    """One of `ACTIVATIONS`."""
+    """One of `MOE_ACTIVATIONS`."""
+    if activation in BF16_ACTIVATIONS:
+        steps = torch.bfloat16 if activation == "silu_bf16_mul" else gate.dtype
+        return (silu(gate.bfloat16().to(steps)) * up.bfloat16().to(steps)).to(gate.dtype)
     if activation == "swiglu_oai":
         gate, up = gate.clamp(max=OAI_LIMIT), up.clamp(-OAI_LIMIT, OAI_LIMIT)
         return gate * torch.sigmoid(OAI_ALPHA * gate) * (up + 1)

@@ -1,7 +1,7 @@
 """HPC-Ops' fused mixture of experts.
 
 Ids are global. With E experts in the weights, this rank owns `rank_ep * E` and the E - 1 after it. Other ids add
-nothing, and nothing is communicated.
+nothing, and nothing is communicated. As in HPC-Ops, gate and up are rounded to bfloat16.
 """
 
 from typing import Any
@@ -23,7 +23,7 @@ def fuse_moe(
 ) -> Tensor:
     """With one scale an expert, which includes that of the product's input.
 
-    The activation is stored as `fp8(a * act_and_mul_scale[0])`. `use_bf16_mul` is ignored.
+    The activation is stored as `fp8(a * act_and_mul_scale[0])`. `use_bf16_mul` rounds `silu(gate)` and a to bfloat16.
     """
     shard = _shard(x, gate_up_weight, rank_ep, num_expert_total)
     gate_up_scale, down_scale = as_vector(gate_up_scale), as_vector(down_scale)
@@ -34,7 +34,7 @@ def fuse_moe(
     return fused_moe(
         x, gate_up_weight, down_weight, topk_ids, topk_scale, gate_up_scale=gate_up_scale,
         down_scale=down_scale * multiplier, act_scale=multiplier.reciprocal(), shared_output=shared_output, out=output,
-        **shard
+        activation="silu_bf16_mul" if use_bf16_mul else "silu_bf16", **shard
     )
 
 
@@ -49,7 +49,7 @@ def fuse_moe_blockwise(
     second = unpad_weight_scales("down_weight_scale", down_weight_scale, "down_weight", down_weight)
     return fused_moe(
         x, gate_up_weight, down_weight, topk_ids, topk_scale, x_scale=x_scale, gate_up_scale=first, down_scale=second,
-        shared_output=shared_output, out=output, **shard
+        activation="silu_bf16", shared_output=shared_output, out=output, **shard
     )
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from warploom.integrations.hpc.layouts import as_vector
 from warploom.ops.rowwise import quantize_fp8, rms_norm, silu_mul
+from warploom.primitives.activations import SCALE_EPSILON
 from warploom.runtime.checks import ONE_VALUE, as_scale, check_tensor
 
 
@@ -43,7 +44,7 @@ def act_mul_and_blockwise_quant(gate_up: Tensor, output: Tensor | None = None,
     if output_scale is not None:
         check_tensor("output_scale", output_scale, scale.shape, scale.dtype, scale.device)
         scale = output_scale.copy_(scale)
-    return quantize_fp8(activation, "block", scale=scale + 1e-8, out=output)[0], scale
+    return quantize_fp8(activation, "block", scale=scale + SCALE_EPSILON, out=output)[0], scale
 
 
 def scaled_fp8_quant(input: Tensor, scale: Tensor | None = None, output: Tensor | None = None) -> tuple[Tensor, Tensor]:

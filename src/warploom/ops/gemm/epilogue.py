@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from warploom.ops.gemm import select
 from warploom.ops.gemm.tile_scheduler import WGMMA_M, Sizes, Tile, origin
-from warploom.primitives.gpu.activation import activate
+from warploom.primitives.gpu.activation import activate, divisor_for
 from warploom.primitives.gpu.arithmetic import FP8_MAX, MIN_SCALE
 from warploom.primitives.gpu.layouts import View
 from warploom.runtime.renames import barrier, tma_store
@@ -86,7 +86,8 @@ def _quantize(scale: View, sizes: Sizes, place: Place, values: gl.tensor, TRAITS
         inside = (place.begin <= row) & (row < place.end)
         pointers = scale.pointer + (place.row + row).to(gl.int64) * scale.strides[0]
         gl.store(pointers + place.column // PANEL * scale.strides[1], scales, inside)
-        return values * gl.div_rn(1.0, scales)[:, None]
+        ACTIVATION: gl.constexpr = TRAITS.activation
+        return values * gl.div_rn(1.0, divisor_for(scales, ACTIVATION))[:, None]
     else:
         return values * gl.div_rn(1.0, gl.load(scale.pointer))
 

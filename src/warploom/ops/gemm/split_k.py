@@ -6,7 +6,7 @@ from torch import Tensor
 
 from warploom.ops.gemm.call import Gemm
 from warploom.ops.gemm.select import Config
-from warploom.primitives.gpu.activation import activate
+from warploom.primitives.gpu.activation import activate, divisor_for
 from warploom.primitives.gpu.arithmetic import FP8_MAX, divide, load_wide, magnitude, scale_for, store_narrow
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.gpu_kernel import gpu_kernel
@@ -59,9 +59,9 @@ def _reduce_split_k(
             up += load_wide(bias + width + column, column < width)
         results = activate(results, up, ACTIVATION)
     if COMPUTES_SCALE:
-        divisor = scale_for(tl.max(magnitude(results), 1)[:, None], FP8_MAX)
-        tl.store(scale + row * blocks + block, divisor, is_row)
-        results = divide(results, divisor)
+        computed = scale_for(tl.max(magnitude(results), 1)[:, None], FP8_MAX)
+        tl.store(scale + row * blocks + block, computed, is_row)
+        results = divide(results, divisor_for(computed, ACTIVATION))
     elif scale is not None:
         results = divide(results, tl.load(scale + tl.arange(0, 1))[:, None])
     store_narrow(out + row * out_stride + column, results, inside)

@@ -15,7 +15,7 @@ import triton.language as tl
 
 from warploom.ops.gemm.call import Gemm, row_steps, weight_steps
 from warploom.ops.gemm.select import TritonGemm
-from warploom.primitives.gpu.activation import activate
+from warploom.primitives.gpu.activation import activate, divisor_for
 from warploom.primitives.gpu.arithmetic import (
     FP8_MAX,
     divide,
@@ -117,7 +117,7 @@ def _triton_gemm(
         scale = scale_for(tl.max(magnitude(acc), 1), FP8_MAX)
         place = row * out_steps[0] + column_tile.to(tl.int64) * out_steps[1]
         tl.store(out_scale + place, scale, within < size)
-        acc = divide(acc, scale[:, None])
+        acc = divide(acc, divisor_for(scale, ACTIVATION)[:, None])
     elif out_scale is not None:
         acc = divide(acc, tl.load(out_scale))
     inside = (within < size)[:, None] & (column < columns)[None, :]

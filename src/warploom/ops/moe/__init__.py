@@ -17,7 +17,7 @@ from warploom.ops.gemm.select import operands_decline, weights_decline
 from warploom.ops.moe import reference
 from warploom.ops.moe.call import MAX_WIDTH, Call
 from warploom.ops.rowwise import checked_residual, quantize_fp8
-from warploom.primitives.activations import checked_activation
+from warploom.primitives.activations import MOE_ACTIVATIONS, checked_activation
 from warploom.quant import Weight
 from warploom.quant.formats import BLOCK, format_of
 from warploom.runtime.autograd import forward_only
@@ -98,7 +98,9 @@ def fused_moe(
         down_scale: Likewise.
         act_scale: With FP8 weights, one value: the activation is stored divided by it. Without it, each 128 columns of
             an activation get the scale `amax / 448`.
-        activation: Another of `silu_mul`'s in the place of `silu(gate) * up`.
+        activation: Another of `silu_mul`'s in the place of `silu(gate) * up`. Two more round as HPC-Ops does:
+            "silu_bf16" rounds gate and up to bfloat16, and "silu_bf16_mul" also `silu(gate)` and the product. Without
+            `act_scale`, both store a block divided by its scale plus 1e-8.
         gate_up_bias: Contiguous `[E, 2 * I]`, in float32 or the result's dtype. It is added before the activation.
         down_bias: `[E, H]`, likewise. It is added to an expert's output, before that is weighted.
         first_expert: The id of `gate_up[0]`, where this is one shard of the experts.
@@ -177,9 +179,9 @@ def _checked(
     if x.dtype != gate_up.dtype == FP8:
         x, x_scale = _quantized(x, x_scale, gate_up_scale)
     call = Call(
-        as_rows(x), gate_up, down, as_rows(topk_ids), as_rows(topk_weights), scale_of_rows(x_scale, x),
-        gate_up_scale, down_scale, act_scale, first_expert, num_experts, shared_output, out_rows,
-        checked_activation(activation), gate_up_bias, down_bias, shared_gate
+        as_rows(x), gate_up, down, as_rows(topk_ids), as_rows(topk_weights), scale_of_rows(x_scale, x), gate_up_scale,
+        down_scale, act_scale, first_expert, num_experts, shared_output, out_rows,
+        checked_activation(activation, MOE_ACTIVATIONS), gate_up_bias, down_bias, shared_gate
     )
     return call, out
 

@@ -9,8 +9,8 @@ from warploom.ops.gemm.call import Gemm
 from warploom.ops.gemm.cpu import gemm
 from warploom.ops.gemm.cpu.operands import GEMV_MAX_ROWS
 from warploom.ops.moe.call import Call
-from warploom.primitives.activations import ACTIVATIONS
-from warploom.primitives.cpu.activation import SIGMOID, activate
+from warploom.primitives.activations import BF16_ACTIVATIONS, MOE_ACTIVATIONS, SCALE_EPSILON
+from warploom.primitives.cpu.activation import SIGMOID, activate, activate_bf16
 from warploom.primitives.cpu.rows import scale_for, store_scaled
 from warploom.primitives.cpu.vector import LANES, fma, load_until, splat, store, store_until
 from warploom.quant.formats import BLOCK, blocks
@@ -41,9 +41,9 @@ def fused_moe(call: Call) -> None:
         scale = x.new_empty((slots, blocks(width)), dtype=torch.float32)
     elif call.act_scale is not None:
         scale = call.act_scale.expand(slots, 1)
-    _activate(
-        slots, 2 * width, both, offsets, experts, width, ACTIVATIONS.index(call.activation), computes, scale, activation
-    )
+    kind = MOE_ACTIVATIONS.index(call.activation)
+    bf16 = x.new_empty(1, dtype=torch.bfloat16) if call.activation in BF16_ACTIVATIONS else None
+    _activate(slots, 2 * width, both, offsets, experts, width, kind, bf16, computes, scale, activation)
 
     results = out.new_empty((slots, hidden))
     second = Gemm(activation, call.down, results, offsets, None, scale, call.down_scale, call.down_bias)
@@ -82,17 +82,23 @@ def _sort(
 
 @CpuKernel
 def _activate(
-    first: int, last: int, both: Pointer, offsets: Pointer, experts: int, width: int, activation: int, computes: bool,
-    scale: Pointer | None, out: Pointer
+    first: int, last: int, both: Pointer, offsets: Pointer, experts: int, width: int, activation: int,
+    bf16: Pointer | None, computes: bool, scale: Pointer | None, out: Pointer
 ) -> None:
-    """A unit is a row. `scale` is one value, or is computed for each block of each row."""
+    """A unit is a row. `scale` is one value, or is computed for each block of each row.
+
+    Only a kernel that is given `bf16` has the code of `BF16_ACTIVATIONS`.
+    """
     block = stack_floats(BLOCK)
     for row in range(first, min(last, offsets[experts])):
         for start in range(0, width, BLOCK):
             gates, count = both + (2 * row * width + start), min(BLOCK, width - start)
             for at in range(0, count, LANES):
                 gate, up = load_until(gates, at, count), load_until(gates + width, at, count)
-                store(block, at, activate(gate, up, activation))
+                if bf16 is None:
+                    store(block, at, activate(gate, up, activation))
+                else:
+                    store(block, at, activate_bf16(bf16, gate, up, activation))
             divisor = 1.0
             if scale is not None:
                 place = 0
@@ -100,6 +106,8 @@ def _activate(
                     place = row * -(-width // BLOCK) + start // BLOCK
                     scale[place] = scale_for(block, count, FP8_MAX)
                 divisor = scale[place]
+                if bf16 is not None and computes:
+                    divisor += SCALE_EPSILON
             store_scaled(block, divisor, out + (row * width + start), count)
 
 

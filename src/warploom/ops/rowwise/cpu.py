@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from warploom.primitives.activations import ACTIVATIONS
-from warploom.primitives.cpu.activation import activate
+from warploom.primitives.cpu.activation import activate, activate_in_steps
 from warploom.primitives.cpu.rows import Strides, normalize, scale_for, store_scaled
-from warploom.primitives.cpu.vector import LANES, copy, load_until, round_like, splat, store_until
+from warploom.primitives.cpu.vector import LANES, copy, load_until, splat, store_until
 from warploom.quant.formats import BLOCK
 from warploom.runtime.checks import FP8_MAX
 from warploom.runtime.cpu.compiler import cpu_function
@@ -100,7 +100,7 @@ def _silu_mul(
         for at in range(0, width, LANES):
             gates, ups = load_until(gate + row * gate_stride, at, width), load_until(up + row * up_stride, at, width)
             if round_steps:
-                product = round_like(gate, round_like(gate, activate(gates, splat(1.0), activation)) * ups)
+                product = activate_in_steps(gate, gates, ups, activation)
             else:
                 product = activate(gates, ups, activation)
             if out_scale is not None:
