@@ -57,9 +57,9 @@ def run(scheduler):
     return int((step.words[2 * step.shape.tokens:3 * step.shape.tokens] >= 0).sum()), step.shape.tokens
 
 
-def sizes_beside_streams(limits, streams=1, context=100, prompt=16384, steps=1):
+def sizes_beside_streams(limits, streams=1, context=100, prompt=16384, steps=1, token=None):
     scheduler = Scheduler(limits, True, Totals())
-    requests = [add(scheduler, context) for _ in range(streams)]
+    requests = [add(scheduler, context, token=token) for _ in range(streams)]
     while not requests[-1].drawn:
         run(scheduler)
     requests[0].streams = True
@@ -67,6 +67,11 @@ def sizes_beside_streams(limits, streams=1, context=100, prompt=16384, steps=1):
     sizes = [run(scheduler) for _ in range(steps)]
     assert all(tokens == padded for tokens, padded in sizes)
     return [tokens for tokens, _ in sizes]
+
+
+def test_streams_that_share_their_start_leave_more_of_a_step_to_prompts(limits_of):
+    apart, sharing = (sizes_beside_streams(limits_of(), 32, 8200, token=token) for token in (None, 99))
+    assert apart == [256] < [512] <= sharing
 
 
 def test_steps_are_short_only_while_a_stream_decodes(limits_of):

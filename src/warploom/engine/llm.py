@@ -102,7 +102,7 @@ class LLM:
         self.sampling_defaults = dict(checkpoint.sampling_defaults)
         self._asks_tokenizer_for_eos = tokenizer is not None or checkpoint.may_have_tokenizer
         source, revision = ((checkpoint.tokenizer, revision) if tokenizer is None else (tokenizer, None))
-        self.tokenizer = Tokenizer(source, self.max_context, checkpoint.plain_chatml, revision)
+        self.tokenizer = Tokenizer(source, self.max_context, checkpoint.plain_chatml, revision, prefix_cache)
         self.grammars = GrammarCompiler(self.tokenizer, self._stop_ids, self._vocabulary)
 
     @property

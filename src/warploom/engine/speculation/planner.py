@@ -138,12 +138,13 @@ class DraftPlanner:
         `expected` has what each row would gain from a draft of each length that it can have. A draft model must first
         compute `lag` tokens for each that is left to draw.
         """
+        if not (longest := max(map(len, expected)) - 1):
+            return 0
         count, (model, draft_model), policy = len(lengths), self._costs, self._policy
         plain = Shape(count, count, True).padded(policy).tokens if policy.pads else count
         best, best_rate, narrower = 0, _LEAST_GAIN * count / model.seconds(plain, 1, lengths, shared_pages), 1
         drafting, catching_up = (draft_model.seconds(plain, 1, lengths),
                                  lag * draft_model.token) if draft_model else (0, 0)
-        longest = max(map(len, expected)) - 1
         for shape in self._shapes(count):
             if narrower > longest:
                 break

@@ -14,6 +14,7 @@ from warploom.engine.text.chat_options import ChatOptions
 from warploom.engine.text.control_tokens import ControlTokens, pattern_of
 from warploom.engine.text.messages import Message, check_turns_are_kept, read_messages
 from warploom.engine.text.tool_template import ToolTemplate
+from warploom.engine.text.turn_encoder import TurnEncoder
 from warploom.runtime.errors import CheckpointError, InputError
 
 _CHATML = ("<|im_start|>", "<|im_end|>")
@@ -26,7 +27,7 @@ class ChatTemplate:
     Their names stay text in a message or a tool. The exception is what models write themselves, such as `<think>` or
     `<tool_call>`: in the content of an assistant's message that is the token again, and the template can find it.
     """
-    def __init__(self, tokenizer: Any, name: str, plain_chatml: bool) -> None:
+    def __init__(self, tokenizer: Any, name: str, plain_chatml: bool, keeps_turns: bool) -> None:
         self._tokenizer, self._name, self._plain_chatml = tokenizer, name, plain_chatml
         self._source = "" if plain_chatml else _source_of(tokenizer, name)
         self._tool_source = "" if plain_chatml else _source_of(tokenizer, name, tools=[])
@@ -42,7 +43,7 @@ class ChatTemplate:
             if token.special or token.content in own or (token.content.strip() and token.content in opening + dialogue)
             or (is_mark(token.content) and token.content in self._tools.sample)
         }
-        self._control = ControlTokens(tokenizer, control)
+        self._control = ControlTokens(tokenizer, control, TurnEncoder(tokenizer, keeps_turns))
 
         before_others = opening.rpartition(_USER)[0] + dialogue.partition(_USER)[0]
         before_others += dialogue.partition(_ASSISTANT)[2].partition(_USER)[0]

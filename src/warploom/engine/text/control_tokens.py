@@ -3,7 +3,7 @@
 import itertools
 import re
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import tokenizers
@@ -25,10 +25,10 @@ class ControlTokens:
     """`tokens` are those of the tokenizer's added tokens that no message may write, by id.
 
     A name that must stay text is *escaped* before a template sees it. Escapes are digits, which survive a change of
-    case and JSON, and they start with a secret.
+    case and JSON, and they start with a secret. `encode` takes a text with none.
     """
-    def __init__(self, tokenizer: Any, tokens: Mapping[int, Any]) -> None:
-        self._tokenizer, self._tokens = tokenizer, tokens
+    def __init__(self, tokenizer: Any, tokens: Mapping[int, Any], encode: Callable[[str], list[int]]) -> None:
+        self._tokenizer, self._tokens, self._encode = tokenizer, tokens, encode
         self._ids = {token.content: id for id, token in tokens.items()}
         self.pattern = pattern_of(self._ids)
         self._escape, self._alias = (str(10**19 + secrets.randbelow(10**19)) for _ in range(2))
@@ -41,7 +41,7 @@ class ControlTokens:
     def encode(self, text: str) -> list[int]:
         """As transformers would, if the escaped names were no tokens of its."""
         if self._escape not in text:
-            return self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False, verbose=False)
+            return self._encode(text)
         if self._tokenizer.is_fast:
             aliased = self.pattern.sub(lambda name: self._alias_of(self._ids[name[0]]), text)
             return self.encode_as_text(self._unescape(aliased))

@@ -20,6 +20,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # Of SentencePiece's byte fal
 
 # Long text is counted a chunk at a time. A cut may split a token, into at most so many.
 _CHUNK_CHARACTERS, _TOKENS_A_CUT = 2**15, 128
+_BYTES_A_TOKEN = 4  # In usual text.
 
 _loading = threading.Lock()  # transformers' lazy imports are not safe from threads.
 
@@ -41,9 +42,12 @@ class Spelling(NamedTuple):
 class Tokenizer:
     """`source` is a hub name, a folder, or a tokenizer that transformers has loaded.
 
-    No call changes that tokenizer's settings, so threads need no lock.
+    No call changes that tokenizer's settings, so threads need no lock. `keeps_turns` is as in `TurnEncoder`.
     """
-    def __init__(self, source: Any, max_tokens: int, plain_chatml: bool = False, revision: str | None = None) -> None:
+    def __init__(
+        self, source: Any, max_tokens: int, plain_chatml: bool = False, revision: str | None = None,
+        keeps_turns: bool = False
+    ) -> None:
         if type(source).__name__ == "MistralCommonBackend":  # It has no template: read its files.
             source = source._tokenizer_path.parent
         if isinstance(source, str | os.PathLike):
@@ -56,6 +60,7 @@ class Tokenizer:
                 f"got a {type(source).__module__}.{type(source).__name__}"
             )
         self._max_tokens, self._plain_chatml, self._revision = max_tokens, plain_chatml, revision
+        self._keeps_turns = keeps_turns
         self._spellings: dict[int, Spelling] = {}
 
     @property
@@ -114,7 +119,7 @@ class Tokenizer:
             size = len(text.encode())
         except UnicodeEncodeError as error:
             raise InputError(f"the prompt is not valid Unicode at character {error.start}") from None
-        if size <= self._max_tokens + _CHUNK_CHARACTERS:
+        if size <= _BYTES_A_TOKEN * self._max_tokens + _CHUNK_CHARACTERS:
             return
         fewest = 0
         for start in range(0, len(text), _CHUNK_CHARACTERS):
@@ -134,7 +139,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _template(self) -> ChatTemplate:
-        return ChatTemplate(self._loaded, self._name, self._plain_chatml)
+        return ChatTemplate(self._loaded, self._name, self._plain_chatml, self._keeps_turns)
 
     @property
     def _loaded(self) -> Any:
