@@ -95,6 +95,16 @@ def rates(engines, prompts, params, together, rounds):
     return {name: (drawn[name, True] - len(prompts)) / (times[name, True] - times[name, False]) for name in engines}
 
 
+def cases_for(tokenizer, many):
+    """The prompts and the settings of each."""
+    cases, chat = {}, ChatOptions(template_kwargs={"enable_thinking": False})
+    for name, (conversations, settings) in workloads().items():
+        prompts = [[*tokenizer.encode_chat(messages, chat)] for messages in conversations]
+        cases[name] = prompts, [SamplingParams(**settings).with_defaults(NEUTRAL)] * len(prompts)
+    everything = ([item for each in column for item in each] for column in zip(*cases.values(), strict=True))
+    return cases | {f"{many} requests": [(column * many)[:many] for column in everything]}
+
+
 def text(report, model, options):
     sizes = {"max_context": CONTEXT, "cache_tokens": 24 * CONTEXT, "quantize": options.quantize}
     drafts = {"none": None, "lookup": "lookup"} | ({"model": DRAFT_MODELS[model]} if model in DRAFT_MODELS else {})
@@ -103,14 +113,7 @@ def text(report, model, options):
     if report.device == "cuda" and importlib.util.find_spec("vllm") and not options.quantize:
         engines |= {f"vllm {name}": theirs(model, VLLM_DRAFTS[name]) for name in options.vllm_drafts}
 
-    cases, chat = {}, ChatOptions(template_kwargs={"enable_thinking": False})
-    for name, (conversations, settings) in workloads().items():
-        prompts = [[*llms["none"].tokenizer.encode_chat(messages, chat)] for messages in conversations]
-        cases[name] = prompts, [SamplingParams(**settings).with_defaults(NEUTRAL)] * len(prompts)
-    many = f"{min(MANY, llms['none'].max_batch)} requests"
-    everything = ([item for each in column for item in each] for column in zip(*cases.values(), strict=True))
-    cases[many] = [(column * MANY)[:int(many.split()[0])] for column in everything]
-
+    cases = cases_for(llms["none"].tokenizer, min(MANY, llms["none"].max_batch))
     for case, (prompts, params) in cases.items():
         if options.cases and not any(case.endswith(wanted) for wanted in options.cases):
             continue
@@ -119,7 +122,7 @@ def text(report, model, options):
         for name in [*llms][1:]:
             check(f"{case}: {name}", llms[name].generate(prompts[0], reported), expected)
         before = {name: dataclasses.replace(llm.core.totals) for name, llm in llms.items()}
-        found = rates(engines, prompts, params, case == many, options.rounds)
+        found = rates(engines, prompts, params, case.endswith("requests"), options.rounds)
         for name, llm in [*llms.items()][1:]:
             drafted, accepted = (
                 getattr(llm.core.totals, count) - getattr(before[name], count)

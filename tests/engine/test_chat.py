@@ -37,9 +37,7 @@ def prompts(monkeypatch):
 def test_turns_that_are_kept_give_the_ids_of_the_whole_text(make, monkeypatch):
     monkeypatch.setattr("warploom.engine.text.turn_encoder._LONG_TURN", 12)
     tokenizer, rng = make(), random.Random(0)
-    flags = {
-        "<l>": "lstrip", "<r>": "rstrip", "<w>": "single_word", "<n>": "normalized", "<p>": "special", "a<p>": "special"
-    }
+    flags = {"<l>": "lstrip", "<r>": "rstrip", "<n>": "normalized", "<p>": "special", "a<p>": "special"}
     tokenizer.add_tokens(
         [AddedToken(name, **{"special": True, "normalized": False, flag: True}) for name, flag in flags.items()]
     )

@@ -19,7 +19,9 @@ class TurnEncoder:
     def __init__(self, tokenizer: Any, keeps_turns: bool) -> None:
         added = tokenizer.added_tokens_decoder.values() if keeps_turns and tokenizer.is_fast else ()
         self._names = pattern_of(token.content for token in added if not token.normalized)
-        self._starts = {token.content for token in added if token.special and not (token.lstrip or token.single_word)}
+        self._starts = {token.content for token in added if token.special and not token.lstrip}
+        if any(token.single_word for token in added):  # Such a one looks at both of its neighbours.
+            self._starts.clear()
         self._encode = encode = functools.partial(
             tokenizer.encode, add_special_tokens=False, split_special_tokens=False, verbose=False
         )
