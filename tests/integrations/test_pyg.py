@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from tests.ops.harness import traced
+from tests.ops.harness import targets, traced
 from tests.ops.sparse_cases import with_hubs
 from warploom import InputError, SparseMask
 
@@ -101,6 +101,63 @@ def test_has_the_state_results_and_gradients_of_pyg(kind, options, is_bipartite,
     actual, expected = outcome(ours.to(device), *arguments), outcome(theirs.double(), *arguments)
     torch.testing.assert_close(actual, expected)
     assert len(kernel_calls) == 1
+
+
+@pytest.fixture
+def projections(monkeypatch):
+    """What each call got, where Triton's kernels run: on a GPU, or else in the interpreter."""
+    found, project = [], pyg.project
+    monkeypatch.setattr(pyg, "project", lambda *a: found.append(project(*a)) or found[-1])
+    return found
+
+
+@targets(torch.float32, backends=("portable",))
+@pytest.mark.parametrize(("kind", "options"), [case for case in CASES if "fill_value" not in case.values[1]])
+def test_own_projections_give_pyg_s_results_and_gradients(kind, options, target, projections):
+    """The features are a slice. A residual layer has a projection for each end."""
+    sizes = (7, 7) if "residual" in options else 7
+    theirs, ours = (each(sizes, 8, heads=2, **options).eval() for each in (theirs_of(kind), kind))
+    for parameter in theirs.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    ours.load_state_dict(theirs.state_dict())
+    edge_attr = torch.randn(100, 3) if "edge_dim" in options else None
+    arguments = ([target.randn(14, 9)[:, 2:]], with_hubs(14, 14, 20, 40).index, edge_attr, torch.randn(14, 16) / 4)
+    actual = target(outcome, ours.to(target.device), *arguments)
+    torch.testing.assert_close(actual, outcome(theirs.double(), *arguments))
+    assert projections[0] is not None
+
+
+@targets(torch.float32, backends=("portable",))
+@each_layer
+def test_own_projections_in_other_uses(kind, target, projections):
+    """Features without a gradient, a result changed in place, a loss on a gradient, inference, and a hook."""
+    x, edge_index = target.randn(9, 7), torch.randint(9, (2, 20), device=target.device)
+
+    def use(make):
+        layer, leaf = make(), x.clone().requires_grad_()
+        layer(x, edge_index).relu_().sum().backward()
+        torch.autograd.grad(layer(leaf, edge_index).sum(), leaf, create_graph=True)[0].square().mean().backward()
+        with torch.inference_mode():
+            plain = layer(x, edge_index)
+            next(each for each in layer.children() if hasattr(each, "weight")).register_forward_hook(lambda *a: -a[2])
+            return plain, layer(x, edge_index), leaf.grad, [each.grad for each in layer.parameters()]
+
+    target(assert_agree, use, target.device, kind)
+    assert [each is not None for each in projections] == [True] * 3
+
+
+@targets(torch.float32, backends=("portable",))
+def test_projections_of_several_tiles_and_runs(target):
+    from warploom.ops.sparse_attention.triton import linears
+
+    x, weights = target.randn(150, 70), tuple(target.randn(80, 70) / 8 for _ in range(2))
+    biases, grads = tuple(target.randn(80) for _ in weights), tuple(target.randn(150, 2, 40) / 8 for _ in weights)
+    leaves = [each.double().requires_grad_() for each in (x, *weights, *biases)]
+    outs = [torch.nn.functional.linear(leaves[0], *leaves[at::2]).view(150, 2, 40) for at in (1, 2)]
+    x_grad, others = linears.differentiate(x, weights, grads, None, grads, True)
+    actual = [*linears.project(x, weights, biases, 2), x_grad, *others]
+    expected = [*outs, *torch.autograd.grad(outs, leaves, [each.double() for each in grads])]
+    torch.testing.assert_close(actual, [each.float() for each in expected])
 
 
 @each_layer

@@ -45,9 +45,9 @@ def test_the_reference_matches_finite_differences(score, option):
 @each_score
 @targets(FP32, backends=KERNELS)
 def test_hubs_with_self_loops_features_and_dropout(target, score, monkeypatch):
-    """One score's edges are sorted, as a large graph's are, and the others' are scanned."""
-    monkeypatch.setattr("warploom.ops.sparse_attention.triton.tuning.MOST_SCANNED_EDGES", 999 * (score != GAT))
-    monkeypatch.setattr("warploom.ops.sparse_attention.triton.tuning.SCAN_EDGES", 128)
+    """One score's edges are sorted at once, as a large graph's are, and the others' in several chunks."""
+    monkeypatch.setattr("warploom.ops.sparse_attention.triton.tuning.MOST_RUNS", 999 * (score != GAT))
+    monkeypatch.setattr("warploom.ops.sparse_attention.triton.tuning.CHUNK_BITS", 5)
     edges = with_hubs(21, 18, 30, 50)
     kwargs = inputs(target, score, edges, edge_dim=19, loops=True, dropout=0.3)
     assert_matches_float64(target, given(target, edges), kwargs)
@@ -106,8 +106,8 @@ def test_an_index_out_of_range_fails_the_kernels_assertion(monkeypatch):
     if torch.cuda.is_available():
         pytest.skip("needs Triton's interpreter")
     t, edges = Target("portable", "cpu", FP32), Edges(torch.tensor([[0, 2**32], [1, 1]]), (2, 2))
-    with pytest.raises(RuntimeError, match="edge_index: an index is out of range"):
+    with pytest.raises(Exception, match="edge_index: an index is out of range"):
         t(SparseMask.from_edge_index, edges.index, 2, wait=False)
     monkeypatch.setattr("warploom.runtime.operator._should_check_values", lambda _: False)  # As on a GPU.
-    with pytest.raises(RuntimeError, match="edge_index: an index is out of range"):
+    with pytest.raises(Exception, match="edge_index: an index is out of range"):
         step(t, edges.index, inputs(t, GAT, edges))

@@ -10,7 +10,7 @@ import torch
 
 import warploom
 from tests.ops.harness import Target, targets
-from tests.ops.sparse_cases import Edges, inputs, scattered, step, with_hubs
+from tests.ops.sparse_cases import Edges, assert_matches_float64, inputs, scattered, step, with_hubs
 from warploom import InputError, SparseMask
 from warploom.ops.sparse_attention.call import DOT, MASK, Call
 
@@ -74,11 +74,14 @@ def test_layouts_are_built_on_first_use_and_go_with_the_mask():
 
 @targets(torch.float32, backends=("portable",))
 @pytest.mark.parametrize("seed", range(6))
-def test_windows_hold_each_edge_once_in_bounded_pieces_longest_first(target, seed, monkeypatch):
+@pytest.mark.parametrize("most_runs", [0, 2**22], ids=["at_once", "in_chunks"])
+def test_windows_hold_each_edge_once_in_bounded_pieces_longest_first(target, seed, most_runs, monkeypatch):
     from warploom.ops.sparse_attention.triton import tuning, windows
 
     monkeypatch.setattr(tuning, "PIECE_COLUMNS", 32)
     monkeypatch.setattr(tuning, "MAX_CUTS", 8)
+    monkeypatch.setattr(tuning, "MOST_RUNS", most_runs)
+    monkeypatch.setattr(tuning, "CHUNK_BITS", 9)
     draw, transposed = random.Random(seed), seed % 2 == 1
     torch.manual_seed(seed)
     shape = draw.choice([1, 16, 17, 70]), [3, 64, 2 * 10**9][seed // 2]
@@ -112,6 +115,29 @@ def test_windows_hold_each_edge_once_in_bounded_pieces_longest_first(target, see
     assert sorted(part for _, part in parts) == list(range(len(parts)))
     assert len(parts) <= laid.partials <= 16
     assert is_late or (laid.num_pieces, laid.num_cuts) == (len(pieces), len(cuts))
+
+
+@targets(torch.float16, backends=("portable",))
+def test_a_mask_for_reuse_groups_like_rows_and_gives_the_same_results(target, monkeypatch):
+    """Nodes fall into three communities by their remainders. Some windows are cut, and the last ones are not full."""
+    from warploom.ops.sparse_attention.layouts import _known
+
+    monkeypatch.setattr("warploom.ops.sparse_attention.triton.tuning.PIECE_COLUMNS", 16)
+    is_edge = (torch.arange(45)[:, None] % 3 == torch.arange(50) % 3) & (torch.rand(45, 50) < 0.5)
+    index = torch.cat([is_edge.nonzero().T, torch.tensor([[3, 3], [0, 0]])], 1)
+    edges = Edges(index[:, torch.randperm(index.shape[1])], (50, 45))
+    mask = target(edges.mask(target).for_reuse)
+    assert_holds(mask, edges)
+    assert [len(windows.slots) for windows, _ in _known[mask._edges.untyped_storage()].values()] == [3, 3]
+    monkeypatch.setattr(Edges, "mask", lambda *_: mask)
+    assert_matches_float64(target, edges, inputs(target, edges, 1, 16, bias=target.dtype, dropout=0.2))
+
+
+@BUILDERS
+@pytest.mark.parametrize("shape", [(0, 3), (3, 3)])
+def test_a_mask_for_reuse_may_have_no_edges(target, shape):
+    edges = scattered(*shape, 0)
+    assert not step(target, target(edges.mask(target).for_reuse), inputs(target, edges))["out"].any()
 
 
 @BUILDERS

@@ -15,6 +15,7 @@ from warploom.ops.sparse_attention.autograd import is_transformed
 from warploom.ops.sparse_attention.call import DOT, GAT, GATV2
 from warploom.ops.sparse_attention.graph import check_shape, graph_attention
 from warploom.ops.sparse_attention.mask import SparseMask
+from warploom.ops.sparse_attention.projected import Projections, project
 from warploom.runtime import backends, compat
 from warploom.runtime.checks import INDICES, MAX_HEAD_DIM
 from warploom.runtime.errors import InputError
@@ -141,6 +142,21 @@ class _Fused(geometric.MessagePassing):
             raise InputError(f"edge_attr: expected shape {[count, lin_edge.weight.shape[1]]}, got {list(attr.shape)}")
         return rows
 
+    def _project(self, x: Nodes, linears: tuple, shift: Tensor | None, wants_weights: bool) -> Projections | None:
+        """In one launch, if nothing needs to see the calls of `linears` and the kernels can stand for them."""
+        if torch.compiler.is_compiling() or wants_weights or not isinstance(x, Tensor):
+            return None
+        weights, biases = [], []
+        for lin in linears:
+            if type(lin) is not geometric.Linear or "forward" in vars(lin):
+                return None
+            weights.append(lin.weight)
+            if (bias := lin.bias) is not None:
+                biases.append(bias)
+        if compat.has_any_hooks(*linears) or len(biases) not in (0, len(weights)):
+            return None
+        return project(x, tuple(weights), tuple(biases), shift, self.heads, self.heads * self.out_channels)
+
     def _attend(
         self, score: int, q: Tensor, k: Tensor, v: Tensor | None, graph: _Graph, dtype: torch.dtype, is_added_to: bool,
         **options: Any
@@ -157,7 +173,9 @@ class _Fused(geometric.MessagePassing):
             is_private=is_added_to or not self.concat, **options
         )
         out = out if out.dtype == dtype else out.to(dtype)
-        return out.flatten(1) if self.concat else out.mean(1), weights
+        if not self.concat:
+            return self._heads_of(out).mean(1), weights
+        return out if out.ndim == 2 else out.flatten(1), weights
 
     def _heads_of(self, x: Tensor) -> Tensor:
         return x.view(-1, self.heads, self.out_channels)
@@ -170,12 +188,13 @@ class _Additive(_Fused):
 
     def _finish(
         self, score: int, q: Tensor, k: Tensor, targets: Tensor | None, graph: _Graph, wants_weights: bool, att: Tensor,
-        **options: Any
+        projections: Projections | None, **options: Any
     ) -> Any:
-        res, bias, dtype = None if targets is None else self.res, self.bias, torch.promote_types(q.dtype, att.dtype)
+        res, bias = None if targets is None else self.res, None if projections and self.concat else self.bias
+        dtype = q.dtype if q.dtype == att.dtype else torch.promote_types(q.dtype, att.dtype)
         out, weights = self._attend(
             score, q, k, None, graph, dtype, res is not None or bias is not None, scale=self.negative_slope, att=att,
-            wants_weights=wants_weights, **options
+            wants_weights=wants_weights, projections=projections, **options
         )
         if res is not None:
             out = out + res(targets)
@@ -212,20 +231,22 @@ class GATConv(_Additive, geometric.GATConv):
             edge_index = self._for_pyg(edge_index, sources, targets)
             return super().forward(x, edge_index, edge_attr, size, return_attention_weights)
 
-        shared, lin_edge, q_att = self.lin, self.lin_edge, self.att_dst
-        k = self._heads_of((self.lin_src if shared is None else shared)(sources))
+        shared, lin_edge, q_att, wants_weights = self.lin, self.lin_edge, self.att_dst, bool(return_attention_weights)
+        linears = (self.lin_dst, self.lin_src) if shared is None else (shared,)
+        projections = self._project(x, linears, self.bias if self.concat else None, wants_weights)
+        k = projections.outs[-1] if projections else self._heads_of(linears[-1](sources))
         if targets is None:
             q, q_att = k.new_zeros(k.shape[1:]).expand(sizes[1], -1, -1), q_att.detach()
         elif shared is None or not isinstance(x, Tensor):
-            q = self._heads_of((self.lin_dst if shared is None else shared)(targets))
+            q = projections.outs[0] if projections else self._heads_of(linears[0](targets))
         else:
             q = k
-        wants_weights, bias = bool(return_attention_weights), None
+        bias = None
         graph = self._graph(edge_index, None if lin_edge is None else edge_attr, self._loops(q, k), wants_weights)
         if graph.attr is not None:  # Only a number for each head is left of an edge's projected features.
             weight = lin_edge.weight.view(self.heads, self.out_channels, -1) * self.att_edge[0, :, :, None]
             bias = linear(graph.attr, weight.sum(1))
-        return self._finish(GAT, q, k, targets, graph, wants_weights, self.att_src, q_att=q_att, bias=bias)
+        return self._finish(GAT, q, k, targets, graph, wants_weights, self.att_src, projections, q_att=q_att, bias=bias)
 
 
 class GATv2Conv(_Additive, geometric.GATv2Conv):
@@ -243,11 +264,15 @@ class GATv2Conv(_Additive, geometric.GATv2Conv):
         if not (sources.ndim == 2 and self._is_fused(geometric.GATv2Conv, sources, edge_index, edge_attr)):
             return super().forward(x, self._for_pyg(edge_index, sources, targets), edge_attr, return_attention_weights)
 
-        k = self._heads_of(self.lin_l(sources))
-        q = k if self.share_weights and isinstance(x, Tensor) else self._heads_of(self.lin_r(targets))
-        wants_weights = bool(return_attention_weights)
+        wants_weights, is_shared = bool(return_attention_weights), self.share_weights and isinstance(x, Tensor)
+        linears = (self.lin_l,) if is_shared else (self.lin_r, self.lin_l)
+        if projections := self._project(x, linears, self.bias if self.concat else None, wants_weights):
+            q, k = projections.outs[0], projections.outs[-1]
+        else:
+            k = self._heads_of(linears[-1](sources))
+            q = k if is_shared else self._heads_of(linears[0](targets))
         graph = self._graph(edge_index, edge_attr, self._loops(q, k), wants_weights)
-        return self._finish(GATV2, q, k, targets, graph, wants_weights, self.att)
+        return self._finish(GATV2, q, k, targets, graph, wants_weights, self.att, projections)
 
 
 class TransformerConv(_Fused, geometric.TransformerConv):
@@ -263,17 +288,23 @@ class TransformerConv(_Fused, geometric.TransformerConv):
         if not (is_projected and self._is_fused(geometric.TransformerConv, targets, edge_index, edge_attr)):
             return super().forward(x, self._for_pyg(edge_index, sources, targets), edge_attr, return_attention_weights)
 
-        q = self._heads_of(self.lin_query(targets))
-        k, v = self._heads_of(self.lin_key(sources)), self._heads_of(self.lin_value(sources))
         wants_weights = isinstance(return_attention_weights, bool)
+        adds_root = self.root_weight and self.concat and self.lin_beta is None
+        linears = (self.lin_query, self.lin_key, self.lin_value, self.lin_skip)[:4 if adds_root else 3]
+        if projections := self._project(x, linears, None, wants_weights):
+            q, k, v = projections.outs[:3]
+        else:
+            q = self._heads_of(self.lin_query(targets))
+            k, v = self._heads_of(self.lin_key(sources)), self._heads_of(self.lin_value(sources))
         graph = self._graph(edge_index, edge_attr, 0, wants_weights)
         if graph.attr is None and self.lin_edge is not None:
             raise InputError("edge_attr: expected a tensor, since the layer was made with edge_dim, got None")
         dtype = torch.float32 if q.is_cuda and torch.is_autocast_enabled("cuda") else q.dtype  # As PyG's sums are.
         out, weights = self._attend(
-            DOT, q, k, v, graph, dtype, self.root_weight, scale=self.out_channels**-0.5, wants_weights=wants_weights
+            DOT, q, k, v, graph, dtype, self.root_weight, scale=self.out_channels**-0.5, wants_weights=wants_weights,
+            projections=projections
         )
-        out = self._add_root(out, targets)
+        out = out if projections and adds_root else self._add_root(out, targets)
         return (out, (graph.returned, weights[0].to(dtype))) if wants_weights else out
 
     def _add_root(self, out: Tensor, targets: Tensor) -> Tensor:

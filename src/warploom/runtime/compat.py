@@ -150,6 +150,15 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_pre_hooks or module._forward_hooks)
 
 
+@_private()
+def has_any_hooks(*modules: Any) -> bool:
+    """Whether a call of one of them would run a hook, be it its own or one of all modules."""
+    for module in modules:
+        if module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks:
+            return True
+    return bool(torch.nn.modules.module._has_any_global_hook())
+
+
 # Process groups of our own. `init_process_group` would take the program's default group.
 
 all_gather_into = _find("torch.distributed:ProcessGroup._allgather_base")

@@ -48,6 +48,9 @@ class Call(NamedTuple):
     out: Tensor  # [rows, H, Dv], in q's dtype. For the backward pass it must be float32 at least.
     lse: Tensor  # [rows, H]: log2 of each softmax's sum, or any finite number if that is 0.
     scores: Tensor | None  # Wide [num_edges, H], if they are wanted.
+    # For the caller, where `out` is kept or lacks a term: `out + addend` in q's dtype, with any shape of that size.
+    result: Tensor | None = None
+    addend: Tensor | None = None  # float32 and contiguous: like `out`, or `[H * Dv]`.
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -6,7 +6,7 @@
 import torch
 from torch import Tensor
 
-from warploom.ops.sparse_attention import reference
+from warploom.ops.sparse_attention import projected, reference
 from warploom.ops.sparse_attention.autograd import attend
 from warploom.ops.sparse_attention.call import CALL, DOT, MASK, PASS, Call
 from warploom.ops.sparse_attention.mask import MAX_COUNT, SparseMask, as_indices, check_device
@@ -19,13 +19,15 @@ def graph_attention(
     score: int, q: Tensor, k: Tensor, v: Tensor | None, edges: Tensor | SparseMask, *, scale: float,
     bias: Tensor | None = None, att: Tensor | None = None, q_att: Tensor | None = None, edge_attr: Tensor | None = None,
     edge_weight: Tensor | None = None, loops: int = 0, dropout: float = 0.0, wants_weights: bool = False,
-    is_private: bool = False
+    is_private: bool = False, projections: projected.Projections | None = None
 ) -> tuple[Tensor, tuple[Tensor, Tensor | float] | None]:
     """The result. If `wants_weights`, also the softmax's weights `[edges, heads]`, and dropout's factors for them.
 
     The arguments are those of a `Call`, in any float dtype. What the layer made is trusted, and what its caller gave
     is checked. Heads are at most `MAX_HEAD_DIM` wide. Weights cannot go with `loops`.
     If `is_private`, the result must not be changed in place.
+
+    If q, k and v are among `projections`, the result is that of `projected.attend`, and there are no weights.
     """
     assert not (loops and wants_weights)
     dtype, device = q.dtype, q.device
@@ -35,9 +37,10 @@ def graph_attention(
         check_device("edge_index", edges, device)
         index, lifetime = edges._edges, MASK
     else:
+        index = as_indices("edge_index", edges, (2,), device)
+        index = index if index.dtype == torch.int64 else index.long()
         # A compiled graph reuses its buffers, so nothing may be remembered under them.
-        index, lifetime = as_indices("edge_index", edges, (2,),
-                                     device).long(), PASS if torch.compiler.is_compiling() else CALL
+        lifetime = PASS if torch.compiler.is_compiling() else CALL
     count = index.shape[1] + loops
     if loops and count > MAX_COUNT:
         raise InputError(f"edge_index: expected up to {MAX_COUNT} edges with the self-loops, got {count}")
@@ -48,14 +51,16 @@ def graph_attention(
         check_tensor("edge_attr", edge_attr, (count, edge_weight.shape[1]), edge_weight.dtype, device)
         if score == DOT and v is not None:  # Their sums with the features are not rounded.
             q, k, v = widen(q), widen(k), widen(v)
-    att, q_att = (x if x is None else _wide(x) for x in (att, q_att))
+    att, q_att = att if att is None else _wide(att), q_att if q_att is None else _wide(q_att)
     settings = (draw_seed(dropout, q), score, float(scale), float(dropout), loops, lifetime)
     inputs = (q, k, v, bias, att, q_att, edge_attr, edge_weight, index, *settings)
+    if projections is not None:
+        return projected.attend(inputs, projections), None
     out, scores = attend(inputs, wants_weights, is_private)
     out = out if out.dtype == dtype else out.to(dtype)
     if scores is None:
         return out, None
-    call = Call._make((*inputs, out, out, None))
+    call = Call._make((*inputs, out, out, None, None, None))
     _, rows, numbers = reference.Edges.of(call)
     weights = reference.softmax(scores, rows, q.shape[0])[0]
     return out, (weights, reference.dropout_factors(call, numbers, weights.dtype))
@@ -73,4 +78,4 @@ def draw_seed(dropout: float, like: Tensor) -> Tensor | None:
 
 
 def _wide(x: Tensor) -> Tensor:
-    return widen(x).contiguous()
+    return (x if x.dtype == torch.float32 else widen(x)).contiguous()

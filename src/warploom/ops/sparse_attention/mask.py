@@ -1,6 +1,7 @@
 """The graph that `sparse_attention` runs on, and the checks of what it is made from."""
 
 import functools
+import importlib
 from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, ParamSpec, TypeVar
@@ -139,6 +140,23 @@ class SparseMask:
         mask._fill(mask._edges)
         return mask
 
+    @untraced
+    def for_reuse(self) -> "SparseMask":
+        """The same mask, laid out with more care for a GPU that will run many calls on it. On the CPU, itself.
+
+        Rows that use the same columns are computed together. Inputs and results keep their order. It waits for the
+        device, and takes up to a second of the CPU for each million edges.
+        """
+        if not backends.allows("portable", self.device, torch.float16):
+            return self
+        from warploom.ops.sparse_attention.cpu.grouping import group_nodes  # Imports Numba.
+
+        mask, windows = SparseMask(self._edges.clone(), self._shape), _windows()
+        orders = group_nodes(self._edges.cpu(), self._shape, windows.ROWS)
+        with torch.cuda.device_of(self._edges):
+            windows.prepare_in_order(mask._edges, self._shape, [order.to(self.device) for order in orders])
+        return mask
+
     def to_edge_index(self) -> Tensor:
         """A new int64 `[2, edges]` of sources and targets, in the order of the mask's edges."""
         return self._edges.long()
@@ -151,13 +169,17 @@ class SparseMask:
 
         Gives whether they need no other check, and the values of `facts`, joined.
         """
-        if backends.allows("portable", self.device, torch.float16):
-            from warploom.ops.sparse_attention.triton.windows import prepare  # Imports Triton.
-
-            with torch.cuda.device_of(self._edges):
-                return prepare(edge_index, self._edges, self._shape, facts, wait)
+        edges = self._edges
+        if backends.allows("portable", edges.device, torch.float16):
+            with torch.cuda.device_of(edges):
+                return _windows().prepare(edge_index, edges, self._shape, facts, wait)
         self._edges.copy_(edge_index)
         return False, torch.cat([*facts]).tolist() if facts else []
+
+
+@functools.cache
+def _windows() -> Any:
+    return importlib.import_module("warploom.ops.sparse_attention.triton.windows")  # Imports Triton.
 
 
 def check_device(name: str, mask: SparseMask, device: torch.device) -> None:

@@ -22,6 +22,10 @@ CALLS_BEFORE_PLANS = 16
 
 EDGES, SCORE, LOOPS, LIFETIME = map(Call._fields.index, ("edges", "score", "loops", "lifetime"))
 
+# The forms of a forward pass's results: one in q's dtype; one that is wide; or a wide one to keep and another for the
+# caller, which may have its heads joined.
+NARROW, WIDE, COPIED, JOINED = range(4)
+
 # By a mask's storage, as its layouts are: for each pass, its count of calls, and then its planned form.
 _plans: WeakKeyDictionary[Any, dict[Callable, Any]] = WeakKeyDictionary()
 
@@ -32,13 +36,13 @@ def _check_edges(call: Call) -> None:
         check_range("edge_index", call.edges[1], 0, call.shape[0] - 1)
 
 
-_attend = Operator(reference.sparse_attention, writes=("out", "lse", "scores"), check_values=_check_edges)
+_attend = Operator(reference.sparse_attention, writes=("out", "lse", "scores", "result"), check_values=_check_edges)
 _differentiate = Operator(reference.sparse_attention_backward, writes=Gradients._fields[2:])
 
 
-def forward(inputs: tuple, is_wide: bool, wants_scores: bool) -> tuple[Tensor, ...]:
-    """The result, the logs of its softmax sums, and if they are wanted, the scores."""
-    return _run(_forward, inputs, is_wide, wants_scores)
+def forward(inputs: tuple, form: int, wants_scores: bool, addend: Tensor | None = None) -> tuple[Tensor, ...]:
+    """The caller's result; the result to keep; the logs of its softmax sums; and if they are wanted, the scores."""
+    return _run(_forward, inputs, form, wants_scores, addend)
 
 
 def backward(
@@ -68,16 +72,19 @@ def _run(function: Callable[..., tuple[Tensor, ...]], inputs: tuple, *rest: Any)
     return found(compat.current_stream(edges.get_device()), *rest, *inputs)
 
 
-def _forward(_stream: int, is_wide: bool, wants_scores: bool, *inputs: Any) -> tuple[Tensor, ...]:
+def _forward(_stream: int, form: int, wants_scores: bool, addend: Tensor | None, *inputs: Any) -> tuple[Tensor, ...]:
     q, k, v = inputs[:3]
-    shape, wide = q.shape, torch.float64 if q.dtype == torch.float64 else torch.float32
-    out = result = q.new_empty(shape if v is None else (*shape[:-1], v.shape[-1]), dtype=wide if is_wide else q.dtype)
+    shape, dtype = q.shape if v is None else (*q.shape[:-1], v.shape[-1]), q.dtype
+    wide = torch.float64 if dtype == torch.float64 else torch.float32
+    out = filled = q.new_empty(shape, dtype=dtype if form == NARROW else wide)
+    result = None if form < COPIED else q.new_empty(shape if form == COPIED else (shape[0], shape[1] * shape[2]))
     if len(shape) == 2:
-        q, k, v, result = with_heads(q, k, v, out)
+        q, k, v, filled = with_heads(q, k, v, out)
     lse = q.new_empty(q.shape[:2], dtype=wide)
     scores = lse.new_empty((inputs[EDGES].shape[1], q.shape[1])) if wants_scores else None
-    _attend(Call._make((q, k, v, *inputs[3:], result, lse, scores)))
-    return (out, lse) if scores is None else (out, lse, scores)
+    _attend(Call._make((q, k, v, *inputs[3:], filled, lse, scores, result, addend)))
+    results = (out if result is None else result, out, lse)
+    return results if scores is None else (*results, scores)
 
 
 def _backward(
@@ -93,5 +100,6 @@ def _backward(
     filled = grads[:3]
     if q.ndim == 2:
         q, k, v, out, out_grad, *filled = with_heads(q, k, v, out, out_grad, *filled)
-    _differentiate(Backward._make((q, k, v, *inputs[3:], out, lse, None, out_grad, scores_grad, *filled, *grads[3:])))
-    return tuple(x for x in grads if x is not None)
+    call = (q, k, v, *inputs[3:], out, lse, None, None, None)
+    _differentiate(Backward._make((*call, out_grad, scores_grad, *filled, *grads[3:])))
+    return tuple([x for x in grads if x is not None])

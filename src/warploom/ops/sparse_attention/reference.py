@@ -43,6 +43,13 @@ def sparse_attention(call: Call) -> None:
     call.lse.copy_(log_sums / math.log(2))
     if call.scores is not None:
         call.scores.copy_(scores)
+    fill_result(call)
+
+
+def fill_result(call: Call) -> None:
+    if call.result is not None:
+        out = call.out if call.addend is None else call.out + call.addend.view(-1, *call.out.shape[1:])
+        call.result.view(out.shape).copy_(out)
 
 
 def attend(call: Call) -> tuple[Tensor, Tensor, Tensor]:

@@ -27,6 +27,7 @@ def sparse_attention(call: Call) -> None:
     results = (*any_float(call.out), call.lse, partials, partial_lse, _floats(call.scores), call.scores is not None)
     rows.launch(kernels.attend, *_dropout(call), *results)
     rows.combine(partials, call.out, partial_lse, call.lse)
+    reference.fill_result(call)
 
 
 def sparse_attention_backward(args: Backward) -> None:

@@ -31,16 +31,16 @@ class Lists(NamedTuple):
 def lists_of(call: Call, transposed: bool) -> Lists:
     """A call that will need both sides has them sorted side by side."""
     sides = (0, 1) if call.lifetime == CALL else (int(transposed),)
-    return layout(call, (Lists, sides, call.loops), lambda: _build(call, sides))[sides.index(transposed)]
+    built = layout(call, (Lists, sides, call.loops), lambda: sort_edges(call.edges, call.shape, sides, call.loops))
+    return built[sides.index(transposed)]
 
 
-def _build(call: Call, sides: tuple[int, ...]) -> list[Lists]:
-    edges, count, room = call.edges.long(), call.num_edges, max(call.shape[side] for side in sides) + 2
+def sort_edges(edges: Tensor, shape: tuple[int, int], sides: tuple[int, ...], loops: int = 0) -> list[Lists]:
+    edges, count, room = edges.long(), edges.shape[1] + loops, max(shape[side] for side in sides) + 2
     starts = edges.new_empty((len(sides), room))
     others, numbers = edges.new_empty((2, len(sides), count + AHEAD), dtype=torch.int32)
     _sort_edges(
-        len(sides), count, sides[0], edges, edges.stride(), edges.shape[1], call.loops, call.shape, starts, room,
-        others, numbers
+        len(sides), count, sides[0], edges, edges.stride(), edges.shape[1], loops, shape, starts, room, others, numbers
     )
     return [Lists(*each) for each in zip(starts, others, numbers, strict=True)]
 

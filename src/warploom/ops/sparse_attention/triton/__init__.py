@@ -19,6 +19,7 @@ from warploom.ops.sparse_attention.triton.edge_features import _feature_gradient
 from warploom.ops.sparse_attention.triton.forward import _attend_windows
 from warploom.ops.sparse_attention.triton.preprocess import ROWS
 from warploom.ops.sparse_attention.triton.scores import BLOCK_F
+from warploom.ops.sparse_attention.triton.sums import sum_parts
 from warploom.ops.sparse_attention.triton.windows import Windows, given_edges, windows_of
 from warploom.primitives.integers import next_power_of_2
 
@@ -27,12 +28,18 @@ Tiles = dict[int, tuning.Tile]
 
 def sparse_attention(call: Call) -> None:
     out, lse, windows = call.out, call.lse, windows_of(call, False, call.scores is not None)
-    passes = _Passes(call, call.scores, out.data_ptr(), None)
+    result, addend, addresses = call.result, call.addend, out.data_ptr()
+    copy: tuple | None = None
+    if result is not None:
+        copy, addresses = (result,), addresses | result.data_ptr()
+        if addend is not None:
+            copy, addresses = (result, addend, addend.stride(0) * (addend.ndim > 1)), addresses | addend.data_ptr()
+    passes = _Passes(call, call.scores, addresses, copy and (copy[0].ndim, copy[2:]))
     heads = passes.heads
     partials, partial_lse = scratch_for(windows, heads * passes.value_dim, out), scratch_for(windows, heads, out)
     tiles = tuning.FORWARD if out.itemsize == 2 else tuning.WIDE_FORWARD
-    passes.launch(_attend_windows, tiles, windows, False, out, partials, partial_lse, call.scores)
-    combine((windows, windows), passes.shape, (partials, out), (partial_lse, lse), passes.signature)
+    passes.launch(_attend_windows, tiles, windows, False, out, partials, partial_lse, call.scores, copy)
+    combine((windows, windows), passes.shape, (partials, out), (partial_lse, lse), copy, passes.signature)
 
 
 def sparse_attention_backward(args: Backward) -> None:
@@ -64,10 +71,11 @@ def sparse_attention_backward(args: Backward) -> None:
     passes.launch(_row_gradients, tuning.ROW_GRADIENTS, rows, False, *shared, *of_rows)
     of_columns = (column_shares, k_grad, k_parts, v_grad, v_parts)
     passes.launch(_column_gradients, tuning.COLUMN_GRADIENTS, columns, True, *shared, *of_columns)
-    combine((rows, columns), passes.shape, results, None, passes.signature)
+    combine((rows, columns), passes.shape, results, None, None, passes.signature)
 
     if shares is not None:
-        reference.sum_att_gradients(grads, shares)
+        att_grads = (grads.att_grad,) if grads.q_att_grad is None else (grads.q_att_grad, grads.att_grad)
+        sum_parts(shares, 2 * count // len(att_grads), att_grads, (width,) * len(att_grads))
     if passes.features is not None:
         _differentiate_features(call, grads, passes.features, bias_grad, weights)
 
@@ -105,7 +113,7 @@ class _Passes:
             self.heads, call.lse, *own, SCORE=call.score, HEAD_DIM=head_dim, VALUE_DIM=value_dim,
             BLOCK_D=_block(head_dim), BLOCK_DV=_block(value_dim), BLOCK_N=tile.columns, num_warps=tile.warps,
             num_stages=tile.stages, maxnreg=tile.registers, signature=self.signature
-            and (self.signature, numbering and len(numbering))
+            and (self.signature, numbering and len(numbering), len(windows.slots))
         )
 
 

@@ -31,7 +31,7 @@ def _row_gradients(
     """Also fills `delta`, for which the pieces of a cut window all write the same, and the weights after dropout."""
     pdl_sync(LAUNCH_EARLY=False)
 
-    if tiles.find_piece(pieces, heads, None)[3] < 0:
+    if tiles.find_piece(pieces, slots, heads, None)[3] < 0:
         return
     result = _sum_rows(
         pieces, None, q, k, v, slots, numbering, bias, dropout, att, features, scale, nodes, heads, lse, out_grad,
@@ -58,7 +58,7 @@ def _sum_rows(
     HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr,
     BLOCK_N: tl.constexpr
 ) -> tl.tensor:
-    head, row, first, end, part = tiles.find_piece(pieces, heads, alone)
+    head, row, first, end, part = tiles.find_piece(pieces, slots, heads, alone)
     is_row, at = tiles.own_rows(row, nodes, alone), row.to(tl.int64) * heads + head
     queries = tiles.load_rows(q, row, head, is_row, HEAD_DIM, BLOCK_D)
     upstream = tiles.load_rows(out_grad, row, head, is_row, VALUE_DIM, BLOCK_DV)
@@ -100,7 +100,7 @@ def _column_gradients(
     """Its tiles are transposed: 16 keys by a step's queries."""
     pdl_sync(LAUNCH_EARLY=False)
 
-    if tiles.find_piece(pieces, heads, None)[3] < 0:
+    if tiles.find_piece(pieces, slots, heads, None)[3] < 0:
         return
     result = _sum_columns(
         pieces, None, q, k, v, slots, numbering, bias, dropout, att, features, scale, nodes, heads, lse, out_grad,
@@ -125,7 +125,7 @@ def _sum_columns(
     v_grad: tl.tensor | None, v_parts: tl.tensor | None, SCORE: tl.constexpr, HEAD_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tensor:
-    head, column, first, end, part = tiles.find_piece(pieces, heads, alone)
+    head, column, first, end, part = tiles.find_piece(pieces, slots, heads, alone)
     is_column = tiles.own_rows(column, nodes, alone)
     keys = tiles.load_rows(k, column, head, is_column, HEAD_DIM, BLOCK_D)
     values = keys if v is None else tiles.load_rows(v, column, head, is_column, VALUE_DIM, BLOCK_DV)

@@ -21,22 +21,22 @@ def _attend_windows(
     q: tl.tuple, k: tl.tuple, v: tl.tuple | None, slots: tl.tuple, pieces: tl.tensor, numbering: tl.tuple | None,
     bias: tl.tuple | None, dropout: tl.tuple | None, att: tl.tuple | None, features: tl.tuple | None, scale: float,
     nodes: tl.tensor, heads: tl.tensor, lse: tl.tensor, out: tl.tensor, partials: tl.tensor, partial_lse: tl.tensor,
-    all_scores: tl.tensor | None, SCORE: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, BLOCK_N: tl.constexpr
+    all_scores: tl.tensor | None, copy: tl.tuple | None, SCORE: tl.constexpr, HEAD_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> None:
     pdl_sync(LAUNCH_EARLY=False)
 
-    if tiles.find_piece(pieces, heads, None)[3] < 0:
+    if tiles.find_piece(pieces, slots, heads, None)[3] < 0:
         return
     result = _attend_rows(
         pieces, None, q, k, v, slots, numbering, bias, dropout, att, features, scale, nodes, heads, lse, out, partials,
-        partial_lse, all_scores, SCORE, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, BLOCK_N
+        partial_lse, all_scores, copy, SCORE, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, BLOCK_N
     )
     if not tiles.is_finite(result):
         for alone in tl.range(WINDOW_ROWS, disable_licm=True):
             _attend_rows(
                 pieces, alone, q, k, v, slots, numbering, bias, dropout, att, features, scale, nodes, heads, lse, out,
-                partials, partial_lse, all_scores, SCORE, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, 16
+                partials, partial_lse, all_scores, copy, SCORE, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, 16
             )
 
 
@@ -45,13 +45,13 @@ def _attend_rows(
     pieces: tl.tensor, alone: tl.tensor | None, q: tl.tuple, k: tl.tuple, v: tl.tuple | None, slots: tl.tuple,
     numbering: tl.tuple | None, bias: tl.tuple | None, dropout: tl.tuple | None, att: tl.tuple | None,
     features: tl.tuple | None, scale: float, nodes: tl.tensor, heads: tl.tensor, lse: tl.tensor, out: tl.tensor,
-    partials: tl.tensor, partial_lse: tl.tensor, all_scores: tl.tensor | None, SCORE: tl.constexpr,
-    HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr,
+    partials: tl.tensor, partial_lse: tl.tensor, all_scores: tl.tensor | None, copy: tl.tuple | None,
+    SCORE: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr,
     BLOCK_N: tl.constexpr
 ) -> tl.tensor:
     PRECISE: tl.constexpr = out.dtype.element_ty == tl.float32
     LIFT: tl.constexpr = FLOAT16_LIFT if k[0].dtype.element_ty == tl.float16 else 1.0
-    head, row, first, end, part = tiles.find_piece(pieces, heads, alone)
+    head, row, first, end, part = tiles.find_piece(pieces, slots, heads, alone)
     is_row = tiles.own_rows(row, nodes, alone)
     queries = tiles.load_rows(q, row, head, is_row, HEAD_DIM, BLOCK_D)
     row_max = tl.full([WINDOW_ROWS], LOWEST, tl.float32)
@@ -79,6 +79,10 @@ def _attend_rows(
     tiles.store_rows(result, out, partials, part, row, is_row, heads, head, VALUE_DIM)
     if part < 0:
         tl.store(lse + row.to(tl.int64) * heads + head, row_max + tl.log2(row_sum), is_row)
+        if copy is not None:
+            feature = tl.arange(0, BLOCK_DV)[None, :]
+            is_stored = is_row[:, None] & (feature < VALUE_DIM)
+            tiles.store_result(result, copy, row.to(tl.int64)[:, None], heads, head, feature, is_stored, VALUE_DIM)
     else:
         tl.store(partial_lse + tiles.part_rows(part, heads, head), row_max + tl.log2(row_sum), is_row)
     return result

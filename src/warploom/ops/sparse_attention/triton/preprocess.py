@@ -1,6 +1,6 @@
 """The kernels that build `windows`' layout: `_make_keys`, a sort, `_compact` and `_list_pieces`.
 
-For a small graph with a slot for each edge, `_scan_edges` stands for the first three, which saves launches.
+For a graph that is not large, the two kernels in `chunks` stand for the first three, which saves the host's time.
 
 All that they count or set bits in starts as zeros. `leading` is the first side's number of windows. Pieces are ordered
 by counting: a window claims places in the *class* of its pieces' length, and once all have, the classes' sizes tell
@@ -18,10 +18,9 @@ WINDOW_ROWS = tl.constexpr(ROWS)
 PIECE_FIELDS, CUT_FIELDS = tl.constexpr(4), tl.constexpr(3)
 # Of a window: its first slot, its length, its place in its class, its cut and its first part.
 RECORD_FIELDS = tl.constexpr(5)
-# The totals: whether an edge is out of range; each side's cuts and parts; and last, the opposite of the first.
-IN_RANGE = tl.constexpr(5)
+TOTALS = 5  # Whether an edge is out of range; then each side's cuts and parts.
 CLASSES = tl.constexpr(256)
-_LANE_BITS = tl.constexpr(4)
+LANE_BITS = tl.constexpr(4)
 _PROBES = tl.constexpr(32)
 
 
@@ -37,16 +36,12 @@ def _make_keys(
     side, at = tl.program_id(1), tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     pdl_sync()
 
-    source, target, is_edge, is_stray = load_ends(given, shape, at)
-    if edges is not None:
-        if side == 0:
-            tl.store(edges + at, source.to(tl.int32), at < count)
-            tl.store(edges + count + at, target.to(tl.int32), at < count)
+    row, column, is_edge, is_stray = load_side(given, shape, at, side == flips)
+    copy_edges(edges, count, at, row, column, side)
     tl.store(totals + 0 * at, 1, is_stray)
-    row, column = tl.where(side == flips, target, source), tl.where(side == flips, source, target)
-    key = side * leading + (row >> _LANE_BITS)
+    key = side * leading + (row >> LANE_BITS)
     if keys.dtype.element_ty == tl.int64:
-        key = ((key << column_bits | column) << _LANE_BITS) | (row & (WINDOW_ROWS - 1))
+        key = ((key << column_bits | column) << LANE_BITS) | (row & (WINDOW_ROWS - 1))
     tl.store(keys + side * count + at, tl.where(is_edge, key, -1).to(keys.dtype.element_ty), at < count)
 
 
@@ -65,6 +60,23 @@ def load_ends(given: tl.tuple, shape: tl.tuple, edge: tl.tensor) -> tl.tuple:
     return tl.where(is_given, source, loop), tl.where(is_given, target, loop), is_edge, is_stray
 
 
+@triton.jit
+def load_side(given: tl.tuple, shape: tl.tuple, edge: tl.tensor, is_by_target: tl.tensor) -> tl.tuple:
+    """`load_ends`, with a side's rows and columns."""
+    source, target, is_edge, is_stray = load_ends(given, shape, edge)
+    return tl.where(is_by_target, target, source), tl.where(is_by_target, source, target), is_edge, is_stray
+
+
+@triton.jit
+def copy_edges(
+    edges: tl.tensor | None, count: tl.tensor, at: tl.tensor, row: tl.tensor, column: tl.tensor, side: tl.tensor
+) -> None:
+    if edges is not None:
+        if side == 0:
+            tl.store(edges + at, column.to(tl.int32), at < count)
+            tl.store(edges + count + at, row.to(tl.int32), at < count)
+
+
 @gpu_kernel(
     "given", "shape", "slots", "records", "counters", "totals", "cutting", "count", "num_keys", "is_numbered", "flips",
     "leading", "column_bits"
@@ -78,7 +90,7 @@ def _compact(
     """A program takes a window: it fills its slots, and claims places for its pieces."""
     SHARES_SLOTS: tl.constexpr = keys.dtype.element_ty == tl.int64
     window = tl.program_id(0).to(tl.int64)
-    side, shift = (window >= leading).to(tl.int32), column_bits + _LANE_BITS if SHARES_SLOTS else 0
+    side, shift = (window >= leading).to(tl.int32), column_bits + LANE_BITS if SHARES_SLOTS else 0
     pdl_sync()
 
     begin, end = _count_below(keys, num_keys, window << shift), _count_below(keys, num_keys, (window + 1) << shift)
@@ -86,69 +98,49 @@ def _compact(
     for start in range(begin, end, BLOCK):
         at = start + tl.arange(0, BLOCK)
         is_edge = at < end
+        edge = tl.load(order + at, at < end * is_numbered, other=side * count) - side * count
         if SHARES_SLOTS:
-            key = tl.load(keys + at, is_edge, other=0)
-            before = tl.load(keys + at - 1, is_edge & (at > begin), other=0)
-            is_new = (at == begin) | (key == before) | (key >> _LANE_BITS != before >> _LANE_BITS)
-            is_new &= is_edge
-            slot = filled + tl.cumsum(is_new.to(tl.int32), 0) - 1
-            column = (key >> _LANE_BITS) - (window << column_bits)
-            tl.store(slots[0] + slot, column.to(tl.int32), is_new)
-            lane = (key & (WINDOW_ROWS - 1)).to(tl.int32)
-            tl.atomic_or(slots[1] + slot, 1 << lane, is_edge, sem="relaxed")
-            if is_numbered != 0:
-                tl.store(numbering[0] + slot, at, is_new)
-                number = tl.load(order + at, is_edge, other=0).to(tl.int32) - side * count
-                tl.store(numbering[1] + at, number, is_edge)
-            filled += tl.sum(is_new.to(tl.int32), 0)
+            key = tl.load(keys + at, is_edge, other=0) - (window << shift)
+            before = tl.load(keys + tl.maximum(at - 1, begin), is_edge, other=0) - (window << shift)
+            filled = share_slots(slots, numbering, filled, at, key, before, edge, is_edge, is_numbered)
         else:
-            edge = tl.load(order + at, is_edge, other=side * count) - side * count
-            source, target, _, _ = load_ends(given, shape, edge)
-            _fill_slots(slots, numbering, at, edge, source, target, side == flips, is_edge)
-    _claim(records, counters, totals, cutting, window, side, begin, (filled if SHARES_SLOTS else end) - begin)
-
-
-@gpu_kernel("given", "shape", "slots", "records", "counters", "totals", "cutting", "count", "flips", "leading")
-def _scan_edges(
-    given: tl.tuple, shape: tl.tuple, slots: tl.tuple, numbering: tl.tuple, records: tl.tensor, counters: tl.tensor,
-    totals: tl.tensor, cutting: tl.tuple, count: tl.tensor, flips: tl.tensor, leading: tl.tensor, BLOCK: tl.constexpr
-) -> None:
-    """A program takes a window and reads all edges twice: to count those of earlier windows, and to take its own."""
-    window = tl.program_id(0)
-    side = (window >= leading).to(tl.int32)
-    own, lanes = window - side * leading, tl.arange(0, BLOCK).to(tl.int64)
-    pdl_sync()
-
-    earlier = tl.full([BLOCK], 0, tl.int32)
-    for start in range(0, count, BLOCK):
-        source, target, is_edge, is_stray = load_ends(given, shape, start + lanes)
-        tl.store(totals + 0 * lanes, 1, is_stray)
-        earlier += (is_edge & (tl.where(side == flips, target, source) >> _LANE_BITS < own)).to(tl.int32)
-    begin = side * count + tl.sum(earlier, 0)
-    filled = begin
-    for start in range(0, count, BLOCK):
-        source, target, is_edge, is_stray = load_ends(given, shape, start + lanes)
-        is_own = is_edge & (tl.where(side == flips, target, source) >> _LANE_BITS == own)
-        slot = filled + tl.cumsum(is_own.to(tl.int32), 0) - 1
-        _fill_slots(slots, numbering, slot, start + lanes, source, target, side == flips, is_own)
-        filled += tl.sum(is_own.to(tl.int32), 0)
-    _claim(records, counters, totals, cutting, window, side, begin, filled - begin)
+            row, column, _, _ = load_side(given, shape, edge, side == flips)
+            fill_slots(slots, numbering, at, edge, row, column, is_edge)
+    claim(records, counters, totals, cutting, window, side, begin, (filled if SHARES_SLOTS else end) - begin)
 
 
 @triton.jit
-def _fill_slots(
-    slots: tl.tuple, numbering: tl.tuple, slot: tl.tensor, edge: tl.tensor, source: tl.tensor, target: tl.tensor,
-    is_by_target: tl.tensor, is_slot: tl.tensor
+def share_slots(
+    slots: tl.tuple, numbering: tl.tuple, filled: tl.tensor, at: tl.tensor, key: tl.tensor, before: tl.tensor,
+    edge: tl.tensor, is_edge: tl.tensor, is_numbered: tl.tensor
+) -> tl.tensor:
+    """Gives sorted edges the slots from `filled` on, and returns the end of those.
+
+    `key` is an edge's column and row in the window. `before` is that of the edge before, or its own for a first edge.
+    """
+    is_new = is_edge & ((key == before) | (key >> LANE_BITS != before >> LANE_BITS))
+    slot = filled + tl.cumsum(is_new.to(tl.int32), 0) - 1
+    tl.store(slots[0] + slot, (key >> LANE_BITS).to(tl.int32), is_new)
+    tl.atomic_or(slots[1] + slot, 1 << (key & (WINDOW_ROWS - 1)).to(tl.int32), is_edge, sem="relaxed")
+    if is_numbered != 0:
+        tl.store(numbering[0] + slot, at, is_new)
+        tl.store(numbering[1] + at, edge.to(tl.int32), is_edge)
+    return filled + tl.sum(is_new.to(tl.int32), 0)
+
+
+@triton.jit
+def fill_slots(
+    slots: tl.tuple, numbering: tl.tuple, slot: tl.tensor, edge: tl.tensor, row: tl.tensor, column: tl.tensor,
+    is_slot: tl.tensor
 ) -> None:
     """Gives each edge a slot of its own."""
-    row, column = tl.where(is_by_target, target, source), tl.where(is_by_target, source, target)
     tl.store(slots[0] + slot, column.to(tl.int32), is_slot)
     tl.store(slots[1] + slot, 1 << (row & (WINDOW_ROWS - 1)).to(tl.int32), is_slot)
     tl.store(numbering[0] + slot, edge.to(tl.int32), is_slot)
 
 
 @triton.jit
-def _claim(
+def claim(
     records: tl.tensor, counters: tl.tensor, totals: tl.tensor, cutting: tl.tuple, window: tl.tensor, side: tl.tensor,
     begin: tl.tensor, length: tl.tensor
 ) -> None:
@@ -163,12 +155,15 @@ def _claim(
         tl.store(record + 4, tl.atomic_add(totals + 2 + 2 * side, pieces, sem="relaxed"))
 
 
-@gpu_kernel("records", "counters", "totals", "pieces", "cuts", "cutting", "leading", "windows")
+@gpu_kernel("records", "counters", "totals", "pieces", "cuts", "cutting", "leading", "windows", "asserts")
 def _list_pieces(
     records: tl.tensor, counters: tl.tensor, totals: tl.tensor, pieces: tl.tuple, cuts: tl.tuple, cutting: tl.tuple,
-    leading: tl.tensor, windows: tl.tensor, BLOCK: tl.constexpr
+    leading: tl.tensor, windows: tl.tensor, asserts: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    """A program takes some windows of one side, and fills their entries in its two tables."""
+    """A program takes some windows of one side, and fills their entries in its two tables.
+
+    Triton compiles the assertion only with `debug=True`.
+    """
     side, window = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     is_window = window < tl.where(side == 0, leading, windows - leading)
     piece_table, cut_table = pieces[0], cuts[0]
@@ -176,7 +171,7 @@ def _list_pieces(
         piece_table, cut_table = pieces[1], cuts[1]
     pdl_sync()
 
-    tl.store(totals + IN_RANGE, 1 - tl.load(totals))
+    assert tl.load(totals) * asserts == 0, "edge_index: an index is out of range"
     record = records + (side * leading + window) * RECORD_FIELDS
     first, length = tl.load(record, is_window, other=0), tl.load(record + 1, is_window, other=0)
     count, size, kind = _cut(length, cutting)

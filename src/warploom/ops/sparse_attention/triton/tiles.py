@@ -1,7 +1,7 @@
 """What the kernels of both passes do with a tile: a window's 16 rows by a step's slots.
 
 An input comes as `(pointer, node stride, head stride)`. Outputs and scratch are contiguous. `slots` is
-`(columns, bits)`.
+as in `Windows`.
 
 A product over a tile multiplies by 0 where there is no edge, and 0 x NaN is NaN. So if a window's sums are not finite,
 a kernel computes each row again, `alone`: it gathers only that row's slots.
@@ -20,7 +20,7 @@ _FLOAT16_TOP, _SMALLEST_UNIT = tl.constexpr(2.0**15), tl.constexpr(2.0**-100)
 
 
 @triton.jit
-def find_piece(pieces: tl.tensor, heads: tl.tensor, alone: tl.tensor | None) -> tl.tuple:
+def find_piece(pieces: tl.tensor, slots: tl.tuple, heads: tl.tensor, alone: tl.tensor | None) -> tl.tuple:
     """This program's head, its window's nodes, its first slot, its slots' end and its part.
 
     The end of an unused entry is -1.
@@ -30,9 +30,18 @@ def find_piece(pieces: tl.tensor, heads: tl.tensor, alone: tl.tensor | None) -> 
         # Adds 0. If the compiler saw the same entry, the first pass would keep its addresses in registers for this rare
         # one, and spill.
         entry += alone // WINDOW_ROWS
-    node = tl.load(entry) * WINDOW_ROWS + tl.arange(0, WINDOW_ROWS)
+    node = nodes_at(slots, tl.load(entry) * WINDOW_ROWS + tl.arange(0, WINDOW_ROWS))
     head = (tl.program_id(0) % heads).to(tl.int64)
     return head, node, tl.load(entry + 1), ~tl.load(entry + 2), tl.load(entry + 3)
+
+
+@triton.jit
+def nodes_at(slots: tl.tuple, place: tl.tensor) -> tl.tensor:
+    """The nodes at these places among all windows' rows."""
+    if len(slots) == 3:
+        return tl.load(slots[2] + place).to(place.dtype)
+    else:
+        return place
 
 
 @triton.jit
@@ -107,6 +116,17 @@ def store_rows(
         store_narrow(out + (node.to(tl.int64) * heads + head)[:, None] * DIM + feature, x, mask)
     else:
         tl.store(partials + part_rows(part, heads, head)[:, None] * DIM + feature, x, mask)
+
+
+@triton.jit
+def store_result(
+    x: tl.tensor, result: tl.tuple, node: tl.tensor, heads: tl.tensor, head: tl.tensor, feature: tl.tensor,
+    mask: tl.tensor, DIM: tl.constexpr
+) -> None:
+    """`result` is a pointer, and may go on with an addend and its node stride. `node` is int64."""
+    if len(result) > 1:
+        x += tl.load(result[1] + node * result[2] + head * DIM + feature, mask, other=0.0)
+    store_narrow(result[0] + (node * heads + head) * DIM + feature, x, mask)
 
 
 @triton.jit

@@ -13,6 +13,14 @@ class Tile(NamedTuple):
     registers: int | None = None  # The most that a thread may have.
 
 
+class Product(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
 # By the bytes of a head: a call takes the first entry that holds its own. Those for 256 come from a sweep on an H200.
 # All fit the 99 KiB of shared memory of sm_86.
 FORWARD = {256: Tile(32, 1, 3), 512: Tile(32, 2, 3)}
@@ -48,7 +56,20 @@ ALL_AT_ONCE = 2**21
 # A program that lays out a window takes this many edges a step.
 COMPACT_EDGES = 512
 COMPACT_WARPS = 4
-# A graph is scanned and not sorted up to this many edges, and this many edges times windows. Neither has been timed.
-MOST_SCANNED_EDGES = 2**16
-MOST_SCANNED = 2**24
-SCAN_EDGES = 1024  # In one step.
+# A graph is sorted in chunks if it has few enough chunks, windows, and chunks times windows.
+CHUNK_BITS, CHUNK_WARPS = 12, 16
+CHUNK_COUNT_BITS = 9
+MOST_CHUNKED_WINDOWS = 2**16
+MOST_RUNS = 2**22
+# That shares fewer slots in long windows. So where slots are shared, it also needs few edges, or few for each node.
+FEW_EDGES = 2**16
+LOW_DEGREE = 12
+# A mask for reuse renumbers its nodes if that leaves less than this share of the slots.
+RENUMBERED_SLOTS = 0.9
+
+# A layer's own projections: rows, columns and depth of a step. Above this many products, cuBLAS runs them.
+PROJECTION = Product(128, 64, 32, 4, 3)
+PROJECTION_GRADIENTS = Product(64, 64, 32, 4, 3)
+MOST_PROJECTED = 2**33
+# About this many programs sum a weight's gradient, each over a run of the nodes.
+WEIGHT_PROGRAMS = 512

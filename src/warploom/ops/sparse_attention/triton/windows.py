@@ -23,23 +23,24 @@ from torch import Tensor
 from warploom.ops.sparse_attention.call import CALL, DOT, MASK, Call
 from warploom.ops.sparse_attention.layouts import layout, remember
 from warploom.ops.sparse_attention.triton import tuning
+from warploom.ops.sparse_attention.triton.chunks import _join_runs, _sort_chunks
 from warploom.ops.sparse_attention.triton.preprocess import (
     CLASSES,
     CUT_FIELDS,
-    IN_RANGE,
     PIECE_FIELDS,
     RECORD_FIELDS,
     ROWS,
+    TOTALS,
     _compact,
     _list_pieces,
     _make_keys,
-    _scan_edges,
 )
-from warploom.runtime import compat, modes
 from warploom.runtime.errors import InputError
 from warploom.runtime.gpu_kernel import run_config
 
-_TOTALS = IN_RANGE.value + 1
+_CLASSES, _CUT_FIELDS, _PIECE_FIELDS, _RECORD_FIELDS = (
+    x.value for x in (CLASSES, CUT_FIELDS, PIECE_FIELDS, RECORD_FIELDS)
+)
 _LISTED = 128  # Windows whose pieces one program lists.
 
 # `(firsts, numbers)`: a slot's n-th set bit is the edge `numbers[firsts[slot] + n]`. With a slot for each edge, it is
@@ -50,7 +51,8 @@ Numbering = tuple[Tensor, ...]
 class Windows(NamedTuple):
     """One side. Its tensors are int32, and its two tables may end in unused entries of zeros."""
 
-    # Each slot's column; and its bits, of which bit r is set if the window's row r uses the slot.
+    # Each slot's column; and its bits, of which bit r is set if the window's row r uses the slot. If the nodes
+    # are renumbered, a third tensor has each window's nodes.
     slots: tuple[Tensor, ...]
     pieces: Tensor  # Four fields each: window, first slot, ~(the slots' end), and part or -1.
     cuts: Tensor  # Three for each cut window: window, first part, number of parts.
@@ -66,20 +68,41 @@ def prepare(edge_index: Tensor, edges: Tensor, shape: tuple[int, int], facts: Se
             wait: bool) -> tuple[bool, list[int]]:
     """Copies `edge_index` to `edges`, and lays a new mask out.
 
-    Gives whether all edges are in range, and the values of `facts`. Without a wait, the device asserts the first.
+    Gives whether all edges are known to be in range, and the values of `facts`. Without a wait, the device asserts the
+    first.
     """
     at_once = edges.shape[1] + sum(shape) <= tuning.ALL_AT_ONCE
-    built, totals = _build(edge_index.long(), shape, (0, 1) if at_once else (0,), numbered=at_once, copy=edges)
-    values = [0] * _TOTALS
-    if wait:
-        values = (torch.cat([totals, *facts]) if facts else totals).tolist()
-        for side, windows in enumerate(built):
-            cuts, partials = values[1 + 2 * side:3 + 2 * side]
-            built[side] = Windows._make((*windows[:-3], -(-shape[side] // ROWS) - cuts + partials, cuts, partials))
-    else:
-        _assert_in_range(totals, edges, shape)
-    remember(edges, {(Windows, side): windows for side, windows in enumerate(built)}, is_finished=wait)
-    return values[0] == 0, values[_TOTALS:]
+    sides = (0, 1) if at_once else (0,)
+    built, totals = _build(edge_index, shape, sides, numbered=at_once, copy=edges, asserts=not wait)
+    if not wait:
+        remember(edges, {(Windows, side): built[side] for side in sides}, is_finished=False)
+        return True, []
+    values = (torch.cat([totals, *facts]) if facts else totals).tolist()
+    trimmed = {(Windows, side): _trimmed(built[side], shape[side], values[1 + 2 * side:]) for side in sides}
+    remember(edges, trimmed, is_finished=True)
+    return values[0] == 0 and 0 not in shape, values[TOTALS:]
+
+
+def prepare_in_order(edges: Tensor, shape: tuple[int, int], orders: Sequence[Tensor]) -> None:
+    """Lays a new mask's checked edges out. A side's nodes take the given order if that saves enough slots."""
+    layouts: dict[Hashable, Windows] = {}
+    for side, order in enumerate(orders):
+        given, renumbered = edges.long(), edges.long()
+        renumbered[1 - side] = order.argsort()[given[1 - side]]
+        before, after = (len((x[1 - side] // ROWS * shape[1 - side] + x[side]).unique()) for x in (given, renumbered))
+        pays = after < tuning.RENUMBERED_SLOTS * before
+        (windows,), totals = _build(renumbered if pays else given, shape, (side,), is_hurried=False)
+        if pays:
+            nodes = torch.nn.functional.pad(order.int(), (0, -shape[side] % ROWS), value=shape[side])
+            windows = windows._replace(slots=(*windows.slots, nodes))
+        layouts[Windows, side] = _trimmed(windows, shape[side], totals.tolist()[1:])
+    remember(edges, layouts, is_finished=True)
+
+
+def _trimmed(windows: Windows, nodes: int, totals: list[int]) -> Windows:
+    """With its true counts. `totals` start with its cuts and parts."""
+    cuts, partials = totals[:2]
+    return Windows(*windows[:-3], -(-nodes // ROWS) - cuts + partials, cuts, partials)
 
 
 def windows_of(call: Call, transposed: bool, by_edge: bool = False) -> Windows:
@@ -89,10 +112,8 @@ def windows_of(call: Call, transposed: bool, by_edge: bool = False) -> Windows:
     sides = (0, 1) if call.lifetime == CALL else (int(transposed),)
 
     def build() -> list[Windows]:
-        built, totals = _build(call.edges.long(), call.shape, sides, loops=call.loops, shares_slots=False)
-        if call.lifetime != MASK and 0 in sides:
-            _assert_in_range(totals, call.edges, call.shape)
-        return built
+        asserts = call.lifetime != MASK
+        return _build(call.edges, call.shape, sides, loops=call.loops, shares_slots=False, asserts=asserts)[0]
 
     return layout(call, (Windows, sides, call.loops), build)[sides.index(transposed)]
 
@@ -101,7 +122,7 @@ def _with_shared_slots(call: Call, transposed: bool) -> Windows:
     numbered = call.bias is not None or call.seed is not None
 
     def build() -> Windows:
-        return _build(call.edges.long(), call.shape, (int(transposed),), numbered=numbered)[0][0]
+        return _build(call.edges, call.shape, (int(transposed),), numbered=numbered)[0][0]
 
     windows = layout(call, (Windows, transposed), build)
     if numbered and windows.numbering is None:
@@ -112,13 +133,6 @@ def _with_shared_slots(call: Call, transposed: bool) -> Windows:
 def given_edges(edge_index: Tensor, loops: int) -> tuple[Any, ...]:
     """As `load_ends` takes them."""
     return edge_index, *edge_index.stride(), edge_index.shape[1], loops
-
-
-def _assert_in_range(totals: Tensor, edges: Tensor, shape: tuple[int, int]) -> None:
-    if edges.shape[1] and not all(shape):
-        raise InputError(f"edge_index: expected no edges, with {shape[1]} sources and {shape[0]} targets")
-    if edges.shape[1] and modes.compiled_only.get() is None:
-        compat.assert_async(totals[-1], "edge_index: an index is out of range")
 
 
 def _longest_piece(edges: int) -> int:
@@ -132,36 +146,65 @@ def _longest_piece(edges: int) -> int:
 
 def _build(
     edge_index: Tensor, shape: tuple[int, int], sides: tuple[int, ...], *, loops: int = 0, shares_slots: bool = True,
-    numbered: bool = True, copy: Tensor | None = None
+    numbered: bool = True, copy: Tensor | None = None, asserts: bool = False, is_hurried: bool = True
 ) -> tuple[list[Windows], Tensor]:
-    """Each side's windows, and the totals. It does not wait for the device."""
-    count = edge_index.shape[1] + loops
+    """Each side's windows, and the totals. It does not wait for the device.
+
+    With `asserts`, an edge out of range fails an assertion there. Unless it `is_hurried`, it shares all that it can.
+    """
+    edge_index = edge_index if edge_index.dtype == torch.int64 else edge_index.long()
+    given, unit = given_edges(edge_index, loops), tuning.LENGTH_UNIT
+    count = given[3] + loops
+    if asserts and given[3] and 0 in shape:
+        raise InputError(f"edge_index: expected no edges, with {shape[1]} sources and {shape[0]} targets")
     if len(sides) * count >= 2**31:  # The slots of one build count in 32 bits.
-        (rows, totals), (columns,
-                         _) = (_build(edge_index, shape, (n,), loops=loops, shares_slots=False) for n in sides)
+        (rows, totals
+         ), (columns,
+             _) = (_build(edge_index, shape, (n,), loops=loops, shares_slots=False, asserts=asserts) for n in sides)
         return rows + columns, totals
     longest = _longest_piece(count)
     most = max(count - 1, 0) // longest  # Cut windows of a side, and pieces that its cuts add.
-    counts = [-(-shape[side] // ROWS) for side in sides]
-    slots, windows, leading = count * len(sides), sum(counts), counts[0]
-    sizes = [(n + most) * PIECE_FIELDS.value for n in (leading, windows - leading)]
-    sizes += [most * CUT_FIELDS.value] * 2
-    sizes += [slots, slots, windows * RECORD_FIELDS.value, 2 * CLASSES.value, _TOTALS]
-    views = edge_index.new_zeros(sum(sizes), dtype=torch.int32).split_with_sizes(sizes)
-    pieces, cuts, columns_and_bits = views[0:2], views[2:4], views[4:6]
-    records, counters, totals = views[6:]
-    numbering = tuple(totals.new_empty(slots * numbered) for _ in range(1 + shares_slots))
+    leading, trailing = -(-shape[sides[0]] // ROWS), -(-shape[1] // ROWS) if len(sides) == 2 else 0
+    slots, windows = count * len(sides), leading + trailing
+    chunks = max(-(-count >> tuning.CHUNK_BITS), 1)
+    runs = chunks * (windows + 2)
+    is_chunked = (
+        is_hurried and chunks <= 1 << tuning.CHUNK_COUNT_BITS and windows <= tuning.MOST_CHUNKED_WINDOWS
+        and runs <= tuning.MOST_RUNS
+        and (not shares_slots or count <= tuning.FEW_EDGES or count <= tuning.LOW_DEGREE * min(shape))
+    )
 
-    given, unit = given_edges(edge_index, loops), tuning.LENGTH_UNIT
+    sizes = (
+        TOTALS, 2 * _CLASSES, (leading + most) * _PIECE_FIELDS, (trailing + most) * _PIECE_FIELDS, most * _CUT_FIELDS,
+        most * _CUT_FIELDS, slots, slots, windows * _RECORD_FIELDS
+    )
+    whole = edge_index.new_empty(sum(sizes), dtype=torch.int32)
+    views = whole.split_with_sizes(sizes)
+    (totals,
+     counters), pieces, cuts, columns_and_bits, records = views[:2], views[2:4], views[4:6], views[6:8], views[8]
+    numbers = whole.new_empty(slots * numbered)
+    numbering = (whole.new_empty(slots * numbered), numbers) if shares_slots else (numbers,)
+
     cutting = (longest, unit, unit if tuning.LONGEST_FIRST else 2**31 - 1)
     shared = (given, shape, columns_and_bits, numbering, records, counters, totals, cutting, count)
     signature: Hashable = (shares_slots, copy is None) if max(given[1:3]) < 2**31 else None
 
-    def fill(scans: bool) -> None:
-        if scans:
-            _scan_edges((windows,), *shared, sides[0], leading, BLOCK=tuning.SCAN_EDGES, signature=signature)
+    def fill(in_chunks: bool) -> None:
+        bits, block, warps = tuning.CHUNK_BITS, tuning.COMPACT_EDGES, tuning.COMPACT_WARPS
+        if in_chunks:
+            # A launch that only compiles needs no room.
+            scratch = whole.new_empty((len(sides) * chunks << bits) + runs if is_chunked else 0)
+            zeroed = (whole, sum(sizes[:8 if shares_slots else 6]) if is_chunked else 0)
+            _sort_chunks(
+                (chunks, len(sides)), given, copy, scratch, zeroed, shape, count, sides[0], leading, windows,
+                CHUNK_BITS=bits, num_warps=tuning.CHUNK_WARPS, signature=signature
+            )
+            _join_runs(
+                (windows,), scratch, *shared, chunks, len(sides), int(numbered), sides[0], leading, CHUNK_BITS=bits,
+                COUNT_BITS=tuning.CHUNK_COUNT_BITS, BLOCK=block, num_warps=warps, signature=signature
+            )
             return
-        keys, block = totals.new_empty(slots, dtype=torch.int64 if shares_slots else torch.int32), tuning.COMPACT_EDGES
+        keys = whole.zero_().new_empty(slots, dtype=torch.int64 if shares_slots else torch.int32)
         key_fields = (sides[0], leading, max(shape[not side] for side in sides).bit_length())
         _make_keys(
             (-(-count // block), len(sides)), given, copy, keys, totals, shape, count, *key_fields, BLOCK=block,
@@ -169,20 +212,16 @@ def _build(
         )
         _compact(
             (windows,), *keys.sort(stable=True), *shared, slots, int(numbered), *key_fields, BLOCK=block,
-            num_warps=tuning.COMPACT_WARPS, signature=signature
+            num_warps=warps, signature=signature
         )
 
-    if shares_slots:
-        fill(False)
-    else:
-        is_small = count <= tuning.MOST_SCANNED_EDGES and count * windows <= tuning.MOST_SCANNED
-        run_config(fill, is_small, (False, True), (__name__, totals.device))
+    run_config(fill, is_chunked, (False, True), (__name__, whole.get_device(), shares_slots, copy is None))
     _list_pieces(
-        (-(-max(counts) // _LISTED), len(sides)), records, counters, totals, pieces, cuts, cutting, leading, windows,
-        BLOCK=_LISTED, signature=()
+        (-(-max(leading, trailing) // _LISTED), len(sides)), records, counters, totals, pieces, cuts, cutting, leading,
+        windows, int(asserts), BLOCK=_LISTED, debug=True, sanitize_overflow=False, signature=()
     )
     kept = numbering if numbered else None
     return [
         Windows(columns_and_bits, pieces[at], cuts[at], kept, longest, n + most, most, 2 * most)
-        for at, n in enumerate(counts)
+        for at, n in enumerate((leading, trailing)[:len(sides)])
     ], totals
