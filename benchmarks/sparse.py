@@ -2,7 +2,7 @@
 
 Inputs are float16 on a GPU and float32 on a CPU, and caches are warm. On a GPU, times are those of
 kernels in a CUDA graph, except that "eager" ones and the parts `build` and `new_mask` include the
-host. Each part writes a file of its own, whose last row holds geometric means.
+host. "warploom" has a mask `for_reuse`, except in `new_mask` and on the large graph. Each part writes a file of its own, whose last row holds geometric means.
 """
 
 import argparse
@@ -52,6 +52,10 @@ class Problem:
         self.inputs = {name: self.randn(1, HEAD_DIM) for name in ("q", "k", "v", "upstream")}
         self.fits_pyg = self.mask.num_edges <= PYG_MAX_EDGES
 
+    @functools.cached_property
+    def reused(self):
+        return self.mask.for_reuse() if self.fits_pyg else self.mask
+
     @staticmethod
     def new_mask(graph):
         return SparseMask.from_edge_index(graph.edge_index, graph.nodes)
@@ -88,7 +92,7 @@ def _with_speedup(times):
 
 
 def forward(p):
-    return p.kernel_times(p.contenders(infer, warploom=p.mask), p.inputs)
+    return p.kernel_times(p.contenders(infer, warploom=p.reused, **{"plain mask": p.mask}), p.inputs)
 
 
 def schedules(p):
@@ -112,11 +116,14 @@ def build(p):
         "from_csr": functools.partial(SparseMask.from_csr, indptr, sources, p.mask.shape),
     }
     p.contenders(infer, **{name: make() for name, make in makers.items()})
-    return p.eager_times(makers, {})
+    figures = p.eager_times(makers, {})
+    if p.fits_pyg:
+        figures["for_reuse"] = 1e6 * timer.seconds({"": p.mask.for_reuse}, p.device, rounds=1)[""]
+    return figures
 
 
 def training(p):
-    contenders = p.contenders(train, warploom=p.mask)
+    contenders = p.contenders(train, warploom=p.reused)
     return p.kernel_times(contenders, p.inputs) | p.eager_times(contenders, p.inputs, "eager ")
 
 
@@ -143,7 +150,7 @@ def transformer(p, width):
     """Inference through ten layers."""
     ours = GraphTransformer(width, width, width=width).to(p.device, p.dtype).eval()
     inputs = {"x": p.randn(width)}
-    contenders = {"warploom": functools.partial(ours, mask=p.mask)}
+    contenders = {"warploom": functools.partial(ours, mask=p.reused)}
     with warploom.backend("reference"):
         expected = copy.deepcopy(ours).float()(inputs["x"].float(), p.mask)
     check(f"{p.graph.name}: warploom", contenders["warploom"](**inputs), expected, 0.02)

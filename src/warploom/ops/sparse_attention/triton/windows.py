@@ -91,7 +91,7 @@ def prepare_in_order(edges: Tensor, shape: tuple[int, int], orders: Sequence[Ten
         renumbered[1 - side] = order.argsort()[given[1 - side]]
         before, after = (len((x[1 - side] // ROWS * shape[1 - side] + x[side]).unique()) for x in (given, renumbered))
         pays = after < tuning.RENUMBERED_SLOTS * before
-        (windows,), totals = _build(renumbered if pays else given, shape, (side,), is_hurried=False)
+        (windows,), totals = _build(renumbered if pays else given, shape, (side,), used=after if pays else before)
         if pays:
             nodes = torch.nn.functional.pad(order.int(), (0, -shape[side] % ROWS), value=shape[side])
             windows = windows._replace(slots=(*windows.slots, nodes))
@@ -135,9 +135,9 @@ def given_edges(edge_index: Tensor, loops: int) -> tuple[Any, ...]:
     return edge_index, *edge_index.stride(), edge_index.shape[1], loops
 
 
-def _longest_piece(edges: int) -> int:
+def _longest_piece(edges: int, slots: int) -> int:
     unit = tuning.LENGTH_UNIT
-    wanted = round(tuning.PIECE_ROOTS * edges**0.5 / unit) * unit
+    wanted = round(tuning.PIECE_ROOTS * slots**0.5 / unit) * unit
     wanted = min(max(wanted, tuning.MIN_PIECE_COLUMNS), tuning.PIECE_COLUMNS)
     if edges > wanted * tuning.MAX_CUTS:
         wanted = -(-edges // (tuning.MAX_CUTS * unit)) * unit
@@ -146,11 +146,12 @@ def _longest_piece(edges: int) -> int:
 
 def _build(
     edge_index: Tensor, shape: tuple[int, int], sides: tuple[int, ...], *, loops: int = 0, shares_slots: bool = True,
-    numbered: bool = True, copy: Tensor | None = None, asserts: bool = False, is_hurried: bool = True
+    numbered: bool = True, copy: Tensor | None = None, asserts: bool = False, used: int | None = None
 ) -> tuple[list[Windows], Tensor]:
     """Each side's windows, and the totals. It does not wait for the device.
 
-    With `asserts`, an edge out of range fails an assertion there. Unless it `is_hurried`, it shares all that it can.
+    With `asserts`, an edge out of range fails an assertion there. `used` is the number of slots, where the caller
+    has counted them: all are then shared, however long that takes.
     """
     edge_index = edge_index if edge_index.dtype == torch.int64 else edge_index.long()
     given, unit = given_edges(edge_index, loops), tuning.LENGTH_UNIT
@@ -162,14 +163,14 @@ def _build(
          ), (columns,
              _) = (_build(edge_index, shape, (n,), loops=loops, shares_slots=False, asserts=asserts) for n in sides)
         return rows + columns, totals
-    longest = _longest_piece(count)
+    longest = _longest_piece(count, count if used is None else used)
     most = max(count - 1, 0) // longest  # Cut windows of a side, and pieces that its cuts add.
     leading, trailing = -(-shape[sides[0]] // ROWS), -(-shape[1] // ROWS) if len(sides) == 2 else 0
     slots, windows = count * len(sides), leading + trailing
     chunks = max(-(-count >> tuning.CHUNK_BITS), 1)
     runs = chunks * (windows + 2)
     is_chunked = (
-        is_hurried and chunks <= 1 << tuning.CHUNK_COUNT_BITS and windows <= tuning.MOST_CHUNKED_WINDOWS
+        used is None and chunks <= 1 << tuning.CHUNK_COUNT_BITS and windows <= tuning.MOST_CHUNKED_WINDOWS
         and runs <= tuning.MOST_RUNS
         and (not shares_slots or count <= tuning.FEW_EDGES or count <= tuning.LOW_DEGREE * min(shape))
     )
