@@ -2,7 +2,8 @@
 
 Inputs are float16 on a GPU and float32 on a CPU, and caches are warm. On a GPU, times are those of
 kernels in a CUDA graph, except that "eager" ones and the parts `build` and `new_mask` include the
-host. "warploom" has a mask `for_reuse`, except in `new_mask` and on the large graph. Each part writes a file of its own, whose last row holds geometric means.
+host. "warploom" has a mask `for_reuse`, except in `new_mask` and on the large graph.
+Each part writes a file of its own, whose last row holds geometric means.
 """
 
 import argparse

@@ -337,6 +337,25 @@ def test_torch_func(kind, graph, device):
     assert_agree(use, device, kind)
 
 
+@each_layer
+def test_torch_func_grad_stays_on_the_kernels(kind, graph, device, kernel_calls, monkeypatch):
+    """The loss is also on the attention weights."""
+    monkeypatch.delattr("warploom.ops.sparse_attention.reference.attend")
+    edge_attr = torch.randn(20, 3, device=device)
+
+    def use(make):
+        def loss(weights, edge_attr):
+            options = {"return_attention_weights": True}
+            out, (_, alpha) = torch.func.functional_call(layer, weights, (*graph, edge_attr), options)
+            return out.sin().sum() + alpha.square().sum() + layer(*graph, edge_attr).sum()
+
+        layer = make(heads=2, edge_dim=3)
+        return torch.func.grad(loss, (0, 1))(dict(layer.named_parameters()), edge_attr)
+
+    assert_agree(use, device, kind)
+    assert len(kernel_calls) == 2
+
+
 def as_edges(edge_index, layer):
     """For our layer, a mask."""
     is_ours = isinstance(layer, LAYERS)

@@ -110,6 +110,11 @@ USES = {
     "jvp": lambda call, *x: torch.func.jvp(call, x, tuple(each.cos() for each in x)),
     "jacrev": lambda call, *x: torch.func.jacrev(call, (0, 1, 2, 3))(*x),
     "hessian": lambda call, *x: torch.func.hessian(lambda *y: call(*y).sin().sum())(*x),
+    "grad": lambda call, *x: torch.func.grad(lambda *y: call(*y).sin().sum(), (0, 1, 2, 3))(*x),
+    "vjp": lambda call, *x: torch.func.vjp(call, *x)[1](x[0].cos()),
+    "jacrev_of_grad": lambda call, *x: torch.func.jacrev(torch.func.grad(lambda *y: call(*y).sin().sum()), (1, 3))(*x),
+    "backward_of_grad": lambda call, *x: torch.autograd.
+    grad(torch.func.grad(lambda *y: call(*y).sin().sum())(*x).square().sum(), x),
     "batched": lambda call, *x: torch.autograd.functional.jacobian(call, x, vectorize=True),
     "jit_trace": lambda call, *x: torch.jit.trace(call, x)(*(each.cos() for each in x))
 }
@@ -141,6 +146,7 @@ def test_one_backward_pass_stays_on_the_kernels(pair, monkeypatch):
     monkeypatch.delattr(reference, "softmax")
     actual, expected = (torch.autograd.grad(f(*tensors).sum(), tensors) for f in (sparse, dense))
     torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(torch.func.grad(lambda *x: sparse(*x).sum(), (0, 1, 2, 3))(*tensors), expected)
 
 
 def test_a_compiled_call_refuses_a_second_backward_pass(pair, device):

@@ -13,6 +13,7 @@ from torch.nn.functional import linear
 
 from warploom.ops.sparse_attention.autograd import is_transformed
 from warploom.ops.sparse_attention.call import DOT, GAT, GATV2
+from warploom.ops.sparse_attention.functional import hides_kernels
 from warploom.ops.sparse_attention.graph import check_shape, graph_attention
 from warploom.ops.sparse_attention.mask import SparseMask
 from warploom.ops.sparse_attention.projected import Projections, project
@@ -61,7 +62,7 @@ class _Fused(geometric.MessagePassing):
 
     def _is_fused(self, base: Any, x: Tensor, edges: object, edge_attr: Tensor | None) -> bool:
         """Whether the kernels can serve a call. `base` is PyG's class."""
-        if is_transformed() or not _has_kernel(x.device, x.dtype) or not self._is_plain(base):
+        if hides_kernels() or not _has_kernel(x.device, x.dtype) or not self._is_plain(base):
             return False
         if edge_attr is not None and edge_attr.ndim > 2:
             return False
@@ -144,7 +145,7 @@ class _Fused(geometric.MessagePassing):
 
     def _project(self, x: Nodes, linears: tuple, shift: Tensor | None, wants_weights: bool) -> Projections | None:
         """In one launch, if nothing needs to see the calls of `linears` and the kernels can stand for them."""
-        if torch.compiler.is_compiling() or wants_weights or not isinstance(x, Tensor):
+        if torch.compiler.is_compiling() or is_transformed() or wants_weights or not isinstance(x, Tensor):
             return None
         weights, biases = [], []
         for lin in linears:

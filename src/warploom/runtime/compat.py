@@ -128,6 +128,13 @@ def in_forward_mode() -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0
 
 
+@_private()
+def only_grad_transforms() -> bool:
+    """Whether every `torch.func` transform that is on is `grad` or `vjp`."""
+    functorch = torch._C._functorch
+    return all(each.key() == functorch.TransformType.Grad for each in functorch.get_interpreter_stack() or ())
+
+
 def is_exporting() -> bool:
     """In torch 2.11, `torch.compiler.is_exporting()` is also true under `torch.compile`."""
     return getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting())

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from warploom.ops.sparse_attention.autograd import attend
 from warploom.ops.sparse_attention.call import DOT, MASK
-from warploom.ops.sparse_attention.graph import draw_seed
+from warploom.ops.sparse_attention.graph import attend, draw_seed
 from warploom.ops.sparse_attention.mask import SparseMask, check_device
 from warploom.runtime.checks import FLOATS, check_head_dim, check_tensor
 from warploom.runtime.errors import InputError
@@ -22,8 +21,7 @@ def sparse_attention(
     """Each row's mean of `v` over its edges, weighted by `softmax(scale * q . k + edge_bias)`.
 
     A row without edges gives 0. Gradients reach `q`, `k`, `v` and `edge_bias`, and are the same in every run. Higher
-    derivatives, forward mode and `torch.func` run on PyTorch's operations, whose memory grows with edges times head
-    dim.
+    derivatives, forward mode and `vmap` run on PyTorch's operations, whose memory grows with edges times head dim.
 
     Args:
         q: `[rows, heads, head_dim]`, or `[rows, head_dim]` for one head. The result has its dtype, and its shape but

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from warploom.ops.sparse_attention import passes, reference
 from warploom.ops.sparse_attention.call import MASK, PASS, Call
-from warploom.ops.sparse_attention.passes import COPIED, EDGES, LIFETIME, NARROW, WIDE, with_heads
+from warploom.ops.sparse_attention.passes import COPIED, EDGES, LIFETIME, WIDE, with_heads
 from warploom.primitives.reference import widen
 from warploom.runtime import compat
 from warploom.runtime.backends import backend, forced_backend
@@ -19,26 +19,8 @@ from warploom.runtime.checks import HALVES
 
 
 def is_transformed() -> bool:
-    """Whether forward mode, `torch.func` or `torch.jit.trace` is on. They cannot see a kernel."""
+    """Whether forward mode, `torch.func` or `torch.jit.trace` is on. A plain call's kernels would escape them."""
     return compat.in_forward_mode() or compat.functorch_is_active() or torch.jit.is_tracing()
-
-
-def attend(inputs: tuple, wants_scores: bool = False, is_private: bool = False) -> tuple[Tensor, Tensor | None]:
-    """The result, and the edges' scores if they are wanted.
-
-    The result has q's dtype. If `is_private`, nobody will change it in place, which may save a copy.
-    """
-    if is_transformed():
-        out, scores = attend_in_torch(inputs)
-        return out, scores if wants_scores else None
-    if torch.is_grad_enabled():
-        for x in inputs[:EDGES]:
-            if x is not None and x.requires_grad:
-                if torch.compiler.is_compiling():  # It cannot trace a Function that gets one tensor twice.
-                    inputs = (*(x if x is None else x.view_as(x) for x in inputs[:EDGES]), *inputs[EDGES:])
-                return _Differentiable.apply(*inputs, wants_scores, is_private)
-    results = passes.forward(for_one_pass(inputs), NARROW, wants_scores)
-    return results[0], results[3] if wants_scores else None
 
 
 def for_one_pass(inputs: tuple) -> tuple:
@@ -54,7 +36,7 @@ def attend_in_torch(inputs: tuple) -> tuple[Tensor, Tensor]:
     return (out if has_heads else out.squeeze(1)).to(inputs[0].dtype), scores
 
 
-class _Differentiable(torch.autograd.Function):
+class Differentiable(torch.autograd.Function):
     """Keeps the result unrounded: a score's gradient is a small difference that involves it."""
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor | None]:
@@ -70,7 +52,7 @@ class _Differentiable(torch.autograd.Function):
         if needs_torch(out_grad, scores_grad):
             return gradients_in_torch(attend_in_torch, inputs, wanted, out_grad, scores_grad)
         upstream = out_grad.contiguous(), None if scores_grad is None else scores_grad.contiguous()
-        return *run_backward(ctx, inputs, wanted, *kept, *upstream), *[None] * (len(wanted) - EDGES)
+        return *run_backward(ctx.backend, inputs, wanted, *kept, *upstream), *[None] * (len(wanted) - EDGES)
 
 
 def save(ctx: Any, inputs: tuple, *more: Tensor | None) -> None:
@@ -89,18 +71,21 @@ def restore(ctx: Any) -> tuple[tuple, tuple]:
     return (*saved[:EDGES], edges, saved[EDGES + 1], *ctx.settings), saved[EDGES + 2:]
 
 
-def run_backward(ctx: Any, *args: Any) -> list[Tensor | None]:
+def run_backward(forced: str | None, *args: Any) -> list[Tensor | None]:
     """`passes.backward`, on the forward pass's backend."""
-    if ctx.backend is None:
+    if forced is None:
         return passes.backward(*args)
-    with backend(ctx.backend):
+    with backend(forced):
         return passes.backward(*args)
 
 
 def needs_torch(out_grad: Tensor, scores_grad: Tensor | None) -> bool:
-    """Whether this backward pass is itself differentiated or batched. `is_grads_batched` has a vmap of its own."""
-    if torch.is_grad_enabled() or is_transformed():
-        return True
+    """Whether this backward pass is itself differentiated or batched."""
+    return torch.is_grad_enabled() or is_transformed() or is_batched(out_grad, scores_grad)
+
+
+def is_batched(out_grad: Tensor, scores_grad: Tensor | None) -> bool:
+    """By `is_grads_batched`, which has a vmap of its own."""
     return not torch.compiler.is_compiling(
     ) and (compat.is_legacy_batched(out_grad) or (scores_grad is not None and compat.is_legacy_batched(scores_grad)))
 

@@ -6,10 +6,12 @@
 import torch
 from torch import Tensor
 
-from warploom.ops.sparse_attention import projected, reference
-from warploom.ops.sparse_attention.autograd import attend
+from warploom.ops.sparse_attention import passes, projected, reference
+from warploom.ops.sparse_attention.autograd import Differentiable, attend_in_torch, for_one_pass, is_transformed
 from warploom.ops.sparse_attention.call import CALL, DOT, MASK, PASS, Call
+from warploom.ops.sparse_attention.functional import Functional, hides_kernels
 from warploom.ops.sparse_attention.mask import MAX_COUNT, SparseMask, as_indices, check_device
+from warploom.ops.sparse_attention.passes import EDGES, NARROW
 from warploom.primitives.reference import widen
 from warploom.runtime.checks import FLOATS, check_dtype_and_device, check_tensor
 from warploom.runtime.errors import InputError
@@ -64,6 +66,24 @@ def graph_attention(
     _, rows, numbers = reference.Edges.of(call)
     weights = reference.softmax(scores, rows, q.shape[0])[0]
     return out, (weights, reference.dropout_factors(call, numbers, weights.dtype))
+
+
+def attend(inputs: tuple, wants_scores: bool = False, is_private: bool = False) -> tuple[Tensor, Tensor | None]:
+    """The result, and the edges' scores if they are wanted.
+
+    The result has q's dtype. If `is_private`, nobody will change it in place, which may save a copy.
+    """
+    if is_transformed():
+        out, *rest = attend_in_torch(inputs) if hides_kernels() else Functional.apply(*inputs, wants_scores)
+        return out, rest[-1] if wants_scores else None
+    if torch.is_grad_enabled():
+        for x in inputs[:EDGES]:
+            if x is not None and x.requires_grad:
+                if torch.compiler.is_compiling():  # It cannot trace a Function that gets one tensor twice.
+                    inputs = (*(x if x is None else x.view_as(x) for x in inputs[:EDGES]), *inputs[EDGES:])
+                return Differentiable.apply(*inputs, wants_scores, is_private)
+    results = passes.forward(for_one_pass(inputs), NARROW, wants_scores)
+    return results[0], results[3] if wants_scores else None
 
 
 def check_shape(mask: SparseMask, shape: tuple[int, int]) -> None:

@@ -92,7 +92,7 @@ class _Projected(torch.autograd.Function):
             function = functools.partial(_attend_in_torch, inputs, count, biased)
             return autograd.gradients_in_torch(function, (x, *inputs[3:EDGES], *parameters), wanted, result_grad, None)
         upstream = result_grad.contiguous().view(out.shape)
-        found: list[Any] = autograd.run_backward(ctx, inputs, (True, True, *wanted), out, lse, upstream, None)
+        found: list[Any] = autograd.run_backward(ctx.backend, inputs, (True, True, *wanted), out, lse, upstream, None)
         grads, twin = (*found[:3], upstream)[:count], found[1] if count == 1 else None
         summed = (*grads[:biased], *[upstream] * (len(parameters) - count - biased))
         x_grad, others = _kernels().differentiate(x, tuple(parameters[:count]), grads, twin, summed, wanted[0])
