@@ -42,6 +42,7 @@ from warploom.ops.head_linear import head_linear
 from warploom.ops.moe.norm_router import norm_router
 from warploom.ops.rowwise import post_norm, scale_by_expert
 from warploom.ops.sample import sample_step
+from warploom.ops.sparse_attention.triton import linears
 from warploom.ops.store_latent import store_latent
 from warploom.runtime import backends, device, gpu_kernel, modes
 
@@ -153,6 +154,9 @@ def compile_graph_layers(target, kernels, capability):
         for name, dim, options in forms if capability >= 90 else [("dot", 256, {})]:
             kwargs = graph_cases.inputs(t, graph_cases.SCORES[name], edges, heads, dim, edge_dim=3, **options)
             graph_cases.step(t, edges.index, kwargs)
+        x, weights = t.randn(edges.shape[0], 64), (t.randn(32, 64),) * 2
+        outs = linears.project(x, weights, (weights[0][0, :32],) * 2, 2)
+        linears.differentiate(x, weights, outs, None, outs, True)
         counts.append(len(kernels))
     return counts[-1] - counts[0]
 

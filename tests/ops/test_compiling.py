@@ -16,7 +16,7 @@ KERNELS = {
     "_column_gradients", "_average", "_choose", "_make_keys", "_list_pieces", "_fused_decode", "_read_words",
     "_write_tokens", "_all_reduce_rms_norm", "_fill_uncovered", "_gather_columns", "_norm_router", "_post_norm"
 }
-KERNELS |= {"_scan_edges", "_feature_gradients"}
+KERNELS |= {"_sort_chunks", "_join_runs", "_feature_gradients", "_project", "_differentiate", "_sum_parts"}
 KERNELS |= {f"_delta_{name}" for name in ("recurrent", "solve", "scan", "conv", "decode", "gated_norm")}
 KERNELS |= {"_store_latent", "_head_linear", "_scale_by_expert", "_find_runs", "_sort_runs", "_attend_shared"}
 KERNELS |= {"_gather_drafts", "_accept_drafts"}

@@ -50,7 +50,7 @@ def layout(call: Call, key: Hashable, build: Callable[[], Layout]) -> Layout:
     return found
 
 
-def remember(edges: Tensor, built: dict[Hashable, Any], is_finished: bool) -> None:
+def remember(edges: Tensor, built: dict[Any, Any], is_finished: bool) -> None:
     """Keeps the first layouts of a new mask, by their keys."""
     if is_finished or not _is_captured(edges):
         pending = None if is_finished else _pending(edges)

@@ -35,6 +35,7 @@ from warploom.ops.sparse_attention.triton.preprocess import (
     _list_pieces,
     _make_keys,
 )
+from warploom.runtime import modes
 from warploom.runtime.errors import InputError
 from warploom.runtime.gpu_kernel import run_config
 
@@ -179,7 +180,8 @@ def _build(
         TOTALS, 2 * _CLASSES, (leading + most) * _PIECE_FIELDS, (trailing + most) * _PIECE_FIELDS, most * _CUT_FIELDS,
         most * _CUT_FIELDS, slots, slots, windows * _RECORD_FIELDS
     )
-    whole = edge_index.new_empty(sum(sizes), dtype=torch.int32)
+    is_cleared = is_chunked and modes.compiled_only.get() is None  # By the first kernel.
+    whole = (edge_index.new_empty if is_cleared else edge_index.new_zeros)(sum(sizes), dtype=torch.int32)
     views = whole.split_with_sizes(sizes)
     (totals,
      counters), pieces, cuts, columns_and_bits, records = views[:2], views[2:4], views[4:6], views[6:8], views[8]
@@ -205,7 +207,7 @@ def _build(
                 COUNT_BITS=tuning.CHUNK_COUNT_BITS, BLOCK=block, num_warps=warps, signature=signature
             )
             return
-        keys = whole.zero_().new_empty(slots, dtype=torch.int64 if shares_slots else torch.int32)
+        keys = whole.new_empty(slots, dtype=torch.int64 if shares_slots else torch.int32)
         key_fields = (sides[0], leading, max(shape[not side] for side in sides).bit_length())
         _make_keys(
             (-(-count // block), len(sides)), given, copy, keys, totals, shape, count, *key_fields, BLOCK=block,
