@@ -2,7 +2,7 @@
 
 Inputs are float16 on a GPU and float32 on a CPU, and caches are warm. On a GPU, times are those of
 kernels in a CUDA graph, except that "eager" ones and the parts `build` and `new_mask` include the
-host. "warploom" has a mask `for_reuse`, except in `new_mask` and on the large graph.
+host. "warploom" has a mask `for_reuse`, except in eager `training`, in `new_mask` and on the large graph.
 Each part writes a file of its own, whose last row holds geometric means.
 """
 
@@ -100,10 +100,10 @@ def schedules(p):
     """What sorting and cutting windows each gain. The CPU does neither."""
     unsorted = {"LONGEST_FIRST": False}
     uncut = {"PIECE_COLUMNS": 2**31, "MIN_PIECE_COLUMNS": 2**31}
-    masks = {"both": p.mask}
+    masks = {"both": p.reused}
     for name, settings in (("cut", unsorted), ("sorted", uncut), ("neither", unsorted | uncut)):
         with mock.patch.multiple(tuning, **settings):
-            masks[name] = p.new_mask(p.graph)
+            masks[name] = p.mask.for_reuse()
     contenders = p.contenders(infer, **masks)
     return p.kernel_times({name: contenders[name] for name in masks}, p.inputs)
 
@@ -124,8 +124,8 @@ def build(p):
 
 
 def training(p):
-    contenders = p.contenders(train, warploom=p.reused)
-    return p.kernel_times(contenders, p.inputs) | p.eager_times(contenders, p.inputs, "eager ")
+    reused, plain = (p.contenders(train, warploom=mask) for mask in (p.reused, p.mask))
+    return p.kernel_times(reused, p.inputs) | p.eager_times(plain, p.inputs, "eager ")
 
 
 def new_mask(p):

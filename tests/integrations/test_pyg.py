@@ -147,10 +147,11 @@ def test_own_projections_in_other_uses(kind, target, projections):
 
 
 @targets(torch.float32, backends=("portable",))
-def test_projections_of_several_tiles_and_runs(target):
+@pytest.mark.parametrize("features", [130, 144], ids=["ragged", "aligned"])
+def test_projections_of_several_tiles_and_runs(target, features):
     from warploom.ops.sparse_attention.triton import linears
 
-    x, weights = target.randn(150, 70), tuple(target.randn(80, 70) / 8 for _ in range(2))
+    x, weights = target.randn(150, features), tuple(target.randn(80, features) / 12 for _ in range(2))
     biases, grads = tuple(target.randn(80) for _ in weights), tuple(target.randn(150, 2, 40) / 8 for _ in weights)
     leaves = [each.double().requires_grad_() for each in (x, *weights, *biases)]
     outs = [torch.nn.functional.linear(leaves[0], *leaves[at::2]).view(150, 2, 40) for at in (1, 2)]
@@ -158,6 +159,19 @@ def test_projections_of_several_tiles_and_runs(target):
     actual = [*linears.project(x, weights, biases, 2), x_grad, *others]
     expected = [*outs, *torch.autograd.grad(outs, leaves, [each.double() for each in grads])]
     torch.testing.assert_close(actual, [each.float() for each in expected])
+
+
+@pytest.mark.gpu
+@each_layer
+def test_own_projections_at_a_real_size(kind, projections):
+    """An error is measured against its tensor's size, as sums over many nodes need."""
+    theirs, ours = (each(128, 32, heads=4).cuda() for each in (theirs_of(kind), kind))
+    ours.load_state_dict(theirs.state_dict())
+    arguments = ([torch.randn(2708, 128)], with_hubs(2708, 2708, 10_000, 200).index, None, torch.randn(2708, 128))
+    actual, expected = outcome(ours, *arguments), outcome(theirs.double(), *arguments)
+    assert projections[0] is not None
+    for name, wanted in expected.items():  # Rounding moves a few of LeakyReLU's arguments across 0.
+        assert (actual[name] - wanted).norm() <= 1e-3 * (1 + wanted.norm()), name
 
 
 @each_layer
@@ -604,7 +618,9 @@ def test_autocast(kind, graph, device, kernel_calls):
 
 
 @pytest.mark.parametrize(("kind", "is_mask"), [(TransformerConv, True), (GATConv, False), (GATv2Conv, False)])
-def test_one_trace_trains_on_the_kernels_on_any_graph(kind, is_mask, device):
+def test_one_trace_trains_on_the_kernels_on_any_graph(kind, is_mask, device, monkeypatch):
+    """Both take torch's projections, so that they round alike."""
+    monkeypatch.setattr(pyg, "project", lambda *_: None)
     layer = kind(7, 8, heads=2, edge_dim=3).to(device)
     compiled = traced(layer, device)
     for nodes, stance in ((9, "default"), (30, "fail_on_recompile")):

@@ -133,6 +133,14 @@ def test_a_mask_for_reuse_groups_like_rows_and_gives_the_same_results(target, mo
     assert_matches_float64(target, edges, inputs(target, edges, 1, 16, bias=target.dtype, dropout=0.2))
 
 
+@pytest.mark.gpu
+def test_a_large_mask_for_reuse_with_hubs(monkeypatch):
+    t, edges = Target("portable", "cuda", torch.float16), with_hubs(3001, 2500, 12_000, 1500)
+    mask = edges.mask(t).for_reuse()
+    monkeypatch.setattr(Edges, "mask", lambda *_: mask)
+    assert_matches_float64(t, edges, inputs(t, edges, 1, 128))
+
+
 @BUILDERS
 @pytest.mark.parametrize("shape", [(0, 3), (3, 3)])
 def test_a_mask_for_reuse_may_have_no_edges(target, shape):

@@ -123,6 +123,11 @@ functorch_is_active = _find("torch._C:_are_functorch_transforms_active")
 is_legacy_batched = _find("torch._C:_functorch.is_legacy_batchedtensor")
 
 
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """An autograd Function's `apply`, without the Python that only `torch.func` and `setup_context` need."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
 def in_forward_mode() -> bool:
     """Whether a tensor may have a tangent."""
     return getattr(forward_ad, "_current_level", 0) >= 0

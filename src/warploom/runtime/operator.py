@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from warploom.runtime import backends, modes
+from warploom.runtime import backends, compat, modes
 from warploom.runtime.checks import checks_values
 from warploom.runtime.errors import BackendError
 
@@ -30,15 +30,18 @@ class Operator:
 
     `check_values` takes the same arguments, and checks the indices in them. It runs on the CPU always, and on a GPU,
     where it has to wait for the device, under WARPLOOM_CHECK=1.
+
+    `takes_any` says that only device and dtype decide the backend, so the choice is remembered.
     """
     def __init__(
         self, reference: Callable[..., None], *, writes: tuple[str, ...], name: str = "",
         sm90_declines: Callable[..., str | None] | None = None, check_values: Callable[..., None] | None = None,
-        is_listed: bool = True
+        is_listed: bool = True, takes_any: bool = False
     ) -> None:
         self.name = name or reference.__name__
         self._package, self._function = reference.__module__.rpartition(".")[0], reference.__name__
         self._sm90_declines, self._check_values = sm90_declines, check_values
+        self._chosen: dict[tuple, str] | None = {} if takes_any else None
         if is_listed:
             OPERATORS[self.name] = self
 
@@ -91,14 +94,18 @@ class Operator:
     def _run_backend(self, args: tuple) -> None:
         first = args[0][0] if self._takes_tuple else args[0]
         device = first.device
-        backend = self.choose(device, first.dtype, args)
+        if self._chosen is None:
+            backend = self.choose(device, first.dtype, args)
+        else:
+            key = (device, first.dtype, backends.forced_backend())
+            backend = self._chosen.get(key) or self._chosen.setdefault(key, self.choose(device, first.dtype))
         if self._check_values is not None and _should_check_values(device):
             self._check_values(*args)
         run = _implementation(self._package, self._function, backend, bool(self._sm90_declines))
         if backend == "reference":
             with torch.no_grad():
                 run(*args)
-        elif device.type == "cuda" and device.index != torch.cuda.current_device():
+        elif device.type == "cuda" and device.index != compat.current_device():
             with torch.cuda.device(device):  # Triton launches on the current device.
                 run(*args)
         else:

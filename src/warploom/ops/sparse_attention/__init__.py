@@ -6,7 +6,7 @@ from torch import Tensor
 from warploom.ops.sparse_attention.call import DOT, MASK
 from warploom.ops.sparse_attention.graph import attend, draw_seed
 from warploom.ops.sparse_attention.mask import SparseMask, check_device
-from warploom.runtime.checks import FLOATS, check_head_dim, check_tensor
+from warploom.runtime.checks import FLOATS, MAX_HEAD_DIM, check_head_dim, check_tensor
 from warploom.runtime.errors import InputError
 
 __all__ = ["SparseMask", "sparse_attention"]
@@ -35,16 +35,30 @@ def sparse_attention(
         dropout: The chance that a weight is set to 0 after the softmax. The others are divided by `1 - dropout`. It
             follows torch's generator, so each replay of a graph differs.
     """
-    _check_tensors(q, k, v, mask, edge_bias)
+    if edge_bias is not None or not _are_ordinary(q, k, v, mask):
+        _check_tensors(q, k, v, mask, edge_bias)
     if scale is None:
         scale = q.shape[-1]**-0.5
     elif not isinstance(scale, (int, float)) or not abs(scale) <= _LARGEST_SCALE:
         raise InputError(f"scale: expected a number in float32's range, got {scale!r}")
     if edge_bias is not None and edge_bias.ndim == 1:
         edge_bias = edge_bias[:, None]
-    seed = draw_seed(dropout, q)
+    seed = None if type(dropout) is float and not dropout else draw_seed(dropout, q)
     inputs = (q, k, v, edge_bias, None, None, None, None, mask._edges, seed, DOT, float(scale), float(dropout), 0, MASK)
     return attend(inputs)[0]
+
+
+def _are_ordinary(q: Tensor, k: Tensor, v: Tensor, mask: SparseMask) -> bool:
+    """Whether they are valid in the usual way. On a small graph `_check_tensors` outlasts the kernels."""
+    if torch.compiler.is_compiling() or not (type(q) is type(k) is type(v) is Tensor and type(mask) is SparseMask):
+        return False
+    shape, (rows, columns) = q.shape, mask._shape
+    return (
+        1 < len(shape) < 4 and shape[0] == rows and 0 < shape[-1] <= MAX_HEAD_DIM and k.shape == v.shape ==
+        (columns, *shape[1:]) and q.dtype is k.dtype is v.dtype in FLOATS
+        and q.device == k.device == v.device == mask._edges.device
+        and q.stride()[-1] == k.stride()[-1] == v.stride()[-1] == 1
+    )
 
 
 def _check_tensors(q: Tensor, k: Tensor, v: Tensor, mask: SparseMask, edge_bias: Tensor | None) -> None:

@@ -13,8 +13,11 @@ from warploom.ops.sparse_attention.functional import Functional, hides_kernels
 from warploom.ops.sparse_attention.mask import MAX_COUNT, SparseMask, as_indices, check_device
 from warploom.ops.sparse_attention.passes import EDGES, NARROW
 from warploom.primitives.reference import widen
+from warploom.runtime import compat
 from warploom.runtime.checks import FLOATS, check_dtype_and_device, check_tensor
 from warploom.runtime.errors import InputError
+
+_apply = compat.direct_apply(Differentiable)
 
 
 def graph_attention(
@@ -81,7 +84,8 @@ def attend(inputs: tuple, wants_scores: bool = False, is_private: bool = False) 
             if x is not None and x.requires_grad:
                 if torch.compiler.is_compiling():  # It cannot trace a Function that gets one tensor twice.
                     inputs = (*(x if x is None else x.view_as(x) for x in inputs[:EDGES]), *inputs[EDGES:])
-                return Differentiable.apply(*inputs, wants_scores, is_private)
+                    return Differentiable.apply(*inputs, wants_scores, is_private)
+                return _apply(*inputs, wants_scores, is_private)
     results = passes.forward(for_one_pass(inputs), NARROW, wants_scores)
     return results[0], results[3] if wants_scores else None
 

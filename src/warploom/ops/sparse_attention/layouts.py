@@ -27,10 +27,10 @@ class _Pending(NamedTuple):
 _known: WeakKeyDictionary[Any, dict[Hashable, tuple[Any, _Pending | None]]] = WeakKeyDictionary()
 
 
-def layout(call: Call, key: Hashable, build: Callable[[], Layout]) -> Layout:
-    """`build()`, or what it gave before for this key. That must hold no view of the call's tensors."""
+def layout(call: Call, key: Hashable, build: Callable[..., Layout], *args: Any) -> Layout:
+    """`build(*args)`, or what it gave before for this key. That must hold no view of the call's tensors."""
     if call.lifetime == PASS:
-        return build()
+        return build(*args)
     is_shared, edges = call.lifetime == MASK, call.edges
     owner = (edges if is_shared else call.lse).untyped_storage()
     layouts = _known.get(owner) or _known.setdefault(owner, {})
@@ -39,9 +39,9 @@ def layout(call: Call, key: Hashable, build: Callable[[], Layout]) -> Layout:
         return found
     if is_shared and _is_captured(edges):
         # A capture runs nothing, so what it builds is not kept. It starts on an idle device.
-        return build() if found is None else found
+        return build(*args) if found is None else found
     if pending is None:
-        found = build()
+        found = build(*args)
         layouts[key] = found, _pending(edges) if is_shared else None  # Autograd keeps a call on its stream.
     elif pending.event.query():
         layouts[key] = found, None

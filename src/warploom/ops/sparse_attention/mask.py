@@ -1,5 +1,6 @@
 """The graph that `sparse_attention` runs on, and the checks of what it is made from."""
 
+import contextlib
 import functools
 import importlib
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warploom.runtime import backends
+from warploom.runtime import backends, compat
 from warploom.runtime.checks import INDICES, check_dtype_and_device, is_wrapper
 from warploom.runtime.device import resolve_device
 from warploom.runtime.errors import InputError
@@ -19,6 +20,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 MAX_COUNT = 2_000_000_000  # Of rows, columns or edges. Kernels step past them in 32 bits.
+_NO_CHANGE = contextlib.nullcontext()
 
 
 def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -53,8 +55,11 @@ class SparseMask:
                 device, as in torch's own indexing, where it would have raised `InputError`.
         """
         edge_index = as_indices("edge_index", edge_index, leading=(2,))
-        sizes = size if isinstance(size, Sequence) else (size, size)
-        sources, targets = _as_counts("size", sizes, size, "a node count or (sources, targets)")
+        if type(size) is int and 0 <= size <= MAX_COUNT:
+            sources = targets = size
+        else:
+            sizes = size if isinstance(size, Sequence) else (size, size)
+            sources, targets = _as_counts("size", sizes, size, "a node count or (sources, targets)")
         mask = SparseMask(_new_edges(edge_index), (targets, sources))
         is_checked, _ = mask._fill(edge_index, wait=wait)
         if not is_checked and mask.num_edges:
@@ -171,7 +176,8 @@ class SparseMask:
         """
         edges = self._edges
         if backends.allows("portable", edges.device, torch.float16):
-            with torch.cuda.device_of(edges):
+            is_elsewhere = edges.is_cuda and edges.get_device() != compat.current_device()
+            with torch.cuda.device_of(edges) if is_elsewhere else _NO_CHANGE:
                 return _windows().prepare(edge_index, edges, self._shape, facts, wait)
         self._edges.copy_(edge_index)
         return False, torch.cat([*facts]).tolist() if facts else []

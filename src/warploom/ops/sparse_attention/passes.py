@@ -36,8 +36,10 @@ def _check_edges(call: Call) -> None:
         check_range("edge_index", call.edges[1], 0, call.shape[0] - 1)
 
 
-_attend = Operator(reference.sparse_attention, writes=("out", "lse", "scores", "result"), check_values=_check_edges)
-_differentiate = Operator(reference.sparse_attention_backward, writes=Gradients._fields[2:])
+_attend = Operator(
+    reference.sparse_attention, writes=("out", "lse", "scores", "result"), check_values=_check_edges, takes_any=True
+)
+_differentiate = Operator(reference.sparse_attention_backward, writes=Gradients._fields[2:], takes_any=True)
 
 
 def forward(inputs: tuple, form: int, wants_scores: bool, addend: Tensor | None = None) -> tuple[Tensor, ...]:
@@ -63,7 +65,7 @@ def _run(function: Callable[..., tuple[Tensor, ...]], inputs: tuple, *rest: Any)
     edges = inputs[EDGES]
     if torch.compiler.is_compiling() or not (inputs[LIFETIME] == MASK and inputs[SCORE] == DOT and edges.is_cuda):
         return function(0, *rest, *inputs)
-    plans = _plans.get(edges.untyped_storage()) or _plans.setdefault(edges.untyped_storage(), {})
+    plans = _plans.get(storage := edges.untyped_storage()) or _plans.setdefault(storage, {})
     found = plans.get(function, 0)
     if isinstance(found, int):
         plans[function] = found + 1 if found < CALLS_BEFORE_PLANS else planned(function, holds=True)

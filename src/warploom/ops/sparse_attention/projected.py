@@ -57,7 +57,7 @@ def attend(inputs: tuple, projections: Projections) -> Tensor:
         trained = (x, *inputs[3:EDGES], *weights, *biases, *(() if shift is None else (shift,)))
         for tensor in trained:
             if tensor is not None and tensor.requires_grad:
-                return _Projected.apply(*trained, inputs, projections)
+                return _apply(*trained, inputs, projections)
     return passes.forward(autograd.for_one_pass(inputs), JOINED, False, projections.addend)[0]
 
 
@@ -97,6 +97,9 @@ class _Projected(torch.autograd.Function):
         summed = (*grads[:biased], *[upstream] * (len(parameters) - count - biased))
         x_grad, others = _kernels().differentiate(x, tuple(parameters[:count]), grads, twin, summed, wanted[0])
         return x_grad, *found[3:], *others, None, None
+
+
+_apply = compat.direct_apply(_Projected)
 
 
 def _attend_in_torch(inputs: tuple, count: int, biased: int, trained: tuple) -> tuple[Tensor, Tensor]:

@@ -40,22 +40,24 @@ def combine(
     """
     (rows, columns), first, last = sides, results[1], results[-1]
     (_, heads, dim), last_dim = first.shape, last.shape[2]
-    tables = (
-        (rows.cuts, rows.num_cuts, shape[0], rows.slots), (columns.cuts, columns.num_cuts, shape[1], columns.slots)
-    )
-    signature = signature and (signature, len(rows.slots), len(columns.slots))
 
     def launch(count: int) -> None:
+        if not count:
+            return
+        tables = (
+            (rows.cuts, rows.num_cuts, shape[0], rows.slots), (columns.cuts, columns.num_cuts, shape[1], columns.slots)
+        )
+        signed = signature and (signature, len(rows.slots), len(columns.slots))
         _combine_windows(
             (count * heads, ROWS // tuning.COMBINE_ROWS, len(results) // 2), results, *tables, lses, copy, heads,
             DIM=dim, LAST_DIM=last_dim, BLOCK_D=next_power_of_2(max(dim, last_dim)), BLOCK_ROWS=tuning.COMBINE_ROWS,
-            BLOCK_PARTS=tuning.COMBINE_PIECES, num_warps=tuning.COMBINE_WARPS, signature=signature
+            BLOCK_PARTS=tuning.COMBINE_PIECES, num_warps=tuning.COMBINE_WARPS, signature=signed
         )
 
     if count := max(rows.num_cuts, columns.num_cuts):
         launch(count)
     else:
-        forms = (len(results), copy and (len(copy), copy[0].dtype))
+        forms = (len(results), len(rows.slots), len(columns.slots), copy and (len(copy), copy[0].dtype))
         run_config(launch, 0, (1,), (__name__, first.device, dim, last_dim, first.dtype, forms))
 
 

@@ -35,7 +35,8 @@ BY_EDGE = {16: Tile(32, 1, 2), 32: Tile(32, 2, 2), 64: Tile(32, 4, 2), 128: Tile
 FEATURE_RUNS = 1024
 
 # A long window is cut into even pieces. A small graph takes as long as its longest piece and the combine step after it,
-# so their length follows the square root of the edges, within these bounds.
+# so their length follows the square root of the slots, within these bounds. A plain mask's are the longest, since a
+# small graph then needs no combine step, which the host would have to launch.
 PIECE_ROOTS = 0.63
 MIN_PIECE_COLUMNS = 64
 PIECE_COLUMNS = 512
@@ -68,8 +69,9 @@ LOW_DEGREE = 12
 RENUMBERED_SLOTS = 0.9
 
 # A layer's own projections: rows, columns and depth of a step. Above this many products, cuBLAS runs them.
+# None of these has been timed against other values.
 PROJECTION = Product(128, 64, 32, 4, 3)
 PROJECTION_GRADIENTS = Product(64, 64, 32, 4, 3)
-MOST_PROJECTED = 2**33
+MOST_PROJECTED = 2**32
 # About this many programs sum a weight's gradient, each over a run of the nodes.
 WEIGHT_PROGRAMS = 512

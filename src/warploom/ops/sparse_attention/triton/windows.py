@@ -108,27 +108,24 @@ def _trimmed(windows: Windows, nodes: int, totals: list[int]) -> Windows:
 
 def windows_of(call: Call, transposed: bool, by_edge: bool = False) -> Windows:
     """A side's layout, which is built on its first use. `by_edge` asks for a slot for each edge."""
-    if call.lifetime == MASK and call.score == DOT and call.edge_attr is None and not (call.loops or by_edge):
-        return _with_shared_slots(call, transposed)
-    sides = (0, 1) if call.lifetime == CALL else (int(transposed),)
-
-    def build() -> list[Windows]:
-        asserts = call.lifetime != MASK
-        return _build(call.edges, call.shape, sides, loops=call.loops, shares_slots=False, asserts=asserts)[0]
-
-    return layout(call, (Windows, sides, call.loops), build)[sides.index(transposed)]
-
-
-def _with_shared_slots(call: Call, transposed: bool) -> Windows:
+    lifetime, loops = call.lifetime, call.loops
+    if lifetime != MASK or call.score != DOT or call.edge_attr is not None or loops or by_edge:
+        sides = (0, 1) if lifetime == CALL else (int(transposed),)
+        return layout(call, (Windows, sides, loops), _build_by_edge, call, sides)[sides.index(transposed)]
     numbered = call.bias is not None or call.seed is not None
-
-    def build() -> Windows:
-        return _build(call.edges, call.shape, (int(transposed),), numbered=numbered)[0][0]
-
-    windows = layout(call, (Windows, transposed), build)
+    windows = layout(call, (Windows, transposed), _build_shared, call, transposed, numbered)
     if numbered and windows.numbering is None:
-        return windows._replace(numbering=layout(call, ("numbering", transposed), lambda: build().numbering))
+        numbering = layout(call, ("numbering", transposed), lambda: _build_shared(call, transposed, True).numbering)
+        return windows._replace(numbering=numbering)
     return windows
+
+
+def _build_by_edge(call: Call, sides: tuple[int, ...]) -> list[Windows]:
+    return _build(call.edges, call.shape, sides, loops=call.loops, shares_slots=False, asserts=call.lifetime != MASK)[0]
+
+
+def _build_shared(call: Call, transposed: bool, numbered: bool) -> Windows:
+    return _build(call.edges, call.shape, (int(transposed),), numbered=numbered)[0][0]
 
 
 def given_edges(edge_index: Tensor, loops: int) -> tuple[Any, ...]:
@@ -136,10 +133,10 @@ def given_edges(edge_index: Tensor, loops: int) -> tuple[Any, ...]:
     return edge_index, *edge_index.stride(), edge_index.shape[1], loops
 
 
-def _longest_piece(edges: int, slots: int) -> int:
-    unit = tuning.LENGTH_UNIT
-    wanted = round(tuning.PIECE_ROOTS * slots**0.5 / unit) * unit
-    wanted = min(max(wanted, tuning.MIN_PIECE_COLUMNS), tuning.PIECE_COLUMNS)
+def _longest_piece(edges: int, slots: int | None) -> int:
+    unit, wanted = tuning.LENGTH_UNIT, tuning.PIECE_COLUMNS
+    if slots is not None:
+        wanted = min(max(round(tuning.PIECE_ROOTS * slots**0.5 / unit) * unit, tuning.MIN_PIECE_COLUMNS), wanted)
     if edges > wanted * tuning.MAX_CUTS:
         wanted = -(-edges // (tuning.MAX_CUTS * unit)) * unit
     return min(wanted, max(edges, 1))
@@ -164,7 +161,7 @@ def _build(
          ), (columns,
              _) = (_build(edge_index, shape, (n,), loops=loops, shares_slots=False, asserts=asserts) for n in sides)
         return rows + columns, totals
-    longest = _longest_piece(count, count if used is None else used)
+    longest = _longest_piece(count, used if shares_slots else count)
     most = max(count - 1, 0) // longest  # Cut windows of a side, and pieces that its cuts add.
     leading, trailing = -(-shape[sides[0]] // ROWS), -(-shape[1] // ROWS) if len(sides) == 2 else 0
     slots, windows = count * len(sides), leading + trailing
