@@ -21,6 +21,11 @@ TOLERANCE = 0.01  # Rounding moves a few of LeakyReLU's arguments across 0.
 WARM_UPS = 2
 
 
+def coarse(x, bits):
+    """In place. Projections of such values are exact, so all layers give LeakyReLU the same side of its kink."""
+    return x.mul_(2**bits).round_().div_(2**bits)
+
+
 def step(layer, edges, x, edge_attr, upstream):
     out = layer(x, edges, edge_attr)
     return out, *torch.autograd.grad(out, [x, *layer.parameters()], upstream)
@@ -38,7 +43,7 @@ def race(layers, graph, options):
     device, (ours, *peers) = graph.edge_index.device, layers
     x, upstream = torch.randn(2, graph.nodes, options.heads * options.channels, device=device)
     edge_attr = torch.randn(graph.edge_index.shape[1], options.edge_dim, device=device) if options.edge_dim else None
-    inputs = (x.requires_grad_(), edge_attr, upstream)
+    inputs = (coarse(x, 6).requires_grad_(), edge_attr, upstream)
     steps = {name: functools.partial(step, layer, graph.edge_index, *inputs) for name, layer in layers.items()}
     mask = SparseMask.from_edge_index(graph.edge_index, graph.nodes)
     steps["with a mask"] = functools.partial(step, layers[ours], mask, *inputs)
@@ -76,6 +81,8 @@ def main():
         )
         sizes = (options.heads * options.channels, options.channels, options.heads)
         ours, theirs = (getattr(each, name)(*sizes, edge_dim=options.edge_dim) for each in (pyg, geometric))
+        for parameter in theirs.parameters():
+            coarse(parameter.data, 10)
         ours.load_state_dict(theirs.state_dict())
         layers = {"warploom": ours.to(report.device), "PyG": theirs.to(report.device)}
         if not options.eager:

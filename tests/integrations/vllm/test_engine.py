@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -123,8 +124,9 @@ def assert_agrees_with_transformers(model, answers, tolerance):
 
 def assert_agrees_with_stock(model, folder, case):
     options = (case.options or {}) | {"moe_backend": "triton"}  # FlashInfer's experts take minutes to compile.
-    ours = run(model, folder, case.parts, case.options if MOE in case.kernels else options)
-    stock = run(model, folder, "0", options)
+    with ThreadPoolExecutor() as threads:
+        started = threads.submit(run, model, folder, "0", options)
+        ours, stock = run(model, folder, case.parts, case.options if MOE in case.kernels else options), started.result()
     assert (ours["ours"], stock["ours"]) == (case.kernels, set()), "is Warploom installed, so that vLLM finds it?"
     assert "FULL" in ours["graphs"]
     assert_agree(ours["answers"], stock["answers"], case.tolerance * 2**0.5)  # Both round.
