@@ -8,7 +8,7 @@ vLLM does not run, with the reference backend's.
 `--models qwen3.5 gpt-oss deepseek`, or some of those, writes `engines_families` and leaves `engines` as it is.
 
 `--engines vllm vllm-plugin` races Warploom's plugin against stock vLLM, with which it must agree, and writes
-`plugin_engines`.
+`plugin_engines`, or with --shared-prefix `plugin_engines_shared`.
 
 With --online, the servers of `benchmarks.online` start at the same time, and take their turns too.
 """
@@ -232,6 +232,7 @@ def main():
                                       and "warploom" not in options.engines):
         parser.error("--shared-prefix needs --cases that decode, and --engines with a plugin and without warploom")
     name = "engines_families" if {*options.models} <= {*FAMILIES} else "engines"
+    name += "_shared" * bool(options.shared_prefix)
     report = Report(schedule.report_name(name, options), __doc__, "tokens a second", [parser])
     servers = online.jobs(options, online.report_for(parser)) if options.online else []
     schedule.run(jobs(options, report, options.shared_prefix) + servers, options, report.device)

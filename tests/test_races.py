@@ -213,8 +213,13 @@ def test_the_plugin_races_only_if_named_and_is_never_published_as_a_peer(tmp_pat
     assert not vllm_settings.PLUGINS.keys() & usual.engines
     assert schedule.report_name("engines", usual) == "engines"
     rows = {"8b: decode 4 x 256": {"warploom": 2, "vllm": 1}, "8b: check against vllm": {"agrees": 1}}
-    nothing = render(tmp_path)
-    assert published(tmp_path, schedule.report_name("engines", named), rows) == nothing
+    rows |= {
+        "8b: prefill 1 x 64": {"vllm-plugin": 3, "vllm": 2}, "8b: check of vllm-plugin against vllm": {"agrees": 1}
+    }
+    rows["8b: decode 4 x 256"] |= {"vllm-plugin, device": 1, "vllm, device": 2}
+    page = published(tmp_path, schedule.report_name("engines", named), rows)["docs/performance.md"]
+    assert "| decode 4 x 256 | **0.50** |\n| prefill 1 x 64 | 1.50 |" in page
+    assert "### Against vLLM" not in page
 
 
 def test_the_plugin_is_checked_against_stock_vllm():

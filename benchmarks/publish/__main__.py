@@ -32,7 +32,7 @@ def with_region(name, text):
 
 def render(folder):
     """The text of each file that comes from the results in `folder`, by its path in the tree."""
-    paths = sorted(path for path in folder.glob("*.json") if not re.search("quantization|^plugin_", path.name))
+    paths = sorted(path for path in folder.glob("*.json") if "quantization" not in path.name)
     files = {path.stem: Results.read(path) for path in paths}
     machines = {}
     for name, results in files.items():

@@ -93,10 +93,30 @@ def speeds(model, cases, loss):
                        for case in decodes},
         "On the device, ms": {case: steps(case, ", device")
                               for case in decodes},
-        "Lead": {case: f"**{x:.2f}**" if x < loss else f"{x:.2f}"
-                 for case, x in leads(cases).items()},
+        "Lead": _cells(leads(cases), loss),
     }
     return table(model, cases, columns)
+
+
+def plugin(results, shared):
+    """By model and case, the plugin's speed over stock vLLM's, where they agree. Decode counts by the device's time."""
+    found = {}
+    for each, name, note in ((results, "vllm-plugin", ""), (shared, "vllm-plugin-cascade", ", on a shared prefix")):
+        for model, rows in _parts(each).items():
+            if rows.get(f"check of {name} against vllm", {}).get("agrees"):
+                for case in sorted((case for case in rows if case.startswith(("decode", "prefill"))), key=_order):
+                    suffix = ", device" * case.startswith("decode")
+                    found.setdefault(model, {})[case + note] = rows[case][name + suffix] / rows[case]["vllm" + suffix]
+    return found
+
+
+def plugin_leads(models, loss):
+    cases = dict.fromkeys(sorted((case for leads in models.values() for case in leads), key=lambda case: "," in case))
+    return table("Case", cases, {model: _cells(leads, loss) for model, leads in models.items()})
+
+
+def _cells(leads, loss):
+    return {case: f"**{x:.2f}**" if x < loss else f"{x:.2f}" for case, x in leads.items()}
 
 
 def starts_and_checks(results):

@@ -131,7 +131,7 @@ class Job:
 
 
 def report_name(name, options):
-    """`benchmarks.publish` reads no file of a race with the plugin."""
+    """A race with the plugin leaves the engine's results as they are."""
     return f"plugin_{name}" if vllm_settings.PLUGINS.keys() & options.engines else name
 
 
