@@ -311,6 +311,7 @@ def test_a_gpus_input_kernels_give_the_same_tokens_with_drafts(saved, monkeypatc
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.gpu)])
 def test_recurrent_states_and_their_checkpoints_hold_only_accepted_tokens(saved, paced, dtype, monkeypatch):
     """The model is dense: in 16 bits, rounding would change some routes."""
+    monkeypatch.setattr("warploom.engine.limits.RECURRENT_LOOKUP_DTYPES", (getattr(torch, dtype),))
     model = saved(
         "qwen3_5_text", **{"linear_key_head_dim": 128, "linear_value_head_dim": 128} if dtype != "float32" else {}
     )[0]
