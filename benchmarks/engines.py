@@ -73,20 +73,14 @@ class Scores:
     def add_answers(self, source, answers):
         """Gives the names of those that this shows to disagree with Warploom, or its plugin with stock vLLM."""
         self._answers[source], wrong = answers, []
-        ours = self._answers.get("warploom")
-        peers = [
-            name for name in self._answers
-            if ours and name not in ("warploom", *PLUGINS) and source in (name, "warploom")
-        ]
-        for peer in peers:
-            figures = agreement.compare(ours, self._answers[peer], MODELS[self._name].tolerance)
-            self.add(f"check against {peer}", figures)
-            wrong += [] if figures["agrees"] else [peer]
-        for plugin in PLUGINS:
-            if source in (plugin, "vllm") and {plugin, "vllm"} <= self._answers.keys():
-                figures = agreement.compare(self._answers[plugin], self._answers["vllm"], MODELS[self._name].tolerance)
-                self.add(f"check of {plugin} against vllm", figures)
-                wrong += [] if figures["agrees"] else [plugin]
+        peers = [name for name in self._answers if name not in ("warploom", *PLUGINS)]
+        checks = [(peer, ("warploom", peer), f"check against {peer}") for peer in peers]
+        checks += [(plugin, (plugin, "vllm"), f"check of {plugin} against vllm") for plugin in PLUGINS]
+        for name, pair, case in checks:
+            if source in pair and self._answers.keys() >= {*pair}:
+                figures = agreement.compare(*map(self._answers.get, pair), MODELS[self._name].tolerance)
+                self.add(case, figures)
+                wrong += [] if figures["agrees"] else [name]
         return wrong
 
 

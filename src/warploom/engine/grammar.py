@@ -130,10 +130,11 @@ def follow(matchers: Sequence[tuple[Matcher, list[int]]]) -> None:
     """Brings each to the end of its request's tokens. Where many have one new token, that goes side by side."""
     unread = [(matcher.unread(tokens), matcher.state) for matcher, tokens in matchers]
     singles = [(state, new[0]) for new, state in unread if len(new) == 1]
-    if is_parallel := len(singles) >= _MANY_MATCHERS:
+    if len(singles) >= _MANY_MATCHERS:
         _executor().consume_token_par(singles)
+        unread = [(new, state) for new, state in unread if len(new) > 1]
     for new, state in unread:
-        if len(new) > is_parallel:
+        if new:
             state.consume_tokens(new)
     for matcher, tokens in matchers:
         matcher.has_read(tokens)

@@ -67,7 +67,7 @@ class StepCost(NamedTuple):
         layers = (_Attention(window, read[window] / READ_BYTES, flops[window] / _ATTENTION_FLOPS) for window in read)
         return cls(fixed, token, row, tuple(layers))
 
-    def decoding(self, lengths: list[int], shared: int = 0) -> float:
+    def decoding(self, lengths: list[int], shared: int) -> float:
         """What rows of one token add to their tokens' cost. `shared` is as in `_Attention.keys`."""
         seconds = len(lengths) * self.row
         for layers in self.attention:

@@ -75,8 +75,9 @@ class DecodeCost:
             traffic = 2 * len(lengths) * self._state_elements * torch.float32.itemsize / READ_BYTES
             once = math.hypot(traffic, len(lengths) * width * self._state_elements / device.updates)
             seconds += 2 * (once + self._mixers * (device.mixer + width * device.mixer_token)) if has_drafts else once
+        shared = self.limits.shared_tokens(shared_pages)
         for layers in self.limits.cost.attention:
-            keys, cascade = layers.keys(lengths, self.limits.shared_tokens(shared_pages))
+            keys, cascade = layers.keys(lengths, shared)
             reading = layers.key_seconds * (device.keys if has_drafts else 1)
             seconds += keys * math.hypot(reading, width * layers.score_seconds * device.scores) + width * cascade
         return seconds

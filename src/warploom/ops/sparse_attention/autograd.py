@@ -86,8 +86,9 @@ def needs_torch(out_grad: Tensor, scores_grad: Tensor | None) -> bool:
 
 def is_batched(out_grad: Tensor, scores_grad: Tensor | None) -> bool:
     """By `is_grads_batched`, which has a vmap of its own."""
-    return not torch.compiler.is_compiling(
-    ) and (compat.is_legacy_batched(out_grad) or (scores_grad is not None and compat.is_legacy_batched(scores_grad)))
+    if torch.compiler.is_compiling():
+        return False
+    return compat.is_legacy_batched(out_grad) or (scores_grad is not None and compat.is_legacy_batched(scores_grad))
 
 
 def gradients_in_torch(

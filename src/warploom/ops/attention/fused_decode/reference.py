@@ -12,12 +12,12 @@ from warploom.primitives.reference import narrow, norm_and_rotate, scale_for, wi
 
 def fused_decode(step: Step) -> None:
     _, page_size, kv_heads, _ = step.k_cache.shape
-    positions, real = (step.kv_lens.long() - 1).clamp(min=0), step.kv_lens > 0
+    positions = (step.kv_lens.long() + torch.arange(-step.width, 0, device=step.heads.device)).clamp(min=0)
     if step.slots is None:
+        real = step.kv_lens > 0
         places = step.page_table[real, positions[real] // page_size], positions[real] % page_size
     else:
-        positions, real = (positions +
-                           torch.arange(1 - step.width, 1, device=real.device)).clamp(min=0), step.slots >= 0
+        real = step.slots >= 0
         places = step.slots[real] // page_size, step.slots[real] % page_size
 
     def rotated(x: Tensor, norm: Tensor | None) -> Tensor:
