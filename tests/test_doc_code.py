@@ -21,7 +21,7 @@ from warploom.cli import app
 from warploom.integrations import hpc
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
+PAGES = {str(path.relative_to(ROOT)): path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
 PUBLIC = {"warploom": warploom, "hpc": hpc, "LLM": warploom.LLM}
 
 
@@ -57,11 +57,12 @@ def model(tmp_path_factory):
 
 
 def test_the_pages_that_open_with_a_program_still_do():
-    assert {"README.md", "attention.md", "engine.md", "server.md", "transformers.md"} <= {*PROGRAMS}
+    pages = {f"docs/{name}.md" for name in ("README", "attention", "engine", "server", "transformers")}
+    assert {"README.md", *pages} <= {*PROGRAMS}
 
 
 # `test_docs.py` runs the README with the real model.
-@pytest.mark.parametrize("page", sorted(PROGRAMS.keys() - {"README.md", "server.md"}))
+@pytest.mark.parametrize("page", sorted(PROGRAMS.keys() - {"README.md", "docs/server.md"}))
 def test_a_page_s_program_runs(page, model, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(PROGRAMS[page].replace(SMOLLM2, model), {})
@@ -72,7 +73,7 @@ def test_the_server_s_client_prints_only_the_answer(model, monkeypatch, capsys):
     from tests.server.helpers import KEY, NAME, serving
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    program = PROGRAMS["server.md"]
+    program = PROGRAMS["docs/server.md"]
     with serving(model) as (_, endpoint):
         for theirs, ours in (("127.0.0.1:8000", f"127.0.0.1:{endpoint.port}"), ('"none"', repr(KEY)), ('"smol"',
                                                                                                        repr(NAME))):

@@ -1,14 +1,15 @@
-"""The README's code runs, and the generated pages say what the results say."""
+"""The README's code runs, links lead somewhere, and the generated pages say what the results say."""
 
 import functools
 import json
 import re
 import shutil
+import zlib
 
 import pytest
 
 import warploom
-from benchmarks.publish.__main__ import ROOT, render
+from benchmarks.publish.__main__ import ROOT, current_remarks, render
 from tests.conftest import SMOLLM2
 
 RESULTS = ROOT / "benchmarks/results"
@@ -29,6 +30,31 @@ def test_the_readme_s_code_runs(smollm2, monkeypatch, capsys):
     exec("\n".join(blocks).replace(SMOLLM2, smollm2), names)
     assert names["out"].shape == names["q"].shape
     assert "physicist" in capsys.readouterr().out
+
+
+def anchors(path):
+    prose = re.sub(r"(?s)```.*?```", "", path.read_text("utf-8"))
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", prose)}
+
+
+@pytest.mark.parametrize("page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda path: path.stem)
+def test_links_lead_to_files_and_headings(page):
+    prose = re.sub(r"(?s)```.*?```", "", page.read_text("utf-8"))
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    assert [path.name for path in ROOT.glob("docs/*.md") if f"(docs/{path.name}" not in readme] == []
+
+
+def test_the_table_of_kernels_names_every_hopper_kernel():
+    table = (ROOT / "docs/operators.md").read_text("utf-8").partition("## Which kernel runs")[2]
+    kernels = {path.stem for path in ROOT.glob("src/warploom/ops/**/sm90_*.py")} - {"sm90_boxes", "sm90_common"}
+    assert {*re.findall(r"`(sm90_\w+)`", table)} == kernels
 
 
 def test_generated_files_are_current():
@@ -58,7 +84,7 @@ def test_a_loss_is_listed_with_its_card(tmp_path):
     assert "| Linear | H100 | cuBLAS | 2 | 2.00 | 0.25 to 16.00 |" in page
     assert "| Linear | H100 | cuBLAS | 1 x 8 -> 8 (**0.25**) |" in page
     assert "| Engine | CPU | llama.cpp | decode, 4 bits (**0.50**) |" in page
-    assert "100 tokens a second; llama.cpp 200" in files["README.md"]
+    assert "| CPU | 0.50 times the speed of llama.cpp at the same bits |" in files["README.md"]
     assert len(re.findall("<circle", files["docs/plots/peers.svg"])) == 3
 
 
@@ -72,13 +98,12 @@ def test_engine_and_server_results_are_shown(tmp_path):
     files = render(tmp_path)
     for text in (
             "| 8B in int4 | H100 | 210 | 205 | 300 | 70% |",
-            "| Engine's decode, 0.69B | H100 | a plain read | 70% |",
+            "| 0.69B | H100 | 210 | 205 | 300 | 70% |",
             "54,321 tokens a second",
             "9,876 output tokens a second",
             "| 8b | 800 | 600 | 0.75 |",
     ):
         assert text in files["docs/performance.md"]
-    assert "| 210 tokens a second, 70% of what memory allows |" in files["README.md"]
 
 
 def test_a_race_shows_the_best_peer_and_marks_losses(tmp_path):
@@ -93,3 +118,61 @@ def test_a_race_shows_the_best_peer_and_marks_losses(tmp_path):
     assert "| 1 | 10.0 / 12.0 / 4.00 |\n| 4 | **10.0 / 8.00 / 4.00** |\n| 8 | 10.0 / - / 4.00 |" in page
     assert "| 4 | 40% |" in page
     assert "| Linear, int4 | H100 | Marlin, Machete or Humming | 4 x 128 -> 64 (**0.80**) |" in page
+
+
+def test_a_rerun_retires_the_remarks_on_a_run(tmp_path, monkeypatch):
+    write(tmp_path, "structured-cuda", [{"case": "plain", "warploom": 2.0}])
+    run = f"{zlib.crc32((tmp_path / 'structured-cuda.json').read_bytes()):08x}"
+    remarks = {"remark": [{"files": {"structured-cuda": run}, "text": "The host was busy."}]}
+    monkeypatch.setattr("tomllib.loads", lambda _: remarks)
+    assert "The host was busy." in render(tmp_path)["docs/performance.md"]
+    write(tmp_path, "structured-cuda", [{"case": "plain", "warploom": 3.0}])
+    assert not current_remarks(tmp_path)
+
+
+def served(model, server, seconds, busy=None, agrees=1, **changes):
+    """The rows that `benchmarks.agents` writes for a server that took 320 turns."""
+    row = {
+        "case": f"{model}, {server}: agents", "seconds": seconds, "turns a second": 320 / seconds, "tokens": 9000,
+        "TTFT p50": seconds, "TTFT p99": 500, "turn p50": 10 * seconds, "turn p99": 900, "faults": 0
+    }
+    row |= {"busy seconds": busy, "idle before and after": 1} if busy else {}
+    checks = [] if server == "warploom" or agrees is None else [f"{model}: check against {server}"]
+    return [{"case": f"{model}, {server}: start"}, row | changes, *({"case": c, "agrees": agrees} for c in checks)]
+
+
+def agent_pages(folder, *servers):
+    write(folder, "agents-cuda", [row for rows in servers for row in rows], unit="ms")
+    files = render(folder)
+    return files["README.md"], files["docs/performance.md"]
+
+
+def test_nothing_is_claimed_of_agents_without_their_results(tmp_path):
+    assert not any(re.search("(?i)agent", text) for text in render(tmp_path).values())
+
+
+def test_each_lead_on_agents_is_over_the_best_setting_by_that_measure(tmp_path):
+    readme, page = agent_pages(
+        tmp_path, served("real", "warploom", 10, 8), served("real", "vllm+defaults", 40, 24),
+        served("real", "vllm+tuned", 25, 12), served("real", "vllm+suffix", 20, 16), served("8b", "warploom", 20, 20),
+        served("8b", "vllm+tuned", 16, 10)
+    )
+    assert "**2.00 times the speed of vLLM at its best (1.50 by device time)**" in readme
+    assert "4.00 times the speed of vLLM at its defaults (3.00 by device time)" in readme
+    assert "a second 32.0 / 16.0; first token 10.0 / 20.0 ms; turn 100 / 200 ms; device busy 8.00 / 16.0" in readme
+    assert "| SmolLM3-3B, bf16 | 320 | 4.00 | 3.00 | 2.00 | 1.50 |" in page
+    assert "| vLLM, suffix | 16.0 | 20.0 / 500 | 200 / 900 | 20.0 | 16.0 | 9,000 |" in page
+    assert "| vLLM's best | device time (**0.50**); wall time (**0.80**) |" in page
+
+
+def test_servers_that_did_other_work_or_shared_the_device_do_not_count(tmp_path):
+    readme, page = agent_pages(
+        tmp_path, served("real", "warploom", 10, 8),
+        served("real", "vllm+defaults", 40, 24, **{"idle before and after": 0}),
+        served("real", "vllm+tuned", 5, 5, faults=2), served("real", "vllm+ngram", 5, 5, agrees=0),
+        served("real", "vllm+suffix", 5, 5, agrees=None), served("real-fp8", "warploom", 1, 1, faults=1),
+        served("real-fp8", "vllm+tuned", 9, 9), served("real-gptq", "warploom", 1, 1)
+    )
+    assert "| 4.00 times the speed of vLLM at its defaults<br>" in readme
+    assert not re.search("at its best|by device|device busy|SmolLM3-3B, (FP8|GPTQ)", readme)
+    assert page.count("- Left out: ") == 4

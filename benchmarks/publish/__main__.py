@@ -5,11 +5,13 @@ The prose is in the templates beside this file. A missing file of results leaves
 
 import re
 import statistics
+import tomllib
+import zlib
 from pathlib import Path
 
 import jinja2
 
-from benchmarks.publish import engines, plot, ratios
+from benchmarks.publish import agents, engines, plot, ratios
 from benchmarks.publish.results import Results, number, table
 
 ROOT = Path(__file__).parents[2]
@@ -30,9 +32,17 @@ def with_region(name, text):
     return page
 
 
+def current_remarks(folder):
+    """Each remark's text, with the names of the files that are still those of the run that it is about."""
+    runs = {path.stem: f"{zlib.crc32(path.read_bytes()):08x}" for path in folder.glob("*.json")}
+    remarks = tomllib.loads(Path(__file__).with_name("remarks.toml").read_text(encoding="utf-8")).get("remark", [])
+    found = {each["text"]: [name for name, run in each["files"].items() if runs.get(name) == run] for each in remarks}
+    return {text: names for text, names in found.items() if names}
+
+
 def render(folder):
     """The text of each file that comes from the results in `folder`, by its path in the tree."""
-    paths = sorted(path for path in folder.glob("*.json") if "quantization" not in path.name)
+    paths = sorted(folder.glob("*.json"))
     files = {path.stem: Results.read(path) for path in paths}
     machines = {}
     for name, results in files.items():
@@ -49,28 +59,25 @@ def render(folder):
     )
     templates.globals |= {
         "load": load, "machines": machines, "peers": peers, "limits": limits, "ratios": ratios, "table": table,
-        "engines": engines
+        "engines": engines, "agents": agents, "remarks": current_remarks(folder)
     }
     templates.filters |= {
         "n": number, "span": span, "percent": "{:.0%}".format,
         "mean": lambda ratios: statistics.geometric_mean(ratios.values())
     }
+    templates.tests["matching"] = lambda name, pattern: re.match(pattern, name)
 
     def fill(name, **values):
         text = templates.get_template(f"{name}.md.jinja").render(values)
         return re.sub(r"\n{3,}", "\n\n", text).strip()
 
-    losses = folder / "kv_quantization-cpu.json"
-    regions = {
-        "README.md": fill("headlines"),
-        "docs/tutorial-attention.md": fill("tutorial", topic="attention"),
-        "docs/tutorial-fp8-gemm.md": fill("tutorial", topic="fp8_gemm"),
-        "docs/quantization.md": fill("kv_cache", r=Results.read(losses) if losses.exists() else Results()),
-    }
+    regions = {"README.md": fill("headlines"), "docs/quantization.md": fill("quantization")}
+    for path in sorted(ROOT.glob("docs/tutorial-*.md")):
+        regions[f"docs/{path.name}"] = fill("tutorial", topic=path.stem.removeprefix("tutorial-").replace("-", "_"))
     pages = {name: with_region(name, text) for name, text in regions.items()}
     pages["docs/performance.md"] = fill("performance") + "\n"
-    pages["docs/plots/peers.svg"] = plot.speedups(peers, ratios.LOSS)
-    pages["docs/plots/limits.svg"] = plot.shares(limits)
+    pages["docs/plots/peers.svg"] = plot.speedups("Warploom's speed over the peer's", peers, ratios.LOSS)
+    pages["docs/plots/vllm.svg"] = plot.speedups("Warploom's speed over vLLM's", ratios.against_vllm(load), ratios.LOSS)
     if curves := {label: each["loads"] for label, each in engines.servers(load("online")).items()}:
         pages["docs/plots/online.svg"] = plot.latencies(curves, engines.GAP_MS)
     return pages

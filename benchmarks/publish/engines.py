@@ -10,8 +10,8 @@ MODELS = {
     "gpt-oss": "gpt-oss-20b's shape, MXFP4", "deepseek": "4 layers of DeepSeek-V3, FP8"
 }
 GAP_MS = 25  # A server holds a load if 99% of the gaps between a stream's chunks are shorter.
-_VARIANTS = {"vllm-humming": "Humming", "vllm-deepgemm": "DeepGEMM", "vllm-replayssm": "ReplaySSM"}
-_VLLM = ("vllm", *_VARIANTS)
+VARIANTS = {"vllm-humming": "Humming", "vllm-deepgemm": "DeepGEMM", "vllm-replayssm": "ReplaySSM"}
+_VLLM = ("vllm", *VARIANTS)
 
 
 def _parts(results):
@@ -50,7 +50,7 @@ def unchecked(results):
 def variants(results):
     """The variants of vLLM that count for each model, beside its plain settings."""
     found = {
-        model: " or ".join(label for name, label in _VARIANTS.items() if name in _agreeing(rows))
+        model: " or ".join(label for name, label in VARIANTS.items() if name in _agreeing(rows))
         for model, rows in _parts(results).items()
     }
     return {model: labels for model, labels in found.items() if labels}
@@ -78,6 +78,11 @@ def leads(cases):
     return {case: ratio for case, row in cases.items() if (ratio := lead(case, row))}
 
 
+def all_leads(results):
+    """Of every model that passed a check, in one dict."""
+    return {(model, case): x for model, cases in checked(results).items() for case, x in leads(cases).items()}
+
+
 def speeds(model, cases, loss):
     def cell(pair):
         return " / ".join(number(each) if each else "-" for each in pair)
@@ -93,7 +98,7 @@ def speeds(model, cases, loss):
                        for case in decodes},
         "On the device, ms": {case: steps(case, ", device")
                               for case in decodes},
-        "Lead": _cells(leads(cases), loss),
+        "Lead": cells(leads(cases), loss),
     }
     return table(model, cases, columns)
 
@@ -112,25 +117,25 @@ def plugin(results, shared):
 
 def plugin_leads(models, loss):
     cases = dict.fromkeys(sorted((case for leads in models.values() for case in leads), key=lambda case: "," in case))
-    return table("Case", cases, {model: _cells(leads, loss) for model, leads in models.items()})
+    return table("Case", cases, {model: cells(leads, loss) for model, leads in models.items()})
 
 
-def _cells(leads, loss):
+def cells(leads, loss):
     return {case: f"**{x:.2f}**" if x < loss else f"{x:.2f}" for case, x in leads.items()}
 
 
 def starts_and_checks(results):
     columns, parts = {}, _parts(results)
     for model, rows in parts.items():
-        start, cells = rows.get("start", {}), {}
+        start, found = rows.get("start", {}), {}
         if "warploom" in start:
-            cells["Warploom's start, s"] = number(start["warploom"]) + " ‡" * bool(start["rehearsed"])
+            found["Warploom's start, s"] = number(start["warploom"]) + " ‡" * bool(start["rehearsed"])
         if "vllm" in start:
-            cells["vLLM's start, s"] = number(start["vllm"]) + " §" * ("short warm-up" in start)
+            found["vLLM's start, s"] = number(start["vllm"]) + " §" * ("short warm-up" in start)
         if checks := [*_agreeing(rows).values()]:
-            cells["RMS difference"] = f"{max(row['error'] for row in checks):.3f}"
-            cells["Allowed"] = f"{checks[0]['tolerance']:g}"
-        for heading, cell in cells.items():
+            found["RMS difference"] = f"{max(row['error'] for row in checks):.3f}"
+            found["Allowed"] = f"{checks[0]['tolerance']:g}"
+        for heading, cell in found.items():
             columns.setdefault(heading, {})[model] = cell
     return table("Model", parts, columns)
 
@@ -153,7 +158,7 @@ def servers(results):
 def loads(label, server):
     rows = {f"{load:g}": row for load, row in server["loads"].items()}
 
-    def cells(*names):
+    def joined(*names):
         return {load: " / ".join(number(row[name]) for name in names) for load, row in rows.items()}
 
     verdicts = {
@@ -161,10 +166,20 @@ def loads(label, server):
         for load, row in rows.items()
     }
     columns = {
-        "Output tokens a second": cells("tokens a second"), "First token, ms": cells("TTFT p50", "TTFT p99"),
-        "Gap, ms": cells("gap p50", "gap p99"), "Tokens a chunk": cells("tokens a chunk"), "Held": verdicts
+        "Output tokens a second": joined("tokens a second"), "First token, ms": joined("TTFT p50", "TTFT p99"),
+        "Gap, ms": joined("gap p50", "gap p99"), "Tokens a chunk": joined("tokens a chunk"), "Held": verdicts
     }
     return table(f"{label}: requests a second", rows, columns)
+
+
+def has_longer_light_gaps(servers):
+    """Whether, at the lightest load that both ran, Warploom's median gap is longer than some vLLM's."""
+    ours = servers.get("Warploom", {}).get("loads", {})
+    theirs = [
+        (load, row["gap p50"]) for label, each in servers.items() if label != "Warploom"
+        for load, row in each["loads"].items() if load in ours
+    ]
+    return bool(theirs) and min(theirs)[1] < ours[min(theirs)[0]]["gap p50"]
 
 
 def held_ratio(servers):

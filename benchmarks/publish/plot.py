@@ -23,13 +23,13 @@ def _opening(title, note, height):
     ]
 
 
-def dots(title, note, series, ticks, scale=float, behind=0):
-    """`ticks` labels values, of which the first and last end the axis. 1 gets a darker rule."""
-    low, high = scale(min(ticks)), scale(max(ticks))
+def dots(title, note, series, ticks, behind):
+    """`ticks` labels values, of which the first and last end the logarithmic axis. 1 gets a darker rule."""
+    low, high = math.log2(min(ticks)), math.log2(max(ticks))
     bottom = TOP + LINE * len(series)
 
     def x(value):
-        return round(LEFT + (WIDTH - LEFT - RIGHT) * (scale(value) - low) / (high - low), 1)
+        return round(LEFT + (WIDTH - LEFT - RIGHT) * (math.log2(value) - low) / (high - low), 1)
 
     parts = _opening(title, note, bottom + 8)
     for value, label in ticks.items():
@@ -47,19 +47,16 @@ def dots(title, note, series, ticks, scale=float, behind=0):
     return "\n".join([*parts, "</svg>\n"])
 
 
-def speedups(series, behind):
+def speedups(title, series, behind):
     powers = [0, 1, *(math.log2(ratio) for each in series for ratio in each.ratios.values())]
-    ticks = [2**power for power in range(math.floor(min(powers)), math.ceil(max(powers)) + 1)]
-    note = f"A dot is a case. Red: we lose by over {1 - behind:.0%}."
-    note += " Hollow: the peer ran earlier, on an H100."
-    labels = {tick: f"{tick:g}x" for tick in ticks}
-    return dots("Warploom's speed over the peer's", note, series, labels, math.log2, behind)
-
-
-def shares(series):
-    most = max([1, *(ratio for each in series for ratio in each.ratios.values())])
-    labels = {step / 4: f"{step / 4:.0%}" for step in range(math.ceil(4 * most) + 1)}
-    return dots("Share of the hardware's limit", "A dot is a case.", series, labels)
+    steps = 2 if max(powers) - min(powers) <= 3 else 1  # Ticks in a doubling.
+    marks = [2**power * (1 + step / steps) for power in range(-20, 20) for step in range(steps)]
+    low = max(mark for mark in marks if math.log2(mark) <= min(powers))
+    high = min(mark for mark in marks if math.log2(mark) >= max(powers))
+    note = f"A dot is a case. Red: Warploom loses by over {1 - behind:.0%}."
+    if not all(each.same_run for each in series):
+        note += " Hollow: the peer ran earlier, on an H100."
+    return dots(title, note, series, {mark: f"{mark:g}x" for mark in marks if low <= mark <= high}, behind)
 
 
 def latencies(servers, gap_ms):

@@ -5,7 +5,8 @@ import math
 import re
 from typing import NamedTuple
 
-from benchmarks.publish import engines
+from benchmarks.publish import agents, engines
+from benchmarks.publish.results import Results
 
 RATED = {"bf16": 989, "fp8": 1979}  # Dense TFLOP/s of the tensor cores of an H100 or H200 SXM.
 H100_READ = 3.17e6  # Bytes a microsecond, by a plain read on the card that timed the peers.
@@ -21,6 +22,7 @@ WEIGHT_FORMATS = {
     "int8": "int8", "fp8": "FP8"
 }
 EXPERT_FORMATS = {"bf16": "bf16", "fp8": "FP8", "int4-128": "int4, groups of 128", "mxfp4": "MXFP4"}
+GRAPH_LAYERS = ("GATConv", "GATv2Conv", "TransformerConv")
 DECODERS = {
     "engine_xingling": "0.69B",
     "engine_8b": "8B",
@@ -58,7 +60,8 @@ def _scaled(work, against, results, pattern, peer):
 def _together(parts):
     """The rows of several files, each with its own text before its cases."""
     rows = {before + case: row for before, results in parts for case, row in results.rows.items()}
-    return dataclasses.replace(max((results for _, results in parts), key=len), rows=rows)
+    hardware = ", ".join(results.hardware for _, results in parts if results)
+    return dataclasses.replace(max((results for _, results in parts), key=len), rows=rows, hardware=hardware)
 
 
 def experts_by_format(load):
@@ -79,6 +82,42 @@ def int4_peers(results):
     return " or ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
+def graph_layers(load, device):
+    return _together([(f"{layer}, ", load(layer, device).where("edges")) for layer in GRAPH_LAYERS])
+
+
+def llama_cpp(load):
+    return _together([("SmolLM2-135M, ", load("llama_cpp", "cpu")), ("", load("llama_cpp_models", "cpu"))])
+
+
+def against_vllm(load):
+    """Whole engines and servers."""
+    traffic, online, plugin = load("agents"), load("online"), load("plugin_engines")
+    found = [
+        *(
+            Series(
+                f"Agents, {race.model}", f"vLLM's {'best' if race.over_best else 'defaults'}", traffic.card,
+                race.over_best or race.over_defaults
+            ) for race in agents.races(traffic)
+        ),
+        Series("Server", "vLLM", online.card, engines.held_ratio(engines.servers(online))),
+        *(
+            Series(f"Engine, {model}", "vLLM", race.card, engines.leads(cases))
+            for race in (load("engines"), load("engines_families")) for model, cases in engines.checked(race).items()
+        ),
+        _series("Engine, schemas and penalties", "vLLM",
+                load("structured").where("^(?!plain)"), "warploom", "vllm"),
+        Series(
+            "vLLM with the plugin", "stock vLLM", plugin.card, {
+                f"{model}, {case}": lead
+                for model, leads in engines.plugin(plugin, Results()).items()
+                for case, lead in leads.items()
+            }
+        ),
+    ]
+    return [series for series in found if series.ratios]
+
+
 def against_peers(load):
     int4 = {
         "Linear, int4": load("linear_quantized_llama"), "Linear, int4, other sizes": load("linear_quantized_others")
@@ -86,8 +125,13 @@ def against_peers(load):
     fp8 = _together([("", load(f"linear_quantized_fp8-{part}")) for part in ("llama", "others")])
     prefill, decode, grouped = load("prefill"), load("decode"), load("grouped_gemm")
     experts, sample, llama = load("fused_moe"), load("sample"), load("llama_cpp", "cpu")
-    race, online = engine_race(load), load("online")
     found = [
+        *against_vllm(load),
+        _series("Engine", "transformers", load("engine"), "warploom", "transformers"),
+        *(
+            _series("Lookup drafts", "no drafts", load("drafts", device), "lookup", "none")
+            for device in ("cuda", "cpu")
+        ),
         _series("Paged prefill, bf16", "FA3 varlen", prefill.where("^bf16"), "paged", "FA3 varlen"),
         _series("Paged prefill, FP8", "FA3 varlen", prefill.where("^fp8"), "paged", "FA3 varlen"),
         _series("Paged prefill", "FA3 dense", prefill, "paged", "FA3 dense"),
@@ -115,19 +159,18 @@ def against_peers(load):
         _series("Grouped bf16", "torch", grouped, "warploom", "torch"),
         _scaled("FP8 experts, to 128 tokens", "HPC-Ops", experts, FEW_TOKENS, "HPC-Ops blockwise, H100"),
         _series("Router", "torch", experts, "warploom", "torch"),
-        _series("Sparse attention, forward", "PyG", load("sparse_forward"), "warploom", "PyG"),
-        _series("Sparse attention, training", "PyG", load("sparse_training"), "warploom", "PyG"),
+        *(
+            _series(
+                "PyG layers, a training step", "PyG", graph_layers(load, device), "warploom", "PyG", "PyG compiled"
+            ) for device in ("cuda", "cpu")
+        ),
+        _series("Sparse training, eager", "PyG", load("sparse_training"), "eager warploom", "eager PyG"),
+        _series("Sparse training, in a CUDA graph", "PyG", load("sparse_training"), "warploom", "PyG"),
+        _series("Sparse forward, in a CUDA graph", "PyG", load("sparse_forward"), "warploom", "PyG"),
         _series("Sparse training, new masks", "PyG", load("sparse_new_mask"), "warploom", "PyG"),
         _series("Row-wise operators", "torch", load("rowwise"), "warploom", "torch"),
         _series("Sampling", "torch", sample, "warploom", "torch"),
         _series("Sampling with seeds", "HPC-Ops", sample, "with seeds", "HPC-Ops, H100", same_run=False),
-        *(
-            Series(f"Engine, {model}", "vLLM", race.card, engines.leads(cases))
-            for model, cases in engines.checked(race).items()
-        ),
-        _series("Engine, schemas and penalties", "vLLM", load("structured").where("^(?!plain)"), "warploom", "vllm"),
-        Series("Server", "vLLM", online.card, engines.held_ratio(engines.servers(online))),
-        _series("Engine", "transformers", load("engine"), "warploom", "transformers"),
         _series("Engine", "transformers", load("engine", "cpu"), "warploom", "transformers"),
         _series("Engine", "llama.cpp", llama, "warploom", "llama.cpp"),
         _series("Decode, larger models", "llama.cpp", load("llama_cpp_models", "cpu"), "warploom", "llama.cpp"),
@@ -154,9 +197,6 @@ def against_limits(load):
         ("Decode attention", load("decode").where(having="peer, scaled"), "warploom", "read"),
         ("Grouped FP8, to 32 rows", grouped.where(FEW_ROWS), "blockwise", "read"),
         ("FP8 experts, to 128 tokens", load("fused_moe").where(FEW_TOKENS), "blockwise", "read"),
-    ] + [
-        (f"Engine's decode, {label}", load(name).where("^decode"), "warploom", "read ceiling")
-        for name, label in DECODERS.items()
     ]
     found = [
         *(

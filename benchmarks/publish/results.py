@@ -31,7 +31,7 @@ class Results:
 
     @property
     def card(self):
-        return self.hardware.split()[1] if self.hardware.startswith("NVIDIA") else "CPU"
+        return " and ".join(dict.fromkeys(re.findall(r"NVIDIA (\w+)", self.hardware))) or "CPU"
 
     def where(self, pattern="", having=None):
         """The rows whose case matches, and that have the figure `having`."""
@@ -73,12 +73,12 @@ class Results:
         """A table by the groups `row` and `column` that `pattern` finds in the cases."""
         return _grid(first, pattern, self.joined(*names))
 
-    def race(self, first, pattern, ours, peers, loss):
-        """A grid of our time, the best peer's and the limit. Bold where our speed over the peer's is below `loss`."""
+    def race(self, first, pattern, ours, peers, loss, *others):
+        """A grid of our time, the best peer's and `others`. Bold where our speed over the peer's is below `loss`."""
         cells = {}
         for case, row in self.where(having=ours).rows.items():
             best = min((row[peer] for peer in peers if peer in row), default=None)
-            cell = f"{number(row[ours])} / {number(best) if best else '-'} / {number(row[f'{ours} limit'])}"
+            cell = " / ".join(number(time) if time else "-" for time in (row[ours], best, *map(row.get, others)))
             cells[case] = f"**{cell}**" if best and best / row[ours] < loss else cell
         return _grid(first, pattern, cells)
 

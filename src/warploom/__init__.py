@@ -7,7 +7,7 @@ Ctrl-C, before torch has been imported.
 import importlib
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from warploom.api import *  # noqa: F403
