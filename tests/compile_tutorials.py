@@ -12,9 +12,10 @@ from triton.runtime.jit import JITFunction
 
 import tutorials
 from tests.ops.compile_only import AbsentDriver
+from tutorials.running import arguments_of
 
 # The smallest sizes, since Triton makes a constant of each argument that is 1.
-SIZES = {"attention": (1, 256, 1), "fp8_gemm": (128, 128, 256)}
+SIZES = {"attention": (1, 256, 1), "fp8_gemm": (128, 128, 256), "mixed_gemm": (256, 128)}
 
 
 def describe(step, inputs):
@@ -24,7 +25,7 @@ def describe(step, inputs):
         kernels.append(run(*args, warmup=True, **options))
 
     with mock.patch.object(JITFunction, "run", compile_instead):
-        step(**inputs)
+        step(**arguments_of(step, inputs))
     (kernel,) = kernels
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "step.ptx").write_text(kernel.asm["ptx"])

@@ -12,19 +12,22 @@ import torch
 
 pytest.importorskip("triton")
 
+import triton.language as tl
 from triton.runtime import interpreter
 
 import tutorials
 from benchmarks.publish.__main__ import ROOT, render
 from benchmarks.report import check
-from tutorials.running import TOLERANCE, run
+from tutorials.running import TOLERANCE, arguments_of, run
 
-PAGES = {"attention": "docs/tutorial-attention.md", "fp8_gemm": "docs/tutorial-fp8-gemm.md"}
+PAGES = {topic: f"docs/tutorial-{topic.replace('_', '-')}.md" for topic in tutorials.FUNCTIONS}
 STEPS = [f"{topic}/{name}" for topic in PAGES for name in tutorials.load(topic)[1]]
 # One tile; rings that go round; and more tiles than SMs, with some programs taking one more.
 SIZES = {
     "attention": [(1, 256, 1), (3, 768, 5), (2, 2048, 21)],
     "fp8_gemm": [(128, 128, 256), (384, 896, 512), (2176, 1408, 4352)],
+    # One group; split-K, over fewer steps than stages and over more; and no split.
+    "mixed_gemm": [(128, 128), (1920, 384), (14336, 4096), (2432, 34048)],
 }
 
 
@@ -39,10 +42,12 @@ def compare(path, sizes, device):
     inputs = problem.make(*sizes, device)
     if "q" in inputs:  # Without a running maximum, the weights of these rows would overflow.
         inputs["q"][:, ::3] *= 40
-    out = step(**inputs)
-    assert out.dtype == torch.bfloat16
-    check(f"{path} at {sizes}", out, problem.reference(**inputs), TOLERANCE)
-    out.fill_(torch.nan)  # The next step may be handed this memory.
+    arguments, expected = arguments_of(step, inputs), problem.reference(**inputs)
+    for _ in range(2 if "counters" in arguments else 1):  # Split-K must leave them ready for the next launch.
+        out = step(**arguments)
+        assert out.dtype == torch.bfloat16
+        check(f"{path} at {sizes}", out, expected, TOLERANCE)
+        out.fill_(torch.nan)  # The next call may be handed this memory.
 
 
 @pytest.mark.hopper
@@ -58,6 +63,9 @@ def test_a_step_is_right_on_hopper(path):
         ("attention/step1_triton", (2, 256, 2)),
         ("attention/step2_tma", (2, 256, 2)),
         ("fp8_gemm/step1_triton", (256, 384, 512)),
+        ("mixed_gemm/step1_triton", (384, 128)),
+        ("mixed_gemm/step2_split_k", (128, 128)),
+        ("mixed_gemm/step2_split_k", (2304, 128)),
     ]
 )
 def test_a_triton_step_is_right_in_the_interpreter(path, sizes, monkeypatch):
@@ -67,7 +75,11 @@ def test_a_triton_step_is_right_in_the_interpreter(path, sizes, monkeypatch):
         a, b = (builder.cast_impl(x, rest[0].dtype) if x.dtype.is_bf16() else x for x in (a, b))
         return dot(self, a, b, *rest)
 
+    def unpack(packed):  # It runs no PTX.
+        return [((packed >> 4 * i & 15) - 8).to(tl.float32).to(tl.bfloat16) for i in range(4)]
+
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", widened_dot)
+    monkeypatch.setattr("tutorials.mixed_gemm.step2_split_k.unpack", unpack)
     compare(path, sizes, "cpu")
 
 
@@ -104,6 +116,12 @@ SPOILERS = {
         ("w", lambda x: x.bfloat16(), "float8_e4m3fn, got"),
         ("x_scale", lambda x: x.T, r"\[1, 128\]"),
     ],
+    "mixed_gemm": [
+        ("x", lambda x: x[:8], r"\[16, 128\]"),
+        ("w", lambda x: x[:64], "whole 128 x 16 tiles"),
+        ("w", lambda x: x.long(), "int32, got"),
+        ("scale", lambda x: x.float(), "bfloat16, got"),
+    ],
 }
 
 
@@ -113,7 +131,16 @@ def test_a_step_refuses_what_it_does_not_handle(path):
     inputs = problem.make(*SIZES[topic][0], "cpu")
     for name, spoil, message in SPOILERS[topic]:
         with pytest.raises(ValueError, match=f"^{name}: expected .*{message}"):
-            step(**inputs | {name: spoil(inputs[name])})
+            step(**arguments_of(step, inputs | {name: spoil(inputs[name])}))
+
+
+@pytest.mark.parametrize("name", ["step2_split_k", "step3_gluon", "step4_producer"])
+def test_a_step_refuses_weights_that_were_not_repacked(name):
+    problem, step = find(f"mixed_gemm/{name}")
+    inputs = problem.make(256, 128, "cpu")
+    for argument in ("w", "scale"):
+        with pytest.raises(ValueError, match=f"^{argument}: expected"):
+            step(**arguments_of(step, inputs) | {argument: inputs[argument]})
 
 
 def test_a_script_says_that_it_needs_hopper(monkeypatch):
@@ -139,10 +166,11 @@ def test_a_page_quotes_each_step_in_its_section(topic):
 
 
 def test_the_tables_come_from_the_results(tmp_path):
-    assert not any("TFLOP/s |" in render(tmp_path)[page] for page in PAGES.values())
+    assert not any("/s |" in text for page, text in render(tmp_path).items() if page in PAGES.values())
     rows = [
         {"case": "attention, 1 x 256", "step1_triton": 4.0, "torch": 8.0, "GFLOP": 2.0},
         {"case": "attention, 2 x 256", "step1_triton": 5.0, "torch": 2.0, "GFLOP": 4.0},
+        {"case": "mixed_gemm, 128 -> 256", "torch": 20.0, "GB": 0.05},
     ]
     versions = {"torch": "9.9", "triton": "8.8"}
     content = {"unit": "us", "hardware": "NVIDIA H200", "versions": versions, "rows": rows}
@@ -155,4 +183,5 @@ def test_the_tables_come_from_the_results(tmp_path):
         "| [step1_triton](../tutorials/attention/step1_triton.py) | 4.00 | 500 | 5.00 | 800 |\n"
         "| torch | 8.00 | 250 | 2.00 | 2,000 |\n"
     ) in files[PAGES["attention"]]
+    assert "microseconds | TB/s |\n|---|--:|--:|\n| torch | 20.0 | 2.50 |\n" in files[PAGES["mixed_gemm"]]
     assert "TFLOP/s |" not in files[PAGES["fp8_gemm"]]

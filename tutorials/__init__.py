@@ -5,7 +5,7 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
-FUNCTIONS = {"attention": "attention", "fp8_gemm": "matmul"}  # What each topic's steps define.
+FUNCTIONS = {"attention": "attention", "fp8_gemm": "matmul", "mixed_gemm": "matmul"}  # What each topic's steps define.
 
 
 def load(topic: str) -> tuple[ModuleType, dict[str, Callable]]:

@@ -1,5 +1,6 @@
 """What the steps share that is no kernel: refusing a tensor, and checking and timing a step."""
 
+import functools
 from collections.abc import Callable
 from types import ModuleType
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from benchmarks import timer
 from benchmarks.report import check
 
+Step = Callable[..., Tensor]
 TOLERANCE = 0.01  # A row's error over its size. Rounding to bfloat16 alone can cost 0.004.
 
 
@@ -32,22 +34,39 @@ def multiprocessors() -> int:
     return torch.cuda.get_device_properties().multi_processor_count
 
 
-def measure(contenders: dict[str, Callable[..., Tensor]], problem: ModuleType, sizes: tuple[int,
-                                                                                            ...]) -> dict[str, float]:
+def prepared_by(prepare: Callable[..., dict[str, Tensor]]) -> Callable[[Step], Step]:
+    """Marks a step whose arguments `prepare` makes from the problem's inputs, ahead of any timing."""
+    def mark(step: Step) -> Step:
+        step.prepare = prepare
+        return step
+
+    return mark
+
+
+def arguments_of(step: Step, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    return getattr(step, "prepare", dict)(**inputs)
+
+
+def measure(contenders: dict[str, Step], problem: ModuleType, sizes: tuple[int, ...]) -> dict[str, float]:
     """Checks each contender against the problem's reference. Returns their microseconds."""
     inputs = timer.cold_inputs(lambda: problem.make(*sizes))
     expected = problem.reference(**inputs[0])
-    for name, function in contenders.items():
-        out = function(**inputs[0])
+    arguments = [{name: arguments_of(step, each) for name, step in contenders.items()} for each in inputs]
+
+    def call(name: str, **by_name: dict[str, Tensor]) -> Tensor:
+        return contenders[name](**by_name[name])
+
+    for name in contenders:
+        out = call(name, **arguments[0])
         check(f"{name} at {sizes}", out, expected, TOLERANCE)
         out.fill_(torch.nan)  # Or the next one could be handed this memory, and pass by it.
-    return timer.microseconds(contenders, inputs, "cuda")
+    return timer.microseconds({name: functools.partial(call, name) for name in contenders}, arguments, "cuda")
 
 
-def run(step: Callable[..., Tensor], problem: ModuleType) -> None:
+def run(step: Step, problem: ModuleType) -> None:
     """Checks a step, then prints its speed, at each of the problem's sizes."""
     require_hopper()
     for case, sizes in problem.CASES.items():
         time = measure({"The step": step}, problem, sizes)["The step"]
-        rate = problem.flops(*sizes) / time / 1e6
-        print(f"{case}: matches torch, {time:.1f} us, {rate:.0f} TFLOP/s", flush=True)
+        rate = problem.work(*sizes) / time / 1e6
+        print(f"{case}: matches torch, {time:.1f} us, {rate:.4g} T{problem.UNIT}/s", flush=True)

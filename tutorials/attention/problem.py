@@ -6,6 +6,7 @@ from torch import Tensor
 from tutorials.running import require
 
 CASES = {"4 x 4096": (4, 4096, 32), "16 x 512": (16, 512, 32)}  # Batch, length and heads.
+UNIT = "FLOP"
 
 
 def sizes_of(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int, int]:
@@ -35,6 +36,6 @@ def reference(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return torch.stack(heads, 2)
 
 
-def flops(batch: int, length: int, heads: int) -> int:
+def work(batch: int, length: int, heads: int) -> int:
     """Two products, of a multiply and an add for each term, over half of the square."""
     return 2 * 2 * batch * heads * length * length * 128 // 2

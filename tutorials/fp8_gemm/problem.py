@@ -11,6 +11,7 @@ from tutorials.running import require
 
 FP8 = torch.float8_e4m3fn
 CASES = {"4096 x 7168 -> 4096": (4096, 7168, 4096), "8192 x 2048 -> 7168": (8192, 2048, 7168)}
+UNIT = "FLOP"
 
 
 def sizes_of(x: Tensor, w: Tensor, x_scale: Tensor, w_scale: Tensor) -> tuple[int, int, int]:
@@ -45,5 +46,5 @@ def reference(x: Tensor, w: Tensor, x_scale: Tensor, w_scale: Tensor) -> Tensor:
     return real_x @ real_w.T
 
 
-def flops(rows: int, depth: int, columns: int) -> int:
+def work(rows: int, depth: int, columns: int) -> int:
     return 2 * rows * depth * columns
