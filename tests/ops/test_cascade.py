@@ -41,7 +41,7 @@ def first_own_keys(target, kwargs):
     prefixes = SharedPrefixes()
     target(warploom.paged_attention, **kwargs | {"share_prefixes": prefixes})
     (plan,) = prefixes._plans.values()
-    return plan.split(prefix_tables(len(kwargs["kv_lens"])))[1].tolist()
+    return plan.split(prefix_tables(len(kwargs["kv_lens"]), kwargs["q"].shape[:-2].numel()))[1].tolist()
 
 
 @targets(torch.bfloat16, backends=("cpu", *GPU))
@@ -55,6 +55,14 @@ def test_only_pages_that_all_queries_see_are_shared(target):
     kwargs = sharing(target, [3, 3, 30, 1, 2, 1], [*requests, requests[3]], max_seqlen_q=3, softcap=5.0)
     assert_matches_reference(target, warploom.paged_attention, kwargs)
     assert first_own_keys(target, kwargs) == [256, 256, 0, 320, 0, 320]
+
+
+@targets(torch.bfloat16, backends=GPU)
+def test_chunks_share_with_decodes_and_leave_their_own_earlier_pages_to_the_cascade(target):
+    requests = [({"a": 256}, 300), ({"a": 256}, 370), ({}, 290), ({"a": 256}, 330), ({"a": 256}, 100)]
+    kwargs = sharing(target, [1, 45, 20, 5, 37], requests, sinks=torch.float32)
+    assert_matches_reference(target, warploom.paged_attention, kwargs)
+    assert first_own_keys(target, kwargs) == [256, 576, 256, 256, 256]
 
 
 @targets(torch.bfloat16, backends=GPU)
@@ -75,6 +83,17 @@ MORE = {
     "pages of 48": (1, [({"a": 336, at % 2: 288}, 7 * at) for at in range(40)], {"heads": (8, 2), "page_size": 48}),
     "nothing shared": (1, [({}, 300 + at) for at in range(70)], {}),
     "beside a prompt": ([1, 200, 70, 1, 1, 0, 1, 1, 1], NESTED, {"heads": (8, 2), "max_seqlen_q": 300}),
+    "an agent's turns": ([1] * 27 + [229], [({"a": 4096}, 900 + 37 * at) for at in range(28)], {"heads": (32, 8)}),
+    "chunks of every length": (
+        [1, 520, 2, 17, 0, 300, 8, 70, 3], [(p, n + 600) for p, n in NESTED], {"heads": (14, 2)}
+    ),
+    "chunks over fp8": (
+        [1, 130, 2, 17, 0, 128, 8, 70, 3], [(p, n + 400) for p, n in NESTED], {"k": "head", "v": "head"}
+    ),
+    "even chunks": (100, [({"a": 512}, 100), ({}, 900), ({"a": 512}, 700)], {"heads": (16, 4)}),
+    "a chunk alone": (200, [({}, 5000)], {"heads": (16, 4)}),
+    "beside a long prompt": ([1, 1100, 8, 9], [({"a": 512}, 1200)] * 4, {"heads": (8, 2)}),
+    "8,192 queries": (8, [({at % 3: 256}, 8 + at % 50) for at in range(1024)], {"heads": (2, 1), "head_dim": 64}),
     "a window": (1, NESTED, {"window": 400}),
     "not causal": (2, NESTED, {"causal": False, "return_lse": False}),
 }

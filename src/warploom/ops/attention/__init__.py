@@ -141,7 +141,8 @@ def paged_attention(
         kv.check_cache("v_cache", v_cache, k_cache.shape[:-1], q, None)
     else:
         check_tensor("v_cache", v_cache, (*k_cache.shape[:-1], "value_dim"), k_cache.dtype, q.device)
-    prefixes = q.new_empty(sum(prefix_tables(len(kv_lens))), dtype=torch.int64) if share_prefixes else None
+    tables = prefix_tables(len(kv_lens), q.shape[:-2].numel())
+    prefixes = q.new_empty(sum(tables), dtype=torch.int64) if share_prefixes else None
     finds = True
     if prefixes is not None and isinstance(share_prefixes, SharedPrefixes):
         prefixes, finds = share_prefixes.plan((page_table.data_ptr(), q.shape, k_cache.shape[2:], window), prefixes)

@@ -57,6 +57,11 @@ class Call(NamedTuple):
         return self.q.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
 
     @property
+    def tokens(self) -> int:
+        """The queries of all requests."""
+        return self.q.shape[0] * self.q.shape[1]
+
+    @property
     def group(self) -> int:
         """The GQA group: query heads that share a KV head."""
         return self.q.shape[2] // self.k.shape[2]
@@ -98,9 +103,10 @@ def expected_rows(call: Call) -> int:
     return (call.max_seqlen_q or -(-call.q.shape[1] // max(call.batch, 1))) * call.group
 
 
-def prefix_tables(batch: int) -> list[int]:
+def prefix_tables(batch: int, tokens: int) -> list[int]:
     """The sizes of the parts of `Call.prefixes`."""
-    return [4, batch, *[RUNS * batch] * 6]
+    runs = RUNS * tokens
+    return [5, batch, RUNS * batch, runs + 1, *[runs] * 5]
 
 
 def allocate_partials(out: Tensor, splits: int) -> tuple[Tensor, Tensor]:

@@ -22,49 +22,41 @@ class Shared(NamedTuple):
     """What `cascade` leaves."""
 
     first_keys: Any  # By request: the first that it has not attended to.
-    first_slots: Any  # By request and run: its first partial result,
-    slot_counts: Any  # and how many it has.
-    results: Any  # float32 [slots, queries, q_heads, value dim]. 16 bits would round twice, and are no faster.
+    first_slots: Any  # As in `Plan`.
+    results: Any  # float32 [slots, q_heads, value dim]. 16 bits would round twice, and are no faster.
     lses: Any  # In base 2.
-    slot_rows: Any  # Queries times heads.
+    heads: Any
 
 
 def allocate_shared(call: Call, config: Cascade, plan: Plan) -> Shared:
-    """Each run has a slot, and each border between splits adds one for every member of its block."""
-    shape = (config.programs * config.members(call) + RUNS * call.batch, config.queries * call.q.shape[2])
+    """Each member has a slot, and each border between splits adds one for every member of its block."""
+    members = RUNS * min(call.tokens, call.batch * config.queries)
+    shape = (members + config.programs * config.members(call), call.q.shape[2])
     results, lses = (call.q.new_empty(each, dtype=torch.float32) for each in ((*shape, call.out.shape[3]), shape))
-    return Shared(plan.first_keys, plan.first_slots, plan.slot_counts, results, lses, shape[1])
+    return Shared(plan.first_keys, plan.first_slots, results, lses, shape[1])
 
 
 @triton.jit
-def find_slots(shared: tl.tuple, request: tl.tensor, is_wanted: tl.tensor) -> tl.tuple:
-    """For each run, the partial results before it and its first slot; and the count of all. It reads only the plan."""
-    runs: tl.tuple = ()
-    count = 0
-    for run in tl.static_range(_RUNS):
-        at = request * _RUNS + run
-        runs += ((count, tl.load(shared.first_slots + at, is_wanted, other=0).to(tl.int32)),)
-        count += tl.load(shared.slot_counts + at, is_wanted, other=0).to(tl.int32)
-    return runs, count
+def find_slots(shared: tl.tuple, token: tl.tensor, is_wanted: tl.tensor) -> tl.tuple:
+    """For each row's token, counted over all requests: its first slot, and how many it has. It reads only the plan."""
+    first = tl.load(shared.first_slots + token * _RUNS, is_wanted, other=0).to(tl.int32)
+    return first, tl.load(shared.first_slots + (token + 1) * _RUNS, is_wanted, other=0).to(tl.int32) - first
 
 
 @triton.jit
 def load_shared(
-    shared: tl.tuple, slots: tl.tuple, row: tl.tensor, is_row: tl.tensor, feature: tl.tensor, WIDTH: tl.constexpr
+    shared: tl.tuple, slots: tl.tuple, head: tl.tensor, feature: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tuple:
-    """All of a request's partial results as one, for `merge`. A row is a query times the heads, plus a head."""
-    UNROLL: tl.constexpr = max(_AT_ONCE // (row.numel * feature.numel), 1)
-    runs, count = slots
-    row_sum = (row * 0).to(tl.float32)
-    row_max, acc = row_sum + LOWEST, (row[:, None] * 0 + feature[None, :] * 0).to(tl.float32)
-    for start in range(0, count, UNROLL):
+    """All of each row's partial results as one, for `merge`."""
+    UNROLL: tl.constexpr = max(_AT_ONCE // (head.numel * feature.numel), 1)
+    first, count = slots
+    row_sum = (head * 0).to(tl.float32)
+    row_max, acc = row_sum + LOWEST, (head[:, None] * 0 + feature[None, :] * 0).to(tl.float32)
+    for start in range(0, tl.max(count, 0), UNROLL):
         loaded: tl.tuple = ()
         new_max = row_max
         for step in tl.static_range(UNROLL):
-            slot, exists = start, is_row & (row * 0 + start + step < count)
-            for run in tl.static_range(_RUNS):
-                slot = tl.where(start + step >= runs[run][0], runs[run][1] + start + step - runs[run][0], slot)
-            place = tl.cast(slot, tl.int64) * shared.slot_rows + row
+            place, exists = (first + start + step).to(tl.int64) * shared.heads + head, start + step < count
             lses = tl.load(shared.lses + place, exists, other=-float("inf"))
             pointers = shared.results + place[:, None] * WIDTH + feature[None, :]
             loaded += ((lses, tl.load(pointers, exists[:, None] & (feature < WIDTH)[None, :], other=0.0)),)

@@ -4,10 +4,13 @@ A *run* is a range of pages that a request reads together with others. It has a 
 pages in those places. A request's first runs follow other leaders, one after another, and in its last it leads. Runs
 with one leader and one start are a *group*. Attention is a sum over pages, so nothing else need be alike.
 
+Each of a request's queries is a *member* of its runs' groups, so decodes, drafts and chunks of prompts fill the same
+blocks. A chunk's last run takes in all of its earlier pages, with or without followers. That splits its keys.
+
 | Kernel | A program takes | Result |
 |---|---|---|
 | `_find_runs` | A request | Its runs, each as a key that sorts by group, and within that the longest first |
-| `_sort_runs` | A request | Its runs' places in that order, and where its own keys begin |
+| `_sort_runs` | A request | Its members' places in that order, and where its own keys begin |
 | `_cut_runs`, in the last of those to end | All | Blocks of each group's rows, and equal splits of their keys |
 """
 
@@ -17,7 +20,7 @@ import triton
 import triton.language as tl
 
 from warploom.ops.attention.call import RUNS, Call, prefix_tables
-from warploom.ops.attention.select import SHARED_PAGE_BITS, Cascade
+from warploom.ops.attention.select import ALONE_ROWS, SHARING_BITS, Cascade
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.primitives.integers import cdiv
 from warploom.runtime.gpu_kernel import gpu_kernel
@@ -25,11 +28,12 @@ from warploom.runtime.gpu_kernel import gpu_kernel
 _RUNS = tl.constexpr(RUNS)
 STEP = tl.constexpr(256)  # Requests, pages or runs that a kernel looks at in one go.
 
-# A key's fields, from its top: the leader, the first page, the last page counted down, and the run's own number.
-_PAGE_BITS, _RUN_BITS = tl.constexpr(SHARED_PAGE_BITS), tl.constexpr(12)
+# A key's fields, from its top: the leader, the first page, the last page counted down, and a number. A run's number is
+# its request times `RUNS`, plus its level. A member's has its token in place of the request.
+_PAGE_BITS, _RUN_BITS = tl.constexpr(SHARING_BITS[1]), tl.constexpr(SHARING_BITS[2] + RUNS.bit_length() - 1)
 _LAST_PAGE, _LAST_RUN, _NO_RUN = (tl.constexpr(2**bits - 1) for bits in (_PAGE_BITS.value, _RUN_BITS.value, 63))
 
-_SORTED = tl.constexpr(3)
+MEMBERS, BLOCKS, QUOTA, POSITIONS, _SORTED = map(tl.constexpr, range(5))
 _LEAST_KEYS = 256  # Of a run. Fewer would save less than their partial results cost.
 _LEAST_SPLIT = tl.constexpr(256)  # Keys.
 _START_TILES = tl.constexpr(2)  # What starting and ending a block costs a program.
@@ -38,20 +42,22 @@ _START_TILES = tl.constexpr(2)  # What starting and ending a block costs a progr
 class Plan(NamedTuple):
     """Views of `Call.prefixes`."""
 
-    totals: Any  # The count of runs, the positions of a split and of all, and how many requests are sorted.
+    totals: Any  # The counts of members and blocks, the positions of a split and of all, and the requests sorted.
     first_keys: Any  # By request: the first that lies in none of its runs.
-    keys: Any  # By run,
-    first_slots: Any  # as are its first partial result
-    slot_counts: Any  # and their count.
-    ordered: Any  # By place in the order: the keys,
-    is_first: Any  # whether a block starts here,
-    block_ends: Any  # and the positions of all blocks up to here.
+    keys: Any  # By run.
+    first_slots: Any  # By member's number: its first partial result, and so the end of the one before.
+    ordered: Any  # By place in the order: the members' keys,
+    is_first: Any  # and whether a block starts here.
+    block_tops: Any  # By block: the place of its first member,
+    block_keys: Any  # that one's key,
+    block_ends: Any  # and the positions of all blocks up to its end.
 
 
 class Requests(NamedTuple):
     count: Any
     cu_seqlens_q: Any
-    queries: Any  # Of each, or with `cu_seqlens_q` the most of one that shares.
+    q_length: Any  # Of q's second axis.
+    longest: Any  # The most queries of one that shares.
     kv_lens: Any
     page_table: Any
     table_stride: Any
@@ -60,20 +66,23 @@ class Requests(NamedTuple):
 def requests_of(call: Call, config: Cascade) -> Requests:
     assert call.page_table is not None
     return Requests(
-        call.batch, call.cu_seqlens_q, config.queries, call.kv_lens, call.page_table, call.page_table.stride(0)
+        call.batch, call.cu_seqlens_q, call.q.shape[1], config.queries, call.kv_lens, call.page_table,
+        call.page_table.stride(0)
     )
 
 
 def make_plan(call: Call, config: Cascade) -> Plan:
     assert call.prefixes is not None
-    plan, page_size = Plan(*call.prefixes.split(prefix_tables(call.batch))), call.k.shape[1]
+    plan, page_size = Plan(*call.prefixes.split(prefix_tables(call.batch, call.tokens))), call.k.shape[1]
     if call.finds_prefixes:
+        requests, numbers = requests_of(call, config), RUNS * call.tokens
         _find_runs(
-            (call.batch,), plan, requests_of(call, config), PAGE_SIZE=page_size, LEAST=cdiv(_LEAST_KEYS, page_size)
+            (call.batch,), plan, requests, numbers, ALONE_ROWS // call.group, PAGE_SIZE=page_size,
+            LEAST=cdiv(_LEAST_KEYS, page_size)
         )
         _sort_runs(
-            (call.batch,), plan, config.members(call), config.programs, PAGE_SIZE=page_size, BLOCK_N=config.keys,
-            num_warps=8
+            (call.batch,), plan, requests, numbers, config.members(call), config.programs, PAGE_SIZE=page_size,
+            BLOCK_N=config.keys, num_warps=8
         )
     return plan
 
@@ -94,12 +103,12 @@ def leader_of(key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def request_of(key: tl.tensor) -> tl.tensor:
-    return run_of(key) // _RUNS
+def token_of(key: tl.tensor) -> tl.tensor:
+    return number_of(key) // _RUNS
 
 
 @triton.jit
-def run_of(key: tl.tensor) -> tl.tensor:
+def number_of(key: tl.tensor) -> tl.tensor:
     return key & _LAST_RUN
 
 
@@ -116,33 +125,38 @@ def tiles_of(key: tl.tensor, PAGE_SIZE: tl.constexpr, BLOCK_N: tl.constexpr) -> 
 
 
 @triton.jit
-def queries_of(requests: tl.tuple, request: tl.tensor, exists: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Where they start among all tokens, and how many they are."""
+def _queries_of(requests: tl.tuple, request: tl.tensor, exists: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Where they start among all tokens, and how many they are: none, if they are too many to share."""
     if requests.cu_seqlens_q is None:
-        return request.to(tl.int64) * requests.queries, tl.where(exists, requests.queries, 0)
+        first, count = request * requests.q_length, tl.where(exists, requests.q_length, 0)
     else:
-        first = tl.load(requests.cu_seqlens_q + request, exists, other=0).to(tl.int64)
-        return first, (tl.load(requests.cu_seqlens_q + request + 1, exists, other=0) - first).to(tl.int32)
+        first = tl.load(requests.cu_seqlens_q + request, exists, other=0).to(tl.int32)
+        count = tl.load(requests.cu_seqlens_q + request + 1, exists, other=0).to(tl.int32) - first
+    return first, tl.where(count <= requests.longest, count, 0)
 
 
 @triton.jit
 def _sharable_pages(requests: tl.tuple, request: tl.tensor, exists: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
     """Those that are full, and that all of its queries see."""
-    queries = queries_of(requests, request, exists)[1]
+    queries = _queries_of(requests, request, exists)[1]
     earlier = tl.maximum(tl.load(requests.kv_lens + request, exists, other=0).to(tl.int32) - queries, 0)
-    return tl.where((queries > 0) & (queries <= requests.queries), earlier // PAGE_SIZE, 0)
+    return tl.where(queries > 0, earlier // PAGE_SIZE, 0)
 
 
-@gpu_kernel("plan", "requests")
-def _find_runs(plan: tl.tuple, requests: tl.tuple, PAGE_SIZE: tl.constexpr, LEAST: tl.constexpr) -> None:
+@gpu_kernel("plan", "requests", "numbers", "alone")
+def _find_runs(
+    plan: tl.tuple, requests: tl.tuple, numbers: tl.tensor, alone: tl.tensor, PAGE_SIZE: tl.constexpr,
+    LEAST: tl.constexpr
+) -> None:
+    """A request with over `alone` queries is a chunk. If nothing is shared, it leaves a plan of zeros."""
     request, lane = tl.program_id(0), tl.arange(0, STEP)
     own = requests.page_table + request.to(tl.int64) * requests.table_stride
     pdl_sync()
 
     if request == 0:
-        tl.store(plan.totals + tl.arange(0, 4), 0)
-    tl.store(plan.first_keys + request, 0)  # This much is the plan if nothing is shared.
-    tl.store(plan.slot_counts + request * _RUNS + tl.arange(0, _RUNS), 0)
+        tl.store(plan.totals + lane, 0, lane <= _SORTED)
+    for start in range(request * STEP, numbers + 1, requests.count * STEP):
+        tl.store(plan.first_slots + start + lane, 0, start + lane <= numbers)
     pages, at, earliest = _sharable_pages(requests, request, request >= 0, PAGE_SIZE), request * 0, request * 0
     for level in range(_RUNS - 1):
         key = tl.full([], _NO_RUN, tl.int64)
@@ -164,6 +178,8 @@ def _find_runs(plan: tl.tuple, requests: tl.tuple, PAGE_SIZE: tl.constexpr, LEAS
         tl.store(plan.keys + request * _RUNS + level, key)
     # It sorts first in its group. `_sort_runs` finds its end.
     tl.store(plan.keys + request * _RUNS + _RUNS - 1, _key(request, at, at | _LAST_PAGE, request * _RUNS + _RUNS - 1))
+    is_chunk = (_queries_of(requests, request, request >= 0)[1] > alone) & (at + LEAST <= pages)
+    tl.store(plan.first_keys + request, tl.where(is_chunk, pages, at) * PAGE_SIZE)
 
 
 @triton.jit
@@ -175,79 +191,96 @@ def _first_difference(own: tl.tensor, other: tl.tensor, at: tl.tensor, end: tl.t
     return end
 
 
-@gpu_kernel("plan", "members", "programs")
+@gpu_kernel("plan", "requests", "numbers", "block_members", "programs")
 def _sort_runs(
-    plan: tl.tuple, members: tl.tensor, programs: tl.tensor, PAGE_SIZE: tl.constexpr, BLOCK_N: tl.constexpr
+    plan: tl.tuple, requests: tl.tuple, numbers: tl.tensor, block_members: tl.tensor, programs: tl.tensor,
+    PAGE_SIZE: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> None:
-    request, requests, level = tl.program_id(0), tl.num_programs(0), tl.arange(0, _RUNS)
+    request, level, lane = tl.program_id(0), tl.arange(0, _RUNS), tl.arange(0, STEP)
     pdl_sync()
 
-    own, runs = tl.load(plan.keys + request * _RUNS + level), tl.zeros([STEP], tl.int32)
-    for start in range(0, requests * _RUNS, STEP):
-        runs += (_load_keys(plan, start) != _NO_RUN).to(tl.int32)
-    count = tl.sum(runs, 0)
-    if count == requests:  # Nobody follows another.
+    own, furthest = tl.load(plan.keys + request * _RUNS + level), tl.zeros([STEP], tl.int64)
+    for start in range(0, requests.count, STEP):  # Other programs raise these meanwhile, but only if any is above 0.
+        furthest = tl.maximum(furthest, tl.load(plan.first_keys + start + lane, start + lane < requests.count, other=0))
+    if tl.max(furthest, 0) == 0:
         return
 
-    earlier, in_group = tl.zeros([_RUNS, STEP], tl.int32), tl.zeros([_RUNS, STEP], tl.int32)
-    followed = tl.zeros([_RUNS, STEP], tl.int32) + pages_of(own)[0][:, None]
-    for start in range(0, requests * _RUNS, STEP):
-        others = _load_keys(plan, start)
+    earlier, in_group, members = tl.zeros([_RUNS, STEP], tl.int32), tl.zeros([_RUNS, STEP], tl.int32), lane * 0
+    followed = tl.zeros([_RUNS, STEP], tl.int32) + (tl.load(plan.first_keys + request) // PAGE_SIZE).to(tl.int32)
+    for start in range(0, requests.count * _RUNS, STEP):
+        is_run = start + lane < requests.count * _RUNS
+        others = tl.load(plan.keys + start + lane, is_run, other=_NO_RUN)
+        weights = tl.where(others != _NO_RUN, _queries_of(requests, (start + lane) // _RUNS, is_run)[1], 0)
         is_earlier, is_alike = others[None, :] < own[:, None], group_of(others)[None, :] == group_of(own)[:, None]
-        earlier += is_earlier.to(tl.int32)
-        in_group += (is_earlier & is_alike).to(tl.int32)
+        members += weights
+        earlier += tl.where(is_earlier, weights[None, :], 0)
+        in_group += tl.where(is_earlier & is_alike, weights[None, :], 0)
         follows = is_alike & (others[None, :] != own[:, None])
         followed = tl.maximum(followed, tl.where(follows, pages_of(others)[1][None, :], 0))
 
-    exists, leads, place, end = own != _NO_RUN, level == _RUNS - 1, tl.sum(earlier, 1), tl.max(followed, 1)
-    own = tl.where(leads, _key(leader_of(own), pages_of(own)[0], end, request * _RUNS + level), own)
-    tl.store(plan.ordered + place, own, exists)
-    tl.store(plan.is_first + place, (tl.sum(in_group, 1) % members == 0).to(tl.int64), exists)
+    first_token, queries = _queries_of(requests, request, request >= 0)
+    leads = level == _RUNS - 1
+    end = tl.where(leads, tl.max(followed, 1), pages_of(own)[1])
+    keys = _key(leader_of(own), pages_of(own)[0], end, first_token * _RUNS + level)[:, None]
+    place, rank = tl.sum(earlier, 1)[:, None], tl.sum(in_group, 1)[:, None]
+    for start in range(0, queries, STEP):
+        query = (start + lane)[None, :]
+        exists = (own != _NO_RUN)[:, None] & (query < queries)
+        tl.store(plan.ordered + place + query, keys + query * _RUNS, exists)
+        tl.store(plan.is_first + place + query, ((rank + query) % block_members == 0).to(tl.int64), exists)
     tl.store(plan.first_keys + request + level * 0, end * PAGE_SIZE, leads)
     tl.debug_barrier()
-    if tl.atomic_add(plan.totals + _SORTED, 1, sem="acq_rel") == requests - 1:
-        _cut_runs(plan, count, programs, PAGE_SIZE, BLOCK_N)
-
-
-@triton.jit
-def _load_keys(plan: tl.tuple, start: tl.tensor) -> tl.tensor:
-    run = start + tl.arange(0, STEP)
-    return tl.load(plan.keys + run, run < tl.num_programs(0) * _RUNS, other=_NO_RUN)
+    if tl.atomic_add(plan.totals + _SORTED, 1, sem="acq_rel") == requests.count - 1:
+        _cut_runs(plan, tl.sum(members, 0), programs, PAGE_SIZE, BLOCK_N)
+        tl.debug_barrier()
+        _sum_slots(plan, numbers)
 
 
 @triton.jit
 def _cut_runs(
-    plan: tl.tuple, runs: tl.tensor, programs: tl.tensor, PAGE_SIZE: tl.constexpr, BLOCK_N: tl.constexpr
+    plan: tl.tuple, members: tl.tensor, programs: tl.tensor, PAGE_SIZE: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> None:
-    """A block is as long as its first run, and is followed by positions that have no keys.
+    """A block is as long as its first member's run, and is followed by positions that have no keys.
 
     They stand for what a second block costs a program; or, where that makes no split longer, they fill its last split.
+    It leaves each member's count of partial results after its place in `first_slots`.
     """
     least = _LEAST_SPLIT // BLOCK_N
     total, keyed = 0, 0
-    for start in range(0, runs, STEP):
-        blocks = _load_runs(plan, start, runs, PAGE_SIZE, BLOCK_N)[2]
+    for start in range(0, members, STEP):
+        blocks = _load_members(plan, start, members, PAGE_SIZE, BLOCK_N)[2]
         total, keyed = total + tl.sum(_positions(blocks, 0), 0), keyed + tl.sum(blocks, 0)
     unit, filled = tl.maximum(tl.cdiv(keyed, programs), least), 0
-    for start in range(0, runs, STEP):
-        filled += tl.sum(_positions(_load_runs(plan, start, runs, PAGE_SIZE, BLOCK_N)[2], unit), 0)
+    for start in range(0, members, STEP):
+        filled += tl.sum(_positions(_load_members(plan, start, members, PAGE_SIZE, BLOCK_N)[2], unit), 0)
     unit = tl.where(filled <= unit * programs, unit, 0)
     quota = tl.where(unit > 0, unit, tl.maximum(tl.cdiv(total, programs), least + _START_TILES))
-    passed, last_start, slots = total * 0, total * 0, total * 0
-    for start in range(0, runs, STEP):
-        place = start + tl.arange(0, STEP)
-        run, tiles, blocks = _load_runs(plan, start, runs, PAGE_SIZE, BLOCK_N)
-        positions = _positions(blocks, unit)
-        ends = passed + tl.cumsum(positions, 0)
-        starts = tl.associative_scan(tl.where(positions > 0, ends - positions, last_start), 0, _later)
-        own = tl.where(tiles > 0, (starts + tiles - 1) // quota - starts // quota + 1, 0)
-        tl.store(plan.block_ends + place, ends, place < runs)
-        tl.store(plan.first_slots + run, slots + tl.cumsum(own, 0) - own, place < runs)
-        tl.store(plan.slot_counts + run, own, place < runs)
-        passed, last_start, slots = tl.max(ends, 0), tl.max(starts, 0), slots + tl.sum(own, 0)
-    tl.store(plan.totals, runs)
-    tl.store(plan.totals + 1, quota)
-    tl.store(plan.totals + 2, passed)
+    passed, last_start, count = total * 0, total * 0, total * 0
+    for start in range(0, members, STEP):
+        key, tiles, blocks = _load_members(plan, start, members, PAGE_SIZE, BLOCK_N)
+        positions, is_block = _positions(blocks, unit), blocks > 0
+        ends, counts = passed + tl.cumsum(positions, 0), count + tl.cumsum(is_block.to(tl.int32), 0)
+        starts = tl.associative_scan(tl.where(is_block, ends - positions, last_start), 0, _later)
+        tl.store(plan.first_slots + number_of(key) + 1, (starts + tiles - 1) // quota - starts // quota + 1, tiles > 0)
+        tl.store(plan.block_tops + counts - 1, start + tl.arange(0, STEP), is_block)
+        tl.store(plan.block_keys + counts - 1, key, is_block)
+        tl.store(plan.block_ends + counts - 1, ends, is_block)
+        passed, last_start, count = tl.max(ends, 0), tl.max(starts, 0), tl.max(counts, 0)
+    tl.store(plan.totals + MEMBERS, members)
+    tl.store(plan.totals + BLOCKS, count)
+    tl.store(plan.totals + QUOTA, quota)
+    tl.store(plan.totals + POSITIONS, passed)
+
+
+@triton.jit
+def _sum_slots(plan: tl.tuple, numbers: tl.tensor) -> None:
+    """So a token's partial results lie together, whichever runs they are from."""
+    passed = numbers * 0
+    for start in range(1, numbers + 1, _RUNS * STEP):
+        number = start + tl.arange(0, _RUNS * STEP)
+        ends = passed + tl.cumsum(tl.load(plan.first_slots + number, number <= numbers, other=0).to(tl.int32), 0)
+        tl.store(plan.first_slots + number, ends, number <= numbers)
+        passed = tl.max(ends, 0)
 
 
 @triton.jit
@@ -262,12 +295,11 @@ def _later(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_runs(
-    plan: tl.tuple, start: tl.tensor, runs: tl.tensor, PAGE_SIZE: tl.constexpr, BLOCK_N: tl.constexpr
+def _load_members(
+    plan: tl.tuple, start: tl.tensor, members: tl.tensor, PAGE_SIZE: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tuple:
-    """The numbers and tiles of the runs at these places, and the tiles of the blocks that start there."""
+    """The keys and tiles of the members at these places, and the tiles of the blocks that start there."""
     place = start + tl.arange(0, STEP)
-    key, is_first = tl.load(plan.ordered + place, place < runs,
-                            other=0), tl.load(plan.is_first + place, place < runs, other=0)
-    tiles = tl.where(place < runs, tiles_of(key, PAGE_SIZE, BLOCK_N), 0)
-    return run_of(key), tiles, tl.where(is_first != 0, tiles, 0)
+    key = tl.load(plan.ordered + place, place < members, other=0)
+    tiles = tl.where(place < members, tiles_of(key, PAGE_SIZE, BLOCK_N), 0)
+    return key, tiles, tl.where(tl.load(plan.is_first + place, place < members, other=0) != 0, tiles, 0)

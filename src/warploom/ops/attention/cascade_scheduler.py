@@ -10,15 +10,26 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from warploom.ops.attention.cascade_plan import group_of, leader_of, pages_of, queries_of, request_of, run_of, tiles_of
+from warploom.ops.attention.cascade_plan import (
+    BLOCKS,
+    MEMBERS,
+    POSITIONS,
+    QUOTA,
+    group_of,
+    leader_of,
+    number_of,
+    pages_of,
+    tiles_of,
+    token_of,
+)
 from warploom.primitives.gpu.arithmetic import INTERPRETED
 
 
 class Piece(NamedTuple):
     """The keys of one block that lie in this program's split."""
 
-    top: Any  # The place of the block's first run,
-    first_run: Any  # and its key.
+    top: Any  # The place of the block's first member,
+    key: Any  # and its key.
     split: Any  # Among the block's.
     begin: Any
     end: Any  # Not above `begin` if the split starts past the block's keys.
@@ -37,7 +48,7 @@ class Rows(NamedTuple):
 @triton.jit
 def own_split(plan: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
     """This program's first position, and the one after its last."""
-    quota, total = tl.load(plan.totals + 1).to(tl.int32), tl.load(plan.totals + 2).to(tl.int32)
+    quota, total = tl.load(plan.totals + QUOTA).to(tl.int32), tl.load(plan.totals + POSITIONS).to(tl.int32)
     return tl.program_id(1) * quota, tl.minimum((tl.program_id(1) + 1) * quota, total)
 
 
@@ -47,22 +58,22 @@ def find_piece(
     KEYS: tl.constexpr
 ) -> Piece:
     """`lane` counts from 0, in the layout in which to search."""
-    runs, quota = tl.load(plan.totals).to(tl.int32), tl.load(plan.totals + 1).to(tl.int32)
+    blocks, quota = tl.load(plan.totals + BLOCKS).to(tl.int32), tl.load(plan.totals + QUOTA).to(tl.int32)
     passed, before = lane * 0, lane * 0
-    for first in range(0, runs, lane.numel):
-        ends = tl.load(plan.block_ends + first + lane, first + lane < runs, other=position + 1).to(tl.int32)
+    for first in range(0, blocks, lane.numel):
+        ends = tl.load(plan.block_ends + first + lane, first + lane < blocks, other=position + 1).to(tl.int32)
         passed, before = passed + (ends <= position).to(tl.int32), tl.where(ends <= position, ends, before)
-    top, start = tl.sum(passed, 0), tl.max(before, 0)
-    run = tl.load(plan.ordered + top)
+    block, start = tl.sum(passed, 0), tl.max(before, 0)
+    run = tl.load(plan.block_keys + block)
     first_page, end_page = pages_of(run)
     tiles, first_key = tiles_of(run, PAGE_SIZE, KEYS), first_page * PAGE_SIZE
     last = tl.minimum((tl.program_id(1) + 1) * quota - start, tiles)
     return Piece(
-        top, run,
+        tl.load(plan.block_tops + block).to(tl.int32), run,
         tl.program_id(1) - start // quota, first_key + (position - start) * KEYS,
         tl.minimum(first_key + last * KEYS, end_page * PAGE_SIZE),
         requests.page_table + leader_of(run) * requests.table_stride,
-        tl.load(plan.block_ends + top).to(tl.int32)
+        tl.load(plan.block_ends + block).to(tl.int32)
     )
 
 
@@ -72,14 +83,14 @@ def find_rows(
     ROWS: tl.constexpr
 ) -> Rows:
     """Some rows of a block that has `ROWS`."""
-    member, query = row // GROUP // requests.queries, row // GROUP % requests.queries
-    is_member = (piece.top + member < tl.load(plan.totals)) & ((member + 1) * requests.queries * GROUP <= ROWS)
-    run = tl.load(plan.ordered + piece.top + member, is_member, other=0)
-    first_slot = tl.load(plan.first_slots + run_of(run), is_member, other=0)
-    first_token, count = queries_of(requests, request_of(run), is_member & (group_of(run) == group_of(piece.first_run)))
-    item, token = (request_of(run), query) if requests.cu_seqlens_q is None else (query * 0, first_token + query)
-    end, head = tl.where(query < count, pages_of(run)[1] * PAGE_SIZE, 0), tl.program_id(0) * GROUP + row % GROUP
-    partial = _opaque((first_slot + piece.split) * requests.queries + query) * (tl.num_programs(0) * GROUP) + head
+    place, head = piece.top + row // GROUP, tl.program_id(0) * GROUP + row % GROUP
+    is_member = (place < tl.load(plan.totals + MEMBERS)) & (row // GROUP < ROWS // GROUP)
+    key = tl.load(plan.ordered + place, is_member, other=0)
+    first_slot, token = tl.load(plan.first_slots + number_of(key), is_member, other=0), token_of(key).to(tl.int32)
+    item = token // requests.q_length if requests.cu_seqlens_q is None else token * 0
+    token -= item * requests.q_length
+    end = tl.where(is_member & (group_of(key) == group_of(piece.key)), pages_of(key)[1] * PAGE_SIZE, 0)
+    partial = _opaque(first_slot + piece.split) * (tl.num_programs(0) * GROUP) + head
     return Rows(_opaque(item), _opaque(token), head, _opaque(end), partial)
 
 

@@ -46,13 +46,13 @@ def attention(call: Call, sm90: bool) -> None:
     if not call.out.numel():
         return
     sms = gpu(call.q.device).multiprocessors
-    chosen, may_share = select.select(call, sms, sm90), select.cascade_tiles(call, sms, sm90)
+    shares, may_share = select.select_cascade(call, sms, sm90), select.cascade_tiles(call, sms, sm90)
     has_triton = not sm90 or select.is_expanded(call) or call.is_int4 or may_share
     heads = has_triton and (call.q.shape[2], call.v.shape[2:], call.causal, call.is_latent)
     dtypes = dtypes_of(*call[:12], call.lse, call.prefixes)
     key = __name__, call.q.device, sm90, heads, traits_of(call), dtypes, bool(call.softcap), call.k.stride()[1:]
     others = itertools.product(select.variants(call, sm90), {None, may_share})
-    run_config(launch, (chosen, select.select_cascade(call, chosen, sms, sm90)), others, key)
+    run_config(launch, (select.select(call, sms, sm90, shares), shares), others, key)
     _mark_uncovered(call)
 
 

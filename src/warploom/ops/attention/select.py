@@ -9,7 +9,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from warploom.ops.attention.call import MAX_DRAFT, NO_WINDOW, Call, count_blocks, expected_rows, most_blocks
+from warploom.ops.attention.call import (
+    MAX_DRAFT,
+    NO_WINDOW,
+    PREFILL_ROWS,
+    Call,
+    count_blocks,
+    expected_rows,
+    most_blocks,
+)
 from warploom.primitives.integers import cdiv, next_power_of_2
 from warploom.runtime.checks import MAX_HEAD_DIM, MAX_VALUE_DIM
 
@@ -20,9 +28,15 @@ MAX_SPLITS = 32  # Of the Triton kernels.
 # Up to so many keys, one request's `fused_decode` is faster in Triton, which leaves L1 to the GEMVs around it.
 SHORT_CONTEXT = 2048
 
-SHARED_PAGE_BITS, MOST_SHARING_REQUESTS = 20, 1024  # What the keys of `cascade_plan` have room for.
+# What the keys of `cascade_plan` have room for: the bits of a request's number, a page's place and a token's number.
+SHARING_BITS = (10, 19, 13)
+# The most queries of a request that shares pages. With more, a prefill kernel fills the GPU by itself. The second holds
+# where that kernel is `sm90_prefill`, and the cascade's is only Triton's. A larger batch's partial results would take
+# too much memory, so its prompts do not share.
+_SHARING_QUERIES, _SHARING_QUERIES_IN_TRITON, _SHARING_TOKENS = 512, PREFILL_ROWS, 1024
 
 _DECODE_ROWS = (8, 16, 64)  # The heights of `sm90_decode`'s blocks.
+ALONE_ROWS = _DECODE_ROWS[-1]  # A request with more leaves even its own earlier pages to the cascade.
 # An estimate: a third of the SMs, as `sm90_decode` has about a third of `sm90_prefill`'s arithmetic rate.
 _FEW_TILES, _MANY_KEYS = 48, 2048
 # By the most bytes of a head: keys, warps and stages for decode; rows, keys, warps and stages for prefill. All fit the
@@ -78,8 +92,8 @@ class Cascade(NamedTuple):
     is_sm90: bool = False  # Whether it is for `sm90_cascade`.
 
     def members(self, call: Call) -> int:
-        """The most runs of a block."""
-        return self.rows // (self.queries * call.group)
+        """The most queries of a block."""
+        return self.rows // call.group
 
 
 Config = Sm90 | Sm90Mla | Triton
@@ -89,8 +103,8 @@ MLA = Sm90Decode(64, 32, 4, 1, least_tiles=2, crowded_tiles=4)
 _MOST_HEAD_BLOCKS = 16
 
 
-def select(call: Call, sms: int, sm90: bool) -> Config:
-    """`sm90` asks for the Hopper kernels, for a call that they do not decline."""
+def select(call: Call, sms: int, sm90: bool, cascade: Cascade | None = None) -> Config:
+    """`sm90` asks for the Hopper kernels, for a call that they do not decline. `cascade` is `select_cascade`'s."""
     if not sm90 or (is_expanded(call) and expected_rows(call) <= _DECODE_ROWS[-1]):
         decode, prefill = _triton(call)
         if expected_rows(call) > max(_DECODE_ROWS[-1], MAX_DRAFT * call.group * call.is_latent):
@@ -103,11 +117,15 @@ def select(call: Call, sms: int, sm90: bool) -> Config:
         return Sm90Mla(MLA, _head_blocks(call))
     if call.block_mask is not None or is_expanded(call):  # Only `sm90_prefill` takes these.
         return PREFILL
-    tokens, q_heads = call.q.shape[0] * call.q.shape[1], call.q.shape[2]
+    tokens, q_heads = call.tokens, call.q.shape[2]
     longest = call.max_seqlen_q or tokens
     for rows in _DECODE_ROWS:
         if longest * call.group <= rows:
             return with_decode(call, rows)
+    if cascade:  # It leaves a chunk little more than its own tokens, and `sm90_prefill` merges no partial results.
+        return with_decode(
+            call, 16, NO_WINDOW if longest <= cascade.queries else max(cascade.queries, 64 // call.group)
+        )
     # `sm90_prefill` never splits keys, so a short chunk would leave most of the GPU idle.
     if most_blocks(call) * q_heads <= _FEW_TILES and min(call.max_keys, call.window) >= max(_MANY_KEYS, 2 * tokens):
         return with_decode(call, 64)
@@ -116,22 +134,28 @@ def select(call: Call, sms: int, sm90: bool) -> Config:
     return PREFILL if is_even or attends_to_itself else with_decode(call, 16, max(1, 64 // call.group))
 
 
-def select_cascade(call: Call, config: Config, sms: int, sm90: bool) -> Cascade | None:
-    """None if the call does not follow its hint to share prefixes. `config` attends to each request's own keys."""
+def select_cascade(call: Call, sms: int, sm90: bool) -> Cascade | None:
+    """None if the call does not follow its hint to share prefixes."""
     tiles = cascade_tiles(call, sms, sm90)
-    if tiles is None or not 2 <= call.batch <= MOST_SHARING_REQUESTS or call.window < call.max_keys:
+    if tiles is None or call.window < call.max_keys:
         return None
-    # Beside prompts, only decodes share.
-    queries = call.max_seqlen_q if call.cu_seqlens_q is None or 0 < call.max_seqlen_q <= MAX_DRAFT else 1
-    fits = 2 * queries * call.group <= tiles.rows and call.max_keys // call.k.shape[1] < 2**SHARED_PAGE_BITS
-    has_decode = not isinstance(config, Sm90) or queries <= config.longest_decode
-    return tiles._replace(queries=queries) if fits and has_decode else None
+    counts = call.batch, call.max_keys // call.k.shape[1] + 1, call.tokens
+    if any(count > 2**bits for count, bits in zip(counts, SHARING_BITS, strict=True)):
+        return None
+    queries = _SHARING_QUERIES if tiles.is_sm90 or call.is_int4 or not sm90 else _SHARING_QUERIES_IN_TRITON
+    queries = queries if call.tokens <= _SHARING_TOKENS else MAX_DRAFT
+    longest = call.max_seqlen_q or call.tokens
+    if longest > queries and longest * call.batch == call.tokens:  # All are too long.
+        return None
+    return tiles._replace(
+        queries=min(queries, longest)
+    ) if call.batch > 1 or longest * call.group > ALONE_ROWS else None
 
 
 def cascade_tiles(call: Call, sms: int, sm90: bool) -> Cascade | None:
     """None if it never shares, whatever its lengths are."""
     widest = max(call.q.shape[3], call.out.shape[3])
-    if call.prefixes is None or call.block_mask is not None or widest > MAX_HEAD_DIM:
+    if call.prefixes is None or call.block_mask is not None or widest > MAX_HEAD_DIM or (sm90 and is_expanded(call)):
         return None
     if not sm90 or widest > 128:
         tiles = Cascade(*triton_prefill(call)[:4], programs=1)

@@ -165,8 +165,8 @@ def _attend(
     descale = common.first_descale(scoring, gl.program_id(0), factor, TRAITS)
     is_first_slice = (gl.arange(0, SLICES, gl.SliceLayout(1, by_row)) == 0)[:, None]
     row_max, row_sum = common.softmax_start(scoring, head, is_first_slice & (first_tile == 0))
-    if shared is not None:
-        slots = find_slots(shared, item.request, first_tile == 0)  # They go with the item's first tile.
+    if shared is not None and ROWS <= 16:
+        slots = _find_slots(shared, batch, place, first_tile, ROWS, flat)
     if done == 0:
         cursor = _fill_pipeline(smem, operands, cursor, NEW, TRAITS, CONFIG)
     if rope.cos_sin is not None:
@@ -178,7 +178,7 @@ def _attend(
         queries = queries.broadcast_to([SLICES, WIDTH, ROWS])
 
     if shared is not None and ROWS <= 16:  # While the first tiles are on their way, if there are registers to spare.
-        earlier = _load_shared(shared, slots, batch, place, ROWS, WIDTH, flat)
+        earlier = _load_shared(shared, slots, WIDTH, flat)
 
     queries = queries.to(common.widened(queries.dtype))
     if TRAITS.is_int4:
@@ -246,7 +246,7 @@ def _attend(
         results, lses = merge(results, lses, new_value, new_scores)
     if shared is not None:
         if ROWS > 16:
-            earlier = _load_shared(shared, slots, batch, place, ROWS, WIDTH, flat)
+            earlier = _load_shared(shared, _find_slots(shared, batch, place, first_tile, ROWS, flat), WIDTH, flat)
         results, lses = merge(results, lses, earlier[0], earlier[1])
     return results, lses, cursor
 
@@ -281,15 +281,21 @@ def _load_queries(
 
 
 @gluon.jit
-def _load_shared(
-    shared: Shared, slots: gl.tuple, batch: Batch, place: Place, ROWS: gl.constexpr, WIDTH: gl.constexpr,
-    layout: gl.constexpr
+def _find_slots(
+    shared: Shared, batch: Batch, place: Place, first_tile: gl.tensor, ROWS: gl.constexpr, layout: gl.constexpr
 ) -> gl.tuple:
-    pdl_wait()
+    """Each row's slots, which go with the item's first tile; and its head."""
     row = place.top_row + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
     token, head = combine.token_and_head(batch, place, row)
-    own, feature = (token - place.first_token) * batch.q_heads + head, gl.arange(0, WIDTH, gl.SliceLayout(0, layout))
-    return load_shared(shared, slots, own, row < place.end_row, feature, WIDTH)
+    return find_slots(
+        shared, place.item * batch.q_length + token, row < gl.where(first_tile == 0, place.end_row, 0)
+    ), head
+
+
+@gluon.jit
+def _load_shared(shared: Shared, slots: gl.tuple, WIDTH: gl.constexpr, layout: gl.constexpr) -> gl.tuple:
+    pdl_wait()
+    return load_shared(shared, slots[0], slots[1], gl.arange(0, WIDTH, gl.SliceLayout(0, layout)), WIDTH)
 
 
 @gluon.jit

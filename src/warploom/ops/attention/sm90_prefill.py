@@ -22,7 +22,6 @@ cover both parts, and q @ k is a product for each. One stage of q and two of k a
 """
 
 import math
-import os
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
@@ -62,7 +61,6 @@ from warploom.runtime.device import gpu
 from warploom.runtime.gpu_kernel import gpu_kernel
 from warploom.runtime.renames import barrier, tma_store
 
-PP = gl.constexpr(int(os.environ.get('PP', 0)))
 WGMMA_M = gl.constexpr(tile_scheduler.BLOCK_ROWS.value // 2)
 
 

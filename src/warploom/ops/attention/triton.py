@@ -176,11 +176,8 @@ def _triton_attention(
     result, log_sum = finish(acc, row_max, row_sum, v, v_scale, kv_head, kv_len > 0)
     feature = tl.arange(0, BLOCK_DV)
     if shared is not None:
-        own = row // GROUP * (KV_HEADS * GROUP) + head
-        result, log_sum = merge(
-            result, log_sum,
-            *load_shared(shared, find_slots(shared, request, split == 0), own, is_row, feature, VALUE_DIM)
-        )
+        slots = find_slots(shared, q_item * q_length + token, row < tl.where(split == 0, q_len * GROUP, 0))
+        result, log_sum = merge(result, log_sum, *load_shared(shared, slots, head, feature, VALUE_DIM))
     out += split.to(tl.int64) * out_strides[0] + q_item * out_strides[1]
     out += token * out_strides[2] + head * out_strides[3]
     store_narrow(out[:, None] + feature, result, is_row[:, None] & (feature < VALUE_DIM))
