@@ -50,6 +50,15 @@ def test_each_row_follows_its_own_settings(target, vocabulary):
     assert_draws_as_the_reference(target, logits, settings)
 
 
+@targets(torch.float32, backends=("cpu",))
+def test_top_k_holds_with_ties_sorted_rows_and_few_finite_logits(target):
+    row = target.randn(1003) / 4
+    logits = torch.stack([row.round(), row.sort().values, row.where(row > 0.6, -torch.inf)]).repeat(32, 1)
+    rows = torch.arange(len(logits))
+    for top_k in (1, 5, 63, 64, 126, 127):  # Either side of the count of vectors, of 16 lanes and of 8.
+        assert_draws_as_the_reference(target, logits, {"top_k": top_k, "seeds": rows, "offsets": rows})
+
+
 @targets(torch.float32, backends=KERNELS)
 @pytest.mark.parametrize("vocabulary", [151_669, 270_001])
 def test_large_flat_vocabularies_are_not_cut_short(target, vocabulary):

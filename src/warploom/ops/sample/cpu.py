@@ -99,7 +99,7 @@ def _sample(
         stream, noise_at = mix(stream), row * noise_stride
         floor = np.float32(-math.inf)
         if 0 < top_k[row] < vocabulary:
-            floor = _kth_largest(scores, vocabulary, top_k[row])
+            floor = _top_k_floor(scores, vocabulary, top_k[row], weights)
         if min_p is not None and min_p[row] > 0:
             floor = max(floor, peak + np.log(min_p[row]))
         pick = _best_ahead(scores, vocabulary, floor, vocabulary, stream, noise, noise_at)
@@ -132,20 +132,40 @@ def _best_ahead(
 ) -> int:
     """The token with the largest score plus noise among those that rank ahead of the bar."""
     best, winner = -math.inf, -1
-    for token in range(count):
-        score = scores[token]
-        if noise is not None:
-            gumbel = noise[noise_at + token]
-        else:
-            word = mix(stream + (token + 1) * GOLDEN)
-            # The noise is at most -log(u), which rules out nearly every token without a logarithm.
-            if score + (leading_zeros(word) + 1) * (1 / LOG2_E) < best:
-                continue
-            uniform = min((shift_right(word, 33) + 0.5) / 2**31, MAX_UNIFORM)
-            gumbel = np.float32(-math.log(-math.log1p(-uniform)))
-        if (score + gumbel > best or winner < 0) and _is_ahead(score, token, bar, bar_token):
-            best, winner = score + gumbel, token
+    step = LANES if bar > -math.inf else count  # Vectors that lie below a bar need no noise.
+    for at in range(0, count, step):
+        if largest(load(scores, at)) < bar:
+            continue
+        for token in range(at, min(at + step, count)):
+            score = scores[token]
+            if noise is not None:
+                gumbel = noise[noise_at + token]
+            else:
+                word = mix(stream + (token + 1) * GOLDEN)
+                # The noise is at most -log(u), which rules out nearly every token without a logarithm.
+                if score + (leading_zeros(word) + 1) * (1 / LOG2_E) < best:
+                    continue
+                uniform = min((shift_right(word, 33) + 0.5) / 2**31, MAX_UNIFORM)
+                gumbel = np.float32(-math.log(-math.log1p(-uniform)))
+            if (score + gumbel > best or winner < 0) and _is_ahead(score, token, bar, bar_token):
+                best, winner = score + gumbel, token
     return winner
+
+
+@cpu_function
+def _top_k_floor(scores: Pointer, count: int, k: int, scratch: Pointer) -> float:
+    """`_kth_largest` over few scores: the k-th largest of the vectors' maxima is a bound that few others reach."""
+    vectors = -(-count // LANES)
+    if vectors < k:
+        return _kth_largest(scores, count, k)
+    for vector in range(vectors):
+        scratch[vector] = largest(load(scores, vector * LANES))
+    bound, kept = _kth_largest(scratch, vectors, k), 0
+    for at in range(0, count, LANES):
+        if largest(load(scores, at)) >= bound:
+            store(scratch, kept, load(scores, at))
+            kept += LANES
+    return max(bound, _kth_largest(scratch, kept, k))
 
 
 @cpu_function
