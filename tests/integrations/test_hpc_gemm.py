@@ -127,6 +127,13 @@ def test_bad_arguments_are_named(operands, changes, message):
         hpc.group_gemm_blockwise_fp8(*operands, **scales | changes)
 
 
+@pytest.mark.parametrize("rows", [1, 37])
+def test_bf16xfp32_keeps_the_low_half_on_the_cpu(rows):
+    x, (high, low) = torch.randn(rows, 136).bfloat16(), torch.randn(2, 51, 136).bfloat16()
+    expected = x.double() @ (high.double() + low.double() / 256).T
+    torch.testing.assert_close(hpc.gemm_bf16xfp32(x, high, low, 1 / 256, True), expected.float(), rtol=0, atol=1e-4)
+
+
 def test_bf16xfp32(t, no_waiting):
     x, weight, scale = t.randn(5, 256), t.randn(64, 256, dtype=torch.float32), 1 / 256
     high = weight.bfloat16()

@@ -128,6 +128,16 @@ def test_reduce(t, no_waiting):
     assert_close(added, expected + shared)
 
 
+@pytest.mark.parametrize(("tokens", "top_k"), [(37, 3), (0, 3), (2, 0)])
+def test_reduce_on_the_cpu_kernel_takes_views_and_agrees_with_pytorch(tokens, top_k):
+    x, shared = (torch.randn(rows, 140).bfloat16()[:, 3:134] for rows in (50, tokens))
+    positions, scale = torch.randint(-1, 50, (tokens, 5))[:, :top_k], torch.rand(tokens, 7)[:, :top_k]
+    with warploom.backend("reference"):
+        expected = hpc.reduce(x, positions, scale, shared)
+    torch.testing.assert_close(hpc.reduce(x, positions, scale, shared), expected)
+    assert hpc.reduce(x, positions, scale, shared.requires_grad_()).requires_grad
+
+
 def test_reduce_checks_positions_on_the_cpu():
     with pytest.raises(warploom.InputError, match="topk_pos: expected values from -1 to 1, got 2"):
         hpc.reduce(torch.ones(2, 8).bfloat16(), torch.tensor([[2]]), torch.ones(1, 1))

@@ -5,7 +5,7 @@ import torch
 
 import warploom
 from tests.ops.fp8_cases import FP8, assert_rounds_to, nan_fp8
-from tests.ops.harness import assert_close
+from tests.ops.harness import Target, assert_close
 from warploom.integrations import hpc
 
 Q_HEADS, DIM, PAGE, PAGES = 8, 128, 16, 7
@@ -59,6 +59,14 @@ def expected_cache(rows):
     cache = torch.full((PAGES, PAGE, 1, DIM), torch.nan, dtype=torch.float64)
     cache[2, 3:], cache[PLACES] = 0, rows
     return cache
+
+
+@pytest.mark.parametrize("page", [-1, PAGES])
+def test_the_cpu_checks_the_last_page_of_a_request_that_has_no_rows(page):
+    t = Target("", "cpu", torch.bfloat16)
+    changes = {"num_seqlen_per_req": [16, 0, 3, 19], "kvcache_indices": [*TABLE[:2], [page, 99], TABLE[3]]}
+    with pytest.raises(warploom.InputError, match="kvcache_indices"):
+        hpc.rope_norm_store_kv(**arguments(t, **{name: t.tensor(value) for name, value in changes.items()}))
 
 
 @pytest.mark.parametrize("policy", [0, 1, 2])

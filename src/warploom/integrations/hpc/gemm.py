@@ -76,7 +76,12 @@ def gemm_bf16xfp32(
     check_tensor("w_low", w_low, w_high.shape, torch.bfloat16, x.device)
     if not (scale.numel() == 1 if isinstance(scale, Tensor) else isinstance(scale, int | float)):
         raise InputError(f"scale: expected one value, got {scale!r}")
-    product = linear(x, w_low.float().mul_(scale).add_(w_high))
+    if x.is_cpu:  # A second product costs it less than adding the halves into a float32 weight.
+        shape = (x.shape[0], w_high.shape[0])
+        high, low = (linear(x, half, out=x.new_empty(shape, dtype=torch.float32)) for half in (w_high, w_low))
+        product = low.mul_(scale).add_(high)
+    else:
+        product = linear(x, w_low.float().mul_(scale).add_(w_high))
     return product if use_fp32_output else product.to(x.dtype)
 
 

@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from warploom.integrations.hpc.block_scales import tile_for, unpad_weight_scales
 from warploom.integrations.hpc.layouts import as_vector
 from warploom.ops.moe import fused_moe
+from warploom.runtime.backends import allows
 from warploom.runtime.checks import FP8, INDICES, ONE_VALUE, check_range, check_tensor, whole_number
 
 
@@ -64,11 +65,18 @@ def reduce(x: Tensor, topk_pos: Tensor, topk_scale: Tensor, shared_output: Tenso
     check_tensor("x", x, ("rows", "H"), torch.bfloat16)
     check_tensor("topk_pos", topk_pos, ("T", "k"), INDICES, x.device)
     check_tensor("topk_scale", topk_scale, topk_pos.shape, torch.float32, x.device)
-    total = x.new_zeros((topk_pos.shape[0], x.shape[1]), dtype=torch.float32)
+    shape = (topk_pos.shape[0], x.shape[1])
     if shared_output is not None:
-        check_tensor("shared_output", shared_output, total.shape, x.dtype, x.device)
+        check_tensor("shared_output", shared_output, shape, x.dtype, x.device)
     if x.is_cpu and not torch.compiler.is_compiling():
         check_range("topk_pos", topk_pos, -1, x.shape[0] - 1)
+        needs_gradient = any(each is not None and each.requires_grad for each in (x, topk_scale, shared_output))
+        if allows("cpu", x.device, x.dtype) and not needs_gradient:
+            from warploom.ops.moe.cpu import combine  # Imports Numba.
+
+            combine(x.contiguous(), topk_pos.contiguous(), topk_scale, shared_output, None, out := x.new_empty(shape))
+            return out
+    total = x.new_zeros(shape, dtype=torch.float32)
     for slot in range(topk_pos.shape[1] if x.shape[0] else 0):
         row = topk_pos[:, slot]
         total += (x[row] * topk_scale[:, slot, None]).where(row[:, None] >= 0, 0.0)

@@ -8,7 +8,7 @@ from torch import Tensor
 from warploom.integrations.hpc.layouts import as_vector, locate_rows, pad_query_scales
 from warploom.ops.rope_store_kv import rope_store_kv
 from warploom.ops.rowwise import quantize_fp8
-from warploom.runtime.checks import FLOATS, FP8, FP8_MAX, INDICES, ONE_VALUE, as_scale, check_tensor
+from warploom.runtime.checks import FLOATS, FP8, FP8_MAX, INDICES, ONE_VALUE, as_scale, check_tensor, whole_number
 from warploom.runtime.errors import InputError
 
 _NO_NORM, _NORM_LAST, _NORM_FIRST = range(3)
@@ -153,7 +153,14 @@ def _zero_last_pages(
     key_cache: Tensor, value_cache: Tensor, lengths: Tensor, table: Tensor, dtype: torch.dtype
 ) -> None:
     """Stores a token of zeros in each slot that follows a request's end in its last page."""
-    _, page_size, kv_heads, head_dim = key_cache.shape
+    pages, page_size, kv_heads, head_dim = key_cache.shape
+    if table.is_cpu and not torch.compiler.is_compiling():  # It can read the lengths, and fill whole slices.
+        for request, length in enumerate(lengths.tolist()):
+            if length > 0 and (end := length % page_size):
+                page = whole_number("kvcache_indices: page", int(table[request, length // page_size]), 0, pages - 1)
+                key_cache[page, end:].zero_()
+                value_cache[page, end:].zero_()
+        return
     last = (lengths.long()[:, None] - 1).clamp(min=0)
     offset = torch.arange(page_size, device=table.device)
     is_unused = (offset > last % page_size) & (lengths[:, None] > 0)

@@ -4,6 +4,7 @@ A slot is one of a token's k choices. Each local slot gets a row of the two GEMM
 """
 
 import torch
+from torch import Tensor
 
 from warploom.ops.gemm.call import Gemm
 from warploom.ops.gemm.cpu import gemm
@@ -49,10 +50,19 @@ def fused_moe(call: Call) -> None:
     second = Gemm(activation, call.down, results, offsets, None, scale, call.down_scale, call.down_bias)
     gemm(second, small_m=small_m)
 
+    combine(results, row_of_slot, weights, shared, call.shared_gate, out)
+
+
+def combine(
+    results: Tensor, row_of_slot: Tensor, weights: Tensor, shared: Tensor | None, shared_gate: Tensor | None,
+    out: Tensor
+) -> None:
+    """Each token's weighted sum of its slots' rows. A row of -1 adds nothing. The first two are contiguous."""
+    (tokens, top_k), hidden = weights.shape, out.shape[1]
     _combine(
         tokens, top_k * hidden, results, row_of_slot, weights, weights.stride(0), top_k, hidden, shared,
-        0 if shared is None else shared.stride(0), call.shared_gate,
-        0 if call.shared_gate is None else call.shared_gate.stride(0), out, out.stride(0)
+        0 if shared is None else shared.stride(0), shared_gate, 0 if shared_gate is None else shared_gate.stride(0),
+        out, out.stride(0)
     )
 
 
