@@ -1,0 +1,1 @@
+"""Features through the interfaces that users call. A part yields each row's name, and a function that measures it."""
