@@ -23,7 +23,9 @@ def talker(tmp_path_factory):
 def paced(request, monkeypatch):
     """A device. In the second case the CPU pads its steps and overlaps them, as a GPU does."""
     if request.param not in STEP_POLICIES:
-        monkeypatch.setitem(STEP_POLICIES, "cpu", STEP_POLICIES["cpu"]._replace(pads=True, overlaps=True))
+        monkeypatch.setitem(
+            STEP_POLICIES, "cpu", STEP_POLICIES["cpu"]._replace(pads=True, overlaps=True, packed_draws=32)
+        )
     return request.param.split()[0]
 
 

@@ -11,7 +11,7 @@ import torch
 from tests.engine.helpers import best_ids, greedy, ids_of, pages_held, prompt_of
 from tests.models.tiny import save_tiny
 from warploom import LLM, SamplingParams
-from warploom.engine.batch import Shape, padded_shapes
+from warploom.engine.batch import Shape, packed_shapes, padded_shapes
 from warploom.engine.cache.pages import PagePool
 from warploom.engine.limits import PAGE_SIZE, STEP_POLICIES
 from warploom.engine.model_runner import ModelRunner, SamplerOutput
@@ -181,6 +181,7 @@ def test_every_padded_shape_is_listed_and_holds_its_step():
     exact += [Shape(rows, rows, True) for rows in range(1, 101)] + [Shape(1, 1, True, is_short=True)]
     exact += [Shape(rows * width, rows, True) for width in policy.widths for rows in range(1, 128 // width + 1)]
     exact += [Shape(width, 1, True, is_short=True) for width in policy.widths]
+    exact += packed_shapes(policy)
     exact += [shape._replace(shares=True) for shape in exact]
     padded = [shape.padded(policy) for shape in exact]
     assert set(padded) == set(padded_shapes(policy))

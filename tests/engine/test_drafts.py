@@ -30,7 +30,7 @@ from warploom.engine.cache_layout import PAGE_SIZE
 from warploom.engine.limits import STEP_POLICIES
 from warploom.engine.model_runner import ModelRunner, SamplerOutput
 from warploom.engine.speculation.acceptance import LookupAcceptance, ModelAcceptance
-from warploom.engine.speculation.planner import DraftPlanner
+from warploom.engine.speculation.planner import Choice, DraftPlanner
 from warploom.ops.drafts.call import MAX_WIDTH
 
 CONTEXT = 4 * PAGE_SIZE
@@ -62,12 +62,25 @@ def draft_at_random(monkeypatch):
     """Answers must hold for drafts of any length, whether or not those pay."""
     rng = random.Random(0)
 
-    def length(planner, expected, *_):
-        return rng.choice([0, *(shape.width - 1 for shape in planner._shapes(len(expected)) * 2)])
+    def choose(planner, chances, lengths, rows, lag):
+        choices = [Choice(None, [])]
+        if len(chances) == len(rows.slots):
+            widths = [shape.width for shape in planner._shapes(len(chances))]
+            choices += [Choice(None, [min(len(own), width - 1) for own in chances]) for width in widths * 2]
+        if len(rows.slots) <= planner._packed_rows:
+            choices += [choice for _, choice in planner._packed(chances, lengths, rows, 1, 0.01)] * 3
+        return rng.choice(choices)
 
-    monkeypatch.setattr(DraftPlanner, "_best_length", length)
+    monkeypatch.setattr(DraftPlanner, "_choose", choose)
     for kind in (LookupAcceptance, ModelAcceptance):
         monkeypatch.setattr(kind, "chances", lambda *_: [1.0] * rng.choice([0, 1, 2, 3, 3, 6, MAX_WIDTH]))
+
+
+def launched(llm, monkeypatch):
+    """A list that gains each step from now on."""
+    steps, launch = [], llm.core.runner.launch
+    monkeypatch.setattr(llm.core.runner, "launch", lambda step: (steps.append(step), launch(step))[1])
+    return steps
 
 
 def random_params(rng):
@@ -121,14 +134,15 @@ def interleave(rng, llm, requests):
 def test_no_mix_of_features_changes_an_answer(saved, family, drafter, paced, monkeypatch):
     """On a GPU too, since float32 leaves a draw next to no room to differ."""
     monkeypatch.setattr("warploom.engine.scheduler._will_grow", lambda _: False)
-    policy = STEP_POLICIES[paced]  # With five requests, a step then has too many to be tracked.
+    policy = STEP_POLICIES[paced]  # With six requests, or five that cannot be packed, a step then is not tracked.
     monkeypatch.setitem(STEP_POLICIES, paced, policy._replace(verified_tokens=4 * 4, widths=(4, 8, 16)))
     rng, (model, draft) = random.Random(f"{family} {drafter} {policy.pads}"), saved(family)
     draft = saved("llama")[1] if family == "qwen3_next" else draft
     requests = random_requests(rng, LLM(model, paced, max_batch=1, prefix_cache=False, draft=None), 40)
     draft_at_random(monkeypatch)
-    llm = LLM(model, paced, cache_tokens=7 * PAGE_SIZE, max_batch=6, draft=draft if drafter == "model" else drafter)
+    llm = LLM(model, paced, cache_tokens=6 * PAGE_SIZE, max_batch=6, draft=draft if drafter == "model" else drafter)
     poison(llm)
+    steps = launched(llm, monkeypatch)
 
     for (_, _, expected), pieces in zip(requests, interleave(rng, llm, requests), strict=True):
         drawn = ids_of(pieces)
@@ -144,6 +158,8 @@ def test_no_mix_of_features_changes_an_answer(saved, family, drafter, paced, mon
     assert totals.preemptions > 0
     assert totals.reused_tokens > 5 * PAGE_SIZE
     assert pages_held(llm) == 0
+    beside_prompts = [step for step in steps if step.shape.packed_draws and step.speculation.uploads]
+    assert bool(beside_prompts) == (policy.pads and drafter == "lookup" and family in ("llama", "gemma3_text"))
 
 
 @pytest.mark.parametrize("kv_dtype", [pytest.param(None, marks=pytest.mark.gpu), "fp8", "int4"])
@@ -169,16 +185,32 @@ def test_a_step_with_drafts_reads_a_shared_start_once(tmp_path, paced, dtype, mo
     save_tiny(tmp_path, head_dim=64, max_position_embeddings=1024)
     monkeypatch.setattr("warploom.engine.limits.SHARED_BYTES", 1)
     draft_at_random(monkeypatch)
-    llm, shapes = LLM(tmp_path, paced, dtype, max_batch=8), []
-    launch = llm.core.runner.launch
-    monkeypatch.setattr(llm.core.runner, "launch", lambda step: (shapes.append(step.shape), launch(step))[1])
+    steps = launched(llm := LLM(tmp_path, paced, dtype, max_batch=8), monkeypatch)
     poison(llm)
     prompts = [prompt_of(5 * PAGE_SIZE) + prompt_of(own, own) for own in (1, 2, 50, 120)] + [prompt_of(300, 9)]
     answers = llm.generate(prompts, greedy(40, logprobs=2, logit_bias=FEW, ignore_eos=True))
     for prompt, answer in zip(prompts, answers, strict=True):
         assert_likely(llm, prompt, [answer], 1e-4 if dtype == "float32" else 0.1)
-    assert any(shape.shares and shape.width > 1 for shape in shapes) == llm.core.runner.limits.policy.pads
+    kinds = {step.shape.decodes for step in steps if step.shape.shares and step.shape.verifies}
+    assert kinds == ({False, True} if llm.core.runner.limits.policy.pads else set())
     assert llm.core.totals.accepted_tokens > 10
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.gpu)])
+def test_a_request_that_copies_keeps_its_long_drafts_while_prompts_arrive(tmp_path, paced, dtype, monkeypatch):
+    save_tiny(tmp_path, head_dim=64, max_position_embeddings=1024)
+    monkeypatch.setattr("warploom.engine.limits.SHARED_BYTES", 1)
+    steps, start = launched(llm := LLM(tmp_path, paced, dtype, max_batch=8), monkeypatch), prompt_of(5 * PAGE_SIZE)
+    poison(llm)
+    copies = llm.stream(start + [5] * 30, greedy(600, logit_bias={5: 99}))
+    pieces = [next(copies) for _ in range(20)]
+    for own in (3, 40, 100, 150):
+        answers = llm.generate(prompt := start + prompt_of(own, own), greedy(3, logprobs=2, ignore_eos=True))
+        assert_likely(llm, prompt, answers, 1e-4 if dtype == "float32" else 0.1)
+        pieces += [next(copies) for _ in range(100)]
+    assert ids_of([*pieces, *copies]) == [5] * 600
+    beside_prompts = [step.draw_ends[0] for step in steps if step.shape.packed_draws and step.speculation.uploads]
+    assert beside_prompts == [MAX_WIDTH] * 4 * llm.core.runner.limits.policy.pads
 
 
 @pytest.mark.parametrize("ends_with", ["max_tokens", "stop_token_ids"])

@@ -147,8 +147,8 @@ def test_graphs_are_few_and_padding_is_little():
     sizes = [size for size in token_buckets(policy) if size >= 512]
     assert max(larger / size for size, larger in itertools.pairwise(sizes)) <= 1.25
     shapes = [shape for shape in padded_shapes(policy) if not shape.is_short]
-    assert sum(shape.width == 1 for shape in shapes) <= 110
-    assert sum(shape.width > 1 for shape in shapes) <= 16
+    assert sum(not shape.verifies for shape in shapes) <= 110
+    assert sum(shape.verifies for shape in shapes) <= 25
 
 
 @pytest.mark.parametrize("cache_tokens", [4096, 18 * PAGE_SIZE], ids=["roomy", "pre-empting"])

@@ -187,7 +187,7 @@ def compile_decode_step(target):
         target(fused_decode, target.randn(1, 6, 256), cos_sin, *caches, *request, softcap=2.0, sinks=x[0, :4])
         caches, slots = target.randn(2, 1, 64, 1, 128), target.tensor(range(8))
         target(fused_decode, target.randn(8, 6, 128), cos_sin[:, :128], *caches, *request, slots=slots)
-        shape, words = Shape(1, 1, True), torch.zeros(32, dtype=torch.int64)
+        shape, words = Shape(1, 1, True), torch.zeros(64, dtype=torch.int64)
         step = Step(shape, words.numpy(), None, 0, {}, False, {})
         input_buffers = MappedInputBuffers(words, torch.ones(1, 16), torch.zeros(2, 16, dtype=torch.bool))
         for half in (input_buffers.open, input_buffers.take_tokens):

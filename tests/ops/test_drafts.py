@@ -22,15 +22,15 @@ def accepting(target, texts, drawn, width, drafts=None):
     cursors = torch.zeros((len(tokens), CURSOR_FIELDS), dtype=torch.int32)
     report = torch.full((len(texts), 2), UNSET, pin_memory=target.device == "cuda")
     call = Accept(
-        tokens.to(target.device), cursors.to(target.device), target.tensor(lines, torch.int64), *[None] * 2, width,
-        True, None, report
+        tokens.to(target.device), cursors.to(target.device), target.tensor(lines, torch.int64), *[None] * 2,
+        target.tensor(range(0, (len(texts) + 1) * width, width), torch.int64), True, None, report
     )
     return next_step(target, call, texts, drawn)
 
 
 def next_step(target, call, texts, drawn):
     kv_lens = [len(text) + len(own) - 1 for text, own in zip(texts, drawn, strict=True)]
-    padded = [token for own in drawn for token in [3] * (call.width - len(own)) + own]
+    padded = [token for own in drawn for token in [3] * (int(call.draw_offsets[1]) - len(own)) + own]
     counts, kv_lens, padded = (target.tensor(each, torch.int64) for each in ([*map(len, drawn)], kv_lens, padded))
     return call._replace(counts=counts, kv_lens=kv_lens, drawn=padded)
 
@@ -38,10 +38,10 @@ def next_step(target, call, texts, drawn):
 def gathering(target, call, shift):
     rows, pages = len(call.lines), call.tokens.shape[1] // PAGE
     table = torch.randperm(2 * (rows + 1) * pages).view(2, rows + 1, pages).to(target.device)
-    outputs = torch.full((6, rows * call.width), UNSET, device=target.device)
+    outputs = torch.full((6, int(call.draw_offsets[-1])), UNSET, device=target.device)
     return Gather(
-        call.tokens, call.cursors, call.lines, call.counts, table, PAGE, call.width, shift, *outputs[:3], outputs[3:5],
-        outputs[5, :rows]
+        call.tokens, call.cursors, call.lines, call.counts, call.draw_offsets, call.draw_offsets, table, PAGE, shift,
+        *outputs[:3], outputs[3:5], outputs[5, :rows]
     )
 
 

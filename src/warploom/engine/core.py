@@ -130,10 +130,10 @@ class EngineCore:
 
     def _draw(self, launched: SamplerOutput, plan: Plan, masked: list[int]) -> tuple[SamplerOutput, Plan]:
         """Ends a processed step. The tokens before it are known by now, and the device is busy with its model."""
-        vocabulary, width = self.runner.limits.vocabulary, plan.step.shape.width
+        vocabulary = self.runner.limits.vocabulary
         bitmask = self.runner.empty_bitmask(len(masked), bitmask_words(plan.drawing, vocabulary))
-        if width > 1 and masked:
-            fill_drafts(plan.drawing, masked, launched.read()[0], width, bitmask, vocabulary)
+        if plan.step.shape.verifies and masked:
+            fill_drafts(plan.drawing, masked, launched.read()[0], plan.step.draw_ends, bitmask, vocabulary)
         else:
             fill_next_tokens([plan.drawing[row] for row in masked], range(len(masked)), bitmask, vocabulary)
         return self.runner.draw(plan.step, launched, bitmask), plan
@@ -148,7 +148,7 @@ class EngineCore:
         kept: Iterable[tuple[int, Request]] = enumerate(plan.drawing)
         if plan.drafts and draws.report is not None:
             self.scheduler.accept(plan, report := draws.report.tolist())
-            kept = _kept_draws(plan, report) if plan.step.shape.width > 1 else kept
+            kept = _kept_draws(plan, report) if plan.step.shape.verifies else kept
         for draw, request in kept:
             if request.done:  # It ended while this step was on its way, or with an earlier token of this step.
                 continue
@@ -178,8 +178,8 @@ def _draft_costs(runner: ModelRunner) -> DraftCosts | None:
 
 def _kept_draws(plan: Plan, report: list[list[int]]) -> list[tuple[int, Request]]:
     """Of a step that verified drafts: the draws that are their requests' next tokens."""
-    width, kept = plan.step.shape.width, []
-    for row, (request, draft, (accepted, _)) in enumerate(zip(plan.drawing, plan.drafts, report, strict=True)):
-        first = (row + 1) * width - 1 - draft.tokens
+    kept = []
+    for request, end, draft, (accepted, _) in zip(plan.drawing, plan.step.draw_ends, plan.drafts, report, strict=True):
+        first = end - 1 - draft.tokens
         kept += [(draw, request) for draw in range(first, first + accepted + 1)]
     return kept

@@ -40,7 +40,7 @@ class InputBuffers:
         ids = drawn.clamp(min=0)
         if step.penalises:
             lines = inputs.request_slots
-            if step.shape.width > 1:  # Rejected tokens go to the spare line.
+            if step.shape.verifies:  # Rejected tokens go to the spare line.
                 lines = lines.masked_fill(drawn == NO_TOKEN, len(self._seen) - 1)
             self._seen.index_put_((lines, ids), self._true)
         tokens = torch.where(self._logits.gather(1, ids[:, None])[:, 0].isinf(), self._none, drawn)

@@ -49,11 +49,12 @@ class StepPolicy(NamedTuple):
     state_period: int = 1
     widths: tuple[int, ...] = ()  # The tokens that each row may have in a step that verifies drafts, the fewest first.
     verified_tokens: int = 0  # The most in such a step.
+    packed_draws: int = 0  # The most in a step whose drafts are packed: each of its own length, and beside prompts too.
 
     @property
     def draws(self) -> int:
         """The most that a step makes."""
-        return max(self.max_batch, self.verified_tokens)
+        return max(self.max_batch, self.verified_tokens, self.packed_draws)
 
 
 STEP_POLICIES = {
@@ -63,7 +64,7 @@ STEP_POLICIES = {
     ),
     "cuda": StepPolicy(
         8192, stream_seconds=0.017, max_batch=256, idle_pages=math.inf, idle_states=math.inf, pads=True, overlaps=True,
-        state_period=8, widths=(4, 8, 16), verified_tokens=128
+        state_period=8, widths=(4, 8, 16), verified_tokens=128, packed_draws=256
     ),
 }
 
@@ -119,15 +120,25 @@ def _most_draws(vocabulary: int, free: int) -> int:
     return int(_FOR_SAMPLING * free) // (_SAMPLING_BYTES * vocabulary)
 
 
-def _with_drafts(policy: StepPolicy, decoder: Decoder, free: int) -> StepPolicy:
-    """Leaves the widths that attention decodes well, and that the sampler has memory for."""
+def _with_drafts(policy: StepPolicy, drafter: Drafter | None, decoder: Decoder, free: int) -> StepPolicy:
+    """Leaves the widths that attention decodes well, and that the sampler has memory for.
+
+    A recurrent state is committed by rows of one width. A latent layer takes a longer packed row for a prompt's.
+    """
+    if drafter is None:
+        return policy._replace(widths=(), verified_tokens=0, packed_draws=0)
     queries, (least, *others) = decoder.config.heads.queries // decoder.shard.ranks, policy.widths
-    tokens = min(policy.verified_tokens, policy.step_tokens, max(_most_draws(decoder.config.vocabulary, free), least))
-    widest = tokens
+    draws = min(policy.step_tokens, max(_most_draws(decoder.config.vocabulary, free), least))
+    widest = min(policy.verified_tokens, draws)
     for spec in decoder.caches if decoder.device.type == "cuda" else ():
         widest = min(widest, MAX_DRAFT if spec.latent_dim else _DECODE_QUERIES * spec.kv_heads // queries)
     widths = (least, *(width for width in others if width <= widest))
-    return policy._replace(widths=widths, verified_tokens=min(tokens, policy.max_batch * widths[-1]))
+    draws = min(draws, policy.max_batch * widths[-1])
+    packs = drafter == "lookup" and not decoder.states and not any(spec.latent_dim for spec in decoder.caches)
+    return policy._replace(
+        widths=widths, verified_tokens=min(policy.verified_tokens, draws),
+        packed_draws=min(policy.packed_draws, draws) if packs and policy.max_batch > 2 else 0
+    )
 
 
 @dataclass(frozen=True)
@@ -201,7 +212,7 @@ class EngineArgs:
             policy = policy._replace(shared_pages=layout.windows.count(None) * SHARED_BYTES / (PAGE_SIZE * sharing[0]))
         cost = StepCost.of(decoder, [token_bytes(spec, kv_dtype) for spec in decoder.caches], policy.step_tokens)
         drafter = self._drafter(decoder)
-        policy = _with_drafts(policy, decoder, free) if drafter else policy._replace(widths=(), verified_tokens=0)
+        policy = _with_drafts(policy, drafter, decoder, free)
         return Limits(context, pages, kv_dtype, config.vocabulary, policy, cost, layout, states, drafter)
 
     def _drafter(self, decoder: Decoder) -> Drafter | None:

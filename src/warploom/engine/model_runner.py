@@ -47,8 +47,8 @@ class ModelRunner:
         what, draws = f"batches of {rows:,} requests (max_batch)", limits.policy.draws
         with needs_memory(what, device, (9 * rows + 4 * draws) * vocabulary):
             zeros = functools.partial(torch.zeros, dtype=torch.int64, device=device)
-            largest = Shape(limits.policy.step_tokens, rows, False), Shape(draws, 1, True)
-            size = max(shape.words(*fields) for shape in largest) + ProcessorInputs.words(draws)
+            largest = Shape(max(limits.policy.step_tokens, draws), rows, False, packed_draws=draws)
+            size = largest.words(*fields) + ProcessorInputs.words(draws)
             self._words = words = zeros(size)
             self._page_table = zeros((limits.layout.groups, rows, pages_for(limits.context)))
             self._sampler = Sampler(rows, draws, vocabulary, device)
@@ -75,11 +75,12 @@ class ModelRunner:
         self._compile(lambda: history.compile(inputs, self._page_table, self._buffers.report(1)))
 
     def launch(self, step: Step) -> SamplerOutput:
-        """A processed step has no tokens until `draw`. Till then they are its ids, if it has masks for drafts."""
+        """A processed step has no tokens until `draw`. With masks for drafts, it has the id before each draw."""
         with self._working("the model's activations (max_batch)"):
             inputs, scores, ids, arrival = self._load(step), [], torch.empty(0), None
-            if step.shape.width > 1 and step.processing and step.processing.masked:
-                ids, arrival = inputs.ids.to("cpu", non_blocking=True), self._stream and self._stream.record_event()
+            if step.shape.verifies and step.processing and step.processing.masked:
+                ids = inputs.ids.index_select(0, inputs.last_tokens).to("cpu", non_blocking=True)
+                arrival = self._stream and self._stream.record_event()
             if step.scoring is None:
                 self._drawn = self._run(step.shape, inputs)
             else:  # A graph keeps no hidden states.
@@ -180,13 +181,11 @@ class ModelRunner:
     def _output(self, step: Step, inputs: Inputs, scores: Sequence[Tensor]) -> SamplerOutput:
         report = None
         if self._history and step.speculation:
-            self._history.accept(
-                step.shape, inputs, self._drawn, report := self._buffers.report(step.speculation.tracked)
-            )
+            self._history.accept(inputs, self._drawn, report := self._buffers.report(step.speculation.tracked))
             if commits := self._commits_of(step.shape):
                 commits.commit(self._drawn)
         if step.processing and step.processing.counts_tokens:
-            self._sampler.count(self._processor_inputs(step.shape), self._drawn, has_rejected=step.shape.width > 1)
+            self._sampler.count(self._processor_inputs(step.shape), self._drawn, has_rejected=step.shape.verifies)
         tokens = self._buffers.take_tokens(step, inputs, self._drawn)
         logprobs = self._sampler.logprobs(step.logprobs, self._drawn) if step.logprobs else []
         return SamplerOutput(tokens, step.logprobs, logprobs, self._buffers.close(), scores, report)

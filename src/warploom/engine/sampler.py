@@ -12,6 +12,7 @@ from warploom.engine.batch import Inputs, Scoring, Step
 from warploom.engine.input_buffers import send
 from warploom.engine.processors import ProcessorInputs
 from warploom.engine.request import LOGPROB
+from warploom.ops.drafts.call import MAX_WIDTH
 from warploom.ops.sample import NO_TOKEN, sample_step
 from warploom.ops.sample.processors import MASK_BITS, Processors
 from warploom.primitives.integers import cdiv
@@ -100,7 +101,7 @@ class Sampler:
         for slot, answer in step.processing.answers.items():
             _write(self._counts[slot], Counter(answer), np.int32)
         tables = None
-        if step.shape.width > 1 and (step.penalises or step.processing.counts_tokens):
+        if step.shape.verifies and (step.penalises or step.processing.counts_tokens):
             tables, own = self._with_drafts(inputs, more), torch.arange(step.shape.draws, device=self.logits.device)
             inputs, more = inputs._replace(request_slots=own), more._replace(count_rows=own)
         return self(inputs, more, self._send_bitmask(bitmask) if len(bitmask) else None, tables)
@@ -128,12 +129,10 @@ class Sampler:
 
     def _with_drafts(self, inputs: Inputs, more: ProcessorInputs) -> tuple[Tensor, Tensor]:
         """A line of `seen` and of the counts for each draw. It includes the draft's tokens before that draw."""
-        ids, vocabulary = inputs.ids.view(len(inputs.counts), 1, -1), self._counts.shape[1]
-        width = ids.shape[2]
-        column = torch.arange(width, device=ids.device)
-        is_before = (column > width - inputs.counts[:, None, None]) & (column <= column[:, None])  # [rows, draw, token]
-        drafted = self._counts.new_zeros((len(inputs.ids), vocabulary))
-        drafted.scatter_add_(1, ids.expand(-1, width, -1).flatten(0, 1), is_before.flatten(0, 1).int())
+        vocabulary, back = self._counts.shape[1], torch.arange(MAX_WIDTH, device=self.logits.device)
+        ids = inputs.ids[(inputs.last_tokens[:, None] - back).clamp_(min=0)]
+        drafted = self._counts.new_zeros((len(ids), vocabulary))
+        drafted.scatter_add_(1, ids, (back < inputs.drafted[:, None]).int())
         seen = self.seen[inputs.request_slots]
         seen[:, :vocabulary].logical_or_(drafted > 0)
         return seen, drafted.add_(self._counts[more.count_rows])

@@ -4,7 +4,7 @@ Requests are served in the order in which they came. Each that runs gets a token
 to prompts, a chunk at a time. There is less of it while a stream is decoding. When pages run out, the youngest loses
 its own, and waits to compute them again.
 
-A step with no prompt may also verify drafts. A job's `computed` counts those only once they are known to be accepted.
+A step may also verify drafts. A job's `computed` counts those only once they are known to be accepted.
 """
 
 import itertools

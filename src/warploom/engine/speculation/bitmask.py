@@ -1,6 +1,9 @@
 """The tokens that requests may draw after each token of their drafts."""
 
+import bisect
+import functools
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,13 +13,17 @@ from warploom.engine.request import Request
 
 
 def fill_drafts(
-    requests: list[Request], masked: list[int], ids: list[int], width: int, bitmask: np.ndarray, vocabulary: int
+    requests: list[Request], masked: list[int], ids: list[int], draw_ends: Sequence[int], bitmask: np.ndarray,
+    vocabulary: int
 ) -> None:
-    """A line for each of the `masked` draws of a step with these rows and ids. Those of a row are its first ones.
+    """A line for each of the `masked` draws of a step. Those of a row are its first ones. `ids` are by draw.
 
     Past the point at which a draft leaves its grammar, a line allows nothing. So that token is never accepted.
     """
-    rows = [(requests[row], [*draws]) for row, draws in itertools.groupby(masked, lambda draw: draw // width)]
+    rows = [
+        (requests[row], [*draws])
+        for row, draws in itertools.groupby(masked, functools.partial(bisect.bisect_right, draw_ends))
+    ]
     firsts, drafts = [*itertools.accumulate((len(draws) for _, draws in rows[:-1]), initial=0)], []
     fill_next_tokens([request for request, _ in rows], firsts, bitmask, vocabulary)
     next_lines = bitmask[firsts]  # A draft's fill writes them too, and a grammar may fail in that.

@@ -27,6 +27,8 @@ class _Device(NamedTuple):
     keys: float  # How many times as long such a row takes to read its keys,
     scores: float  # and how many times as long its queries take as those of an H200's prefill.
     updates: float  # Elements of recurrent states times tokens, a second.
+    packed: float = 0  # What a layer takes longer with packed rows than in decode,
+    packed_scores: float = 9  # and `scores` for those, whose blocks are small.
     mixer: float = 0  # What a recurrent layer's mixer waits for in a step with drafts, each time that it runs,
     mixer_token: float = 0  # and again for each token of a row.
 
@@ -35,7 +37,7 @@ class _Device(NamedTuple):
 # `keys` on are estimates.
 _H200 = _Device(
     2.9e14, gemm=0.03, unpacking=0.24, layer=10e-6, unfused=3e-6, query=0.9e-6, keys=1, scores=3, updates=2.5e12,
-    mixer=7e-6, mixer_token=0.8e-6
+    packed=14e-6, packed_scores=6, mixer=7e-6, mixer_token=0.8e-6
 )
 # Fitted to steps of 1 to 16 tokens of SmolLM2-360M, on an AMD EPYC with products of 32 bfloat16 a register.
 _EPYC = _Device(1.7e13, gemm=0.15, unpacking=0.6, layer=0.1e-6, unfused=0, query=0, keys=2, scores=9, updates=1.3e12)
@@ -81,6 +83,19 @@ class DecodeCost:
             reading = layers.key_seconds * (device.keys if has_drafts else 1)
             seconds += keys * math.hypot(reading, width * layers.score_seconds * device.scores) + width * cascade
         return seconds
+
+    def packed_seconds(self, tokens: int, plain_tokens: int, has_prompts: bool) -> float:
+        """What packing drafts adds to a step, if it so grows to `tokens`. `drafted_token` comes on top."""
+        unfused = 0 if has_prompts else self._layers * self._device.packed
+        return self._products(tokens) - self._products(plain_tokens) + unfused
+
+    def drafted_token(self, lengths: list[int], shared_pages: int) -> float:
+        """The attention of a packed draft's token, in the mean of these requests."""
+        seconds, shared = 0.0, self.limits.shared_tokens(shared_pages)
+        for layers in self.limits.cost.attention:
+            keys, cascade = layers.keys(lengths, shared)
+            seconds += keys * layers.score_seconds * self._device.packed_scores + cascade
+        return seconds / len(lengths)
 
     def _uncached_products(self, tokens: int) -> float:
         """Tokens that are routed at random reach more experts. Reading and multiplying overlap, but not wholly."""

@@ -22,7 +22,7 @@ class History:
     def load(self, step: Step, speculation: Speculation, inputs: Inputs, page_table: Tensor) -> None:
         """Before a step's model, and after its inputs and pages have come."""
         if speculation.gathered:
-            self._gather(speculation.gathered, step.shape.width, speculation.shift, inputs, page_table)
+            self._gather(speculation.gathered, speculation.shift, inputs, page_table)
         for line, start, tokens in speculation.uploads:
             if start == 0:
                 self._cursors[line].zero_()
@@ -36,21 +36,24 @@ class History:
         rows = speculation.tracked
         self._write(inputs.histories[:rows], inputs.kv_lens[:rows], drawn.view(shape.rows, -1)[:rows, -1].clamp(min=0))
 
-    def accept(self, shape: Shape, inputs: Inputs, drawn: Tensor, report: Tensor) -> None:
+    def accept(self, inputs: Inputs, drawn: Tensor, report: Tensor) -> None:
         """After a step's sampler, for as many first rows as `report` has."""
         rows = [each[:len(report)] for each in (inputs.histories, inputs.counts, inputs.kv_lens)]
-        accept_drafts(Accept._make((self._tokens, self._cursors, *rows, shape.width, self._looks_up, drawn, report)))
+        accept_drafts(
+            Accept._make((self._tokens, self._cursors, *rows, inputs.draw_offsets, self._looks_up, drawn, report))
+        )
 
     def compile(self, inputs: Inputs, page_table: Tensor, report: Tensor) -> None:
         """Launches each kernel, for a caller that only compiles them."""
-        self._gather(1, 1, 0, inputs, page_table)
-        self.accept(Shape(1, 1, True), inputs, inputs.ids, report)
+        self._gather(1, 0, inputs, page_table)
+        self.accept(inputs, inputs.ids, report)
 
-    def _gather(self, rows: int, width: int, shift: int, inputs: Inputs, page_table: Tensor) -> None:
+    def _gather(self, rows: int, shift: int, inputs: Inputs, page_table: Tensor) -> None:
         gather_drafts(
             Gather(
-                self._tokens, self._cursors, inputs.histories[:rows], inputs.counts, page_table, PAGE_SIZE, width,
-                shift, inputs.ids, inputs.positions, inputs.noise_offsets, inputs.slots, inputs.kv_lens
+                self._tokens, self._cursors, inputs.histories[:rows], inputs.counts, inputs.offsets,
+                inputs.draw_offsets, page_table, PAGE_SIZE, shift, inputs.ids, inputs.positions, inputs.noise_offsets,
+                inputs.slots, inputs.kv_lens
             )
         )
 

@@ -1,7 +1,8 @@
 """What the operators of speculative decoding take.
 
-A request's *history* is a line of `tokens`: its prompt and its answer, and behind them its draft. A step has `width`
-tokens a row. The last `counts[row]` of them are real: the request's last token, and then its draft.
+A request's *history* is a line of `tokens`: its prompt and its answer, and behind them its draft. The last
+`counts[row]` of a row's tokens in a step are real: the request's last token, and then its draft. So are as many of its
+last draws.
 """
 
 from typing import NamedTuple
@@ -21,14 +22,15 @@ class Gather(NamedTuple):
     cursors: Tensor  # int32 [lines, CURSOR_FIELDS], contiguous.
     lines: Tensor  # [rows]. This and all that follow are int64.
     counts: Tensor  # [rows]
+    offsets: Tensor  # [rows + 1]: where each row's tokens start, and where the last row's end.
+    draw_offsets: Tensor  # The same for its draws.
     page_table: Tensor  # [groups, rows, pages]
     page_size: int
-    width: int
     shift: int  # A row's first real token is so many after the request's last.
-    ids: Tensor  # [rows * width], as are the next two.
+    ids: Tensor  # [tokens], as are the positions.
     positions: Tensor
-    noise_offsets: Tensor
-    slots: Tensor  # [groups, rows * width]
+    noise_offsets: Tensor  # [draws]
+    slots: Tensor  # [groups, tokens]
     kv_lens: Tensor  # [rows]
 
 
@@ -36,9 +38,9 @@ class Accept(NamedTuple):
     tokens: Tensor
     cursors: Tensor
     lines: Tensor
-    counts: Tensor  # More than `width` count as `width`: such a row is a prompt's.
+    counts: Tensor  # A prompt's row has more than it has draws, and only its last token counts.
     kv_lens: Tensor
-    width: int
+    draw_offsets: Tensor
     looks_up: bool
-    drawn: Tensor  # [rows * width]: what the sampler drew after each token, or a negative id if it could not.
+    drawn: Tensor  # [draws]: what the sampler drew after each token, or a negative id if it could not.
     report: Tensor  # [rows, 2], contiguous, on the host, and for a GPU pinned: drafts accepted, and `MATCHED`.

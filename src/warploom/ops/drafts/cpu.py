@@ -9,18 +9,18 @@ from warploom.runtime.cpu.pointer import Pointer
 
 def gather_drafts(call: Gather) -> None:
     strides = call.tokens.stride(0), *call.page_table.stride()[:2], call.slots.stride(0)
-    _gather_drafts(len(call.lines), call.width, *call, strides, len(call.slots))
+    _gather_drafts(len(call.lines), MAX_WIDTH, *call, strides, len(call.slots))
 
 
 def accept_drafts(call: Accept) -> None:
-    _accept_drafts(len(call.lines), call.width, *call, call.tokens.stride(0))
+    _accept_drafts(len(call.lines), MAX_WIDTH, *call, call.tokens.stride(0))
 
 
 @CpuKernel
 def _gather_drafts(
-    first: int, last: int, tokens: Pointer, cursors: Pointer, lines: Pointer, counts: Pointer, page_table: Pointer,
-    page_size: int, width: int, shift: int, ids: Pointer, positions: Pointer, noise_offsets: Pointer, slots: Pointer,
-    kv_lens: Pointer, strides: Strides, groups: int
+    first: int, last: int, tokens: Pointer, cursors: Pointer, lines: Pointer, counts: Pointer, offsets: Pointer,
+    draw_offsets: Pointer, page_table: Pointer, page_size: int, shift: int, ids: Pointer, positions: Pointer,
+    noise_offsets: Pointer, slots: Pointer, kv_lens: Pointer, strides: Strides, groups: int
 ) -> None:
     line_stride, group_stride, row_stride, slots_stride = strides
     for row in range(first, last):
@@ -28,8 +28,9 @@ def _gather_drafts(
         start = cursors[line * CURSOR_FIELDS + LENGTH] - 1 + shift
         kv_lens[row] = start + count
         for index in range(count):
-            at, position = (row + 1) * width - count + index, start + index
-            ids[at], positions[at], noise_offsets[at] = tokens[line * line_stride + position], position, position + 1
+            at, position = offsets[row + 1] - count + index, start + index
+            ids[at], positions[at] = tokens[line * line_stride + position], position
+            noise_offsets[draw_offsets[row + 1] - count + index] = position + 1
             for group in range(groups):
                 page = page_table[group * group_stride + row * row_stride + position // page_size]
                 slots[group * slots_stride + at] = page * page_size + position % page_size
@@ -38,17 +39,18 @@ def _gather_drafts(
 @CpuKernel
 def _accept_drafts(
     first: int, last: int, all_tokens: Pointer, cursors: Pointer, lines: Pointer, counts: Pointer, kv_lens: Pointer,
-    width: int, looks_up: bool, all_drawn: Pointer, report: Pointer, line_stride: int
+    draw_offsets: Pointer, looks_up: bool, all_drawn: Pointer, report: Pointer, line_stride: int
 ) -> None:
     for row in range(first, last):
         tokens, cursor = all_tokens + lines[row] * line_stride, cursors + lines[row] * CURSOR_FIELDS
+        width = draw_offsets[row + 1] - draw_offsets[row]
         count = min(counts[row], width)
-        known, drawn, accepted = kv_lens[row] - count + 1, all_drawn + ((row + 1) * width - count), 0
+        known, drawn, accepted = kv_lens[row] - count + 1, all_drawn + (draw_offsets[row + 1] - count), 0
         while accepted + 1 < count and drawn[accepted] == tokens[known + accepted] and drawn[accepted + 1] >= 0:
             accepted += 1
         for index in range(width):
             if not 0 <= index - (width - count) <= accepted:
-                all_drawn[row * width + index] = -1
+                all_drawn[draw_offsets[row] + index] = -1
 
         length, token = known + accepted + 1, max(drawn[accepted], 0)
         source, matched = cursor[SOURCE] + accepted + 1, cursor[MATCHED] + accepted + 1

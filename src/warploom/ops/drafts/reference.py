@@ -9,19 +9,20 @@ from warploom.ops.drafts.call import LENGTH, LONGEST_NGRAM, MAX_WIDTH, Accept, G
 
 def gather_drafts(call: Gather) -> None:
     for row, (line, count) in enumerate(zip(call.lines.tolist(), call.counts.tolist(), strict=True)):
-        start, end = int(call.cursors[line, LENGTH]) - 1 + call.shift, (row + 1) * call.width
+        start = int(call.cursors[line, LENGTH]) - 1 + call.shift
+        end, draws_end = int(call.offsets[row + 1]), int(call.draw_offsets[row + 1])
         real, positions = slice(end - count, end), torch.arange(start, start + count, device=call.ids.device)
         call.ids[real], call.positions[real] = call.tokens[line, positions], positions
-        call.noise_offsets[real], call.kv_lens[row] = positions + 1, start + count
+        call.noise_offsets[draws_end - count:draws_end], call.kv_lens[row] = positions + 1, start + count
         pages = call.page_table[:, row, positions // call.page_size]
         call.slots[:, real] = pages * call.page_size + positions % call.page_size
 
 
 def accept_drafts(call: Accept) -> None:
     for row, line in enumerate(call.lines.tolist()):
-        tokens, count = call.tokens[line], min(int(call.counts[row]), call.width)
-        known, own = int(call.kv_lens[row]) - count + 1, call.drawn[row * call.width:(row + 1) * call.width]
-        drawn = own[-count:].clone()
+        tokens, own = call.tokens[line], call.drawn[slice(*call.draw_offsets[row:row + 2].tolist())]
+        count = min(int(call.counts[row]), len(own))
+        known, drawn = int(call.kv_lens[row]) - count + 1, own[-count:].clone()
         accepted = int(((drawn[:-1] == tokens[known:known + count - 1]) & (drawn[1:] >= 0)).cumprod(0).sum())
         own[:] = -1
         own[-count:][:accepted + 1] = drawn[:accepted + 1]

@@ -23,49 +23,51 @@ def gather_drafts(call: Gather) -> None:
 
 
 def accept_drafts(call: Accept) -> None:
-    tokens, cursors, lines, counts, kv_lens, width, looks_up, drawn, report = call
+    tokens, cursors, lines, counts, kv_lens, draw_offsets, looks_up, drawn, report = call
     _accept_drafts(
-        (len(lines),), tokens, tokens.stride(0), cursors, lines, counts, kv_lens, width, drawn, report,
+        (len(lines),), tokens, tokens.stride(0), cursors, lines, counts, kv_lens, draw_offsets, drawn, report,
         LOOKS_UP=looks_up, num_warps=_WARPS
     )
 
 
 @gpu_kernel(
-    "lines", "counts", "width", "shift", "ids", "positions", "noise_offsets", "slots", "kv_lens", "line_stride",
-    "group_stride", "row_stride", "slots_stride", "groups"
+    "lines", "counts", "offsets", "draw_offsets", "shift", "ids", "positions", "noise_offsets", "slots", "kv_lens",
+    "line_stride", "group_stride", "row_stride", "slots_stride", "groups"
 )
 def _gather_drafts(
-    tokens: tl.tensor, cursors: tl.tensor, lines: tl.tensor, counts: tl.tensor, page_table: tl.tensor,
-    page_size: tl.tensor, width: tl.tensor, shift: tl.tensor, ids: tl.tensor, positions: tl.tensor,
-    noise_offsets: tl.tensor, slots: tl.tensor, kv_lens: tl.tensor, line_stride: tl.tensor, group_stride: tl.tensor,
-    row_stride: tl.tensor, slots_stride: tl.tensor, groups: tl.tensor
+    tokens: tl.tensor, cursors: tl.tensor, lines: tl.tensor, counts: tl.tensor, offsets: tl.tensor,
+    draw_offsets: tl.tensor, page_table: tl.tensor, page_size: tl.tensor, shift: tl.tensor, ids: tl.tensor,
+    positions: tl.tensor, noise_offsets: tl.tensor, slots: tl.tensor, kv_lens: tl.tensor, line_stride: tl.tensor,
+    group_stride: tl.tensor, row_stride: tl.tensor, slots_stride: tl.tensor, groups: tl.tensor
 ) -> None:
     row, index = tl.program_id(0).to(tl.int64), tl.arange(0, _MAX_WIDTH)
     pdl_sync(LAUNCH_EARLY=False)
     line, count = tl.load(lines + row), tl.load(counts + row)
     start = tl.load(cursors + line * _CURSOR_FIELDS + _LENGTH).to(tl.int64) - 1 + shift
-    at, position, is_real = (row + 1) * width - count + index, start + index, index < count
+    at, position, is_real = tl.load(offsets + row + 1) - count + index, start + index, index < count
     tl.store(ids + at, tl.load(tokens + line * line_stride + position, is_real).to(tl.int64), is_real)
     tl.store(positions + at, position, is_real)
-    tl.store(noise_offsets + at, position + 1, is_real)
+    tl.store(noise_offsets + tl.load(draw_offsets + row + 1) - count + index, position + 1, is_real)
     tl.store(kv_lens + row, start + count)
     for group in range(groups):
         page = tl.load(page_table + group * group_stride + row * row_stride + position // page_size, is_real)
         tl.store(slots + group * slots_stride + at, page * page_size + position % page_size, is_real)
 
 
-@gpu_kernel("line_stride", "lines", "counts", "kv_lens", "width", "drawn", "report")
+@gpu_kernel("line_stride", "lines", "counts", "kv_lens", "draw_offsets", "drawn", "report")
 def _accept_drafts(
     tokens: tl.tensor, line_stride: tl.tensor, cursors: tl.tensor, lines: tl.tensor, counts: tl.tensor,
-    kv_lens: tl.tensor, width: tl.tensor, drawn: tl.tensor, report: tl.tensor, LOOKS_UP: tl.constexpr
+    kv_lens: tl.tensor, draw_offsets: tl.tensor, drawn: tl.tensor, report: tl.tensor, LOOKS_UP: tl.constexpr
 ) -> None:
     row, index = tl.program_id(0).to(tl.int64), tl.arange(0, _MAX_WIDTH)
     pdl_sync()
+    first_draw = tl.load(draw_offsets + row)
+    width = (tl.load(draw_offsets + row + 1) - first_draw).to(tl.int32)
     line, count = tl.load(lines + row), tl.minimum(tl.load(counts + row).to(tl.int32), width)
     known, padding = tl.load(kv_lens + row).to(tl.int32) - count + 1, width - count
     tokens += line * line_stride
     cursors += line * _CURSOR_FIELDS
-    drawn += row * width
+    drawn += first_draw
     length_before, source, matched = tl.load(cursors + _LENGTH), tl.load(cursors + _SOURCE), tl.load(cursors + _MATCHED)
     own = tl.load(drawn + padding + index, index < count, other=-1).to(tl.int32)
     following = tl.load(drawn + padding + index + 1, index + 1 < count, other=-1)
