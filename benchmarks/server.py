@@ -8,7 +8,6 @@ median counts. It stops if a stream is lost or cut short.
 
 import argparse
 import contextlib
-import gc
 import random
 import statistics
 import threading
@@ -19,7 +18,7 @@ from benchmarks import engine
 from benchmarks.report import Report
 from benchmarks.shapes import LLAMA_8B, WORDS, XINGLING, made_up_tokenizer
 from benchmarks.stream_client import stream_all
-from warploom.server.app import make_server
+from warploom.server.placement import OwnProcess, SameProcess, settle
 from warploom.server.settings import Settings, listen
 
 STREAMS, ROUNDS = 64, 3
@@ -28,17 +27,19 @@ SHAPES = {"xingling": (XINGLING, {"max_batch": STREAMS}), "8b-fp8": (LLAMA_8B, {
 
 @contextlib.contextmanager
 def serving(llm):
-    server = make_server(llm, Settings("model"))
+    """Placed as `warploom serve` places it. Gives the port."""
+    placement = OwnProcess if llm.device.type == "cuda" else SameProcess
     with listen("127.0.0.1", 0, may_be_public=False) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        try:
-            while thread.is_alive() and not server.started:
-                time.sleep(0.01)
-            yield listener.getsockname()[1]
-        finally:
-            server.should_exit = True
-            thread.join()
+        port = listener.getsockname()[1]
+        with contextlib.closing(placement(llm, Settings("model"), listener)) as server:
+            server.wait_until_ready()
+            (thread := threading.Thread(target=server.run)).start()
+            try:
+                stream_all(port, [{"prompt": [1], "max_tokens": 1, "ignore_eos": True}])
+                yield port
+            finally:
+                server.stop()
+                thread.join()
 
 
 def offline(llm, prompts, settings):
@@ -48,10 +49,9 @@ def offline(llm, prompts, settings):
     return time.perf_counter() - start, texts
 
 
-def served(llm, prompts, settings):
+def served(port, prompts, settings):
     bodies = [{"prompt": prompt, **each} for prompt, each in zip(prompts, settings, strict=True)]
-    with serving(llm) as port:
-        streams = stream_all(port, bodies)
+    streams = stream_all(port, bodies)
     return max(stream.ended for stream in streams), ["".join(stream.texts) for stream in streams]
 
 
@@ -61,8 +61,9 @@ def race(report, case, llm, words, tokens, streams=STREAMS, **options):
     settings = [common | {"seed": seed} for seed in range(streams)]
     llm.core.capture_graphs()
     offline(llm, prompts, [each | {"max_tokens": 2} for each in settings])
-    gc.freeze()  # As `warploom serve` does.
-    runs = [[side(llm, prompts, settings) for side in (offline, served)] for _ in range(ROUNDS)]
+    with serving(llm) as port:
+        settle(llm)
+        runs = [(offline(llm, prompts, settings), served(port, prompts, settings)) for _ in range(ROUNDS)]
     alone, over_http = (
         streams * tokens / statistics.median(seconds for seconds, _ in side) for side in zip(*runs, strict=True)
     )

@@ -3,7 +3,7 @@
 They have tools, schemas, regular expressions, drafts, several choices and shared prefixes; some are refused, and 15% of
 the clients disconnect. The model is tiny and random, and its cache of 48 pages is far too small for its batch of 64.
 They come in rounds, from few clients or from many. After each, the server must be idle and hold no page. Memory is flat
-if neither the process nor its tensors on the GPU grow by more than 8 MiB over the second half of the rounds.
+if neither the processes nor their tensors on the GPU grow by more than 8 MiB over the second half of the rounds.
 """
 
 import argparse
@@ -43,7 +43,7 @@ class Soak(servers.Server):
         return str(self.options.checkpoints / "chat" / "soak")
 
     def own_options(self):
-        return {"max_batch": self.requests}
+        return {"max_batch": self.requests, "http_process": True}
 
     def start(self, is_warm):
         tokenizer = chat_models.small_tokenizer(self.model.shape.vocab_size)
@@ -101,8 +101,9 @@ class Soak(servers.Server):
         return metrics
 
     def _memory(self, metrics):
-        used = psutil.Process(self.process.pid).memory_info()
-        own = used.rss - getattr(used, "shared", 0)  # Pages of libraries come and go, and could hide a leak.
+        engine = psutil.Process(self.process.pid)
+        used = [process.memory_info() for process in (engine, *engine.children())]
+        own = sum(each.rss - getattr(each, "shared", 0) for each in used)  # Libraries' pages could hide a leak.
         return {"process MiB": own / _MIB, "GPU MiB": metrics["gpu_memory_bytes"] / _MIB}
 
     @staticmethod

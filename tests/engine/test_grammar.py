@@ -26,7 +26,7 @@ from tests.engine.helpers import (
     user,
 )
 from warploom import LLM, CheckpointError, InputError, SamplingParams
-from warploom.engine.grammar import Grammar, Matcher, compile_matchers, follow
+from warploom.engine.grammar import Grammar, Matcher, follow
 from warploom.engine.grammar_rules import answer_rule, json_rule
 
 
@@ -90,8 +90,8 @@ def test_greedy_takes_the_best_token_that_is_allowed(talker, device):
 
 
 def test_an_interrupt_as_a_token_is_consumed_consumes_it_once(on_cpu):
-    matcher, tokens = Matcher(on_cpu.grammars.load(), Grammar("start: /ab/", "regex"), 0), spell("a")
-    matcher.compile()
+    matcher, tokens = Matcher(Grammar("start: /ab/", "regex"), 0), spell("a")
+    on_cpu.grammars.compile([matcher])
     follow([(matcher, tokens)])
     matcher._consumed = None  # As it is until `follow` returns.
     follow([(matcher, spell("ab"))])
@@ -100,8 +100,8 @@ def test_an_interrupt_as_a_token_is_consumed_consumes_it_once(on_cpu):
 
 def test_many_matchers_follow_side_by_side_and_one_fails_alone(on_cpu):
     texts = ["a"] * 20 + ["", "ab", "c"]
-    matchers = [Matcher(on_cpu.grammars.load(), Grammar("start: /ab/", "regex"), 0) for _ in texts]
-    compile_matchers(matchers)
+    matchers = [Matcher(Grammar("start: /ab/", "regex"), 0) for _ in texts]
+    on_cpu.grammars.compile(matchers)
     follow([*zip(matchers, map(spell, texts), strict=True)])
     assert [matcher.error is not None for matcher in matchers] == [text == "c" for text in texts]
     follow([(matcher, spell("ab")) for matcher in matchers[:-1]])

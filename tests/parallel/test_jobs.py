@@ -225,7 +225,8 @@ def test_the_server_exits_when_a_rank_dies(tmp_path, cli, monkeypatch):  # noqa:
 
     monkeypatch.setattr(sys.modules["warploom.cli.serve"], "note", note)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr(gc, "freeze", lambda: None)
+    for name in ("freeze", "set_threshold"):
+        monkeypatch.setattr(gc, name, lambda *_: None)
     options = ["--name=m", "--port=0", "--device=cpu", "--tensor-parallel=2"]
     result = cli("serve", "--model", save_talker(tmp_path), *options)
     assert (answers, result.status) == ([3], 1)

@@ -25,15 +25,15 @@ def process(model):
 @pytest.fixture
 def threaded(model):
     """Starts a server in this process, where a test can reach its engine."""
-    from warploom.server.app import make_server
+    from warploom.server.placement import SameProcess
 
     def start(device="cpu", llm=None, **settings):
         llm = llm or LLM(model, device, max_batch=2)
-        server = make_server(llm, Settings(NAME, KEY, **settings))
         listener = stack.enter_context(listen("127.0.0.1", 0, may_be_public=False))
-        thread = threading.Thread(target=server.run, args=([listener],))
+        server = stack.enter_context(contextlib.closing(SameProcess(llm, Settings(NAME, KEY, **settings), listener)))
+        thread = threading.Thread(target=server.run)
         stack.callback(thread.join)
-        stack.callback(setattr, server, "should_exit", True)
+        stack.callback(server.stop)
         thread.start()
         return server, stack.enter_context(Endpoint(listener.getsockname()[1]))
 

@@ -50,8 +50,8 @@ class Endpoint(contextlib.ExitStack):
 
 
 @contextlib.contextmanager
-def serving(model):
-    command = [sys.executable, "-m", "warploom", "serve", "--model", model, "--name", NAME]
+def serving(model, placement="--http-process"):
+    command = [sys.executable, "-m", "warploom", "serve", "--model", model, "--name", NAME, placement]
     with subprocess.Popen([*command, "--port=0", "--device=cpu", "--max-batch=4", "--max-body-bytes=200000"],
                           stderr=subprocess.PIPE, text=True, env=os.environ | {"WARPLOOM_API_KEY": KEY}) as process:
         try:

@@ -6,6 +6,7 @@ import socket
 import sys
 from unittest.mock import MagicMock
 
+import psutil
 import pytest
 
 from tests.cli.conftest import cli  # noqa: F401 (a fixture)
@@ -72,8 +73,14 @@ def test_a_failed_step_fails_its_requests_and_no_others(threaded, device, monkey
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
-def test_sigterm_drains(model):
-    with serving(model) as (process, server):
+@pytest.mark.parametrize(
+    ("placement", "number", "ending"), [
+        ("--no-http-process", signal.SIGTERM, (0, "")), ("--http-process", signal.SIGTERM, (0, "")),
+        ("--http-process", signal.SIGINT, (130, "\nInterrupted.\n"))
+    ]
+)
+def test_a_signal_drains(model, placement, number, ending):
+    with serving(model, placement) as (process, server):
         # These fill the batch, so the next call is still open when the signal comes.
         blocker = server.send(TEXT, ENDLESS | {"n": 4})
         server.wait_for(requests_running=4)
@@ -83,18 +90,33 @@ def test_sigterm_drains(model):
         )
         idle = server.send("/health")
         idle.getresponse().read()
-        process.send_signal(signal.SIGTERM)
+        process.send_signal(number)
         assert idle.sock.recv(1) == b""  # It has begun to drain.
         blocker.close()
         assert list(chunks)[-1].usage.completion_tokens == 50
-        assert (process.wait(timeout=120), process.stderr.read()) == (0, "")
+        assert (process.wait(timeout=120), process.stderr.read()) == ending
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+@pytest.mark.parametrize("killed", ["engine", "http"])
+def test_neither_process_outlives_the_other(model, killed):
+    with serving(model) as (process, server):
+        [http], call = psutil.Process(process.pid).children(), server.send(TEXT, ENDLESS)
+        server.wait_for(requests_running=1)
+        (process if killed == "engine" else http).kill()
+        said = process.stderr.read()  # It ends when both have.
+        if killed == "engine":
+            reply = call.getresponse()
+            assert (reply.status, b"the engine has stopped" in reply.read(), said) == (503, True, "")
+        else:
+            assert (process.wait(timeout=120), said) == (1, "error: the HTTP server's process was ended by signal 9\n")
 
 
 def test_a_call_that_outlasts_the_drain_is_told_why(threaded):
-    uvicorn, server = threaded(drain_seconds=0)
+    placed, server = threaded(drain_seconds=0)
     client = server.send(TEXT, ENDLESS)
     server.wait_for(requests_running=1)
-    uvicorn.should_exit = True
+    placed.stop()
     response = client.getresponse()
     assert (response.status, b"the server is stopping" in response.read()) == (503, True)
 
@@ -122,7 +144,8 @@ def test_a_port_that_is_taken():
 
 
 def test_without_the_extra(cli, monkeypatch):  # noqa: F811
-    monkeypatch.delitem(sys.modules, "warploom.server.app", raising=False)
+    for module in ("app", "placement"):
+        monkeypatch.delitem(sys.modules, f"warploom.server.{module}", raising=False)
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     monkeypatch.setattr(socket, "create_server", None)
     assert "needs uvicorn: install it with `pip install 'warploom[serve]'`" in cli("serve").err

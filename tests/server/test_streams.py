@@ -12,7 +12,8 @@ from tests.server.helpers import HEADERS
 from warploom.engine.core import EngineCore
 from warploom.engine.model_runner import ModelRunner
 from warploom.engine.request import Request
-from warploom.server.worker import Worker
+from warploom.server.engine_client import EngineClient
+from warploom.server.messages import Stepped
 
 TEXT, BODY = "/v1/completions", {"prompt": "Hi", "max_tokens": 5, "stream": True}
 
@@ -40,7 +41,7 @@ def test_no_token_waits_for_another_step(threaded, steps):
 
 def test_the_first_and_the_last_token_wait_for_no_pause(threaded, steps, monkeypatch):
     for name in ("_PAUSE_EACH", "_LONGEST_PAUSE"):
-        monkeypatch.setattr(f"warploom.server.worker.{name}", 1e6)
+        monkeypatch.setattr(f"warploom.server.engine_client.{name}", 1e6)
     texts = texts_of(threaded()[1].send(TEXT, BODY).getresponse())
     steps.release()
     assert next(texts) == "a"
@@ -49,22 +50,20 @@ def test_the_first_and_the_last_token_wait_for_no_pause(threaded, steps, monkeyp
 
 
 def test_a_token_that_misses_the_end_of_a_pause_does_not_wait_for_the_next(monkeypatch):
-    loop, core = MagicMock(), MagicMock()
+    loop, client = MagicMock(), EngineClient(None)
     monkeypatch.setattr(asyncio, "get_running_loop", lambda: loop)
-    worker, requests = Worker(core), [Request([5], greedy(9), 99, frozenset()) for _ in range(256)]
-    early, late = requests[:2]
-    early.inbox = late.inbox = MagicMock()
-    with worker.serving(requests, streams=True) as news:
-        early.accept(5, None), late.accept(5, None)
-        worker._tell([early, late])
+    client._writer, requests = MagicMock(), [Request([5], greedy(9), 99, frozenset()) for _ in range(256)]
+
+    def told_after(*numbers):
+        client._follow(Stepped([(number, [5], None, None) for number in numbers], True))
+        return [news.told[request] for request in requests[:2]]
+
+    with client.serving(client.pack(requests, streams=True)) as news:
+        assert told_after(0, 1) == told_after(0) == [1, 1]
         [((pause, end_pause), _)] = loop.call_later.call_args_list
-        early.accept(5, None)
         end_pause()
-        assert (pause, news.told[early], news.told[late]) == (0.016, 2, 1)
-        worker._tell([early])  # The loop may hear of a token after it has seen it.
-        early.inbox.reset_mock()
-        early.accept(5, None), late.accept(5, None)
-        early.inbox.put.assert_called_once_with(late)
+        assert (pause, told_after()) == (0.016, [2, 1])
+        assert told_after(0, 1) == [2, 2]
 
 
 def test_only_a_streamed_call_shortens_steps(threaded, monkeypatch):

@@ -1,8 +1,6 @@
 """`warploom serve`."""
 
 import contextlib
-import functools
-import gc
 import signal
 from typing import Annotated, Any
 
@@ -10,7 +8,7 @@ from typer import Option
 
 from warploom.cli import options
 from warploom.cli.progress import follow_if_told, load, note, warm_up
-from warploom.runtime.errors import CheckpointError, WarploomError
+from warploom.runtime.errors import WarploomError
 from warploom.server.settings import Settings, listen
 
 
@@ -28,11 +26,13 @@ def serve(
     drain_seconds: Annotated[
         int, Option(min=1, help="How long open calls may go on after SIGTERM.")] = Settings.drain_seconds,
     prefix_cache: Annotated[bool, Option(help="Share work on prompts that start alike.")] = True,
+    http_process: Annotated[
+        bool | None, Option(help="Speak HTTP in a second process. Default: on a GPU.", show_default=False)] = None,
     **given: Any,
 ) -> None:
     """Serves a model in the OpenAI protocol."""
     try:
-        from warploom.server.app import make_server
+        from warploom.server.placement import OwnProcess, SameProcess, settle
     except ModuleNotFoundError as error:
         advice = "install it with `pip install 'warploom[serve]'`"
         raise WarploomError(f"the server needs {error.name}: {advice}") from error
@@ -44,21 +44,20 @@ def serve(
         llm = load(**given, prefix_cache=prefix_cache)
         if not llm.can_chat:
             note("The model has no chat template, so only /v1/completions will answer.")
-        warm_up(llm)
-        llm.core.capture_graphs()
-        with contextlib.suppress(CheckpointError):  # Then only the calls with a grammar fail.
-            llm.grammars.load()
-        gc.freeze()  # A full collection would hold up every stream to walk torch's modules.
-
-        server = make_server(llm, settings)
-        stop = functools.partial(setattr, server, "should_exit", True)
-        # uvicorn drains, and then hands the signal on. By default that would kill the process.
-        signal.signal(signal.SIGTERM, lambda *_: stop())
-        if llm.job is not None:
-            llm.job.on_failure = stop
-            llm.job.check()
-        address = f"[{host}]" if ":" in host else host
-        note(f"Serving {settings.name} at http://{address}:{listener.getsockname()[1]}/v1")
-        server.run([listener])
+        is_apart = llm.device.type == "cuda" if http_process is None else http_process
+        address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        server = OwnProcess(llm, settings, listener) if is_apart else SameProcess(llm, settings, listener)
+        with contextlib.closing(server):
+            warm_up(llm)
+            llm.core.capture_graphs()
+            settle(llm)
+            server.wait_until_ready()
+            for number in (signal.SIGTERM, signal.SIGINT) if is_apart else (signal.SIGTERM,):
+                signal.signal(number, lambda number, _: server.stop(number))
+            if llm.job is not None:
+                llm.job.on_failure = server.stop
+                llm.job.check()
+            note(f"Serving {settings.name} at http://{address}/v1")
+            server.run()
         if llm.job is not None:
             llm.job.check()

@@ -20,6 +20,7 @@ off its event loop if there is a grammar, since a short one may take a second to
 """
 
 import functools
+import itertools
 import os
 import threading
 from collections.abc import Sequence
@@ -64,13 +65,13 @@ class Matcher:
     Each compiles for itself. Copies of an `LLMatcher` share a lexer, so they would take turns to fill their masks, and
     would all fail when one did.
     """
-    def __init__(self, tokenizer: "LLTokenizer", grammar: Grammar, prompt_tokens: int) -> None:
-        self._tokenizer, self._grammar, self._prompt_tokens = tokenizer, grammar, prompt_tokens
-        self.vocabulary = tokenizer.vocab_size
+    def __init__(self, grammar: Grammar, prompt_tokens: int) -> None:
+        self.grammar, self._prompt_tokens = grammar, prompt_tokens
         self._consumed: int | None = prompt_tokens  # None while `state` changes, which an interrupt may cut short.
 
-    def compile(self) -> None:
-        self._start = _compile(self._tokenizer, self._grammar)
+    def compile(self, tokenizer: "LLTokenizer") -> None:
+        """Until then it can be pickled."""
+        self.vocabulary, self._start = tokenizer.vocab_size, _compile(tokenizer, self.grammar)
         self.state = self._start.deep_copy()
 
     def unread(self, tokens: list[int]) -> list[int]:
@@ -89,7 +90,7 @@ class Matcher:
 
     @property
     def error(self) -> InputError | None:
-        return _error(self.state, f"{self._grammar.name}: the grammar failed") if self.state.is_error() else None
+        return _error(self.state, f"{self.grammar.name}: the grammar failed") if self.state.is_error() else None
 
 
 class GrammarCompiler:
@@ -116,14 +117,13 @@ class GrammarCompiler:
         """Raises what compiling it would."""
         self._checked(self.load(), grammar)
 
-
-def compile_matchers(matchers: Sequence[Matcher]) -> None:
-    """Side by side."""
-    if len(matchers) > 1:
-        with ThreadPoolExecutor(os.cpu_count()) as threads:
-            list(threads.map(Matcher.compile, matchers))
-    elif matchers:
-        matchers[0].compile()
+    def compile(self, matchers: Sequence[Matcher]) -> None:
+        """Side by side."""
+        if len(matchers) > 1:
+            with ThreadPoolExecutor(os.cpu_count()) as threads:
+                list(threads.map(Matcher.compile, matchers, itertools.repeat(self.load())))
+        elif matchers:
+            matchers[0].compile(self.load())
 
 
 def follow(matchers: Sequence[tuple[Matcher, list[int]]]) -> None:

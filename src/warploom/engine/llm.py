@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warploom.engine.chat_grammar import chat_grammar
 from warploom.engine.core import EngineCore
-from warploom.engine.grammar import Grammar, GrammarCompiler, Matcher, compile_matchers
+from warploom.engine.frontend import Frontend, FrontendArgs, Prompt, checked_params
+from warploom.engine.grammar import Grammar
 from warploom.engine.limits import EngineArgs
 from warploom.engine.model_runner import ModelRunner
 from warploom.engine.outputs import Completion, OutputProcessor
@@ -20,13 +20,10 @@ from warploom.engine.parallel.leader import Leader, lead
 from warploom.engine.parallel.place import Place
 from warploom.engine.parallel.rank import RankArgs
 from warploom.engine.params import SamplingParams
-from warploom.engine.reply import ReplyReader
-from warploom.engine.request import Inbox, Request, as_python, check_one_prompt, checked_ids
+from warploom.engine.request import Inbox, as_python, checked_ids
 from warploom.engine.speculation.draft_model import draft_limits, drafter_of, open_draft
 from warploom.engine.text.chat_options import ChatOptions, Tools
-from warploom.engine.text.detokenizer import Detokenizer, TokenText, prompt_texts
 from warploom.engine.text.messages import Message
-from warploom.engine.text.tokenizer import ChatPrompt, Tokenizer
 from warploom.models.checkpoints import open_checkpoint
 from warploom.models.checkpoints.checkpoint import Checkpoint
 from warploom.models.loading import load_decoder, resolve_dtype
@@ -35,10 +32,8 @@ from warploom.runtime.device import resolve_device
 from warploom.runtime.errors import InputError
 from warploom.runtime.memory import needs_host_memory
 
-Prompt = str | list[int]
 
-
-class LLM:
+class LLM(Frontend):
     """A model on a device, with its KV cache. Threads and open streams may share one.
 
     Args:
@@ -96,19 +91,15 @@ class LLM:
             )
         self.job = runner.job if isinstance(runner, Leader) else None
         self.core, limits = EngineCore(runner, prefix_cache), runner.limits
-        self.dtype, self.max_context = runner.decoder.dtype, limits.context
-        self.max_batch, self.cache_tokens = limits.policy.max_batch, limits.cache_tokens
-        self._vocabulary, self._stop_ids = checkpoint.config.vocabulary, checkpoint.stop_ids
-        self.sampling_defaults = dict(checkpoint.sampling_defaults)
-        self._asks_tokenizer_for_eos = tokenizer is not None or checkpoint.may_have_tokenizer
+        self.dtype, self.cache_tokens = runner.decoder.dtype, limits.cache_tokens
         source, revision = ((checkpoint.tokenizer, revision) if tokenizer is None else (tokenizer, None))
-        self.tokenizer = Tokenizer(source, self.max_context, checkpoint.plain_chatml, revision, prefix_cache)
-        self.grammars = GrammarCompiler(self.tokenizer, self._stop_ids, self._vocabulary)
-
-    @property
-    def can_chat(self) -> bool:
-        """Whether the model has a chat format. This loads the tokenizer."""
-        return self.tokenizer.has_chat_format
+        super().__init__(
+            FrontendArgs(
+                source, checkpoint.plain_chatml, revision, prefix_cache, tokenizer is not None
+                or checkpoint.may_have_tokenizer, checkpoint.stop_ids, checkpoint.config.vocabulary,
+                dict(checkpoint.sampling_defaults), limits.context, limits.policy.max_batch
+            )
+        )
 
     def generate(
         self, prompts: Prompt | Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
@@ -123,10 +114,10 @@ class LLM:
         else:
             listed = list(prompts)
             listed = [listed] if listed and isinstance(listed[0], Integral) else listed
-        each = params if isinstance(params, list | tuple) else [_checked(params)] * len(listed)
+        each = params if isinstance(params, list | tuple) else [checked_params(params)] * len(listed)
         if len(each) != len(listed):
             raise InputError(f"params: expected one for each of {len(listed)}, got {len(each)}")
-        return self._complete(_with_grammars([*map(self._prepare, listed, each)]))
+        return self._complete(self._compiled([*map(self.make_request, listed, each)]))
 
     def chat(
         self, messages: list[Message], params: SamplingParams | None = None, tools: Tools | None = None,
@@ -165,35 +156,11 @@ class LLM:
             self.core.runner.close()
 
     def prepare(self, prompt: Prompt, params: SamplingParams | None, grammar: Grammar | None = None) -> OutputProcessor:
-        """For the command line and the server: checks a request, compiles its grammar, and runs nothing.
+        """For the command line: checks a request, compiles its grammar, and runs nothing.
 
         `grammar` stands in for the `json_schema` or `regex` of `params`.
         """
-        return _with_grammars([self._prepare(prompt, params, grammar)])[0]
-
-    def _prepare(
-        self, prompt: Prompt, params: SamplingParams | None, grammar: Grammar | None = None
-    ) -> OutputProcessor:
-        ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else as_python(prompt)
-        check_one_prompt(ids)
-        params, stop_ids = _checked(params).with_defaults(self.sampling_defaults), self._stop_ids
-        ids = checked_ids(ids, self._vocabulary, self.max_context - min(params.max_tokens, 1))
-        params.check_ids(self._vocabulary)
-        form = prompt.reply_format if isinstance(prompt, ChatPrompt) else None
-        grammar = grammar or (chat_grammar(form, params, self.grammars) if form else Grammar.of(params))
-        matcher = Matcher(self.grammars.load(), grammar, len(ids)) if grammar else None
-        if matcher or (self._asks_tokenizer_for_eos and not params.ignore_eos):
-            stop_ids |= self.tokenizer.stop_ids
-        detokenizer = Detokenizer(
-            self.tokenizer.spell, ids if form is None or form.continues else [], params.stop_strings
-        )
-        request, parser = Request(ids, params, self.max_context, stop_ids, matcher), form and form.parser()
-        reply = ReplyReader(parser, request, detokenizer, self.tokenizer.spell) if parser else None
-        return OutputProcessor(request, detokenizer, reply)
-
-    def token_texts(self, token_ids: list[int]) -> list[TokenText]:
-        """For the server: each token's part in the text of a prompt."""
-        return prompt_texts(self.tokenizer.spell, checked_ids(token_ids, self._vocabulary, self.max_context))
+        return self._compiled([self.make_request(prompt, params, grammar)])[0]
 
     def run(self, answers: list[OutputProcessor]) -> Generator[OutputProcessor, None, None]:
         """Gives each prepared answer when it has ended or failed. Closing it cancels the rest."""
@@ -233,13 +200,6 @@ class LLM:
         finally:
             answer.request.cancel()
 
-
-def _with_grammars(answers: list[OutputProcessor]) -> list[OutputProcessor]:
-    compile_matchers([answer.request.matcher for answer in answers if answer.request.matcher])
-    return answers
-
-
-def _checked(params: Any) -> SamplingParams:
-    if not isinstance(params, SamplingParams | None):
-        raise InputError(f"params: expected SamplingParams, got a {type(params).__name__}")
-    return params or SamplingParams()
+    def _compiled(self, answers: list[OutputProcessor]) -> list[OutputProcessor]:
+        self.grammars.compile([answer.request.matcher for answer in answers if answer.request.matcher])
+        return answers

@@ -34,7 +34,7 @@ class Request:
     with no lock.
     """
 
-    inbox: Inbox  # Set when it is submitted, as is `on_cancel`.
+    inbox: Inbox  # Set when it is submitted, as is `on_cancel`. Until then it can be pickled.
 
     def __init__(
         self, prompt: list[int], params: SamplingParams, context: int, stop_ids: frozenset[int],
@@ -56,7 +56,7 @@ class Request:
         self.done = False
         self.tells_each_token = True
         self.streams = False  # Somebody sees each token as it comes, so steps should be short while it decodes.
-        self.on_cancel: Callable[[Request], None] = lambda _: None
+        self.on_cancel: Callable[[Request], None] | None = None
 
     @property
     def drawn(self) -> int:
@@ -72,6 +72,10 @@ class Request:
     def logprobs(self, index: int) -> Iterator[tuple[int, float]]:
         """The drawn token's, and then the best tokens', among which it may come again."""
         return _unpack_logprobs(self._logprobs[index])
+
+    def logprob_entries(self, start: int, end: int) -> list[bytes] | None:
+        """What `accept` was given with these tokens of the answer."""
+        return None if self.params.logprobs is None else [self._logprobs[index] for index in range(start, end)]
 
     def accept_scores(self, position: int, entries: np.ndarray) -> None:
         """What the model said of the prompt's next tokens, from `position` on. The same may come again."""
@@ -103,7 +107,7 @@ class Request:
     def cancel(self) -> None:
         """Its pages, or its place in the queue, go to others from the next step on."""
         was_open, self.done = not self.done, True
-        if was_open:
+        if was_open and self.on_cancel:
             self.on_cancel(self)
 
 

@@ -1,7 +1,9 @@
 """The routes, and the HTTP server around them."""
 
 import contextlib
+import functools
 import hmac
+import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
@@ -14,10 +16,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from warploom.engine.llm import LLM
+from warploom.engine.frontend import Frontend
 from warploom.server import metrics
 from warploom.server.bodies import ChatBody, TextBody
 from warploom.server.chat_reply import ChatReply
+from warploom.server.engine_client import EngineClient
 from warploom.server.errors import ApiError, json_response
 from warploom.server.responses_body import ResponsesBody
 from warploom.server.responses_reply import ResponsesReply
@@ -29,15 +32,21 @@ from warploom.server.tokens import Detokenize, Tokenize
 Respond = Callable[[Request], Response | Awaitable[Response]]
 
 
-def make_server(llm: LLM, settings: Settings) -> uvicorn.Server:
-    """Its `run([listener])` serves until a signal comes, or until `should_exit` is set."""
+def make_server(frontend: Frontend, connection: socket.socket, settings: Settings) -> uvicorn.Server:
+    """Its `run([listener])` serves until a signal comes, or until `should_exit` is set.
+
+    A `Worker` has the other end of `connection`. Each of the two ends when the other does.
+    """
+    engine = EngineClient(connection)
     # httptools would take headers of any size, and lose the body of a call that offers an upgrade to HTTP/2. uvloop
     # would keep the GIL from the steps while it writes.
     config = uvicorn.Config(
-        _make_app(Service(llm, settings)), log_level="warning", access_log=False, http="h11", loop="asyncio", ws="none",
-        lifespan="on", timeout_graceful_shutdown=settings.drain_seconds
+        _make_app(Service(frontend, engine, settings)), log_level="warning", access_log=False, http="h11",
+        loop="asyncio", ws="none", lifespan="on", timeout_graceful_shutdown=settings.drain_seconds
     )
-    return uvicorn.Server(config)
+    server = uvicorn.Server(config)
+    engine.on_loss = functools.partial(setattr, server, "should_exit", True)
+    return server
 
 
 def _make_app(service: Service) -> Starlette:
@@ -46,7 +55,7 @@ def _make_app(service: Service) -> Starlette:
 
     @contextlib.asynccontextmanager
     async def lifespan(_app: Starlette) -> AsyncIterator[None]:
-        with service.worker.running():
+        async with service.engine.connected():
             yield
 
     def route(method: str, path: str, respond: Respond, is_open: bool = False) -> Route:
@@ -66,12 +75,12 @@ def _make_app(service: Service) -> Starlette:
         return json_response(ApiError(error.status_code, message).body, error.status_code, error.headers)
 
     def health(_request: Request) -> Response:
-        if not service.worker.is_healthy:
+        if not service.engine.is_healthy:
             raise ApiError(503, "the latest steps all failed")
         return json_response({"status": "ok"})
 
-    def report(_request: Request) -> Response:
-        return Response(service.metrics.text(service.llm), media_type=metrics.CONTENT_TYPE)
+    async def report(_request: Request) -> Response:
+        return Response(service.metrics.text(await service.engine.status()), media_type=metrics.CONTENT_TYPE)
 
     def one_model(request: Request) -> Response:
         service.check_model(request.path_params["model"])

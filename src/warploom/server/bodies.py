@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from warploom.engine.llm import LLM
+from warploom.engine.frontend import Frontend
 from warploom.engine.outputs import OutputProcessor
 from warploom.engine.params import SamplingParams
 from warploom.engine.request import check_one_prompt
@@ -102,7 +102,7 @@ class Generation(Body):
         """A grammar, which takes long even for a short body."""
         return self.regex is not None
 
-    def prepare(self, llm: LLM) -> list[OutputProcessor]:
+    def prepare(self, frontend: Frontend) -> list[OutputProcessor]:
         """`each` answers for each prompt. This tokenizes, which may take a while."""
         raise NotImplementedError
 
@@ -160,7 +160,7 @@ class TextBody(Completions):
     def choices(self) -> int:
         return self.n * len(self.prompt)
 
-    def prepare(self, llm: LLM) -> list[OutputProcessor]:
+    def prepare(self, frontend: Frontend) -> list[OutputProcessor]:
         scores = {}
         if self.echo and (self.logprobs is not None or self.max_tokens == 0):
             scores["prompt_logprobs"] = max(self.logprobs or 0, self.prompt_logprobs or 0)
@@ -169,8 +169,8 @@ class TextBody(Completions):
         each = self._params(max_tokens=self.max_tokens, logprobs=self.logprobs, **scores)
         for prompt in self.prompt:
             check_one_prompt(prompt, "messages go to /v1/chat/completions", "use one flat list")
-        prompts = (llm.tokenizer.encode(p) if isinstance(p, str) else p for p in self.prompt)
-        return [llm.prepare(ids, params) for ids in prompts for params in each]
+        prompts = (frontend.tokenizer.encode(p) if isinstance(p, str) else p for p in self.prompt)
+        return [frontend.make_request(ids, params) for ids in prompts for params in each]
 
 
 class Message(Object):
@@ -221,10 +221,10 @@ class ChatBody(Completions, Conversation):
     def may_compile(self) -> bool:
         return super().may_compile or bool(self.tools)
 
-    def prepare(self, llm: LLM) -> list[OutputProcessor]:
+    def prepare(self, frontend: Frontend) -> list[OutputProcessor]:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs: needs logprobs to be true", "top_logprobs")
-        most = self.max_completion_tokens or self.max_tokens or llm.max_context
+        most = self.max_completion_tokens or self.max_tokens or frontend.max_context
         each = self._params(max_tokens=most, logprobs=self.top_logprobs if self.logprobs else None)
-        ids = llm.tokenizer.encode_chat([*map(vars, self.messages)], self.options(self.reasoning_effort))
-        return [llm.prepare(ids, params) for params in each]
+        ids = frontend.tokenizer.encode_chat([*map(vars, self.messages)], self.options(self.reasoning_effort))
+        return [frontend.make_request(ids, params) for params in each]

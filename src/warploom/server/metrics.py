@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass, field
 
-import torch
-
-from warploom.engine.llm import LLM
+from warploom.server.messages import Status
 
 CONTENT_TYPE = "text/plain; version=0.0.4"
 
@@ -25,16 +23,14 @@ class Metrics:
         for bound in _WAITS:
             self._waits[bound] += seconds <= bound
 
-    def text(self, llm: LLM) -> str:
-        scheduler, totals = llm.core.scheduler, llm.core.totals
+    def text(self, engine: Status) -> str:
+        totals = engine.totals
         outcomes = {f'{{outcome="{name}"}}': count for name, count in self.outcomes.items()}
         waits: dict[str, float] = {
             f'_bucket{{le="{bound:g}"}}'.replace("inf", "+Inf"): count
             for bound, count in self._waits.items()
         }
         waits |= {"_sum": self._waited, "_count": self._waits[_WAITS[-1]]}
-        pages = llm.core.runner.limits.pages
-        gpu_bytes = torch.cuda.memory_allocated(llm.device) if llm.device.type == "cuda" else 0
         families = [
             ("calls_total", "counter", "Calls for completions that have ended.", outcomes),
             ("prompt_tokens_total", "counter", "In accepted prompts.", self.prompt_tokens),
@@ -45,11 +41,11 @@ class Metrics:
             ("accepted_tokens_total", "counter", "Of those, accepted.", totals.accepted_tokens),
             ("steps_total", "counter", "Steps of the model.", totals.steps),
             ("preemptions_total", "counter", "Requests that lost their pages.", totals.preemptions),
-            ("requests_running", "gauge", "In the batch.", len(scheduler.running)),
-            ("requests_waiting", "gauge", "For a place or for pages.", len(scheduler.waiting)),
-            ("cache_pages", "gauge", "In the KV cache.", pages),
-            ("cache_pages_used", "gauge", "By running requests.", scheduler.pool.used),
-            ("gpu_memory_bytes", "gauge", "In this process's tensors on the GPU.", gpu_bytes),
+            ("requests_running", "gauge", "In the batch.", engine.running),
+            ("requests_waiting", "gauge", "For a place or for pages.", engine.waiting),
+            ("cache_pages", "gauge", "In the KV cache.", engine.pages),
+            ("cache_pages_used", "gauge", "By running requests.", engine.used_pages),
+            ("gpu_memory_bytes", "gauge", "In the engine's tensors on the GPU.", engine.gpu_bytes),
             ("first_token_seconds", "histogram", "From a call to its first token.", waits),
         ]
         lines = []

@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from pydantic_core import to_json
 
-from warploom.engine.llm import LLM
+from warploom.engine.frontend import Frontend
 from warploom.engine.outputs import OutputProcessor
 from warploom.engine.text.tokenizer import Spelling
 from warploom.server.bodies import Generation
@@ -62,13 +62,13 @@ def valid_unicode(text: str) -> str:
 class Served(NamedTuple):
     """What all replies share."""
 
-    llm: LLM
+    frontend: Frontend
     model: str
     name: Callable[[int], Name]
 
     @classmethod
-    def of(cls, llm: LLM, model: str) -> "Served":
-        return cls(llm, valid_unicode(model), _namer(llm.tokenizer.spell))  # The name may be a path.
+    def of(cls, frontend: Frontend, model: str) -> "Served":
+        return cls(frontend, valid_unicode(model), _namer(frontend.tokenizer.spell))  # The name may be a path.
 
 
 class Reply(Generic[Asked]):

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from warploom.engine.llm import LLM
+from warploom.engine.frontend import Frontend
 from warploom.engine.outputs import OutputProcessor
 from warploom.engine.parsing.tools import ToolCall
 from warploom.server.bodies import Conversation, Count, Generation, Schema, schema_of
@@ -99,10 +99,14 @@ class ResponsesBody(Generation, Conversation):
     def may_compile(self) -> bool:
         return super().may_compile or bool(self.tools) or self.text.format.type != "text"
 
-    def prepare(self, llm: LLM) -> list[OutputProcessor]:
+    def prepare(self, frontend: Frontend) -> list[OutputProcessor]:
         schema = schema_of(self.text.format.type, self.text.format, "text.format.schema")
-        [params] = self._params(max_tokens=self.max_output_tokens or llm.max_context, json_schema=schema)
-        return [llm.prepare(llm.tokenizer.encode_chat(self._messages(), self.options(self.reasoning.effort)), params)]
+        [params] = self._params(max_tokens=self.max_output_tokens or frontend.max_context, json_schema=schema)
+        return [
+            frontend.make_request(
+                frontend.tokenizer.encode_chat(self._messages(), self.options(self.reasoning.effort)), params
+            )
+        ]
 
     def _messages(self) -> list[dict[str, Any]]:
         """The items of one answer, which are its reasoning, its text and its calls, make one message."""

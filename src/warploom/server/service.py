@@ -11,16 +11,16 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from warploom.engine.llm import LLM
+from warploom.engine.frontend import Frontend
 from warploom.engine.outputs import OutputProcessor
 from warploom.server.bodies import MAX_CHOICES, Generation
+from warploom.server.engine_client import EngineClient, News, Submissions
 from warploom.server.errors import ApiError, json_response
 from warploom.server.metrics import Metrics
 from warploom.server.objects import Body
 from warploom.server.replies import Json, Reply, Served, json_parts
 from warploom.server.settings import Settings
 from warploom.server.tokens import Query
-from warploom.server.worker import News, Worker
 
 Result = TypeVar("Result")
 Kind = TypeVar("Kind", bound=Body)
@@ -35,9 +35,9 @@ _BYTES_A_TURN = 4096
 
 class Service:
     """What all calls share."""
-    def __init__(self, llm: LLM, settings: Settings) -> None:
-        self.llm, self.settings, self.served = llm, settings, Served.of(llm, settings.name)
-        self.worker, self.metrics, self._open = Worker(llm.core), Metrics(), 0
+    def __init__(self, frontend: Frontend, engine: EngineClient, settings: Settings) -> None:
+        self.frontend, self.settings, self.served = frontend, settings, Served.of(frontend, settings.name)
+        self.engine, self.metrics, self._open = engine, Metrics(), 0
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.settings.name):
@@ -54,7 +54,7 @@ class Service:
     async def answer(self, request: Request, kind: type[Query]) -> Response:
         try:
             body, size = await self.read(request, kind)
-            return await _work(size <= _BYTES_A_TURN, lambda: json_response(body.answer(self.llm)))
+            return await _work(size <= _BYTES_A_TURN, lambda: json_response(body.answer(self.frontend)))
         except ClientDisconnect:
             return Response(status_code=400)
         except Exception as error:
@@ -62,7 +62,7 @@ class Service:
 
     @contextlib.contextmanager
     def room_for(self, choices: int) -> Iterator[None]:
-        room = self.llm.max_batch + self.settings.max_queue
+        room = self.frontend.max_batch + self.settings.max_queue
         if choices > (most := min(room, MAX_CHOICES)):
             raise ApiError(400, f"expected at most {most} choices in a call, got {choices}", "n")
         if self._open + choices > room:
@@ -104,17 +104,19 @@ class Call(Response):
         service = self._service
         body, size = await service.read(request, self._kind)
 
-        def prepare() -> tuple[list[OutputProcessor], Reply]:
-            answers = body.prepare(service.llm)
-            return answers, self._make_reply(service.served, body, answers)
+        def prepare() -> tuple[list[OutputProcessor], Submissions, Reply]:
+            answers = body.prepare(service.frontend)
+            requests = [answer.request for answer in answers]
+            for grammar in {request.matcher.grammar for request in requests if request.matcher}:
+                service.frontend.grammars.check(grammar)
+            return answers, service.engine.pack(requests, body.stream), self._make_reply(service.served, body, answers)
 
         with service.room_for(body.choices):
-            answers, reply = await _work(size * body.choices <= _BYTES_A_TURN and not body.may_compile, prepare)
-            requests = [answer.request for answer in answers]
-            service.metrics.prompt_tokens += sum(r.prompt_tokens for r in requests[::body.each])
+            answers, packed, reply = await _work(size * body.choices <= _BYTES_A_TURN and not body.may_compile, prepare)
+            service.metrics.prompt_tokens += sum(answer.request.prompt_tokens for answer in answers[::body.each])
 
             with contextlib.ExitStack() as stack:
-                news = stack.enter_context(service.worker.serving(requests, body.stream))
+                news = stack.enter_context(service.engine.serving(packed))
                 # After the body, the only message left to receive is that the client has gone.
                 gone = asyncio.ensure_future(request.receive())
                 gone.add_done_callback(lambda _: news.event.set())

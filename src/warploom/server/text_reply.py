@@ -54,10 +54,11 @@ class EchoReply(TextReply):
 
     def _echo(self, given: str | list[int], ids: list[int]) -> list[Token]:
         """Special tokens have their names, but for a BOS that the tokenizer put before a string."""
-        llm = self._served.llm
-        name, _, is_special = llm.tokenizer.spell(ids[0])
+        frontend = self._served.frontend
+        name, _, is_special = frontend.tokenizer.spell(ids[0])
         has_bos = isinstance(given, str) and is_special and len(ids) > 1 and not given.encode().startswith(name)
-        parts: Iterable[TokenText | None] = [None, *llm.token_texts(ids[1:])] if has_bos else llm.token_texts(ids)
+        parts: Iterable[TokenText
+                        | None] = [None, *frontend.token_texts(ids[1:])] if has_bos else frontend.token_texts(ids)
         return [*_in_a_row(parts, -len(ids), 0)]
 
     def _new_tokens(self, index: int) -> list[Token]:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from warploom.engine.llm import LLM
+from warploom.engine.frontend import Frontend
 from warploom.server.bodies import Conversation, Message
 from warploom.server.errors import ApiError
 from warploom.server.objects import Body
@@ -12,7 +12,7 @@ from warploom.server.objects import Body
 
 class Query(Body):
     """A call that does not run the model."""
-    def answer(self, llm: LLM) -> dict[str, Any]:
+    def answer(self, frontend: Frontend) -> dict[str, Any]:
         raise NotImplementedError
 
 
@@ -26,15 +26,15 @@ class Tokenize(Query, Conversation):
     messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)] | None = None
     reasoning_effort: str | None = None
 
-    def answer(self, llm: LLM) -> dict[str, Any]:
+    def answer(self, frontend: Frontend) -> dict[str, Any]:
         if (self.prompt is None) == (self.messages is None):
             raise ApiError(400, "expected either prompt or messages", "prompt")
         ids: list[int] = []
         if self.messages:
-            ids = llm.tokenizer.encode_chat([*map(vars, self.messages)], self.options(self.reasoning_effort))
+            ids = frontend.tokenizer.encode_chat([*map(vars, self.messages)], self.options(self.reasoning_effort))
         elif self.prompt:
-            ids = llm.tokenizer.encode(self.prompt, self.add_special_tokens)
-        return {"count": len(ids), "max_model_len": llm.max_context, "tokens": ids}
+            ids = frontend.tokenizer.encode(self.prompt, self.add_special_tokens)
+        return {"count": len(ids), "max_model_len": frontend.max_context, "tokens": ids}
 
 
 class Detokenize(Query):
@@ -42,5 +42,5 @@ class Detokenize(Query):
 
     tokens: list[Any]
 
-    def answer(self, llm: LLM) -> dict[str, Any]:
-        return {"prompt": "".join(part.text for part in llm.token_texts(self.tokens)) if self.tokens else ""}
+    def answer(self, frontend: Frontend) -> dict[str, Any]:
+        return {"prompt": "".join(part.text for part in frontend.token_texts(self.tokens)) if self.tokens else ""}

@@ -1,95 +1,47 @@
-"""The thread that runs steps, and how the event loop hears of their tokens."""
+"""The engine's side of a server: it runs steps for the requests that an `EngineClient` sends."""
 
-import asyncio
 import contextlib
+import socket
 import threading
-from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from queue import SimpleQueue
 
-from warploom.engine.core import EngineCore
+import torch
+
+from warploom.engine.llm import LLM
 from warploom.engine.request import Inbox, Request
-from warploom.server.errors import ApiError, log
+from warploom.runtime.errors import WarploomError
+from warploom.server import messages
+from warploom.server.errors import log
+from warploom.server.messages import Cancel, Outcome, Status, Stepped, Submit, Update
 
-# A chunk takes the event loop some 50 us, half of it with the GIL, which steps need too. So a stream's tokens are
-# gathered for this long for each open request.
-_PAUSE_EACH, _LONGEST_PAUSE = 0.001, 0.016
-_FAILURES_OF_A_BROKEN_DEVICE = 3
+_FAILURES_OF_A_BROKEN_DEVICE = 3  # In a row.
 
 
-class News:
-    """What one call has been told of its requests.
-
-    It takes no later tokens, even if they come before its turn. So all calls have something after the next step, and
-    their chunks keep their order and their gaps.
-    """
-    def __init__(self, requests: list[Request]) -> None:
-        self.event = asyncio.Event()
-        self.told = dict.fromkeys(requests, 0)  # Tokens, and one more for an error or for a prompt that is only scored.
-
-    def note(self, request: Request) -> bool:
-        """False if it has nothing new."""
-        count = (request.error is not None or request.is_scored) + request.drawn
-        if count == self.told[request]:
-            return False
-        self.told[request] = count
-        self.event.set()
-        return True
+@dataclass(slots=True)
+class _Told:
+    number: int
+    tokens: int = 0
 
 
 class Worker:
-    """Its methods are for the event loop's thread.
-
-    After each pause, every call is told of its new tokens. A request that has none by then tells of the next at once,
-    as it does of its first and its last. So no gap is longer than both a pause and a step.
-    """
-    def __init__(self, core: EngineCore) -> None:
-        self._core = core
+    """The caller's thread runs steps. Another reads messages, and a pool compiles grammars."""
+    def __init__(self, llm: LLM, connection: socket.socket) -> None:
+        self._llm, self._core, self._connection = llm, llm.core, connection
         self._inbox: Inbox = SimpleQueue()
-        self._listeners: dict[Request, News] = {}
-        self._has_work, self._closing = threading.Event(), False
-        self._failures = 0  # In a row.
-        self._timer: asyncio.TimerHandle | None = None
+        self._requests, self._told = dict[int, Request](), dict[Request, _Told]()
+        self._has_work, self._sending, self._closing = threading.Event(), threading.Lock(), False
+        self._failures = 0
 
-    @property
-    def is_healthy(self) -> bool:
-        return self._failures < _FAILURES_OF_A_BROKEN_DEVICE
-
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        loop = asyncio.get_running_loop()
-        thread = threading.Thread(target=self._run, args=(loop,), name="steps", daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            self._closing = True
-            self._has_work.set()
-            thread.join()
-
-    @contextlib.contextmanager
-    def serving(self, requests: list[Request], streams: bool) -> Iterator[News]:
-        """Leaving it cancels the requests."""
-        news = News(requests)
-        try:
-            for request in requests:
-                self._listeners[request], request.streams = news, streams
-                self._core.submit(request, self._inbox)
-            self._has_work.set()
-            yield news
-        finally:
-            for request in requests:
-                request.cancel()
-                self._listeners.pop(request, None)
-
-    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
+    def run(self) -> None:
+        """Until the client closes its end. The requests that are then open are cancelled."""
+        threading.Thread(target=self._listen, name="messages", daemon=True).start()
         while not self._closing:
             self._has_work.clear()
-            is_busy, requests = self._step(), list[Request]()
-            while not self._inbox.empty() and (request := self._inbox.get()) is not None:
-                request.tells_each_token = False
-                requests.append(request)
-            if requests:
-                loop.call_soon_threadsafe(self._tell, requests)
+            failures, is_busy = self._failures, self._step()
+            if (updates := self._updates()) or failures != self._failures:
+                self._send(Stepped(updates, self._failures < _FAILURES_OF_A_BROKEN_DEVICE))
             if not (is_busy or self._closing):
                 self._has_work.wait()
 
@@ -99,27 +51,72 @@ class Worker:
         except Exception as error:
             log.exception("A step failed")
             self._failures += 1
-            self._core.fail_step(ApiError(500, f"the step failed: {type(error).__name__}"))
+            self._core.fail_step(WarploomError(f"the step failed: {type(error).__name__}"))
             return True
         if is_busy:
             self._failures = 0
         return is_busy
 
-    def _tell(self, requests: list[Request]) -> None:
-        for request in requests:
-            if news := self._listeners.get(request):
-                news.note(request)
-        self._pause()
+    def _updates(self) -> list[Update]:
+        updates = list[Update]()
+        for request in dict.fromkeys([self._inbox.get() for _ in range(self._inbox.qsize())]):
+            if request is None or (told := self._told.get(request)) is None:
+                continue
+            start, told.tokens, outcome = told.tokens, request.drawn, None
+            if start == 0 or request.error is not None:
+                outcome = Outcome(request.cached_tokens, request.prompt_logprobs, request.is_scored, request.error)
+            updates.append(
+                (told.number, request.answer(start, told.tokens), request.logprob_entries(start, told.tokens), outcome)
+            )
+        return updates
 
-    def _end_pause(self) -> None:
-        self._timer = None
-        for request, news in self._listeners.items():
-            request.tells_each_token = True  # Before the look, or a token could come between the two.
-            if news.note(request):
-                request.tells_each_token = False
-                self._pause()
+    def _send(self, message: Stepped | Status) -> None:
+        data = messages.encode(message)
+        with self._sending, contextlib.suppress(ConnectionError):  # `_listen` notices that too.
+            self._connection.sendall(data)
 
-    def _pause(self) -> None:
-        if self._timer is None:
-            seconds = min(_PAUSE_EACH * len(self._listeners), _LONGEST_PAUSE)
-            self._timer = asyncio.get_running_loop().call_later(seconds, self._end_pause)
+    def _listen(self) -> None:
+        compilers = ThreadPoolExecutor(thread_name_prefix="grammars")
+        try:
+            with self._connection.makefile("rb") as file, contextlib.suppress(EOFError, ConnectionError):
+                while True:
+                    self._take(messages.read(file), compilers)
+        finally:
+            compilers.shutdown(wait=False, cancel_futures=True)
+            for request in self._requests.values():
+                request.cancel()
+            self._closing = True
+            self._has_work.set()
+
+    def _take(self, message: Submit | Cancel | messages.AskForStatus, compilers: ThreadPoolExecutor) -> None:
+        match message:
+            case Submit(number, request):
+                self._requests[number], self._told[request] = request, _Told(number)
+                if request.matcher:
+                    compilers.submit(self._submit, request)
+                else:
+                    self._submit(request)
+            case Cancel(number):
+                del self._told[request := self._requests.pop(number)]
+                request.cancel()
+            case _:
+                self._send(self._status())
+
+    def _submit(self, request: Request) -> None:
+        try:
+            self._llm.grammars.compile([request.matcher] if request.matcher and not request.done else [])
+        except Exception as error:  # The client has compiled it once, so this is no fault of the request.
+            log.exception("A grammar failed")
+            request.inbox = self._inbox
+            request.fail(WarploomError(f"the grammar failed: {type(error).__name__}"))
+        else:
+            self._core.submit(request, self._inbox)
+        self._has_work.set()
+
+    def _status(self) -> Status:
+        scheduler, device = self._core.scheduler, self._llm.device
+        return Status(
+            self._core.totals, len(scheduler.running), len(scheduler.waiting), self._core.runner.limits.pages,
+            scheduler.pool.used,
+            torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+        )

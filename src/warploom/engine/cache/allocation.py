@@ -1,10 +1,12 @@
 """What one request holds of the cache."""
 
 import hashlib
-from array import array
+import marshal
 from dataclasses import dataclass, field
 
 from warploom.engine.cache_layout import PAGE_SIZE
+
+_PLAIN = 2  # The last version of marshal whose bytes depend only on values. It is several times as quick as `array`.
 
 
 @dataclass(eq=False, slots=True)
@@ -24,5 +26,5 @@ class Allocation:
         """Names the first `pages` full pages, each after all the tokens up to its end."""
         digests = self.digests
         for start in range(len(digests) * PAGE_SIZE, pages * PAGE_SIZE, PAGE_SIZE):
-            content = array("i", self.tokens[start:start + PAGE_SIZE]).tobytes()
+            content = marshal.dumps(self.tokens[start:start + PAGE_SIZE], _PLAIN)
             digests.append(hashlib.sha256((digests[-1] if digests else b"") + content).digest())

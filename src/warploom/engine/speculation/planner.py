@@ -116,7 +116,7 @@ class DraftPlanner:
                     ModelAcceptance() if self._draft_cache else LookupAcceptance()
                 )
             if each.step != self._step - 1:
-                uploads.append((job.slot, each.uploaded, np.array(job.tokens[each.uploaded:], np.int32)))
+                uploads.append((job.slot, each.uploaded, np.fromiter(job.tokens[each.uploaded:], np.int32)))
             each.uploaded, each.step = len(job.tokens), self._step
             tracked.append(each)
         return tracked, uploads

@@ -158,8 +158,10 @@ def _source_of(tokenizer: Any, name: str, tools: list[Any] | None = None) -> str
 
 def _with_strings(change: Callable[[str], str], value: Any) -> Any:
     """`value`, with every string in it changed."""
-    if isinstance(value, Mapping):
-        return dict(_with_strings(change, list(value.items())))
+    if isinstance(value, str):
+        return change(value)
     if isinstance(value, list | tuple):
         return [_with_strings(change, item) for item in value]
-    return change(value) if isinstance(value, str) else value
+    if isinstance(value, Mapping):
+        return {change(k) if isinstance(k, str) else k: _with_strings(change, item) for k, item in value.items()}
+    return value
