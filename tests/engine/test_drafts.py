@@ -202,13 +202,13 @@ def test_a_request_that_copies_keeps_its_long_drafts_while_prompts_arrive(tmp_pa
     monkeypatch.setattr("warploom.engine.limits.SHARED_BYTES", 1)
     steps, start = launched(llm := LLM(tmp_path, paced, dtype, max_batch=8), monkeypatch), prompt_of(5 * PAGE_SIZE)
     poison(llm)
-    copies = llm.stream(start + [5] * 30, greedy(600, logit_bias={5: 99}))
-    pieces = [next(copies) for _ in range(20)]
+    copies = llm.stream(start + [5] * 30, greedy(650, logit_bias={5: 99}))
+    pieces = [next(copies) for _ in range(100)]
     for own in (3, 40, 100, 150):
         answers = llm.generate(prompt := start + prompt_of(own, own), greedy(3, logprobs=2, ignore_eos=True))
         assert_likely(llm, prompt, answers, 1e-4 if dtype == "float32" else 0.1)
         pieces += [next(copies) for _ in range(100)]
-    assert ids_of([*pieces, *copies]) == [5] * 600
+    assert ids_of([*pieces, *copies]) == [5] * 650
     beside_prompts = [step.draw_ends[0] for step in steps if step.shape.packed_draws and step.speculation.uploads]
     assert beside_prompts == [MAX_WIDTH] * 4 * llm.core.runner.limits.policy.pads
 
@@ -343,7 +343,6 @@ def test_a_gpus_input_kernels_give_the_same_tokens_with_drafts(saved, monkeypatc
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.gpu)])
 def test_recurrent_states_and_their_checkpoints_hold_only_accepted_tokens(saved, paced, dtype, monkeypatch):
     """The model is dense: in 16 bits, rounding would change some routes."""
-    monkeypatch.setattr("warploom.engine.limits.RECURRENT_LOOKUP_DTYPES", (getattr(torch, dtype),))
     model = saved(
         "qwen3_5_text", **{"linear_key_head_dim": 128, "linear_value_head_dim": 128} if dtype != "float32" else {}
     )[0]

@@ -91,7 +91,7 @@ def test_requests_mix_in_a_cache_that_is_too_small(saved, family, paced, monkeyp
     """With chunks, pre-emption, prefixes, cancellations, an interrupt, graphs and int8 weights."""
     monkeypatch.setattr("warploom.engine.scheduler._will_grow", lambda _: False)
     rng, folder = random.Random(0), saved(family)[0]
-    llm = LLM(folder, paced, quantize="int8", cache_tokens=7 * PAGE_SIZE, max_batch=4)
+    llm = LLM(folder, paced, quantize="int8", cache_tokens=6 * PAGE_SIZE, max_batch=4)
     alone = LLM(folder, paced, quantize="int8", max_batch=1, prefix_cache=False)
     poison(llm)
     texts, streams, ended = [prompt_of(130)], {}, []

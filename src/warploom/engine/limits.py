@@ -23,7 +23,6 @@ _SAMPLING_BYTES = 25  # For each logit: itself, `sample`'s scratch, `seen`, a co
 _ACTIVATION_COPIES = 4  # Of the widest product's: its neighbours take as much, and graphs have a pool of their own.
 SHARED_BYTES = 100e6  # That a layer must save by reading shared pages once, to pay for its further launches.
 _DECODE_QUERIES = 64  # A KV head's, in one block of a GPU's decode attention. With more, it may not split the keys.
-RECURRENT_LOOKUP_DTYPES = (torch.float32,)  # Those in which drafts over recurrent states have passed on a GPU.
 _STEP_GRAIN = 512  # Tokens. Short memory shrinks a step by so many at a time, and never below.
 
 # Under a ulimit, what has yet to load needs room too: the tokenizer, the compiler, their threads.
@@ -217,9 +216,7 @@ class EngineArgs:
 
     def _drafter(self, decoder: Decoder) -> Drafter | None:
         """Only the first rank learns which tokens were accepted, and each would have to commit its recurrent states."""
-        is_untested = decoder.device.type == "cuda" and decoder.dtype not in RECURRENT_LOOKUP_DTYPES
-        is_barred = decoder.shard.ranks > 1 or (self.drafter == "lookup" and is_untested)
-        return None if decoder.states and is_barred else self.drafter
+        return None if decoder.states and decoder.shard.ranks > 1 else self.drafter
 
     def _kv_dtype(self, decoder: Decoder) -> torch.dtype:
         if self.kv_dtype is None:

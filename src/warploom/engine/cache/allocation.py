@@ -1,12 +1,10 @@
 """What one request holds of the cache."""
 
 import hashlib
-import marshal
+from array import array
 from dataclasses import dataclass, field
 
 from warploom.engine.cache_layout import PAGE_SIZE
-
-_PLAIN = 2  # The last version of marshal whose bytes depend only on values. It is several times as quick as `array`.
 
 
 @dataclass(eq=False, slots=True)
@@ -26,5 +24,5 @@ class Allocation:
         """Names the first `pages` full pages, each after all the tokens up to its end."""
         digests = self.digests
         for start in range(len(digests) * PAGE_SIZE, pages * PAGE_SIZE, PAGE_SIZE):
-            content = marshal.dumps(self.tokens[start:start + PAGE_SIZE], _PLAIN)
+            content = array("I", self.tokens[start:start + PAGE_SIZE]).tobytes()  # "i" takes three times as long.
             digests.append(hashlib.sha256((digests[-1] if digests else b"") + content).digest())

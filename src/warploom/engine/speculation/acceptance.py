@@ -12,7 +12,9 @@ from warploom.ops.drafts.call import MAX_WIDTH
 
 # The odds that a match of n tokens goes on are about `n / doubt`. The doubt is low in code and in answers from
 # documents, and high in open chat. The constants suit what SmolLM2-360M and SmolLM3-3B answer in `benchmarks.drafts`.
-_FIRST_DOUBT, _FIRST_HITS = 6, 4  # A request starts as if it had that doubt after so many hits.
+# A request starts as if it had this doubt after so many hits. The second pair is for one with a grammar, such as a call
+# of a tool, and suits `benchmarks.agents`.
+_FREE_START, _STRUCTURED_START = (6, 4), (2, 12)
 _SHORT_MATCH, _LONG_MATCH = 8, 64  # Up to the first, matches count for the doubt. Beyond the second, all are alike.
 _AFTER_A_MATCH = 0.97  # What is left of the counts.
 
@@ -27,7 +29,8 @@ def _chances(odds: Iterable[float]) -> list[float]:
 
 class LookupAcceptance:
     """Every step shows whether a match went on, so it learns with no draft too."""
-    def __init__(self) -> None:
+    def __init__(self, is_structured: bool) -> None:
+        self._first_doubt, self._first_hits = _STRUCTURED_START if is_structured else _FREE_START
         self._matched, self._hits, self._misses = 0, 0.0, 0.0
 
     def note(self, drafted: int, accepted: int, matched: int) -> None:
@@ -39,7 +42,7 @@ class LookupAcceptance:
 
     def chances(self, unread: int) -> list[float]:
         """`unread` is the most tokens that have been drawn since `note`."""
-        doubt = (self._misses + _FIRST_DOUBT * _FIRST_HITS) / (self._hits + _FIRST_HITS)
+        doubt = (self._misses + self._first_doubt * self._first_hits) / (self._hits + self._first_hits)
         return _lookup_chances(self._matched, unread, max(round(doubt), 1))
 
 

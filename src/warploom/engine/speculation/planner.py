@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 import operator
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -77,7 +78,7 @@ class DraftPlanner:
         if not (count := rows.drawing if may_draft else gathered):
             return pack(rows), []
 
-        tracked, uploads = self._track(jobs[:count])
+        tracked, uploads = self._track(jobs[:count], requests)
         rows = rows._replace(unverified=unverified, histories=rows.slots[:count])
         # Rows that the step before tracked come first. Only those have their last token, and a draft, on the device.
         ready, packed, drafts, draft_steps = count - len(uploads), None, list[int](), list[Step]()
@@ -106,17 +107,18 @@ class DraftPlanner:
         if self._draft_cache:
             self._draft_cache.release(job)
 
-    def _track(self, jobs: Sequence[Allocation]) -> tuple[list[_Tracked], list[tuple[int, int, np.ndarray]]]:
+    def _track(self, jobs: Sequence[Allocation],
+               requests: list[Request]) -> tuple[list[_Tracked], list[tuple[int, int, np.ndarray]]]:
         """And `Speculation.uploads`, for those that the step before did not track."""
         tracked, uploads = [], []
-        for job in jobs:
+        for job, request in zip(jobs, requests, strict=False):
             if (each := self._tracked.get(job)) is None:
-                self._tracked[job] = each = _Tracked(
-                    job,
-                    ModelAcceptance() if self._draft_cache else LookupAcceptance()
-                )
+                acceptance = ModelAcceptance() if self._draft_cache else LookupAcceptance(request.matcher is not None)
+                self._tracked[job] = each = _Tracked(job, acceptance)
             if each.step != self._step - 1:
-                uploads.append((job.slot, each.uploaded, np.fromiter(job.tokens[each.uploaded:], np.int32)))
+                uploads.append(
+                    (job.slot, each.uploaded, np.frombuffer(array("I", job.tokens[each.uploaded:]), np.int32))
+                )
             each.uploaded, each.step = len(job.tokens), self._step
             tracked.append(each)
         return tracked, uploads

@@ -1,6 +1,7 @@
 """A conversation's ids: those of transformers' template, except that no message opens a turn."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -75,7 +76,10 @@ class ChatTemplate:
         try:
             messages = self._tools.read_calls(messages)
             check_text(text := render(messages))
-            check_turns_are_kept(messages, source, render)
+            one_tool = variables | {
+                "tools": use.definitions[:1]
+            } if use.tools else variables  # More would only take time.
+            check_turns_are_kept(messages, source, functools.partial(render, variables=one_tool))
             if lost := [tool for tool in use.tools.values() if tool.name not in text]:
                 raise InputError(f"{lost[0].where}: the model's chat template leaves it out of this conversation")
             escaped = [*map(self._escaped, messages)], _with_strings(self._control.escape, variables)

@@ -22,6 +22,9 @@ from warploom.primitives.integers import cdiv
 
 LOG_MAX_SPLITS = gl.constexpr(8)
 _SPARE_TILES = gl.constexpr(2)  # By which splits may grow, to have one item each.
+# After a cascade, a chunk's items have few keys, but each takes as long to merge as several tiles take to read. Empty
+# tiles pad them to this, or one program would get many.
+_LEAST_CHUNK_TILES = gl.constexpr(6)
 
 
 class Splits(NamedTuple):
@@ -136,6 +139,8 @@ def _first_item(batch: Batch, longest: gl.tensor, request: gl.tensor, start: gl.
     first = _whole(common.from_first_key(batch, request, gl.maximum(kv_len - q_len - batch.behind, 0)), CONFIG.keys)
     tiles = gl.maximum(_whole(kv_len + (CONFIG.keys - 1), CONFIG.keys) - first, 1)
     blocks = gl.where(q_len <= longest, _whole(q_len * batch.group + (CONFIG.rows - 1), CONFIG.rows), 0)
+    if batch.first_keys is not None:
+        tiles = gl.maximum(tiles, gl.where(blocks > 1, _LEAST_CHUNK_TILES, 1))
     return Item(request, request * 0, blocks, start, tiles, first * CONFIG.keys, k_start, kv_len)
 
 
