@@ -31,7 +31,7 @@ from warploom import LLM, SamplingParams
 from warploom.engine import benchmark
 from warploom.engine.params import NEUTRAL
 from warploom.engine.speculation.acceptance import LookupAcceptance
-from warploom.engine.speculation.planner import Choice, DraftPlanner
+from warploom.engine.speculation.choice import Choice, DraftChooser
 from warploom.engine.text.chat_options import ChatOptions
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM3-3B"
@@ -137,7 +137,7 @@ def drafting(llm, tokens):
     """Every draft has so many tokens. With None the steps are those of `draft=None`."""
     with contextlib.ExitStack() as patches:
         patches.enter_context(
-            mock.patch.object(DraftPlanner, "_choose", lambda _, chances, *__: Choice(None, [*map(len, chances)]))
+            mock.patch.object(DraftChooser, "choose", lambda _, chances, *__: Choice(None, [*map(len, chances)]))
         )
         patches.enter_context(mock.patch.object(LookupAcceptance, "chances", return_value=[1.0] * (tokens or 0)))
         if tokens is None:

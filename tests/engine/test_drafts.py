@@ -30,7 +30,7 @@ from warploom.engine.cache_layout import PAGE_SIZE
 from warploom.engine.limits import STEP_POLICIES
 from warploom.engine.model_runner import ModelRunner, SamplerOutput
 from warploom.engine.speculation.acceptance import LookupAcceptance, ModelAcceptance
-from warploom.engine.speculation.planner import Choice, DraftPlanner
+from warploom.engine.speculation.choice import Choice, DraftChooser
 from warploom.ops.drafts.call import MAX_WIDTH
 
 CONTEXT = 4 * PAGE_SIZE
@@ -62,16 +62,16 @@ def draft_at_random(monkeypatch):
     """Answers must hold for drafts of any length, whether or not those pay."""
     rng = random.Random(0)
 
-    def choose(planner, chances, lengths, rows, lag):
+    def choose(chooser, chances, lengths, rows, lag):
         choices = [Choice(None, [])]
         if len(chances) == len(rows.slots):
-            widths = [shape.width for shape in planner._shapes(len(chances))]
+            widths = [shape.width for shape in chooser._shapes(len(chances))]
             choices += [Choice(None, [min(len(own), width - 1) for own in chances]) for width in widths * 2]
-        if len(rows.slots) <= planner._packed_rows:
-            choices += [choice for _, choice in planner._packed(chances, lengths, rows, 1, 0.01)] * 3
+        if len(rows.slots) <= chooser._packed_rows:
+            choices += [choice for _, choice in chooser._packed(chances, lengths, rows, 1, 0.01)] * 3
         return rng.choice(choices)
 
-    monkeypatch.setattr(DraftPlanner, "_choose", choose)
+    monkeypatch.setattr(DraftChooser, "choose", choose)
     for kind in (LookupAcceptance, ModelAcceptance):
         monkeypatch.setattr(kind, "chances", lambda *_: [1.0] * rng.choice([0, 1, 2, 3, 3, 6, MAX_WIDTH]))
 
@@ -295,7 +295,7 @@ def test_a_draft_model_draws_with_the_same_noise_and_rests_when_it_is_wrong(save
 
     def totals(draft, params):
         llm = LLM(model, paced, max_batch=1, draft=draft)
-        costs = llm.core.scheduler.drafts._costs
+        costs = llm.core.scheduler.drafts._chooser._costs
         monkeypatch.setattr(costs.draft_model, "seconds", lambda *args: 0.2 * costs.model.seconds(*args))
         monkeypatch.setattr(costs.draft_model, "token", 0)
         llm.generate(prompt_of(20), params)

@@ -16,8 +16,8 @@ from warploom.engine.request import Inbox, Request
 from warploom.engine.sampler import SamplerOutput
 from warploom.engine.scheduler import Plan, Scheduler, Totals
 from warploom.engine.speculation.bitmask import fill_drafts
+from warploom.engine.speculation.choice import DraftCosts
 from warploom.engine.speculation.cost import DecodeCost
-from warploom.engine.speculation.planner import DraftCosts
 from warploom.ops.sample import NO_TOKEN
 
 _PATIENCE = 0.05  # Seconds. An interrupt may have kept the last thread from waking the others.

@@ -20,7 +20,8 @@ from warploom.engine.cache.manager import CacheManager
 from warploom.engine.cache_layout import PAGE_SIZE, pages_for
 from warploom.engine.limits import Limits
 from warploom.engine.request import Request
-from warploom.engine.speculation.planner import Draft, DraftCosts, DraftPlanner
+from warploom.engine.speculation.choice import DraftCosts
+from warploom.engine.speculation.planner import Draft, DraftPlanner
 
 # Prompts get at least so many of a step's tokens, rounded up to a bucket. Fewer would be bound by reading the weights.
 _FEWEST_PROMPT_TOKENS = 192
