@@ -11,7 +11,7 @@ from pathlib import Path
 
 import jinja2
 
-from benchmarks.publish import agents, engines, plot, ratios
+from benchmarks.publish import agents, engines, interfaces, plot, ratios
 from benchmarks.publish.results import Results, number, table
 
 ROOT = Path(__file__).parents[2]
@@ -59,7 +59,7 @@ def render(folder):
     )
     templates.globals |= {
         "load": load, "machines": machines, "peers": peers, "limits": limits, "ratios": ratios, "table": table,
-        "engines": engines, "agents": agents, "remarks": current_remarks(folder)
+        "engines": engines, "agents": agents, "interfaces": interfaces, "remarks": current_remarks(folder)
     }
     templates.filters |= {
         "n": number, "span": span, "percent": "{:.0%}".format,
