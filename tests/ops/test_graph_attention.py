@@ -53,6 +53,18 @@ def test_hubs_with_self_loops_features_and_dropout(target, score, monkeypatch):
     assert_matches_float64(target, given(target, edges), kwargs)
 
 
+@each_score
+@pytest.mark.parametrize(("heads", "dim", "most_runs"), [(3, 40, 999), (2, 5, 0), (1, 130, 999)])
+@targets(FP32, backends=("portable",))
+def test_the_row_wise_schedule(target, score, heads, dim, most_runs, monkeypatch):
+    """Heads fill programs unevenly, a hub is laid out in several steps, and both ways of sorting run."""
+    monkeypatch.setattr("warploom.ops.sparse_attention.triton.tuning.MOST_RUNS", most_runs)
+    monkeypatch.setattr("warploom.ops.sparse_attention.triton.tuning.COMPACT_EDGES", 64)
+    edges, options = with_hubs(21, 18, 40, 70), {"loops": True} if most_runs else {"wants_weights": True}
+    kwargs = inputs(target, score, edges, heads, dim, edge_dim=int(score == GAT), dropout=0.3, **options)
+    assert_matches_float64(target, given(target, edges), kwargs)
+
+
 @pytest.mark.parametrize(("score", "dtype"), [(DOT, FP16), (GAT, BF16), (GATV2, FP16)])
 @targets(FP32, backends=KERNELS)
 def test_the_weights_and_their_gradient_on_a_mask_in_16_bits(target, score, dtype):
@@ -88,10 +100,11 @@ def test_a_nan_reaches_only_its_neighbours(target, score):
 
 @pytest.mark.gpu
 @each_score
-def test_a_large_graph_never_waits_and_gives_the_same_bits(score, no_waiting, monkeypatch):
+@pytest.mark.parametrize("edge_dim", [0, 19])
+def test_a_large_graph_never_waits_and_gives_the_same_bits(score, edge_dim, no_waiting, monkeypatch):
     monkeypatch.undo()
     t, edges = Target("portable", "cuda", FP32), with_hubs(3001, 2500, 60_000, 5000)
-    graph, kwargs = given(t, edges), inputs(t, score, edges, edge_dim=19, loops=True, dropout=0.3)
+    graph, kwargs = given(t, edges), inputs(t, score, edges, edge_dim=edge_dim, loops=True, dropout=0.3)
     if score == GAT:  # Only the difference of LeakyReLU's slopes reaches q. A small one drowns in float32's rounding.
         kwargs["scale"] = -1.0
     first = assert_matches_float64(t, graph, kwargs)

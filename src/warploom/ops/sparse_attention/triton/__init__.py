@@ -102,17 +102,20 @@ class _Passes:
 
     def launch(self, kernel: Any, tiles: Tiles, windows: Windows, transposed: bool, *own: Any) -> None:
         call, att, head_dim, value_dim = self.call, self.att, self.head_dim, self.value_dim
-        if att is None and self.features is None:
+        block, value_block, block_heads = _block(head_dim), _block(value_dim), None
+        if windows.is_by_row and tuning.is_row_wise(call):
+            tile, block_heads = tuning.ROW_WISE, max(tuning.ROW_WISE_WIDTH // max(block, value_block), 1)
+        elif att is None and self.features is None:
             tile = _first_to_hold(tiles, max(head_dim, value_dim) * self.itemsize)
         else:
             tile = _first_to_hold(tuning.BY_EDGE, head_dim)
         numbering = windows.numbering if self.is_numbered else None
         kernel(
-            (windows.num_pieces * self.heads,), *self.nodes, windows.slots, windows.pieces, numbering, self.bias,
-            self.dropout, att[::-1] if att and transposed else att, self.features, call.scale, self.shape[transposed],
-            self.heads, call.lse, *own, SCORE=call.score, HEAD_DIM=head_dim, VALUE_DIM=value_dim,
-            BLOCK_D=_block(head_dim), BLOCK_DV=_block(value_dim), BLOCK_N=tile.columns, num_warps=tile.warps,
-            num_stages=tile.stages, maxnreg=tile.registers, signature=self.signature
+            (windows.num_pieces * -(-self.heads // (block_heads or 1)),), *self.nodes, windows.slots, windows.pieces,
+            numbering, self.bias, self.dropout, att[::-1] if att and transposed else att, self.features, call.scale,
+            self.shape[transposed], self.heads, call.lse, *own, SCORE=call.score, HEAD_DIM=head_dim,
+            VALUE_DIM=value_dim, BLOCK_D=block, BLOCK_DV=value_block, BLOCK_N=tile.columns, BLOCK_H=block_heads,
+            num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers, signature=self.signature
             and (self.signature, numbering and len(numbering), len(windows.slots))
         )
 

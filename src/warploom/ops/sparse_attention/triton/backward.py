@@ -10,7 +10,7 @@ import triton.language as tl
 
 from warploom.ops.sparse_attention.triton import tiles
 from warploom.ops.sparse_attention.triton.preprocess import WINDOW_ROWS
-from warploom.ops.sparse_attention.triton.scores import DOT, GAT, add_gradients, finish_gradient, slopes
+from warploom.ops.sparse_attention.triton.scores import DOT, GAT, add_gradients, finish_gradient, slopes, store_share
 from warploom.ops.sparse_attention.triton.step import VARYING, score_step
 from warploom.primitives.gpu.arithmetic import load_wide, widen
 from warploom.primitives.gpu.pdl import pdl_sync
@@ -26,51 +26,63 @@ def _row_gradients(
     nodes: tl.tensor, heads: tl.tensor, lse: tl.tensor, out_grad: tl.tuple, delta: tl.tensor,
     scores_grad: tl.tensor | None, shares: tl.tuple | None, out: tl.tuple, q_grad: tl.tensor, partials: tl.tensor,
     bias_grad: tl.tensor | None, all_weights: tl.tensor | None, SCORE: tl.constexpr, HEAD_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, BLOCK_N: tl.constexpr
+    VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_H: tl.constexpr
 ) -> None:
     """Also fills `delta`, for which the pieces of a cut window all write the same, and the weights after dropout."""
     pdl_sync(LAUNCH_EARLY=False)
 
-    if tiles.find_piece(pieces, slots, heads, None)[3] < 0:
+    piece = tiles.find_piece(pieces, slots, nodes, heads, None, BLOCK_H)
+    if piece[4] < 0:
         return
-    result = _sum_rows(
-        pieces, None, q, k, v, slots, numbering, bias, dropout, att, features, scale, nodes, heads, lse, out_grad,
-        delta, scores_grad, shares, out, q_grad, partials, bias_grad, all_weights, SCORE, HEAD_DIM, VALUE_DIM, BLOCK_D,
-        BLOCK_DV, BLOCK_N
-    )
-    if SCORE == DOT:  # The others' sums multiply no NaN by 0.
-        if not tiles.is_finite(result):
-            for alone in tl.range(WINDOW_ROWS, disable_licm=True):
-                _sum_rows(
-                    pieces, alone, q, k, v, slots, numbering, bias, dropout, att, features, scale, nodes, heads, lse,
-                    out_grad, delta, scores_grad, shares, out, q_grad, partials, bias_grad, all_weights, SCORE,
-                    HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, 16
-                )
+    if BLOCK_H is not None:
+        bounds, share = tiles.row_bounds(piece, slots), tl.full([BLOCK_H, BLOCK_D], 0.0, tl.float32)
+        for lane in range(WINDOW_ROWS):
+            share += _sum_rows(
+                tiles.find_row(piece, bounds, lane, nodes, heads, BLOCK_H), None, q, k, v, slots, numbering, bias,
+                dropout, att, features, scale, heads, lse, out_grad, delta, scores_grad, out, q_grad, partials,
+                bias_grad, all_weights, SCORE, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, BLOCK_N
+            )[1]
+        store_share(shares, share, piece, heads, HEAD_DIM)
+    else:
+        result, share = _sum_rows(
+            piece, None, q, k, v, slots, numbering, bias, dropout, att, features, scale, heads, lse, out_grad, delta,
+            scores_grad, out, q_grad, partials, bias_grad, all_weights, SCORE, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV,
+            BLOCK_N
+        )
+        store_share(shares, tl.sum(share, 0, keep_dims=True), piece, heads, HEAD_DIM)
+        if SCORE == DOT:  # The others' sums multiply no NaN by 0.
+            if not tiles.is_finite(result):
+                for alone in tl.range(WINDOW_ROWS, disable_licm=True):
+                    _sum_rows(
+                        tiles.find_piece(pieces, slots, nodes, heads, alone, None), alone, q, k, v, slots, numbering,
+                        bias, dropout, att, features, scale, heads, lse, out_grad, delta, scores_grad, out, q_grad,
+                        partials, bias_grad, all_weights, SCORE, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, 16
+                    )
 
 
 @triton.jit
 def _sum_rows(
-    pieces: tl.tensor, alone: tl.tensor | None, q: tl.tuple, k: tl.tuple, v: tl.tuple | None, slots: tl.tuple,
+    piece: tl.tuple, alone: tl.tensor | None, q: tl.tuple, k: tl.tuple, v: tl.tuple | None, slots: tl.tuple,
     numbering: tl.tuple | None, bias: tl.tuple | None, dropout: tl.tuple | None, att: tl.tuple | None,
-    features: tl.tuple | None, scale: float, nodes: tl.tensor, heads: tl.tensor, lse: tl.tensor, out_grad: tl.tuple,
-    delta: tl.tensor, scores_grad: tl.tensor | None, shares: tl.tuple | None, out: tl.tuple, q_grad: tl.tensor,
-    partials: tl.tensor, bias_grad: tl.tensor | None, all_weights: tl.tensor | None, SCORE: tl.constexpr,
-    HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr,
-    BLOCK_N: tl.constexpr
-) -> tl.tensor:
-    head, row, first, end, part = tiles.find_piece(pieces, slots, heads, alone)
-    is_row, at = tiles.own_rows(row, nodes, alone), row.to(tl.int64) * heads + head
+    features: tl.tuple | None, scale: float, heads: tl.tensor, lse: tl.tensor, out_grad: tl.tuple, delta: tl.tensor,
+    scores_grad: tl.tensor | None, out: tl.tuple, q_grad: tl.tensor, partials: tl.tensor, bias_grad: tl.tensor | None,
+    all_weights: tl.tensor | None, SCORE: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Gives sums that show a NaN, and the rows' shares of the gradient of `att`."""
+    head, row, is_row, first, end, part = piece
+    at = row.to(tl.int64) * heads + head
     queries = tiles.load_rows(q, row, head, is_row, HEAD_DIM, BLOCK_D)
     upstream = tiles.load_rows(out_grad, row, head, is_row, VALUE_DIM, BLOCK_DV)
     mean = tl.sum(widen(upstream) * tiles.load_rows(out, row, head, is_row, VALUE_DIM, BLOCK_DV), 1)
     tl.store(delta + at, mean, is_row)
     log = tl.load(lse + at, is_row, other=0.0)
-    acc, unit = tiles.start_sums(BLOCK_D, queries.dtype)
-    totals = tl.full([WINDOW_ROWS, 1], 0.0, tl.float32)
+    acc, unit = tiles.start_sums(queries)
+    totals = tl.full(row.shape, 0.0, tl.float32)
     for start in range(first, end, BLOCK_N):
         _, _, is_edge, edge, keys, values, scores, arguments, _ = score_step(
-            slots, numbering, start, end, alone, head, row, queries, q, k, v, bias, att, features, scale, False, SCORE,
-            HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, BLOCK_N
+            slots, numbering, start, end, alone, head, row, is_row, queries, q, k, v, bias, att, features, scale, False,
+            SCORE, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, BLOCK_N
         )
         kept, grads = _score_gradients(
             tl.exp2(scores - log[:, None]), tiles.dots(upstream, values), mean[:, None], arguments, is_edge, edge,
@@ -81,11 +93,9 @@ def _sum_rows(
         if all_weights is not None:
             tiles.store_edges(all_weights, edge, heads, head, kept, is_edge)
         acc, unit, totals = add_gradients((acc, unit, totals), grads, keys, arguments, SCORE)
-    result = finish_gradient(
-        (acc, unit, totals), queries, att, shares, row, first, scale, heads, head, alone, SCORE, HEAD_DIM
-    )
+    result, share = finish_gradient((acc, unit, totals), queries, att, scale, head, SCORE, HEAD_DIM)
     tiles.store_rows(result, q_grad, partials, part, row, is_row, heads, head, HEAD_DIM)
-    return acc
+    return acc, share
 
 
 @gpu_kernel(*_VARYING)
@@ -95,69 +105,77 @@ def _column_gradients(
     nodes: tl.tensor, heads: tl.tensor, lse: tl.tensor, out_grad: tl.tuple, delta: tl.tensor,
     scores_grad: tl.tensor | None, shares: tl.tuple | None, k_grad: tl.tensor, k_parts: tl.tensor,
     v_grad: tl.tensor | None, v_parts: tl.tensor | None, SCORE: tl.constexpr, HEAD_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, BLOCK_N: tl.constexpr
+    VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_H: tl.constexpr
 ) -> None:
-    """Its tiles are transposed: 16 keys by a step's queries."""
+    """Its tiles are transposed: keys by a step's queries."""
     pdl_sync(LAUNCH_EARLY=False)
 
-    if tiles.find_piece(pieces, slots, heads, None)[3] < 0:
+    piece = tiles.find_piece(pieces, slots, nodes, heads, None, BLOCK_H)
+    if piece[4] < 0:
         return
-    result = _sum_columns(
-        pieces, None, q, k, v, slots, numbering, bias, dropout, att, features, scale, nodes, heads, lse, out_grad,
-        delta, scores_grad, shares, k_grad, k_parts, v_grad, v_parts, SCORE, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV,
-        BLOCK_N
-    )
-    if not tiles.is_finite(result):
-        for alone in tl.range(WINDOW_ROWS, disable_licm=True):
-            _sum_columns(
-                pieces, alone, q, k, v, slots, numbering, bias, dropout, att, features, scale, nodes, heads, lse,
-                out_grad, delta, scores_grad, shares, k_grad, k_parts, v_grad, v_parts, SCORE, HEAD_DIM, VALUE_DIM,
-                BLOCK_D, BLOCK_DV, 16
-            )
+    if BLOCK_H is not None:
+        bounds, share = tiles.row_bounds(piece, slots), tl.full([BLOCK_H, BLOCK_D], 0.0, tl.float32)
+        for lane in range(WINDOW_ROWS):
+            share += _sum_columns(
+                tiles.find_row(piece, bounds, lane, nodes, heads, BLOCK_H), None, q, k, v, slots, numbering, bias,
+                dropout, att, features, scale, heads, lse, out_grad, delta, scores_grad, k_grad, k_parts, v_grad,
+                v_parts, SCORE, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, BLOCK_N
+            )[1]
+        store_share(shares, share, piece, heads, HEAD_DIM)
+    else:
+        result, share = _sum_columns(
+            piece, None, q, k, v, slots, numbering, bias, dropout, att, features, scale, heads, lse, out_grad, delta,
+            scores_grad, k_grad, k_parts, v_grad, v_parts, SCORE, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, BLOCK_N
+        )
+        store_share(shares, tl.sum(share, 0, keep_dims=True), piece, heads, HEAD_DIM)  # It multiplies no NaN by 0.
+        if not tiles.is_finite(result):
+            for alone in tl.range(WINDOW_ROWS, disable_licm=True):
+                _sum_columns(
+                    tiles.find_piece(pieces, slots, nodes, heads, alone, None), alone, q, k, v, slots, numbering, bias,
+                    dropout, att, features, scale, heads, lse, out_grad, delta, scores_grad, k_grad, k_parts, v_grad,
+                    v_parts, SCORE, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, 16
+                )
 
 
 @triton.jit
 def _sum_columns(
-    pieces: tl.tensor, alone: tl.tensor | None, q: tl.tuple, k: tl.tuple, v: tl.tuple | None, slots: tl.tuple,
+    piece: tl.tuple, alone: tl.tensor | None, q: tl.tuple, k: tl.tuple, v: tl.tuple | None, slots: tl.tuple,
     numbering: tl.tuple | None, bias: tl.tuple | None, dropout: tl.tuple | None, att: tl.tuple | None,
-    features: tl.tuple | None, scale: float, nodes: tl.tensor, heads: tl.tensor, lse: tl.tensor, out_grad: tl.tuple,
-    delta: tl.tensor, scores_grad: tl.tensor | None, shares: tl.tuple | None, k_grad: tl.tensor, k_parts: tl.tensor,
-    v_grad: tl.tensor | None, v_parts: tl.tensor | None, SCORE: tl.constexpr, HEAD_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, BLOCK_N: tl.constexpr
-) -> tl.tensor:
-    head, column, first, end, part = tiles.find_piece(pieces, slots, heads, alone)
-    is_column = tiles.own_rows(column, nodes, alone)
+    features: tl.tuple | None, scale: float, heads: tl.tensor, lse: tl.tensor, out_grad: tl.tuple, delta: tl.tensor,
+    scores_grad: tl.tensor | None, k_grad: tl.tensor, k_parts: tl.tensor, v_grad: tl.tensor | None,
+    v_parts: tl.tensor | None, SCORE: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Gives what `_sum_rows` does."""
+    head, column, is_column, first, end, part = piece
     keys = tiles.load_rows(k, column, head, is_column, HEAD_DIM, BLOCK_D)
     values = keys if v is None else tiles.load_rows(v, column, head, is_column, VALUE_DIM, BLOCK_DV)
-    k_sums, k_unit = tiles.start_sums(BLOCK_D, keys.dtype)
-    v_sums, v_unit = tiles.start_sums(BLOCK_DV, keys.dtype)
-    totals = tl.full([WINDOW_ROWS, 1], 0.0, tl.float32)
+    k_sums, k_unit = tiles.start_sums(keys)
+    v_sums, v_unit = tiles.start_sums(values)
+    totals = tl.full(column.shape, 0.0, tl.float32)
     for start in range(first, end, BLOCK_N):
         row, is_slot, is_edge, edge, queries, upstream, scores, arguments, projected = score_step(
-            slots, numbering, start, end, alone, head, column, keys, k, q, out_grad, bias, att, features, scale, True,
-            SCORE, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, BLOCK_N
+            slots, numbering, start, end, alone, head, column, is_column, keys, k, q, out_grad, bias, att, features,
+            scale, True, SCORE, HEAD_DIM, VALUE_DIM, BLOCK_D, BLOCK_DV, BLOCK_N
         )
-        at = row.to(tl.int64) * heads + head
-        log, mean = tl.load(lse + at, is_slot, other=0.0), tl.load(delta + at, is_slot, other=0.0)
+        log = tiles.gather_numbers(lse, row, heads, head, is_slot)
+        mean = tiles.gather_numbers(delta, row, heads, head, is_slot)
         dots = tiles.dots(values, upstream)
         if SCORE == DOT and features is not None:
             dots += tl.sum(projected * upstream, 1)[None, :]
         kept, grads = _score_gradients(
-            tl.exp2(scores - log[None, :]), dots, mean[None, :], arguments, is_edge, edge, dropout, scores_grad, scale,
-            heads, head, SCORE
+            tl.exp2(scores - log), dots, mean, arguments, is_edge, edge, dropout, scores_grad, scale, heads, head, SCORE
         )
         v_sums, v_unit = tiles.accumulate(v_sums, v_unit, kept, upstream)
         k_sums, k_unit, totals = add_gradients((k_sums, k_unit, totals), grads, queries, arguments, SCORE)
-    k_sums = finish_gradient(
-        (k_sums, k_unit, totals), keys, att, shares, column, first, scale, heads, head, alone, SCORE, HEAD_DIM
-    )
+    k_sums, share = finish_gradient((k_sums, k_unit, totals), keys, att, scale, head, SCORE, HEAD_DIM)
     v_sums *= v_unit
     if v is None:
         k_sums += v_sums
     else:
         tiles.store_rows(v_sums, v_grad, v_parts, part, column, is_column, heads, head, VALUE_DIM)
     tiles.store_rows(k_sums, k_grad, k_parts, part, column, is_column, heads, head, HEAD_DIM)
-    return tl.sum(k_sums * 0, 1) + tl.sum(v_sums * 0, 1)
+    return tl.sum(k_sums * 0, 1) + tl.sum(v_sums * 0, 1), share
 
 
 @triton.jit
@@ -173,7 +191,7 @@ def _score_gradients(
         kept, dots = weights * factors, dots * factors
     grads = weights * (dots - mean)
     if scores_grad is not None:
-        grads += load_wide(scores_grad + tl.broadcast_to(edge * heads + head, is_edge.shape), is_edge)
+        grads += load_wide(scores_grad + tl.broadcast_to(edge * heads + tiles.tile_heads(head), is_edge.shape), is_edge)
     if SCORE == GAT:
         grads *= slopes(arguments, scale)
     return tl.where(is_edge, kept, 0.0), tl.where(is_edge, grads, 0.0)

@@ -3,7 +3,8 @@
 `_sort_chunks` sorts each *chunk* of the edges by itself, and notes where each window's run starts in it. Then
 `_join_runs` lets each window collect its runs, chunk after chunk, so no result depends on the order of the programs.
 
-Edges share a slot only within one step of that. Few windows of a sparse graph take more than one.
+Edges share a slot only within one step of that. Few windows of a sparse graph take more than one. With a slot for each
+edge, a step takes whole pieces, and sorts them by row.
 
 `scratch` holds each side's sorted chunks, and then the runs' starts: by side, window and chunk, with one window more.
 """
@@ -16,6 +17,7 @@ from warploom.ops.sparse_attention.triton.preprocess import (
     WINDOW_ROWS,
     claim,
     copy_edges,
+    cut_window,
     fill_slots,
     load_side,
     share_slots,
@@ -92,10 +94,11 @@ def _join_runs(
             COUNT_BITS, BLOCK // 4
         )
     else:
-        for start in range(0, length, BLOCK):
+        step = BLOCK - BLOCK % cut_window(length, cutting)[1] if len(numbering) == 1 else BLOCK
+        for start in range(0, length, step):
             filled = _fill_step(
-                runs, given, shape, slots, numbering, begin, start, length, filled, is_numbered, side == flips,
-                CHUNK_BITS, COUNT_BITS, BLOCK
+                runs, given, shape, slots, numbering, begin, start, tl.minimum(start + step, length), filled,
+                is_numbered, side == flips, CHUNK_BITS, COUNT_BITS, BLOCK
             )
     claim(records, counters, totals, cutting, window, side, begin, filled - begin)
 
@@ -103,10 +106,10 @@ def _join_runs(
 @triton.jit
 def _fill_step(
     runs: tl.tuple, given: tl.tuple, shape: tl.tuple, slots: tl.tuple, numbering: tl.tuple, begin: tl.tensor,
-    start: tl.tensor, length: tl.tensor, filled: tl.tensor, is_numbered: tl.tensor, is_by_target: tl.tensor,
+    start: tl.tensor, end: tl.tensor, filled: tl.tensor, is_numbered: tl.tensor, is_by_target: tl.tensor,
     CHUNK_BITS: tl.constexpr, COUNT_BITS: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """Gives slots to a window's edges from `start` on, and returns the end of its slots.
+    """Gives slots to a window's edges from `start` to `end`, and returns the end of its slots.
 
     `runs` holds the keys; where each chunk's run ends among the window's edges; and how far its keys lie from there.
     """
@@ -115,13 +118,16 @@ def _fill_step(
     for bit in tl.static_range(COUNT_BITS):
         step = 1 << (COUNT_BITS - 1 - bit)
         chunk += tl.where(tl.gather(runs[1], chunk + (step - 1), 0) <= at, step, 0)
-    is_edge = at < length
+    is_edge = at < end
     place = tl.load(runs[0] + tl.gather(runs[2], chunk, 0) + at, is_edge, other=0) & ((1 << CHUNK_BITS) - 1)
     edge = tl.where(is_edge, chunk << CHUNK_BITS | place, 0).to(tl.int64)
     row, column, _, _ = load_side(given, shape, edge, is_by_target)
     if len(numbering) == 1:
+        key = ((row & (WINDOW_ROWS - 1)) << _EDGE_BITS | edge).to(tl.int32)
+        edge = tl.where(is_edge, tl.sort(tl.where(is_edge, key, _LARGEST)) & _EDGE_MASK, 0).to(tl.int64)
+        row, column, _, _ = load_side(given, shape, edge, is_by_target)
         fill_slots(slots, numbering, begin + at, edge, row, column, is_edge)
-        return begin + tl.minimum(start + BLOCK, length)
+        return begin + end
     else:
         key = (column << LANE_BITS | row & (WINDOW_ROWS - 1)) << _EDGE_BITS | edge
         key = tl.sort(tl.where(is_edge, key, 2**63 - 1))

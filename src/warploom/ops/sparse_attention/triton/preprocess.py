@@ -29,7 +29,7 @@ def _make_keys(
     given: tl.tuple, edges: tl.tensor | None, keys: tl.tensor, totals: tl.tensor, shape: tl.tuple, count: tl.tensor,
     flips: tl.tensor, leading: tl.tensor, column_bits: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    """An int64 key is an edge's window, column and row in the window. An int32 key is only the window.
+    """An int64 key is an edge's window, column and row in the window. An int32 key lacks the column.
 
     An edge that does not count is in no window. `edges` gets a copy of those given.
     """
@@ -41,7 +41,8 @@ def _make_keys(
     tl.store(totals + 0 * at, 1, is_stray)
     key = side * leading + (row >> LANE_BITS)
     if keys.dtype.element_ty == tl.int64:
-        key = ((key << column_bits | column) << LANE_BITS) | (row & (WINDOW_ROWS - 1))
+        key = key << column_bits | column
+    key = key << LANE_BITS | (row & (WINDOW_ROWS - 1))
     tl.store(keys + side * count + at, tl.where(is_edge, key, -1).to(keys.dtype.element_ty), at < count)
 
 
@@ -90,7 +91,7 @@ def _compact(
     """A program takes a window: it fills its slots, and claims places for its pieces."""
     SHARES_SLOTS: tl.constexpr = keys.dtype.element_ty == tl.int64
     window = tl.program_id(0).to(tl.int64)
-    side, shift = (window >= leading).to(tl.int32), column_bits + LANE_BITS if SHARES_SLOTS else 0
+    side, shift = (window >= leading).to(tl.int32), column_bits + LANE_BITS if SHARES_SLOTS else LANE_BITS
     pdl_sync()
 
     begin, end = _count_below(keys, num_keys, window << shift), _count_below(keys, num_keys, (window + 1) << shift)
@@ -146,7 +147,7 @@ def claim(
 ) -> None:
     """Records a window, with places for its pieces."""
     record = records + window * RECORD_FIELDS
-    pieces, _, kind = _cut(length, cutting)
+    pieces, _, kind = cut_window(length, cutting)
     tl.store(record, begin)
     tl.store(record + 1, length)
     tl.store(record + 2, tl.atomic_add(counters + side * CLASSES + kind, pieces, sem="relaxed"))
@@ -174,7 +175,7 @@ def _list_pieces(
     assert tl.load(totals) * asserts == 0, "edge_index: an index is out of range"
     record = records + (side * leading + window) * RECORD_FIELDS
     first, length = tl.load(record, is_window, other=0), tl.load(record + 1, is_window, other=0)
-    count, size, kind = _cut(length, cutting)
+    count, size, kind = cut_window(length, cutting)
     sizes = tl.load(counters + side * CLASSES + tl.arange(0, CLASSES))
     longer = tl.sum(sizes, 0) - tl.cumsum(sizes, 0)
     place = tl.gather(longer, kind, 0) + tl.load(record + 2, is_window, other=0)
@@ -207,7 +208,7 @@ def _count_below(keys: tl.tensor, count: tl.tensor, limit: tl.tensor) -> tl.tens
 
 
 @triton.jit
-def _cut(length: tl.tensor, cutting: tl.tuple) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def cut_window(length: tl.tensor, cutting: tl.tuple) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A window's number of pieces, the length of all but the last, and their class.
 
     `cutting` holds the longest piece, the unit of pieces, and that of classes.

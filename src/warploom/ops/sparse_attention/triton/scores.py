@@ -1,6 +1,6 @@
 """A tile's scores, and what their gradients multiply. This is all that differs between the kinds in `call`.
 
-`own` are the window's rows of q or k, and `gathered` the slots' rows of the other. `att` is a pair of pointers in the
+`own` are the tile's rows of q or k, and `gathered` the slots' rows of the other. `att` is a pair of pointers in the
 same order, or None for DOT.
 `features` is `(edge_attr, edge_weight, F)`. All but plain DOT needs a slot for each edge.
 """
@@ -35,15 +35,16 @@ def score_tile(
         return scores, scores
     elif SCORE == GAT:
         of_own = tl.sum(widen(own) * load_att(att[0], head, DIM, own.shape[1]), 1)
-        of_slots = tl.sum(widen(gathered) * load_att(att[1], head, DIM, own.shape[1]), 1)
-        sums = of_own[:, None] + of_slots[None, :]
+        factors = tiles.over_slots(load_att(att[1], head, DIM, own.shape[1]), gathered)
+        sums = of_own[:, None] + tiles.sum_features(widen(gathered) * factors)
         if bias is not None:
             sums += bias
         return sums * slopes(sums, scale) * LOG2_E, sums
     else:
         sums = widen(gathered) + extra
-        scores = tl.sum(sums * slopes(sums, scale) * load_att(att[0], head, DIM, own.shape[1]), 1) * LOG2_E
-        return tl.broadcast_to(scores[None, :], (WINDOW_ROWS, gathered.shape[0])), sums
+        factors = tiles.over_slots(load_att(att[0], head, DIM, own.shape[1]), gathered)
+        scores = tiles.sum_features(sums * slopes(sums, scale) * factors) * LOG2_E
+        return tl.broadcast_to(scores, (own.shape[0], scores.shape[1])), sums
 
 
 @triton.jit
@@ -54,7 +55,7 @@ def slopes(sums: tl.tensor, negative_slope: float) -> tl.tensor:
 @triton.jit
 def load_att(att: tl.tensor, head: tl.tensor, DIM: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     feature = tl.arange(0, BLOCK)[None, :]
-    return tl.load(att + head * DIM + feature, feature < DIM, other=0.0)
+    return tl.load(att + tiles.tile_heads(head) * DIM + feature, feature < DIM, other=0.0)
 
 
 @triton.jit
@@ -93,7 +94,7 @@ def add_gradients(
     if SCORE == DOT:
         acc, unit = tiles.accumulate(acc, unit, grads, gathered)
     else:
-        totals += tl.sum(grads, 1, keep_dims=True)
+        totals += tl.sum(grads, 1)
         if SCORE == GATV2:
             acc, unit = tiles.accumulate(acc, unit, grads, narrow(tl.where(arguments > 0, 1.0, 0.0), gathered.dtype))
     return acc, unit, totals
@@ -101,25 +102,33 @@ def add_gradients(
 
 @triton.jit
 def finish_gradient(
-    sums: tl.tuple, own: tl.tensor, att: tl.tuple, shares: tl.tuple, node: tl.tensor, first: tl.tensor, scale: float,
-    heads: tl.tensor, head: tl.tensor, alone: tl.tensor | None, SCORE: tl.constexpr, DIM: tl.constexpr
-) -> tl.tensor:
-    """The gradient of `own`. It stores the piece's share of that of `att`.
-
-    `shares` is a pointer to zeros, this side's first row there, and a length that only a window's last piece falls
-    short of. With that, a piece's window and first slot give it a row of its own, the same in every run.
-    """
+    sums: tl.tuple, own: tl.tensor, att: tl.tuple, scale: float, head: tl.tensor, SCORE: tl.constexpr, DIM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The gradient of `own`, and each of its rows' share of that of `att`. For DOT the second is a stand-in."""
     acc, unit, totals = sums
     if SCORE == DOT:
-        return acc * (unit * scale)
+        return acc * (unit * scale), acc
     else:
+        totals = tiles.over_features(totals, head)
         if SCORE == GAT:
             acc += totals
         else:
             acc = acc * (unit * (1 - scale)) + totals * scale
-        if alone is None:  # These sums multiply no NaN by 0, so the first attempt has them right.
-            feature = tl.arange(0, own.shape[1])
-            share = tl.sum(tl.where(acc == 0, 0.0, acc * widen(own)), 0)  # A node without edges may hold anything.
-            place = shares[1].to(tl.int64) + tl.min(node, 0) // WINDOW_ROWS + first // shares[2]
-            tl.store(shares[0] + (place * heads + head) * DIM + feature, share, feature < DIM)
-        return acc * load_att(att[0], head, DIM, own.shape[1])
+        share = tl.where(acc == 0, 0.0, acc * widen(own))  # A node without edges may hold anything.
+        return acc * load_att(att[0], head, DIM, own.shape[1]), share
+
+
+@triton.jit
+def store_share(
+    shares: tl.tuple | None, share: tl.tensor, piece: tl.tuple, heads: tl.tensor, DIM: tl.constexpr
+) -> None:
+    """Stores a piece's share of the gradient of `att`, which has a row for each of the program's heads.
+
+    `shares` is a pointer to zeros, this side's first row there, and a length that only a window's last piece falls
+    short of. With that, a piece's window and first slot give it a row of its own, the same in every run.
+    """
+    if shares is not None:
+        first_head, node, _, first, _, _ = piece
+        head, feature = first_head + tl.arange(0, share.shape[0])[:, None], tl.arange(0, share.shape[1])[None, :]
+        place = shares[1].to(tl.int64) + tl.min(node, 0) // WINDOW_ROWS + first // shares[2]
+        tl.store(shares[0] + (place * heads + head) * DIM + feature, share, (head < heads) & (feature < DIM))

@@ -5,6 +5,10 @@ They are read in each call, or when a mask is laid out, so a sweep may assign to
 
 from typing import NamedTuple
 
+import torch
+
+from warploom.ops.sparse_attention.call import Call
+
 
 class Tile(NamedTuple):
     columns: int  # Of a window, in one step.
@@ -31,6 +35,9 @@ ROW_GRADIENTS = COLUMN_GRADIENTS | {256: Tile(32, 2, 3, 168)}
 # For all three kernels with additive scores or edge features, by the head dim. They are chosen to spill few registers,
 # and have not been timed.
 BY_EDGE = {16: Tile(32, 1, 2), 32: Tile(32, 2, 2), 64: Tile(32, 4, 2), 128: Tile(16, 4, 2), 256: Tile(16, 8, 1)}
+# The row-wise schedule: a step of one row, over as many heads as fill this many features.
+ROW_WISE = Tile(4, 1, 1)
+ROW_WISE_WIDTH = 128
 # The most runs of edges whose sums make the gradient of the features' weight.
 FEATURE_RUNS = 1024
 
@@ -75,3 +82,11 @@ PROJECTION_GRADIENTS = Product(64, 64, 32, 4, 3)
 MOST_PROJECTED = 2**32
 # About this many programs sum a weight's gradient, each over a run of the nodes.
 WEIGHT_PROGRAMS = 512
+
+
+def is_row_wise(call: Call) -> bool:
+    """For a layout with a slot for each edge, where a tile on tensor cores is a sixteenth full.
+
+    In float32 such a tile takes three products. Edge features need tensor cores for their projection.
+    """
+    return call.q.dtype == torch.float32 and call.edge_attr is None

@@ -7,8 +7,8 @@ result goes to scratch memory and is combined afterwards.
 Edges are sorted by window, column and row, so a slot's edges lie together. A window's slots start where its edges do,
 which leaves gaps but needs no sum over all windows.
 
-Additive scores and edge features need a slot for each edge. That layout only sorts by window, which is quicker, so it
-also serves edges that are laid out for one call.
+Additive scores and edge features need a slot for each edge. That layout only sorts by window, and by row within a
+piece, which is quicker, so it also serves edges that are laid out for one call.
 
 A mask has two *sides*: itself, and its transpose, in which rows and columns swap. One build may lay out both. The
 windows and slots of the second then follow those of the first.
@@ -63,6 +63,11 @@ class Windows(NamedTuple):
     num_pieces: int
     num_cuts: int
     partials: int
+
+    @property
+    def is_by_row(self) -> bool:
+        """Whether each edge has a slot, and each piece is sorted by row."""
+        return self.numbering is not None and len(self.numbering) == 1
 
 
 def prepare(edge_index: Tensor, edges: Tensor, shape: tuple[int, int], facts: Sequence[Tensor],
@@ -156,7 +161,7 @@ def _build(
     count = given[3] + loops
     if asserts and given[3] and 0 in shape:
         raise InputError(f"edge_index: expected no edges, with {shape[1]} sources and {shape[0]} targets")
-    if len(sides) * count >= 2**31:  # The slots of one build count in 32 bits.
+    if not shares_slots and len(sides) * max(count, max(shape) + ROWS) >= 2**31:  # Slots and keys have 32 bits.
         (rows, totals
          ), (columns,
              _) = (_build(edge_index, shape, (n,), loops=loops, shares_slots=False, asserts=asserts) for n in sides)
@@ -167,10 +172,10 @@ def _build(
     slots, windows = count * len(sides), leading + trailing
     chunks = max(-(-count >> tuning.CHUNK_BITS), 1)
     runs = chunks * (windows + 2)
+    is_sparse = count <= max(tuning.FEW_EDGES, tuning.LOW_DEGREE * min(shape))
     is_chunked = (
         used is None and chunks <= 1 << tuning.CHUNK_COUNT_BITS and windows <= tuning.MOST_CHUNKED_WINDOWS
-        and runs <= tuning.MOST_RUNS
-        and (not shares_slots or count <= tuning.FEW_EDGES or count <= tuning.LOW_DEGREE * min(shape))
+        and runs <= tuning.MOST_RUNS and (is_sparse if shares_slots else longest <= tuning.COMPACT_EDGES)
     )
 
     sizes = (
