@@ -4,6 +4,8 @@ A step is one layer's forward and backward pass in float32, and its time include
 `edge_index`, except "with a mask". "speedup" is against the quicker PyG. On a GPU, "MiB" is the peak of a step's own
 memory, and "memory share" is ours over the smaller of PyG's. Each layer writes a file of its own, whose last row holds
 geometric means.
+
+The steps repeat one graph, as full-graph training does, so on a GPU ours are planned by the time they are timed.
 """
 
 import argparse
@@ -16,9 +18,10 @@ from benchmarks import graphs, timer
 from benchmarks.report import Report, check
 from warploom import SparseMask
 from warploom.integrations import pyg
+from warploom.ops.sparse_attention.passes import CALLS_BEFORE_PLANS
 
 TOLERANCE = 0.01  # Rounding moves a few of LeakyReLU's arguments across 0.
-WARM_UPS = 2
+WARM_UPS = {"cpu": 2, "cuda": CALLS_BEFORE_PLANS + 5}
 
 
 def coarse(x, bits):
@@ -53,7 +56,7 @@ def race(layers, graph, options):
         return torch.cat([out, x_grad], 1), torch.cat([each.flatten() for each in others])
 
     expected = outcome("PyG")
-    for name in [*steps] * WARM_UPS:
+    for name in [*steps] * WARM_UPS[device.type]:
         for actual, wanted in zip(outcome(name), expected, strict=True):
             check(f"{graph.name}: {name}", actual, wanted, TOLERANCE)
     figures = {name: 1e6 * time for name, time in timer.seconds(steps, device.type, options.rounds).items()}

@@ -11,6 +11,7 @@ import torch
 from tests.ops.harness import targets, traced
 from tests.ops.sparse_cases import with_hubs
 from warploom import InputError, SparseMask
+from warploom.ops.sparse_attention import passes
 
 geometric = pytest.importorskip("torch_geometric")
 pyg = pytest.importorskip("warploom.integrations.pyg")
@@ -172,6 +173,30 @@ def test_own_projections_at_a_real_size(kind, projections):
     assert projections[0] is not None
     for name, wanted in expected.items():  # Rounding moves a few of LeakyReLU's arguments across 0.
         assert (actual[name] - wanted).norm() <= 1e-3 * (1 + wanted.norm()), name
+
+
+@pytest.mark.gpu
+@each_layer
+@pytest.mark.parametrize("is_mask", [False, True])
+def test_a_planned_step_follows_its_edges_and_gives_the_same_bits(kind, is_mask, replays, monkeypatch):
+    """Two graphs of one size take turns, and both forward passes come before the backward ones."""
+    layer, x = kind(7, 8, heads=2).cuda(), torch.randn(70, 7, device="cuda", requires_grad=True)
+    graphs = [with_hubs(70, 70, 280, 700).index.cuda() for _ in range(2)]
+    graphs = [SparseMask.from_edge_index(each, 70) for each in graphs] if is_mask else graphs
+
+    def steps():
+        outs = [layer(x, edges) for edges in graphs]
+        with torch.no_grad():
+            inferred = [layer(x, edges) for edges in graphs]
+        return outs, inferred, [torch.autograd.grad(out.sin().sum(), [x, *layer.parameters()]) for out in outs]
+
+    passes._plans_by_size.cache_clear()
+    expected = steps()
+    monkeypatch.setattr(passes, "CALLS_BEFORE_PLANS", 0)
+    for _ in range(4):
+        replays.clear()
+        torch.testing.assert_close(steps(), expected, rtol=0, atol=0)
+    assert len(replays) == 6
 
 
 @each_layer

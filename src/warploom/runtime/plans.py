@@ -27,7 +27,8 @@ _MAX_SIGNATURES = 1024  # An operator.
 _MAX_ADDRESS_SETS = 128  # A plan.
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _PLAIN_VALUES = (int, float, bool, str)
-_ALLOCATIONS = (torch.ops.aten.empty.memory_format, torch.ops.aten.new_empty.default)
+_ZEROS = torch.ops.aten.new_zeros.default
+_ALLOCATIONS = (torch.ops.aten.empty.memory_format, torch.ops.aten.new_empty.default, _ZEROS)
 
 _watcher: ContextVar["_Watcher | None"] = ContextVar("watcher", default=None)
 
@@ -36,6 +37,7 @@ def planned(function: Callable[Arguments, Result], holds: bool = False) -> Calla
     """Decorates an operator's public call.
 
     With `holds`, its launches may also use tensors that it neither gets nor makes. They must be the same in every call.
+    They may also use parts of a buffer that it gets or makes.
     """
     if not hasattr(compat.DispatchMode, "__torch_dispatch__"):
         return function
@@ -98,7 +100,7 @@ class _Watcher(compat.DispatchMode):
     def __init__(self, tensors: list[Tensor]) -> None:
         super().__init__()
         self.launches: list[tuple[Any, tuple]] = []
-        self._given, self._made = tensors, list[Tensor]()
+        self._given, self._made, self._zeroed = tensors, list[Tensor](), list[Tensor]()
         self._did_more = False
 
     def __enter__(self) -> "_Watcher":
@@ -113,6 +115,7 @@ class _Watcher(compat.DispatchMode):
         result = op(*args, **kwargs or {})
         if op in _ALLOCATIONS:
             self._made.append(result)
+            self._zeroed += [result] * (op is _ZEROS)
         elif not op.is_view:
             self._did_more = True
         return result
@@ -121,20 +124,24 @@ class _Watcher(compat.DispatchMode):
         if self._did_more or not self.launches:
             return None
         try:
-            return _Plan(self._given, self._made, self.launches, result, holds)
+            return _Plan(self._given, self._made, self._zeroed, self.launches, result, holds)
         except ValueError:  # It used a tensor that starts at none of the known addresses.
             return None
 
 
 class _Plan:
-    """A tensor is known by its place: arguments, then new results, then scratch. It holds none of those."""
-    def __init__(self, given: list[Tensor], made: list[Tensor], launches: list, result: Any, holds: bool) -> None:
+    """A tensor is known by its place: arguments, then new results and zeros, then scratch. It holds none of those."""
+    def __init__(
+        self, given: list[Tensor], made: list[Tensor], zeroed: list[Tensor], launches: list, result: Any, holds: bool
+    ) -> None:
         self._is_single = isinstance(result, Tensor)
         results = [_layout(tensor) for tensor in ([result] if self._is_single else result)]
-        returned = [tensor for tensor in made if _layout(tensor) in results]
-        scratch = [tensor for tensor in made if _layout(tensor) not in results]
+        zeros = [_layout(tensor) for tensor in zeroed]
+        returned = [tensor for tensor in made if _layout(tensor) in results + zeros]
+        scratch = [tensor for tensor in made if _layout(tensor) not in results + zeros]
         layouts = [_layout(tensor) for tensor in given + returned]
         self._results = [layouts.index(layout) for layout in results]
+        self._zeros = [layouts.index(layout) for layout in zeros]
         self._device = given[0].get_device()
         self._allocations = [(tuple(t.shape), t.stride(), t.dtype) for t in returned]
         # All scratch is one allocation, cut at multiples of 256 bytes.
@@ -142,7 +149,7 @@ class _Plan:
         *self._offsets, self._scratch_bytes = itertools.accumulate(sizes, initial=0)
 
         known = [tensor.data_ptr() for tensor in given + returned + scratch]
-        storages = {tensor.untyped_storage().data_ptr() for tensor in given + made} if holds else None
+        storages = [tensor.untyped_storage().data_ptr() for tensor in given + returned + scratch] if holds else None
         fillers = [(prepare, _filler(args, known, storages)) for prepare, args in launches]
         # A model comes back to the same few addresses, layer by layer and step by step.
         self._launches = functools.lru_cache(_MAX_ADDRESS_SETS)(
@@ -153,6 +160,8 @@ class _Plan:
         for allocation in self._allocations:
             tensors.append(tensor := compat.empty_on_gpu(*allocation))
             addresses.append(tensor.data_ptr())
+        for index in self._zeros:
+            tensors[index].zero_()
         if self._offsets:
             scratch = compat.empty_on_gpu((self._scratch_bytes,), (1,), torch.uint8)
             addresses += map(scratch.data_ptr().__add__, self._offsets)
@@ -167,15 +176,21 @@ def _layout(tensor: Tensor) -> tuple:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _filler(argument: Any, known: list[int], storages: set[int] | None) -> Any:
+def _filler(argument: Any, known: list[int], storages: list[int] | None) -> Any:
     """If the argument holds a tensor, a function that makes it anew from a call's addresses.
 
-    Given the call's `storages`, it keeps a tensor that lies in none of them.
+    Given the call's `storages`, it keeps a tensor that lies in none of them. One that shares its storage with just one
+    of the known tensors keeps its distance from that.
     """
     if isinstance(argument, Tensor):
-        if storages is not None and argument.untyped_storage().data_ptr() not in storages:
+        address, storage = argument.data_ptr(), argument.untyped_storage().data_ptr()
+        if storages is not None and storage not in storages:
             return lambda _now: argument.data_ptr()
-        return itemgetter(known.index(argument.data_ptr()))
+        if storages is not None and address not in known and storages.count(storage) == 1:
+            index = storages.index(storage)
+            offset = address and address - known[index]  # An empty tensor has no address.
+            return lambda now: now[index] + offset
+        return itemgetter(known.index(address))
     if hasattr(argument, "block_shape"):  # A TMA descriptor, of which a launch reads the fields.
         index, fields = known.index(argument.base.data_ptr()), dict(vars(argument))
         del fields["base"]

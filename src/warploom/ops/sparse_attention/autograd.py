@@ -52,7 +52,8 @@ class Differentiable(torch.autograd.Function):
         if needs_torch(out_grad, scores_grad):
             return gradients_in_torch(attend_in_torch, inputs, wanted, out_grad, scores_grad)
         upstream = out_grad.contiguous(), None if scores_grad is None else scores_grad.contiguous()
-        return *run_backward(ctx.backend, inputs, wanted, *kept, *upstream), *[None] * (len(wanted) - EDGES)
+        return *on_backend(ctx.backend, passes.backward, inputs, wanted, *kept, *
+                           upstream), *[None] * (len(wanted) - EDGES)
 
 
 def save(ctx: Any, inputs: tuple, *more: Tensor | None) -> None:
@@ -71,12 +72,12 @@ def restore(ctx: Any) -> tuple[tuple, tuple]:
     return (*saved[:EDGES], edges, saved[EDGES + 1], *ctx.settings), saved[EDGES + 2:]
 
 
-def run_backward(forced: str | None, *args: Any) -> list[Tensor | None]:
-    """`passes.backward`, on the forward pass's backend."""
+def on_backend(forced: str | None, function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`, on the forward pass's backend."""
     if forced is None:
-        return passes.backward(*args)
+        return function(*args)
     with backend(forced):
-        return passes.backward(*args)
+        return function(*args)
 
 
 def needs_torch(out_grad: Tensor, scores_grad: Tensor | None) -> bool:

@@ -11,8 +11,8 @@ from warploom.ops.sparse_attention.autograd import (
     attend_in_torch,
     is_batched,
     is_transformed,
+    on_backend,
     restore,
-    run_backward,
     save,
 )
 from warploom.ops.sparse_attention.passes import COPIED, EDGES
@@ -55,7 +55,11 @@ class _FunctionalBackward(torch.autograd.Function):
     def forward(*args: Any) -> tuple[Tensor | None, ...]:
         inputs, (out_grad, scores_grad, out, lse, forced) = args[:-5], args[-5:]
         upstream = out_grad.contiguous(), None if scores_grad is None else scores_grad.contiguous()
-        return tuple(run_backward(forced, inputs, tuple(x is not None for x in inputs[:EDGES]), out, lse, *upstream))
+        return tuple(
+            on_backend(
+                forced, passes.backward, inputs, tuple(x is not None for x in inputs[:EDGES]), out, lse, *upstream
+            )
+        )
 
     @staticmethod
     def setup_context(ctx: Any, args: tuple, _grads: tuple) -> None:

@@ -50,6 +50,11 @@ def layout(call: Call, key: Hashable, build: Callable[..., Layout], *args: Any) 
     return found
 
 
+def of_call(lse: Tensor) -> dict[Hashable, tuple[Any, _Pending | None]]:
+    """The layouts that last until a call's backward pass, by their keys."""
+    return _known.setdefault(lse.untyped_storage(), {})
+
+
 def remember(edges: Tensor, built: dict[Any, Any], is_finished: bool) -> None:
     """Keeps the first layouts of a new mask, by their keys."""
     if is_finished or not _is_captured(edges):

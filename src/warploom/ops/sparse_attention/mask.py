@@ -156,7 +156,7 @@ class SparseMask:
             return self
         from warploom.ops.sparse_attention.cpu.grouping import group_nodes  # Imports Numba.
 
-        mask, windows = SparseMask(self._edges.clone(), self._shape), _windows()
+        mask, windows = SparseMask(self._edges.clone(), self._shape), triton_windows()
         orders = group_nodes(self._edges.cpu(), self._shape, windows.ROWS)
         with torch.cuda.device_of(self._edges):
             windows.prepare_in_order(mask._edges, self._shape, [order.to(self.device) for order in orders])
@@ -178,13 +178,13 @@ class SparseMask:
         if backends.allows("portable", edges.device, torch.float16):
             is_elsewhere = edges.is_cuda and edges.get_device() != compat.current_device()
             with torch.cuda.device_of(edges) if is_elsewhere else _NO_CHANGE:
-                return _windows().prepare(edge_index, edges, self._shape, facts, wait)
+                return triton_windows().prepare(edge_index, edges, self._shape, facts, wait)
         self._edges.copy_(edge_index)
         return False, torch.cat([*facts]).tolist() if facts else []
 
 
 @functools.cache
-def _windows() -> Any:
+def triton_windows() -> Any:
     return importlib.import_module("warploom.ops.sparse_attention.triton.windows")  # Imports Triton.
 
 

@@ -1,8 +1,9 @@
-"""The two passes: each allocates its results and runs on a backend. Those on a mask in steady use are planned.
+"""The two passes: each allocates its results and runs on a backend. Those in steady use are planned.
 
 `inputs` are the fields of a `Call` that come before its outputs. For one head, q, k and v may lack that axis.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -19,6 +20,7 @@ from warploom.runtime.plans import planned
 
 # Making a plan costs several calls' time, which a mask for one batch would not win back.
 CALLS_BEFORE_PLANS = 16
+_MAX_SIZES = 64  # Of the latest graphs given as tensors, whose calls are counted.
 
 EDGES, SCORE, LOOPS, LIFETIME = map(Call._fields.index, ("edges", "score", "loops", "lifetime"))
 
@@ -42,19 +44,23 @@ _attend = Operator(
 _differentiate = Operator(reference.sparse_attention_backward, writes=Gradients._fields[2:], takes_any=True)
 
 
-def forward(inputs: tuple, form: int, wants_scores: bool, addend: Tensor | None = None) -> tuple[Tensor, ...]:
+def forward(inputs: tuple, form: int, wants_scores: bool) -> tuple[Tensor, ...]:
     """The caller's result; the result to keep; the logs of its softmax sums; and if they are wanted, the scores."""
-    return _run(_forward, inputs, form, wants_scores, addend)
+    return _run(unplanned_forward, inputs, form, wants_scores, None)
 
 
 def backward(
     inputs: tuple, wanted: tuple[bool, ...], out: Tensor, lse: Tensor, out_grad: Tensor, scores_grad: Tensor | None
 ) -> list[Tensor | None]:
     """A gradient or None for each input that may have one."""
+    found = iter(_run(unplanned_backward, inputs, wanted[3], wanted[6], out, lse, out_grad, scores_grad))
+    return [None if x is None else next(found) for x in trained(inputs, wanted[3], wanted[6])]
+
+
+def trained(inputs: tuple, wants_bias: bool, wants_attr: bool) -> tuple[Tensor | None, ...]:
+    """The inputs that may have a gradient, with None for those to which the backward pass gives none."""
     q, k, v, bias, att, q_att, edge_attr, edge_weight = inputs[:EDGES]
-    trained = (q, k, v, bias if wanted[3] else None, att, q_att, edge_attr if wanted[6] else None, edge_weight)
-    found = iter(_run(_backward, inputs, wanted[3], wanted[6], out, lse, out_grad, scores_grad))
-    return [None if x is None else next(found) for x in trained]
+    return q, k, v, bias if wants_bias else None, att, q_att, edge_attr if wants_attr else None, edge_weight
 
 
 def with_heads(*tensors: Any) -> list[Any]:
@@ -62,10 +68,23 @@ def with_heads(*tensors: Any) -> list[Any]:
 
 
 def _run(function: Callable[..., tuple[Tensor, ...]], inputs: tuple, *rest: Any) -> tuple[Tensor, ...]:
-    edges = inputs[EDGES]
-    if torch.compiler.is_compiling() or not (inputs[LIFETIME] == MASK and inputs[SCORE] == DOT and edges.is_cuda):
+    if torch.compiler.is_compiling() or not (inputs[LIFETIME] == MASK and inputs[SCORE] == DOT):
         return function(0, *rest, *inputs)
-    plans = _plans.get(storage := edges.untyped_storage()) or _plans.setdefault(storage, {})
+    return run_planned(function, inputs, *rest)
+
+
+def run_planned(function: Callable[..., tuple[Tensor, ...]], inputs: tuple, *rest: Any) -> tuple[Tensor, ...]:
+    """`function(stream, *rest, *inputs)`, by a plan once this mask, or edges of these sizes, are in steady use.
+
+    Any layout that it uses must be a mask's, or lie in a tensor that it gets or makes.
+    """
+    edges = inputs[EDGES]
+    if not edges.is_cuda:
+        return function(0, *rest, *inputs)
+    if inputs[LIFETIME] == MASK:
+        plans = _plans.get(storage := edges.untyped_storage()) or _plans.setdefault(storage, {})
+    else:
+        plans = _plans_by_size(inputs[0].shape[0], edges.shape[1])
     found = plans.get(function, 0)
     if isinstance(found, int):
         plans[function] = found + 1 if found < CALLS_BEFORE_PLANS else planned(function, holds=True)
@@ -74,7 +93,13 @@ def _run(function: Callable[..., tuple[Tensor, ...]], inputs: tuple, *rest: Any)
     return found(compat.current_stream(edges.get_device()), *rest, *inputs)
 
 
-def _forward(_stream: int, form: int, wants_scores: bool, addend: Tensor | None, *inputs: Any) -> tuple[Tensor, ...]:
+@functools.lru_cache(_MAX_SIZES)
+def _plans_by_size(_rows: int, _edges: int) -> dict[Callable, Any]:
+    return {}
+
+
+def unplanned_forward(_stream: int, form: int, wants_scores: bool, addend: Tensor | None, *inputs:
+                      Any) -> tuple[Tensor, ...]:
     q, k, v = inputs[:3]
     shape, dtype = q.shape if v is None else (*q.shape[:-1], v.shape[-1]), q.dtype
     wide = torch.float64 if dtype == torch.float64 else torch.float32
@@ -89,7 +114,7 @@ def _forward(_stream: int, form: int, wants_scores: bool, addend: Tensor | None,
     return results if scores is None else (*results, scores)
 
 
-def _backward(
+def unplanned_backward(
     _stream: int, wants_bias: bool, wants_attr: bool, out: Tensor, lse: Tensor, out_grad: Tensor,
     scores_grad: Tensor | None, *inputs: Any
 ) -> tuple[Tensor, ...]:

@@ -1,6 +1,7 @@
 """A layer's projections, its attention and the term added to that, as one step of autograd.
 
-A small graph's training step lasts as long as the host takes to launch it. This form runs on Triton's kernels alone.
+A small graph's training step lasts as long as the host takes to launch it. This form runs on Triton's kernels alone,
+so its passes can be planned, with the layout of their edges.
 """
 
 import functools
@@ -13,7 +14,9 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from warploom.ops.sparse_attention import autograd, passes
-from warploom.ops.sparse_attention.passes import EDGES, JOINED
+from warploom.ops.sparse_attention.call import CALL
+from warploom.ops.sparse_attention.mask import triton_windows
+from warploom.ops.sparse_attention.passes import EDGES, JOINED, LIFETIME, LOOPS
 from warploom.runtime import backends, compat
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -58,7 +61,7 @@ def attend(inputs: tuple, projections: Projections) -> Tensor:
         for tensor in trained:
             if tensor is not None and tensor.requires_grad:
                 return _apply(*trained, inputs, projections)
-    return passes.forward(autograd.for_one_pass(inputs), JOINED, False, projections.addend)[0]
+    return passes.run_planned(_forward, autograd.for_one_pass(inputs), projections.addend)[0]
 
 
 def _fit(tensors: Sequence[Tensor], shape: tuple[int, ...], device: torch.device) -> bool:
@@ -79,27 +82,53 @@ class _Projected(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
         inputs, projections = args[-2:]
-        result, out, lse = passes.forward(inputs, JOINED, False, projections.addend)
-        autograd.save(ctx, inputs, out, lse, args[0], *args[1 + _OTHERS:-2])
+        result, out, lse, *layout = passes.run_planned(_forward, inputs, projections.addend)
+        autograd.save(ctx, inputs, out, lse, layout[0] if layout else None, args[0], *args[1 + _OTHERS:-2])
         ctx.counts = len(projections.weights), len(projections.biases)
         return result
 
     @staticmethod
     def backward(ctx: Any, result_grad: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, (out, lse, x, *parameters) = autograd.restore(ctx)
+        inputs, (out, lse, layout, x, *parameters) = autograd.restore(ctx)
         wanted, (count, biased) = ctx.needs_input_grad, ctx.counts
         if autograd.needs_torch(result_grad, None):
             function = functools.partial(_attend_in_torch, inputs, count, biased)
             return autograd.gradients_in_torch(function, (x, *inputs[3:EDGES], *parameters), wanted, result_grad, None)
-        upstream = result_grad.contiguous().view(out.shape)
-        found: list[Any] = autograd.run_backward(ctx.backend, inputs, (True, True, *wanted), out, lse, upstream, None)
-        grads, twin = (*found[:3], upstream)[:count], found[1] if count == 1 else None
-        summed = (*grads[:biased], *[upstream] * (len(parameters) - count - biased))
-        x_grad, others = _kernels().differentiate(x, tuple(parameters[:count]), grads, twin, summed, wanted[0])
-        return x_grad, *found[3:], *others, None, None
+        wants, shifted = (wanted[0], wanted[1], wanted[4]), len(parameters) - count - biased
+        args = (*wants, biased, shifted, out, lse, layout, result_grad.contiguous(), x, *parameters[:count])
+        if layout is None and inputs[LIFETIME] == CALL:  # A plan would hold this call's layout.
+            found = iter(autograd.on_backend(ctx.backend, _backward, 0, *args, *inputs))
+        else:
+            found = iter(autograd.on_backend(ctx.backend, passes.run_planned, _backward, inputs, *args))
+        leading = (x if wanted[0] else None, *passes.trained(inputs, *wants[1:])[3:])
+        return *[None if each is None else next(found) for each in leading], *found, None, None
 
 
 _apply = compat.direct_apply(_Projected)
+
+
+def _forward(stream: int, addend: Tensor | None, *inputs: Any) -> tuple[Tensor, ...]:
+    """What `passes.forward` gives, and then any tensor that holds the call's own layout."""
+    results = passes.unplanned_forward(stream, JOINED, False, addend, *inputs)
+    layout = triton_windows().buffer_of(results[2], inputs[LOOPS]) if inputs[LIFETIME] == CALL else None
+    return results if layout is None else (*results, layout)
+
+
+def _backward(
+    stream: int, wants_x: bool, wants_bias: bool, wants_attr: bool, biased: int, shifted: int, out: Tensor, lse: Tensor,
+    layout: Tensor | None, result_grad: Tensor, x: Tensor, *rest: Any
+) -> tuple[Tensor, ...]:
+    """The gradients that there are, in the order of `_Projected`'s arguments. `rest` is the weights and the inputs."""
+    weights, inputs, upstream = rest[:-LIFETIME - 1], rest[-LIFETIME - 1:], result_grad.view(out.shape)
+    if layout is not None:
+        triton_windows().restore(layout, lse, inputs[EDGES], (x.shape[0], x.shape[0]), inputs[LOOPS])
+    found = passes.unplanned_backward(stream, wants_bias, wants_attr, out, lse, upstream, None, *inputs)
+    nodes = len(_PLACES[len(weights)])
+    grads, twin = (*found[:nodes], upstream)[:len(weights)], found[1] if len(weights) == 1 else None
+    x_grad, others = _kernels().differentiate(
+        x, weights, grads, twin, (*grads[:biased], *[upstream] * shifted), wants_x
+    )
+    return *[x_grad] * wants_x, *found[nodes:], *others
 
 
 def _attend_in_torch(inputs: tuple, count: int, biased: int, trained: tuple) -> tuple[Tensor, Tensor]:

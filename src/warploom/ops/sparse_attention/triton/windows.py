@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from warploom.ops.sparse_attention.call import CALL, DOT, MASK, Call
-from warploom.ops.sparse_attention.layouts import layout, remember
+from warploom.ops.sparse_attention.layouts import layout, of_call, remember
 from warploom.ops.sparse_attention.triton import tuning
 from warploom.ops.sparse_attention.triton.chunks import _join_runs, _sort_chunks
 from warploom.ops.sparse_attention.triton.preprocess import (
@@ -35,7 +35,7 @@ from warploom.ops.sparse_attention.triton.preprocess import (
     _list_pieces,
     _make_keys,
 )
-from warploom.runtime import modes
+from warploom.runtime import compat, modes
 from warploom.runtime.errors import InputError
 from warploom.runtime.gpu_kernel import run_config
 
@@ -125,6 +125,21 @@ def windows_of(call: Call, transposed: bool, by_edge: bool = False) -> Windows:
     return windows
 
 
+def buffer_of(lse: Tensor, loops: int) -> Tensor | None:
+    """The tensor that holds the layout of the call with these LSEs, if one does."""
+    rows, columns = (compat.base_of(side.pieces) for side in of_call(lse)[Windows, (0, 1), loops][0])
+    return rows if rows is columns else None
+
+
+def restore(buffer: Tensor, lse: Tensor, edges: Tensor, shape: tuple[int, int], loops: int) -> None:
+    """Gives a call the layout in its buffer, which a plan may have filled, or a hook on saved tensors moved."""
+    layouts, key = of_call(lse), (Windows, (0, 1), loops)
+    if key not in layouts or layouts[key][0][0].numbering[0].data_ptr() != buffer.data_ptr():
+        extents = _measure(edges.shape[1] + loops, shape, (0, 1), False, None)
+        views = buffer.split_with_sizes(extents.sizes)
+        layouts[key] = _sides_of(views, extents, views[:1]), None
+
+
 def _build_by_edge(call: Call, sides: tuple[int, ...]) -> list[Windows]:
     return _build(call.edges, call.shape, sides, loops=call.loops, shares_slots=False, asserts=call.lifetime != MASK)[0]
 
@@ -166,9 +181,8 @@ def _build(
          ), (columns,
              _) = (_build(edge_index, shape, (n,), loops=loops, shares_slots=False, asserts=asserts) for n in sides)
         return rows + columns, totals
-    longest = _longest_piece(count, used if shares_slots else count)
-    most = max(count - 1, 0) // longest  # Cut windows of a side, and pieces that its cuts add.
-    leading, trailing = -(-shape[sides[0]] // ROWS), -(-shape[1] // ROWS) if len(sides) == 2 else 0
+    extents = _measure(count, shape, sides, shares_slots, used)
+    longest, _, leading, trailing, sizes = extents
     slots, windows = count * len(sides), leading + trailing
     chunks = max(-(-count >> tuning.CHUNK_BITS), 1)
     runs = chunks * (windows + 2)
@@ -178,17 +192,13 @@ def _build(
         and runs <= tuning.MOST_RUNS and (is_sparse if shares_slots else longest <= tuning.COMPACT_EDGES)
     )
 
-    sizes = (
-        TOTALS, 2 * _CLASSES, (leading + most) * _PIECE_FIELDS, (trailing + most) * _PIECE_FIELDS, most * _CUT_FIELDS,
-        most * _CUT_FIELDS, slots, slots, windows * _RECORD_FIELDS
-    )
     is_cleared = is_chunked and modes.compiled_only.get() is None  # By the first kernel.
     whole = (edge_index.new_empty if is_cleared else edge_index.new_zeros)(sum(sizes), dtype=torch.int32)
     views = whole.split_with_sizes(sizes)
-    (totals,
-     counters), pieces, cuts, columns_and_bits, records = views[:2], views[2:4], views[4:6], views[6:8], views[8]
-    numbers = whole.new_empty(slots * numbered)
-    numbering = (whole.new_empty(slots * numbered), numbers) if shares_slots else (numbers,)
+    numbering, pieces, cuts, columns_and_bits = views[:1], views[3:5], views[5:7], views[7:9]
+    totals, counters, records = views[1], views[2], views[9]
+    if shares_slots:
+        numbering = (whole.new_empty(slots * numbered), whole.new_empty(slots * numbered))
 
     cutting = (longest, unit, unit if tuning.LONGEST_FIRST else 2**31 - 1)
     shared = (given, shape, columns_and_bits, numbering, records, counters, totals, cutting, count)
@@ -199,7 +209,7 @@ def _build(
         if in_chunks:
             # A launch that only compiles needs no room.
             scratch = whole.new_empty((len(sides) * chunks << bits) + runs if is_chunked else 0)
-            zeroed = (whole, sum(sizes[:8 if shares_slots else 6]) if is_chunked else 0)
+            zeroed = (totals, sum(sizes[1:9 if shares_slots else 7]) if is_chunked else 0)
             _sort_chunks(
                 (chunks, len(sides)), given, copy, scratch, zeroed, shape, count, sides[0], leading, windows,
                 CHUNK_BITS=bits, num_warps=tuning.CHUNK_WARPS, signature=signature
@@ -225,8 +235,36 @@ def _build(
         (-(-max(leading, trailing) // _LISTED), len(sides)), records, counters, totals, pieces, cuts, cutting, leading,
         windows, int(asserts), BLOCK=_LISTED, debug=True, sanitize_overflow=False, signature=()
     )
-    kept = numbering if numbered else None
+    return _sides_of(views, extents, numbering if numbered else None)[:len(sides)], totals
+
+
+class _Extents(NamedTuple):
+    longest: int  # Of the pieces.
+    most: int  # Cut windows of a side, and pieces that its cuts add.
+    leading: int  # Windows of the first side,
+    trailing: int  # and of the second.
+    # The parts of a build's buffer: the edges' numbers if each has a slot, totals, counters, each side's pieces, each
+    # side's cuts, the slots' columns and bits, and records.
+    sizes: tuple[int, ...]
+
+
+def _measure(
+    count: int, shape: tuple[int, int], sides: tuple[int, ...], shares_slots: bool, used: int | None
+) -> _Extents:
+    longest, slots = _longest_piece(count, used if shares_slots else count), count * len(sides)
+    most = max(count - 1, 0) // longest
+    leading, trailing = -(-shape[sides[0]] // ROWS), -(-shape[1] // ROWS) if len(sides) == 2 else 0
+    sizes = (
+        0 if shares_slots else slots, TOTALS, 2 * _CLASSES, (leading + most) * _PIECE_FIELDS,
+        (trailing + most) * _PIECE_FIELDS, most * _CUT_FIELDS, most * _CUT_FIELDS, slots, slots,
+        (leading + trailing) * _RECORD_FIELDS
+    )
+    return _Extents(longest, most, leading, trailing, sizes)
+
+
+def _sides_of(views: tuple[Tensor, ...], extents: _Extents, numbering: Numbering | None) -> list[Windows]:
+    longest, most, leading, trailing, _ = extents
     return [
-        Windows(columns_and_bits, pieces[at], cuts[at], kept, longest, n + most, most, 2 * most)
-        for at, n in enumerate((leading, trailing)[:len(sides)])
-    ], totals
+        Windows(views[7:9], views[3 + side], views[5 + side], numbering, longest, windows + most, most, 2 * most)
+        for side, windows in enumerate((leading, trailing))
+    ]
