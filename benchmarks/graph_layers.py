@@ -34,6 +34,29 @@ def step(layer, edges, x, edge_attr, upstream):
     return out, *torch.autograd.grad(out, [x, *layer.parameters()], upstream)
 
 
+class Compiled:
+    """A layer under `torch.compile`: once for all graphs, or for each graph if Inductor fails on dynamic shapes."""
+    def __init__(self, layer):
+        torch.compiler.reset()
+        self.layer, self.parameters, self.is_dynamic = layer, layer.parameters, True
+        # This analysis tiles only static shapes, and in torch 2.11 it fails on the dynamic ones of GAT's backward pass.
+        self.call = torch.compile(layer, dynamic=True, options={"triton.coalesce_tiling_analysis": False})
+
+    def __call__(self, *args):
+        return self.call(*args)
+
+    def prepare(self, *inputs):
+        """`inputs` are the other arguments of `step`."""
+        if self.is_dynamic:
+            try:
+                step(self, *inputs)
+                return
+            except RuntimeError as error:  # The compiler's errors have only private classes.
+                print(f"PyG compiled takes static shapes, after {type(error).__name__}")
+        torch.compiler.reset()
+        self.call, self.is_dynamic = torch.compile(self.layer, dynamic=False), False
+
+
 def peak_mib(call):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
@@ -48,6 +71,8 @@ def race(layers, graph, options):
     edge_attr = torch.randn(graph.edge_index.shape[1], options.edge_dim, device=device) if options.edge_dim else None
     inputs = (coarse(x, 6).requires_grad_(), edge_attr, upstream)
     steps = {name: functools.partial(step, layer, graph.edge_index, *inputs) for name, layer in layers.items()}
+    if "PyG compiled" in layers:
+        layers["PyG compiled"].prepare(graph.edge_index, *inputs)
     mask = SparseMask.from_edge_index(graph.edge_index, graph.nodes)
     steps["with a mask"] = functools.partial(step, layers[ours], mask, *inputs)
 
@@ -89,8 +114,7 @@ def main():
         ours.load_state_dict(theirs.state_dict())
         layers = {"warploom": ours.to(report.device), "PyG": theirs.to(report.device)}
         if not options.eager:
-            torch.compiler.reset()
-            layers["PyG compiled"] = torch.compile(theirs, dynamic=True)
+            layers["PyG compiled"] = Compiled(theirs)
         chosen = [graphs.read(file, report.device) for file in options.graphs] or graphs.generated(report.device)
         graphs.add_rows(report, chosen, functools.partial(race, layers, options=options))
 
