@@ -10,6 +10,7 @@ from torch import Tensor
 
 from warploom.ops.sparse_attention.triton import tuning
 from warploom.ops.sparse_attention.triton.sums import pick, sum_parts
+from warploom.primitives.gpu.arithmetic import INTERPRETED
 from warploom.primitives.gpu.pdl import pdl_sync
 from warploom.runtime.gpu_kernel import gpu_kernel
 
@@ -30,8 +31,8 @@ def project(x: Tensor, weights: Tensors, biases: Tensors, heads: int) -> Tensors
     signature = _are_aligned(x, *weights, *biases) and (stride, heads, width, features, len(weights), len(biases))
     _project(
         (blocks,), (x, stride), weights, biases or None, outs, rows, width, features, BLOCK_M=tile.rows,
-        BLOCK_N=tile.columns, BLOCK_K=tile.depth, num_warps=tile.warps, num_stages=tile.stages, signature=signature
-        or None
+        BLOCK_N=tile.columns, BLOCK_K=tile.depth, PRECISION=tile.precision, num_warps=tile.warps,
+        num_stages=tile.stages, signature=signature or None
     )
     return outs
 
@@ -56,7 +57,7 @@ def differentiate(x: Tensor, weights: Tensors, grads: Tensors, twin: Tensor | No
     _differentiate(
         (blocks,), (x, stride), weights, grads, twin, summed or None, x_grad, parts, rows, run, width, features,
         SUMS_TWIN=bool(summed) and summed[0] is grads[0], BLOCK_M=tile.rows, BLOCK_N=tile.columns, BLOCK_K=tile.depth,
-        num_warps=tile.warps, num_stages=tile.stages, signature=signature or None
+        PRECISION=tile.precision, num_warps=tile.warps, num_stages=tile.stages, signature=signature or None
     )
     outs = (*[x.new_empty((width, features)) for _ in weights], *[x.new_empty(width) for _ in summed])
     sum_parts(parts, runs, outs, sizes)
@@ -73,7 +74,7 @@ def _are_aligned(*tensors: Tensor) -> bool:
 @gpu_kernel("rows")
 def _project(
     x: tl.tuple, weights: tl.tuple, biases: tl.tuple | None, outs: tl.tuple, rows: tl.tensor, width: tl.tensor,
-    features: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr
+    features: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr
 ) -> None:
     """A program takes a tile of one result. Neighbours take the same rows."""
     across = tl.cdiv(width, BLOCK_N)
@@ -86,7 +87,7 @@ def _project(
     for step in range(tl.cdiv(features, BLOCK_K)):
         depth = _block(step, BLOCK_K)
         factors = _load(weight, features, column, width, depth, features)
-        acc = _add_product(acc, _load(x[0], x[1], row, rows, depth, features), tl.trans(factors))
+        acc = _add_product(acc, _load(x[0], x[1], row, rows, depth, features), tl.trans(factors), PRECISION)
     if biases is not None:
         acc += tl.load(pick(biases, which) + column, column < width, other=0.0)[None, :]
     _store(pick(outs, which), acc, row, rows, column, width)
@@ -96,7 +97,8 @@ def _project(
 def _differentiate(
     x: tl.tuple, weights: tl.tuple, grads: tl.tuple, twin: tl.tensor | None, summed: tl.tuple | None,
     x_grad: tl.tensor | None, parts: tl.tensor, rows: tl.tensor, run: tl.tensor, width: tl.tensor, features: tl.tensor,
-    SUMS_TWIN: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr
+    SUMS_TWIN: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    PRECISION: tl.constexpr
 ) -> None:
     """The first programs each take a run's part of a tile of a weight's gradient, and the next its part of some sums.
 
@@ -115,7 +117,7 @@ def _differentiate(
         for step in range(run // BLOCK_K):
             node = _block(part * (run // BLOCK_K) + step, BLOCK_K)
             upstream = _load_gradient(grad, twin, rows, node, rows, column, width)
-            acc = _add_product(acc, tl.trans(upstream), _load(x[0], x[1], node, rows, feature, features))
+            acc = _add_product(acc, tl.trans(upstream), _load(x[0], x[1], node, rows, feature, features), PRECISION)
         _store(parts + (which * runs + part) * width * features, acc, column, width, feature, features)
     elif program < of_weights + of_sums:
         if summed is not None:
@@ -125,7 +127,7 @@ def _differentiate(
             )
     elif x_grad is not None:
         tile = program - of_weights - of_sums
-        _pass_back(weights, grads, twin, x_grad, tile, rows, width, features, BLOCK_M, BLOCK_N, BLOCK_K)
+        _pass_back(weights, grads, twin, x_grad, tile, rows, width, features, BLOCK_M, BLOCK_N, BLOCK_K, PRECISION)
 
 
 @triton.jit
@@ -146,7 +148,8 @@ def _sum_run(
 @triton.jit
 def _pass_back(
     weights: tl.tuple, grads: tl.tuple, twin: tl.tensor | None, x_grad: tl.tensor, tile: tl.tensor, rows: tl.tensor,
-    width: tl.tensor, features: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr
+    width: tl.tensor, features: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    PRECISION: tl.constexpr
 ) -> None:
     across = tl.cdiv(features, BLOCK_N)
     row, feature = _block(tile // across, BLOCK_M), _block(tile % across, BLOCK_N)
@@ -155,7 +158,9 @@ def _pass_back(
         for step in range(tl.cdiv(width, BLOCK_K)):
             depth = _block(step, BLOCK_K)
             upstream = _load_gradient(grads[which], twin, rows, row, rows, depth, width)
-            acc = _add_product(acc, upstream, _load(weights[which], features, depth, width, feature, features))
+            acc = _add_product(
+                acc, upstream, _load(weights[which], features, depth, width, feature, features), PRECISION
+            )
     _store(x_grad, acc, row, rows, feature, features)
 
 
@@ -171,9 +176,9 @@ def _load_gradient(
 
 
 @triton.jit
-def _add_product(acc: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def _add_product(acc: tl.tensor, a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """Tensor cores truncate as they add, which over many steps would show. An fma keeps the sum out of them."""
-    return tl.fma(acc, 1.0, tl.dot(a, b, input_precision="tf32x3"))
+    return tl.fma(acc, 1.0, tl.dot(a, b, input_precision="ieee" if INTERPRETED else PRECISION))
 
 
 @triton.jit

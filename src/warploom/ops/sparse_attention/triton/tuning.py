@@ -23,6 +23,9 @@ class Product(NamedTuple):
     depth: int
     warps: int
     stages: int
+    # How tensor cores stand for float32. They read tf32 only along the depth, so other tiles are transposed first.
+    # "bf16x6" is as exact, takes as long on them, and needs no transposes.
+    precision: str = "tf32x3"
 
 
 # By the bytes of a head: a call takes the first entry that holds its own. Those for 256 come from a sweep on an H200.
