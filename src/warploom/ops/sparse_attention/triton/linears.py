@@ -139,7 +139,7 @@ def _sum_run(
     column = _block(program % down, BLOCK_M)
     which, part = program // down % len(summed), program // (down * len(summed))
     grad, acc = pick(summed, which), tl.full([BLOCK_K, BLOCK_M], 0.0, tl.float32)
-    for step in range(run // BLOCK_K):
+    for step in tl.range(run // BLOCK_K, loop_unroll_factor=4):  # Keeps several loads in flight.
         node = _block(part * (run // BLOCK_K) + step, BLOCK_K)
         acc += _load_gradient(grad, twin, tl.where(which == 0, rows, 0), node, rows, column, width)
     tl.store(sums + (which * tl.cdiv(rows, run) + part) * width + column, tl.sum(acc, 0), column < width)
