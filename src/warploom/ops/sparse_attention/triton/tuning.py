@@ -82,7 +82,7 @@ RENUMBERED_SLOTS = 0.9
 # None of these has been timed against other values.
 PROJECTION = Product(128, 64, 32, 4, 3)
 PROJECTION_GRADIENTS = Product(64, 64, 32, 4, 3)
-MOST_PROJECTED = 2**32
+MOST_PROJECTED = 2**34
 # About this many programs sum a weight's gradient, each over a run of the nodes.
 WEIGHT_PROGRAMS = 512
 
