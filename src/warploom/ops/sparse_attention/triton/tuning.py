@@ -81,7 +81,7 @@ RENUMBERED_SLOTS = 0.9
 # A layer's own projections: rows, columns and depth of a step. Above this many products, cuBLAS runs them.
 # None of these has been timed against other values.
 PROJECTION = Product(128, 64, 32, 4, 3)
-PROJECTION_GRADIENTS = Product(64, 64, 32, 4, 3)
+PROJECTION_GRADIENTS = Product(64, 64, 32, 4, 3, "bf16x6")
 MOST_PROJECTED = 2**34
 # About this many programs sum a weight's gradient, each over a run of the nodes.
 WEIGHT_PROGRAMS = 512
