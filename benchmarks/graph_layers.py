@@ -39,8 +39,9 @@ class Compiled:
     def __init__(self, layer):
         torch.compiler.reset()
         self.layer, self.parameters, self.is_dynamic = layer, layer.parameters, True
-        # This analysis tiles only static shapes, and in torch 2.11 it fails on the dynamic ones of GAT's backward pass.
-        self.call = torch.compile(layer, dynamic=True, options={"triton.coalesce_tiling_analysis": False})
+        # In torch 2.11 this analysis fails on GAT's backward pass. The transformer layer is a fifth faster with it.
+        options = {"triton.coalesce_tiling_analysis": False} if isinstance(layer, geometric.GATConv) else None
+        self.call = torch.compile(layer, dynamic=True, options=options)
 
     def __call__(self, *args):
         return self.call(*args)

@@ -47,6 +47,16 @@ class Race:
         """Empty if vLLM ran only at its defaults, which says nothing of its best."""
         return self._leads(self.peers) if self.peers.keys() - {DEFAULTS} else {}
 
+    @property
+    def best(self):
+        """What `over_best` may be called: one setting alone is not known to be the best."""
+        first, *others = self.peers.keys() - {DEFAULTS}
+        return "best" if others else f"{first.partition('+')[2]} setting"
+
+    @property
+    def has_later_first_tokens(self):
+        return self.ours["TTFT p99"] > self.peers[self.fastest]["TTFT p99"]
+
     def _leads(self, servers):
         """Each is over the best server by that measure. Device time counts only if the fastest server has it."""
         rows = sorted((self.peers[server] for server in servers), key=lambda row: -row[RATE])
