@@ -144,9 +144,10 @@ class Inputs(NamedTuple):
         states = [by_token[_TOKEN_FIELDS + groups], *by_row[_INTEGER_FIELDS:-_FLOAT_FIELDS, :rows]
                   ] if has_states else [None] * (1 + _STATE_FIELDS)
         slots = by_token[_TOKEN_FIELDS:_TOKEN_FIELDS + groups]
-        of_rows, of_draws = [*integers[:2, :rows + 1],
-                             *integers[2:_ROW_FIELDS, :rows]], [*integers[_ROW_FIELDS:, :draws]]
-        of_draws[2] = of_draws[2] if shape.verifies else of_rows[2]
+        of_rows = [*integers[:2, :rows + 1], *integers[2:_ROW_FIELDS, :rows]]
+        of_draws = [*integers[_ROW_FIELDS:, :draws]]
+        if not shape.verifies:
+            of_draws[2] = of_rows[2]
         return cls._make((by_token[0], by_token[1], slots, *of_rows, *of_draws, *floats[:, :draws], *states))
 
 

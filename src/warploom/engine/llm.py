@@ -93,13 +93,13 @@ class LLM(Frontend):
         self.core, limits = EngineCore(runner, prefix_cache), runner.limits
         self.dtype, self.cache_tokens = runner.decoder.dtype, limits.cache_tokens
         source, revision = ((checkpoint.tokenizer, revision) if tokenizer is None else (tokenizer, None))
-        super().__init__(
-            FrontendArgs(
-                source, checkpoint.plain_chatml, revision, prefix_cache, tokenizer is not None
-                or checkpoint.may_have_tokenizer, checkpoint.stop_ids, checkpoint.config.vocabulary,
-                dict(checkpoint.sampling_defaults), limits.context, limits.policy.max_batch
-            )
+        frontend_args = FrontendArgs(
+            tokenizer=source, plain_chatml=checkpoint.plain_chatml, revision=revision, keeps_turns=prefix_cache,
+            asks_tokenizer_for_eos=tokenizer is not None or checkpoint.may_have_tokenizer, stop_ids=checkpoint.stop_ids,
+            vocabulary=checkpoint.config.vocabulary, sampling_defaults=dict(checkpoint.sampling_defaults),
+            max_context=limits.context, max_batch=limits.policy.max_batch
         )
+        super().__init__(frontend_args)
 
     def generate(
         self, prompts: Prompt | Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None

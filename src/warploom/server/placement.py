@@ -6,16 +6,15 @@ GPU waits. As a program, this is that other process: `python -m warploom.server.
 
 import contextlib
 import gc
-import os
 import signal
 import socket
-import subprocess
 import sys
 import threading
 
 from warploom.engine.frontend import Frontend
 from warploom.engine.llm import LLM
 from warploom.runtime.errors import CheckpointError, WarploomError
+from warploom.runtime.processes import start_module
 from warploom.server import messages
 from warploom.server.app import make_server
 from warploom.server.settings import Settings
@@ -37,9 +36,8 @@ def settle(frontend: Frontend) -> None:
 class SameProcess:
     """`run` serves until `stop` is called, from any thread, and the open calls have drained."""
     def __init__(self, llm: LLM, settings: Settings, listener: socket.socket) -> None:
-        self._connection, theirs = socket.socketpair()
-        self._llm, self._listener, self._server = llm, listener, make_server(llm, theirs, settings)
-        self._theirs = theirs
+        self._connection, self._theirs = socket.socketpair()
+        self._llm, self._listener, self._server = llm, listener, make_server(llm, self._theirs, settings)
 
     def wait_until_ready(self) -> None:
         pass
@@ -71,13 +69,8 @@ class OwnProcess:
         self._connection, theirs = socket.socketpair()
         self._llm, self._listener, numbers = llm, listener, (theirs.fileno(), listener.fileno())
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, *map(str, numbers)],
-                stdin=subprocess.DEVNULL,
-                pass_fds=numbers,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                process_group=0  # The terminal's Ctrl-C would otherwise reach it twice.
-            )
+            # In our process group, the terminal's Ctrl-C would reach it twice.
+            self._process = start_module(__name__, *numbers, pass_fds=numbers, process_group=0)
         arguments = messages.encode((llm.frontend_args, settings))  # A tokenizer among them outgrows the socket.
         threading.Thread(target=self._send, args=(arguments,), daemon=True).start()
 

@@ -102,11 +102,8 @@ class ResponsesBody(Generation, Conversation):
     def prepare(self, frontend: Frontend) -> list[OutputProcessor]:
         schema = schema_of(self.text.format.type, self.text.format, "text.format.schema")
         [params] = self._params(max_tokens=self.max_output_tokens or frontend.max_context, json_schema=schema)
-        return [
-            frontend.make_request(
-                frontend.tokenizer.encode_chat(self._messages(), self.options(self.reasoning.effort)), params
-            )
-        ]
+        prompt = frontend.tokenizer.encode_chat(self._messages(), self.options(self.reasoning.effort))
+        return [frontend.make_request(prompt, params)]
 
     def _messages(self) -> list[dict[str, Any]]:
         """The items of one answer, which are its reasoning, its text and its calls, make one message."""

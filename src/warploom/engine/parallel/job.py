@@ -8,7 +8,6 @@ import pickle
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -26,6 +25,7 @@ from warploom.engine.parallel.link import GRACE, Link
 from warploom.engine.parallel.place import Place, Settings
 from warploom.engine.parallel.rank import RankArgs
 from warploom.runtime.errors import RankError
+from warploom.runtime.processes import start_module
 
 Result = TypeVar("Result")
 
@@ -64,17 +64,12 @@ class Job:
         link = Link(dist.FileStore(str(folder / "store")), Place(0, ranks, 0, ranks), settings)
         job = cls(link, order.device, threads)
         job._folder = folder
-        command = [sys.executable, "-P", "-m", follower.__name__, str(folder)]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         try:
             (folder / "order").write_bytes(pickled)
             for rank in range(1, ranks):
-                process = subprocess.Popen(
-                    [*command, str(rank), str(os.getpid())],
-                    env=environment,
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.DEVNULL,
-                    start_new_session=True  # The terminal's Ctrl-C is for rank 0 alone.
+                # The terminal's Ctrl-C is for rank 0 alone.
+                process = start_module(
+                    follower.__name__, folder, rank, os.getpid(), stdout=subprocess.DEVNULL, start_new_session=True
                 )
                 job.processes.append(process)
             threading.Thread(target=job._watch, name="ranks", daemon=True).start()

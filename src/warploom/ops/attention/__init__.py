@@ -141,11 +141,11 @@ def paged_attention(
         kv.check_cache("v_cache", v_cache, k_cache.shape[:-1], q, None)
     else:
         check_tensor("v_cache", v_cache, (*k_cache.shape[:-1], "value_dim"), k_cache.dtype, q.device)
-    tables = prefix_tables(len(kv_lens), q.shape[:-2].numel())
-    prefixes = q.new_empty(sum(tables), dtype=torch.int64) if share_prefixes else None
-    finds = True
-    if prefixes is not None and isinstance(share_prefixes, SharedPrefixes):
-        prefixes, finds = share_prefixes.plan((page_table.data_ptr(), q.shape, k_cache.shape[2:], window), prefixes)
+    prefixes, finds = None, True
+    if share_prefixes:
+        prefixes = q.new_empty(sum(prefix_tables(len(kv_lens), q.shape[:-2].numel())), dtype=torch.int64)
+        if isinstance(share_prefixes, SharedPrefixes):
+            prefixes, finds = share_prefixes.plan((page_table.data_ptr(), q.shape, k_cache.shape[2:], window), prefixes)
     return _attend(
         q, k_cache, v_cache, batch_shape, cu_seqlens_q, None, page_table, kv_lens, q_scale, k_scale, v_scale, sinks,
         block_mask, max_seqlen_q, causal, scale, window, softcap, return_lse, out, prefixes, finds
